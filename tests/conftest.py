@@ -1,0 +1,42 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+from support.workshop import Workshop
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+KEPT = ("PATH", "LANG", "TMPDIR", "SYSTEMROOT", "HF_", "SSL_", "REQUESTS_CA", "PYTEST_")
+MODEL_CACHE = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees the developer's settings, keys or proxies."""
+    for name in list(os.environ):
+        if not name.startswith(KEPT):
+            monkeypatch.delenv(name)
+    for folder in ("home", "project"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("WORKSHOP_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HOME", MODEL_CACHE)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path / "project")
+
+
+@pytest.fixture
+def server():
+    from support.server import ModelServer
+
+    with ModelServer() as running:
+        yield running
+
+
+@pytest.fixture
+def workshop(tmp_path, server):
+    """The real command, set up with the model lab/m on the loopback server."""
+    with Workshop(tmp_path / "home", tmp_path / "project", server) as command:
+        yield command

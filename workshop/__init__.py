@@ -1,0 +1,1 @@
+"""Workshop: a host for agents written in Markdown and Lua."""

@@ -1,0 +1,41 @@
+"""The settings in force, as plain values."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class ProviderConfig:
+    """A `[providers.x]` table. Under a preset's name, what is unset comes from the preset."""
+
+    api: str | None = None
+    base_url: str | None = None
+    api_key_env: str | None = None
+    context: int | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    fanout_arms: int = 8
+    lua_heap_bytes: int = 64 * MIB
+    agent_file_bytes: int = MIB
+    text_bytes: int = 16 * MIB  # one reply, input message or store file
+    idle_seconds: float = 120  # between the chunks of a reply
+
+
+@dataclass(frozen=True)
+class Config:
+    user_file: Path  # the user's workshop.toml, which need not exist
+    user_agents: Path
+    data: Path
+    workspace: Path  # the working directory
+    project: Path  # the folder of the project's workshop.toml, else the working directory
+    project_agents: Path
+    project_trusted: bool = False
+    model: str | None = None  # WORKSHOP_MODEL, else the files
+    providers: dict[str, ProviderConfig] = field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
+    limits: Limits = Limits()
+    notices: tuple[str, ...] = ()  # for stderr, such as settings that wait for `workshop trust`

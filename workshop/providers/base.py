@@ -1,0 +1,83 @@
+"""What the host asks of a provider, whatever its wire protocol."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from workshop.errors import Failure
+from workshop.messages import Json, Message, Reply, ToolSpec
+
+
+@dataclass(frozen=True)
+class ModelName:
+    provider: str
+    name: str
+    effort: str | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.provider}/{self.name}"
+
+    def __str__(self) -> str:
+        return f"{self.id}:{self.effort}" if self.effort else self.id
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    id: str  # provider/name
+    context: int | None = None
+    thinks: str | None = None  # always, never or optional, where that is known
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One round. The messages are checked and merged: no blanks, every call has its result."""
+
+    model: ModelName
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    schema: Json | None = None  # the reply's JSON Schema; the host checks the reply as well
+    temperature: float | None = None
+    max_tokens: int | None = None
+    thinking: bool | None = None
+    conversation: str = ""  # the same for every round of one message list
+
+
+class Listener(Protocol):
+    """Told of a round while it is under way."""
+
+    def text(self, delta: str) -> None: ...
+
+    def thinking(self, delta: str) -> None: ...
+
+    def retrying(self, attempt: int, seconds: float, message: str) -> None: ...
+
+    def progress(self, label: str, done: int, total: int) -> None: ...
+
+    def warning(self, message: str) -> None: ...
+
+
+class ProviderError(Failure):
+    """A round failed. The message is the provider's own and never holds a key."""
+
+    def __init__(self, message: str, *, passing: bool = False, wait: float | None = None) -> None:
+        super().__init__("internal", message)
+        self.passing = passing  # worth another try
+        self.wait = wait  # seconds, where the server named them
+
+
+class Overflow(Failure):
+    """The conversation does not fit the model's window."""
+
+    def __init__(self, message: str, reason: str = "provider") -> None:
+        super().__init__("context_exhausted", message, reason=reason)
+
+
+class Provider(Protocol):
+    async def round(self, request: Request, listener: Listener) -> Reply:
+        """One try. Cancelling the task ends it."""
+
+    async def models(self) -> list[ModelInfo]: ...
+
+    async def close(self) -> None: ...

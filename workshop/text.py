@@ -1,0 +1,59 @@
+"""Text on its way in from files and pipes, and on its way out to a terminal."""
+
+import codecs
+import re
+
+_SEQUENCES = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor movement
+    r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles, links, the clipboard
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+)
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+
+def decode(data: bytes) -> tuple[str, bool]:
+    """The text of `data`, and whether its encoding had to be guessed.
+
+    A byte order mark is honoured. Bytes that are not UTF-8 are read as Windows-1252, one by one,
+    so a stray byte does not spoil the UTF-8 around it.
+    """
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace"), False
+    try:
+        return data.decode("utf-8-sig"), False
+    except UnicodeDecodeError:
+        return data.decode("utf-8-sig", "workshop-cp1252"), True
+
+
+def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("workshop-cp1252", _as_cp1252)
+
+
+def well_formed(text: str) -> str:
+    """`text` made fit to encode as UTF-8: split surrogate pairs joined, lone halves replaced."""
+    if not _SURROGATES.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def printable(text: str) -> str:
+    """`text` without anything that a terminal would obey. Tabs and newlines stay."""
+    return _SEQUENCES.sub("", well_formed(text))
+
+
+def one_line(text: str, width: int = 80) -> str:
+    """`text` on a single line of at most `width` characters."""
+    line = " ".join(printable(text[: width * 8]).split())
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def size(count: int) -> str:
+    """A number of bytes as people say it."""
+    for unit, scale in (("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.4g} {unit}"
+    return f"{count} bytes"
