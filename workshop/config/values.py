@@ -17,6 +17,24 @@ class ProviderConfig:
 
 
 @dataclass(frozen=True)
+class McpConfig:
+    """An `[mcp.x]` table, which has either a command or a URL."""
+
+    command: tuple[str, ...] = ()
+    url: str | None = None
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class WebConfig:
+    allow_hosts: tuple[str, ...] = ()  # exempt from the address rules of fetch; in lower case
+    search: str | None = None  # searxng or brave
+    search_url: str | None = None
+    api_key_env: str | None = None
+
+
+@dataclass(frozen=True)
 class Limits:
     fanout_arms: int = 8
     lua_heap_bytes: int = 64 * MIB
@@ -39,3 +57,9 @@ class Config:
     roles: dict[str, str] = field(default_factory=dict)
     limits: Limits = Limits()
     notices: tuple[str, ...] = ()  # for stderr, such as settings that wait for `workshop trust`
+    mcp: dict[str, McpConfig] = field(default_factory=dict)
+    allow: tuple[str, ...] = ()  # [permissions]: the user's, then a trusted project's
+    web: WebConfig = WebConfig()
+    tool_folders: tuple[Path, ...] = ()  # of Python tools: the user's, then a trusted project's
+    project_file: Path | None = None
+    held_providers: tuple[str, ...] = ()  # the project's, while they wait for `workshop trust`

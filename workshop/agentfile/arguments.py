@@ -1,0 +1,110 @@
+"""From what the launcher was given to the `args` string that Lua receives."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+
+from workshop.agentfile.agent import Agent
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.text import one_line, well_formed
+
+TYPES = {
+    "string": "text",
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+}
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_TRUTHS |= dict.fromkeys(("false", "no", "off", "0"), False)
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*(\.\d*)?|\.\d+)(e[-+]?\d+)?")
+
+Scalar = str | bool | int | float
+
+
+def from_text(text: str, type: str) -> Scalar | None:
+    """What `text` means as a value of `type`, or None if it is not one."""
+    word = text.strip().lower()
+    if type == "string":
+        return text
+    if type == "boolean":
+        return _TRUTHS.get(word)
+    if len(word) > 400 or not _NUMBER.fullmatch(word):
+        return None
+    try:
+        return _as_number(float(word) if "." in word or "e" in word else int(word), type)
+    except ValueError:
+        return None
+
+
+def _as_number(value: float, type: str) -> int | float | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if type == "integer" or isinstance(value, int):
+        fits_lua = value == int(value) and -(2**63) <= value < 2**63
+        return int(value) if fits_lua else None
+    return value
+
+
+def _fit(value: object, type: str) -> Scalar | None:
+    if isinstance(value, str):
+        return from_text(value, type)
+    if isinstance(value, bool):
+        return value if type == "boolean" else None
+    if isinstance(value, int | float) and type in ("integer", "number"):
+        return _as_number(value, type)
+    return None
+
+
+def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
+    """`text` itself if the agent declares no args, else a checked JSON object with defaults."""
+    if agent.args is None:
+        if pairs:
+            raise WorkshopError(
+                f"{agent.stem} declares no args, so it cannot take '{one_line(next(iter(pairs)))}'"
+                f"; pass plain text, or declare it under `args:` in {agent.file}"
+            )
+        return text
+
+    written = _json_object(text)
+    if written and not written.keys() & agent.args.keys() and _unset_string(agent, pairs):
+        written = None  # a JSON document that was piped in as the text to work on
+    given = {
+        name: value for name, value in {**(written or {}), **pairs}.items() if value is not None
+    }
+    if written is None and text.strip() and (name := _unset_string(agent, given)):
+        given[name] = text
+
+    known = "; it takes " + (", ".join(agent.args) or "none")
+    problems = [
+        f"{agent.stem} has no arg '{one_line(name)}'{did_you_mean(name[:80], agent.args) or known}"
+        for name in [name for name in given if name not in agent.args][:10]
+    ]
+    values = {}
+    for name, arg in agent.args.items():
+        value = given.get(name, arg.default)
+        usage = f"--arg {name}={'true' if arg.type == 'boolean' else arg.type.upper()}"
+        if (fitted := _fit(value, arg.type)) is not None:
+            values[name] = fitted
+        elif value is not None:
+            found = one_line(json.dumps(value, ensure_ascii=False), 40)
+            problems.append(f"the arg '{name}' must be {TYPES[arg.type]}, not {found}; try {usage}")
+        elif not arg.optional:
+            about = f" ({one_line(arg.description)})" if arg.description else ""
+            problems.append(f"{agent.stem} needs the arg '{name}'{about}; add {usage}")
+    if problems:
+        raise WorkshopError("\n".join(problems))
+    return well_formed(json.dumps(values, ensure_ascii=False, separators=(",", ":")))
+
+
+def _unset_string(agent: Agent, given: Mapping[str, object]) -> str | None:
+    strings = (name for name, arg in (agent.args or {}).items() if arg.type == "string")
+    return next((name for name in strings if given.get(name) is None), None)
+
+
+def _json_object(text: str) -> dict[str, object] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,121 @@
+"""Finding agents: the project's first, then the user's, then the built-ins."""
+
+import os
+import stat
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from workshop.agentfile.agent import Agent
+from workshop.agentfile.faults import AgentFileError, Fault
+from workshop.agentfile.parser import parse, stem_of
+from workshop.config.values import Config
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.text import one_line, size, well_formed
+
+Origin = Literal["project", "user", "builtin", "path"]
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_IN_CHECKOUT = (_PACKAGE.parent / "pyproject.toml").is_file()
+_LIVE = _PACKAGE.parent / "builtin"
+BUILTIN = _LIVE if _IN_CHECKOUT and _LIVE.is_dir() else _PACKAGE / "builtin"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    path: Path
+    origin: Origin
+    shadows_builtin: bool
+    trusted: bool
+    file: str  # the path as errors cite it
+    max_bytes: int
+
+    def load(self) -> Agent:
+        try:
+            if not stat.S_ISREG(self.path.stat().st_mode):
+                raise self._unreadable("this is not a regular file; rename or remove it")
+            with self.path.open("rb") as file:
+                data = file.read(self.max_bytes + 1)
+        except OSError as error:
+            if self.path.is_symlink() and isinstance(error, FileNotFoundError):
+                raise self._unreadable("this link leads nowhere; mend or remove it") from None
+            raise self._unreadable(f"cannot be read: {error.strerror}") from None
+        if len(data) > self.max_bytes:
+            raise self._unreadable(
+                f"the file is over {size(self.max_bytes)}; shorten it, "
+                "or raise agent_file_bytes under [limits] in workshop.toml"
+            )
+        return parse(data, self.file)
+
+    def _unreadable(self, message: str) -> AgentFileError:
+        return AgentFileError([Fault(self.file, 1, message)])
+
+
+class Catalog:
+    """Reads the folders afresh on every call, and opens no file until `Entry.load`."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    def entries(self) -> list[Entry]:
+        config = self._config
+        builtins = _agents_in(BUILTIN)
+        folders: list[tuple[Origin, Path]] = [("user", config.user_agents)]
+        if _real(config.project_agents) not in (_real(config.user_agents), _real(BUILTIN)):
+            folders.append(("project", config.project_agents))
+        found = {name: self._entry(path, "builtin") for name, path in builtins.items()}
+        for origin, folder in folders:
+            for name, path in _agents_in(folder).items():
+                found[name] = self._entry(path, origin, shadows=name in builtins)
+        return sorted(found.values(), key=lambda entry: (entry.name.casefold(), entry.name))
+
+    def find(self, name: str, *, paths: bool = False) -> Entry:
+        """The listed agent of that name or, with `paths`, the .md file that it points to."""
+        listed = {entry.name: entry for entry in self.entries()}
+        wanted = unicodedata.normalize("NFC", name)
+        if wanted in listed:
+            return listed[wanted]
+        if paths and name.lower().endswith(".md"):
+            for spelling in (name, wanted, unicodedata.normalize("NFD", name)):
+                path = self._config.workspace / os.path.expanduser(spelling)
+                if os.path.lexists(path):
+                    return self._entry(path, "path")
+            hint = did_you_mean(stem_of(name), listed)
+            raise WorkshopError(f"there is no file {one_line(name, 200)}{hint}")
+        lowered = {known.lower(): known for known in listed}
+        hint = did_you_mean(lowered.get(wanted.lower(), wanted[:80]), listed)
+        if wanted.lower() in lowered:
+            hint = f"; did you mean '{lowered[wanted.lower()]}'?"
+        hint = hint or "; `workshop agents` lists them"
+        raise WorkshopError(f"there is no agent named '{one_line(name)}'{hint}")
+
+    def _entry(self, path: Path, origin: Origin, shadows: bool = False) -> Entry:
+        config = self._config
+        trusted = (
+            origin in ("builtin", "user")
+            or _real(path.parent) in (_real(BUILTIN), _real(config.user_agents))
+            or (config.project_trusted and _real(path).is_relative_to(_real(config.project)))
+        )
+        inside = path.is_relative_to(config.workspace)
+        file = well_formed(str(path.relative_to(config.workspace) if inside else path))
+        limit = config.limits.agent_file_bytes
+        return Entry(stem_of(path.name), path, origin, shadows, trusted, file, limit)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # unlike Path.resolve, calm about a loop of links
+
+
+def _agents_in(folder: Path) -> dict[str, Path]:
+    try:
+        names = sorted(os.listdir(folder))  # of a.MD and a.md, the usual spelling comes last
+    except OSError:
+        # A folder that cannot be listed may still hold a chat.md, which must not be passed over.
+        names = ["chat.md"] if os.path.lexists(folder / "chat.md") else []
+    return {
+        stem_of(name): folder / name
+        for name in names
+        if name.lower().endswith(".md") and name.lower() != "readme.md" and name[0] != "."
+    }

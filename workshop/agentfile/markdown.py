@@ -1,0 +1,90 @@
+"""The landmarks of an agent's body, as CommonMark sees them: headings, breaks and Lua fences."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+from workshop.agentfile.faults import Report
+
+MAX_NESTING = 40
+MAX_HEADING = 1000
+
+_BLOCK_RULES = ["blockquote", "code", "fence", "heading", "hr", "html_block", "lheading", "list"]
+_INLINE_RULES = ["autolink", "backticks", "emphasis", "entity", "escape", "html_inline"]
+_MARKDOWN = MarkdownIt("zero", {"html": True, "maxNesting": MAX_NESTING}).enable(
+    [*_BLOCK_RULES, "reference", *_INLINE_RULES, "image", "link", "newline"]
+)
+_MARKUP = re.compile(r"[\\`*_\[<&]")
+_LUA_FENCE = re.compile(r"^ {0,3}(```|~~~)[ \t]*lua\b", re.M | re.I)
+
+
+@dataclass(frozen=True)
+class Mark:
+    kind: Literal["heading", "break", "lua", "shared"]
+    start: int  # it covers lines[start:end] of the body
+    end: int
+    text: str = ""  # a heading's name, or a fence's code
+    level: int = 0
+
+
+def landmarks(body: str, first_line: int, report: Report) -> Iterator[Mark]:
+    tokens: list[Token] = []
+    links: dict[str, object] = {}
+    _MARKDOWN.block.parse(body, _MARKDOWN, links, tokens)  # prose needs no inline pass
+    for index, token in enumerate(tokens):
+        start, end = token.map or (0, 0)
+        if token.level == MAX_NESTING - 1 and token.type in ("blockquote_open", "list_item_open"):
+            # markdown-it gives up here, and may skip the rest of the file.
+            report.fault(first_line + start, "lists or quotes nest too deeply; flatten them")
+        if token.level:
+            continue
+        if token.type == "heading_open":
+            name = _plain(tokens[index + 1].content, links)
+            yield Mark("heading", start, end, name, int(token.tag[1]))
+        elif token.type == "hr":
+            yield Mark("break", start, end)
+        elif token.type == "fence" and (mark := _fence(token, first_line, report)):
+            yield mark
+        elif token.type == "html_block":
+            hidden = _LUA_FENCE.search(token.content)
+            if hidden and not token.content.lstrip().startswith("<!--"):
+                report.warn(
+                    first_line + start + token.content.count("\n", 0, hidden.start()),
+                    "this fence is part of the HTML above it, so it does not run; "
+                    "put a blank line before it",
+                )
+
+
+def _fence(token: Token, first_line: int, report: Report) -> Mark | None:
+    start, end = token.map or (0, 0)
+    line = first_line + start
+    label = token.info.lower().split()
+    closed = end - start == token.content.count("\n") + 2
+    unclosed = f"this fence is never closed; end it with a line of {token.markup[:20]}"
+    if len(token.markup) > 3 or label not in (["lua"], ["lua", "shared"], ["lua", "prompt"]):
+        if not closed and _LUA_FENCE.search(token.content):
+            report.warn(line, unclosed + ", or the Lua below it will not run")
+        return None
+    if not closed:
+        report.fault(line, unclosed)
+    if "prompt" in label:
+        report.fault(line, "the label `lua prompt` is retired; write `lua`")
+    return Mark("shared" if "shared" in label else "lua", start, end, token.content)
+
+
+def _plain(heading: str, links: dict[str, object]) -> str:
+    if len(heading) <= MAX_HEADING and _MARKUP.search(heading):
+        heading = "".join(map(_words, _MARKDOWN.parseInline(heading, links)))
+    return " ".join(line.strip() for line in heading.strip().split("\n"))
+
+
+def _words(token: Token) -> str:
+    if token.children:
+        return "".join(map(_words, token.children))
+    if token.type.endswith("break"):
+        return " "
+    return "" if token.type == "html_inline" else token.content

@@ -1,0 +1,51 @@
+"""From the bytes of an agent file to an `Agent`."""
+
+import unicodedata
+from pathlib import PurePath
+
+from workshop.agentfile.agent import Agent, Section
+from workshop.agentfile.faults import AgentFileError, Fault, Report
+from workshop.text import decode, well_formed
+
+
+def stem_of(file: str) -> str:
+    """An agent's name. File systems differ in how they spell accents; names do not."""
+    return unicodedata.normalize("NFC", well_formed(PurePath(file).stem))
+
+
+def parse(data: bytes | str, file: str) -> Agent:
+    """Raises `AgentFileError` with every fault found. The Lua is not compiled here."""
+    # YAML and Markdown load slowly, and finding or listing agents needs neither.
+    from workshop.agentfile import header, markdown, outline, yamltree
+
+    report = Report(file)
+    stem = stem_of(file)
+    source = _source(data, report)
+    keys, body, line = yamltree.split(source, report)
+    marks = list(markdown.landmarks(body, line, report))
+
+    if "promptforge" in keys or any(mark.kind in ("lua", "shared") for mark in marks):
+        fields = header.script_fields(keys, report)
+        name = fields.pop("name") or stem
+        root, fields["shared"] = outline.outline(body, line, marks, name, report)
+    else:
+        fields = header.prose_fields(keys, report)
+        name = fields.pop("name") or stem
+        root, fields["system"] = Section(name, 1, line), body.strip()
+
+    warnings = tuple(map(str, sorted(report.warnings, key=lambda warning: warning.line)))
+    agent = Agent(stem, file, source, name, root=root, warnings=warnings, **fields)
+    if report.faults:
+        raise AgentFileError(report.faults, agent)
+    return agent
+
+
+def _source(data: bytes | str, report: Report) -> str:
+    text, guessed = decode(data) if isinstance(data, bytes) else (well_formed(data), False)
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise AgentFileError([Fault(report.file, line, "this is not text; save it as UTF-8")])
+    if guessed:
+        report.warn(1, "the file is not UTF-8, so it was read as Windows-1252")
+    return text if text.endswith("\n") else text + "\n"

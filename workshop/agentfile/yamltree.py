@@ -1,0 +1,173 @@
+"""Frontmatter as a tree that keeps each value's line and its text as typed.
+
+Nothing is converted here, so `no`, `on` and `2024-01-01` stay text until a key asks for more.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import yaml
+from frontmatter.default_handlers import SafeLoader, YAMLHandler
+
+from workshop.agentfile.faults import Report
+from workshop.text import one_line
+
+MAX_DEPTH = 32
+MAX_VALUES = 20_000  # with aliases expanded
+
+_OPENING = re.compile(r"\s*---[ \t]*\n")
+_DELIMITER = re.compile(r"^[ \t]*---[ \t]*$", re.M)
+_FLUSH_DELIMITER = re.compile(r"^---[ \t]*$", re.M)
+_BLOCK_TEXT = re.compile(r":[ \t]+[|>][-+\d]{0,2}[ \t]*$", re.M)
+_INDENT = re.compile(r"^[ \t\xa0]+", re.M)
+# A key that takes free text, with its value and the deeper lines that continue it.
+_FREE_TEXT = re.compile(
+    r"^(( *)(?:description|name|argument-hint) *:[ \t]+)(\S.*(?:\n\2 +\S.*)*)", re.M
+)
+
+
+@dataclass(frozen=True)
+class Node:
+    line: int  # of its key, if it has one
+    value: "str | list[Node] | dict[str, Node] | None"
+    quoted: bool = False
+    count: int = 1  # of the values in it, itself included
+
+
+class _Refused(Exception):
+    """Carries a line and a message."""
+
+
+def split(source: str, report: Report) -> tuple[dict[str, Node], str, int]:
+    """The frontmatter's keys, the body, and the line of the file on which the body starts."""
+    opening = _OPENING.match(source)
+    if not opening:
+        return {}, source, 1
+    line = opening[0].count("\n")
+    rest = source[opening.end() :]
+    closing = _DELIMITER.search(rest)
+    if not closing:
+        report.fault(line, "the frontmatter is never closed; end it with a line of ---")
+        return {}, rest, line + 1
+    # Inside `key: |` text, an indented --- is part of the text.
+    in_text = _BLOCK_TEXT.search(rest, 0, closing.start()) and _FLUSH_DELIMITER.search(rest)
+    handler = YAMLHandler(_FLUSH_DELIMITER if in_text else _DELIMITER)
+    header, body = handler.split("---\n" + rest)
+    return _read(header, line, report), body[1:], line + header.count("\n") + 1
+
+
+def _read(header: str, first_line: int, report: Report) -> dict[str, Node]:
+    try:
+        try:
+            tree = _Tree(header, first_line)
+        except yaml.YAMLError:
+            header = _as_meant(header)
+            tree = _Tree(header, first_line)
+    except _Refused as refusal:
+        report.fault(*refusal.args)
+        return {}
+    except yaml.YAMLError as error:
+        offset, problem = _explain(error, header)
+        report.fault(first_line + offset, f"the frontmatter is not valid YAML: {problem}")
+        return {}
+    for line, message in tree.faults:
+        report.fault(line, message)
+    if isinstance(tree.root.value, dict):
+        return tree.root.value
+    if tree.root.value is not None:
+        report.fault(tree.root.line, "the frontmatter must be lines of `key: value`")
+    return {}
+
+
+def _explain(error: yaml.YAMLError, header: str) -> tuple[int, str]:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        # Where something was left open, its start says more than the place of giving up.
+        left_open = re.search("flow|quoted|simple key", error.context or "")
+        mark = error.context_mark if left_open and error.context_mark else error.problem_mark
+        advice = "check the indentation and brackets, and quote text that has punctuation"
+        return mark.line, f"{error.problem}; {advice}"
+    found = yaml.reader.Reader.NON_PRINTABLE.search(header)
+    return header.count("\n", 0, found.start() if found else 0), "remove the control character"
+
+
+def _as_meant(header: str) -> str:
+    """Mend what people type and YAML refuses: tabs that indent, and punctuation in bare text."""
+
+    def quote(match: re.Match[str]) -> str:
+        text = match[3].rstrip()
+        if re.match(r"""[|>][-+\d]{0,2}\s*(\n|#|$)|(["']).*\2[ \t]*(#.*)?$""", text, re.S):
+            return match[0]
+        return match[1] + "'" + text.replace("'", "''") + "'"
+
+    header = _INDENT.sub(lambda indent: indent[0].replace("\xa0", " ").expandtabs(4), header)
+    return _FREE_TEXT.sub(quote, header)
+
+
+@dataclass
+class _Tree:
+    """Built from the parser's events, so that the limits hold before the rest is even read."""
+
+    header: str
+    first_line: int
+    faults: list[tuple[int, str]] = field(default_factory=list)
+    anchors: dict[str, Node] = field(default_factory=dict)
+    count: int = 0
+
+    def __post_init__(self) -> None:
+        self.events: Iterator[yaml.Event] = yaml.parse(self.header, SafeLoader)
+        self.root = Node(self.first_line, None)
+        for event in self.events:
+            if isinstance(event, yaml.NodeEvent):
+                self.root = self.node(event, 0)
+
+    def node(self, event: yaml.NodeEvent, depth: int) -> Node:
+        line = self.first_line + (event.start_mark.line if event.start_mark else 0)
+        if depth > MAX_DEPTH:
+            raise _Refused(line, f"the frontmatter nests over {MAX_DEPTH} deep; flatten it")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise yaml.MarkedYAMLError(None, None, "* starts an alias", event.start_mark)  # type: ignore[arg-type]
+            self.spend(self.anchors[event.anchor].count, line)
+            return replace(self.anchors[event.anchor], line=line)
+        before = self.count
+        self.spend(1, line)
+        if isinstance(event, yaml.ScalarEvent):
+            quoted = not event.implicit[0]
+            blank = not quoted and event.value in ("", "~", "null", "Null", "NULL")
+            node = Node(line, None if blank else event.value, quoted)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            items = [self.node(item, depth + 1) for item in self.members()]
+            node = Node(line, items, count=self.count - before)
+        else:
+            node = Node(line, self.mapping(depth + 1), count=self.count - before)
+        if event.anchor:
+            self.anchors[event.anchor] = node
+        return node
+
+    def members(self) -> Iterator[yaml.NodeEvent]:
+        while isinstance(event := next(self.events), yaml.NodeEvent):
+            yield event
+
+    def mapping(self, depth: int) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        members = self.members()
+        for event in members:
+            key, value = self.node(event, depth), self.node(next(members), depth)
+            name = event.value if isinstance(event, yaml.ScalarEvent) else key.value
+            if not isinstance(name, str):
+                self.faults.append((key.line, "a key must be a word; quote text that has braces"))
+            elif name == "<<" and isinstance(value.value, dict):
+                merged |= value.value
+            elif name in own:
+                again = f"'{one_line(name)}' is already set on line {own[name].line}; remove one"
+                self.faults.append((key.line, again))
+            else:
+                own[name] = replace(value, line=key.line)
+        return merged | own
+
+    def spend(self, count: int, line: int) -> None:
+        self.count += count
+        if self.count > MAX_VALUES:
+            raise _Refused(line, f"the frontmatter expands to over {MAX_VALUES} values; trim it")

@@ -1,0 +1,18 @@
+"""Settings: the user's workshop.toml, a project's, and the trust that lets the second act."""
+
+from workshop.config.editing import save_model
+from workshop.config.loading import load, require_trust_for
+from workshop.config.trusting import trust
+from workshop.config.values import Config, Limits, McpConfig, ProviderConfig, WebConfig
+
+__all__ = [
+    "Config",
+    "Limits",
+    "McpConfig",
+    "ProviderConfig",
+    "WebConfig",
+    "load",
+    "require_trust_for",
+    "save_model",
+    "trust",
+]

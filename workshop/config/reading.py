@@ -1,0 +1,100 @@
+"""Reading one workshop.toml, with each fault traced to its line."""
+
+import re
+import stat
+import tomllib
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from workshop.config.schema import KeyPath, faults
+from workshop.config.values import MIB
+from workshop.errors import WorkshopError
+from workshop.text import decode, size
+
+FILE_NAME = "workshop.toml"
+MAX_BYTES = MIB // 4
+MOST_FAULTS = 20
+
+Settings = dict[str, Any]
+
+_KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
+_KEYED_LINE = re.compile(rf"\s*(\[*)[ \t]*({_KEY}(?:[ \t]*\.[ \t]*{_KEY})*)[ \t]*[=\]]")
+_LONG_PATH = re.compile(rf"^[ \t\[]*(?:{_KEY}[ \t]*\.[ \t]*){{32}}", re.M)
+
+
+def read_text(path: Path) -> str:
+    """The file's text with its own line ends, or nothing if there is no file."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise WorkshopError(f"{path}: this is not a regular file; rename or remove it")
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not path.is_symlink():
+            return ""
+        raise WorkshopError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise WorkshopError(f"{path}: the file is over {size(MAX_BYTES)}; is it the right one?")
+    return decode(data)[0]
+
+
+def with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read(path: Path) -> Settings:
+    """The file's checked settings."""
+    text = with_lf(read_text(path))
+    try:
+        if _LONG_PATH.search(text):  # tomllib takes quadratic time over these
+            raise RecursionError
+        settings = tomllib.loads(text)
+    except RecursionError:
+        raise WorkshopError(f"{path}: the settings nest too deeply; flatten them") from None
+    except ValueError as error:
+        raise WorkshopError(f"{path}:{_explain(error, text)}") from None
+    if found := list(islice(faults(settings), MOST_FAULTS)):
+        lines = _key_lines(text)
+        placed = sorted((_line_of(key, lines), message) for key, message in found)
+        raise WorkshopError("\n".join(f"{path}:{line}: {message}" for line, message in placed))
+    return settings
+
+
+def _explain(error: ValueError, text: str) -> str:
+    problem, _, place = str(error).partition(" (at ")
+    lines = text.rstrip("\n").split("\n")
+    number = re.match(r"line (\d+)", place)
+    line = min(int(number[1]), len(lines)) if number else len(lines)
+    typed = lines[line - 1]
+    if re.search("[“”‘’]", typed):
+        hint = 'use straight quotes: "'
+    elif "\\" in typed:
+        hint = "put text that has backslashes in 'single quotes'"
+    elif "overwrite" in problem or "twice" in problem:
+        hint = "it is already set above, so remove one"
+    else:
+        hint = 'a line is either [table] or key = "value"'
+    return f"{line}: not valid TOML ({problem}); {hint}"
+
+
+def _key_lines(text: str) -> dict[KeyPath, int]:
+    """Where each key and table first appears, which tomllib does not tell."""
+    lines: dict[KeyPath, int] = {}
+    table: KeyPath = ()
+    for number, line in enumerate(text.split("\n"), 1):
+        if match := _KEYED_LINE.match(line):
+            path = tuple(part.strip("\"'") for part in re.findall(_KEY, match[2]))
+            if match[1]:
+                table = path
+            elif match[0].endswith("="):
+                path = table + path
+            for length in range(len(path)):
+                lines.setdefault(path[: length + 1], number)
+    return lines
+
+
+def _line_of(key: KeyPath, lines: dict[KeyPath, int]) -> int:
+    while key and key not in lines:  # a key of an inline table is on its parent's line
+        key = key[:-1]
+    return lines.get(key, 1)

@@ -1,0 +1,90 @@
+"""Which of a project's settings the user has agreed to. Agreement ends when they change."""
+
+import hashlib
+import json
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from workshop.config.reading import Settings, read
+from workshop.config.values import Config
+from workshop.errors import WorkshopError
+from workshop.files import write_atomically
+from workshop.text import printable
+
+GUARDED = ("providers", "limits", "mcp", "permissions", "web")
+
+
+@dataclass(frozen=True)
+class Claims:
+    """All that a project asks for and may not have until it is trusted."""
+
+    project: Path
+    tables: Settings
+    tools: tuple[Path, ...]
+
+    @classmethod
+    def of(cls, project: Path, settings: Settings, user_folder: Path) -> "Claims":
+        folder = project / "tools"
+        is_users = os.path.realpath(folder) == os.path.realpath(user_folder / "tools")
+        tools = () if is_users else tuple(sorted(filter(os.path.isfile, folder.glob("*.py"))))
+        return cls(project, {key: settings[key] for key in GUARDED if settings.get(key)}, tools)
+
+    def names(self) -> list[str]:
+        return [f"[{key}]" for key in self.tables] + (["tools/*.py"] if self.tools else [])
+
+    def digest(self) -> str:
+        code = {tool.name: _file_digest(tool) for tool in self.tools}
+        return hashlib.sha256(json.dumps([self.tables, code], sort_keys=True).encode()).hexdigest()
+
+    def record(self, data: Path) -> Path:
+        """A file for each project, so that two commands at once cannot lose each other's."""
+        folder = os.fsencode(os.path.realpath(self.project))
+        return data / "trusted" / hashlib.sha256(folder).hexdigest()
+
+    def agreed_digest(self, data: Path) -> str | None:
+        try:
+            return self.record(data).read_bytes().partition(b"\n")[0].decode("ascii", "replace")
+        except OSError:
+            return None
+
+
+def trust(config: Config) -> list[str]:
+    """Record the project as trusted as it now stands, and say what that puts into effect."""
+    settings = read(config.project_file) if config.project_file else {}
+    claims = Claims.of(config.project, settings, config.user_file.parent)
+    record = f"{claims.digest()}\n".encode() + os.fsencode(config.project) + b"\n"
+    try:
+        config.data.mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(claims.record(config.data), record, 0o600)
+    except OSError as error:
+        raise WorkshopError(f"cannot record trust in {config.data}: {error.strerror}") from None
+    return [printable(line).replace("\n", " ") for line in _effects(claims)]
+
+
+def _effects(claims: Claims) -> list[str]:
+    def listed(table: Settings) -> str:
+        return ", ".join(f"{key} = {json.dumps(value)}" for key, value in table.items())
+
+    tables = claims.tables
+    lines = [
+        f"provider {name}: {listed(table)}" for name, table in tables.get("providers", {}).items()
+    ]
+    for name, server in tables.get("mcp", {}).items():
+        action = server.get("url") or "runs " + shlex.join(server["command"])
+        extras = ", ".join([*server.get("env", ()), *server.get("headers", ())])  # no secrets
+        lines.append(f"MCP server {name}: {action}" + (f", setting {extras}" if extras else ""))
+    lines += [
+        f"{key}: {listed(tables[key])}" for key in ("permissions", "web", "limits") if key in tables
+    ]
+    lines += [f"Python tools: tools/{tool.name}" for tool in claims.tools]
+    return [*lines, f"agents in {claims.project} get your standing [permissions]"]
+
+
+def _file_digest(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
