@@ -87,7 +87,13 @@ class _Reader:
         if isinstance(node.value, str):
             found = f"'{one_line(node.value, 40)}'"
         else:
-            found = {list: "a list", dict: "a map"}.get(type(node.value), "empty")
+            found = (
+                "empty"
+                if node.value is None
+                else "a list"
+                if isinstance(node.value, list)
+                else "a map"
+            )
         self.complain(node.line, f"{what} must be {wanted}, not {found}{hint}")
 
     def text(self, node: Node, what: str) -> str:

@@ -16,23 +16,28 @@ from workshop.text import one_line
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # with aliases expanded
 
+_STANDARD_TAG = "tag:yaml.org,2002:"
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _DELIMITER = re.compile(r"^[ \t]*---[ \t]*$", re.M)
 _FLUSH_DELIMITER = re.compile(r"^---[ \t]*$", re.M)
 _BLOCK_TEXT = re.compile(r":[ \t]+[|>][-+\d]{0,2}[ \t]*$", re.M)
 _INDENT = re.compile(r"^[ \t\xa0]+", re.M)
-# A key that takes free text, with its value and the deeper lines that continue it.
+# A key that may hold free text, with its value and the deeper lines that continue it.
 _FREE_TEXT = re.compile(
-    r"^(( *)(?:description|name|argument-hint) *:[ \t]+)(\S.*(?:\n\2 +\S.*)*)", re.M
+    r"^(?P<key>(?P<indent> *)(?:description|name|argument-hint) *:[ \t]+|[\w-]+:[ \t]+(?![\[{]))"
+    r"(?P<text>\S.*(?:\n(?(indent)(?P=indent)) +(?![a-z_]+:\s)\S.*)*)",
+    re.M,
 )
 
 
 @dataclass(frozen=True)
 class Node:
     line: int  # of its key, if it has one
-    value: "str | list[Node] | dict[str, Node] | None"
-    quoted: bool = False
+    value: "Value"
     count: int = 1  # of the values in it, itself included
+
+
+Value = str | list[Node] | dict[str, Node] | None
 
 
 class _Refused(Exception):
@@ -95,13 +100,20 @@ def _as_meant(header: str) -> str:
     """Mend what people type and YAML refuses: tabs that indent, and punctuation in bare text."""
 
     def quote(match: re.Match[str]) -> str:
-        text = match[3].rstrip()
-        if re.match(r"""[|>][-+\d]{0,2}\s*(\n|#|$)|(["']).*\2[ \t]*(#.*)?$""", text, re.S):
-            return match[0]
-        return match[1] + "'" + text.replace("'", "''") + "'"
+        try:
+            _Tree(match[0], 0)
+        except yaml.YAMLError:
+            return match["key"] + "'" + match["text"].rstrip().replace("'", "''") + "'"
+        except _Refused:
+            pass  # it is refused again, with its true line, when the whole is read
+        return match[0]
 
     header = _INDENT.sub(lambda indent: indent[0].replace("\xa0", " ").expandtabs(4), header)
     return _FREE_TEXT.sub(quote, header)
+
+
+def _stray(event: yaml.Event, problem: str) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
 
 
 @dataclass
@@ -119,6 +131,8 @@ class _Tree:
         self.root = Node(self.first_line, None)
         for event in self.events:
             if isinstance(event, yaml.NodeEvent):
+                if self.count:
+                    raise _stray(event, "--- must stand alone on its line")
                 self.root = self.node(event, 0)
 
     def node(self, event: yaml.NodeEvent, depth: int) -> Node:
@@ -127,20 +141,23 @@ class _Tree:
             raise _Refused(line, f"the frontmatter nests over {MAX_DEPTH} deep; flatten it")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise yaml.MarkedYAMLError(None, None, "* starts an alias", event.start_mark)  # type: ignore[arg-type]
+                raise _stray(event, "* starts an alias")
             self.spend(self.anchors[event.anchor].count, line)
             return replace(self.anchors[event.anchor], line=line)
+        if not (getattr(event, "tag", None) or _STANDARD_TAG).startswith(_STANDARD_TAG):
+            raise _stray(event, "! starts a tag")
         before = self.count
         self.spend(1, line)
+        value: Value
         if isinstance(event, yaml.ScalarEvent):
-            quoted = not event.implicit[0]
-            blank = not quoted and event.value in ("", "~", "null", "Null", "NULL")
-            node = Node(line, None if blank else event.value, quoted)
+            self.spend(len(event.value) // 100, line)  # long text is a bomb too, once aliased
+            blank = event.implicit[0] and event.value in ("", "~", "null", "Null", "NULL")
+            value = None if blank else event.value
         elif isinstance(event, yaml.SequenceStartEvent):
-            items = [self.node(item, depth + 1) for item in self.members()]
-            node = Node(line, items, count=self.count - before)
+            value = [self.node(item, depth + 1) for item in self.members()]
         else:
-            node = Node(line, self.mapping(depth + 1), count=self.count - before)
+            value = self.mapping(depth + 1)
+        node = Node(line, value, self.count - before)
         if event.anchor:
             self.anchors[event.anchor] = node
         return node

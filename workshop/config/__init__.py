@@ -1,7 +1,7 @@
 """Settings: the user's workshop.toml, a project's, and the trust that lets the second act."""
 
 from workshop.config.editing import save_model
-from workshop.config.loading import load, require_trust_for
+from workshop.config.loading import load
 from workshop.config.trusting import trust
 from workshop.config.values import Config, Limits, McpConfig, ProviderConfig, WebConfig
 
@@ -12,7 +12,6 @@ __all__ = [
     "ProviderConfig",
     "WebConfig",
     "load",
-    "require_trust_for",
     "save_model",
     "trust",
 ]

@@ -27,7 +27,7 @@ def load(workspace: Path | None = None) -> Config:
     trusted = agreed is not None and agreed == claims.digest()
     held: tuple[str, ...] = ()
     if not trusted:
-        held = tuple(name.lower() for name in local.get("providers", ()))
+        held = _models_of_own_providers(local)
         local = {key: value for key, value in local.items() if key not in GUARDED}
 
     def merged(table: str) -> Settings:
@@ -54,7 +54,7 @@ def load(workspace: Path | None = None) -> Config:
             for file in (user, local)
             for name, table in file.get("providers", {}).items()
         },
-        held_providers=held,
+        held_models=held,
         roles={label: model.strip() for label, model in merged("roles").items()},
         limits=Limits(**merged("limits")),
         mcp={
@@ -71,27 +71,10 @@ def load(workspace: Path | None = None) -> Config:
     )
 
 
-def require_trust_for(config: Config, model: str) -> None:
-    """Refuse a model whose provider the project defines but may not yet set up.
-
-    Another provider of the same name is not what the project meant, so it does not stand in.
-    """
-    provider, slash, _ = model.strip().lower().partition("/")
-    if not slash or provider not in config.held_providers:
-        return
-    from_project = config.project_file is not None and model.strip() in _models_in(
-        config.project_file
-    )
-    if from_project:
-        raise WorkshopError(
-            f"the provider '{provider}' is set up in {config.project_file}, which is not trusted; "
-            "read that file and run `workshop trust`, or choose another model with -m"
-        )
-
-
-def _models_in(file: Path) -> list[str]:
-    settings = read(file)
-    return [m.strip() for m in (settings.get("model", ""), *settings.get("roles", {}).values())]
+def _models_of_own_providers(settings: Settings) -> tuple[str, ...]:
+    providers = {name.lower() for name in settings.get("providers", ())}
+    models = map(str.strip, (settings.get("model", ""), *settings.get("roles", {}).values()))
+    return tuple(model for model in models if model.partition("/")[0].lower() in providers)
 
 
 def _user_folders() -> tuple[Path, Path]:

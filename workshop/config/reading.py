@@ -19,7 +19,7 @@ MOST_FAULTS = 20
 Settings = dict[str, Any]
 
 _KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
-_KEYED_LINE = re.compile(rf"\s*(\[*)[ \t]*({_KEY}(?:[ \t]*\.[ \t]*{_KEY})*)[ \t]*[=\]]")
+_KEYED_LINE = re.compile(rf"\s*+(\[*)[ \t]*({_KEY}(?:[ \t]*\.[ \t]*{_KEY})*)[ \t]*[=\]]")
 _LONG_PATH = re.compile(rf"^[ \t\[]*(?:{_KEY}[ \t]*\.[ \t]*){{32}}", re.M)
 
 

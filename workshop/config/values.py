@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from workshop.errors import WorkshopError
+
 MIB = 2**20
 
 
@@ -62,4 +64,12 @@ class Config:
     web: WebConfig = WebConfig()
     tool_folders: tuple[Path, ...] = ()  # of Python tools: the user's, then a trusted project's
     project_file: Path | None = None
-    held_providers: tuple[str, ...] = ()  # the project's, while they wait for `workshop trust`
+    held_models: tuple[str, ...] = ()  # those a project names on providers that wait for trust
+
+    def require_trust(self, model: str) -> None:
+        """Refuse a held model. A provider of the same name is not the one that was meant."""
+        if model in self.held_models:
+            raise WorkshopError(
+                f"the provider of '{model}' is set up in {self.project_file}, which is not "
+                "trusted; read that file and run `workshop trust`, or choose a model with -m"
+            )
