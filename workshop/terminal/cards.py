@@ -1,0 +1,128 @@
+"""How each finished thing looks: a message, a tool call, a warning."""
+
+import json
+import re
+from typing import Any
+
+from workshop.events import Event
+from workshop.terminal.theme import ACCENT, AMBER, GREEN, GREY, RED, Row, hang, paint
+from workshop.text import one_line, printable
+
+PROMPT = "› "
+_FILE = re.compile(r'^<file name="(.*)">$', re.MULTILINE)
+_RESULT_LINES = 4
+_MESSAGE_LINES = 20
+_DIFF_LINES = 60
+
+
+def welcome(hint: str, width: int) -> list[Row]:
+    return ["", f"{paint('Workshop', ACCENT, bold=True)} {paint(f'· {hint}', GREY)}"]
+
+
+def divider(title: str, width: int) -> list[Row]:
+    return ["", paint(f"── {title} ──", GREY)]
+
+
+def message(text: str, width: int) -> list[Row]:
+    """The start of it, and the names of the files that were put at its end."""
+    typed, *files = _FILE.split(text) if text.endswith("\n</file>") else [text]
+    lines = typed.strip("\n").split("\n")
+    start = "\n".join(clip(line, _MESSAGE_LINES * width) for line in lines[:_MESSAGE_LINES])
+    rows = hang(paint(PROMPT, ACCENT, bold=True), start, width, bold=True)
+    if (more := len(lines) - _MESSAGE_LINES) > 0:
+        rows.append(paint(f"  … {more} more line{'s' * (more > 1)}", GREY))
+    return rows + [paint(f"  attached: {name}", GREY) for name in files[::2]]
+
+
+def plain(text: str, width: int) -> list[Row]:
+    return [paint(line) for line in text.split("\n")]
+
+
+def note(text: str, width: int) -> list[Row]:
+    return hang("", text, width, GREY)
+
+
+def warning(text: str, width: int) -> list[Row]:
+    return hang(paint("! ", AMBER, bold=True), text, width, AMBER)
+
+
+def error(text: str, width: int) -> list[Row]:
+    return hang(paint("✗ ", RED, bold=True), text, width, RED)
+
+
+def markdown(text: str, width: int) -> list[Row]:
+    from workshop.terminal.markdown import render
+
+    return render(printable(text), width)
+
+
+def result(value: Any, width: int) -> list[Row]:
+    """What a run returned: prose, or data."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.startswith(("{", "[")) else value
+        except (ValueError, RecursionError):
+            return plain(value, width)
+    if isinstance(value, str):
+        return markdown(value, width)
+    return markdown(f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```", width)
+
+
+def call_title(call: Event, width: int) -> Row:
+    """A tool's name and arguments, on one row."""
+    name = one_line(call.get("alias") or "tool", 40)
+    arguments = call.get("arguments") or {}
+    if not isinstance(arguments, dict):
+        arguments = {"": arguments}
+    # The first argument is nearly always the subject: a path, a command, a query.
+    words = " ".join(
+        f"{key}={_brief(value)}" if number else _brief(value)
+        for number, (key, value) in enumerate(arguments.items())
+    )
+    return f"{paint(name, bold=True)} {paint(one_line(words, max(width - len(name) - 1, 8)))}"
+
+
+def tool(call: Event, outcome: Event, width: int) -> list[Row]:
+    ok = outcome.get("ok", True)
+    title = paint("● ", GREEN) if ok else paint("✗ ", RED, bold=True)
+    if outcome.get("diff"):
+        body = _first(diff(outcome["diff"]), _DIFF_LINES)
+    else:
+        lines = str(outcome.get("content") or "").strip("\n").splitlines()
+        if ok:
+            body = [paint(clip(line, width - 2), GREY) for line in lines[: _RESULT_LINES + 1]]
+            body = _first(body + lines[len(body) :], _RESULT_LINES)
+        else:
+            body = _first(hang("", "\n".join(lines)[:2000], width - 2, RED), 2 * _RESULT_LINES)
+    return [title + call_title(call, width - 2), *(f"  {row}" for row in body)]
+
+
+def diff(text: str) -> list[Row]:
+    lines = text.rstrip("\n").split("\n")
+    if len(lines) > 2 and lines[0].startswith("--- ") and lines[1].startswith("+++ "):
+        del lines[:2]
+    return [paint(line, {"+": GREEN, "-": RED}.get(line[:1], GREY)) for line in lines]
+
+
+def approval(request: Event, width: int) -> list[Row]:
+    """All of what is asked for, never shortened: the operator answers for it."""
+    title = f"{request.get('tool')}: {request.get('summary') or ''}"
+    preview = request.get("preview") or ""
+    body = diff(preview) if request.get("language") == "diff" else plain(preview, width)
+    rows = hang(paint("? ", AMBER, bold=True), title, width, bold=True)
+    return rows + [f"  {row}" for row in body if preview]
+
+
+def clip(line: str, width: int) -> str:
+    line = printable(line[: width * 8]).expandtabs(4)
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def _first(rows: list[Row], count: int) -> list[Row]:
+    if len(rows) <= count + 1:
+        return rows
+    return [*rows[:count], paint(f"… {len(rows) - count} more lines", GREY)]
+
+
+def _brief(value: Any) -> str:
+    return one_line(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 200)

@@ -1,0 +1,146 @@
+"""The slash commands that every agent has."""
+
+import os
+import shlex
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workshop.errors import WorkshopError
+from workshop.events import Post
+from workshop.providers.base import ModelInfo
+from workshop.terminal import cards
+from workshop.terminal.menu import Item
+from workshop.terminal.theme import ACCENT, GREY, Row, hang, is_dumb, paint, tokens
+
+if TYPE_CHECKING:
+    from workshop.terminal.session import Session
+
+KEYS = {
+    "Enter": "Send; during a turn, steer it",
+    "Alt-Enter": "Queue a message for the next turn",
+    "Ctrl-J": "New line; also Shift-Enter, or \\ then Enter",
+    "Tab": "Complete a command, a model or a path",
+    "Up, Ctrl-R": "Recall or search earlier messages",
+    "Ctrl-G": "Write the message in $EDITOR",
+    "Esc, Ctrl-C": "Stop the turn; Ctrl-C twice cancels the run",
+    "Ctrl-D": "Leave",
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[["Session", str], Awaitable[None]]
+    description: str
+
+
+def model_items(models: Iterable[ModelInfo]) -> list[Item]:
+    items = []
+    for model in models:
+        details = (f"{tokens(model.context)} context" if model.context else "", model.note)
+        items.append(Item(model.id, " · ".join(filter(None, details))))
+    return items
+
+
+def agent_items(session: "Session") -> list[Item]:
+    items = []
+    for entry in session.host.catalog.entries():
+        try:
+            items.append(Item(entry.name, entry.load().description))
+        except WorkshopError as error:
+            items.append(Item(entry.name, f"broken: {error}"))
+    return items
+
+
+def _note(session: "Session", text: str) -> None:
+    session.conversation.transcript.tell(cards.note, text)
+
+
+async def _model(session: "Session", name: str | None) -> None:
+    if not name:
+
+        async def items() -> list[Item]:
+            models, problems = await session.models(fresh=True)
+            for problem in problems:
+                session.conversation.transcript.tell(cards.warning, problem)
+            return model_items(models)
+
+        name = await session.choose("Model", items(), session.conversation.model or "")
+    if name:
+        session.conversation.post(Post("model", name))
+
+
+async def _agent(session: "Session", name: str | None) -> None:
+    name = name or await session.choose("Agent", agent_items(session), session.conversation.agent)
+    if name:
+        await session.switch(name)
+
+
+async def _new(session: "Session", _: str) -> None:
+    await session.switch(session.conversation.agent)
+
+
+async def _attach(session: "Session", text: str) -> None:
+    attachments = session.conversation.attachments
+    if not text:
+        _note(session, "Attachments removed." if attachments else "Name a file: /attach PATH")
+        attachments.clear()
+        return
+    paths = [os.path.expanduser(path) for path in _paths(text)]
+    for path in paths:
+        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            reason = "is not a file that can be read" if os.path.exists(path) else "does not exist"
+            raise WorkshopError(f"{path} {reason}")
+    attachments += [path for path in dict.fromkeys(paths) if path not in attachments]
+    if is_dumb():
+        _note(session, f"Attached: {', '.join(Path(path).name for path in attachments)}")
+
+
+def _paths(text: str) -> list[str]:
+    """One path as it is typed, or several as a shell or a drop onto the window quotes them."""
+    if os.path.exists(os.path.expanduser(text)):
+        return [text]
+    try:
+        return shlex.split(text)
+    except ValueError:
+        return [text]
+
+
+async def _copy(session: "Session", _: str) -> None:
+    from workshop.terminal.clipboard import copy
+
+    if not (reply := session.conversation.transcript.last_reply):
+        raise WorkshopError("There is no reply to copy yet")
+    _note(session, await copy(reply))
+
+
+async def _help(session: "Session", _: str) -> None:
+    commands = {f"/{name}": meaning for name, meaning in session.commands().items()}
+    tables = [commands] if is_dumb() else [commands, KEYS]
+    session.conversation.transcript.tell(_tables, tables)
+
+
+def _tables(tables: list[dict[str, str]], width: int) -> list[Row]:
+    column = max(len(name) for table in tables for name in table) + 2
+    rows = []
+    for table in tables:
+        rows.append("")
+        for name, meaning in table.items():
+            rows += hang(paint(name.ljust(column), ACCENT), meaning, width, GREY)
+    return rows[1:]
+
+
+async def _quit(session: "Session", _: str) -> None:
+    await session.leave()
+
+
+COMMANDS = {
+    "model": Command(_model, "Choose the model for the next turn"),
+    "agent": Command(_agent, "Start a conversation with another agent"),
+    "new": Command(_new, "Start a new conversation"),
+    "attach": Command(_attach, "Send a file with the next message"),
+    "copy": Command(_copy, "Copy the last reply"),
+    "help": Command(_help, "List the commands and keys"),
+    "quit": Command(_quit, "Leave"),
+}

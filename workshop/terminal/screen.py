@@ -1,0 +1,148 @@
+"""The attended terminal: scrollback above, and the live rows, input and status line below."""
+
+import asyncio
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from prompt_toolkit.application import Application
+from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
+
+from workshop.events import Event, Link
+from workshop.terminal.activity import TICK
+from workshop.terminal.conversation import Conversation
+from workshop.terminal.editor import Editor
+from workshop.terminal.menu import Item, Menu, listing
+from workshop.terminal.session import APPROVAL_HINT, Session
+from workshop.terminal.theme import AMBER, FRAME, GREY, HOLD, RED, SHOW, Row, paint, tokens
+from workshop.terminal.widgets import application, rows_window, screen_width
+from workshop.text import one_line
+
+if TYPE_CHECKING:
+    from workshop.runtime import Host, Options
+
+_MOST_PINNED = 5
+
+
+class Screen:
+    def __init__(self, host: "Host", run: Link, options: "Options", *, verbose: bool) -> None:
+        self._timer: asyncio.TimerHandle | None = None
+        self._above: list[Row] = []
+        self._below: list[Row] = []
+        self._menu = menu = Menu()
+        self._session = Session(
+            host, run, options, verbose=verbose, choose=menu.choose, changed=self._draw_soon
+        )
+        self._editor = editor = Editor(self._session)
+        typing = HSplit([editor.window, rows_window(lambda: self._below), editor.search])
+        root = HSplit(
+            [
+                rows_window(lambda: self._above),
+                ConditionalContainer(typing, ~menu.is_open),
+                menu.container,
+            ],
+            align=VerticalAlign.TOP,
+        )
+        self._app = application(root, before_render=self._prepare, after_render=self._drawn)
+        self._app.layout.focus(editor.window)
+
+    async def run(self) -> Event:
+        finishing = asyncio.ensure_future(self._session.finish())
+
+        def close(_: object) -> None:
+            if self._app.is_running and not self._app.is_done:
+                self._app.exit()
+
+        try:
+            await self._app.run_async(pre_run=lambda: finishing.add_done_callback(close))
+        except EOFError:  # the terminal is gone
+            self._session.conversation.end()
+            return await finishing
+        finally:
+            if self._timer:
+                self._timer.cancel()
+        rows = self._session.final_rows(self._app.output.get_size().columns - 1)
+        print(*rows, "", sep="\n", flush=True)
+        return await finishing
+
+    def _draw_soon(self, delay: float = FRAME) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(delay, self._draw)
+
+    def _draw(self) -> None:
+        self._timer = None
+        self._app.invalidate()
+
+    def _prepare(self, app: Application[None]) -> None:
+        """Move what is final to the scrollback, and work out the rest of this frame."""
+        conversation, width = self._session.conversation, screen_width()
+        rows = self._session.final_rows(width)
+        while conversation.handed_back:
+            self._editor.take_back(conversation.handed_back.pop())
+        self._below = [
+            paint("─" * width, GREY),
+            *(self._completions(width) or [self._status(width)]),
+        ]
+        above = [
+            *conversation.transcript.live(width, "Esc stops"),
+            "",
+            *_pinned(conversation, width),
+        ]
+        height = app.output.get_size().rows
+        typed = self._editor.window.preferred_height(width + 1, height).preferred
+        room = height - (Menu.TALLEST if self._menu.is_open() else typed + len(self._below))
+        self._above = above[-max(room - 1, 1) :]
+
+        app.output.write_raw(HOLD)
+        if rows:
+            app.renderer.erase()
+            app.output.enable_bracketed_paste()  # erasing turned it off
+            app.output.write_raw("".join(f"{row}\r\n" for row in rows))
+        if conversation.busy or self._editor.just_interrupted:
+            self._draw_soon(TICK)
+
+    def _drawn(self, app: Application[None]) -> None:
+        app.output.write_raw(SHOW)
+        app.output.flush()
+        if app.render_counter == 1:
+            load = importlib.import_module  # while the user types
+            asyncio.get_running_loop().run_in_executor(None, load, "workshop.terminal.stream")
+
+    def _completions(self, width: int) -> list[Row]:
+        if not (state := self._editor.buffer.complete_state):
+            return []
+        items = [Item(each.display_text, each.display_meta_text) for each in state.completions]
+        return listing(items, state.complete_index, width)
+
+    def _status(self, width: int) -> Row:
+        conversation = self._session.conversation
+        if self._editor.just_interrupted:
+            return paint("Press Ctrl-C again to cancel the run and leave", GREY)
+        if not conversation.agent:
+            return ""
+        usage = conversation.usage
+        spent = f"{tokens(total)} tokens" if (total := usage.get("total_tokens")) else ""
+        full, colour = "", GREY
+        if (window := usage.get("window")) and (used := usage.get("context_tokens")):
+            full = f" · {used / window:.0%} of {tokens(window)}"
+            colour = RED if used > 0.9 * window else AMBER if used > 0.7 * window else GREY
+        room = width - len(spent + full)
+        who = one_line(
+            f"{conversation.agent} · {conversation.model or 'no model'}", max(room - 2, 8)
+        )
+        return paint(who.ljust(room) + spent, GREY) + paint(full, colour)
+
+
+def _pinned(conversation: Conversation, width: int) -> list[Row]:
+    """What waits to be taken or answered."""
+    lines = [
+        *(f"steering: {text}" for text in conversation.steering),
+        *(f"queued: {text}" for text in conversation.queued),
+        *(f"attached: {os.path.basename(path)}" for path in conversation.attachments),
+    ]
+    if len(lines) > _MOST_PINNED:
+        lines[_MOST_PINNED - 1 :] = [f"and {len(lines) - _MOST_PINNED + 1} more"]
+    rows = [paint(f"  {one_line(line, width - 2)}", GREY) for line in lines]
+    for request in list(conversation.approvals.values())[:1]:
+        asked = one_line(f"{request.get('tool')}: {request.get('summary') or ''}", width - 2)
+        rows += [paint(f"? {asked}", AMBER, bold=True), paint(f"  {APPROVAL_HINT}", AMBER)]
+    return rows

@@ -1,0 +1,132 @@
+"""An attended session: its conversation, and what a line of input does to it."""
+
+import asyncio
+import dataclasses
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.events import Event, Link, Post
+from workshop.providers.base import ModelInfo
+from workshop.terminal import cards
+from workshop.terminal.commands import COMMANDS
+from workshop.terminal.conversation import Conversation
+from workshop.terminal.menu import Chooser
+from workshop.terminal.theme import Row
+
+if TYPE_CHECKING:
+    from workshop.runtime import Host, Options
+
+APPROVAL_HINT = "Allow it? y: once · a: for this run · n: no"
+_ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
+# A line such as "/etc/hosts is wrong" is a message.
+_COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
+
+
+class Session:
+    def __init__(
+        self,
+        host: "Host",
+        run: Link,
+        options: "Options",
+        *,
+        verbose: bool,
+        choose: Chooser,
+        changed: Callable[[], None],
+        echo: bool = True,
+    ) -> None:
+        self.host = host
+        self.choose = choose
+        self.changed = changed
+        self._open = partial(Conversation, changed=changed, verbose=verbose, echo=echo)
+        self.conversation = self._open(run)
+        self.conversation.transcript.tell(cards.welcome, "/help for commands and keys")
+        self._ended: list[Conversation] = []  # their last rows are not drawn yet
+        self._options = options
+        self._models: asyncio.Future[tuple[list[ModelInfo], list[str]]] | None = None
+        self._switching = asyncio.Lock()
+
+    async def finish(self) -> Event:
+        """Wait until a run has ended with no other to take its place."""
+        while True:
+            conversation = self.conversation
+            last = await conversation.finished
+            async with self._switching:
+                if conversation is self.conversation:
+                    return last
+
+    async def submit(self, line: str, *, queue: bool = False) -> None:
+        """Act on a line. If that fails, say why and hand the line back."""
+        async with self._switching:
+            pass  # a line typed just after /new is meant for the new conversation
+        try:
+            if command := _COMMAND.fullmatch(line.rstrip()):
+                await self._command(command[1], command[2] or "")
+            else:
+                self._send(line, queue)
+        except WorkshopError as error:
+            self.conversation.transcript.tell(cards.error, str(error))
+            if not command or command[2]:
+                self.conversation.handed_back.append(line)
+        self.changed()
+
+    async def leave(self) -> None:
+        async with self._switching:
+            self.conversation.end()
+
+    def final_rows(self, width: int) -> list[Row]:
+        """What has become ready for the scrollback."""
+        conversations, self._ended = [*self._ended, self.conversation], []
+        return [row for each in conversations for row, _ in each.transcript.scroll.take(width)]
+
+    def commands(self) -> dict[str, str]:
+        """Every command's name and what it does."""
+        built_in = {name: command.description for name, command in COMMANDS.items()}
+        return {**built_in, **self.conversation.commands}
+
+    async def models(self, *, fresh: bool = False) -> tuple[list[ModelInfo], list[str]]:
+        """The models on offer, and why some providers gave no list."""
+        if self._models is None or (fresh and self._models.done()):
+            self._models = asyncio.ensure_future(self.host.providers.catalog())
+        return await asyncio.shield(self._models)
+
+    async def switch(self, agent: str) -> None:
+        """Start `agent` in place of the current run, which goes on if `agent` can't start."""
+        from workshop.runtime import Start
+
+        async with self._switching:
+            old = self.conversation
+            options = dataclasses.replace(self._options, model=old.model)
+            run = await self.host.start(Start(agent=agent), options)
+            old.end()
+            await asyncio.wait([old.finished])
+            self._ended.append(old)
+            self.conversation = self._open(run)
+            self.conversation.transcript.tell(cards.divider, f"New conversation with {agent}")
+            self.conversation.handed_back = old.handed_back
+
+    def _send(self, text: str, queue: bool) -> None:
+        conversation = self.conversation
+        if conversation.approvals and (answer := _ANSWERS.get(text.strip().lower())):
+            conversation.post(Post("approval", answer, name=next(iter(conversation.approvals))))
+        elif text.strip() or conversation.attachments:
+            files = tuple(conversation.attachments)
+            conversation.post(Post("queue" if queue else "message", text, files=files))
+            conversation.attachments.clear()
+
+    async def _command(self, typed: str, text: str) -> None:
+        known = self.commands()
+        matches = [name for name in known if name.lower() == typed.lower()] or [
+            name for name in known if name.lower().startswith(typed.lower())
+        ]
+        if typed.lower() == "exit" and not matches:
+            matches = ["quit"]
+        if len(matches) != 1:
+            advice = did_you_mean(typed, matches or known) or "; /help lists them"
+            raise WorkshopError(f"There is no command /{typed}{advice}")
+        if matches[0] in self.conversation.commands:
+            self.conversation.post(Post("command", text, name=matches[0]))
+        else:
+            await COMMANDS[matches[0]].run(self, text)
