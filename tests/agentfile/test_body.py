@@ -140,6 +140,24 @@ def test_a_flood_of_faults_is_cut_short():
     assert len(caught.value.faults) == 201
 
 
+@pytest.mark.parametrize(
+    "body",
+    ["> # a\nb\n" * 5000, ">" * 30 + "a\n" * 5000, f"## `{'a' * 900}`\n" * 100],
+    ids=["restarted quotes", "lazy quotes", "marked-up headings"],
+)
+def test_markdown_that_would_take_too_long_is_refused(body):
+    with pytest.raises(AgentFileError, match="too tangled"):
+        agent(body)
+
+
+def test_many_ordinary_quotes_are_fine():
+    assert len(agent("> a\n> > b\n\n" * 2000 + LUA).root.blocks) == 1
+
+
+def test_an_empty_file_is_pointed_out():
+    assert "empty" in parse(b"", "a.md").warnings[0]
+
+
 def test_a_prose_agent_is_its_whole_body():
     body = f"# One\n# Two\n#### Any shape\n````\n{LUA}````"
     found = parse(f"\n{body}\n\n", "a.md")

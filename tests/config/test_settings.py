@@ -76,6 +76,7 @@ def test_however_it_is_saved(encoding, newline):
     USER.write_bytes(FULL.encode())
     clean = load()
     typed = FULL.replace('"openai-chat"', '" OpenAI-Chat "').replace("/v1", "/v1 ")
+    typed = typed.replace(" = ", "\xa0=\xa0", 3)
     USER.write_bytes(typed.rstrip().replace("\n", newline).encode(encoding))
     assert load() == clean
 

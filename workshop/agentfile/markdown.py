@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 
-from workshop.agentfile.faults import Report
+from workshop.agentfile.faults import AgentFileError, Fault, Report
 
 MAX_NESTING = 40
 MAX_HEADING = 1000
+SPARE_WORK = 50_000
 
 _BLOCK_RULES = ["blockquote", "code", "fence", "heading", "hr", "html_block", "lheading", "list"]
 _INLINE_RULES = ["autolink", "backticks", "emphasis", "entity", "escape", "html_inline"]
@@ -31,10 +33,38 @@ class Mark:
     level: int = 0
 
 
+@dataclass
+class _Budget:
+    """Keeps parsing linear: markdown-it is slow over inline markup, and rescans some quotes."""
+
+    left: int
+    first_line: int
+    report: Report
+
+    def spend(self, work: int, line: int) -> None:
+        self.left -= work
+        if self.left < 0:
+            advice = "put blank lines between quotes, and keep headings plain"
+            message = f"the Markdown is too tangled to read; {advice}"
+            fault = Fault(self.report.file, self.first_line + line, message)
+            raise AgentFileError([*self.report.faults, fault])
+
+
+def _charge_for_quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    if state.src.startswith(">", state.bMarks[start] + state.tShift[start]):
+        blank = next((line for line in range(start, end) if state.isEmpty(line)), end)
+        state.env["budget"].spend(blank - start, start)
+    return False
+
+
+_MARKDOWN.block.ruler.before("blockquote", "budget", _charge_for_quote)
+
+
 def landmarks(body: str, first_line: int, report: Report) -> Iterator[Mark]:
     tokens: list[Token] = []
-    links: dict[str, object] = {}
-    _MARKDOWN.block.parse(body, _MARKDOWN, links, tokens)  # prose needs no inline pass
+    budget = _Budget(SPARE_WORK + 2 * body.count("\n"), first_line, report)
+    env: dict[str, Any] = {"budget": budget}
+    _MARKDOWN.block.parse(body, _MARKDOWN, env, tokens)  # prose needs no inline pass
     for index, token in enumerate(tokens):
         start, end = token.map or (0, 0)
         if token.level == MAX_NESTING - 1 and token.type in ("blockquote_open", "list_item_open"):
@@ -43,7 +73,7 @@ def landmarks(body: str, first_line: int, report: Report) -> Iterator[Mark]:
         if token.level:
             continue
         if token.type == "heading_open":
-            name = _plain(tokens[index + 1].content, links)
+            name = _plain(tokens[index + 1].content, start, env)
             yield Mark("heading", start, end, name, int(token.tag[1]))
         elif token.type == "hr":
             yield Mark("break", start, end)
@@ -76,10 +106,11 @@ def _fence(token: Token, first_line: int, report: Report) -> Mark | None:
     return Mark("shared" if "shared" in label else "lua", start, end, token.content)
 
 
-def _plain(heading: str, links: dict[str, object]) -> str:
+def _plain(heading: str, line: int, env: dict[str, Any]) -> str:
     if len(heading) <= MAX_HEADING and _MARKUP.search(heading):
-        heading = "".join(map(_words, _MARKDOWN.parseInline(heading, links)))
-    return " ".join(line.strip() for line in heading.strip().split("\n"))
+        env["budget"].spend(len(heading), line)
+        heading = "".join(map(_words, _MARKDOWN.parseInline(heading, env)))
+    return " ".join(part.strip() for part in heading.strip().split("\n"))
 
 
 def _words(token: Token) -> str:

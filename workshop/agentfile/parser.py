@@ -46,6 +46,8 @@ def _source(data: bytes | str, report: Report) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise AgentFileError([Fault(report.file, line, "this is not text; save it as UTF-8")])
+    if not text.strip():
+        report.warn(1, "the file is empty, so it is a chat with no system message")
     if guessed:
         report.warn(1, "the file is not UTF-8, so it was read as Windows-1252")
     return text if text.endswith("\n") else text + "\n"

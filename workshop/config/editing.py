@@ -1,6 +1,6 @@
 """Changing the user's workshop.toml, and leaving the rest of it as they wrote it."""
 
-from workshop.config.reading import read, read_text, with_lf
+from workshop.config.reading import read, read_text, tidied
 from workshop.config.values import Config
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
@@ -12,7 +12,7 @@ def save_model(config: Config, model: str) -> None:
     path = config.user_file
     read(path)  # a file that has broken since it was loaded is reported, not rewritten
     text = read_text(path)
-    document = tomlkit.parse(with_lf(text))
+    document = tomlkit.parse(tidied(text))
     document["model"] = model
     edited = tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n")
     try:

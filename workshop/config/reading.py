@@ -20,6 +20,7 @@ Settings = dict[str, Any]
 
 _KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
 _KEYED_LINE = re.compile(rf"\s*+(\[*)[ \t]*({_KEY}(?:[ \t]*\.[ \t]*{_KEY})*)[ \t]*[=\]]")
+_BEFORE_TEXT = re.compile(r"""^[^"'#\n]+""", re.M)
 _LONG_PATH = re.compile(rf"^[ \t\[]*(?:{_KEY}[ \t]*\.[ \t]*){{32}}", re.M)
 
 
@@ -39,13 +40,15 @@ def read_text(path: Path) -> str:
     return decode(data)[0]
 
 
-def with_lf(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def tidied(text: str) -> str:
+    """With LF line ends, and without the no-break spaces that come with pasting from a page."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _BEFORE_TEXT.sub(lambda start: start[0].replace("\xa0", " "), text)
 
 
 def read(path: Path) -> Settings:
     """The file's checked settings."""
-    text = with_lf(read_text(path))
+    text = tidied(read_text(path))
     try:
         if _LONG_PATH.search(text):  # tomllib takes quadratic time over these
             raise RecursionError
