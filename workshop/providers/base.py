@@ -7,6 +7,8 @@ from typing import Protocol
 from workshop.errors import Failure
 from workshop.messages import Json, Message, Reply, ToolSpec
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 @dataclass(frozen=True)
 class ModelName:
@@ -28,6 +30,15 @@ class ModelInfo:
     context: int | None = None
     thinks: str | None = None  # always, never or optional, where that is known
     note: str = ""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A line of the first-run menu."""
+
+    label: str
+    model_or_provider: str  # without a slash it is a provider, whose models `catalog` lists
+    hint: str
 
 
 @dataclass(frozen=True)
@@ -61,10 +72,17 @@ class Listener(Protocol):
 class ProviderError(Failure):
     """A round failed. The message is the provider's own and never holds a key."""
 
-    def __init__(self, message: str, *, passing: bool = False, wait: float | None = None) -> None:
+    def __init__(
+        self, message: str, *, passing: bool = False, wait: float | None = None, retries: int = 4
+    ) -> None:
         super().__init__("internal", message)
         self.passing = passing  # worth another try
         self.wait = wait  # seconds, where the server named them
+        self.retries = retries  # how many further tries a passing fault deserves
+
+
+class Rejected(ProviderError):
+    """The server found fault with the request itself."""
 
 
 class Overflow(Failure):
@@ -79,5 +97,9 @@ class Provider(Protocol):
         """One try. Cancelling the task ends it."""
 
     async def models(self) -> list[ModelInfo]: ...
+
+    async def info(self, model: ModelName) -> ModelInfo: ...
+
+    async def preload(self, model: ModelName) -> None: ...
 
     async def close(self) -> None: ...

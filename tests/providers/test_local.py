@@ -1,0 +1,85 @@
+"""The embedded provider, with a real model."""
+
+import json
+
+import pytest
+from support.models import Models, result, said
+
+from workshop.messages import Reply, ToolCall, ToolSpec
+from workshop.providers import SMALL_MODEL, weights
+from workshop.providers.base import Overflow, ProviderError
+from workshop.providers.endpoints import has_local_extra
+
+pytestmark = [
+    pytest.mark.skipif(not has_local_extra(), reason="the `local` extra is not installed"),
+    pytest.mark.timeout(600),
+]
+NOW = ToolSpec("time.now", "The time.", {})
+
+
+@pytest.fixture(scope="module")
+def small():
+    with Models(SMALL_MODEL) as models:
+        yield models
+
+
+def test_it_answers_in_silence_and_says_once_what_it_is_for(small, capfd):
+    small.heard.texts.clear()
+    reply = small.ask("What is the capital of France?", temperature=0, max_tokens=12)
+    assert "Paris" in reply.text
+    assert "".join(small.heard.texts) == reply.text
+    assert reply.usage.prompt_tokens > 5
+    assert small.ask("Tell a long story.", max_tokens=2, tools=[NOW]).finish_reason == "length"
+    assert sum("trying things" in warning for warning in small.heard.warnings) == 1
+    assert "cannot use tools" in small.heard.warnings[-1]
+    assert small.info().context == 8192
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_schema_is_held_even_with_keywords_that_the_engine_lacks(small):
+    fields = {"city": {"enum": ["Paris", "Rome"], "not": {"const": "Oslo"}}}
+    schema = {"type": "object", "properties": fields, "required": ["city"]}
+    reply = small.ask("Name a city.", schema=schema, temperature=0, max_tokens=40)
+    assert json.loads(reply.text)["city"] in ("Paris", "Rome")
+
+
+def test_a_stopped_round_leaves_nothing_in_the_next(small):
+    small.heard.texts.clear()
+    assert small.stop_when(lambda: small.heard.texts, "Tell a very long story.")
+    assert small.ask(schema={"const": "next"}, max_tokens=10).text.strip() == '"next"'
+
+
+def test_overflow(small):
+    with pytest.raises(Overflow):
+        small.ask("one two " * 5000)
+
+
+def test_a_cached_model_makes_no_hub_request(small, server, monkeypatch):
+    small.ask(max_tokens=1)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    with Models(SMALL_MODEL) as models:
+        assert models.ask(max_tokens=2).text
+    assert (server.gets, models.heard.steps) == ([], [])
+
+
+def test_a_folder_whose_template_has_tools_is_sent_them(small, tmp_path):
+    small.ask(max_tokens=1)
+    for file in weights.find(SMALL_MODEL.removeprefix("local/")).iterdir():
+        if file.name != "tokenizer_config.json":
+            (tmp_path / file.name).symlink_to(file)
+        else:
+            settings = json.loads(file.read_text())
+            settings["chat_template"] = "{{ tools | tojson }}" + settings["chat_template"]
+            (tmp_path / file.name).write_text(json.dumps(settings))
+    call = ToolCall("a", "time.now", {})
+    history = ["hi", said(Reply(tool_calls=(call,))), result(call, "noon")]
+    with Models(f"local/{tmp_path}") as models:
+        offered, bare = (models.ask(*history, tools=tools, max_tokens=1) for tools in ([NOW], []))
+    assert offered.usage.prompt_tokens > bare.usage.prompt_tokens + 10
+    assert not models.heard.warnings
+
+
+@pytest.mark.parametrize(("name", "words"), [("./absent", "no folder"), (".", "could not load")])
+def test_a_folder_without_a_model(name, words):
+    with Models(f"local/{name}") as models, pytest.raises(ProviderError, match=words):
+        models.ask()

@@ -1,0 +1,93 @@
+"""Naming, choosing and listing models."""
+
+import sys
+
+import pytest
+from support.models import Models, config
+from support.server import Fail
+
+from workshop.config.values import ProviderConfig
+from workshop.errors import WorkshopError
+from workshop.providers import Providers
+from workshop.providers.base import ModelName
+
+
+@pytest.fixture
+def keys(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "a")
+    monkeypatch.setenv("OPENAI_API_KEY", "o")
+
+
+@pytest.fixture
+def no_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mistralrs", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "selected", "expected"),
+    [
+        ("ollama/qwen3:8b", None, ("ollama", "qwen3:8b")),
+        (" Ollama/hf.co/a/b:Q4:HIGH ", None, ("ollama", "hf.co/a/b:Q4", "high")),
+        ("qwen3", "ollama/x", ("ollama", "qwen3")),
+        ("gpt-oss:20b", "ollama/x", ("ollama", "gpt-oss:20b")),
+        ("claude-x:max", None, ("anthropic", "claude-x", "max")),
+        ("gpt-x", ModelName("anthropic", "y"), ("openai", "gpt-x")),
+    ],
+)
+def test_names(keys, name, selected, expected):
+    assert Providers(config()).resolve(name, selected) == ModelName(*expected)
+
+
+def test_a_bare_name_means_the_only_provider(server):
+    with Models.on(server.url) as models:
+        assert models.providers.resolve("claude-x").provider == "lab"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("olama/x", "did you mean 'ollama'"),
+        ("anthropic/x", "set ANTHROPIC_API_KEY"),
+        ("ollama/", "ollama/MODEL"),
+        (" ", "empty"),
+        ("x", "lab/x or odd/x"),
+        ("lab/x", "set LAB_KEY"),
+        ("odd/x", "base_url"),
+        ("local/a/b", "`local` extra"),
+    ],
+)
+def test_a_bad_name_says_what_to_try(server, no_extra, name, words):
+    tables = {
+        "lab": ProviderConfig(None, server.url, "LAB_KEY"),
+        "odd": ProviderConfig(None, "a:1"),
+    }
+    with pytest.raises(WorkshopError, match=words):
+        Providers(config(providers=tables)).resolve(name)
+
+
+def test_the_default_is_the_first_provider_with_a_key(no_extra, monkeypatch):
+    assert Providers(config()).default_model() is None
+    monkeypatch.setenv("DEEPSEEK_API_KEY", "d")
+    providers = Providers(config())
+    assert providers.default_model() == "deepseek/deepseek-chat"
+    offered = [choice.model_or_provider for choice in providers.choices()]
+    assert offered == ["deepseek/deepseek-chat", "ollama", "lmstudio", "llamacpp", "vllm"]
+
+
+def test_the_environment_moves_the_vendors(server, keys, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1/")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+    with Models() as models:
+        models.ask(model="openai/m")
+        models.ask(model="anthropic/m")
+    sent = [(request.path, request.headers["Authorization"]) for request in server.requests]
+    assert sent == [("/v1/chat/completions", "Bearer o"), ("/v1/messages", "Bearer a")]
+
+
+def test_the_catalog_lists_what_is_set_up_and_tells_what_failed(server, no_extra):
+    with Models.on(server.url, context=99) as models:
+        assert (models.info().context, server.gets) == (99, [])
+        listed, problems = models.run(models.providers.catalog())
+        assert ([(each.id, each.context) for each in listed], problems) == ([("lab/m", 99)], [])
+        server.pages["/v1/models"] = Fail(500, "broken")
+        assert models.run(models.providers.catalog()) == ([], ["lab: broken (HTTP 500)"])

@@ -1,0 +1,229 @@
+"""Anthropic's Messages."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import anthropic
+import httpx2
+
+from workshop.config.values import Limits
+from workshop.messages import Image, Json, Message, ToolCall, Usage
+from workshop.providers.base import EFFORTS, Listener, ModelInfo, ProviderError, Request
+from workshop.providers.draft import Draft, OpenCall, tokens
+from workshop.providers.encoding import Encoder, call_id, dump, with_list
+from workshop.providers.endpoints import Endpoint
+from workshop.providers.remote import Remote
+from workshop.providers.schemas import closed
+
+_FINISHES = {"max_tokens": "length", "model_context_window_exceeded": "length"}
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
+
+
+class MessagesDraft(Draft):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._layout: dict[int, Json] = {}
+        self._open: dict[int, OpenCall] = {}
+        self._counts: dict[str, int] = {}
+        self._stop = "end_turn"
+
+    def take(self, event: Json) -> bool:
+        match event.get("type"):
+            case "message_start":
+                self._count_tokens(event["message"].get("usage"))
+            case "content_block_start":
+                self._start(event["index"], event["content_block"])
+            case "content_block_delta":
+                self._delta(event["index"], event["delta"])
+            case "message_delta":
+                self._stop = event["delta"].get("stop_reason") or self._stop
+                self._count_tokens(event.get("usage"))
+            case "message_stop":
+                if self._stop == "pause_turn":
+                    raise ProviderError("the model paused its turn", passing=True, wait=0)
+                if self._stop == "schema_enforcement_failed":
+                    self.calls.clear()
+                self.finish = _FINISHES.get(self._stop, self._stop)
+                return True
+        return False
+
+    def _start(self, index: int, block: Json) -> None:
+        if block["type"] == "tool_use":
+            whole = [self.count(dump(block["input"]).decode())] if block.get("input") else []
+            self._open[index] = OpenCall(block.get("id") or "", block["name"], whole)
+            self.calls.append(self._open[index])
+            self._layout[index] = {"call": True, "fields": {}}
+        elif block["type"] in ("thinking", "redacted_thinking"):
+            self._layout[index] = {"fields": block}
+            self.count(block.get("data", ""))
+            self.thinking(block.get("thinking", ""))
+        elif block["type"] == "text":
+            self._delta(index, {"type": "text_delta", "text": block.get("text", "")})
+
+    def _delta(self, index: int, delta: Json) -> None:
+        match delta["type"].removesuffix("_delta"):
+            case "text":
+                slot = self._layout.setdefault(index, {"text": 0, "fields": {}})
+                slot["text"] += len(delta["text"])
+                self.text(delta["text"])
+            case "input_json" if index in self._open:
+                self._open[index].arguments.append(self.count(delta["partial_json"]))
+            case "thinking" | "signature" as name:
+                block = self._layout[index]["fields"]
+                block[name] = (block.get(name) or "") + delta[name]
+                (self.thinking if name == "thinking" else self.count)(delta[name])
+
+    def _count_tokens(self, usage: Json | None) -> None:
+        """Later counts replace earlier ones; the input comes in three parts."""
+        counts = self._counts
+        counts |= {name: count for name, count in (usage or {}).items() if type(count) is int}
+        names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+        self.usage = Usage(
+            sum(counts.get(name, 0) for name in names) if names[0] in counts else None,
+            counts.get("output_tokens"),
+            counts.get("cache_read_input_tokens"),
+            tokens(usage, "output_tokens_details", "thinking_tokens"),
+        )
+
+    def native(self) -> list[Json] | None:
+        def signed(slot: Json) -> bool:
+            return bool(slot["fields"].get("signature") or slot["fields"].get("data"))
+
+        layout = [slot for slot in self._layout.values() if signed(slot) or not slot["fields"]]
+        return layout if any(map(signed, layout)) else None
+
+
+class Adapter(Remote):
+    draft = MessagesDraft
+    optional = ("output_config.format", "output_config.effort", "cache_control")
+
+    def __init__(self, endpoint: Endpoint, limits: Limits) -> None:
+        super().__init__(endpoint, limits)
+        self._sdk = anthropic.AsyncAnthropic(
+            api_key=endpoint.key or "none",
+            base_url=endpoint.url.removesuffix("/v1"),
+            http_client=self.http,
+            timeout=self.timeout,
+            max_retries=0,
+        )
+
+    async def fields(self, encoder: Encoder, listener: Listener) -> Json:
+        request = encoder.request
+        entry = await self.entry(request.model.name)
+        most = request.max_tokens or min(tokens(entry, "max_tokens") or 8192, 64000)
+        fields: Json = {"model": request.model.name, "stream": True, "max_tokens": most}
+        fields["cache_control"] = {"type": "ephemeral"}
+        if system := "\n\n".join(m.text for m in request.messages if m.role == "system").strip():
+            fields["system"] = system
+        if request.tools:
+            fields["tools"] = [encoder.tool(tool, "input_schema") for tool in request.tools]
+        if thinking := _thinking(request, entry, most):
+            fields["thinking"] = thinking
+        if effort := _effort(request.model.effort, entry):
+            fields["output_config"] = {"effort": effort}
+        schema = request.schema and closed(request.schema)
+        if schema and _can(entry, "structured_outputs") is not False:
+            shape = {"type": "json_schema", "schema": schema}
+            fields.setdefault("output_config", {})["format"] = shape
+        if request.temperature is not None:
+            self.warn(listener, f"{request.model.id} takes no temperature; going on without it")
+        return fields
+
+    @asynccontextmanager
+    async def post(self, fields: Json, encoder: Encoder) -> AsyncIterator[httpx2.Response]:
+        # The SDK's typed methods would walk and encode the whole history again.
+        stream = await self._sdk.post(
+            "/v1/messages",
+            content=with_list(fields, "messages", _turns(encoder)),
+            options={"headers": {"Content-Type": "application/json"}},
+            cast_to=object,
+            stream=True,
+            stream_cls=anthropic.AsyncStream[object],
+        )
+        async with stream:
+            yield stream.response
+
+    async def fetch_models(self) -> list[Json]:
+        page: Any = await self._sdk.get("/v1/models?limit=1000", cast_to=object)
+        return [model for model in page["data"] if model.get("lifecycle") != "retired"]
+
+    def describe(self, name: str, entry: Json) -> ModelInfo:
+        thinks = None
+        if _can(entry, "thinking") is False:
+            thinks = "never"
+        elif _can(entry, "thinking"):
+            off = (_can(entry, "thinking", "types", kind) for kind in ("disabled", "between_tools"))
+            thinks = "optional" if any(off) else "always"
+        return replace(super().describe(name, entry), thinks=thinks)
+
+
+def _can(entry: Json, *path: str) -> bool | None:
+    """Whether the model list grants a capability; None where it is silent."""
+    node: Any = entry
+    for name in ("capabilities", *path, "supported"):
+        node = node.get(name) if isinstance(node, dict) else None
+    return node if isinstance(node, bool) else None
+
+
+def _thinking(request: Request, entry: Json, most: int) -> Json | None:
+    def takes(kind: str) -> bool:
+        return _can(entry, "thinking", "types", kind) is not False
+
+    effort = request.model.effort
+    if request.thinking is False or effort == "none":
+        return next(({"type": kind} for kind in ("disabled", "between_tools") if takes(kind)), None)
+    if not (request.thinking or effort) and takes("disabled"):
+        return None
+    if takes("adaptive"):
+        return {"type": "adaptive", "display": "summarized"}
+    budget = min(_BUDGETS.get(effort or "medium", 32000), most * 3 // 4)
+    return (
+        {"type": "enabled", "budget_tokens": budget}
+        if takes("enabled") and budget >= 1024
+        else None
+    )
+
+
+def _effort(wanted: str | None, entry: Json) -> str | None:
+    """The model's level that is nearest to `wanted`."""
+    if wanted is None or wanted == "none" or _can(entry, "effort") is False:
+        return None
+    levels = [level for level in EFFORTS[2:] if _can(entry, "effort", level)] or EFFORTS[2:]
+    return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted)))
+
+
+def _turns(encoder: Encoder) -> Iterator[bytes]:
+    spoken = (message for message in encoder.request.messages if message.role != "system")
+    for ours, messages in groupby(spoken, lambda message: message.role == "assistant"):
+        blocks = (encoder.once(message, _blocks) for message in messages)
+        yield with_list({"role": "assistant" if ours else "user"}, "content", blocks)
+
+
+def _blocks(encoder: Encoder, message: Message) -> list[Json]:
+    if message.role == "assistant":
+        return [_output(encoder, piece) or block for piece, block in encoder.in_order(message)]
+    content = [_part(part) for part in message.parts if isinstance(part, Image) or part.strip()]
+    if message.role != "tool":
+        return content
+    result: Json = {"type": "tool_result", "tool_use_id": call_id(message.tool_call_id)}
+    return [result | {"content": content} if content else result]
+
+
+def _output(encoder: Encoder, piece: str | ToolCall | None) -> Json | None:
+    if not isinstance(piece, ToolCall):
+        return _part(piece) if piece else None
+    name = encoder.wire_name(piece.name)
+    return {"type": "tool_use", "id": call_id(piece.id), "name": name, "input": piece.arguments}
+
+
+def _part(part: str | Image) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not part.url.startswith("data:"):
+        return {"type": "image", "source": {"type": "url", "url": part.url}}
+    head, _, data = part.url.removeprefix("data:").partition(",")
+    source = {"type": "base64", "media_type": head.partition(";")[0], "data": data}
+    return {"type": "image", "source": source}

@@ -1,0 +1,135 @@
+"""The messages and chunks of Chat Completions, which the embedded engine uses too."""
+
+from typing import Any
+
+from workshop.messages import Image, Json, Message, Usage
+from workshop.providers import faults
+from workshop.providers.base import ProviderError
+from workshop.providers.draft import Draft, OpenCall, tokens
+from workshop.providers.encoding import Encoder, call_id, dump
+
+_FINISHES = {"content_filter": "refusal", "max_tokens": "length", "model_length": "length"}
+
+
+def parts(encoder: Encoder, message: Message) -> list[Json]:
+    return [
+        {"type": "image_url", "image_url": {"url": part.url}}
+        if isinstance(part, Image)
+        else {"type": "text", "text": part}
+        for part in message.parts
+        if isinstance(part, Image) or part.strip()
+    ]
+
+
+def records(encoder: Encoder, message: Message) -> list[Json]:
+    record: Json = {"role": message.role, "content": message.text}
+    if message.role == "user" and any(isinstance(part, Image) for part in message.parts):
+        record["content"] = parts(encoder, message)
+    elif message.role == "tool":
+        record["tool_call_id"] = call_id(message.tool_call_id)
+    elif message.role == "assistant":
+        native = encoder.native(message)
+        native = native if isinstance(native, dict) else {}
+        if encoder.request.model.provider == "deepseek":
+            record["reasoning_content"] = ""  # demanded even of turns that it did not write
+        record |= native.get("fields", {})
+        extras = iter(native.get("calls", ()))
+        if message.tool_calls:
+            record["tool_calls"] = [
+                {"id": call_id(call.id), "type": "function", "function": encoder.function(call)}
+                | next(extras, {})
+                for call in message.tool_calls
+            ]
+    return [record]
+
+
+class ChatDraft(Draft):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._by_index: dict[Any, OpenCall] = {}
+        self._reasoning: list[str] = []
+        self._details: list[Json] = []
+        self._refused = False
+
+    def take(self, event: Json) -> bool:
+        if usage := event.get("usage"):
+            self.usage = Usage(
+                tokens(usage, "prompt_tokens"),
+                tokens(usage, "completion_tokens"),
+                tokens(usage, "prompt_tokens_details", "cached_tokens"),
+                tokens(usage, "completion_tokens_details", "reasoning_tokens"),
+            )
+        for choice in (event.get("choices") or [])[:1]:
+            if choice.get("error"):
+                raise faults.from_event(choice)
+            self._delta(choice.get("delta") or choice.get("message") or {})
+            if reason := choice.get("finish_reason"):
+                if reason in ("error", "abort", "insufficient_system_resource"):
+                    raise ProviderError(f"the server gave up on the reply ({reason})", passing=True)
+                self.finish = "refusal" if self._refused else _FINISHES.get(reason, reason)
+        return False  # usage may still follow
+
+    def _delta(self, delta: Json) -> None:
+        if delta.get("reasoning_content") is not None:
+            self._reasoning.append(delta["reasoning_content"])
+        self.thinking(delta.get("reasoning_content") or delta.get("reasoning") or "")
+        for detail in delta.get("reasoning_details") or ():
+            self._detail(detail)
+        content: Any = delta.get("content") or ""
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            self.thinking("".join(each.get("text", "") for each in part.get("thinking", ())))
+            self.text(part.get("text", ""))
+        if delta.get("refusal"):
+            self._refused = True
+            self.text(delta["refusal"])
+        for piece in delta.get("tool_calls") or ():
+            self._call(piece)
+
+    def _detail(self, detail: Json) -> None:
+        """OpenRouter streams each block of reasoning in pieces, and wants it back whole."""
+        self.count(detail.get("data") or "")
+        last = self._details[-1] if self._details else {}
+        same = all(last.get(name) == detail.get(name) for name in ("type", "index"))
+        if not (last and same) or "data" in detail:
+            self._details.append(detail)
+            return
+        for name, value in detail.items():
+            if value:
+                last[name] = (
+                    (last.get(name) or "") + value if name in ("text", "summary") else value
+                )
+
+    def _call(self, piece: Json) -> None:
+        index, given = piece.get("index"), str(piece.get("id") or "")
+        function = piece.get("function") or {}
+        name, arguments = function.get("name") or "", function.get("arguments")
+        call = self._by_index.get(index)
+        if call is None and self.calls and not name and (index is None or not given):
+            call = self.calls[-1]
+        if call is None or _starts_another(call, given, name):
+            call = OpenCall()
+            self.calls.append(call)
+        self._by_index[index] = call
+        call.id, call.name = call.id or self.count(given), call.name or self.count(name)
+        if arguments is not None:
+            text = arguments if isinstance(arguments, str) else dump(arguments).decode()
+            call.arguments.append(self.count(text))
+        if piece.get("extra_content"):  # Gemini's thought signature
+            call.fields["extra_content"] = piece["extra_content"]
+
+    def native(self) -> Json | None:
+        fields: Json = {}
+        deepseek = self._encoder.request.model.provider == "deepseek"
+        if self._reasoning and (self.calls or deepseek):
+            fields["reasoning_content"] = "".join(self._reasoning)
+        if self._details:
+            fields["reasoning_details"] = self._details
+        extras = [call.fields for call in self.calls]
+        return {"fields": fields, "calls": extras} if fields or any(extras) else None
+
+
+def _starts_another(call: OpenCall, given: str, name: str) -> bool:
+    """An index may be missing or always 0, so a new id decides; without ids, a second name."""
+    if given and call.id:
+        return given != call.id
+    return bool(name and call.name) and "".join(call.arguments).rstrip().endswith("}")

@@ -1,0 +1,148 @@
+"""Where each provider is and which key it gets: the presets, the environment, the settings."""
+
+import os
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from urllib.parse import urlsplit
+
+from workshop.config.values import Config
+from workshop.errors import WorkshopError
+
+SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL_MODEL = "local/Qwen/Qwen3-1.7B"
+EMBEDDED = {
+    TOOL_MODEL: "runs here and can use tools; a 4 GB download",
+    SMALL_MODEL: "tiny, only for trying things; a 270 MB download",
+}
+INSTALL_LOCAL = "run `pip install mistralrs huggingface-hub`, which is Workshop's `local` extra"
+NO_MODEL = f"""No model is set up. Any one of these gives you one:
+  - set ANTHROPIC_API_KEY, OPENAI_API_KEY, OPENROUTER_API_KEY, DEEPSEEK_API_KEY or GEMINI_API_KEY
+  - name a model on your own server, such as -m ollama/qwen3:8b (or lmstudio/, llamacpp/, vllm/)
+  - for a model that needs no server, {INSTALL_LOCAL}"""
+
+MODULES = {
+    "anthropic": "anthropic_messages",
+    "openai-responses": "openai_responses",
+    "openai-chat": "openai_chat",
+    "local": "local",
+}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    url: str = ""
+    key_variable: str = ""
+    default_model: str = ""
+    api: str = "openai-chat"
+    label: str = ""
+    needs_key: bool = False
+    configured: bool = False  # the user gave it a table or an address
+    context: int | None = None
+
+    @property
+    def key(self) -> str:
+        return os.environ.get(self.key_variable, "").strip() if self.key_variable else ""
+
+    @property
+    def set_up(self) -> bool:
+        return self.configured or bool(self.key)
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+    @property
+    def address(self) -> str:
+        """The host and port, without any password that the URL holds."""
+        return urlsplit(self.url).netloc.rpartition("@")[2]
+
+    def check(self) -> None:
+        """Raise unless a request could be made."""
+        if self.api == "local":
+            if not has_local_extra():
+                raise WorkshopError(f"embedded models are not installed; {INSTALL_LOCAL}")
+        elif self.api not in MODULES:
+            raise WorkshopError(
+                f"[providers.{self.name}] has api = {self.api!r}; "
+                "use openai-chat, openai-responses or anthropic"
+            )
+        elif not _is_web_address(self.url):
+            raise WorkshopError(
+                f"{self.name} needs an address such as http://127.0.0.1:8080/v1; "
+                f"set base_url under [providers.{self.name}] in workshop.toml"
+            )
+        elif self.needs_key and not self.key:
+            raise WorkshopError(f"{self.name} needs a key; set {self.key_variable}")
+        elif not (self.key.isascii() and self.key.isprintable()):
+            raise WorkshopError(
+                f"{self.key_variable} holds characters that no key has; copy it again"
+            )
+
+
+def _hosted(label: str, url: str, model: str, api: str = "openai-chat") -> Endpoint:
+    variable = f"{label.upper()}_API_KEY"
+    return Endpoint(label.lower(), url, variable, model, api, label, needs_key=True)
+
+
+PRESETS = (
+    _hosted("Anthropic", "https://api.anthropic.com", "claude-sonnet-5-6", "anthropic"),
+    _hosted("OpenAI", "https://api.openai.com/v1", "gpt-6.2-sol", "openai-responses"),
+    _hosted("OpenRouter", "https://openrouter.ai/api/v1", "openrouter/auto"),
+    _hosted("DeepSeek", "https://api.deepseek.com/v1", "deepseek-chat"),
+    _hosted(
+        "Gemini", "https://generativelanguage.googleapis.com/v1beta/openai", "gemini-flash-latest"
+    ),
+    Endpoint("ollama", "http://127.0.0.1:11434/v1", label="Ollama"),
+    Endpoint("lmstudio", "http://127.0.0.1:1234/v1", "LM_API_TOKEN", label="LM Studio"),
+    Endpoint("llamacpp", "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", label="llama.cpp"),
+    Endpoint("vllm", "http://127.0.0.1:8000/v1", "VLLM_API_KEY", label="vLLM"),
+    Endpoint("local", default_model=SMALL_MODEL.removeprefix("local/"), api="local"),
+)
+
+
+def endpoints(config: Config) -> dict[str, Endpoint]:
+    found = {preset.name: _from_environment(preset) for preset in PRESETS}
+    for name, table in config.providers.items():
+        endpoint = _moved(found.get(name, Endpoint(name, label=name)), table.base_url)
+        found[name] = replace(
+            endpoint,
+            api=table.api or endpoint.api,
+            key_variable=table.api_key_env or endpoint.key_variable,
+            needs_key=endpoint.needs_key or bool(table.api_key_env),
+            context=table.context,
+            configured=True,
+        )
+    return found
+
+
+def has_local_extra() -> bool:
+    return all(find_spec(name) for name in ("mistralrs", "huggingface_hub"))
+
+
+def _from_environment(preset: Endpoint) -> Endpoint:
+    if preset.name == "anthropic" and not preset.key and os.environ.get("ANTHROPIC_AUTH_TOKEN"):
+        preset = replace(preset, key_variable="ANTHROPIC_AUTH_TOKEN")
+    if preset.name in ("anthropic", "openai"):
+        return _moved(preset, os.environ.get(f"{preset.name.upper()}_BASE_URL"))
+    if preset.name == "ollama" and (host := os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")):
+        if "://" not in host:
+            host = f"http://{host}" if host.rpartition(":")[2].isdigit() else f"http://{host}:11434"
+        return _moved(preset, host.removesuffix("/v1") + "/v1")
+    return preset
+
+
+def _moved(endpoint: Endpoint, url: str | None) -> Endpoint:
+    url = (url or "").strip().rstrip("/")
+    if not url or url == endpoint.url:
+        return endpoint
+    api = "openai-chat" if endpoint.api == "openai-responses" else endpoint.api
+    return replace(endpoint, url=url, api=api, needs_key=False, configured=True)
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

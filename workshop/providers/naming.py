@@ -1,0 +1,45 @@
+"""From what a person typed to `provider/model[:effort]`."""
+
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.providers.base import EFFORTS, ModelName
+from workshop.providers.endpoints import Endpoint
+
+
+def parse(text: str, known: dict[str, Endpoint], selected: str | None) -> ModelName:
+    """`selected` is the selected model's provider."""
+    name, colon, effort = text.strip().rpartition(":")
+    if not colon or effort.lower() not in EFFORTS:
+        name, effort = text.strip(), ""
+    if not name:
+        raise WorkshopError("the model's name is empty; write provider/model")
+    first, slash, rest = (part.strip() for part in name.partition("/"))
+    provider = first if first in known else first.lower()
+    if provider in known:
+        name = rest or known[provider].default_model
+        if not name:
+            raise WorkshopError(f"'{first}' is a provider; name its model too: {provider}/MODEL")
+    elif slash:
+        hint = did_you_mean(first, known) or f"; the providers are {', '.join(known)}"
+        raise WorkshopError(f"unknown provider '{first}' in the model '{name}'{hint}")
+    else:
+        provider = _provider_of(name, known, selected)
+    return ModelName(provider, name, effort.lower() or None)
+
+
+def _provider_of(name: str, known: dict[str, Endpoint], selected: str | None) -> str:
+    vendor = None
+    if name.startswith("claude-"):
+        vendor = "anthropic"
+    elif name.startswith("gpt-") and not name.startswith("gpt-oss"):
+        vendor = "openai"
+    set_up = [endpoint.name for endpoint in known.values() if endpoint.set_up]
+    likely = selected or (set_up[0] if len(set_up) == 1 else None)
+    if vendor:
+        # A gateway may serve any vendor's models, but one vendor never serves the other's.
+        closed = likely in ("anthropic", "openai", "local") and not known[likely].configured
+        if vendor in set_up or closed or not likely:
+            return vendor
+    if likely:
+        return likely
+    options = " or ".join(f"{provider}/{name}" for provider in set_up or ["ollama"])
+    raise WorkshopError(f"the model '{name}' needs its provider in front, such as {options}")

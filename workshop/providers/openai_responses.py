@@ -1,0 +1,172 @@
+"""OpenAI's Responses. Nothing is stored on the server, so every round replays its items."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx2
+import openai
+
+from workshop.config.values import Limits
+from workshop.messages import Image, Json, Message, ToolCall, Usage
+from workshop.providers import faults
+from workshop.providers.base import Listener
+from workshop.providers.draft import Draft, OpenCall, tokens
+from workshop.providers.encoding import Encoder, call_id, dump, with_list
+from workshop.providers.endpoints import Endpoint
+from workshop.providers.remote import Remote
+from workshop.providers.schemas import for_openai
+
+
+class ResponsesDraft(Draft):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._layout: list[Json] = []
+        self._streamed = False  # the text of the item under way
+        self._refused = False
+
+    def take(self, event: Json) -> bool:
+        match event.get("type", "").removeprefix("response."):
+            case "output_text.delta" | "refusal.delta" as kind:
+                self._streamed = True
+                self._refused |= kind == "refusal.delta"
+                self.text(event["delta"])
+            case "reasoning_summary_text.delta" | "reasoning_text.delta":
+                self.thinking(event["delta"])
+            case "reasoning_summary_part.added" if event.get("summary_index"):
+                self.thinking("\n\n")
+            case "function_call_arguments.delta":
+                self.count(event["delta"])
+            case "output_item.done":
+                self._item(event["item"])
+            case "failed":
+                raise faults.from_event(event["response"].get("error") or "the response failed")
+            case "completed" | "incomplete" as kind:
+                self._end(event["response"], kind == "completed")
+                return True
+        return False
+
+    def _item(self, item: Json) -> None:
+        fields = {name: item[name] for name in ("id", "phase") if item.get(name)}
+        if item["type"] == "message":
+            text = "".join(
+                part.get("text") or part.get("refusal") or "" for part in item["content"]
+            )
+            if not self._streamed:
+                self.text(text)
+            self._streamed = False
+            self._layout.append({"text": len(text), "fields": fields})
+        elif item["type"] == "function_call":
+            self.calls.append(
+                OpenCall(item.get("call_id") or "", item["name"], [item["arguments"]])
+            )
+            self._layout.append({"call": True, "fields": fields})
+        elif item.get("encrypted_content"):
+            self.count(dump(item).decode())
+            self._layout.append({"fields": item})
+
+    def _end(self, response: Json, complete: bool) -> None:
+        usage = response.get("usage")
+        self.usage = Usage(
+            tokens(usage, "input_tokens"),
+            tokens(usage, "output_tokens"),
+            tokens(usage, "input_tokens_details", "cached_tokens"),
+            tokens(usage, "output_tokens_details", "reasoning_tokens"),
+        )
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        limit = self._encoder.request.max_tokens  # llama.cpp calls a reply at the limit complete
+        if self._refused or reason == "content_filter":
+            self.finish = "refusal"
+        elif not complete or (limit and (self.usage.completion_tokens or 0) >= limit):
+            self.finish = "length"
+        else:
+            self.finish = "stop"
+
+    def native(self) -> list[Json] | None:
+        needed = any(slot["fields"].keys() - {"id"} for slot in self._layout)
+        return self._layout if needed else None
+
+
+class Adapter(Remote):
+    draft = ResponsesDraft
+    optional = (
+        *("reasoning.summary", "reasoning.effort", "text.format"),
+        *("temperature", "prompt_cache_key", "include"),
+    )
+
+    def __init__(self, endpoint: Endpoint, limits: Limits) -> None:
+        super().__init__(endpoint, limits)
+        self._sdk = openai.AsyncOpenAI(
+            api_key=endpoint.key or "none",
+            base_url=endpoint.url,
+            http_client=self.http,
+            timeout=self.timeout,
+            max_retries=0,
+        )
+
+    async def fields(self, encoder: Encoder, listener: Listener) -> Json:
+        request = encoder.request
+        fields: Json = {"model": request.model.name, "stream": True, "store": False}
+        fields["include"] = ["reasoning.encrypted_content"]
+        if request.tools:
+            flat = {"type": "function", "strict": False}
+            fields["tools"] = [flat | encoder.tool(tool) for tool in request.tools]
+        if request.schema is not None and (named := for_openai(request.schema)):
+            fields["text"] = {"format": {"type": "json_schema", **named}}
+        if request.thinking is False or request.model.effort == "none":
+            fields["reasoning"] = {"effort": "none"}
+        elif request.thinking or request.model.effort:
+            fields["reasoning"] = {"effort": request.model.effort or "medium", "summary": "auto"}
+        if request.temperature is not None:
+            fields["temperature"] = request.temperature
+        if request.max_tokens:
+            fields["max_output_tokens"] = request.max_tokens
+        if request.conversation:
+            fields["prompt_cache_key"] = request.conversation[:64]
+        return fields
+
+    @asynccontextmanager
+    async def post(self, fields: Json, encoder: Encoder) -> AsyncIterator[httpx2.Response]:
+        items = (encoder.once(message, _items) for message in encoder.request.messages)
+        # The SDK's typed methods would walk and encode the whole history again.
+        stream = await self._sdk.post(
+            "/responses",
+            content=with_list(fields, "input", items),
+            options={"headers": {"Content-Type": "application/json"}},
+            cast_to=object,
+            stream=True,
+            stream_cls=openai.AsyncStream[object],
+        )
+        async with stream:
+            yield stream.response
+
+    async def fetch_models(self) -> list[Json]:
+        page: Any = await self._sdk.get("/models", cast_to=object)
+        return list(page["data"])
+
+
+def _items(encoder: Encoder, message: Message) -> list[Json]:
+    if message.role == "assistant":
+        return [_output(encoder, piece, fields) for piece, fields in encoder.in_order(message)]
+    content: str | list[Json] = message.text
+    if any(isinstance(part, Image) for part in message.parts):
+        content = [
+            {"type": "input_image", "image_url": part.url, "detail": "auto"}
+            if isinstance(part, Image)
+            else {"type": "input_text", "text": part}
+            for part in message.parts
+        ]
+    if message.role == "tool":
+        answered = call_id(message.tool_call_id)
+        return [{"type": "function_call_output", "call_id": answered, "output": content}]
+    return [{"type": "message", "role": message.role, "content": content}]
+
+
+def _output(encoder: Encoder, piece: str | ToolCall | None, fields: Json) -> Json:
+    if isinstance(piece, str):
+        content = [{"type": "output_text", "text": piece, "annotations": []}]
+        return {"type": "message", "role": "assistant", "content": content} | fields
+    if isinstance(piece, ToolCall):
+        call = {"type": "function_call", "call_id": call_id(piece.id)}
+        return call | encoder.function(piece) | fields
+    return fields

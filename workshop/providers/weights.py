@@ -1,0 +1,79 @@
+"""An embedded model's files: in a folder, in the hub's cache, or still to be downloaded."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from workshop.errors import WorkshopError
+
+_WANTED = (".safetensors", ".json", ".jinja")
+
+
+def find(name: str) -> Path | None:
+    """The model's folder, if all of it is on this machine. Makes no request."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder.resolve()
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    shards = _read(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    needed = {"tokenizer.json", "tokenizer_config.json", *(shards or ["model.safetensors"])}
+    return folder if all((folder / each).exists() for each in needed) else None
+
+
+def window(name: str) -> int | None:
+    folder = find(name)
+    return _read(folder / "config.json").get("max_position_embeddings") if folder else None
+
+
+def has_tools(folder: Path) -> bool:
+    separate = folder / "chat_template.jinja"
+    if separate.exists():
+        return "tools" in separate.read_text("utf-8")
+    return "tools" in str(_read(folder / "tokenizer_config.json").get("chat_template"))
+
+
+def download(name: str, progress: Callable[[int, int], None]) -> Path:
+    if name.startswith((".", "/", "~")) or name.count("/") != 1:
+        raise WorkshopError(f"there is no folder {name}; give a folder or a hub id (owner/model)")
+    from huggingface_hub import HfApi, hf_hub_download
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    listed = HfApi().model_info(name, files_metadata=True).siblings or []
+    sizes = {
+        file.rfilename: file.size or 0
+        for file in listed
+        if "/" not in file.rfilename and file.rfilename.endswith(_WANTED)
+    }
+    if not any(file.endswith(".safetensors") for file in sizes):
+        raise WorkshopError(
+            f"{name} has no safetensors weights; serve other formats with llama.cpp"
+        )
+    finished, total = 0, sum(sizes.values())
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"disable": False})
+
+        def display(self, *args: Any, **options: Any) -> None:
+            if finished + self.n < total:
+                progress(finished + int(self.n), total)
+
+    # The weights come last, so that a model whose weights are there is whole.
+    for file in sorted(sizes, key=lambda file: file.endswith(".safetensors")):
+        path = hf_hub_download(name, file, tqdm_class=Bar)
+        finished += sizes[file]
+    progress(total, total)
+    return Path(path).parent
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.exists() else {}
