@@ -19,14 +19,14 @@ from workshop.terminal.highlight import highlight
 from workshop.terminal.theme import ACCENT, GREY, TEAL, Row, paint
 
 
-def _parser() -> MarkdownIt:
+def _parser(depth: int) -> MarkdownIt:
     # HTML is shown as written. So are link definitions, which come too late for a stream.
-    parser = MarkdownIt("commonmark", {"html": False, "maxNesting": 100})
+    parser = MarkdownIt("commonmark", {"html": False, "maxNesting": depth})
     return parser.enable(["table", "strikethrough"]).disable("reference")
 
 
-_BLOCKS = _parser().disable("inline")
-_INLINE = _parser()
+_BLOCKS = _parser(100).disable("inline")
+_INLINE = _parser(8)  # a run of brackets costs its length times this
 _CONSOLE = Console(file=io.StringIO(), markup=False, emoji=False, highlight=False, width=80)
 _EMPHASIS = {"strong": "bold", "em": "italic", "s": "strike", "link": f"underline color({ACCENT})"}
 _NARROWEST = 8
@@ -101,7 +101,9 @@ class _Page:
             folds, offset = [], 0
             for piece in chop_cells(line.plain, width - 2)[:-1]:
                 folds.append(offset := offset + len(piece))
-            rows += ["  " + self.row(piece.render(_CONSOLE)) for piece in line.divide(folds)]
+            for number, part in enumerate(line.divide(folds)):
+                margin = paint("↪ ", GREY) if number else "  "
+                rows.append(margin + self.row(part.render(_CONSOLE)))
         return rows
 
     def table(self, node: Node, width: int) -> list[Row]:

@@ -1,6 +1,7 @@
 """A list to choose from by typing a part of a name."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,11 +9,17 @@ from prompt_toolkit.application import get_app
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
-from prompt_toolkit.layout import BufferControl, ConditionalContainer, HSplit, Window
+from prompt_toolkit.layout import BufferControl, ConditionalContainer, HSplit, VerticalAlign, Window
 from prompt_toolkit.layout.processors import BeforeInput
 
 from workshop.terminal.theme import ACCENT, GREY, Row, paint
-from workshop.terminal.widgets import escape_alone, fragments, rows_window, screen_width
+from workshop.terminal.widgets import (
+    application,
+    escape_alone,
+    fragments,
+    rows_window,
+    screen_width,
+)
 from workshop.text import one_line
 
 _VISIBLE = 8
@@ -156,3 +163,22 @@ class Menu:
             self._close(None)
 
         return keys
+
+
+async def choose_alone(title: str, items: Items, current: str = "") -> str | None:
+    """Show a menu with nothing around it."""
+    menu = Menu()
+    app = application(HSplit([menu.container], align=VerticalAlign.TOP))
+    answer = None
+
+    async def ask() -> None:
+        nonlocal answer
+        answer = await menu.choose(title, items, current)
+        app.exit()
+
+    def begin() -> None:
+        app.create_background_task(ask())
+
+    with contextlib.suppress(EOFError):  # the terminal is gone
+        await app.run_async(pre_run=begin)
+    return answer

@@ -13,6 +13,7 @@ from workshop.terminal.activity import TICK
 from workshop.terminal.conversation import Conversation
 from workshop.terminal.editor import Editor
 from workshop.terminal.menu import Item, Menu, listing
+from workshop.terminal.reflow import Reflow
 from workshop.terminal.session import APPROVAL_HINT, Session
 from workshop.terminal.theme import AMBER, FRAME, GREY, HOLD, RED, SHOW, Row, paint, tokens
 from workshop.terminal.widgets import application, rows_window, screen_width
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from workshop.runtime import Host, Options
 
 _MOST_PINNED = 5
+_MOST_A_FRAME = 1500  # characters of a reply
 
 
 class Screen:
@@ -29,6 +31,7 @@ class Screen:
         self._timer: asyncio.TimerHandle | None = None
         self._above: list[Row] = []
         self._below: list[Row] = []
+        self._reflow = Reflow()
         self._menu = menu = Menu()
         self._session = Session(
             host, run, options, verbose=verbose, choose=menu.choose, changed=self._draw_soon
@@ -66,7 +69,12 @@ class Screen:
         return await finishing
 
     def _draw_soon(self, delay: float = FRAME) -> None:
-        self._timer = self._timer or asyncio.get_running_loop().call_later(delay, self._draw)
+        loop = asyncio.get_running_loop()
+        if self._timer and self._timer.when() <= loop.time() + delay:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = loop.call_later(delay, self._draw)
 
     def _draw(self) -> None:
         self._timer = None
@@ -75,7 +83,7 @@ class Screen:
     def _prepare(self, app: Application[None]) -> None:
         """Move what is final to the scrollback, and work out the rest of this frame."""
         conversation, width = self._session.conversation, screen_width()
-        rows = self._session.final_rows(width)
+        rows = self._session.final_rows(width, _MOST_A_FRAME)
         while conversation.handed_back:
             self._editor.take_back(conversation.handed_back.pop())
         self._below = [
@@ -93,16 +101,23 @@ class Screen:
         self._above = above[-max(room - 1, 1) :]
 
         app.output.write_raw(HOLD)
-        if rows:
+        self._reflow.erase_leftovers(app)
+        # Left to itself, prompt_toolkit never gives back a row that it once took.
+        last = app.renderer.last_rendered_screen
+        needed = app.layout.container.preferred_height(width + 1, height).preferred
+        if rows or (last and last.height > needed):
             app.renderer.erase()
             app.output.enable_bracketed_paste()  # erasing turned it off
             app.output.write_raw("".join(f"{row}\r\n" for row in rows))
-        if conversation.busy or self._editor.just_interrupted:
+        if conversation.transcript.scroll.is_behind:
+            self._draw_soon(0.001)
+        elif conversation.busy or self._editor.just_interrupted:
             self._draw_soon(TICK)
 
     def _drawn(self, app: Application[None]) -> None:
         app.output.write_raw(SHOW)
         app.output.flush()
+        self._reflow.note_frame(app)
         if app.render_counter == 1:
             load = importlib.import_module  # while the user types
             asyncio.get_running_loop().run_in_executor(None, load, "workshop.terminal.stream")
@@ -120,16 +135,19 @@ class Screen:
         if not conversation.agent:
             return ""
         usage = conversation.usage
-        spent = f"{tokens(total)} tokens" if (total := usage.get("total_tokens")) else ""
+        who = f"{conversation.agent} · {conversation.model or 'no model'}"
         full, colour = "", GREY
         if (window := usage.get("window")) and (used := usage.get("context_tokens")):
-            full = f" · {used / window:.0%} of {tokens(window)}"
+            full = f"{used / window:.0%} of {tokens(window)}"
             colour = RED if used > 0.9 * window else AMBER if used > 0.7 * window else GREY
+        spent = f"{tokens(total)} tokens" if (total := usage.get("total_tokens")) else ""
+        spent += " · " if spent and full else ""
+        if len(who + spent + full) + 2 > width:
+            spent = ""
         room = width - len(spent + full)
-        who = one_line(
-            f"{conversation.agent} · {conversation.model or 'no model'}", max(room - 2, 8)
+        return paint(one_line(who, max(room - 2, 8)).ljust(room) + spent, GREY) + paint(
+            full, colour
         )
-        return paint(who.ljust(room) + spent, GREY) + paint(full, colour)
 
 
 def _pinned(conversation: Conversation, width: int) -> list[Row]:

@@ -6,7 +6,7 @@ never mix.
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from workshop.terminal.theme import SPEAKERS, Row, paint
@@ -32,17 +32,22 @@ class Passage:
     speaker: str | None = None
     faint: bool = False
     closed: bool = False
-    unread: list[str] = field(default_factory=list)
+    unread: str = ""
     _stream: "MarkdownStream | None" = None
 
-    def finished_rows(self, width: int) -> list[Row]:
+    @property
+    def is_over(self) -> bool:
+        return self.closed and not self.unread
+
+    def finished_rows(self, width: int, most: int | None) -> list[Row]:
         if self._stream is None:
             from workshop.terminal.stream import MarkdownStream
 
             self._stream = MarkdownStream(faint=self.faint)
-        rows = self._stream.feed("".join(self.unread), width)
-        self.unread.clear()
-        return rows + self.tail(width) if self.closed else rows
+        text = self.unread[:most]
+        self.unread = self.unread[len(text) :]
+        rows = self._stream.feed(text, width)
+        return rows + self.tail(width) if self.is_over else rows
 
     def tail(self, width: int) -> list[Row]:
         return self._stream.tail(width) if self._stream else []
@@ -64,17 +69,28 @@ class Scroll:
         )
         self._entries.insert(next(growing, len(self._entries)), card)
 
-    def take(self, width: int) -> list[tuple[Row, bool]]:
-        """The rows that have become final, and for each whether it belongs to an alert."""
+    @property
+    def is_behind(self) -> bool:
+        """Whether the last `take` left text for the next."""
+        first = self._entries[0] if self._entries else None
+        return isinstance(first, Passage) and bool(first.unread)
+
+    def take(self, width: int, most: int | None = None) -> list[tuple[Row, bool]]:
+        """The rows that have become final, and for each whether it belongs to an alert.
+
+        No more than `most` characters of a reply are read, so that a burst doesn't hold up keys.
+        """
         taken: list[tuple[Row, bool]] = []
         while self._entries:
             entry = self._entries[0]
-            rows = entry.draw(width) if isinstance(entry, Card) else entry.finished_rows(width)
+            rows = (
+                entry.draw(width) if isinstance(entry, Card) else entry.finished_rows(width, most)
+            )
             if rows:
                 alert = isinstance(entry, Card) and entry.alert
                 taken += [(row, alert) for row in self._introduced(entry, rows)]
                 self._last = entry
-            if isinstance(entry, Passage) and not entry.closed:
+            if isinstance(entry, Passage) and not entry.is_over:
                 break
             self._entries.popleft()
         return taken

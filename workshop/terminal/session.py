@@ -76,10 +76,11 @@ class Session:
         async with self._switching:
             self.conversation.end()
 
-    def final_rows(self, width: int) -> list[Row]:
-        """What has become ready for the scrollback."""
-        conversations, self._ended = [*self._ended, self.conversation], []
-        return [row for each in conversations for row, _ in each.transcript.scroll.take(width)]
+    def final_rows(self, width: int, most: int | None = None) -> list[Row]:
+        """What has become ready for the scrollback. `most` is as for `Scroll.take`."""
+        taken = [pair for old in self._ended for pair in old.transcript.scroll.take(width)]
+        self._ended.clear()
+        return [row for row, _ in taken + self.conversation.transcript.scroll.take(width, most)]
 
     def commands(self) -> dict[str, str]:
         """Every command's name and what it does."""

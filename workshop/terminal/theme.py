@@ -9,7 +9,7 @@ from workshop.text import printable
 Row = str
 
 # Mid tones of the 256-colour palette, which read on light and dark backgrounds alike.
-BLUE, GREEN, RED, AMBER, PURPLE, TEAL, GREY = 32, 71, 167, 172, 134, 37, 244
+BLUE, GREEN, RED, AMBER, PURPLE, TEAL, GREY = 32, 71, 167, 172, 134, 30, 244
 ACCENT = BLUE
 SPEAKERS = (PURPLE, TEAL, AMBER, GREEN, 168, 69, 130, 100)
 

@@ -97,7 +97,7 @@ class Transcript:
             round_.passage = Passage(round_.speaker, faint)
             round_.streamed.add(faint)
             self.scroll.add(round_.passage)
-        round_.passage.unread.append(text)
+        round_.passage.unread += text
 
     def _retry(self, event: Event) -> None:
         news = f"{event['message'].rstrip('.')}. Trying again in {event['seconds']:.3g}s."
