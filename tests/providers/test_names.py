@@ -1,6 +1,9 @@
 """Naming, choosing and listing models."""
 
+import re
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 from support.models import Models, config
@@ -91,3 +94,17 @@ def test_the_catalog_lists_what_is_set_up_and_tells_what_failed(server, no_extra
         assert ([(each.id, each.context) for each in listed], problems) == ([("lab/m", 99)], [])
         server.pages["/v1/models"] = Fail(500, "broken")
         assert models.run(models.providers.catalog()) == ([], ["lab: broken (HTTP 500)"])
+
+
+def test_the_examples_in_the_manual(server, keys, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
+    example = re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1]
+    settings = tomllib.loads(example.replace("http://127.0.0.1:8080", server.url))
+    tables = {name: ProviderConfig(**table) for name, table in settings["providers"].items()}
+    monkeypatch.setenv("LAB_KEY", "k")
+    with Models(settings["model"], providers=tables) as models:
+        assert models.ask().text == "echo: hi"
+        names = re.findall(r"^\| `(\S+)` \| `(\S+)` \| `(\S+)` \| (\w*) ?\|$", page, re.MULTILINE)
+        assert len(names) == 4
+        for written, provider, name, effort in names:
+            assert models.providers.resolve(written) == ModelName(provider, name, effort or None)

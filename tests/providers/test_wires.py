@@ -7,7 +7,7 @@ import threading
 
 import pytest
 from support.models import APIS, Models, result, said, user
-from support.server import Fail, ModelServer, Raw, Say
+from support.server import HANG_UP, Fail, ModelServer, Raw, Say
 from support.workshop import wait_for
 
 from workshop.config.values import Limits
@@ -155,6 +155,12 @@ def test_retry_after_is_shown_and_can_be_stopped(server, models):
     assert models.stop_when(lambda: models.heard.retries)
     assert models.heard.retries == [(1, 4, "lab/m: slow down (HTTP 429)")]
     assert len(server.requests) == 1
+
+
+def test_a_connection_closed_unanswered_is_replaced_quietly_once(server, models):
+    server.script(HANG_UP, "one", HANG_UP, HANG_UP, "two")
+    assert (models.ask().text, models.heard.retries) == ("one", [])
+    assert (models.ask().text, len(models.heard.retries)) == ("two", 1)
 
 
 def test_retries_end(server, models):

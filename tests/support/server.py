@@ -12,6 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support.wires import WIRES, Refusal, check
 
+HANG_UP = object()  # as a reply: close the connection without a word
+
 
 @dataclass
 class Say:
@@ -164,7 +166,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.owner.refused.append(reason)
             return self.answer(Fail(400, reason))
         reply = self.owner._reply_to(request)
-        if isinstance(reply, str | Say):
+        if reply is HANG_UP:
+            self.close_connection = True
+        elif isinstance(reply, str | Say):
             self.stream(Say(reply) if isinstance(reply, str) else reply, write)
         else:
             self.answer(Raw(reply) if isinstance(reply, bytes) else reply)

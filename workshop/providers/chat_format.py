@@ -75,8 +75,9 @@ class ChatDraft(Draft):
         self.thinking(delta.get("reasoning_content") or delta.get("reasoning") or "")
         for detail in delta.get("reasoning_details") or ():
             self._detail(detail)
-        content: Any = delta.get("content") or ""
-        for part in [{"text": content}] if isinstance(content, str) else content:
+        content = delta.get("content") or ""
+        pieces: list[Json] = [{"text": content}] if isinstance(content, str) else content
+        for part in pieces:
             self.thinking("".join(each.get("text", "") for each in part.get("thinking", ())))
             self.text(part.get("text", ""))
         if delta.get("refusal"):

@@ -70,12 +70,22 @@ class Remote:
             draft = self.draft(encoder, listener, self.limits.text_bytes)
             try:
                 with self._network():
-                    async with self.post(fields, encoder) as response:
-                        await self.read(response, draft)
+                    await self._exchange(fields, encoder, draft)
                 return draft.reply()
             except Rejected as error:
                 if not self.adapt(str(error), fields, encoder):
                     raise
+
+    async def _exchange(self, fields: Json, encoder: Encoder, draft: Draft) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                response = await stack.enter_async_context(self.post(fields, encoder))
+            except Exception as error:
+                # A server may close a kept connection just as it is used again. That is no news.
+                if not isinstance(_cause(error), httpx2.RemoteProtocolError | httpx2.ReadError):
+                    raise
+                response = await stack.enter_async_context(self.post(fields, encoder))
+            await self.read(response, draft)
 
     def adapt(self, complaint: str, fields: Json, encoder: Encoder) -> bool:
         """Change the request so that the server may take it. False if there is no such change."""
@@ -214,12 +224,11 @@ class Remote:
 
     @contextlib.contextmanager
     def _network(self) -> Iterator[None]:
-        """Put network faults into words. An SDK's own error has the real one as its cause."""
+        """Put network faults into words."""
         try:
             yield
         except Exception as raised:
-            wrapped = type(raised).__module__.startswith(("anthropic", "openai"))
-            error, address = (wrapped and raised.__cause__) or raised, self.endpoint.address
+            error, address = _cause(raised), self.endpoint.address
             if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
                 reason = str(error) or "timed out"
                 message = f"cannot connect to {address} ({reason}); is the server running?"
@@ -235,6 +244,12 @@ class Remote:
                 )
                 raise ProviderError(message, passing=True) from None
             raise error from None
+
+
+def _cause(error: Exception) -> BaseException:
+    """The real fault, which an SDK wraps in an error of its own."""
+    wrapped = type(error).__module__.startswith(("anthropic", "openai"))
+    return error.__cause__ if wrapped and error.__cause__ else error
 
 
 def _take(draft: Draft, data: str) -> bool:
