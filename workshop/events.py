@@ -15,7 +15,7 @@ _CALL = "turn tool_call_id alias speaker shown"
 # Kept in the journal.
 RECORDED = {
     "run_started": "run agent name model workspace resumed",
-    "run_finished": "run status result error exit_code",
+    "run_finished": "run status result last_reply error exit_code",
     "section_started": "",
     "section_finished": "",
     "user_input": "text steering",
@@ -44,7 +44,7 @@ RECORDED = {
 # Seen only while the run is live. Each round_started ends in one of assistant_reply,
 # assistant_tool_calls, round_failed, round_stopped and round_dropped.
 LIVE = {
-    "round_started": _ROUND,
+    "round_started": f"{_ROUND} tentative",  # the reply has yet to be checked against a schema
     "text_delta": "round text",
     "thinking_delta": "round text",
     "round_retry": "round attempt seconds message",  # the round's text so far is void

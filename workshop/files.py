@@ -1,7 +1,18 @@
-"""Writing a file so that a crash leaves either the old one or the new one."""
+"""Reading and writing whole files, with a limit and with no half-written state."""
 
 import os
+import re
 from pathlib import Path
+
+from workshop.errors import WorkshopError
+from workshop.text import size
+
+_PICTURES = {
+    "image/png": rb"\x89PNG\r\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+}
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -17,3 +28,20 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_limited(path: Path, limit: int) -> bytes:
+    """The file's bytes, unless there are more than `limit`."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise WorkshopError(f"can't read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise WorkshopError(f"{path} is over the limit of {size(limit)}; use a part of it")
+    return data
+
+
+def image_type(data: bytes) -> str | None:
+    """The media type of a picture in one of the formats that models take."""
+    return next((name for name, start in _PICTURES.items() if re.match(start, data, re.S)), None)

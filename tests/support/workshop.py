@@ -46,6 +46,12 @@ class Workshop:
             + textwrap.dedent(extra)
         )
 
+    def journal(self):
+        from workshop import config
+        from workshop.journal import Journal
+
+        return Journal(config.load().data)
+
     def write(self, name, text):
         path = self.project / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,79 @@
+"""The table of commands, and the one place where errors become exit statuses."""
+
+import importlib
+import io
+import sys
+
+import click
+
+from workshop.cli.console import complain
+from workshop.errors import CANCELLED, COMPLETED, WorkshopError, did_you_mean
+
+# A command's module is imported only when it is run.
+COMMANDS = {
+    "run": "running",
+    "resume": "running",
+    "fork": "running",
+    "agents": "listing",
+    "models": "listing",
+    "trust": "listing",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"workshop.cli.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            hint = did_you_mean(args[0], COMMANDS) or "; to ask something: workshop run chat TEXT"
+            ctx.fail(f"there is no command '{args[0]}'{hint}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(
+    cls=Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort].")
+@click.option("-c", "--continue", "again", is_flag=True, help="Continue this folder's latest run.")
+@click.version_option(package_name="workshop", message="workshop %(version)s")
+@click.pass_context
+def workshop(context: click.Context, model: str | None, again: bool) -> int | None:
+    """Agents in one Markdown file, scripted in Lua. With no command, chat."""
+    if context.invoked_subcommand is None:
+        from workshop.cli.running import chat
+
+        return chat(model, again)
+    if model or again:
+        context.fail(f"put options after the command: workshop {context.invoked_subcommand} ...")
+    return None
+
+
+def run_command_line() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    try:
+        code = workshop.main(prog_name="workshop", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except WorkshopError as error:
+        complain(str(error))
+        return error.exit_code
+    except (KeyboardInterrupt, click.Abort):
+        return CANCELLED
+    except SystemExit:  # how click ends when the reader of a pipe has gone
+        return COMPLETED
+    return code if isinstance(code, int) else COMPLETED

@@ -1,0 +1,69 @@
+"""What every command needs: the settings, a host, and plain output."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from workshop import config
+from workshop.text import printable, well_formed
+
+if TYPE_CHECKING:
+    from workshop.runtime import Host
+
+T = TypeVar("T")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON.")
+
+
+def tell(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    tell(f"error: {message}")
+
+
+def json_text(value: Any, indent: int | None = None) -> str:
+    """JSON with nothing in it that a terminal would obey, or that splits a line."""
+    text = well_formed(json.dumps(value, ensure_ascii=False, indent=indent))
+    return text.translate(_ESCAPED)
+
+
+_ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def with_host(work: Callable[["Host"], Awaitable[T]]) -> T:
+    from workshop.runtime import Host
+
+    async def hosted() -> T:
+        host = Host(settings())
+        try:
+            return await work(host)
+        finally:
+            await host.close()
+
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
+    return asyncio.run(hosted())
+
+
+def settings() -> config.Config:
+    loaded = config.load()
+    for notice in loaded.notices:
+        tell(notice)
+    return loaded

@@ -1,0 +1,246 @@
+"""The database that all of a user's runs share."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.journal.lock import RunLock, is_held
+from workshop.journal.records import FORMAT, Entry, RunRecord, Settings, to_json
+
+_BUSY_SECONDS = 60
+_SEQS = 2**32
+_COLUMNS = "id name agent workspace library settings started updated status tokens title parent"
+_FIELDS = (*_COLUMNS.split(), "outcome")
+_SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
+
+
+class JournalError(WorkshopError):
+    """The database can't be read or written."""
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "runs.db"
+        self.live = folder / "live"  # a lock for each run that has a process
+        self._connection: sqlite3.Connection | None = None
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    # Runs
+
+    def create(self, run: RunRecord, entries: Sequence[Entry]) -> bool:
+        """False if another run has its name."""
+        with self._writing() as db:
+            if db.execute("SELECT 1 FROM runs WHERE name = ?", [run.name]).fetchone():
+                return False
+            marks = ", ".join("?" * len(_FIELDS))
+            db.execute(f"INSERT INTO runs ({', '.join(_FIELDS)}) VALUES ({marks})", _row(run))
+            self._insert(db, run.id, entries)
+        return True
+
+    def append(
+        self, run: RunRecord, entries: Sequence[Entry], supersede: Iterable[int] = ()
+    ) -> None:
+        """In one transaction: add entries, mark those with the given seqs, and save `run`."""
+        with self._writing() as db:
+            base = self._insert(db, run.id, entries)
+            marked = [(base + seq,) for seq in supersede]
+            db.executemany("UPDATE entries SET superseded = 1 WHERE key = ?", marked)
+            db.execute(
+                "UPDATE runs SET settings = ?, updated = ?, status = ?, tokens = ?, title = ?,"
+                " outcome = ? WHERE id = ?",
+                [
+                    *(to_json(vars(run.settings)), run.updated, run.status, run.tokens),
+                    *(run.title, to_json(run.outcome), run.id),
+                ],
+            )
+
+    def named(self, name: str) -> RunRecord | None:
+        return next(iter(self._select("WHERE name = ?", name)), None)
+
+    def find(self, reference: str) -> RunRecord:
+        """The run with this name, or whose id starts so."""
+        if run := self.named(reference):
+            return run
+        start = reference.strip().lower()
+        runs = self._select("WHERE substr(id, 1, ?) = ? LIMIT 6", len(start), start)
+        if len(runs) == 1 and start:
+            return runs[0]
+        if runs and start:
+            ids = ", ".join(run.id for run in runs)
+            raise WorkshopError(f"'{reference}' is the start of several runs ({ids}); give more")
+        names = [run.name for run in self.runs(limit=500) if run.name]
+        hint = did_you_mean(reference, names) or "; `workshop runs` lists them"
+        raise WorkshopError(f"there is no run '{reference}'{hint}")
+
+    def runs(
+        self, words: str = "", *, workspace: str | None = None, limit: int = -1
+    ) -> list[RunRecord]:
+        """The latest first. Each of `words` starts a word that was said, or is in a label."""
+        tests, values = ["1"], list[Any]()
+        for word in words.split():
+            said = " ".join(f'"{part}"*' for part in re.findall(r"[^\W_]+", word)) or '""'
+            tests.append(
+                f"(key IN (SELECT rowid / {_SEQS} FROM words WHERE words MATCH ?)"
+                " OR instr(lower(id || ' ' || agent || ' ' || coalesce(name, '')), lower(?)))"
+            )
+            values += [said, word]
+        if workspace is not None:
+            tests.append("workspace = ?")
+            values.append(workspace)
+        order = "ORDER BY updated DESC, key DESC LIMIT ?"
+        return self._select(f"WHERE {' AND '.join(tests)} {order}", *values, limit)
+
+    def entries(self, run: str, *, after: int = 0, superseded: bool = False) -> list[Entry]:
+        """The run's log in order, with or without what a resume has superseded."""
+        with self._open() as db:
+            base = self._base(db, run)
+            rows = db.execute(
+                "SELECT key - ?, kind, request, task, time, body, superseded FROM entries"
+                " WHERE key > ? AND key < ? AND superseded <= ? ORDER BY key",
+                [base, base + after, base + _SEQS, superseded],
+            )
+            return list(map(Entry._make, rows))
+
+    def forget(self, run: RunRecord) -> None:
+        """Erase the run, leaving none of its text in the file."""
+        with self._open() as db:
+            db.execute("PRAGMA secure_delete = ON")
+        with self._writing() as db:
+            base = self._base(db, run.id)
+            db.execute("DELETE FROM entries WHERE key > ? AND key < ?", [base, base + _SEQS])
+            db.execute("DELETE FROM runs WHERE id = ?", [run.id])
+            db.execute("INSERT INTO words (words) VALUES ('optimize')")
+        with self._open() as db:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def own(self, run: str, label: str) -> RunLock:
+        with self._open():
+            lock = RunLock.take(self.live / f"{run}.lock")
+        if not lock:
+            raise WorkshopError(f"run {label} is live in another process; let it end, or stop it")
+        return lock
+
+    # The language library
+
+    def pin(self, modules: Mapping[str, str]) -> str:
+        text = to_json(modules)
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        with self._open() as db:
+            if not db.execute("SELECT 1 FROM libraries WHERE hash = ?", [digest]).fetchone():
+                db.execute("INSERT OR IGNORE INTO libraries VALUES (?, ?)", [digest, text])
+        return digest
+
+    def library(self, digest: str) -> dict[str, str]:
+        with self._open() as db:
+            row = db.execute("SELECT modules FROM libraries WHERE hash = ?", [digest]).fetchone()
+            if not row or hashlib.sha256(row[0].encode()).hexdigest() != digest:
+                raise sqlite3.DatabaseError("a run's Lua library is missing or changed")
+            return dict(json.loads(row[0]))
+
+    # SQLite
+
+    def _select(self, clause: str, *values: Any) -> list[RunRecord]:
+        with self._open() as db:
+            runs = [_record(row) for row in db.execute(f"{_SELECT} {clause}", values).fetchall()]
+            for at, run in enumerate(runs):
+                if run.status == "running" and not is_held(self.live / f"{run.id}.lock"):
+                    # It may have finished since it was read.
+                    row = db.execute(f"{_SELECT} WHERE id = ?", [run.id]).fetchone()
+                    runs[at] = run = _record(row) if row else run
+                    if run.status == "running":
+                        run.status = "interrupted"
+            return runs
+
+    def _base(self, db: sqlite3.Connection, run: str) -> int:
+        row = db.execute("SELECT key FROM runs WHERE id = ?", [run]).fetchone()
+        if not row:
+            raise WorkshopError(f"run {run} has been forgotten")
+        return int(row[0]) * _SEQS
+
+    def _insert(self, db: sqlite3.Connection, run: str, entries: Sequence[Entry]) -> int:
+        base = self._base(db, run)
+        rows = [(base + entry.seq, *entry[1:]) for entry in entries]
+        db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        return base
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._open() as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            yield db
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self._connection = self._connection or self._connect()
+            yield self._connection
+        except (sqlite3.Error, OSError, json.JSONDecodeError) as error:
+            raise JournalError(self._explain(error)) from error
+
+    def _connect(self) -> sqlite3.Connection:
+        for folder in (self.path.parent, self.live):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # SQLite gives its other files the mode of this one.
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
+        if _format_of(db) == 0:
+            self._create_tables(db)
+        if (found := _format_of(db)) > FORMAT:
+            raise JournalError(
+                f"{self.path} has format {found}, and this Workshop reads up to {FORMAT}; "
+                "upgrade Workshop. Nothing was changed"
+            )
+        db.execute("PRAGMA synchronous = NORMAL")  # survives kill -9; a power cut may lose the tail
+        return db
+
+    def _create_tables(self, db: sqlite3.Connection) -> None:
+        # Switching to WAL does not wait for other processes as statements do, so take turns.
+        while not (lock := RunLock.take(self.live / "set-up.lock")):
+            time.sleep(0.01)
+        try:
+            if _format_of(db) == 0:
+                schema = Path(__file__).with_name("schema.sql").read_text("utf-8")
+                db.execute("PRAGMA journal_mode = WAL")
+                db.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT}; COMMIT;")
+        finally:
+            lock.release()
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, OSError | sqlite3.OperationalError):
+            return (
+                f"can't use {self.path}: {error}. All that was recorded is kept; check the free "
+                "disk space and the folder's permissions, then try again or `workshop resume`"
+            )
+        return (
+            f"{self.path} is damaged ({error}) and was left as it is; move it aside to start "
+            "afresh, and try `sqlite3 runs.db .recover` on a copy"
+        )
+
+
+def _format_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _row(run: RunRecord) -> list[Any]:
+    values = vars(run) | {"settings": to_json(vars(run.settings)), "outcome": to_json(run.outcome)}
+    return [values[name] for name in _FIELDS]
+
+
+def _record(row: Sequence[Any]) -> RunRecord:
+    values = dict(zip(_FIELDS, row, strict=True))
+    values["settings"] = Settings(**json.loads(values["settings"]))
+    values["outcome"] = json.loads(values["outcome"])
+    return RunRecord(**values)

@@ -1,0 +1,175 @@
+-- Chains and the tasks that they own: ids, depth, starting and ending.
+local errors = require 'errors'
+local scheduler = require 'scheduler'
+local tables = require 'tables'
+
+local chains = {}
+
+local MAX_DEPTH, MAX_LIVE_TASKS = 8, 10000
+local live_count = 0
+
+function chains.next_id(parent)
+  parent.children = parent.children + 1
+  return parent.id .. '.' .. parent.children - 1
+end
+
+-- `live` and `owned` hold its tasks by id; `held_back` are those that wait for a free place.
+function chains.new(id, agent)
+  return {
+    id = id, agent = agent, depth = 0, children = 0, entries = 0,
+    owned = {}, live = {}, held_back = {}, started = 0,
+  }
+end
+
+function chains.child()
+  local parent = scheduler.task.chain
+  if parent.depth == MAX_DEPTH then
+    errors.misuse('calls, tasks and agents are nested more than %d deep; use jump or a loop to '
+      .. 'repeat', MAX_DEPTH)
+  end
+  local chain = chains.new(chains.next_id(parent), parent.agent)
+  chain.depth, chain.limit, chain.number = parent.depth + 1, parent.limit, parent.children
+  return chain
+end
+
+function chains.live_tasks(chain)
+  local tasks = {}
+  for _, task in next, chain.live do tasks[#tasks + 1] = task end
+  table.sort(tasks, function(a, b) return a.number < b.number end)
+  return tasks
+end
+
+function chains.live_ids(chain)
+  local ids = chains.live_tasks(chain)
+  for at, task in ipairs(ids) do ids[at] = task.id end
+  return ids
+end
+
+local function admit(owner)
+  while owner.held_back[1] and owner.started < (owner.limit or math.huge) do
+    local task = table.remove(owner.held_back, 1)
+    owner.started, task.admitted = owner.started + 1, true
+    scheduler.wake(task)
+  end
+end
+
+local function settle(task, state, ok, result)
+  local owner = task.owner
+  task.state, task.ok, task.result = state, ok, result
+  task.thread, task.scope, task.blocked = nil, nil, nil
+  owner.live[task.id], live_count = nil, live_count - 1
+  if task.admitted then
+    owner.started = owner.started - 1
+  else
+    tables.without(owner.held_back, task)
+  end
+  scheduler.wake_all(task.watchers)
+  admit(owner)
+end
+
+function chains.abandon_tasks(chain, reason)
+  chain.held_back = {}
+  for _, task in ipairs(chains.live_tasks(chain)) do chains.cancel(task, reason) end
+end
+
+local function drop_work(task, reason)
+  scheduler.withdraw(task.request)
+  local chain = task.chain
+  while chain do
+    chains.abandon_tasks(chain, reason)
+    chain = chain.caller
+  end
+end
+
+-- Ends a task where it stands, as if it had returned nothing.
+function chains.complete(task)
+  drop_work(task, 'its owner ended')
+  task:on_end(true, nil)
+end
+
+-- With a reason, the task is abandoned by its owner's end rather than cancelled.
+function chains.cancel(task, reason)
+  if task.state ~= 'running' then return end
+  drop_work(task, 'its owner was cancelled')
+  local state = reason and 'abandoned' or 'cancelled'
+  scheduler.emit('task_' .. state, { task = task.id, reason = reason }, task)
+  local message = ('task %s was %s'):format(task.id, state)
+  settle(task, state, false, errors.new{ kind = 'cancelled', message = message, task = task.id })
+end
+
+-- Runs `body` as `chain` in the current task, and ends whatever the chain leaves running.
+function chains.run(chain, body, ...)
+  local task = scheduler.task
+  local caller, scope, section = task.chain, task.scope, task.section
+  if caller ~= chain then chain.caller = caller end
+  task.chain = chain
+  local ok, result = pcall(body, ...)
+  task.chain, task.scope = caller, scope
+  if chain.caller then task.section = section end
+  local left = chains.live_ids(chain)
+  chains.abandon_tasks(chain, ok and 'its owner ended' or 'its owner failed')
+  if not ok then error(result, 0) end
+  if left[1] then
+    errors.raise('tasks_live', ("'%s' ended while its tasks %s were live; wait for them with "
+      .. 'tasks.when_all, or cancel them'):format(section or task.section, table.concat(left, ', ')),
+      { tasks = left })
+  end
+  return result
+end
+
+function chains.task(chain, target, body, on_end)
+  return {
+    id = chain.id, number = chain.number, depth = chain.depth, chain = chain, target = target,
+    state = 'running', turns = 0, watchers = {}, on_end = on_end,
+    thread = host.coroutine(function() return chains.run(chain, body) end),
+  }
+end
+
+local function finish_task(task, ok, result)
+  scheduler.emit(ok and 'task_succeeded' or 'task_failed', { task = task.id }, task)
+  if not ok then result = errors.caught(result) end
+  settle(task, 'done', ok, result)
+end
+
+-- `details` go into the task_started event.
+function chains.spawn(chain, target, body, details)
+  if live_count == MAX_LIVE_TASKS then
+    errors.misuse('%d tasks are live already; wait for some, or use fanout', MAX_LIVE_TASKS)
+  end
+  local owner = scheduler.task.chain
+  local task = chains.task(chain, target, body, finish_task)
+  details.task, details.target = task.id, target
+  scheduler.emit('task_started', details)
+  task.owner, task.section, live_count = owner, scheduler.task.section, live_count + 1
+  owner.owned[task.id], owner.live[task.id] = task, task
+  table.insert(owner.held_back, task)
+  admit(owner)
+  return task
+end
+
+-- Waits until one of `tasks` that is still running ends, or the current task is woken otherwise.
+function chains.watch(tasks)
+  for _, task in ipairs(tasks) do
+    if task.state == 'running' then task.watchers[1] = scheduler.task end
+  end
+  scheduler.park('tasks')
+end
+
+-- Raises a task's error here, with the lines where it arose.
+function chains.reraise(task)
+  scheduler.task.trace = task.trace
+  error(task.result, 0)
+end
+
+-- Calls the author's `body`. If it fails, the task remembers the author's lines of that moment.
+function chains.traced(body, ...)
+  local task = scheduler.task
+  return xpcall(body, function(fault)
+    if not (task.trace and rawequal(task.trace.fault, fault)) then
+      task.trace = { fault = fault, places = errors.places(12) }
+    end
+    return fault
+  end, ...)
+end
+
+return chains

@@ -1,0 +1,140 @@
+-- Message lists, and how a round tells the host of one without repeating what it has told before.
+--
+-- Each record is sent once and numbered, with the number of the record that then came `after`.
+-- A list is a few spans {last, count}: `count` records, found by going back from `last`.
+local errors = require 'errors'
+local json = require 'json'
+local tables = require 'tables'
+
+local history = {}
+
+local methods = {}
+local List = { __index = methods }
+
+function methods.append(list, record)
+  errors.check(list, 'table', 'the list (write list:user(text), with a colon)')[#list + 1] = record
+  return list
+end
+
+function methods.system(list, content) return methods.append(list, { role = 'system', content = content }) end
+function methods.user(list, content) return methods.append(list, { role = 'user', content = content }) end
+
+function methods.assistant(list, content, tool_calls)
+  return methods.append(list, { role = 'assistant', content = content, tool_calls = tool_calls })
+end
+
+function methods.tool(list, content, tool_call_id)
+  return methods.append(list, { role = 'tool', content = content, tool_call_id = tool_call_id })
+end
+
+function history.new() return setmetatable(json.array{}, List) end
+
+-- record -> a copy of it as it was when last seen, by which an edit is noticed.
+local seen = setmetatable({}, { __mode = 'k' })
+local record_count = 0
+
+local function same(value, copy)
+  if type(value) ~= 'table' or type(copy) ~= 'table' then return false end
+  value = tables.contents(value)
+  for key, member in next, value do
+    if member ~= copy[key] and not same(member, copy[key]) then return false end
+  end
+  for key in next, copy do
+    if value[key] == nil then return false end
+  end
+  return true
+end
+
+local function text_bytes(content)
+  if type(content) == 'string' then return #content end
+  local bytes = 0
+  for _, part in ipairs(type(content) == 'table' and content or {}) do
+    if type(part) == 'table' and type(part.text) == 'string' then bytes = bytes + #part.text end
+  end
+  return bytes
+end
+
+local function look_at(record, at)
+  errors.check(record, 'table', ('messages[%d]'):format(at))
+  local ok, copy = pcall(json.copy, {
+    role = record.role, content = record.content, tool_calls = record.tool_calls,
+    tool_call_id = record.tool_call_id, native = record.native,
+  })
+  if not ok then errors.misuse('messages[%d]: %s', at, errors.caught(copy)) end
+  local note = tables.copy(copy)
+  local call_bytes = copy.tool_calls and #json.encode(copy.tool_calls) or 0
+  note.copy, note.bytes = copy, text_bytes(copy.content) + call_bytes
+  seen[record] = note
+  return note
+end
+
+-- This runs over the whole list in every round, so the usual case makes no call.
+local function notes_of(list)
+  local notes, bytes = {}, 0
+  for at = 1, #list do
+    local record = list[at]
+    local note = seen[record]
+    if not (note and record.role == note.role and record.native == note.native
+      and record.tool_call_id == note.tool_call_id
+      and (record.content == note.content or same(record.content, note.content))
+      and (record.tool_calls == note.tool_calls or same(record.tool_calls, note.tool_calls)))
+    then
+      note = look_at(record, at)
+    end
+    notes[at], bytes = note, bytes + note.bytes
+  end
+  return notes, bytes // 4 + 4 * #notes
+end
+
+-- Numbers the notes that the host has not had, and adds their copies to `new`.
+local function spans_of(notes, new)
+  local spans, previous, count = json.array{}, nil, 0
+  for at = 1, #notes do
+    local note = notes[at]
+    if not note.number then
+      record_count = record_count + 1
+      new[#new + 1] = { after = previous, record = note.copy }
+      note.number, note.after, note.copy = record_count, previous, nil
+    end
+    if previous and note.after ~= previous then
+      spans[#spans + 1], count = { previous, count }, 0
+    end
+    previous, count = note.number, count + 1
+  end
+  if previous then spans[#spans + 1] = { previous, count } end
+  return spans
+end
+
+local spec_notes = setmetatable({}, { __mode = 'k' })
+
+local function describe(args, list, specs)
+  local notes, estimate = notes_of(list)
+  local offered = {}
+  for at, spec in ipairs(specs) do
+    spec_notes[spec] = spec_notes[spec] or { copy = spec }
+    offered[at] = spec_notes[spec]
+  end
+  args.new = json.array{}
+  args.tools = offered[1] and spans_of(offered, args.new)
+  args.messages = spans_of(notes, args.new)
+  return estimate
+end
+
+-- Puts the list and the tools' specs into the `args` of a round, which must then be sent.
+-- Returns a rough count of the list's tokens.
+function history.describe(args, list, specs) return host.unhindered(describe, args, list, specs) end
+
+function history.estimate(list) return (select(2, host.unhindered(notes_of, list))) end
+
+local conversations, conversation_count = setmetatable({}, { __mode = 'k' }), 0
+
+-- What is known of a list from round to round: its number, and its size at the last count.
+function history.conversation(list)
+  if not conversations[list] then
+    conversation_count = conversation_count + 1
+    conversations[list] = { number = conversation_count, counted = 0, estimated = 0 }
+  end
+  return conversations[list]
+end
+
+return history

@@ -1,0 +1,190 @@
+-- JSON, for scripts and for all that crosses to the host. Keys are written in sorted order.
+local errors = require 'errors'
+local tables = require 'tables'
+
+local json = {}
+local byte, find, gsub, match, sub = string.byte, string.find, string.gsub, string.match, string.sub
+local concat, sort, contents, type = table.concat, table.sort, tables.contents, type
+
+local MAX_DEPTH = 128
+
+local null = tables.view_of('json.null', { __tostring = function() return 'null' end }){}
+json.null = null
+
+-- Only the mark tells an empty array from an empty object.
+local arrays = setmetatable({}, { __mode = 'k' })
+
+function json.array(list)
+  arrays[list] = true
+  return list
+end
+
+-- The sorted keys of an object; nil for an array.
+local function keys_of(value)
+  local keys, strings, others = {}, 0, 0
+  for key in next, value do
+    if type(key) == 'string' then
+      strings = strings + 1
+      keys[strings] = key
+    else
+      others = others + 1
+    end
+  end
+  if others == 0 then
+    if strings == 0 and arrays[value] then return nil end
+    sort(keys)
+    return keys
+  end
+  for at = 1, others do
+    if strings > 0 or rawget(value, at) == nil then
+      errors.misuse('a table is JSON data only if its keys are all strings, or 1..n with no gap')
+    end
+  end
+end
+
+local function check(value, depth)
+  local kind = type(value)
+  if kind == 'number' and value - value ~= 0 then
+    errors.misuse('an infinite or undefined number is not JSON data')
+  elseif kind == 'function' then
+    errors.misuse('a function is not JSON data')
+  elseif depth > MAX_DEPTH then
+    errors.misuse('a table that holds itself, or is over %d deep, is not JSON data', MAX_DEPTH)
+  end
+end
+
+-- A checked deep copy. `wrap`, if given, stands in for each copied table.
+function json.copy(value, wrap, depth)
+  depth = depth or 0
+  check(value, depth)
+  if type(value) ~= 'table' or value == null then return value end
+  value = contents(value)
+  local copy = keys_of(value) and {} or json.array{}
+  for key, member in next, value do copy[key] = json.copy(member, wrap, depth + 1) end
+  return wrap and wrap(copy) or copy
+end
+
+function json.is_array(value) return keys_of(contents(value)) == nil end
+
+local ESCAPES = { ['"'] = '\\"', ['\\'] = '\\\\', ['\n'] = '\\n', ['\r'] = '\\r', ['\t'] = '\\t' }
+for code = 0, 31 do
+  ESCAPES[string.char(code)] = ESCAPES[string.char(code)] or ('\\u%04x'):format(code)
+end
+
+local function quote(text) return '"' .. gsub(text, '[\0-\31"\\]', ESCAPES) .. '"' end
+
+local function encode(value, depth)
+  local kind = type(value)
+  if kind == 'string' then return quote(value) end
+  if value == nil or value == null then return 'null' end
+  check(value, depth)
+  if kind ~= 'table' then return tostring(value) end
+  value = contents(value)
+  local parts = keys_of(value)
+  if parts then
+    for at = 1, #parts do
+      local key = parts[at]
+      parts[at] = quote(key) .. ':' .. encode(rawget(value, key), depth + 1)
+    end
+    return '{' .. concat(parts, ',') .. '}'
+  end
+  parts = {}
+  for at, member in next, value do parts[at] = encode(member, depth + 1) end
+  return '[' .. concat(parts, ',') .. ']'
+end
+
+function json.encode(value) return encode(value, 0) end
+
+local function refuse(wanted, at) errors.misuse('invalid JSON: expected %s at byte %d', wanted, at) end
+
+local UNESCAPES = {
+  ['"'] = '"', ['\\'] = '\\', ['/'] = '/', b = '\b', f = '\f', n = '\n', r = '\r', t = '\t',
+}
+
+-- `at` is just past the backslash.
+local function read_escape(text, at)
+  local simple = UNESCAPES[sub(text, at, at)]
+  if simple then return simple, at + 1 end
+  local code = tonumber(match(text, '^u(%x%x%x%x)', at) or refuse('an escape', at), 16)
+  if code < 0xD800 or code > 0xDFFF then return utf8.char(code), at + 5 end
+  local low = code < 0xDC00 and match(text, '^\\u([dD][c-fC-F]%x%x)', at + 5)
+  if not low then return '\u{FFFD}', at + 5 end
+  return utf8.char(0x10000 + (code - 0xD800) * 0x400 + tonumber(low, 16) - 0xDC00), at + 11
+end
+
+-- `at` is just past the opening quote.
+local function read_string(text, at)
+  local plain, after = match(text, '^([^"\\]*)"()', at)
+  if plain then return plain, after end
+  local parts = {}
+  while true do
+    local stop = find(text, '["\\]', at) or refuse('a closing quote', #text + 1)
+    parts[#parts + 1] = sub(text, at, stop - 1)
+    if byte(text, stop) == 34 then return concat(parts), stop + 1 end
+    parts[#parts + 1], at = read_escape(text, stop + 1)
+  end
+end
+
+local function read_number(text, at)
+  local after = match(text, '^-?0()', at) or match(text, '^-?%d+()', at) or refuse('a value', at)
+  after = match(text, '^%.%d+()', after) or after
+  after = match(text, '^[eE][-+]?%d+()', after) or after
+  return tonumber(sub(text, at, after - 1)), after
+end
+
+local TOKEN = '^[ \n\r\t]*(.?)()'
+local WORDS = { t = { 'true', true }, f = { 'false', false }, n = { 'null', null } }
+
+local function read(text, at, depth)
+  local token, after = match(text, TOKEN, at)
+  if token == '"' then return read_string(text, after) end
+  if token ~= '{' and token ~= '[' then
+    local word, start = WORDS[token], after - #token
+    if not word then return read_number(text, start) end
+    if sub(text, start, start + #word[1] - 1) ~= word[1] then refuse('a value', start) end
+    return word[2], start + #word[1]
+  end
+  if depth > MAX_DEPTH then refuse('less nesting', at) end
+  local is_object = token == '{'
+  local result, closer = is_object and {} or json.array{}, is_object and '}' or ']'
+  token, at = match(text, TOKEN, after)
+  if token == closer then return result, at end
+  at = after
+  repeat
+    local key = #result + 1
+    if is_object then
+      key, at = read_string(text, match(text, '^[ \n\r\t]*"()', at) or refuse('a key', at))
+      at = match(text, '^[ \n\r\t]*:()', at) or refuse("':'", at)
+    end
+    result[key], after = read(text, at, depth + 1)
+    token, at = match(text, TOKEN, after)
+  until token ~= ','
+  if token ~= closer then refuse("',' or '" .. closer .. "'", after) end
+  return result, at
+end
+
+function json.decode(text)
+  local value, at = read(errors.check(text, 'string', 'the text of json.decode'), 1, 0)
+  if find(text, '[^ \n\r\t]', at) then refuse('the end', at) end
+  return value
+end
+
+-- A scalar as plain text: 3.0 is 3, and no number has an exponent.
+function json.plain(value)
+  if math.type(value) ~= 'float' then return tostring(value) end
+  if value ~= value then return 'nan' end
+  local text = tostring(value)
+  local sign, first, rest, exponent = match(text, '^(-?)(%d)%.?(%d*)e(.+)$')
+  if not sign then return (gsub(text, '%.0$', '')) end
+  local digits, point = first .. rest, tonumber(exponent) + 1
+  if point <= 0 then return sign .. '0.' .. ('0'):rep(-point) .. digits end
+  if point >= #digits then return sign .. digits .. ('0'):rep(point - #digits) end
+  return sign .. sub(digits, 1, point) .. '.' .. sub(digits, point + 1)
+end
+
+-- Any data as text: scalars plainly, tables as JSON.
+function json.text(value)
+  return type(value) == 'table' and json.encode(value) or json.plain(value)
+end
+
+return json

@@ -1,0 +1,218 @@
+-- The `models` table: infer, chat, and the loop of rounds and tool calls.
+local data = require 'data'
+local errors = require 'errors'
+local history = require 'history'
+local json = require 'json'
+local models = require 'models'
+local scheduler = require 'scheduler'
+local shapes = require 'shapes'
+local tables = require 'tables'
+local tools = require 'tools'
+
+local api = { get = models.get, use = models.use, default = models.default }
+
+local OPTIONS = 'expect schema repairs tools report speaker quiet workspace before_round '
+  .. 'max_rounds max_tokens compactor'
+
+function api.infer(handle, text)
+  if text == nil and not models.is_handle(handle) then handle, text = nil, handle end
+  errors.check(text, 'string', 'the text of models.infer')
+  local reply = models.round(models.choose(handle), history.new():user(text), {}, { origin = 'infer' })
+  if reply.calls then errors.misuse('the model answered models.infer with a tool call') end
+  return reply.text
+end
+
+local function as_recorded(calls)
+  local recorded = {}
+  for at, call in ipairs(calls) do
+    recorded[at] = { id = call.id, name = call.name, arguments = call.arguments }
+  end
+  return recorded
+end
+
+function api.chat(list, options)
+  errors.check(list, 'table', 'the list of models.chat')
+  options = errors.check_options(options, 'model tools', 'models.chat')
+  local specs = tools.specs(tools.resolve_all(options.tools or {}))
+  local reply = models.round(models.choose(options.model), list, specs, { origin = 'chat' })
+  if reply.calls and reply.finish_reason == 'length' then
+    errors.raise('internal', "the model's tool calls were cut off; allow more max_tokens")
+  end
+  return {
+    reply = not reply.calls and reply.text or nil, tool_calls = reply.calls and as_recorded(reply.calls),
+    finish_reason = reply.finish_reason, model = reply.model, metrics = reply.metrics,
+  }
+end
+
+-- The shown loop that spoke last. While it runs, what the operator types is for it alone.
+local last_speaker
+
+local function take_steering(loop)
+  if not scheduler.typed or loop.quiet then return false end
+  if last_speaker and last_speaker ~= loop and last_speaker.task.state == 'running' then return false end
+  local lines = scheduler.look_up('steering', {})
+  for _, line in ipairs(lines) do loop.list[#loop.list + 1] = { role = 'user', content = line } end
+  return lines[1] ~= nil
+end
+
+-- For a failure that the host can't know of. Like a failed round, it is shown even if caught.
+local function give_up(loop, fault)
+  scheduler.task.chain.agent.failure = fault
+  scheduler.emit('round_failed', {
+    message = tostring(fault), turn = scheduler.task.turns, model = loop.choice.name,
+    speaker = loop.speaker, shown = not loop.quiet,
+  })
+  error(fault, 0)
+end
+
+local function call_before_round(loop)
+  local conversation = history.conversation(loop.list)
+  local tokens = conversation.counted + history.estimate(loop.list) - conversation.estimated
+  loop.facts = loop.facts or models.facts(loop.choice)
+  loop.before_round(loop.list, { tokens = math.max(tokens, 0), window = loop.facts.context })
+end
+
+local function try_round(loop, offered, can_compact)
+  local list = loop.list
+  if loop.corrections[1] then
+    list = table.move(list, 1, #list, 1, {})
+    table.move(loop.corrections, 1, #loop.corrections, #list + 1, list)
+  end
+  return pcall(models.round, loop.choice, list, tools.specs(offered), {
+    origin = 'chat', shown = not loop.quiet, speaker = loop.speaker, workspace = loop.workspace,
+    schema = loop.schema, blank_ok = loop.has_results, can_compact = can_compact,
+  }, loop.list)
+end
+
+local function round(loop, offered)
+  local list = loop.list
+  local ok, reply = try_round(loop, offered, loop.compactor and true)
+  if not ok and errors.kind(reply) == 'context_exhausted' and loop.compactor then
+    local before, count = history.estimate(list), #list
+    local compacted, fault = pcall(loop.compactor, reply.reason, list)
+    if errors.kind(fault) == 'stopped' then error(fault) end
+    if not compacted then give_up(loop, fault) end
+    if #list >= count and history.estimate(list) >= before then give_up(loop, reply) end
+    ok, reply = try_round(loop, offered)
+  end
+  if ok then return reply end
+  if errors.kind(reply) == 'stopped' and reply.text and not loop.schema then
+    list[#list + 1] = { role = 'assistant', content = reply.text }
+  end
+  error(reply, 0)
+end
+
+local function run_calls(loop, offered, reply)
+  local results, stop = {}, nil
+  for at, call in ipairs(reply.calls) do
+    local text = 'Not run: the operator stopped the turn.'
+    if loop.reported then
+      text = 'Not run: the report was already made.'
+    elseif not stop then
+      local tool, ok, value = tools.named(offered, call.name), nil, nil
+      text, ok, value = tools.run(tool, call, loop)
+      if not ok and errors.kind(value) == 'stopped' then
+        stop = value
+      elseif not ok and not call.problem and tool.errors_propagate then
+        error(value, 0)
+      end
+    end
+    results[at] = { role = 'tool', content = text, tool_call_id = call.id }
+  end
+  local list = loop.list
+  list[#list + 1] = {
+    role = 'assistant', content = reply.text, tool_calls = as_recorded(reply.calls), native = reply.native,
+  }
+  table.move(results, 1, #results, #list + 1, list)
+  loop.has_results, loop.corrections = true, {}
+  if stop then error(stop) end
+end
+
+-- The rejected reply and the complaint go with the next round, but never into the author's list.
+local function ask_again(loop, reply, problems)
+  local reasons = table.concat(problems, '; ')
+  if loop.repairs == 0 then
+    local message = "the model's reply is not what was asked for: " .. reasons
+    give_up(loop, errors.new{ kind = 'invalid_reply', message = message, problems = problems })
+  end
+  loop.repairs = loop.repairs - 1
+  local advice = loop.schema and 'Answer again, with only JSON of this schema: ' .. json.encode(loop.schema)
+    or 'Finish by calling it.'
+  table.insert(loop.corrections, { role = 'assistant', content = reply.text })
+  table.insert(loop.corrections, { role = 'user', content = 'Not accepted: ' .. reasons .. '. ' .. advice })
+end
+
+local function run(loop)
+  local rounds = 0
+  while rounds < loop.max_rounds do
+    take_steering(loop)
+    if loop.before_round then call_before_round(loop) end
+    local offered = tables.copy(loop.tools or tools.in_scope())
+    offered[#offered + 1] = loop.report_tool
+    local reply = round(loop, offered)
+    -- Selecting another model counts from the next turn, not from the next round.
+    loop.choice.name = loop.choice.name or reply.model
+    if not loop.quiet then last_speaker = loop end
+    if reply.calls then
+      rounds = rounds + 1
+      run_calls(loop, offered, reply)
+      if loop.reported then return loop.reported end
+    elseif reply.problems or loop.report_tool then
+      ask_again(loop, reply, reply.problems or { 'the report tool was not called' })
+    else
+      loop.list[#loop.list + 1] = { role = 'assistant', content = reply.text, native = reply.native }
+      if not loop.quiet then scheduler.task.chain.agent.last_reply = reply.text end
+      if not take_steering(loop) then return data.without_nulls(reply.value) end
+      rounds, loop.corrections = 0, {}
+    end
+  end
+  give_up(loop, errors.new{
+    kind = 'tool_loop_exhausted',
+    message = ('the model was still calling tools after %d rounds; max_tool_iterations in the '
+      .. 'frontmatter allows more'):format(loop.max_rounds),
+  })
+end
+
+local function new_loop(handle, list, options)
+  local loop = tables.copy(errors.check_options(options, OPTIONS, 'models.loop'))
+  for name, kind in tables.pairs{
+    speaker = 'string', workspace = 'string', before_round = 'function', compactor = 'function',
+  } do
+    if name == 'workspace' and type(loop[name]) == 'table' then loop[name] = loop[name].path end
+    if loop[name] ~= nil then errors.check(loop[name], kind, name) end
+  end
+  loop.task, loop.choice, loop.corrections = scheduler.task, models.choose(handle), {}
+  loop.list = errors.check(list, 'table', 'the list of models.loop')
+  loop.choice.max_tokens = models.check_max_tokens(loop.max_tokens) or loop.choice.max_tokens
+  loop.max_rounds = errors.check_integer(
+    loop.max_rounds or loop.task.chain.agent.program.max_tool_iterations, 1, 1000, 'max_rounds')
+  loop.repairs = errors.check_integer(loop.repairs or 1, 0, 100, 'repairs')
+  loop.schema = loop.expect and shapes.schema(loop.expect, true) or json.copy(loop.schema)
+  loop.tools = loop.tools and tools.resolve_all(loop.tools)
+  if loop.report then
+    if loop.schema then errors.misuse('models.loop takes report or expect, not both') end
+    loop.report_tool = tools.define{
+      name = 'report', description = 'Hand in your final result. Call this once, when you are done.',
+      schema = shapes.schema(loop.report, true),
+      run = function(report) loop.reported = report return 'Received.' end,
+    }
+  end
+  return loop
+end
+
+function api.loop(handle, list, compactor, options)
+  if type(handle) == 'table' and not models.is_handle(handle) then
+    handle, list, compactor, options = nil, handle, list, compactor
+  end
+  if type(compactor) == 'table' then compactor, options = nil, compactor end
+  local loop = new_loop(handle, list, options)
+  loop.compactor = compactor and errors.check(compactor, 'function', 'the compactor') or loop.compactor
+  local ok, result = pcall(run, loop)
+  if last_speaker == loop then last_speaker = nil end
+  if not ok then error(result, 0) end
+  return result
+end
+
+models.methods.loop, models.methods.infer = api.loop, api.infer
+
+return api

@@ -1,0 +1,95 @@
+-- The library's entry: the names that scripts see, and the start and end of a run.
+local agents = require 'agents'
+local chains = require 'chains'
+local errors = require 'errors'
+local history = require 'history'
+local json = require 'json'
+local operator = require 'operator'
+local scheduler = require 'scheduler'
+local show = require('stdlib').globals.tostring
+local tasks = require 'tasks'
+local walk = require 'walk'
+
+local function sleep(seconds)
+  if not (type(seconds) == 'number' and seconds >= 0 and seconds < math.huge) then
+    errors.misuse('time.sleep takes 0 or more seconds')
+  end
+  scheduler.ask('sleep', { seconds = seconds })
+end
+
+local function fail_on_overflow(reason)
+  errors.raise('context_exhausted', "the conversation no longer fits the model's window", { reason = reason })
+end
+
+require('scope').api = {
+  agents = { run = agents.run },
+  call = walk.call,
+  commands = operator.commands,
+  compactors = { fail = fail_on_overflow },
+  fanout = tasks.fanout,
+  input = { ask = operator.ask },
+  json = { encode = json.encode, decode = json.decode, null = json.null },
+  jump = walk.jump,
+  list_from_section = walk.list_from_section,
+  log = operator.log,
+  messages = { new = history.new },
+  models = require 'loop',
+  print = operator.print,
+  prompt = { list = walk.list_from_section },
+  require = walk.require,
+  store = require 'store',
+  tasks = tasks,
+  time = { sleep = sleep, now = function() return scheduler.look_up('now', {}) end },
+  tools = require('tools').api,
+  ui = operator.ui,
+  untrusted = require 'untrusted',
+  user_input = operator.user_input,
+}
+
+local main
+
+local function message_of(fault)
+  local ok, text = pcall(show, fault)
+  if ok and type(fault) == 'table' and text:find('^table: #') then ok, text = pcall(json.encode, fault) end
+  return ok and text or 'an error with no message'
+end
+
+local function finish(task, ok, value)
+  task.state = 'done'
+  if ok then return scheduler.send('end', { result = value }) end
+  local fault = errors.caught(value)
+  local trace = task.trace and rawequal(task.trace.fault, value) and task.trace
+  scheduler.send('end', {
+    cause = errors.cause(fault),
+    error = {
+      kind = tostring(errors.kind(fault) or 'lua'), message = message_of(fault),
+      places = json.array(trace and trace.places or {}),
+    },
+  })
+end
+
+local function waiting_tasks(task, names)
+  names[#names + 1] = ("%s (in '%s')"):format(task.id, task.section)
+  local chain = task.chain
+  while chain do
+    for _, child in ipairs(chains.live_tasks(chain)) do waiting_tasks(child, names) end
+    chain = chain.caller
+  end
+  return names
+end
+
+local function start(run)
+  math.randomseed(run.seed)
+  local chain = chains.new('0')
+  main = chains.task(chain, run.program.root.name, agents.adopt(chain, run, run.program), finish)
+  scheduler.wake(main)
+end
+
+-- One step: take the start (request 0) or an answer, then run until every task waits.
+return function(request, text)
+  if request == 0 then start(json.decode(text)) else scheduler.answer(request, text) end
+  if not scheduler.run() and main.state == 'running' then
+    local names = table.concat(waiting_tasks(main, {}), ', ')
+    finish(main, false, 'deadlock: every task waits for another: ' .. names)
+  end
+end

@@ -1,0 +1,92 @@
+-- Talking with the person at the other end: input, commands and lines of output.
+local errors = require 'errors'
+local json = require 'json'
+local scheduler = require 'scheduler'
+local show = require('stdlib').globals.tostring
+local tables = require 'tables'
+local tools = require 'tools'
+
+local operator = { ui = {}, commands = {} }
+
+local UNAVAILABLE = 'No operator is available to answer, so go on without their input.'
+local LOG_BYTES = 8192
+
+local commands = {}
+
+function operator.commands.add(name, description, run)
+  if type(name) == 'string' then name = name:gsub('^/', '') end
+  commands[errors.check_name(name, 'the name of a command')] = {
+    description = errors.check(description, 'string', 'the description'),
+    run = errors.check(run, 'function', 'the handler of a command'), scope = scheduler.task.scope,
+  }
+  local listed = {}
+  for known, command in tables.pairs(commands) do
+    listed[#listed + 1] = { name = known, description = command.description }
+  end
+  scheduler.emit('commands', { commands = listed })
+end
+
+local function run_command(name, text)
+  local task, command = scheduler.task, commands[name]
+  local scope = task.scope
+  task.scope = command.scope
+  local ok, fault = tools.handle(command.run, text)
+  task.scope = scope
+  if not ok and errors.kind(fault) ~= 'stopped' then
+    scheduler.emit('warning', { message = ('/%s failed: %s'):format(name, errors.caught(fault)) })
+  end
+end
+
+function operator.user_input(...)
+  if select('#', ...) > 0 then errors.misuse('user_input takes no arguments; print the question first') end
+  local agent = scheduler.task.chain.agent
+  if agent.is_sub_agent then
+    local text = agent.text
+    agent.text = nil
+    return text or UNAVAILABLE, text ~= nil
+  end
+  while true do
+    local input = scheduler.ask('input', {}, 'user_input')
+    if not input.command then return input.text or UNAVAILABLE, input.text ~= nil end
+    run_command(input.command, input.argument)
+  end
+end
+
+function operator.ask()
+  local text, available = operator.user_input()
+  if not available then scheduler.task.chain.agent.complete() end
+  return text
+end
+
+setmetatable(operator.ui, {
+  __call = function()
+    local agent, state = scheduler.task.chain.agent, scheduler.look_up('ui', {})
+    state.selected_model = agent.model or state.selected_model
+    state.workspace_root = agent.workspace or state.workspace_root
+    return state
+  end,
+})
+
+function operator.ui.say(speaker, text)
+  scheduler.emit('say', { speaker = errors.check(speaker, 'string', 'the speaker'), text = show(text) })
+end
+
+function operator.ui.status(text) scheduler.emit('status', { text = text ~= nil and show(text) or '' }) end
+
+function operator.print(...)
+  local parts = table.pack(...)
+  for at = 1, parts.n do parts[at] = show(parts[at]) end
+  scheduler.emit('print', { text = table.concat(parts, '\t') })
+end
+
+function operator.log(value)
+  local is_data, message = false, nil
+  if type(value) == 'table' and not errors.kind(value) then is_data, message = pcall(json.encode, value) end
+  if not is_data then message = show(value) end
+  if #message > LOG_BYTES then
+    message = message:sub(1, LOG_BYTES):gsub('[\xC2-\xF4][\x80-\xBF]*$', '') .. '…'
+  end
+  scheduler.emit('lua', { message = message })
+end
+
+return operator

@@ -1,0 +1,73 @@
+-- Fills in the {{ paths }} of a block's prose.
+local data = require 'data'
+local errors = require 'errors'
+local json = require 'json'
+local tables = require 'tables'
+
+local function lookup(scope, path, fail)
+  local keys = {}
+  for key in (path .. '.'):gmatch('(.-)%.') do
+    if key == '' or key:find('^%s') or key:find('%s$') then
+      fail('EmptySegment', '{{ %s }} has an empty or padded part')
+    end
+    keys[#keys + 1] = key
+  end
+  local root, value = keys[1], nil
+  if root == 'args' or root == 'item' then
+    if keys[2] then fail('NotATable', '{{ %s }}: args and item can only be used whole') end
+    if root == 'args' then return scope.chain.args end
+    if scope.item == nil then fail('NilItem', '{{ %s }} exists only in a worker section') end
+    return scope.item
+  elseif root == 'var' or root == 'sys' then
+    if not keys[2] then fail('BadPath', '{{ %s }} needs a key after a dot') end
+    value = root == 'var' and scope.chain.var or { [keys[2]] = scope.sys_field(keys[2]) }
+  elseif root == 'argv' then
+    value = scope.chain.argv
+    if value == nil then fail('NilArgv', '{{ %s }}: the input is not JSON, so argv is nil') end
+  elseif root == 'prose' then
+    fail('Serialize', "{{ %s }}: prose can't hold itself")
+  else
+    value = rawget(scope.env, root)
+    if value == nil then
+      fail('UnknownNamespace', '{{ %s }} names no global; a local is not visible to prose')
+    end
+  end
+  for at = 2, #keys do
+    if type(value) ~= 'table' then fail('MissingKey', 'missing {{ %s }}') end
+    value = rawget(tables.contents(value), keys[at])
+    if value == nil then fail('MissingKey', 'missing {{ %s }}') end
+  end
+  if value == json.null then fail('NullValue', 'missing {{ %s }}') end
+  return value
+end
+
+local function substitute(scope, text, open)
+  local close = text:find('}}', open + 2, true)
+  local path = close and text:sub(open + 2, close - 1):match('^%s*(.*%S)') or ''
+  local function fail(kind, message)
+    errors.misuse('%s [%s at byte %d]', message:format(path), kind, open - 1)
+  end
+  if not close then fail('Unclosed', 'a {{ has no }}; write \\{{ for the braces themselves') end
+  local value = lookup(scope, path, fail)
+  if not pcall(json.copy, value) then fail('Serialize', '{{ %s }} is not JSON data') end
+  return json.text(value), close + 2
+end
+
+return function(scope, text)
+  data.read_back_var(scope)
+  local parts, at = {}, 1
+  while true do
+    local mark = text:find('[\\{]', at)
+    parts[#parts + 1] = text:sub(at, mark and mark - 1 or -1)
+    if not mark then return table.concat(parts) end
+    local escaped = text:match('^\\({{)', mark) or text:match('^\\(}})', mark)
+      or text:match('^\\(\\)', mark)
+    if escaped then
+      parts[#parts + 1], at = escaped, mark + 1 + #escaped
+    elseif text:find('^{{', mark) then
+      parts[#parts + 1], at = substitute(scope, text, mark)
+    else
+      parts[#parts + 1], at = text:sub(mark, mark), mark + 1
+    end
+  end
+end

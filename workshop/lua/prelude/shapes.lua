@@ -1,0 +1,41 @@
+-- Shapes, the short way to write the JSON Schema of an object.
+local errors = require 'errors'
+local json = require 'json'
+local tables = require 'tables'
+
+local shapes = {}
+
+local TYPES = { string = true, boolean = true, integer = true, number = true, array = true, object = true }
+
+local function schema_of(name, field, closed)
+  if type(field) == 'string' then field = { field } end
+  errors.check_options(field, '1 2 type description optional enum items fields max_length',
+    ("the shape of '%s'"):format(name))
+  local kind = field.type or field[1] or field.items and 'array' or field.fields and 'object'
+    or field.enum and type(field.enum[1]) or 'string'
+  if not TYPES[kind] then
+    errors.misuse("'%s' has the unknown type '%s'; use string, boolean, integer, number, array "
+      .. 'or object', name, kind)
+  end
+  local schema = field.fields and shapes.schema(field.fields, closed) or {}
+  schema.type, schema.description = kind, field.description or field[2]
+  schema.enum = json.copy(field.enum)
+  schema.items = field.items and schema_of(name, field.items, closed)
+  schema[kind == 'array' and 'maxItems' or 'maxLength'] = field.max_length
+  return schema, field.optional
+end
+
+-- A closed schema refuses fields that the shape does not name.
+function shapes.schema(shape, closed)
+  local schema = { type = 'object', properties = {}, required = json.array{} }
+  if closed then schema.additionalProperties = false end
+  for name, field in tables.pairs(errors.check(shape, 'table', 'a shape')) do
+    errors.check(name, 'string', "a name in a shape such as { text = 'string' }")
+    local optional
+    schema.properties[name], optional = schema_of(name, field, closed)
+    if not optional then table.insert(schema.required, name) end
+  end
+  return schema
+end
+
+return shapes

@@ -1,0 +1,162 @@
+-- Lua's standard names as scripts get them: nothing in them differs from one process to the next.
+local errors = require 'errors'
+local tables = require 'tables'
+
+local stdlib = {
+  assert = assert, error = error, ipairs = ipairs, select = select, tonumber = tonumber,
+  type = type, _VERSION = _VERSION,
+  math = tables.copy(math), table = tables.copy(table), utf8 = utf8,
+}
+
+-- A native function called from here would blame this file for the author's mistake.
+local function blaming_caller(ok, ...)
+  if ok then return ... end
+  local fault, place = ..., errors.places(1)[1]
+  if type(fault) == 'string' and place and (fault:find('^bad arg') or fault:find('^invalid')) then
+    fault = place .. ': ' .. fault
+  end
+  error(fault, 0)
+end
+
+local function need_table(value, name)
+  if type(value) ~= 'table' then
+    error(("bad argument #1 to '%s' (table expected, got %s)"):format(name, type(value)), 3)
+  end
+end
+
+-- A scope's globals keep the library's metatable, which defers to the author's.
+local is_globals = setmetatable({}, { __mode = 'k' })
+-- Metatables as authors set them, whatever `__metatable` hides.
+local metas = setmetatable({}, { __mode = 'k' })
+
+local function metamethod(value, name)
+  local meta = metas[value]
+  return meta and rawget(meta, name)
+end
+
+function stdlib.setmetatable(value, meta)
+  need_table(value, 'setmetatable')
+  if meta ~= nil and type(meta) ~= 'table' then error('a metatable must be a table or nil', 2) end
+  for _, name in ipairs{ '__gc', '__mode' } do
+    if meta and rawget(meta, name) ~= nil then error(name .. ' is not allowed in a metatable', 2) end
+  end
+  if not is_globals[value] then
+    if not pcall(setmetatable, value, meta) then error('cannot change a protected metatable', 2) end
+  end
+  metas[value] = meta
+  return value
+end
+
+function stdlib.getmetatable(value)
+  if is_globals[value] then return metas[value] end
+  return getmetatable(value)
+end
+
+function stdlib.pairs(value)
+  need_table(value, 'pairs')
+  local custom = metamethod(value, '__pairs')
+  if custom then return custom(value) end
+  if tables.contents(value) ~= value then return pairs(value) end
+  return tables.pairs(value)
+end
+
+function stdlib.next(value, after)
+  need_table(value, 'next')
+  return tables.next(value, after)
+end
+
+-- Addresses differ between processes, so tables and functions are numbered as they are shown.
+local format = string.format
+local numbers, numbered = setmetatable({}, { __mode = 'k' }), 0
+
+function stdlib.tostring(value)
+  local text = tostring(value)
+  if type(value) ~= 'table' and type(value) ~= 'function' then return text end
+  local label = text:match('^(.*): ' .. format('%p', value) .. '$')
+  if not label then return text end
+  if not numbers[value] then
+    numbered = numbered + 1
+    numbers[value] = numbered
+  end
+  return label .. ': #' .. numbers[value]
+end
+
+local function format_without_addresses(template, ...)
+  local values = table.pack(...)
+  for at = 1, values.n do
+    local kind = type(values[at])
+    if kind == 'table' or kind == 'function' then values[at] = stdlib.tostring(values[at]) end
+  end
+  if type(template) == 'string' and template:gsub('%%%%', ''):find('%%[-%d]*p') then
+    error("'%p' is not allowed in a format", 2)
+  end
+  return blaming_caller(pcall(format, template, table.unpack(values, 1, values.n)))
+end
+
+function stdlib.table.concat(list, separator, first, last)
+  need_table(list, 'concat')
+  first, last = first or 1, last or #list
+  local parts = {}
+  for at = first, last do
+    local part = list[at]
+    if part == nil then last = at break end
+    local has_text = type(part) == 'table' and tostring(part) == stdlib.tostring(part)
+    parts[at] = has_text and tostring(part) or part
+  end
+  return blaming_caller(pcall(table.concat, parts, separator, first, last))
+end
+
+local function less(a, b) return a < b end
+
+-- A merge sort: stable, where the native one orders ties by chance, and `before` may wait.
+function stdlib.table.sort(list, before)
+  need_table(list, 'sort')
+  before = before or less
+  local count, width = #list, 1
+  local from, to = table.move(list, 1, count, 1, {}), {}
+  while width < count do
+    for start = 1, count, 2 * width do
+      local middle, stop = math.min(start + width, count + 1), math.min(start + 2 * width, count + 1)
+      local left, right = start, middle
+      for at = start, stop - 1 do
+        if left < middle and (right >= stop or not before(from[right], from[left])) then
+          to[at], left = from[left], left + 1
+        else
+          to[at], right = from[right], right + 1
+        end
+      end
+    end
+    from, to, width = to, from, width * 2
+  end
+  table.move(from, 1, count, 1, list)
+end
+
+function stdlib.math.randomseed(...)
+  -- With no argument Lua would seed from the clock.
+  if select('#', ...) == 0 then return math.randomseed(math.random(0)) end
+  return blaming_caller(pcall(math.randomseed, ...))
+end
+
+local function as_seen(ok, ...)
+  if ok then return true, ... end
+  return false, errors.caught((...))
+end
+
+function stdlib.pcall(...) return as_seen(pcall(...)) end
+
+-- The handler runs after the stack has unwound, where it can wait and be cancelled.
+function stdlib.xpcall(body, handler, ...)
+  local results = table.pack(stdlib.pcall(body, ...))
+  if results[1] then return table.unpack(results, 1, results.n) end
+  return false, (select(2, stdlib.pcall(handler, results[2])))
+end
+
+-- `string` is also where every string finds its methods.
+string.format = format_without_addresses
+stdlib.string = tables.copy(string)
+
+return {
+  globals = stdlib,
+  metamethod = metamethod,
+  adopt_globals = function(env) is_globals[env] = true end,
+}

@@ -1,0 +1,231 @@
+-- Tools: defining, offering and running them.
+--
+-- A tool is {spec, run} if it is Lua, or {spec, host, untrusted} if the host runs it.
+-- Its spec, {name, description, parameters}, is what a model is shown.
+local chains = require 'chains'
+local data = require 'data'
+local errors = require 'errors'
+local json = require 'json'
+local models = require 'models'
+local scheduler = require 'scheduler'
+local shapes = require 'shapes'
+local tables = require 'tables'
+local untrusted = require 'untrusted'
+
+local api = {}
+local tools = { api = api }
+
+local new_object = tables.view_of('a tool')
+local behind_object = setmetatable({}, { __mode = 'k' })
+
+local function object_for(tool)
+  local object = new_object{
+    name = tool.spec.name, description = tool.spec.description, parameters = {},
+    wire_name = tool.host:match('[^/]*$'), untrusted = false,
+  }
+  behind_object[object] = tool
+  return object
+end
+
+function tools.bind_globals(scope)
+  for alias, tool in next, scope.chain.agent.program.tools do
+    rawset(scope.env, alias, object_for(tool))
+  end
+end
+
+local function named(list, name)
+  for at, tool in ipairs(list) do
+    if tool.spec.name == name then return tool, at end
+  end
+end
+tools.named = named
+
+local function described(tool, description)
+  if description == nil then return tool end
+  tool = tables.copy(tool)
+  tool.spec, tool.redescribed = tables.copy(tool.spec), true
+  tool.spec.description = errors.check(description, 'string', 'the description')
+  return tool
+end
+
+function tools.define(definition)
+  errors.check_options(definition, 'name description params schema run', 'a tool')
+  return {
+    run = errors.check(definition.run, 'function', 'the run field of a tool'),
+    spec = {
+      name = errors.check_name(definition.name, 'the name of a tool'),
+      description = errors.check(definition.description or '', 'string', 'the description'),
+      parameters = json.copy(definition.schema) or shapes.schema(definition.params or {}),
+    },
+  }
+end
+
+local function is_definition(value)
+  return type(value) == 'table' and not behind_object[value] and (value.name or value.run) ~= nil
+end
+
+-- The tools that a name, a pattern, an object or a definition stands for.
+local function resolve(wanted, missing_kind)
+  if behind_object[wanted] then return { behind_object[wanted] } end
+  if is_definition(wanted) then return { tools.define(wanted) } end
+  local scope = scheduler.task.scope
+  local agent = scope.chain.agent
+  errors.check(wanted, 'string', 'the name of a tool')
+  local known = named(scope.locals, wanted) or agent.program.tools[wanted]
+  if known then return { known } end
+  local found = agent.host_tools[wanted] or scheduler.look_up('tools', { name = wanted })
+  if found.problem then errors.raise(missing_kind or 'lua', found.problem, { name = wanted }) end
+  agent.host_tools[wanted] = found
+  return found.tools
+end
+
+function tools.resolve_all(list)
+  local all = {}
+  for _, wanted in ipairs(errors.check(list, 'table', 'the list of tools')) do
+    for _, tool in ipairs(resolve(wanted)) do
+      if not named(all, tool.spec.name) then all[#all + 1] = tool end
+    end
+  end
+  return all
+end
+
+local function put(list, tool)
+  local earlier, at = named(list, tool.spec.name)
+  if not earlier or tool.redescribed or tool.run then list[at or #list + 1] = tool end
+end
+
+function api.add(wanted, description)
+  if wanted == nil then return end
+  local is_list = type(wanted) == 'table' and not behind_object[wanted] and not is_definition(wanted)
+  if is_list and description ~= nil then errors.misuse('a list of tools takes no description') end
+  local scope = scheduler.task.scope
+  for _, tool in ipairs(tools.resolve_all(is_list and wanted or { wanted })) do
+    put(tool.run and scope.locals or scope.added, described(tool, description))
+  end
+end
+
+function api.always(wanted, description)
+  for _, tool in ipairs(resolve(wanted)) do
+    put(scheduler.task.chain.agent.always, described(tool, description))
+  end
+end
+
+function api.add_local(alias, description, params, run)
+  local scope = scheduler.task.scope
+  local tool = tools.define{ name = alias, description = description, params = params, run = run }
+  if named(scope.locals, alias) or named(scope.added, alias) or scope.chain.agent.program.tools[alias] then
+    errors.misuse("there is already a tool named '%s'; pick another alias", alias)
+  end
+  tool.errors_propagate = true
+  put(scope.locals, tool)
+end
+
+function api.offered()
+  local objects = json.array{}
+  for at, tool in ipairs(scheduler.task.chain.agent.program.undeclared_tools) do
+    objects[at] = object_for(tool)
+  end
+  return objects
+end
+
+function api.allow_tasks()
+  errors.misuse('tools.allow_tasks is not supported; to let a model start work, give it a tool '
+    .. 'that calls agents.run')
+end
+
+function tools.in_scope()
+  local scope, offered = scheduler.task.scope, {}
+  for _, list in ipairs{ scope.chain.agent.always, scope.added, scope.locals } do
+    for _, tool in ipairs(list) do put(offered, tool) end
+  end
+  return offered
+end
+
+function tools.specs(offered)
+  local specs = {}
+  for at, tool in ipairs(offered) do specs[at] = tool.spec end
+  return specs
+end
+
+local call_counts = tables.view_of('tools.calls', {
+  __index = function(view, alias)
+    local count = tables.contents(view)[alias]
+    local offered = not count and named(tools.in_scope(), alias)
+    return count or offered and offered.host and 0
+      or errors.misuse("tools.calls has no count for '%s', which was neither offered nor called", alias)
+  end,
+})
+
+local function count_attempt(alias, choice)
+  local scope = scheduler.task.scope
+  if not scope.counts then
+    scope.counts, scope.first_tool_model = {}, choice or models.choose()
+    rawset(scope.tools_table, 'calls', call_counts(scope.counts))
+  end
+  scope.counts[alias] = (scope.counts[alias] or 0) + 1
+end
+
+-- Calls the author's function for a tool or a command, in which `jump` is refused.
+function tools.handle(handler, argument)
+  local task = scheduler.task
+  local handlers = task.scope.handlers
+  local outer = handlers[task]
+  handlers[task] = true
+  local ok, value = chains.traced(handler, argument)
+  handlers[task] = outer
+  return ok, value
+end
+
+local function perform(tool, call, context)
+  if call.problem then errors.raise('tool', call.problem) end
+  if tool.host then
+    return scheduler.ask('tool', {
+      name = tool.host, arguments = call.arguments, call = call.id,
+      workspace = context.workspace or scheduler.task.chain.agent.workspace,
+    }, 'tool_call')
+  end
+  local ok, value = tools.handle(tool.run, data.without_nulls(json.copy(call.arguments)))
+  if not ok then error(value, 0) end
+  if type(value) == 'function' then errors.misuse("the tool '%s' returned a function", call.name) end
+  return { text = value == nil and '' or json.text(value) }
+end
+
+-- Runs one call, with its events. Returns the result's text, then whether it succeeded, then its
+-- structured value or its error. `tool` is nil for a name that the model made up.
+function tools.run(tool, call, context)
+  local function emit(kind, fields)
+    fields.turn, fields.tool_call_id, fields.alias = scheduler.task.turns, call.id, call.name
+    fields.speaker = context.speaker or scheduler.task.chain.agent.speaker
+    fields.shown = not context.quiet
+    scheduler.emit(kind, fields)
+  end
+  if tool then count_attempt(call.name, context.choice) end
+  emit('tool_call_started', { arguments = call.arguments })
+  local ok, result = pcall(perform, tool, call, context)
+  if not ok then result = errors.caught(result) end
+  local was_stopped = not ok and errors.kind(result) == 'stopped'
+  local text = ok and result.text or was_stopped and tostring(result) or 'Error: ' .. tostring(result)
+  local trusted = not (tool and tool.untrusted) or call.problem ~= nil or was_stopped
+  if not trusted then text = untrusted(text) end
+  emit(ok and 'tool_call_succeeded' or 'tool_call_failed', {})
+  emit('tool_result', { content = text, trusted = trusted, ok = ok, diff = ok and result.diff or nil })
+  if not ok then return text, false, result end
+  return text, true, trusted and result.structured or nil
+end
+
+function api.call(wanted, arguments)
+  scheduler.check_can_wait('tools.call')
+  local found = resolve(wanted, 'unbound_tool')
+  if #found ~= 1 then errors.misuse("'%s' names %d tools; call one of them", wanted, #found) end
+  local tool = found[1]
+  arguments = json.copy(errors.check(arguments or {}, 'table', 'the arguments of tools.call'))
+  local call = { id = '', name = tool.spec.name, arguments = arguments }
+  if tool.run then
+    call.problem = scheduler.look_up('validate', { schema = tool.spec.parameters, value = arguments })
+  end
+  local text, ok, value = tools.run(tool, call, {})
+  if not ok then error(value, 0) end
+  return value or text
+end
+
+return tools

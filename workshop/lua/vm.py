@@ -1,0 +1,119 @@
+"""One sandboxed VM on a thread of its own, so that a busy script never stalls the host."""
+
+import asyncio
+import contextlib
+import functools
+import queue
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lupa.lua55 import LuaRuntime
+
+from workshop.errors import Failure
+
+HERE = Path(__file__).parent
+STACK_BYTES = 8 * 2**20  # deep recursion in Lua overruns the small stacks of some platforms
+MOST_UNREAD = 5000  # outputs, after which a script that only prints has to wait
+READ_EVERY = 0.05  # seconds, during a long step
+
+Step = tuple[int, str]  # a request's id and its answer; id 0 starts the run
+Output = tuple[str, str]  # request, cancel, event or end, and its JSON
+_Job = tuple[Sequence[Step], Callable[[str | None], None]]
+
+
+@functools.cache
+def library() -> dict[str, str]:
+    """Today's implementation of the language, by module. A run keeps the one it started with."""
+    return {file.stem: file.read_text("utf-8") for file in sorted(HERE.glob("prelude/*.lua"))}
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise AttributeError("Python objects are closed to Lua")
+
+
+def _runtime() -> Any:
+    return LuaRuntime(
+        encoding=None,
+        register_eval=False,
+        register_builtins=False,
+        attribute_filter=_refuse,
+        max_memory=0,
+        string_hash_seed=1,
+    )
+
+
+@functools.cache
+def _compiler() -> Any:
+    return _runtime().eval("function(code) return (select(2, load(code, '=', 't'))) end")
+
+
+def syntax_error(code: str, first_line: int) -> tuple[int, str] | None:
+    """The line and message of the fault in `code`, which is compiled but not run."""
+    fault = _compiler()(code.encode())
+    if fault is None:
+        return None
+    text = fault.decode("utf-8", "replace")
+    line, message = found.groups() if (found := re.match(r"(?s):(\d+): (.*)", text)) else (1, text)
+    message = re.sub(r"(?<=at line )\d+", lambda n: str(int(n[0]) + first_line - 1), message)
+    return int(line) + first_line - 1, message
+
+
+class Vm:
+    def __init__(self, modules: Mapping[str, str], heap_bytes: int) -> None:
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._outputs: deque[Output] = deque()
+        self._closed = False
+        usual = threading.stack_size(STACK_BYTES)
+        # A daemon, because a script that is stuck in a C function can only be abandoned.
+        threading.Thread(target=self._work, args=(modules, heap_bytes), daemon=True).start()
+        threading.stack_size(usual)
+
+    async def run(self, steps: Sequence[Step], read: Callable[[list[Output]], None]) -> None:
+        """Take the steps in order, handing what Lua sends to `read` as it comes."""
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[str | None] = loop.create_future()
+
+        def report(fault: str | None) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(done.set_result, fault)
+
+        self._jobs.put((steps, report))
+        finished = False
+        while not finished:
+            finished = bool((await asyncio.wait([done], timeout=READ_EVERY))[0])
+            read([self._outputs.popleft() for _ in range(len(self._outputs))])
+        if fault := done.result():
+            raise Failure("lua", fault)
+
+    def close(self) -> None:
+        """Interrupt whatever is running, and free the VM."""
+        self._closed = True
+        self._jobs.put(None)
+
+    def _receive(self, kind: bytes, text: bytes) -> None:
+        while len(self._outputs) > MOST_UNREAD and not self._closed:
+            time.sleep(0.005)
+        self._outputs.append((kind.decode("utf-8", "replace"), text.decode("utf-8", "replace")))
+
+    def _work(self, modules: Mapping[str, str], heap_bytes: int) -> None:
+        lua = _runtime()
+        add_source, step = lua.execute(
+            (HERE / "sandbox.lua").read_bytes(),
+            self._receive,
+            lambda: self._closed,
+            lambda limit: lua.set_max_memory(limit),
+            heap_bytes,
+            name="=workshop/sandbox",
+        )
+        for name, code in modules.items():
+            add_source(name.encode(), code.encode("utf-8", "replace"))
+        while job := self._jobs.get():
+            steps, report = job
+            faults = (step(request, text.encode("utf-8", "replace")) for request, text in steps)
+            fault = next(filter(None, faults), None)
+            report(fault and fault.decode("utf-8", "replace"))

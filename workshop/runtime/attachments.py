@@ -1,0 +1,55 @@
+"""Files that go with a message.
+
+Text is put into the message. A picture is kept by the host, and the message gets a marker that
+becomes the picture when a round is sent. So any agent that passes text on passes pictures on.
+"""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from workshop.errors import WorkshopError
+from workshop.files import image_type, read_limited
+from workshop.messages import Image
+from workshop.text import decode, one_line
+
+_MARKER = re.compile(r"\[image [^\]\n]{0,80} #([0-9a-f]{16})\]")
+
+
+class Images:
+    def __init__(self) -> None:
+        self.urls: dict[str, str] = {}  # by hash
+        self.unrecorded: list[str] = []
+
+    def add(self, digest: str, url: str) -> None:
+        if digest not in self.urls:
+            self.urls[digest] = url
+            self.unrecorded.append(digest)
+
+    def marker(self, name: str, media_type: str, data: bytes) -> str:
+        digest = hashlib.sha256(data).hexdigest()[:16]
+        self.add(digest, f"data:{media_type};base64,{base64.b64encode(data).decode()}")
+        return f"[image {one_line(name).replace(']', ')')} #{digest}]"
+
+    def expand(self, text: str) -> Iterator[str | Image]:
+        yield text
+        for digest in dict.fromkeys(_MARKER.findall(text)):
+            if digest in self.urls:
+                yield Image(self.urls[digest])
+
+    def attach(self, text: str, files: Iterable[str], limit: int) -> str:
+        parts = [text] if text else []
+        for file in files:
+            path = Path(file).expanduser()
+            data = read_limited(path, limit)
+            if media_type := image_type(data):
+                parts.append(self.marker(path.name, media_type, data))
+            elif "\0" in (content := decode(data)[0]):
+                raise WorkshopError(
+                    f"{file} is neither text nor a PNG, JPEG, GIF or WebP picture; convert it first"
+                )
+            else:
+                parts.append(f'<file name="{path.name}">\n{content.rstrip()}\n</file>')
+        return "\n\n".join(parts)

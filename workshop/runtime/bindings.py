@@ -1,0 +1,48 @@
+"""Which model a name in a script stands for."""
+
+from workshop.errors import Failure, WorkshopError
+from workshop.journal import Settings
+from workshop.messages import Json
+from workshop.providers import NO_MODEL, Providers
+from workshop.providers.base import ModelName
+
+
+class NoModel(Failure):
+    def __init__(self) -> None:
+        super().__init__("internal", NO_MODEL)
+
+
+class Bindings:
+    def __init__(self, providers: Providers, settings: Settings, replaced: str | None) -> None:
+        self._providers = providers
+        self._settings = settings
+        self._at_launch = settings.model
+        # A resumed script may still hold the name of the model that -m has just replaced.
+        self._replaced = replaced
+
+    @property
+    def selected(self) -> str | None:
+        return self._settings.model
+
+    def select(self, name: str) -> str:
+        model = self._providers.resolve(name, self.selected)
+        self._settings.model, self._replaced = str(model), None
+        self._at_launch = self._at_launch or str(model)
+        self._providers.preload(model)
+        return str(model)
+
+    def resolve(self, args: Json) -> ModelName:
+        """`args` has a `model`, which may be a `role`; with none it means the selected one."""
+        name = args.get("model")
+        if name in self._settings.roles:
+            name = self._settings.roles[name]
+        elif args.get("role"):
+            name = self._at_launch
+        elif name is None or name == self._replaced:
+            name = self.selected
+        if name is None:
+            raise NoModel
+        try:
+            return self._providers.resolve(name, self.selected)
+        except WorkshopError as error:
+            raise Failure("internal", str(error)) from None

@@ -1,0 +1,38 @@
+"""What a front end says when it starts or resumes a run."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Start:
+    """What makes a new run the run that it is."""
+
+    agent: str
+    is_path_allowed: bool = False
+    args: dict[str, object] = field(default_factory=dict)
+    name: str | None = None
+    input: Path | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a run goes on in this process, whether it is new, resumed or forked."""
+
+    model: str | None = None
+    roles: dict[str, str] = field(default_factory=dict)
+    attended: bool = False  # a person answers
+    more_input: bool = False  # unattended, but messages will be posted until end_input
+    allow: tuple[str, ...] = ()
+    budget: int | None = None
+    store: Path | None = None
+    output: Path | None = None
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Input that is at hand at the launch."""
+
+    text: str = ""  # a new run's `args`, and the first message
+    files: tuple[str, ...] = ()  # attached to the first message
+    lines: tuple[str, ...] = ()  # further messages

@@ -1,0 +1,149 @@
+"""Turns a parsed agent into the program that Lua runs, if all that it needs is there."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from workshop.agentfile import Agent, AgentFileError, Block, Entry, Fault, Role, Section
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.lua import syntax_error
+from workshop.messages import Json
+from workshop.providers import Providers
+from workshop.runtime.requests import without_none
+
+USER_INPUT = "promptforge/user-input"
+
+
+def sections(section: Section) -> Iterator[Section]:
+    yield section
+    for child in section.children:
+        yield from sections(child)
+
+
+def blocks(agent: Agent) -> list[Block]:
+    own = [block for section in sections(agent.root) for block in section.blocks]
+    return [agent.shared, *own] if agent.shared else own
+
+
+def syntax_faults(agent: Agent) -> list[Fault]:
+    found = (syntax_error(block.code, block.line) for block in blocks(agent))
+    return [Fault(agent.file, *fault) for fault in found if fault]
+
+
+def load(entry: Entry) -> Agent:
+    agent = entry.load()
+    if faults := syntax_faults(agent):
+        raise AgentFileError(faults)
+    return agent
+
+
+def may_use_a_model(agent: Agent) -> bool:
+    words = ("models.", "agents.", "selected_model")
+    in_code = any(word in block.code for block in blocks(agent) for word in words)
+    return in_code or agent.system is not None or bool(agent.roles)
+
+
+def own_model(
+    agent: Agent, providers: Providers, selected: str | None, warnings: list[str]
+) -> str | None:
+    """The `model:` of a prose agent. Files for other assistants say such things as `sonnet`."""
+    name = agent.model
+    if not name or name == "inherit":
+        return None
+    try:
+        if name.isalpha():
+            raise WorkshopError("write it as provider/model")
+        return str(providers.resolve(name, selected))
+    except WorkshopError as error:
+        warnings.append(f"{agent.file}: using the selected model in place of '{name}': {error}")
+        return None
+
+
+def store_key(agent: Agent, entry: Entry) -> str:
+    """Where the agent's store is: under `run/` for one that each run has afresh."""
+    if agent.store == "run":
+        return f"run/{agent.stem}"
+    if entry.origin in ("builtin", "user"):
+        return f"stores/{agent.stem}"
+    # A stranger's agent must not get the notes of the user's own by taking its name.
+    place = hashlib.sha256(bytes(entry.path.parent.resolve())).hexdigest()[:8]
+    return f"stores/{agent.stem}-{place}"
+
+
+def _thinking(role: Role) -> bool | None:
+    switches = [word == "thinking" for word in role.keywords if word.endswith("thinking")]
+    return switches[-1] if switches else None
+
+
+async def _role_gaps(
+    agent: Agent, providers: Providers, roles: Mapping[str, str], selected: str | None
+) -> list[str]:
+    gaps = []
+    for label, role in agent.roles.items():
+        name, thinking = roles.get(label, selected), _thinking(role)
+        if name is None or (role.min_context is None and thinking is None):
+            continue
+        info = await providers.info(providers.resolve(name, selected))
+        advice = f"bind another with --role {label}=MODEL"
+        if role.min_context and info.context and info.context < role.min_context:
+            gaps.append(
+                f"role '{label}' needs a window of {role.min_context:,} tokens, "
+                f"and {name} has {info.context:,}; {advice}"
+            )
+        if thinking is not None and info.thinks == ("never" if thinking else "always"):
+            wanted = "thinking" if thinking else "no-thinking"
+            gaps.append(
+                f"role '{label}' asks for {wanted}, and {name} {info.thinks} thinks; {advice}"
+            )
+    return gaps
+
+
+def _bind_tools(agent: Agent) -> tuple[Json, list[str]]:
+    """The tools that the frontmatter's aliases stand for, and what is missing."""
+    known = [USER_INPUT]
+    declared = [capability.ref for capability in agent.capabilities]
+    gaps = [
+        f"the capability {capability.ref} is not available{did_you_mean(capability.ref, known)}"
+        for capability in agent.capabilities
+        if capability.ref not in known and not capability.optional
+    ]
+    for alias, path in agent.tools.items():
+        pack = path.rpartition("/")[0]
+        if pack not in declared:
+            gaps.append(f"the tool '{alias}' needs {pack} to be listed under capabilities")
+        else:
+            gaps.append(f"the tool '{alias}' needs {pack}, which supplies no tools here")
+    return {}, gaps
+
+
+def _json(value: Any) -> Json:
+    return asdict(value, dict_factory=lambda pairs: without_none(**dict(pairs)))
+
+
+async def prepare(
+    agent: Agent, args: str, providers: Providers, roles: Mapping[str, str], selected: str | None
+) -> Json:
+    tools, gaps = _bind_tools(agent)
+    gaps += await _role_gaps(agent, providers, roles, selected)
+    if gaps:
+        raise WorkshopError("\n  ".join([f"{agent.file}: RequirementsUnmet", *gaps]))
+    known_roles: Json = {label: {"description": ""} for label in roles}
+    for label, role in agent.roles.items():
+        known_roles[label] = _json(role) | without_none(declared=True, thinking=_thinking(role))
+    for label in roles:
+        known_roles[label]["bound"] = True
+    return without_none(
+        file=agent.file,
+        root=_json(agent.root),
+        shared=agent.shared and _json(agent.shared),
+        system=agent.system,
+        args=args,
+        declares_args=agent.args is not None,
+        asks_input=any(capability.ref == USER_INPUT for capability in agent.capabilities),
+        max_tool_iterations=agent.max_tool_iterations,
+        roles=known_roles,
+        tools=tools,
+        undeclared_tools=[],
+        offered=[],
+    )

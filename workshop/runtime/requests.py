@@ -1,0 +1,62 @@
+"""The seam: what Lua asks, and what the host answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from workshop.errors import Failure
+from workshop.journal import Entry
+from workshop.messages import Json
+
+
+def without_none(**fields: Any) -> Json:
+    """Lua reads a missing field as nil, but a null one as json.null."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclass
+class Answer:
+    value: Any = None
+    error: Failure | None = None
+    # Recorded with the answer, and so only if Lua is given it.
+    events: list[Json] = field(default_factory=list)
+
+    def as_json(self) -> Json:
+        return {"error": self.error.as_json()} if self.error else without_none(value=self.value)
+
+
+def stopped(**fields: Any) -> Failure:
+    return Failure("stopped", "Stopped by the operator.", **fields)
+
+
+@dataclass
+class Asked:
+    id: int
+    op: str
+    args: Json
+    task: str
+    section: str
+    place: str | None  # file:line
+    hold: bool  # Lua takes no other answer before this one
+    time: float  # when it was first asked, in whichever process
+    intent: Json | None = None  # left by a process that died before it answered
+    # A handler sets these if it has something to say or to put right.
+    when_stopped: Callable[[], Answer] = lambda: Answer(error=stopped())
+    when_unanswered: Callable[[str], None] = lambda reason: None
+
+    @classmethod
+    def from_entry(cls, entry: Entry) -> "Asked":
+        return cls.from_json(entry.data(), entry.time)
+
+    @classmethod
+    def from_json(cls, data: Json, time: float) -> "Asked":
+        return cls(
+            data["id"],
+            data["op"],
+            data["args"],
+            data["task"],
+            data.get("section", ""),
+            data.get("place"),
+            data.get("hold", False),
+            time,
+        )

@@ -1,0 +1,41 @@
+"""What all the runs of one process share."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from workshop.agentfile import Catalog
+from workshop.config import Config
+from workshop.journal import Journal, RunRecord
+from workshop.providers import Providers
+from workshop.runtime.store import Store
+
+
+class Resources:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.catalog = Catalog(config)
+        self.providers = Providers(config)
+        self.journal = Journal(config.data)
+        self.interrupts: dict[str, Callable[[int], None]] = {}  # of the runs that are under way
+
+    def interrupt(self, exit_code: int) -> None:
+        """Leave every run as a crash would, but with its child processes ended."""
+        for interrupt in list(self.interrupts.values()):
+            interrupt(exit_code)
+
+    def run_folder(self, run: RunRecord) -> Path:
+        return self.config.data / "runs" / run.id
+
+    def store_folder(self, run: RunRecord, key: str | None = None) -> Path:
+        """`key` is a sub-agent's, from `store_key`; without one, the run's own agent's."""
+        key = key or run.settings.store
+        if key.startswith("run/"):
+            return self.run_folder(run) / "stores" / key.removeprefix("run/")
+        return self.config.data / key  # the folder of --store is absolute
+
+    def store(self, run: RunRecord, key: str | None = None) -> Store:
+        return Store(self.store_folder(run, key), self.config.limits.text_bytes)
+
+    async def close(self) -> None:
+        await self.providers.close()
+        self.journal.close()

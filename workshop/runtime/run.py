@@ -1,0 +1,265 @@
+"""A run in this process, as a front end holds it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from workshop.errors import FAILED, Failure, WorkshopError
+from workshop.events import Event, Post
+from workshop.files import write_atomically
+from workshop.journal import JournalError, RunLock, RunRecord, to_json
+from workshop.lua import Vm
+from workshop.messages import Json
+from workshop.runtime.bindings import Bindings
+from workshop.runtime.inbox import Inbox, Letter
+from workshop.runtime.launch import Options
+from workshop.runtime.past import Past
+from workshop.runtime.recorder import Recorder
+from workshop.runtime.resources import Resources
+from workshop.runtime.services import Services
+from workshop.runtime.stepper import Stepper
+from workshop.runtime.verdict import cancelled, failed
+from workshop.text import one_line, size, well_formed
+
+STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a request
+
+
+def finished_event(run: RunRecord) -> Json:
+    told = {name: run.outcome.get(name) for name in ("result", "last_reply", "error", "exit_code")}
+    return {"kind": "run_finished", "run": run.id, "status": run.status, **told}
+
+
+def collect_output(host: Resources, run: RunRecord) -> None:
+    """Copy the agent's output file to where --output said."""
+    if (name := run.settings.output_name) and (target := run.settings.output):
+        try:
+            text = host.store(run).perform({"action": "read", "path": name})
+            write_atomically(Path(target), text.encode())
+        except Failure as error:
+            raise WorkshopError(f"the agent left no output: {error}") from None
+        except OSError as error:
+            kept = host.store_folder(run) / name
+            raise WorkshopError(
+                f"can't write {target}: {error.strerror}; it is in {kept}"
+            ) from None
+
+
+class Run:
+    def __init__(
+        self,
+        host: Resources,
+        record: RunRecord,
+        lock: RunLock,
+        past: Past,
+        options: Options,
+        replaced_model: str | None = None,
+    ) -> None:
+        self.record = record
+        self._host, self._lock, self._past, self._options = host, lock, past, options
+        self._recorder = recorder = Recorder(host.journal, record, past.last_seq)
+        self._inbox = Inbox(recorder, options.attended or options.more_input)
+        bindings = Bindings(host.providers, record.settings, replaced_model)
+        self._services = Services(host, recorder, options, self._inbox, bindings)
+        self._services.images.urls |= past.images
+        self._stepper: Stepper | None = None
+        self._stepping: asyncio.Future[Json] | None = None
+        self._cut_short: Json | None = None
+        self._first_files: tuple[str, ...] = ()
+        self._commands: list[str] = []
+        self._is_over = False
+        self.listen(self._watch)
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    def history(self) -> list[Event]:
+        """The events from before this process took the run."""
+        return [entry.event(self.id) for entry in self._past.kept if entry.is_event]
+
+    def listen(self, listener: Callable[[Event], None]) -> None:
+        self._recorder.listeners.append(listener)
+
+    def open_with(
+        self,
+        messages: Sequence[str],
+        images: dict[str, str] | None = None,
+        files: Sequence[str] = (),
+    ) -> None:
+        """Give what is at hand at the launch. `files` wait for the first message that is posted.
+
+        A new run has its messages and images in its log already, and so gives no `images`.
+        """
+        self._first_files = tuple(files)
+        if images is not None:
+            for digest, url in images.items():
+                self._services.images.add(digest, url)
+            self._services.record_images()
+            self._recorder.add("opening", to_json({"messages": messages}))
+        for text in messages:
+            self._inbox.put(Letter(text, is_typed=False))
+
+    def warn(self, message: str) -> None:
+        self._recorder.emit("warning", message=message)
+
+    def post(self, post: Post) -> None:
+        if self._is_over:
+            return
+        match post.kind:
+            case "message" | "queue":
+                self._inbox.put(Letter(self._compose(post), steers=post.kind == "message"))
+            case "command" if post.name in self._commands:
+                self._inbox.put(Letter(post.text, command=post.name))
+            case "command":
+                raise WorkshopError(f"this agent has no command /{post.name}")
+            case "model":
+                model = self._services.bindings.select(post.text)
+                self._recorder.emit("model_selected", model=model)
+            case "stop":
+                self._stop_turn()
+            case "cancel":
+                self._end_early(cancelled())
+            case "end_input" | "afk":
+                self._inbox.close()
+
+    def _interrupt(self, exit_code: int) -> None:
+        self._end_early({"status": "interrupted", "exit_code": exit_code})
+
+    async def finish(self) -> Event:
+        self._host.interrupts[self.id] = self._interrupt
+        try:
+            outcome = await self._run()
+            outcome["last_reply"] = self._services.verdict.last_reply
+            if self._recorder.is_live:
+                try:
+                    return self._conclude(outcome)
+                except JournalError as error:
+                    outcome = failed(str(error))
+            self._recorder.discard()
+            return self._conclude(outcome)
+        finally:
+            del self._host.interrupts[self.id]
+            self._is_over = True
+            self._lock.release()
+
+    async def _run(self) -> Json:
+        record = self.record
+        try:
+            for entry in self._past.kept:
+                if entry.kind == "note" or (entry.kind == "event" and '"print"' in entry.body):
+                    self._services.verdict.watch(entry.data(), replayed=True)
+            vm = Vm(self._host.journal.library(record.library), record.settings.heap_bytes)
+            self._stepper = Stepper(vm, self._past, self._recorder, self._services, self._go_live)
+            self._stepping = asyncio.ensure_future(self._stepper.run())
+            if self._cut_short:
+                self._stepping.cancel()
+            try:
+                await asyncio.wait([self._stepping])
+            finally:
+                self._stepping.cancel()
+                self._is_over = True
+                with contextlib.suppress(JournalError):
+                    await self._stepper.shut_down("the run ended")
+            if self._cut_short and self._stepping.cancelled():
+                return self._cut_short
+            outcome = self._stepping.result()
+            if outcome["status"] == "completed":
+                collect_output(self._host, record)
+            return outcome
+        except WorkshopError as error:
+            if isinstance(error, JournalError):
+                self._recorder.discard()
+            return failed(str(error), exit_code=FAILED)
+
+    def _conclude(self, outcome: Json) -> Event:
+        self.record.outcome = dict(outcome)
+        self.record.status = self.record.outcome.pop("status")
+        event = self._recorder.add_event(finished_event(self.record))
+        self._recorder.write()
+        self._lock.release()  # whoever hears of the end may take the run at once
+        self._recorder.publish()
+        return event
+
+    def _go_live(self) -> None:
+        if self._recorder.is_live:
+            return
+        run = self.record
+        run.status, run.outcome = "running", {}
+        started = {
+            "kind": "run_started",
+            "run": run.id,
+            "agent": run.agent,
+            "name": run.name,
+            "model": run.settings.model,
+            "workspace": run.workspace,
+            "resumed": len(self._past.steps) > 1,
+        }
+        self._recorder.go_live(self._past.superseded, started)
+        if run.tokens:
+            self._recorder.emit("usage", total_tokens=run.tokens)
+
+    def _watch(self, event: Event) -> None:
+        self._services.verdict.watch(event)
+        if event["kind"] == "commands":
+            self._commands = [command["name"] for command in event["commands"]]
+        elif event["kind"] == "user_input" and not self.record.title:
+            self.record.title = one_line(event["text"])
+
+    def _compose(self, post: Post) -> str:
+        limit = self._host.config.limits.text_bytes
+        files = (*self._first_files, *post.files)
+        text = self._services.images.attach(well_formed(post.text), files, limit)
+        check_size(text, limit)
+        self._first_files = ()
+        return text
+
+    def _stop_turn(self) -> None:
+        self._inbox.hand_back()
+        if stepper := self._stepper:
+            stepper.stop_turn()
+            asyncio.get_running_loop().call_later(
+                STUCK_SECONDS, self._cancel_if_stuck, stepper.steps
+            )
+
+    def _cancel_if_stuck(self, step: int) -> None:
+        if self._stepper and self._stepper.is_computing and self._stepper.steps == step:
+            self._end_early(cancelled())
+
+    def _end_early(self, outcome: Json) -> None:
+        self._cut_short = self._cut_short or outcome
+        if self._stepping:
+            self._stepping.cancel()
+
+
+def check_size(text: str, limit: int) -> None:
+    if len(text.encode()) > limit:
+        raise WorkshopError(
+            f"the message is over the limit of {size(limit)}; send a part of it, "
+            "or raise text_bytes under [limits] in workshop.toml"
+        )
+
+
+class FinishedRun:
+    """A run with nothing more to do, which tells again how it went."""
+
+    def __init__(self, record: RunRecord, events: Sequence[Event]) -> None:
+        self.record = record
+        self._events = events
+        self._listeners: list[Callable[[Event], None]] = []
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    def listen(self, listener: Callable[[Event], None]) -> None:
+        self._listeners.append(listener)
+
+    def post(self, post: Post) -> None:
+        pass
+
+    async def finish(self) -> Event:
+        for event in self._events:
+            for listener in self._listeners:
+                listener(event)
+        return self._events[-1]

@@ -1,0 +1,92 @@
+"""Checks values against the JSON Schemas of tools and replies."""
+
+import functools
+import itertools
+import json
+import re
+from typing import Any
+
+from workshop.errors import Failure
+from workshop.messages import Json
+from workshop.text import one_line
+
+_LISTS = {"required", "enum", "anyOf", "allOf", "oneOf", "prefixItems"}
+_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
+_FENCED = re.compile(r"```[a-zA-Z]*[ \t]*\r?\n(.*)```", re.S)
+_MOST_PROBLEMS = 5
+
+
+def normalised(schema: Any) -> Json:
+    """Lua writes an empty array and an empty object alike; the keyword tells which is meant."""
+    if not isinstance(schema, dict):
+        raise Failure("lua", "a schema must be a table with names, such as { type = 'object' }")
+    return {key: _member(key, value) for key, value in schema.items()}
+
+
+def _member(key: str, value: Any) -> Any:
+    def nested(item: Any) -> Any:
+        return normalised(item) if isinstance(item, dict) else item
+
+    if key in _LISTS and value == {}:
+        return []
+    if key in _MAPS and isinstance(value, dict):
+        return {name: nested(item) for name, item in value.items()}
+    if key in ("enum", "const", "default"):
+        return value
+    return list(map(nested, value)) if isinstance(value, list) else nested(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _validator(text: str) -> Any:
+    import jsonschema
+    import referencing
+
+    schema = normalised(json.loads(text))
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise Failure("lua", f"the schema is not valid: {one_line(error.message, 200)}") from None
+    # With a registry of its own it fetches nothing that a `$ref` names.
+    return kind(schema, registry=referencing.Registry())
+
+
+def problems_of(value: Any, schema: Json) -> list[str]:
+    from referencing.exceptions import Unresolvable
+
+    try:
+        errors = _validator(json.dumps(schema)).iter_errors(value)
+        return [
+            one_line(f"{'.'.join(map(str, error.path))}: " * bool(error.path) + _short(error), 300)
+            for error in itertools.islice(errors, _MOST_PROBLEMS)
+        ]
+    except (Unresolvable, RecursionError) as error:
+        raise Failure("lua", f"a $ref of the schema leads nowhere: {error}") from None
+
+
+def _short(error: Any) -> str:
+    """A message quotes the whole value, which would crowd out what is wrong with it."""
+    shown = repr(error.instance)
+    message = str(error.message).replace(shown, one_line(shown, 60))
+    if error.validator == "maxLength":
+        message += f" ({len(error.instance)} characters; the most is {error.validator_value})"
+    return message
+
+
+def argument_problem(arguments: Any, schema: Json) -> str | None:
+    problems = problems_of(arguments, schema)
+    return f"the arguments do not fit the tool: {'; '.join(problems)}" if problems else None
+
+
+def _not_a_number(word: str) -> None:
+    raise ValueError(f"{word} is not a JSON number")
+
+
+def read_reply(text: str, schema: Json) -> tuple[Any, list[str]]:
+    """The value in a reply, which may be in a code fence, and what is wrong with it."""
+    fenced = None if text.lstrip().startswith(("{", "[")) else _FENCED.search(text)
+    try:
+        value = json.loads(fenced[1] if fenced else text, parse_constant=_not_a_number)
+    except (ValueError, RecursionError) as error:
+        return None, [f"it is not JSON ({error})"]
+    return value, problems_of(value, schema)

@@ -1,0 +1,117 @@
+"""What the host does for each kind of request. These names and their fields are the format."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from workshop.agentfile import build_args
+from workshop.errors import Failure, WorkshopError
+from workshop.journal import to_json
+from workshop.providers import NO_MODEL
+from workshop.runtime import prepare, schemas
+from workshop.runtime.attachments import Images
+from workshop.runtime.bindings import Bindings
+from workshop.runtime.inbox import Inbox
+from workshop.runtime.launch import Options
+from workshop.runtime.recorder import Recorder, now
+from workshop.runtime.requests import Answer, Asked, without_none
+from workshop.runtime.resources import Resources
+from workshop.runtime.rounds import Rounds
+from workshop.runtime.transcript import Transcript
+from workshop.runtime.verdict import Verdict
+
+STOPPABLE = ("round", "tool", "sleep", "tools", "model")
+
+
+class Services:
+    def __init__(
+        self,
+        host: Resources,
+        recorder: Recorder,
+        options: Options,
+        inbox: Inbox,
+        bindings: Bindings,
+    ) -> None:
+        self._host, self._recorder, self._run = host, recorder, recorder.run
+        self._options = options
+        self.inbox, self.bindings = inbox, bindings
+        self.verdict = Verdict(options.attended)
+        self.images = Images()
+        self.transcript = Transcript(self.images)
+        rounds = Rounds(host.providers, bindings, self.transcript, recorder)
+
+        # Done at the moment when Lua is given the answer, so they happen in the journal's order.
+        self.immediate: dict[str, Callable[[Asked], Answer]] = {
+            "events": self._events,
+            "now": lambda _: Answer(now()),
+            "steering": inbox.take_steering,
+            "store": self._store,
+            "ui": self._ui,
+            "validate": self._validate,
+        }
+        self.waiting: dict[str, Callable[[Asked], Awaitable[Answer]]] = {
+            "agent": self._agent,
+            "input": self._input,
+            "model": rounds.facts,
+            "round": rounds.perform,
+            "sleep": _sleep,
+            "timer": _sleep,
+            "tools": self._tools,
+        }
+
+    def record_images(self) -> None:
+        while self.images.unrecorded:
+            digest = self.images.unrecorded.pop()
+            self._recorder.add("image", to_json({digest: self.images.urls[digest]}))
+
+    def _events(self, asked: Asked) -> Answer:
+        after, task = min(asked.args.get("last", 0), 2**32), asked.args["task"]
+        entries = self._host.journal.entries(self._run.id, after=after)
+        own = (entry for entry in entries if entry.is_event and entry.task == task)
+        events = (entry.event(self._run.id) for entry in own)
+        return Answer([without_none(**e) for e in events if not e["kind"].startswith("run_")])
+
+    def _store(self, asked: Asked) -> Answer:
+        store = self._host.store(self._run, asked.args.get("store"))
+        return Answer(
+            store.perform(asked.args, asked.intent, lambda it: self._recorder.intend(asked, it))
+        )
+
+    def _ui(self, _: Asked) -> Answer:
+        model = self.bindings.selected
+        events = []
+        if model is None and self._run.settings.reads_selection:
+            self.verdict.lacked_a_model = True
+            if self._options.attended:
+                events.append({"kind": "warning", "message": NO_MODEL})
+        state = without_none(selected_model=model, workspace_root=self._run.workspace)
+        return Answer(state, events=events)
+
+    def _validate(self, asked: Asked) -> Answer:
+        return Answer(schemas.argument_problem(asked.args["value"], asked.args["schema"]))
+
+    async def _input(self, asked: Asked) -> Answer:
+        return Answer({}) if self.verdict.is_stalled else await self.inbox.take(asked)
+
+    async def _tools(self, asked: Asked) -> Answer:
+        return Answer({"problem": f"there is no tool '{asked.args['name']}'"})
+
+    async def _agent(self, asked: Asked) -> Answer:
+        args, roles = asked.args, self._run.settings.roles
+        try:
+            entry = self._host.catalog.find(args["name"])
+            agent = prepare.load(entry)
+            if agent.input:
+                raise WorkshopError(f"it needs the input file {agent.input.path}")
+            text = build_args(agent, args.get("args") or {}, args.get("text", ""))
+            model = roles.get(args.get("model", ""), args.get("model")) or self.bindings.selected
+            program = await prepare.prepare(agent, text, self._host.providers, roles, model)
+        except WorkshopError as error:
+            raise Failure("lua", f"agents.run('{args['name']}'): {error}") from None
+        self._recorder.add("source", to_json({"file": agent.file, "source": agent.source}))
+        return Answer(program | {"store": prepare.store_key(agent, entry)})
+
+
+async def _sleep(asked: Asked) -> Answer:
+    await asyncio.sleep(asked.time + asked.args["seconds"] - time.time())
+    return Answer()

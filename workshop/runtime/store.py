@@ -1,0 +1,219 @@
+"""An agent's store: text files in a real folder, out of which no path leads."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from workshop.errors import Failure, WorkshopError
+from workshop.files import read_limited, write_atomically
+from workshop.messages import Json
+from workshop.text import decode, one_line, size
+
+CHANGES = ("write", "append", "str_replace", "delete")
+
+_MOST_PATH_BYTES = 1024
+_DEVICE = re.compile(r"(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)", re.I)
+_DRAFT = re.compile(r"\.workshop-[0-9a-f]+\.tmp")  # left by a write that was killed
+
+
+def _check_characters(text: str) -> None:
+    if not 1 <= len(text.encode()) <= _MOST_PATH_BYTES:
+        raise WorkshopError(f"it must be 1 to {_MOST_PATH_BYTES} bytes long")
+    if re.search(r"[\x00-\x1f\x7f-\x9f\\]", text):
+        raise WorkshopError("it has a control character or a backslash; separate folders with /")
+
+
+def check_path(path: str) -> None:
+    _check_characters(path)
+    for segment in path.split("/"):
+        if not segment or segment.endswith((".", " ")):
+            raise WorkshopError(
+                "a path is relative, and no part of it is empty or ends in a dot or a space"
+            )
+        if _DEVICE.match(segment):
+            raise WorkshopError(f"'{segment}' is the name of a device on Windows; pick another")
+
+
+class Store:
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder = folder.resolve()
+        self._limit = limit
+
+    def perform(
+        self,
+        args: Json,
+        intent: Json | None = None,
+        intend: Callable[[Json], None] = lambda intent: None,
+    ) -> Any:
+        """Do one operation.
+
+        A change that would be wrong to make twice is first described to `intend`. Given that
+        `intent` after a crash, it is made only as far as it has not been.
+        """
+        action, name = args["action"], args["path"]
+        try:
+            if action == "glob":
+                return self._glob(name)
+            path = self._locate(name)
+            if action == "exists":
+                return path.exists()
+            if action not in CHANGES:
+                return _lines(self._read(path), args, numbered=action == "read_numbered")
+            with self._locked():
+                self._change(path, args, intent, intend)
+        except OSError as error:
+            raise _failure(action, name, error.strerror) from None
+        except WorkshopError as error:
+            if type(error) is not WorkshopError:  # the journal's, not this operation's
+                raise
+            raise _failure(action, name, str(error)) from None
+        return None
+
+    def _locate(self, name: str) -> Path:
+        check_path(name)
+        path = self._folder / name
+        if not Path(os.path.realpath(path)).is_relative_to(self._folder):
+            raise WorkshopError("a link on this path leads out of the store")
+        return path
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Runs of one agent in several processes share its folder."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _read(self, path: Path) -> str:
+        if not path.is_file():
+            raise WorkshopError("it is a directory" if path.is_dir() else "file not found")
+        return decode(read_limited(path, self._limit))[0]
+
+    def _fits(self, count: int) -> None:
+        if count > self._limit:
+            raise WorkshopError(f"the file would be over the limit of {size(self._limit)}")
+
+    def _write(self, path: Path, text: str) -> None:
+        self._fits(len(data := text.encode()))
+        write_atomically(path, data, 0o600)
+
+    def _change(
+        self, path: Path, args: Json, intent: Json | None, intend: Callable[[Json], None]
+    ) -> None:
+        if args["action"] == "delete":
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+        elif path.is_dir():
+            raise WorkshopError("it is a directory")
+        elif args["action"] == "write":
+            self._write(path, args["text"])
+        elif args["action"] == "append":
+            self._append(path, args["text"].encode(), intent, intend)
+        else:
+            text = self._read(path)
+            if intent and _digest(text) == intent["after"]:
+                return
+            changed = _replace_once(text, args["old"], args["new"])
+            intend({"after": _digest(changed)})
+            self._write(path, changed)
+
+    def _append(
+        self, path: Path, data: bytes, intent: Json | None, intend: Callable[[Json], None]
+    ) -> None:
+        start = length = path.stat().st_size if path.exists() else 0
+        if intent and length > intent["size"]:
+            with path.open("rb") as file:
+                file.seek(intent["size"])
+                landed = file.read(len(data))
+            if data.startswith(landed):
+                start, data = intent["size"], data[len(landed) :]
+        self._fits(length + len(data))
+        intend({"size": start})
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError:
+                file.truncate(length)
+                raise
+
+    def _glob(self, pattern: str) -> list[str]:
+        _check_characters(pattern)
+        wanted = pattern.removesuffix("/").split("/")
+        if any("**" in part and part != "**" for part in wanted):
+            raise WorkshopError("** must be a whole part of the pattern, as in notes/**/*.md")
+        found = []
+        for parent, folders, files in os.walk(self._folder):
+            within = Path(parent).relative_to(self._folder).parts
+            for name in folders if pattern.endswith("/") else files:
+                if not _DRAFT.fullmatch(name) and _matches(wanted, [*within, name]):
+                    with contextlib.suppress(WorkshopError):
+                        self._locate(path := "/".join((*within, name)))
+                        found.append(path)
+        return sorted(found)
+
+
+def _failure(action: str, name: str, problem: str | None) -> Failure:
+    return Failure("lua", f"store.{action}('{one_line(name, 200)}'): {problem}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _replace_once(text: str, old: str, new: str) -> str:
+    if not old:
+        raise WorkshopError("the text to replace is empty")
+    if (count := text.count(old)) != 1:
+        found = f"occurs {count} times; add context so it occurs once" if count else "was not found"
+        raise WorkshopError(f"'{one_line(old, 40)}' {found}")
+    return text.replace(old, new)
+
+
+def _lines(text: str, args: Json, *, numbered: bool) -> str:
+    first, last = args.get("first"), args.get("last")
+    if first is None and last is not None:
+        raise WorkshopError("a last line needs a first line")
+    if first is None and not numbered:
+        return text
+    first = 1 if first is None else first
+    if first < 1:
+        raise WorkshopError("lines are counted from 1")
+    lines = re.split(r"\r?\n", text)
+    if not lines[-1]:
+        lines.pop()
+    if first > len(lines):
+        return ""
+    last = len(lines) if last is None else min(last, len(lines))
+    if last < first:
+        raise WorkshopError("the last line is before the first")
+    shown = lines[first - 1 : last]
+    if numbered:
+        shown = [f"{at:>{len(str(last))}}| {line}" for at, line in enumerate(shown, first)]
+    return "\n".join(shown)
+
+
+def _matches(pattern: list[str], segments: list[str]) -> bool:
+    reached = {0}  # how many segments the pattern so far can cover
+    for part in pattern:
+        if part == "**":
+            reached = set(range(min(reached), len(segments) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(segments) and _fits(part, segments[at])}
+        if not reached:
+            return False
+    return len(segments) in reached
+
+
+def _fits(part: str, segment: str) -> bool:
+    return fnmatchcase(segment, re.sub(r"[\[?]", r"[\g<0>]", part))

@@ -1,0 +1,70 @@
+"""How a run ended: its status, exit code and message."""
+
+from workshop.errors import CANCELLED, COMPLETED, COULD_NOT_START, FAILED
+from workshop.events import Event
+from workshop.messages import Json
+from workshop.providers import NO_MODEL
+
+# Failures that lie with the world rather than the script, so that a resume asks again.
+_MAY_PASS = ("internal", "stopped", "empty_model_reply", "context_exhausted")
+
+
+def failed(message: str, **more: object) -> Json:
+    code = COULD_NOT_START if NO_MODEL in message else FAILED
+    return {"status": "failed", "error": message, "exit_code": code, **more}
+
+
+def cancelled(**more: object) -> Json:
+    return {"status": "cancelled", "exit_code": CANCELLED, **more}
+
+
+def describe(error: Json) -> str:
+    """An uncaught Lua error, with the author's lines that led to it."""
+    message: str = error["message"]
+    places: list[str] = list(dict.fromkeys(error["places"]))
+    if places and not any(f"{place}:" in message for place in places):
+        message = f"{places[0]}: {message}"
+    callers = [place for place in places if not message.startswith(f"{place}:")]
+    return "\n  from ".join([message, *callers])
+
+
+class Verdict:
+    """Watches the events, so that a conversation that never got going is not taken for success."""
+
+    def __init__(self, attended: bool) -> None:
+        self._attended = attended
+        self._failure: Event | None = None
+        self._has_succeeded = self._has_output = False
+        self.lacked_a_model = False
+        self.last_reply: str | None = None
+
+    def watch(self, event: Event, *, replayed: bool = False) -> None:
+        kind = event["kind"]
+        if kind == "round_failed" and not replayed:
+            self._failure = event
+        elif kind in ("assistant_reply", "assistant_tool_calls"):
+            self._has_succeeded = True
+            self._has_output |= kind == "assistant_reply"
+            if event["shown"] and event["text"]:
+                self.last_reply = event["text"]
+        elif kind in ("print", "say"):
+            self._has_output = True
+
+    @property
+    def is_stalled(self) -> bool:
+        if self._attended or self._has_succeeded:
+            return False
+        return bool(self._failure) or (self.lacked_a_model and not self._has_output)
+
+    def of(self, end: Json) -> Json:
+        """`end` is what Lua sent last."""
+        if error := end.get("error"):
+            retry = end.get("cause") if error["kind"] in _MAY_PASS else None
+            if error["kind"] == "stopped":
+                return cancelled(retry=retry)
+            return failed(describe(error), retry=retry)
+        is_silent = self._failure and not self._attended and not self._has_output
+        if "result" not in end and (self.is_stalled or is_silent):
+            failure = self._failure or {"message": NO_MODEL}
+            return failed(failure["message"], retry=failure.get("round"))
+        return {"status": "completed", "result": end.get("result"), "exit_code": COMPLETED}
