@@ -92,7 +92,7 @@ class Terminal:
         self._stream.feed(data)
         return True
 
-    def until(self, condition, what="the condition", seconds=30):
+    def until(self, condition, what="the condition", seconds=15):
         deadline = time.monotonic() + seconds
         alive = True
         while self._mid_frame() or not condition():

@@ -78,7 +78,7 @@ async def _agent(session: "Session", name: str | None) -> None:
 
 
 async def _new(session: "Session", _: str) -> None:
-    await session.switch(session.conversation.agent)
+    await session.switch(None)
 
 
 async def _attach(session: "Session", text: str) -> None:

@@ -14,6 +14,7 @@ class Conversation:
         self.transcript = Transcript(verbose=verbose, echo=echo)
         self.agent = ""
         self.model: str | None = None
+        self.picked: str | None = None  # the model, if the user chose it during this run
         self.usage: Event = {}
         self.commands: dict[str, str] = {}  # the agent's own, with their descriptions
         self.steering: list[str] = []
@@ -47,7 +48,7 @@ class Conversation:
             case "run_started":
                 self.agent, self.model = event["agent"], event.get("model")
             case "model_selected":
-                self.model = event["model"]
+                self.model = self.picked = event["model"]
                 self.usage = {**self.usage, "window": None}  # it was the last model's
             case "input_requested" | "input_taken":
                 self.ready = event["kind"] == "input_requested"

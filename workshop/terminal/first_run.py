@@ -2,17 +2,14 @@
 
 import shutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from workshop.config import save_model
 from workshop.errors import WorkshopError
+from workshop.runtime import Host
 from workshop.terminal import cards, menu, plain
 from workshop.terminal.commands import model_items
 from workshop.terminal.menu import Item
 from workshop.terminal.theme import Row, is_dumb
-
-if TYPE_CHECKING:
-    from workshop.runtime import Host
 
 _WELCOME = (
     "Choose a model to start with; /model changes it later. To use a hosted one that isn't "
@@ -20,7 +17,7 @@ _WELCOME = (
 )
 
 
-async def choose_model(host: "Host") -> str | None:
+async def choose_model(host: Host) -> str | None:
     """The model that the user picked, now saved; None if they declined."""
     _say(cards.plain, "")
     _say(cards.note, _WELCOME)
@@ -40,7 +37,7 @@ async def choose_model(host: "Host") -> str | None:
     return None
 
 
-async def _from_provider(host: "Host", provider: str, choose: menu.Chooser) -> str | None:
+async def _from_provider(host: Host, provider: str, choose: menu.Chooser) -> str | None:
     models, problems = await host.providers.catalog(provider)
     if problems:
         raise WorkshopError("\n".join(problems))
@@ -48,7 +45,7 @@ async def _from_provider(host: "Host", provider: str, choose: menu.Chooser) -> s
     return name and f"{provider}/{name.removeprefix(f'{provider}/')}"
 
 
-def _save(host: "Host", model: str) -> None:
+def _save(host: Host, model: str) -> None:
     try:
         save_model(host.config, model)
         _say(cards.note, f"Saved {model} in {host.config.user_file}")

@@ -7,15 +7,12 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from workshop.events import Event, Link, Post
+from workshop.events import Event, Post
+from workshop.runtime import Host, Options, Run
 from workshop.terminal.menu import Items
 from workshop.terminal.session import APPROVAL_HINT, Session
 from workshop.text import decode, one_line
-
-if TYPE_CHECKING:
-    from workshop.runtime import Host, Options
 
 
 async def read_line(prompt: str) -> str | None:
@@ -46,7 +43,7 @@ async def choose(title: str, items: Items, current: str = "") -> str | None:
 
 
 class PlainScreen:
-    def __init__(self, host: "Host", run: Link, options: "Options", *, verbose: bool) -> None:
+    def __init__(self, host: Host, run: Run, options: Options, *, verbose: bool) -> None:
         self._changed = asyncio.Event()
         self._interrupted = 0.0
         self._session = Session(

@@ -3,12 +3,13 @@
 import asyncio
 import importlib
 import os
-from typing import TYPE_CHECKING
+import signal
 
 from prompt_toolkit.application import Application
 from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
-from workshop.events import Event, Link
+from workshop.events import Event
+from workshop.runtime import Host, Options, Run
 from workshop.terminal.activity import TICK
 from workshop.terminal.conversation import Conversation
 from workshop.terminal.editor import Editor
@@ -19,15 +20,12 @@ from workshop.terminal.theme import AMBER, FRAME, GREY, HOLD, RED, SHOW, Row, pa
 from workshop.terminal.widgets import application, rows_window, screen_width
 from workshop.text import one_line
 
-if TYPE_CHECKING:
-    from workshop.runtime import Host, Options
-
 _MOST_PINNED = 5
 _MOST_A_FRAME = 1500  # characters of a reply
 
 
 class Screen:
-    def __init__(self, host: "Host", run: Link, options: "Options", *, verbose: bool) -> None:
+    def __init__(self, host: Host, run: Run, options: Options, *, verbose: bool) -> None:
         self._timer: asyncio.TimerHandle | None = None
         self._above: list[Row] = []
         self._below: list[Row] = []
@@ -58,14 +56,13 @@ class Screen:
 
         try:
             await self._app.run_async(pre_run=lambda: finishing.add_done_callback(close))
-        except EOFError:  # the terminal is gone
-            self._session.conversation.end()
-            return await finishing
+            rows = self._session.final_rows(self._app.output.get_size().columns - 1)
+            print(*rows, "", sep="\n", flush=True)
+        except (EOFError, OSError):  # the terminal is gone
+            self._session.host.interrupt(128 + signal.SIGHUP)
         finally:
             if self._timer:
                 self._timer.cancel()
-        rows = self._session.final_rows(self._app.output.get_size().columns - 1)
-        print(*rows, "", sep="\n", flush=True)
         return await finishing
 
     def _draw_soon(self, delay: float = FRAME) -> None:

@@ -1,23 +1,20 @@
 """An attended session: its conversation, and what a line of input does to it."""
 
 import asyncio
-import dataclasses
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from workshop.errors import WorkshopError, did_you_mean
-from workshop.events import Event, Link, Post
+from workshop.events import Event, Post
 from workshop.providers.base import ModelInfo
+from workshop.runtime import Host, Options, Run, Start
 from workshop.terminal import cards
 from workshop.terminal.commands import COMMANDS
 from workshop.terminal.conversation import Conversation
 from workshop.terminal.menu import Chooser
 from workshop.terminal.theme import Row
-
-if TYPE_CHECKING:
-    from workshop.runtime import Host, Options
 
 APPROVAL_HINT = "Allow it? y: once · a: for this run · n: no"
 _ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
@@ -28,9 +25,9 @@ _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
 class Session:
     def __init__(
         self,
-        host: "Host",
-        run: Link,
-        options: "Options",
+        host: Host,
+        run: Run,
+        options: Options,
         *,
         verbose: bool,
         choose: Chooser,
@@ -45,6 +42,7 @@ class Session:
         self.conversation.transcript.tell(cards.welcome, "/help for commands and keys")
         self._ended: list[Conversation] = []  # their last rows are not drawn yet
         self._options = options
+        self._path = run.record.settings.path  # of the agent's file
         self._models: asyncio.Future[tuple[list[ModelInfo], list[str]]] | None = None
         self._switching = asyncio.Lock()
 
@@ -93,20 +91,27 @@ class Session:
             self._models = asyncio.ensure_future(self.host.providers.catalog())
         return await asyncio.shield(self._models)
 
-    async def switch(self, agent: str) -> None:
-        """Start `agent` in place of the current run, which goes on if `agent` can't start."""
-        from workshop.runtime import Start
-
+    async def switch(self, agent: str | None) -> None:
+        """Start `agent`, or the same one again. If it can't start, the current run goes on."""
         async with self._switching:
             old = self.conversation
-            options = dataclasses.replace(self._options, model=old.model)
-            run = await self.host.start(Start(agent=agent), options)
+            options = replace(self._options, model=old.picked or self._options.model)
+            if agent:  # these flags were meant for the first agent
+                options = replace(options, roles={}, store=None, output=None)
+            start = Start(agent or self._name_or_path(), is_path_allowed=True)
+            run = await self.host.start(start, options)
+            self._options, self._path = options, run.record.settings.path
             old.end()
             await asyncio.wait([old.finished])
             self._ended.append(old)
             self.conversation = self._open(run)
-            self.conversation.transcript.tell(cards.divider, f"New conversation with {agent}")
+            title = f"New conversation with {run.record.agent}"
+            self.conversation.transcript.tell(cards.divider, title)
             self.conversation.handed_back = old.handed_back
+
+    def _name_or_path(self) -> str:
+        names = {str(entry.path): entry.name for entry in self.host.catalog.entries()}
+        return names.get(self._path, self._path)
 
     def _send(self, text: str, queue: bool) -> None:
         conversation = self.conversation

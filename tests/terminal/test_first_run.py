@@ -1,0 +1,48 @@
+import tomllib
+
+import pytest
+from support.server import Fail
+from support.terminal import ENTER, ESC, Terminal
+
+
+@pytest.fixture
+def settings(workshop):
+    """A provider is set up, but no model is chosen."""
+    path = workshop.home / "workshop.toml"
+    path.write_text(path.read_text().replace('model = "lab/m"\n', ""))
+    return path
+
+
+def test_a_model_is_asked_for_once(settings, server):
+    server.models["other"] = 4096
+    with Terminal() as terminal:
+        terminal.expect("→ lab").type(ENTER)
+        terminal.expect("lab/other").send("oth")
+        terminal.expect("chat · lab/other").send("hi")
+        terminal.expect("echo: hi")
+    assert tomllib.loads(settings.read_text())["model"] == "lab/other"
+    with Terminal() as again:
+        assert "Choose" not in again.expect("chat · lab/other").text
+
+
+def test_a_server_that_fails_is_explained_and_the_menu_comes_back(settings, server):
+    server.pages["/v1/models"] = Fail(401, "who are you")
+    with Terminal() as terminal:
+        terminal.expect("→ lab").type(ENTER)
+        terminal.expect("who are you").expect("→ lab").send("lab/typed")
+        terminal.expect("chat · lab/typed")
+
+
+def test_declining_saves_nothing(settings):
+    before = settings.read_text()
+    with Terminal() as terminal:
+        terminal.expect("→ lab").type(ESC)
+        terminal.until(lambda: "→ lab" not in terminal.text)
+    assert settings.read_text() == before
+
+
+def test_a_dumb_terminal_gets_numbers(settings):
+    with Terminal(env={"TERM": "dumb"}) as terminal:
+        terminal.expect("1. lab").send("1")
+        terminal.expect("1. lab/m").send("1")
+        terminal.expect("Saved lab/m")
