@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.models import Models, result, said
+from support.server import Raw
 
 from workshop.messages import Reply, ToolCall, ToolSpec
 from workshop.providers import SMALL_MODEL, weights
@@ -83,3 +84,20 @@ def test_a_folder_whose_template_has_tools_is_sent_them(small, tmp_path):
 def test_a_folder_without_a_model(name, words):
     with Models(f"local/{name}") as models, pytest.raises(ProviderError, match=words):
         models.ask()
+
+
+def test_a_download_shows_progress_and_takes_only_what_is_needed(server, tmp_path, monkeypatch):
+    files = {"config.json": b"{}", "model.safetensors": bytes(998), "onnx/config.json": b"{}"}
+    commit = "a" * 40
+    siblings = [{"rfilename": name} for name in files]
+    server.pages["/api/models/a/b"] = {"id": "a/b", "sha": commit, "siblings": siblings}
+    for number, (name, body) in enumerate(files.items()):
+        headers = {"ETag": f'"{number}"', "X-Repo-Commit": commit}
+        for revision in ("main", commit):
+            server.pages[f"/a/b/resolve/{revision}/{name}"] = Raw(body, headers=headers)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    with Models("local/a/b") as models, pytest.raises(ProviderError, match="could not load"):
+        models.ask()
+    assert (models.heard.steps[0], models.heard.steps[-1]) == ((0, 1000), (1000, 1000))
+    assert not any("onnx" in path for path in server.gets)

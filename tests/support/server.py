@@ -50,6 +50,7 @@ class Raw:
     body: str | bytes
     content_type: str | None = None  # else guessed from the first character
     status: int = 200
+    headers: dict = field(default_factory=dict)
 
     @classmethod
     def events(cls, *events):
@@ -151,6 +152,8 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.answer(Fail(404, f"no such page: {path}"))
 
+    do_HEAD = do_GET
+
     def do_POST(self):
         data = self.rfile.read(int(self.headers["Content-Length"]))
         path = self.path.partition("?")[0]
@@ -174,10 +177,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(Raw(reply) if isinstance(reply, bytes) else reply)
 
     def answer(self, reply):
-        headers = {}
+        headers = reply.headers
         if isinstance(reply, Fail):
             error = {"type": "error", "error": {"type": "error", "message": reply.message}}
-            headers, reply = reply.headers, Raw(json.dumps(error), status=reply.status)
+            reply = Raw(json.dumps(error), status=reply.status)
         body = reply.body.encode() if isinstance(reply.body, str) else reply.body
         guess = {b"<": "text/html", b"{": "application/json"}.get(body[:1], "text/event-stream")
         self.send_response(reply.status)
@@ -186,7 +189,8 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def stream(self, say, write):
         calls = [

@@ -198,8 +198,8 @@ def _effort(wanted: str | None, entry: Json) -> str | None:
 def _turns(encoder: Encoder) -> Iterator[bytes]:
     spoken = (message for message in encoder.request.messages if message.role != "system")
     for ours, messages in groupby(spoken, lambda message: message.role == "assistant"):
-        blocks = (encoder.once(message, _blocks) for message in messages)
-        yield with_list({"role": "assistant" if ours else "user"}, "content", blocks)
+        blocks = b",".join(filter(None, [encoder.once(message, _blocks) for message in messages]))
+        yield b'{"role":"%s","content":[%s]}' % (b"assistant" if ours else b"user", blocks)
 
 
 def _blocks(encoder: Encoder, message: Message) -> list[Json]:

@@ -59,9 +59,14 @@ class Engine:
         raise ProviderError(f"the embedded engine stopped (status {code}): {reason}")
 
     async def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self.process.kill()
         self._log.close()
+        try:
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                self.process.terminate()  # lets a download remove its unfinished file
+                await asyncio.wait_for(self.process.wait(), 0.5)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                self.process.kill()
         await self.process.communicate()
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -26,16 +27,18 @@ def main(name: str) -> None:
     threading.Thread(target=_listen, args=(inbox,), daemon=True).start()
     step = "download"
     try:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         folder = weights.find(name) or weights.download(
             name, lambda done, total: send({"done": done, "total": total})
         )
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         step = "load"
         import mistralrs
 
         plain: Any = mistralrs.Which.Plain
         runner = mistralrs.Runner(which=plain(model_id=str(folder)))
         send({"loaded": {"tools": weights.has_tools(folder)}})
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         told = isinstance(error, WorkshopError)
         send({"error": str(error) if told else f"could not {step} the model: {error}"})
         os._exit(1)

@@ -43,12 +43,15 @@ def has_tools(folder: Path) -> bool:
 def download(name: str, progress: Callable[[int, int], None]) -> Path:
     if name.startswith((".", "/", "~")) or name.count("/") != 1:
         raise WorkshopError(f"there is no folder {name}; give a folder or a hub id (owner/model)")
-    from huggingface_hub import HfApi, hf_hub_download
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url
     from tqdm import tqdm  # type: ignore[import-untyped]
 
     listed = HfApi().model_info(name, files_metadata=True).siblings or []
+    # A mirror's list may leave out the sizes.
     sizes = {
-        file.rfilename: file.size or 0
+        file.rfilename: file.size
+        or get_hf_file_metadata(hf_hub_url(name, file.rfilename)).size
+        or 0
         for file in listed
         if "/" not in file.rfilename and file.rfilename.endswith(_WANTED)
     }
