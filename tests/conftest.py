@@ -40,3 +40,14 @@ def workshop(tmp_path, server):
     """The real command, set up with the model lab/m on the loopback server."""
     with Workshop(tmp_path / "home", tmp_path / "project", server) as command:
         yield command
+
+
+@pytest.fixture
+def lua(workshop):
+    """Plays one block of Lua as an agent."""
+    from support.play import play
+
+    def run(code, *messages, front="", **options):
+        return play(workshop.agent(code, front=front), *messages, **options)
+
+    return run

@@ -171,7 +171,9 @@ def test_a_blank_reply_is_told_and_never_sent(workshop, server):
     assert server.refused == [] and server.requests[-1].last == "b\n\nc"
 
 
-@pytest.mark.parametrize("fault", [Say("half a", cut=True), Say("half", drop=True), Fail(529, "overloaded")])
+@pytest.mark.parametrize(
+    "fault", [Say("half a", cut=True), Say("half", drop=True), Fail(529, "overloaded")]
+)
 def test_a_passing_fault_is_retried_and_leaves_no_trace_on_stdout(workshop, server, fault):
     server.script(fault, "whole")
     done = workshop("run", "chat", "hi")

@@ -165,6 +165,7 @@ end
 function chains.traced(body, ...)
   local task = scheduler.task
   return xpcall(body, function(fault)
+    fault = errors.caught(fault)
     if not (task.trace and rawequal(task.trace.fault, fault)) then
       task.trace = { fault = fault, places = errors.places(12) }
     end

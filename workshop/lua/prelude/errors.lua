@@ -62,9 +62,11 @@ end
 function errors.kind(value) return causes[value] ~= nil and value.kind or nil end
 function errors.cause(value) return causes[value] or nil end
 
--- What a script is to see of a caught value: running out of memory is a host failure too.
+-- What a script is to see of a caught value: no line of the library, and running out of memory
+-- as a host failure.
 function errors.caught(value)
-  if value ~= 'not enough memory' then return value end
+  if type(value) ~= 'string' then return value end
+  if value ~= 'not enough memory' then return (value:gsub('^workshop/%a+:%d+: ', '')) end
   local message = 'not enough memory: the Lua heap is full; hold less or raise limits.lua_heap_bytes'
   return errors.new{ kind = 'lua', message = message }
 end

@@ -1,0 +1,44 @@
+"""The agents in agents/, and the examples in the README and the docs."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.server import Say
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def examples(workshop):
+    shutil.copytree(ROOT / "agents", workshop.project / "agents")
+
+
+def test_notes_are_there_in_the_next_run(workshop, server):
+    server.script(Say(calls=[("remember", {"fact": "Likes tea."})]), "Got it.")
+    assert workshop("run", "notes", "I like tea").out == "Got it.\nNotes saved: 1\n"
+    assert workshop("run", "notes", "hi").out.endswith("Notes saved: 0\n")
+    assert server.requests[-1].messages[0]["content"].endswith("- Likes tea.\n")
+
+
+def test_commit(workshop, server):
+    server.script("Add a line")
+    assert workshop("run", "commit", stdin="+a line").out == "Add a line\n"
+    assert "+a line" in server.requests[0].last
+
+
+def test_the_readme_shows_dice_whole(workshop, server):
+    assert (ROOT / "agents/dice.md").read_text() in (ROOT / "README.md").read_text()
+    server.script(Say(calls=[("roll", {"sides": 1})]))
+    assert workshop("run", "dice", "I jump").out == "echo: 1\n"
+
+
+@pytest.mark.parametrize("page", ["commands.md"])
+def test_the_shell_examples_of_a_page_run_in_order(workshop, server, page):
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+    script = "set -e\n" + "".join(blocks)
+    done = subprocess.run(["bash", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert server.requests and not server.refused
