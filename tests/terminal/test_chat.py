@@ -237,6 +237,32 @@ def test_closing_the_window_ends_the_process(chat, server):
     assert chat.process.exitstatus == 129
 
 
+def test_an_agent_adds_commands_and_speakers(workshop):
+    workshop.agent("""
+        commands.add("greet", "Say hello", function(name) ui.say("ann", "Hello, " .. name) end)
+        user_input()
+        error("boom")""")
+    with Terminal("run", "test") as terminal:
+        terminal.expect("test · lab/m").prompt().type("/gr")
+        terminal.expect("Say hello").send("eet bob")
+        terminal.expect("ann\nHello, bob").prompt().send("bye")
+        assert terminal.finish() == 1
+        assert terminal.text.endswith("✗ agents/test.md:9: boom")
+
+
+def test_piped_input_is_the_first_message_and_the_terminal_gives_the_next(workshop):
+    with Terminal(command=["sh", "-c", "echo piped | workshop run chat -i"]) as terminal:
+        terminal.expect("echo: piped").prompt().send("typed")
+        terminal.expect("echo: typed")
+
+
+def test_a_menu_works_in_a_tiny_window(workshop):
+    with Terminal(columns=24, lines=6) as terminal:
+        terminal.prompt().send("/agent")
+        terminal.expect("→ chat").type(ENTER)
+        terminal.expect("New conversation")
+
+
 def test_copy_and_help(chat):
     chat.send("hi")
     chat.expect("echo: hi").prompt().send("/copy")

@@ -72,11 +72,9 @@ def call_title(call: Event, width: int) -> Row:
     """A tool's name and arguments, on one row."""
     name = one_line(call.get("alias") or "tool", 40)
     arguments = call.get("arguments") or {}
-    if not isinstance(arguments, dict):
-        arguments = {"": arguments}
-    # The first argument is nearly always the subject: a path, a command, a query.
+    # Text in first place is nearly always the subject: a path, a command, a query.
     words = " ".join(
-        f"{key}={_brief(value)}" if number else _brief(value)
+        f"{key}={_brief(value)}" if number or not isinstance(value, str) else _brief(value)
         for number, (key, value) in enumerate(arguments.items())
     )
     return f"{paint(name, bold=True)} {paint(one_line(words, max(width - len(name) - 1, 8)))}"

@@ -8,7 +8,7 @@ from typing import Any
 from prompt_toolkit.application import Application, get_app
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples, to_formatted_text
-from prompt_toolkit.layout import AnyContainer, FormattedTextControl, Layout, Window
+from prompt_toolkit.layout import AnyContainer, Dimension, FormattedTextControl, Layout, Window
 from prompt_toolkit.output import ColorDepth, create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 
@@ -54,4 +54,8 @@ def rows_window(rows: Callable[[], list[Row]]) -> Window:
     def text() -> StyleAndTextTuples:
         return [piece for row in rows() for piece in (*fragments(row), ("", "\n"))][:-1]
 
-    return Window(FormattedTextControl(text), height=lambda: len(rows()))
+    def height() -> Dimension:
+        count = len(rows())
+        return Dimension(min=0, preferred=count, max=count)
+
+    return Window(FormattedTextControl(text), height=height)
