@@ -1,0 +1,70 @@
+"""A run as a file of JSON lines, with all that a replay needs."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from workshop.errors import WorkshopError
+from workshop.files import read_limited
+from workshop.journal.database import Journal
+from workshop.journal.records import FORMAT, Entry, RunRecord, Settings, to_json
+from workshop.text import decode
+
+MOST_BYTES = 256 * 2**20
+
+_ENTRY_TYPES = (int, str, int, str, int | float, str)
+
+
+@dataclass(frozen=True)
+class Recording:
+    run: RunRecord
+    library: dict[str, str]
+    entries: list[Entry]
+
+    @classmethod
+    def of(cls, journal: Journal, run: RunRecord) -> "Recording":
+        return cls(run, journal.library(run.library), journal.entries(run.id))
+
+    def lines(self) -> Iterator[str]:
+        """A header, then the entries. Each body is copied as it is, byte for byte."""
+        yield to_json({"format": FORMAT, "run": asdict(self.run), "library": self.library})
+        for entry in self.entries:
+            fields = dict(zip(entry._fields[:5], entry, strict=False))
+            yield f'{to_json(fields)[:-1]},"body":{entry.body}}}'
+
+    @classmethod
+    def read(cls, path: Path) -> "Recording":
+        """The file may be a stranger's: nothing in it is taken on trust."""
+        lines = decode(read_limited(path, MOST_BYTES))[0].split("\n")
+        numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        number, line = next(numbered, (1, ""))
+        try:
+            header = json.loads(line)
+            if header["format"] > FORMAT:
+                raise WorkshopError(
+                    f"{path} has format {header['format']}, and this Workshop reads up to "
+                    f"{FORMAT}; upgrade Workshop"
+                )
+            run = RunRecord(**header["run"] | {"settings": Settings(**header["run"]["settings"])})
+            library = header["library"]
+            _expect([run.outcome, run.status, run.settings.roles], (dict, str, dict))
+            _expect([*library, *library.values()], (str,) * 2 * len(library))
+            entries = []
+            for number, line in numbered:  # noqa: B007 (the error names the line)
+                data = json.loads(line)
+                values = [*(data[name] for name in Entry._fields[:5]), to_json(data["body"])]
+                _expect(values, _ENTRY_TYPES)
+                entries.append(Entry(*values))
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise WorkshopError(
+                f"{path}:{number}: this is not a line of a recording; "
+                "make one with: workshop export RUN --format jsonl"
+            ) from None
+        return cls(run, library, entries)
+
+
+def _expect(values: list[Any], types: tuple[Any, ...]) -> None:
+    if not all(map(isinstance, values, types)):
+        raise TypeError
