@@ -4,7 +4,7 @@ ALLOWED = """
     _G _VERSION agents args assert call commands compactors error fanout getmetatable ipairs json
     jump list_from_section log math messages models next pairs pcall print prompt require select
     setmetatable store string sys table tasks time tonumber tools tostring type ui untrusted
-    user_input utf8 var xpcall
+    user_input utf8 var workspace xpcall
 """
 
 
@@ -90,7 +90,9 @@ def test_sorting_is_stable_and_may_wait(lua):
         local list = {}
         for n = 1, 6000 do list[n] = { key = n % 3, n = n } end
         table.sort(list, function(a, b) return a.key < b.key end)
-        for at = 2, #list do assert(list[at].key > list[at - 1].key or list[at].n > list[at - 1].n) end
+        for at = 2, #list do
+          assert(list[at].key > list[at - 1].key or list[at].n > list[at - 1].n)
+        end
         local few = { 'b', 'a' }
         table.sort(few, function(a, b) return models.infer(a) < models.infer(b) end)
         return few[1]

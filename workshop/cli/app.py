@@ -14,6 +14,7 @@ COMMANDS = {
     "run": "running",
     "resume": "running",
     "fork": "running",
+    "replay": "replaying",
     "agents": "listing",
     "models": "listing",
     "trust": "listing",

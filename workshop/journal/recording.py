@@ -56,7 +56,7 @@ class Recording:
                 data = json.loads(line)
                 values = [*(data[name] for name in Entry._fields[:5]), to_json(data["body"])]
                 _expect(values, _ENTRY_TYPES)
-                entries.append(Entry(*values))
+                entries.append(Entry._make([*values, False]))
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise WorkshopError(
                 f"{path}:{number}: this is not a line of a recording; "

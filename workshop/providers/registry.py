@@ -38,12 +38,28 @@ class Providers:
         self._picked: set[str] = set()
         self._preloads: set[asyncio.Task[None]] = set()
 
-    def resolve(self, name: str, selected: ModelName | str | None = None) -> ModelName:
+    def resolve(
+        self, name: str, selected: ModelName | str | None = None, *, by_agent: bool = False
+    ) -> ModelName:
+        """A name that comes from an agent's file, not from the user, can't pick a new server."""
+        self._config.require_trust(name)
         provider = str(selected or self._config.model or "").partition("/")[0]
         model = parse(name, self._endpoints, provider if provider in self._endpoints else None)
         self._endpoints[model.provider].check()
-        self._picked.add(model.provider)
+        if by_agent and not self._is_the_users(model, str(selected)):
+            raise WorkshopError(
+                f"the agent asks for {model.id}, which you have not set up; "
+                "name it with -m, --role or in workshop.toml if you want it used"
+            )
+        self._picked.add(model.id)
         return model
+
+    def _is_the_users(self, model: ModelName, selected: str) -> bool:
+        named = {*self._picked, selected, self._config.model or "", *self._config.roles.values()}
+        if model.provider == "local":  # each of its models is a download
+            return model.id == SMALL_MODEL or bool({model.id, str(model)} & named)
+        is_named = any(name.startswith(f"{model.provider}/") for name in named)
+        return is_named or self._endpoints[model.provider].set_up
 
     def default_model(self) -> str | None:
         for endpoint in self._endpoints.values():
@@ -96,8 +112,8 @@ class Providers:
 
     async def catalog(self, provider: str | None = None) -> tuple[list[ModelInfo], list[str]]:
         """The models of `provider`, or of all that are set up, named or picked; and what failed."""
-        named = [self._config.model or "", *self._config.roles.values()]
-        wanted = self._picked | {name.partition("/")[0] for name in named if "/" in name}
+        named = [*self._picked, self._config.model or "", *self._config.roles.values()]
+        wanted = {name.partition("/")[0] for name in named if "/" in name}
         if has_local_extra():
             wanted.add("local")
         names = [name for name, each in self._endpoints.items() if each.set_up or name in wanted]

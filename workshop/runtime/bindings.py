@@ -42,7 +42,8 @@ class Bindings:
             name = self.selected
         if name is None:
             raise NoModel
+        is_the_users = name in (self.selected, self._at_launch, *self._settings.roles.values())
         try:
-            return self._providers.resolve(name, self.selected)
+            return self._providers.resolve(name, self.selected, by_agent=not is_the_users)
         except WorkshopError as error:
             raise Failure("internal", str(error)) from None

@@ -1,7 +1,7 @@
 """Turns a parsed agent into the program that Lua runs, if all that it needs is there."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -54,7 +54,7 @@ def own_model(
     try:
         if name.isalpha():
             raise WorkshopError("write it as provider/model")
-        return str(providers.resolve(name, selected))
+        return str(providers.resolve(name, selected, by_agent=True))
     except WorkshopError as error:
         warnings.append(f"{agent.file}: using the selected model in place of '{name}': {error}")
         return None
@@ -124,10 +124,14 @@ def _json(value: Any) -> Json:
 async def prepare(
     agent: Agent, args: str, providers: Providers, roles: Mapping[str, str], selected: str | None
 ) -> Json:
-    tools, gaps = _bind_tools(agent)
-    gaps += await _role_gaps(agent, providers, roles, selected)
+    gaps = _bind_tools(agent)[1] + await _role_gaps(agent, providers, roles, selected)
     if gaps:
         raise WorkshopError("\n  ".join([f"{agent.file}: RequirementsUnmet", *gaps]))
+    return program(agent, args, roles)
+
+
+def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
+    """`roles` are the labels that the user has bound to a model."""
     known_roles: Json = {label: {"description": ""} for label in roles}
     for label, role in agent.roles.items():
         known_roles[label] = _json(role) | without_none(declared=True, thinking=_thinking(role))
@@ -143,7 +147,7 @@ async def prepare(
         asks_input=any(capability.ref == USER_INPUT for capability in agent.capabilities),
         max_tool_iterations=agent.max_tool_iterations,
         roles=known_roles,
-        tools=tools,
+        tools=_bind_tools(agent)[0],
         undeclared_tools=[],
         offered=[],
     )

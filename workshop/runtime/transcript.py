@@ -35,6 +35,7 @@ class Transcript:
         self._images = images
         self._records = [_Record(0, {})]
         self._joined: dict[tuple[Message, ...], Message] = {}
+        self._wishes: dict[str, Message] = {}
 
     def take(self, args: Json) -> None:
         """Every round must come through here once, in order, whether or not it is sent."""
@@ -55,15 +56,25 @@ class Transcript:
         merged = self._merge(messages)
         if all(message.role == "system" for message in merged):
             raise Failure("lua", "there is nothing to send: every message is blank or a system one")
+        if "schema" in args:
+            merged = self._asking_for(args["schema"], merged)
         tokens = sum(record.bytes for record in records) // 4 + 4 * len(merged)
         return Prompt(
             merged, list(map(_spec, self._expand(args.get("tools", ())))), call_ids, tokens
         )
 
+    def _asking_for(self, schema: Json, messages: list[Message]) -> list[Message]:
+        """Not every provider can hold a reply to a schema, so the model is told of it too."""
+        text = f"Give your final answer as JSON alone, of this schema: {json.dumps(schema)}"
+        wish = self._wishes.setdefault(text, Message("system", (text,)))
+        if messages[0].role == "system":
+            return [self._join((messages[0], wish)), *messages[1:]]
+        return [wish, *messages]
+
     def _expand(self, spans: Sequence[Sequence[int]]) -> list[_Record]:
         records = []
         for number, count in reversed(spans):
-            for _ in range(count):
+            for _ in range(min(count, len(self._records))):  # a recording may be damaged
                 records.append(record := self._records[number])
                 number = record.after
         return records[::-1]

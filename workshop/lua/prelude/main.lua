@@ -44,6 +44,7 @@ require('scope').api = {
   ui = operator.ui,
   untrusted = require 'untrusted',
   user_input = operator.user_input,
+  workspace = require 'workspace',
 }
 
 local main
@@ -56,7 +57,7 @@ end
 
 local function finish(task, ok, value)
   task.state = 'done'
-  if ok then return scheduler.send('end', { result = value }) end
+  if ok then return scheduler.send('end', { result = value, place = value and task.returned_at }) end
   local fault = errors.caught(value)
   local trace = task.trace and rawequal(task.trace.fault, value) and task.trace
   scheduler.send('end', {

@@ -53,6 +53,7 @@ local function run_block(scope, block)
     local message = ('cannot return a %s as a result; return text, such as json.encode(value)')
     blame(scope, block, errors.new{ kind = 'lua', message = message:format(type(value)) })
   end
+  scheduler.task.returned_at = scope.chain.agent.program.file .. ':' .. block.line
   return json.plain(value)
 end
 

@@ -1,0 +1,62 @@
+import resource
+import sqlite3
+import subprocess
+
+from support.workshop import COMMAND
+
+
+def change(workshop, statement):
+    db = sqlite3.connect(workshop.journal().path)
+    with db:
+        db.execute(statement)
+    db.close()
+
+
+def test_a_full_disk_is_named_and_the_run_goes_on_later(workshop, server):
+    workshop.agent("for n = 1, 30 do models.infer(('x'):rep(20000) .. n) end return 'done'")
+
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+
+    command = [*COMMAND, "run", "test", "-n", "x", "--no-stdin"]
+    full = subprocess.run(command, preexec_fn=small_disk, capture_output=True, text=True)
+    assert full.returncode == 1 and "disk space" in full.stderr and "Traceback" not in full.stderr
+    assert 1 < len(server.requests) < 30
+    assert workshop("resume", "x").out == "done\n"
+    assert len(server.requests) <= 31
+
+
+def test_a_damaged_database_is_left_as_it_is(workshop):
+    workshop("run", "chat", "hi")
+    path = workshop.journal().path
+    path.write_bytes(damaged := b"not a database " * 500)
+    done = workshop("run", "chat", "hi")
+    assert done.code == 2 and f"{path} is damaged" in done.err
+    assert path.read_bytes() == damaged
+
+
+def test_a_damaged_entry_spoils_only_its_run(workshop):
+    workshop("run", "chat", "hi", "-n", "x")
+    change(workshop, "UPDATE entries SET body = '{\"val' WHERE kind = 'answer'")
+    assert "damaged" in workshop("resume", "x", "more").err
+    assert workshop("run", "chat", "hi").code == 0
+
+
+def test_a_newer_format_is_refused(workshop):
+    workshop("run", "chat", "hi", "-n", "x")
+    change(workshop, "PRAGMA user_version = 99")
+    before = workshop.journal().path.read_bytes()
+    done = workshop("resume", "x", "more")
+    assert done.code == 2 and "format 99" in done.err and "upgrade" in done.err
+    assert workshop.journal().path.read_bytes() == before
+
+
+def test_a_replay_that_diverges_says_where_and_changes_nothing(workshop, server):
+    workshop("run", "chat", "hi", "-n", "x")
+    change(workshop, "UPDATE entries SET body = replace(body, 'hi', 'ho') WHERE kind = 'answer'")
+    journal = workshop.journal()
+    before = (run := journal.find("x")), journal.entries(run.id, superseded=True)
+    done = workshop("resume", "x", "more")
+    assert (done.code, len(server.requests)) == (1, 1)
+    assert "diverged" in done.err and "chat.md:" in done.err
+    assert (journal.find("x"), journal.entries(run.id, superseded=True)) == before

@@ -1,0 +1,115 @@
+"""Real processes are killed at random points. The run must end as an undisturbed one does."""
+
+import json
+import os
+import random
+import time
+from collections import Counter
+
+import pytest
+from support.server import Fail, Say
+
+KILLS = int(os.environ.get("WORKSHOP_TEST_KILLS", "10"))
+
+SEQUENTIAL = """
+math.randomseed(7)
+local seen, failures = {}, 0
+store.write('count', '0')
+for n = 1, 80 do
+  local ok, reply = pcall(models.infer, ('q%d-%d'):format(n, math.random(1000)))
+  if not ok then failures = failures + 1 end
+  seen['k' .. math.random(20)] = tostring(reply)
+  store.append('log', n .. ' ' .. tostring(reply) .. '\\n')
+  store.str_replace('count', store.read('count'), store.read('count') .. '+')
+  if not pcall(store.read, 'f' .. n % 5) then store.write('f' .. n % 5, n) end
+  if n % 7 == 0 then store.delete('f' .. n % 5) end
+  for key, value in pairs(seen) do
+    if math.random(10) == 1 then store.append('pairs', key .. value) end
+  end
+end
+return failures .. json.encode(seen)
+"""
+
+CONCURRENT = """
+local channel, results = tasks.channel(), {}
+local reader = tasks.spawn(function()
+  local count = 0
+  while channel:receive() do count = count + 1 end
+  return count
+end)
+local function worker(name)
+  tools.add{ name = 'note', params = { text = 'string' },
+             run = function(a) store.append('notes', 'x') return a.text end }
+  for n = 1, 10 do
+    local talk = messages.new():user('call ' .. name .. n)
+    pcall(models.loop, talk)
+    local never = tasks.spawn(function() time.sleep(900) end)
+    assert(tasks.when_any({ never }, { timeout = 0.01 }) == nil)
+    tasks.cancel(never)
+    local _, _, cancelled = tasks.when_any{ never }
+    store.append(name, n .. cancelled.kind .. talk[#talk].content .. '\\n')
+    channel:send(n)
+  end
+  return name
+end
+local workers = {}
+for n = 1, 5 do workers[n] = tasks.spawn(worker, 'w' .. n) end
+for n, done in ipairs(tasks.when_all(workers)) do results[n] = done.result end
+channel:close()
+return table.concat(results) .. select(3, tasks.when_any{ reader })
+"""
+
+
+def respond(request):
+    if request.last.startswith("call"):
+        return Say(calls=[("note", {"text": request.last[5:]})], delay=random.random() / 50)
+    if request.last.endswith("3"):
+        return Fail(400, "unlucky")
+    return Say(request.last[::-1], delay=random.random() / 200)
+
+
+def files(folder):
+    return {path.name: path.read_text() for path in folder.iterdir() if path.name[0] != "."}
+
+
+def answered_rounds(journal, run):
+    """The last message of each round whose answer is in the journal."""
+    rounds, answered = {}, set()
+    for entry in journal.entries(run.id):
+        if entry.kind == "request" and (data := json.loads(entry.body))["op"] == "round":
+            messages = [new["record"] for new in data["args"]["new"] if "role" in new["record"]]
+            rounds[entry.request] = messages[-1]["content"]
+        elif entry.kind == "answer" and entry.request in rounds:
+            answered.add(rounds[entry.request])
+    return answered
+
+
+@pytest.mark.timeout(120 + 3 * KILLS)
+@pytest.mark.parametrize("script", [SEQUENTIAL, CONCURRENT], ids=["sequential", "concurrent"])
+def test_kills_change_nothing(workshop, server, script):
+    chance, journal = random.Random(1), workshop.journal()
+    server.respond = respond
+    workshop.agent(script)
+    calm = workshop("run", "test", "--store", "calm", "--quiet")
+    assert calm.code == 0, calm.err
+
+    kills = 0
+    while kills < KILLS:
+        name = f"after-{kills}"
+        command = ("run", "test", "-n", name, "--store", name)
+        settled = set()
+        while not (run := journal.named(name)) or run.status == "interrupted":
+            server.requests.clear()
+            process = workshop.start(*command, "--json")
+            for _ in range(chance.randrange(1, 150)):
+                process.stdout.readline()
+            time.sleep(chance.random() / 100)
+            process.kill()
+            kills += workshop.finish(process).code == -9
+            time.sleep(0.05)  # a request that was already on the wire
+            sent = Counter(request.last for request in server.requests)
+            assert not settled & set(sent) and set(sent.values()) <= {1}
+            settled = answered_rounds(journal, journal.named(name))
+        assert workshop(*command, "--quiet").out == calm.out
+        assert files(workshop.project / name) == files(workshop.project / "calm")
+        assert workshop("replay", name, "--agent", "test").code == 0

@@ -1,0 +1,235 @@
+import json
+import signal
+import sqlite3
+import subprocess
+
+import pytest
+from support.play import drive, play
+from support.server import Fail, Say
+from support.workshop import wait_for
+
+from workshop.runtime import Opening, Options
+
+COUNT = """
+local total = 0
+for n = 1, 3 do
+  total = total + #models.infer('step ' .. n)
+  print('did ' .. n)
+end
+return total
+"""
+
+
+def contents(request):
+    return [message["content"] for message in request.messages]
+
+
+def killed_at_second_round(workshop, server, *args):
+    server.script("echo: step 1", Say("...", hang=True))
+    process = workshop.start("run", "test", "-n", "job", *args)
+    wait_for(lambda: server.hanging)
+    process.kill()
+    return workshop.finish(process)
+
+
+def test_locals_survive_kill_9_and_an_edit_of_the_file(workshop, server):
+    workshop.agent(COUNT)
+    assert killed_at_second_round(workshop, server).out == "did 1\n"
+    assert workshop.journal().find("job").status == "interrupted"
+    workshop.agent("return 'edited'")
+    done = workshop("resume", "job")
+    assert (done.code, done.out) == (0, "did 2\ndid 3\n36\n")
+    assert [request.last for request in server.requests] == ["step 1", "step 2", "step 2", "step 3"]
+    assert workshop("resume", "job").out == "36\n"
+    assert workshop("run", "test").out == "edited\n"
+
+
+def test_continue_takes_this_folders_latest_chat(workshop, server):
+    assert "no run has started" in workshop("-c").err
+    workshop("run", "chat", "old")
+    workshop("run", "chat", "one")
+    assert workshop("-c", stdin="two").out == "echo: two\n"
+    assert workshop("-c", "-m", "other", stdin="three").out == "echo: three\n"
+    assert contents(server.requests[-1]) == ["one", "echo: one", "two", "echo: two", "three"]
+    assert server.requests[-1].model == "other"
+
+
+def test_closing_code_runs_again_at_the_next_end(workshop):
+    workshop.agent("""
+        local count = 0
+        while select(2, user_input()) do count = count + 1 end
+        store.append('ends', count)
+        return count
+    """)
+    workshop("run", "test", "a", "-n", "x", "--store", "s")
+    assert workshop("resume", "x", "b").out == "2\n"
+    assert (workshop.project / "s/ends").read_text() == "12"
+
+
+def test_a_run_that_takes_no_input_says_so(workshop):
+    workshop.agent("return 1")
+    workshop("run", "test", "-n", "x")
+    done = workshop("resume", "x", "more")
+    assert done.code == 2 and "takes no more input" in done.err
+
+
+def test_a_run_that_a_provider_failed_asks_again(workshop, server):
+    workshop.agent(COUNT)
+    server.script("echo: step 1", Fail(400, "not today"))
+    assert workshop("run", "test", "-n", "x").code == 1
+    assert workshop("resume", "x", "-m", "other").out == "did 2\ndid 3\n36\n"
+    assert [request.model for request in server.requests] == ["m", "m", "other", "other"]
+
+
+def test_a_chat_that_failed_is_answered_by_the_model_given_now(workshop, server):
+    server.script(Fail(401, "bad key"))
+    assert workshop("run", "chat", "hi", "-n", "x").code == 1
+    assert workshop("resume", "x", "-m", "other").out == "echo: hi\n"
+    assert server.requests[-1].model == "other"
+
+
+def test_a_cancelled_run_goes_on(workshop, server):
+    workshop.agent(COUNT)
+    server.script(Say("...", hang=True))
+    process = workshop.start("run", "test", "-n", "x")
+    wait_for(lambda: server.hanging)
+    process.send_signal(signal.SIGINT)
+    assert "workshop resume" in workshop.finish(process).err
+    assert workshop("resume", "x", "--quiet").out == "36\n"
+
+
+def test_a_sleep_keeps_its_deadline(workshop):
+    workshop.agent("print('asleep') time.sleep(500) return 'awake'")
+    process = workshop.start("run", "test", "-n", "x")
+    process.stdout.readline()
+    process.kill()
+    workshop.finish(process)
+    with sqlite3.connect(workshop.journal().path) as db:
+        db.execute("UPDATE entries SET time = time - 500")
+    assert workshop("resume", "x").out == "awake\n"
+
+
+def test_a_name_makes_a_start_safe_to_repeat(workshop, server):
+    workshop.agent(COUNT)
+    killed_at_second_round(workshop, server, "in")
+    assert workshop("run", "test", "-n", "job", "in", "--quiet").out == "36\n"
+    again = workshop("run", "test", "-n", "job", "in")
+    assert (again.code, again.out, len(server.requests)) == (0, "did 1\ndid 2\ndid 3\n36\n", 4)
+    for different in (["test", "other"], ["chat", "in"]):
+        done = workshop("run", *different, "-n", "job")
+        assert done.code == 2 and "different run" in done.err
+
+
+def test_a_failed_run_gives_its_status_again(workshop):
+    workshop.agent("error('no')")
+    first, second = workshop("run", "test", "-n", "x"), workshop("run", "test", "-n", "x")
+    assert first == second and first.code == 1
+
+
+def test_a_live_run_is_refused_by_name(workshop, server):
+    server.script(Say("...", hang=True))
+    workshop.start("run", "chat", "hi", "-n", "busy")
+    wait_for(lambda: server.hanging)
+    for command in (["run", "chat", "hi", "-n", "busy"], ["resume", "busy"]):
+        done = workshop(*command)
+        assert done.code == 2 and "run busy is live" in done.err
+    assert workshop.journal().find("busy").status == "running"
+
+
+def test_starts_that_race_make_one_run(workshop, server):
+    processes = [workshop.start("run", "chat", "hi", "-n", "x") for _ in range(4)]
+    codes = [workshop.finish(process).code for process in processes]
+    assert set(codes) <= {0, 2} and 0 in codes
+    assert (len(workshop.journal().runs()), len(server.requests)) == (1, 1)
+
+
+def test_a_named_run_of_lines_takes_up_where_it_was(workshop, server):
+    server.script("1", Say("...", hang=True))
+    command = ("run", "chat", "--each-line", "-n", "x")
+    process = workshop.start(*command, stdin=subprocess.PIPE)
+    process.stdin.write(b"a\nb\nc\n")
+    process.stdin.close()
+    process.stdin = None
+    wait_for(lambda: server.hanging)
+    process.kill()
+    workshop.finish(process)
+    assert workshop(*command, stdin="a\nb\nc\n").out == "echo: b\necho: c\n"
+
+
+def test_the_budget_covers_all_roles_and_survives_a_resume(workshop, server):
+    workshop.agent(
+        "for n = 1, 6 do models.infer(models.get('lab/m' .. n % 2), 'x') end return 'ok'"
+    )
+    done = workshop("run", "test", "-n", "x", "--budget", "30")
+    assert (done.code, len(server.requests)) == (1, 2) and "--budget" in done.err
+    assert (workshop("resume", "x").code, len(server.requests)) == (1, 2)
+    assert workshop("resume", "x", "--budget", "1000").out == "ok\n"
+    assert (len(server.requests), workshop.journal().find("x").tokens) == (6, 90)
+
+
+def test_a_script_cannot_catch_the_budget(workshop, server):
+    workshop.agent("while true do pcall(models.infer, 'x') end")
+    assert (workshop("run", "test", "--budget", "1").code, len(server.requests)) == (1, 1)
+
+
+def test_a_fork_leaves_out_the_nth_message_and_its_parent_alone(workshop, server):
+    workshop("run", "chat", "--each-line", "-n", "x", stdin="a\nb\nc\n")
+    assert workshop("fork", "x", "--at", "2", "B", "-n", "y").out == "echo: B\n"
+    assert contents(server.requests[-1]) == ["a", "echo: a", "B"]
+    workshop("fork", "x", "--at", "4", "d")
+    assert contents(server.requests[-1])[::2] == ["a", "b", "c", "d"]
+    workshop("resume", "y", "C")
+    assert contents(server.requests[-1])[::2] == ["a", "B", "C"]
+    assert "1 to 4" in workshop("fork", "x", "--at", "9").err
+
+
+def test_a_fork_rebuilds_the_runs_store(lua):
+    code = """
+        while true do
+          local text, live = user_input()
+          if not live then return store.read('log') end
+          store.append('log', text)
+        end
+    """
+    first = lua(code, "a", "b", "c", front="store: run")
+    assert first.result == "abc"
+    assert drive(lambda host: host.fork(first.run, 3, Options(), Opening("X"))).result == "abX"
+    assert drive(lambda host: host.resume(first.run, Options(), Opening("d"))).result == "abcd"
+
+
+def test_a_picture_is_still_there_after_a_resume(workshop, server):
+    (picture := workshop.project / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    workshop("run", "chat", "look", "-a", "a.png", "-n", "x")
+    picture.unlink()
+    workshop("resume", "x", "again")
+    assert len(server.requests[-1].messages[0]["images"]) == 1
+
+
+def test_what_is_stored_is_private_and_holds_no_key(workshop, server, monkeypatch):
+    monkeypatch.setenv("LAB_KEY", "sk-very-secret")
+    workshop.configure('api_key_env = "LAB_KEY"')
+    server.script(Fail(401, "the key sk-very-secret is wrong"))
+    workshop.agent("store.write('a', select(2, pcall(models.infer, 'x')).message)")
+    workshop("run", "test")
+    files = [path for path in workshop.journal().path.parent.rglob("*") if path.is_file()]
+    stored = [path for path in files if path.name != "workshop.toml"]
+    assert len(stored) >= 2
+    for path in stored:
+        assert path.stat().st_mode & 0o077 == 0 and b"very-secret" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("model", ["ollama/x", "local/someone/something"])
+def test_an_agent_cannot_pick_a_server_for_the_user(workshop, model):
+    from workshop import config
+    from workshop.errors import WorkshopError
+    from workshop.providers import Providers
+
+    with pytest.raises(WorkshopError, match="not set up"):
+        Providers(config.load()).resolve(model, "lab/m", by_agent=True)
+
+
+def test_the_stored_size_follows_the_conversation(workshop, server):
+    server.respond = lambda request: "reply " * 100
+    played = play("chat", *["words " * 30] * 200)
+    stored = sum(len(entry.body) for entry in workshop.journal().entries(played.run))
+    assert stored < 6 * len(json.dumps(contents(server.requests[-1])))

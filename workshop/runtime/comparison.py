@@ -1,0 +1,90 @@
+"""Whether two runs ask the same thing, and if not, where they first differ."""
+
+import json
+import os
+import re
+from collections.abc import Hashable
+from typing import Any
+
+from workshop.messages import Json
+from workshop.runtime.attachments import Images
+from workshop.runtime.requests import Asked
+from workshop.runtime.transcript import Transcript
+from workshop.text import printable
+
+_ROUND_OPTIONS = ("model", "schema", "temperature", "max_tokens", "thinking")
+_PLACE = re.compile(r"[^\s\"]*\.md:\d+", re.I)
+_CONTEXT = 40  # characters around a difference
+
+
+def without_places(text: str) -> str:
+    """An error's text names its line, which moves whenever the file is edited."""
+    return _PLACE.sub("", text)
+
+
+class Requests:
+    """The requests of one run, with each round's messages put together again."""
+
+    def __init__(self, numbers: dict[str, int]) -> None:
+        self._transcript = Transcript(Images())
+        self._numbers = numbers  # of distinct records; shared by the two runs
+        self._seen: dict[int, int] = {}
+
+    def take(self, asked: Asked) -> Hashable:
+        """What the request asks, as a value that is equal for requests that ask the same."""
+        if asked.op in ("sleep", "timer"):
+            return asked.op, asked.task
+        if asked.op != "round":
+            return asked.op, without_places(json.dumps(asked.args, sort_keys=True))
+        self._transcript.take(asked.args)
+        content = self.content(asked)
+        records = [*content.pop("tools"), *content.pop("messages")]
+        return json.dumps(content, sort_keys=True), hash(tuple(map(self._number, records)))
+
+    def content(self, asked: Asked) -> Json:
+        args = asked.args
+        if asked.op != "round":
+            return args
+        lists = {
+            name: self._transcript.records(args.get(name, ())) for name in ("messages", "tools")
+        }
+        return lists | {name: args.get(name) for name in _ROUND_OPTIONS}
+
+    def _number(self, record: Json) -> int:
+        if id(record) not in self._seen:
+            text = without_places(json.dumps(record, sort_keys=True))
+            self._seen[id(record)] = self._numbers.setdefault(text, len(self._numbers))
+        return self._seen[id(record)]
+
+
+def summary(asked: Asked) -> str:
+    match asked.op:
+        case "store":
+            return f"store.{asked.args['action']}('{asked.args['path']}')"
+        case "tool" | "tools" | "agent":
+            return f"the {asked.op.removesuffix('s')} {asked.args['name']}"
+    return "a model round" if asked.op == "round" else asked.op
+
+
+def first_difference(recorded: Any, now: Any, path: str = "") -> str | None:
+    pairs: list[tuple[str, Any, Any]] = []
+    if isinstance(recorded, dict) and isinstance(now, dict):
+        for key in recorded | now:
+            pairs.append((f"{path}.{key}".lstrip("."), recorded.get(key), now.get(key)))
+    elif isinstance(recorded, list) and isinstance(now, list):
+        for at in range(max(len(recorded), len(now))):
+            old, new = (side[at] if at < len(side) else None for side in (recorded, now))
+            pairs.append((f"{path}[{at + 1}]", old, new))
+    else:
+        old, new = (json.dumps(side, ensure_ascii=False) for side in (recorded, now))
+        if without_places(old) == without_places(new):
+            return None
+        start = max(0, len(os.path.commonprefix([old, new])) - _CONTEXT)
+        return f"{path}\n  recorded: {_excerpt(old, start)}\n  now:      {_excerpt(new, start)}"
+    return next(filter(None, (first_difference(old, new, at) for at, old, new in pairs)), None)
+
+
+def _excerpt(text: str, start: int) -> str:
+    end = start + 3 * _CONTEXT
+    shown = "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
+    return "nothing" if text == "null" else printable(shown)
