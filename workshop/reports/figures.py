@@ -1,0 +1,33 @@
+"""Times and counts as people say them."""
+
+from datetime import UTC, datetime
+
+from workshop.messages import Json
+
+
+def iso(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def age(seconds: float) -> str:
+    for unit, scale in (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= scale:
+            return f"{seconds // scale:.0f}{unit}"
+    return f"{max(seconds, 0) // 1:.0f}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def cost(metrics: Json) -> list[str]:
+    """The tokens and the time of a round, as far as they are known."""
+    usage, said = metrics.get("usage", {}), []
+    if "prompt_tokens" in usage:
+        cached = f" ({usage['cached_tokens']:,} cached)" if usage.get("cached_tokens") else ""
+        said.append(f"{usage['prompt_tokens']:,} in{cached}")
+    if "completion_tokens" in usage:
+        said.append(f"{usage['completion_tokens']:,} out")
+    if (ms := metrics.get("client", {}).get("e2e_ms")) is not None:
+        said.append(f"{ms} ms" if ms < 1000 else f"{ms / 1000:.1f} s")
+    return said

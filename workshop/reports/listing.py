@@ -1,0 +1,62 @@
+"""Runs as rows: for a table and for JSON."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.cells import cell_len, set_cell_size
+
+from workshop.journal import RunRecord
+from workshop.messages import Json
+from workshop.reports.figures import age, iso
+from workshop.text import one_line
+
+_COLUMNS = ("ID", "NAME", "AGENT", "STATUS", "AGE", "TOKENS", "TITLE")
+_GAP = "  "
+# In a narrow terminal columns give way in this order, each down to this width.
+_SHRINKING = (
+    *(("TITLE", 20), ("NAME", 12), ("AGENT", 10), ("TITLE", 10)),
+    *(("TOKENS", 0), ("AGENT", 0), ("AGE", 0), ("TITLE", 0), ("NAME", 0), ("STATUS", 0)),
+)
+
+
+def summary(run: RunRecord) -> Json:
+    return {
+        "id": run.id,
+        "name": run.name,
+        "agent": run.agent,
+        "status": run.status,
+        "started": iso(run.started),
+        "updated": iso(run.updated),
+        "tokens": run.tokens,
+        "title": run.title,
+        "model": run.settings.model,
+        "workspace": run.workspace,
+        "parent": run.parent,
+    }
+
+
+def table(runs: Sequence[RunRecord], now: float, width: int | None) -> Iterator[str]:
+    """With no `width`, nothing is cut."""
+    rows = [dict(zip(_COLUMNS, row, strict=True)) for row in (_COLUMNS, *_rows(runs, now))]
+    widths = {column: max(cell_len(row[column]) for row in rows) for column in _COLUMNS}
+    for column, least in _SHRINKING if width else ():
+        excess = sum(widths.values()) + len(_GAP) * (len(widths) - 1) - (width or 0)
+        if excess > 0 and least:
+            widths[column] = min(widths[column], max(least, widths[column] - excess))
+        elif excess > 0:
+            del widths[column]
+    for row in rows:
+        cells = (_fit(row[name], room, name in ("AGE", "TOKENS")) for name, room in widths.items())
+        yield _GAP.join(cells).rstrip()
+
+
+def _rows(runs: Sequence[RunRecord], now: float) -> Iterator[list[str]]:
+    for run in runs:
+        figures = (age(now - run.updated), f"{run.tokens:,}")
+        cells = (run.id, run.name or "-", run.agent, run.status, *figures, run.title)
+        yield [one_line(cell, 200) for cell in cells]
+
+
+def _fit(text: str, room: int, is_number: bool) -> str:
+    if cell_len(text) > room:
+        return set_cell_size(text, room - 1) + "…"
+    return text.rjust(room) if is_number else set_cell_size(text, room)

@@ -1,0 +1,134 @@
+"""What each round sent, rebuilt by the code that built it for the provider."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from workshop.errors import Failure, WorkshopError
+from workshop.journal import Entry
+from workshop.messages import Json, Message
+from workshop.reports.figures import cost, iso
+from workshop.reports.plain import indented
+from workshop.runtime import schemas
+from workshop.runtime.attachments import Images
+from workshop.runtime.transcript import Transcript
+from workshop.text import one_line, printable
+
+_OPTIONS = ("temperature", "max_tokens", "thinking")
+_STATUSES = {
+    "assistant_reply": "answered",
+    "assistant_tool_calls": "answered",
+    "round_failed": "failed",
+    "round_stopped": "stopped",
+    "round_dropped": "dropped",
+}
+
+
+def prompt_of(entries: Sequence[Entry], round_id: int) -> Json:
+    """The prompt of the round that events name in their `round`."""
+    for prompt in prompts(entries, only=round_id):
+        return prompt
+    raise WorkshopError(f"this run has no round {round_id}; `show --prompts` lists its rounds")
+
+
+def prompts(entries: Sequence[Entry], only: int | None = None) -> Iterator[Json]:
+    """One at a time: together they grow with the square of a conversation's length."""
+    entries = [entry for entry in entries if not entry.superseded]
+    answers = {entry.request: entry for entry in entries if entry.kind == "answer"}
+    notes = (entry.data() for entry in entries if entry.kind == "note")
+    endings = {note["round"]: note for note in notes if note["kind"] in _STATUSES}
+    transcript = Transcript(images := Images())
+    for entry in entries:
+        if entry.kind == "image":
+            images.urls |= entry.data()
+        elif entry.kind == "request" and (request := entry.data())["op"] == "round":
+            transcript.take(args := request["args"])
+            if only in (None, entry.request):
+                yield {
+                    "round": entry.request,
+                    "task": entry.task,
+                    "place": request.get("place"),
+                    "started": iso(entry.time),
+                    **_outcome(args, answers.get(entry.request), endings.get(entry.request, {})),
+                    "options": {name: args[name] for name in _OPTIONS if name in args},
+                    **_content(transcript, args),
+                }
+
+
+def _outcome(args: Json, answer: Entry | None, ending: Json) -> Json:
+    value = answer.data().get("value", {}) if answer else {}
+    return {
+        "model": ending.get("model") or args.get("model"),
+        "status": _STATUSES.get(ending.get("kind", ""), "failed") if answer else "unanswered",
+        "error": ending.get("message") or ending.get("reason"),
+        "metrics": value.get("metrics", {}),
+    }
+
+
+def _content(transcript: Transcript, args: Json) -> Json:
+    try:
+        prompt = transcript.prompt(args)
+        schema = schemas.normalised(args["schema"]) if "schema" in args else None
+    except Failure as failure:
+        nothing: Json = {"schema": None, "tools": [], "messages": []}
+        records = transcript.records(args["messages"])
+        return nothing | {"status": "invalid", "error": str(failure), "records": records}
+    return {
+        "schema": schema,
+        "tools": [asdict(tool) for tool in prompt.tools],
+        "messages": [_message(message) for message in prompt.messages],
+    }
+
+
+def _message(message: Message) -> Json:
+    parts = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": part.url}}
+        for part in message.parts
+    ]
+    is_text = all(isinstance(part, str) for part in message.parts)
+    data: Json = {"role": message.role, "content": message.text if is_text else parts}
+    if message.tool_calls:
+        data["tool_calls"] = [
+            {"id": call.id, "name": call.name, "arguments": call.arguments}
+            for call in message.tool_calls
+        ]
+    if message.tool_call_id:
+        data["tool_call_id"] = message.tool_call_id
+    if message.native:
+        data["native"] = vars(message.native)
+    return data
+
+
+def as_text(prompt: Json) -> str:
+    return printable("\n".join(_lines(prompt)))
+
+
+def _lines(prompt: Json) -> Iterator[str]:
+    facts = [prompt["model"] or "the selected model", prompt["status"], *cost(prompt["metrics"])]
+    yield one_line(f"== round {prompt['round']}: {', '.join(facts)} ==", 400)
+    for name in ("place", "task", "started", "error"):
+        if prompt[name]:
+            yield f"{name}: {one_line(prompt[name], 2000)}"
+    for name in ("options", "schema"):
+        if prompt[name]:
+            yield f"{name}: {_json(prompt[name])}"
+    yield from (f"tool: {_json(tool)}" for tool in prompt["tools"])
+    yield from (f"not sent: {_json(record)}" for record in prompt.get("records", ()))
+    for message in prompt["messages"]:
+        yield one_line(f"{message['role']} {message.get('tool_call_id', '')}", 400) + ":"
+        content = message["content"]
+        if text := content if isinstance(content, str) else "\n".join(map(_part, content)):
+            yield indented(text)
+        yield from (f"  call: {_json(call)}" for call in message.get("tool_calls", ()))
+        if native := message.get("native"):
+            yield f"  native: {_json(native)}"
+
+
+def _part(part: Json) -> str:
+    return part["text"] if "text" in part else f"<picture {one_line(part['image_url']['url'])}>"
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,214 @@
+"""What happened in a run, as items that the text, Markdown and HTML writers only have to draw."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from workshop.events import Event
+from workshop.journal import Entry, RunRecord
+from workshop.messages import Image, Json
+from workshop.reports.figures import cost, counted, iso
+from workshop.runtime.attachments import Images
+from workshop.runtime.past import inputs
+from workshop.text import one_line, printable
+
+MAIN_TASK = "0"
+
+Kind = Literal[
+    "section",
+    "user",
+    "reply",
+    "thinking",
+    "dropped",
+    "call",
+    "tool_result",
+    "diff",
+    "print",
+    "log",
+    "notice",
+    "warning",
+    "failure",
+    "result",
+]
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: Kind
+    label: str
+    text: str = ""
+    notes: tuple[str, ...] = ()
+    number: int | None = None  # of a message, as `fork --at` counts
+    pictures: tuple[str, ...] = ()  # `data:` URLs
+    failed: bool = False
+
+    @property
+    def is_prose(self) -> bool:
+        return self.kind in ("user", "reply", "thinking", "result")
+
+    @property
+    def language(self) -> str:
+        return {"call": "json", "diff": "diff"}.get(self.kind, "")
+
+
+@dataclass(frozen=True)
+class Story:
+    """No text in it has control sequences, and all but an item's `text` is a single line."""
+
+    run: RunRecord
+    store: Path
+    title: str
+    facts: dict[str, str]
+    items: list[Item]
+
+    @classmethod
+    def of(cls, run: RunRecord, entries: Sequence[Entry], store: Path) -> "Story":
+        """`entries` may hold superseded ones, which are counted and not told."""
+        items = _Teller(run).tell([entry for entry in entries if not entry.superseded])
+        facts = {
+            "run": run.id,
+            "name": run.name,
+            "agent": run.agent,
+            "status": run.status,
+            "model": run.settings.model,
+            "roles": ", ".join(f"{role}={model}" for role, model in run.settings.roles.items()),
+            "tokens": f"{run.tokens:,}",
+            "started": iso(run.started),
+            "workspace": run.workspace,
+            "store": str(store),
+            "parent": run.parent,
+            "superseded": _superseded(entries),
+        }
+        known = {name: _line(value) for name, value in facts.items() if value}
+        return cls(run, store, _line(run.title or run.name or run.agent), known, items)
+
+
+class _Teller:
+    def __init__(self, run: RunRecord) -> None:
+        self._run = run
+        self._images = Images()
+        self._items: dict[int, Item] = {}
+        self._count = 0
+        self._unstarted: dict[tuple[str, str], int] = {}  # a task's call, and the key of its item
+
+    def tell(self, entries: Sequence[Entry]) -> list[Item]:
+        said = (seq for seq, text in inputs(entries) if text is not None)
+        numbers = {seq: number for number, seq in enumerate(said, 1)}
+        asking, number = set[int](), None
+        for entry in entries:
+            if entry.kind == "image":
+                self._images.urls |= entry.data()
+            elif entry.kind == "request" and '"op":"input"' in entry.body:
+                asking.add(entry.request)
+            elif entry.kind == "answer":
+                number = numbers.get(entry.seq)
+                if entry.request in asking and not number:
+                    self._command(entry)
+            elif entry.is_event:
+                self._event(entry.event(self._run.id), entry.task, number)
+        for item in _ending(self._run):
+            self._add(item)
+        return list(self._items.values())
+
+    def _command(self, answer: Entry) -> None:
+        if "command" in (value := answer.data().get("value", {})):
+            typed = f"/{value['command']} {value.get('argument', '')}"
+            self._add(Item("user", "you", typed, ("command",)), answer.task)
+
+    def _event(self, event: Event, task: str, number: int | None) -> None:
+        if event["kind"] == "tool_call_started":
+            self._items.pop(self._unstarted.pop((task, event["tool_call_id"]), 0), None)
+        for item in _items(event, task, number):
+            self._add(item, task)
+        for call in event.get("calls", ()):
+            item = Item("call", f"call {call['name']}", _json(call["arguments"]), ("asked for",))
+            self._unstarted[task, call["id"]] = self._add(item, task)
+
+    def _add(self, item: Item, task: str = MAIN_TASK) -> int:
+        notes = (*item.notes, f"task {task}" if task != MAIN_TASK else "")
+        parts = self._images.expand(item.text) if item.kind in ("user", "tool_result") else ()
+        self._count += 1
+        self._items[self._count] = replace(
+            item,
+            label=_line(item.label),
+            text=printable(item.text).rstrip().lstrip("\n"),
+            notes=tuple(_line(note) for note in notes if note),
+            pictures=tuple(part.url for part in parts if isinstance(part, Image)),
+        )
+        return self._count
+
+
+def _items(event: Event, task: str, number: int | None) -> Iterator[Item]:
+    text, speaker = event.get("text", ""), event.get("speaker") or "assistant"
+    model = event.get("model") or ""
+    match event["kind"]:
+        case "section_started" if task == MAIN_TASK:
+            yield Item("section", event["section"])
+        case "user_input" if event.get("steering"):
+            yield Item("user", "you", text, ("steering",))
+        case "user_input":
+            yield Item("user", "you", text, number=number)
+        case "thinking":
+            yield Item("thinking", "reasoning", text, (event.get("speaker", ""),))
+        case "assistant_reply" | "assistant_tool_calls":
+            quiet = "" if event["shown"] else "quiet"
+            yield Item("reply", speaker, text, (model, quiet, *cost(event["metrics"])))
+        case "round_stopped":
+            yield Item("reply", speaker, text, (model, "stopped"))
+        case "round_dropped":
+            verdict = "not accepted" if text else "no reply"
+            yield Item("dropped", f"{speaker}, {verdict}", text, (model, event["reason"]))
+        case "round_failed":
+            yield Item("failure", "round failed", event["message"], (model,), failed=True)
+        case "tool_call_started":
+            yield Item("call", f"call {event['alias']}", _json(event["arguments"]))
+        case "tool_result":
+            label = f"{event['alias']} {'returned' if event['ok'] else 'failed'}"
+            yield Item("tool_result", label, event["content"], failed=not event["ok"])
+            if event.get("diff"):
+                yield Item("diff", f"{event['alias']} changed", event["diff"])
+        case "say":
+            yield Item("reply", speaker, text)
+        case "print":
+            yield Item("print", "print", text)
+        case "lua":
+            yield Item("log", "log", event["message"])
+        case "warning":
+            yield Item("warning", "warning", event["message"])
+        case "model_selected":
+            yield Item("notice", f"selected {model}")
+        case "run_started" if event["resumed"]:
+            yield Item("notice", "resumed", notes=(model,))
+        case "task_started":
+            yield Item("notice", f"task {event['task']} started", notes=(event["target"],))
+        case "task_failed" | "task_cancelled" | "task_abandoned" as kind:
+            yield Item("notice", kind.replace("_", " "), notes=(event.get("reason", ""),))
+
+
+def _ending(run: RunRecord) -> Iterator[Item]:
+    if result := run.outcome.get("result"):
+        yield Item("result", "result", result)
+    if error := run.outcome.get("error"):
+        yield Item("failure", f"run {run.status}", error, failed=True)
+    elif run.status != "completed":
+        yield Item("notice", "still running" if run.status == "running" else f"run {run.status}")
+
+
+def _superseded(entries: Sequence[Entry]) -> str:
+    gone = [entry for entry in entries if entry.superseded]
+    if not gone:
+        return ""
+    rounds = {e.data().get("round") for e in gone if e.kind == "note"} - {None}
+    with_rounds = f", with {counted(len(rounds), 'round')}" if rounds else ""
+    return f"a resume set aside {len(gone):,} of {len(entries):,} entries{with_rounds}"
+
+
+def _json(arguments: Json) -> str:
+    short = json.dumps(arguments, ensure_ascii=False)
+    return short if len(short) <= 80 else json.dumps(arguments, ensure_ascii=False, indent=2)
+
+
+def _line(text: str) -> str:
+    return one_line(text, 1000)
