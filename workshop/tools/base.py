@@ -1,0 +1,68 @@
+"""What a host tool is, and what it may ask of the run that calls it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from workshop.errors import Failure
+from workshop.messages import Json
+
+
+class ToolError(Failure):
+    """The message goes to the model, so it says what to try."""
+
+    def __init__(self, message: str, **fields: Any) -> None:
+        super().__init__("tool", message, **fields)
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    structured: Any = None  # an object or array, which tools.call gives a script if it is trusted
+    diff: str | None = None  # shown to the operator, not to the model
+
+
+@dataclass(frozen=True)
+class Approval:
+    """Something that a tool is about to do."""
+
+    tool: str
+    summary: str  # one line, such as "edit src/main.py"
+    preview: str = ""  # the command, the diff or the arguments
+    language: str = ""  # of the preview: bash, diff or json
+    is_outside: bool = False  # it writes outside the workspace, which is a permission of its own
+    has_effects: bool = True  # so it must not run again after a crash
+    is_users_own: bool = False  # the user's own code, which only a stranger's agent must ask for
+
+
+class Context(Protocol):
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start and commands run."""
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder of the run's, for output too long to return. It may not exist yet."""
+
+    def is_inside(self, path: Path) -> bool:
+        """Whether `path`, with its links resolved, is where the run may read without asking."""
+
+    async def approve(self, approval: Approval) -> None:
+        """Call this just before acting. It raises a ToolError if the answer is no."""
+
+    def output(self, text: str) -> None:
+        """Show the operator output as it comes."""
+
+    def image(self, name: str, media_type: str, data: bytes) -> str:
+        """A marker to put in the result's text, which the model gets as the picture."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Json  # JSON Schema; `run` gets only arguments that fit it
+    run: Callable[[Json, Context], Awaitable[Result]]  # cancelled when the turn is stopped
+    untrusted: bool = False  # its output comes from strangers
+    origin: str = "built-in"  # or an MCP server, a file or a package, for `workshop tools`
