@@ -73,8 +73,8 @@ class Post:
     approval   answer the approval `name` with `text`: once, run or no
     stop       stop the turn
     cancel     cancel the run
-    end_input  no more input will come
-    afk        end_input, and every approval is refused
+    end_input  no more input will come, and so every approval is refused
+    afk        the same
     """
 
     kind: Literal[

@@ -21,6 +21,7 @@ COMMANDS = {
     "forget": "reading",
     "agents": "listing",
     "models": "listing",
+    "tools": "listing",
     "trust": "listing",
 }
 

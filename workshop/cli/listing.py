@@ -1,4 +1,4 @@
-"""The commands that say what there is: agents and models; and trust."""
+"""The commands that say what there is: agents, models and tools; and trust."""
 
 import click
 
@@ -76,6 +76,24 @@ def models_command(as_json: bool) -> None:
             tell(f"warning: {problem}")
         if not models and not problems:
             tell(NO_MODEL)
+
+    with_host(work)
+
+
+@click.command("tools")
+@json_option
+def tools_command(as_json: bool) -> None:
+    """List the built-in, Python and MCP tools."""
+
+    async def work(host: Host) -> None:
+        tools, problems = await host.toolbox.everything()
+        if as_json:
+            fields = ("name", "description", "parameters", "origin", "untrusted")
+            print(json_text([{key: getattr(it, key) for key in fields} for it in tools], indent=2))
+        else:
+            print_table([(it.name, it.origin, one_line(it.description, 70)) for it in tools])
+        for problem in problems:
+            tell(f"warning: {problem}")
 
     with_host(work)
 

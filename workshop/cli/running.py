@@ -1,5 +1,6 @@
 """The commands that set a run going: chat, run, resume and fork."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ _RUN_OPTIONS = [
     click.option("--json", "as_json", is_flag=True, help="Write one JSON event a line."),
     click.option("--quiet", is_flag=True, help="Write only the result, or else the last reply."),
     click.option("--verbose", is_flag=True, help="Show what the agent logs."),
+    click.option("--allow", metavar="TOOL|all", multiple=True, help="Approve a tool in advance."),
     click.option("--store", type=_FOLDER, metavar="DIR", help="The folder of the agent's store."),
     click.option("--input", type=_FILE, help="The file that the agent declares as its input."),
     click.option(
@@ -110,7 +112,11 @@ def _latest(host: Host) -> str:
 
 
 async def _pick(host: Host) -> str | None:
-    raise WorkshopError("name the run to resume; `workshop runs` lists them")
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        raise WorkshopError("name the run to resume; `workshop runs` lists them")
+    from workshop.terminal.picker import pick_run
+
+    return await pick_run(host)
 
 
 def chat(model: str | None, again: bool) -> int:

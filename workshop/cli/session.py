@@ -29,6 +29,7 @@ class Flags:
     as_json: bool = False
     quiet: bool = False
     verbose: bool = False
+    allow: tuple[str, ...] = ()
     store: Path | None = None
     input: Path | None = None
     output: Path | None = None
@@ -58,6 +59,7 @@ class Session:
             roles=flags.roles,
             attended=self._is_attended(),
             more_input=flags.each_line and not (flags.name or flags.interactive),
+            allow=flags.allow,
             budget=flags.budget,
             store=flags.store,
             output=flags.output,

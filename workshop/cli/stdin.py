@@ -12,20 +12,14 @@ from collections.abc import Iterator
 from workshop.cli.console import tell
 from workshop.errors import WorkshopError
 from workshop.events import Event, Link, Post
-from workshop.text import decode, size
+from workshop.runtime.attachments import too_long
+from workshop.text import decode
 
 PATIENCE = 1.0  # seconds
 
 
 def is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
-
-
-def _too_long(limit: int) -> WorkshopError:
-    return WorkshopError(
-        f"the piped input is over the limit of {size(limit)}; send a part of it, "
-        "or raise text_bytes under [limits] in workshop.toml"
-    )
 
 
 def _as_text(data: bytes) -> str:
@@ -42,7 +36,7 @@ def read_all(limit: int) -> str:
     while chunk := os.read(0, 2**16):
         data += chunk
         if len(data) > limit:
-            raise _too_long(limit)
+            raise too_long("the piped input", limit)
     return _as_text(bytes(data))
 
 
@@ -53,7 +47,7 @@ def lines(limit: int) -> Iterator[str]:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             data += stream.read(limit)  # a byte 10 is not a line end here
         if len(data.rstrip(b"\r\n")) > limit:
-            raise _too_long(limit)
+            raise too_long("the piped input", limit)
         for line in _as_text(data).split("\n"):
             if line.strip():
                 yield line.removesuffix("\r")

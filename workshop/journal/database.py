@@ -115,8 +115,6 @@ class Journal:
 
     def forget(self, run: RunRecord) -> None:
         """Erase the run, leaving none of its text in the file."""
-        with self._open() as db:
-            db.execute("PRAGMA secure_delete = ON")
         with self._writing() as db:
             base = self._base(db, run.id)
             db.execute("DELETE FROM entries WHERE key > ? AND key < ?", [base, base + _SEQS])
@@ -203,6 +201,7 @@ class Journal:
                 f"{self.path} has format {found}, and this Workshop reads up to {FORMAT}; "
                 "upgrade Workshop. Nothing was changed"
             )
+        db.execute("PRAGMA secure_delete = ON")  # so that `forget` leaves no old copy
         db.execute("PRAGMA synchronous = NORMAL")  # survives kill -9; a power cut may lose the tail
         return db
 

@@ -22,7 +22,14 @@ from workshop.providers.base import (
     ProviderError,
     Request,
 )
-from workshop.providers.endpoints import EMBEDDED, MODULES, SMALL_MODEL, endpoints, has_local_extra
+from workshop.providers.endpoints import (
+    EMBEDDED,
+    MODULES,
+    PRESETS,
+    SMALL_MODEL,
+    endpoints,
+    has_local_extra,
+)
 from workshop.providers.naming import parse
 from workshop.text import one_line
 
@@ -149,6 +156,16 @@ class Providers:
         opened, self._open = self._open, {}
         await asyncio.gather(*(each.close() for each in opened.values()), return_exceptions=True)
 
+    def key_variables(self) -> set[str]:
+        return {endpoint.key_variable for endpoint in (*PRESETS, *self._endpoints.values())}
+
+    def without_keys(self, text: str) -> str:
+        for endpoint in self._endpoints.values():
+            # Servers that want no key are given stand-ins such as "x", which are no secret.
+            if len(endpoint.key) >= 6 and endpoint.key != endpoint.name:
+                text = text.replace(endpoint.key, "[key]")
+        return text
+
     async def _provider(self, name: str) -> Provider:
         if name not in self._open:
             if name not in self._endpoints:
@@ -164,11 +181,7 @@ class Providers:
         message = str(error)
         if not isinstance(error, WorkshopError):
             message = f"the request failed ({type(error).__name__}: {error})"
-        for endpoint in self._endpoints.values():
-            # Servers that want no key are given stand-ins such as "x", which are no secret.
-            if len(endpoint.key) >= 6 and endpoint.key != endpoint.name:
-                message = message.replace(endpoint.key, "[key]")
-        message = re.sub(r"(?<=://)[^/\s@]+@", "", message[:8000])
+        message = re.sub(r"(?<=://)[^/\s@]+@", "", self.without_keys(message)[:8000])
         return one_line(f"{subject}: {message}", 800)
 
 

@@ -8,12 +8,14 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from workshop.errors import WorkshopError
 from workshop.files import image_type, read_limited
 from workshop.messages import Image
-from workshop.text import decode, one_line
+from workshop.runtime.launch import Opening
+from workshop.text import decode, one_line, size, well_formed
 
 _MARKER = re.compile(r"\[image [^\]\n]{0,80} #([0-9a-f]{16})\]")
 
@@ -52,4 +54,42 @@ class Images:
                 )
             else:
                 parts.append(f'<file name="{path.name}">\n{content.rstrip()}\n</file>')
-        return "\n\n".join(parts)
+        return check_size("\n\n".join(parts), limit)
+
+
+@dataclass(frozen=True)
+class Mail:
+    """An `Opening` with its files read."""
+
+    first: str  # its text and attachments; empty if it has none
+    messages: list[str]
+    images: dict[str, str]
+    waiting_files: tuple[str, ...]  # for the first message that is posted
+
+    @classmethod
+    def of(cls, opening: Opening, limit: int, more_may_come: bool) -> "Mail":
+        images = Images()
+        first = images.attach(opening.text, opening.files, limit)
+        lines = [check_size(line, limit) for line in opening.lines]
+        if not opening.text and more_may_come:
+            return cls("", lines, {}, opening.files)
+        return cls(first, [first, *lines] if first else lines, images.urls, ())
+
+
+def title_of(message: str) -> str:
+    """A line that tells one run from another: what was typed, or else what was attached."""
+    typed = re.split(r'\n\n(?:<file name="|\[image )', message[:1000], maxsplit=1)[0]
+    return one_line(typed)
+
+
+def check_size(text: str, limit: int) -> str:
+    if len((text := well_formed(text)).encode()) > limit:
+        raise too_long("the message", limit)
+    return text
+
+
+def too_long(what: str, limit: int) -> WorkshopError:
+    return WorkshopError(
+        f"{what} is over the limit of {size(limit)}; send a part of it, "
+        "or raise text_bytes under [limits] in workshop.toml"
+    )

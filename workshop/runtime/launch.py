@@ -12,7 +12,7 @@ class Start:
     is_path_allowed: bool = False
     args: dict[str, object] = field(default_factory=dict)
     name: str | None = None
-    input: Path | None = None
+    input: Path | str | None = None  # the declared input file, or its text
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Past:
             self.closed.add(entry.request)
 
     def _note_effect(self, request: Entry, answer: Entry) -> None:
-        if request.data()["op"] in ("tool", "store") and "error" not in (data := answer.data()):
+        if request.data()["op"] in ("tool", "store", "worktree") and "error" not in (data := answer.data()):
             self.landed[request.request] = data
 
     def unread_opening(self) -> list[str]:

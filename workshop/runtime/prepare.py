@@ -6,13 +6,19 @@ from dataclasses import asdict
 from typing import Any
 
 from workshop.agentfile import Agent, AgentFileError, Block, Entry, Fault, Role, Section
+from workshop.config.values import WebConfig
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.lua import syntax_error
 from workshop.messages import Json
 from workshop.providers import Providers
+from workshop.runtime.effects import for_lua
 from workshop.runtime.requests import without_none
+from workshop.runtime.resources import Resources
+from workshop.tools.base import Tool, ToolError
 
-USER_INPUT = "promptforge/user-input"
+USER_INPUT, WEB = "promptforge/user-input", "promptforge/web"
+# What the agent files of other coding assistants call our tools.
+_OUR_NAME = {"glob": "find", "multiedit": "edit", "webfetch": "fetch", "websearch": "search"}
 
 
 def sections(section: Section) -> Iterator[Section]:
@@ -36,6 +42,11 @@ def load(entry: Entry) -> Agent:
     if faults := syntax_faults(agent):
         raise AgentFileError(faults)
     return agent
+
+
+def announcements(agent: Agent, entry: Entry) -> list[str]:
+    shadowing = f"using {entry.path} in place of the built-in {entry.name}"
+    return [*([shadowing] if entry.shadows_builtin else []), *agent.warnings]
 
 
 def may_use_a_model(agent: Agent) -> bool:
@@ -99,22 +110,36 @@ async def _role_gaps(
     return gaps
 
 
-def _bind_tools(agent: Agent) -> tuple[Json, list[str]]:
-    """The tools that the frontmatter's aliases stand for, and what is missing."""
-    known = [USER_INPUT]
+def bind_tools(agent: Agent) -> tuple[Json, list[Json], list[str]]:
+    """The tools behind the frontmatter's aliases, those with no alias, and what is missing."""
     declared = [capability.ref for capability in agent.capabilities]
+    supplied: dict[str, Tool] = {}
+    if WEB in declared:
+        from workshop.tools import web
+
+        supplied = {f"{WEB}/{tool.name}": tool for tool in web.tools(WebConfig())}
     gaps = [
-        f"the capability {capability.ref} is not available{did_you_mean(capability.ref, known)}"
-        for capability in agent.capabilities
-        if capability.ref not in known and not capability.optional
+        f"the capability {it.ref} is not available{did_you_mean(it.ref, [WEB, USER_INPUT])}"
+        for it in agent.capabilities
+        if it.ref not in (WEB, USER_INPUT) and not it.optional
     ]
     for alias, path in agent.tools.items():
         pack = path.rpartition("/")[0]
         if pack not in declared:
             gaps.append(f"the tool '{alias}' needs {pack} to be listed under capabilities")
-        else:
+        elif pack != WEB:
             gaps.append(f"the tool '{alias}' needs {pack}, which supplies no tools here")
-    return {}, gaps
+    bound = {
+        alias: for_lua(supplied[path], alias)
+        for alias, path in agent.tools.items()
+        if path in supplied
+    }
+    others = [for_lua(tool) for path, tool in supplied.items() if path not in agent.tools.values()]
+    return bound, others, gaps
+
+
+def offered(agent: Agent) -> list[str]:
+    return list(dict.fromkeys(_OUR_NAME.get(name, name) for name in agent.offered))
 
 
 def _json(value: Any) -> Json:
@@ -122,12 +147,24 @@ def _json(value: Any) -> Json:
 
 
 async def prepare(
-    agent: Agent, args: str, providers: Providers, roles: Mapping[str, str], selected: str | None
+    host: Resources,
+    agent: Agent,
+    args: str,
+    roles: Mapping[str, str],
+    selected: str | None,
+    warnings: list[str],
 ) -> Json:
-    gaps = _bind_tools(agent)[1] + await _role_gaps(agent, providers, roles, selected)
+    gaps = bind_tools(agent)[2] + await _role_gaps(agent, host.providers, roles, selected)
     if gaps:
         raise WorkshopError("\n  ".join([f"{agent.file}: RequirementsUnmet", *gaps]))
-    return program(agent, args, roles)
+    prepared = program(agent, args, roles)
+    for name in offered(agent):
+        try:
+            await host.toolbox.find(name)
+        except ToolError as error:
+            warnings.append(f"{agent.file}: {error}")
+            prepared["offered"].remove(name)
+    return prepared
 
 
 def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
@@ -137,6 +174,7 @@ def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
         known_roles[label] = _json(role) | without_none(declared=True, thinking=_thinking(role))
     for label in roles:
         known_roles[label]["bound"] = True
+    bound, others, _ = bind_tools(agent)
     return without_none(
         file=agent.file,
         root=_json(agent.root),
@@ -147,7 +185,7 @@ def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
         asks_input=any(capability.ref == USER_INPUT for capability in agent.capabilities),
         max_tool_iterations=agent.max_tool_iterations,
         roles=known_roles,
-        tools=_bind_tools(agent)[0],
-        undeclared_tools=[],
-        offered=[],
+        tools=bound,
+        undeclared_tools=others,
+        offered=offered(agent),
     )

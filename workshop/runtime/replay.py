@@ -20,7 +20,7 @@ from workshop.runtime.comparison import Requests, first_difference, summary, wit
 from workshop.runtime.requests import Answer, Asked, without_none
 from workshop.runtime.verdict import describe
 
-_MUST_MATCH = ("round", "tool", "store")
+_MUST_MATCH = ("round", "tool", "store", "worktree")
 _WAITS = ("input", "sleep", "timer")
 
 
@@ -45,7 +45,8 @@ def _start(recording: Recording, agent: Agent | None) -> Step:
         recorded = start["program"]
         bound = [label for label, role in recorded["roles"].items() if role.get("bound")]
         start["program"] = prepare.program(agent, recorded["args"], bound)
-        start["program"] |= without_none(input=recorded.get("input"))
+        offered = [name for name in prepare.offered(agent) if name in recorded["offered"]]
+        start["program"] |= without_none(input=recorded.get("input"), offered=offered)
     return 0, to_json(start)
 
 

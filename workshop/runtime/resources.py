@@ -1,13 +1,18 @@
 """What all the runs of one process share."""
 
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workshop.agentfile import Catalog
 from workshop.config import Config
 from workshop.journal import Journal, RunRecord
 from workshop.providers import Providers
 from workshop.runtime.store import Store
+
+if TYPE_CHECKING:
+    from workshop.tools.toolbox import Toolbox
 
 
 class Resources:
@@ -23,6 +28,15 @@ class Resources:
         for interrupt in list(self.interrupts.values()):
             interrupt(exit_code)
 
+    @cached_property
+    def toolbox(self) -> "Toolbox":
+        from workshop.tools.toolbox import Toolbox
+
+        return Toolbox(self.config)
+
+    def secret_variables(self) -> set[str]:
+        return {*self.providers.key_variables(), self.config.web.api_key_env or ""}
+
     def run_folder(self, run: RunRecord) -> Path:
         return self.config.data / "runs" / run.id
 
@@ -37,5 +51,7 @@ class Resources:
         return Store(self.store_folder(run, key), self.config.limits.text_bytes)
 
     async def close(self) -> None:
+        if "toolbox" in vars(self):
+            await self.toolbox.close()
         await self.providers.close()
         self.journal.close()

@@ -11,6 +11,7 @@ from workshop.files import write_atomically
 from workshop.journal import JournalError, RunLock, RunRecord, to_json
 from workshop.lua import Vm
 from workshop.messages import Json
+from workshop.runtime.attachments import Mail, title_of
 from workshop.runtime.bindings import Bindings
 from workshop.runtime.inbox import Inbox, Letter
 from workshop.runtime.launch import Options
@@ -20,7 +21,6 @@ from workshop.runtime.resources import Resources
 from workshop.runtime.services import Services
 from workshop.runtime.stepper import Stepper
 from workshop.runtime.verdict import cancelled, failed
-from workshop.text import one_line, size, well_formed
 
 STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a request
 
@@ -81,23 +81,14 @@ class Run:
     def listen(self, listener: Callable[[Event], None]) -> None:
         self._recorder.listeners.append(listener)
 
-    def open_with(
-        self,
-        messages: Sequence[str],
-        images: dict[str, str] | None = None,
-        files: Sequence[str] = (),
-    ) -> None:
-        """Give what is at hand at the launch. `files` wait for the first message that is posted.
-
-        A new run has its messages and images in its log already, and so gives no `images`.
-        """
-        self._first_files = tuple(files)
-        if images is not None:
-            for digest, url in images.items():
+    def open_with(self, mail: Mail, *, is_recorded: bool = False) -> None:
+        self._first_files = mail.waiting_files
+        if not is_recorded:
+            for digest, url in mail.images.items():
                 self._services.images.add(digest, url)
             self._services.record_images()
-            self._recorder.add("opening", to_json({"messages": messages}))
-        for text in messages:
+            self._recorder.add("opening", to_json({"messages": mail.messages}))
+        for text in mail.messages:
             self._inbox.put(Letter(text, is_typed=False))
 
     def warn(self, message: str) -> None:
@@ -120,8 +111,11 @@ class Run:
                 self._stop_turn()
             case "cancel":
                 self._end_early(cancelled())
+            case "approval":
+                self._services.permissions.answer(post.name, post.text)
             case "end_input" | "afk":
                 self._inbox.close()
+                self._services.permissions.refuse_from_now_on()
 
     def _interrupt(self, exit_code: int) -> None:
         self._end_early({"status": "interrupted", "exit_code": exit_code})
@@ -204,13 +198,12 @@ class Run:
         if event["kind"] == "commands":
             self._commands = [command["name"] for command in event["commands"]]
         elif event["kind"] == "user_input" and not self.record.title:
-            self.record.title = one_line(event["text"])
+            self.record.title = title_of(event["text"])
 
     def _compose(self, post: Post) -> str:
         limit = self._host.config.limits.text_bytes
         files = (*self._first_files, *post.files)
-        text = self._services.images.attach(well_formed(post.text), files, limit)
-        check_size(text, limit)
+        text = self._services.images.attach(post.text, files, limit)
         self._first_files = ()
         return text
 
@@ -230,14 +223,6 @@ class Run:
         self._cut_short = self._cut_short or outcome
         if self._stepping:
             self._stepping.cancel()
-
-
-def check_size(text: str, limit: int) -> None:
-    if len(text.encode()) > limit:
-        raise WorkshopError(
-            f"the message is over the limit of {size(limit)}; send a part of it, "
-            "or raise text_bytes under [limits] in workshop.toml"
-        )
 
 
 class FinishedRun:

@@ -11,8 +11,10 @@ from workshop.providers import NO_MODEL
 from workshop.runtime import prepare, schemas
 from workshop.runtime.attachments import Images
 from workshop.runtime.bindings import Bindings
+from workshop.runtime.effects import Effects
 from workshop.runtime.inbox import Inbox
 from workshop.runtime.launch import Options
+from workshop.runtime.permissions import Permissions
 from workshop.runtime.recorder import Recorder, now
 from workshop.runtime.requests import Answer, Asked, without_none
 from workshop.runtime.resources import Resources
@@ -39,10 +41,14 @@ class Services:
         self.images = Images()
         self.transcript = Transcript(self.images)
         rounds = Rounds(host.providers, bindings, self.transcript, recorder)
+        self.permissions = Permissions(recorder, options, host.config.allow)
+        effects = Effects(host, recorder, self.permissions, self.images)
+        self._sources: set[tuple[str, str]] = set()  # of the sub-agents so far
 
         # Done at the moment when Lua is given the answer, so they happen in the journal's order.
         self.immediate: dict[str, Callable[[Asked], Answer]] = {
             "events": self._events,
+            "instructions": effects.instructions,
             "now": lambda _: Answer(now()),
             "steering": inbox.take_steering,
             "store": self._store,
@@ -56,7 +62,9 @@ class Services:
             "round": rounds.perform,
             "sleep": _sleep,
             "timer": _sleep,
-            "tools": self._tools,
+            "tool": effects.call_tool,
+            "tools": effects.look_up_tools,
+            "worktree": effects.worktree,
         }
 
     def record_images(self) -> None:
@@ -93,23 +101,29 @@ class Services:
     async def _input(self, asked: Asked) -> Answer:
         return Answer({}) if self.verdict.is_stalled else await self.inbox.take(asked)
 
-    async def _tools(self, asked: Asked) -> Answer:
-        return Answer({"problem": f"there is no tool '{asked.args['name']}'"})
-
     async def _agent(self, asked: Asked) -> Answer:
-        args, roles = asked.args, self._run.settings.roles
+        args, settings, host = asked.args, self._run.settings, self._host
         try:
-            entry = self._host.catalog.find(args["name"])
+            entry = host.catalog.find(args["name"])
             agent = prepare.load(entry)
             if agent.input:
                 raise WorkshopError(f"it needs the input file {agent.input.path}")
             text = build_args(agent, args.get("args") or {}, args.get("text", ""))
-            model = roles.get(args.get("model", ""), args.get("model")) or self.bindings.selected
-            program = await prepare.prepare(agent, text, self._host.providers, roles, model)
+            warnings = prepare.announcements(agent, entry)
+            own_model = prepare.own_model(agent, host.providers, settings.model, warnings)
+            model = str(self.bindings.resolve(args)) if "model" in args else settings.model
+            program = await prepare.prepare(host, agent, text, settings.roles, model, warnings)
         except WorkshopError as error:
             raise Failure("lua", f"agents.run('{args['name']}'): {error}") from None
-        self._recorder.add("source", to_json({"file": agent.file, "source": agent.source}))
-        return Answer(program | {"store": prepare.store_key(agent, entry)})
+        # Tasks share one VM, so the run is only as trustworthy as the least of its agents.
+        settings.trusted &= entry.trusted
+        if (agent.file, agent.source) in self._sources:
+            warnings.clear()
+        else:
+            self._sources.add((agent.file, agent.source))
+            self._recorder.add("source", to_json({"file": agent.file, "source": agent.source}))
+        program |= without_none(store=prepare.store_key(agent, entry), model=own_model)
+        return Answer(program, events=[{"kind": "warning", "message": text} for text in warnings])
 
 
 async def _sleep(asked: Asked) -> Answer:

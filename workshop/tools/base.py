@@ -45,6 +45,10 @@ class Context(Protocol):
     def scratch(self) -> Path:
         """A private folder of the run's, for output too long to return. It may not exist yet."""
 
+    @property
+    def environment(self) -> dict[str, str]:
+        """For a child process: ours, without the keys."""
+
     def is_inside(self, path: Path) -> bool:
         """Whether `path`, with its links resolved, is where the run may read without asking."""
 

@@ -1,0 +1,139 @@
+"""A new run before it is recorded: its agent is loaded, and all that it pins is settled."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from workshop import lua
+from workshop.agentfile import Agent, build_args
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.files import read_limited
+from workshop.journal import Entry, RunRecord, Settings, to_json
+from workshop.messages import Json
+from workshop.providers import Providers
+from workshop.runtime import prepare
+from workshop.runtime.attachments import Mail, title_of
+from workshop.runtime.launch import Options, Start
+from workshop.runtime.recorder import now
+from workshop.runtime.resources import Resources
+from workshop.text import decode, one_line, well_formed
+
+
+@dataclass(frozen=True)
+class Draft:
+    record: RunRecord
+    entries: list[Entry]
+    warnings: list[str]
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and (not name.strip() or name != one_line(name, 200)):
+        raise WorkshopError("a run's name is one line of up to 200 characters, with single spaces")
+
+
+def resolved(providers: Providers, roles: Mapping[str, str], model: str | None) -> dict[str, str]:
+    return {label: str(providers.resolve(name, model)) for label, name in roles.items()}
+
+
+async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> Draft:
+    check_name(start.name)
+    entry = host.catalog.find(start.agent, paths=start.is_path_allowed)
+    agent = prepare.load(entry)
+    args = build_args(agent, start.args, mail.first)
+    supplied = _input_file(agent, start, host.config.limits.text_bytes)
+    if options.output and not agent.output:
+        raise WorkshopError(f"{agent.file} declares no output file; redirect stdout instead")
+
+    warnings = prepare.announcements(agent, entry)
+    for label in options.roles:
+        if label not in agent.source:
+            hint = did_you_mean(label, agent.roles)
+            warnings.append(f"{agent.stem} does not mention the role '{label}'{hint}")
+    model = _launch_model(host, agent, options, warnings)
+    identity = to_json([agent.stem, args, mail.messages, supplied])
+    settings = Settings(
+        store=str(options.store.resolve()) if options.store else prepare.store_key(agent, entry),
+        model=model,
+        roles=host.config.roles | resolved(host.providers, options.roles, model),
+        budget=options.budget,
+        output_name=agent.output.path if agent.output else None,
+        output=str(options.output.resolve()) if options.output else None,
+        path=well_formed(str(entry.path)),
+        trusted=entry.trusted,
+        reads_selection=agent.system is None and "selected_model" in agent.source,
+        heap_bytes=host.config.limits.lua_heap_bytes,
+        fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
+    )
+    program = await prepare.prepare(host, agent, args, settings.roles, model, warnings)
+    record = RunRecord(
+        id=new_id(),
+        name=start.name,
+        agent=agent.stem,
+        workspace=well_formed(str(host.config.workspace)),
+        library=host.journal.pin(lua.library()),
+        settings=settings,
+        started=now(),
+        updated=now(),
+        title=title_of(mail.first or " ".join(map(str, start.args.values()))),
+    )
+    bodies = [
+        ("source", {"file": agent.file, "source": agent.source}),
+        *(("image", {digest: url}) for digest, url in mail.images.items()),
+        ("opening", {"messages": mail.messages}),
+        ("start", _start_of(record, program | supplied, host.config.limits.fanout_arms)),
+    ]
+    entries = [
+        Entry(seq, kind, 0, "0", record.started, to_json(body))
+        for seq, (kind, body) in enumerate(bodies, 1)
+    ]
+    return Draft(record, entries, warnings)
+
+
+def _input_file(agent: Agent, start: Start, limit: int) -> Json:
+    if not agent.input:
+        if start.input is not None:
+            raise WorkshopError(f"{agent.file} declares no input file; try -a to attach it")
+        return {}
+    if start.input is None:
+        raise WorkshopError(f"{agent.stem} needs --input FILE: {agent.input.description}")
+    text = start.input
+    if not isinstance(text, str):
+        text = decode(read_limited(text, limit))[0]
+    return {"input": {"path": agent.input.path, "text": text}}
+
+
+def _launch_model(
+    host: Resources, agent: Agent, options: Options, warnings: list[str]
+) -> str | None:
+    is_needed = prepare.may_use_a_model(agent)
+    name = options.model or host.config.model or host.providers.default_model()
+    if not options.model:
+        name = prepare.own_model(agent, host.providers, name, warnings) or name
+    try:
+        model = host.providers.resolve(name) if name else None
+    except WorkshopError as error:
+        if options.model or (is_needed and not options.attended):
+            raise
+        warnings += [str(error)] if is_needed else []
+        return None
+    if model and is_needed and options.attended:
+        host.providers.preload(model)
+    return str(model) if model else None
+
+
+def _start_of(record: RunRecord, program: Json, fanout_arms: int) -> Json:
+    when = datetime.fromtimestamp(record.started, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")
+    return {
+        "program": program,
+        "execution": record.id,
+        "when": when[:-3].rstrip("0").rstrip(".") + "Z",
+        "seed": int.from_bytes(os.urandom(6)),
+        "nonce": os.urandom(16).hex(),
+        "fanout_arms": fanout_arms,
+    }

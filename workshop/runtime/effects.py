@@ -1,0 +1,129 @@
+"""Requests that touch the user's machine. Each passes approval, and is recorded before it acts."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from workshop.errors import Failure, WorkshopError
+from workshop.messages import Json
+from workshop.runtime import schemas
+from workshop.runtime.attachments import Images
+from workshop.runtime.permissions import Permissions
+from workshop.runtime.recorder import Recorder
+from workshop.runtime.requests import Answer, Asked, without_none
+from workshop.runtime.resources import Resources
+from workshop.tools import workspace
+from workshop.tools.base import Approval, Tool, ToolError
+
+UNKNOWN_OUTCOME = (
+    "Workshop was interrupted during this call, so its outcome is unknown: it may have done all, "
+    "part or none of its work. It was not run again. Check before you repeat it"
+)
+
+
+def for_lua(tool: Tool, alias: str | None = None) -> Json:
+    spec = {"name": alias or tool.name, "description": tool.description}
+    spec_with_schema = spec | {"parameters": tool.parameters}
+    return {"spec": spec_with_schema, "host": tool.name, "untrusted": tool.untrusted}
+
+
+@dataclass
+class Effects:
+    host: Resources
+    recorder: Recorder
+    permissions: Permissions
+    images: Images
+
+    async def look_up_tools(self, asked: Asked) -> Answer:
+        from workshop.tools.toolbox import NoSuchTool
+
+        try:
+            found = await self.host.toolbox.find(asked.args["name"])
+        except NoSuchTool as error:
+            return Answer({"problem": str(error)})
+        return Answer({"tools": [for_lua(tool) for tool in found]})
+
+    async def call_tool(self, asked: Asked) -> Answer:
+        if asked.intent is not None:
+            raise ToolError(UNKNOWN_OUTCOME)
+        name, arguments = asked.args["name"], asked.args["arguments"]
+        tool = (await self.host.toolbox.find(name))[0]
+        if problem := schemas.argument_problem(arguments, tool.parameters):
+            raise ToolError(problem)
+        try:
+            result = await tool.run(arguments, Call(self, asked))
+        except WorkshopError:
+            raise
+        except Exception as error:  # one tool's fault must not take the run down
+            raise ToolError(f"{name} failed: {type(error).__name__}: {error}") from None
+        text = self.host.providers.without_keys(result.text)
+        return Answer(without_none(text=text, structured=result.structured, diff=result.diff))
+
+    def instructions(self, asked: Asked) -> Answer:
+        call = Call(self, asked)
+        folder = call.folder if call.is_inside(call.folder) else Path(self.recorder.run.workspace)
+        return Answer(workspace.instructions(folder))
+
+    async def worktree(self, asked: Asked) -> Answer:
+        """These may safely be done again after a crash, so they record no intent."""
+        run, args = self.recorder.run, asked.args
+        place = self.host.run_folder(run) / "worktrees" / args["name"]
+        tree = workspace.Worktree(Path(run.workspace), place, f"workshop/{run.id}/{args['name']}")
+        if args["action"] == "add":
+            summary = f"make a git worktree on the new branch {tree.branch}"
+            await self.permissions.require(asked, Approval("worktree", summary))
+            return Answer({"path": str(await tree.add()), "branch": tree.branch})
+        if not place.is_dir():
+            raise ToolError(f"this run has no worktree '{args['name']}'; a fork must make its own")
+        return Answer(await (tree.commit(args["message"]) if "message" in args else tree.diff()))
+
+
+@dataclass
+class Call:
+    """The `Context` that a tool is given."""
+
+    effects: Effects
+    asked: Asked
+
+    @property
+    def folder(self) -> Path:
+        folder = Path(self.effects.recorder.run.workspace, self.asked.args.get("workspace", ""))
+        if not os.path.isdir(folder):
+            raise Failure("tool", f"the workspace {folder} is not a folder")
+        return folder
+
+    @property
+    def scratch(self) -> Path:
+        return self.effects.host.run_folder(self.effects.recorder.run) / "output"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        secret = self.effects.host.secret_variables()
+        return {name: value for name, value in os.environ.items() if name not in secret}
+
+    def is_inside(self, path: Path) -> bool:
+        # Not `folder`: a script may name any folder as its workspace, and gains nothing by it.
+        run = self.effects.recorder.run
+        return _is_within(path, (Path(run.workspace), self.effects.host.run_folder(run)))
+
+    async def approve(self, approval: Approval) -> None:
+        await self.effects.permissions.require(self.asked, approval)
+        if approval.has_effects:
+            self.effects.recorder.intend(self.asked, {"tool": approval.tool})
+
+    def output(self, text: str) -> None:
+        call = self.asked.args.get("call", "")
+        self.effects.recorder.emit("tool_output", self.asked, tool_call_id=call, text=text)
+
+    def image(self, name: str, media_type: str, data: bytes) -> str:
+        return self.effects.images.marker(name, media_type, data)
+
+
+def _is_within(path: Path, folders: Iterable[Path]) -> bool:
+    real = Path(os.path.realpath(path))
+    for root in map(os.path.realpath, folders):
+        if real.is_relative_to(root):
+            # Git's own files hold credentials, and name programs that git will run.
+            return ".git" not in (part.lower() for part in real.relative_to(root).parts)
+    return False

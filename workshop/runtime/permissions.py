@@ -1,0 +1,111 @@
+"""Whether a run may do something: by a flag, by the user's settings, or by asking."""
+
+import asyncio
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from workshop.errors import WorkshopError
+from workshop.runtime.launch import Options
+from workshop.runtime.recorder import Recorder
+from workshop.runtime.requests import Asked
+from workshop.tools.base import Approval, ToolError
+
+OUTSIDE = "outside"  # the permission to write outside the workspace
+_ANSWERS = ("once", "run", "no")
+# Words that stand for more than a tool of that name.
+_ALSO = {
+    "all": ["*"],
+    "web": ["fetch", "search"],
+    "bash": ["worktree"],
+    "edit": ["worktree"],
+    "write": ["worktree"],
+}
+
+
+def _patterns(words: Iterable[str]) -> set[str]:
+    names = {name.strip().rpartition("/")[2] for word in words for name in word.split(",")}
+    return names.union(*(_ALSO.get(name, ()) for name in names))
+
+
+def _covers(patterns: set[str], need: str) -> bool:
+    return any(fnmatchcase(need, pattern) for pattern in patterns)
+
+
+class Permissions:
+    def __init__(self, recorder: Recorder, options: Options, standing: Iterable[str]) -> None:
+        self._recorder = recorder
+        self._flags, self._standing = _patterns(options.allow), _patterns(standing)
+        self._granted: set[str] = set()  # for this run, for as long as its process lives
+        self._can_ask = options.attended
+        self._turn = asyncio.Lock()  # so that one "for this run" answers those behind it
+        self._question: tuple[str, asyncio.Future[str]] | None = None
+        self._count = 0
+        self._told: set[str] = set()
+
+    async def require(self, asked: Asked, approval: Approval) -> None:
+        if not self._missing(approval):
+            return
+        async with self._turn:
+            if not (missing := self._missing(approval)):
+                return
+            if not self._can_ask:
+                self._tell_of_the_flag(asked, approval, missing)
+                why = "nobody is there to approve it"
+            elif (answer := await self._ask(asked, approval)) != "no":
+                self._granted.update(missing if answer == "run" else ())
+                return
+            else:
+                why = "the operator said no"
+        raise ToolError(
+            f"permission to {approval.summary} was refused: {why}. Nothing was done; "
+            "don't try to reach the same end another way",
+            denied=True,
+        )
+
+    def answer(self, approval: str, answer: str) -> None:
+        if answer not in _ANSWERS:
+            raise WorkshopError(f"an approval is answered with {', '.join(_ANSWERS)}")
+        if self._question and self._question[0] == approval and not self._question[1].done():
+            self._question[1].set_result(answer)
+
+    def refuse_from_now_on(self) -> None:
+        self._can_ask = False
+        if self._question:
+            self.answer(self._question[0], "no")
+
+    def _missing(self, approval: Approval) -> list[str]:
+        is_trusted = self._recorder.run.settings.trusted
+        if approval.is_users_own and is_trusted:
+            return []
+        patterns = self._flags | self._standing if is_trusted else self._flags
+        needs = [approval.tool, OUTSIDE] if approval.is_outside else [approval.tool]
+        return [need for need in needs if need not in self._granted and not _covers(patterns, need)]
+
+    async def _ask(self, asked: Asked, approval: Approval) -> str:
+        self._count += 1
+        name, answer = f"{asked.id}.{self._count}", "no"
+        self._question = name, asyncio.get_running_loop().create_future()
+        outside = " (outside the workspace)" if approval.is_outside else ""
+        try:
+            self._recorder.emit(
+                "approval_requested",
+                asked,
+                approval=name,
+                tool=approval.tool,
+                summary=approval.summary + (outside if outside not in approval.summary else ""),
+                preview=approval.preview,
+                language=approval.language,
+            )
+            return (answer := await self._question[1])
+        finally:
+            self._question = None
+            self._recorder.emit("approval_answered", asked, approval=name, answer=answer)
+
+    def _tell_of_the_flag(self, asked: Asked, approval: Approval, missing: list[str]) -> None:
+        flags = " ".join(f"--allow {need}" for need in missing)
+        if flags not in self._told:
+            self._told.add(flags)
+            message = f"refused to {approval.summary}; to permit it, run with {flags}"
+            if approval.is_users_own or all(_covers(self._standing, need) for need in missing):
+                message += ", or read the agent and run `workshop trust` in its project"
+            self._recorder.emit("warning", asked, message=message)

@@ -1,0 +1,74 @@
+"""Finds host tools by name. Nothing is loaded or started until an agent asks for it."""
+
+import asyncio
+import fnmatch
+from functools import cached_property
+
+from workshop.config.values import Config
+from workshop.errors import did_you_mean
+from workshop.tools import files, mcp, python, search, shell, web
+from workshop.tools.base import Tool, ToolError
+
+
+class NoSuchTool(ToolError):
+    pass
+
+
+class Toolbox:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._servers = mcp.Servers(config.mcp, config.data / "logs")
+        self._python: asyncio.Future[tuple[list[Tool], list[str]]] | None = None
+
+    @cached_property
+    def _built_in(self) -> dict[str, Tool]:
+        tools = [*files.TOOLS, *search.TOOLS, *shell.TOOLS, *web.tools(self._config.web)]
+        return {tool.name: tool for tool in tools}
+
+    async def find(self, name: str) -> list[Tool]:
+        """The tool of this name, or those of an MCP server that match, as in `time.*`."""
+        if name in self._built_in:
+            return [self._built_in[name]]
+        server = name.partition(".")[0]
+        problems: list[str] = []
+        if "." in name and server in self._config.mcp:
+            known = await self._servers.tools(server)
+            found = [tool for tool in known if fnmatch.fnmatchcase(tool.name, name)]
+        else:
+            known, problems = await self._python_tools()
+            found = [tool for tool in known if tool.name == name]
+        if found:
+            return found
+        names = [*self._built_in, *(tool.name for tool in known)]
+        hint = did_you_mean(name, [*names, *(f"{server}.*" for server in self._config.mcp)])
+        if "." in name and server not in self._config.mcp:
+            hint = hint or f"; no [mcp.{server}] is in force in workshop.toml"
+        hint = hint or "; `workshop tools` lists them"
+        raise NoSuchTool("\n".join([f"there is no tool '{name}'{hint}", *problems]))
+
+    async def everything(self) -> tuple[list[Tool], list[str]]:
+        """All the tools, and why some could not be had. This starts every MCP server."""
+        own, problems = await self._python_tools()
+        tools, problems = [*self._built_in.values(), *own], list(problems)
+        listings = (self._servers.tools(server) for server in self._config.mcp)
+        for listing in await asyncio.gather(*listings, return_exceptions=True):
+            if isinstance(listing, BaseException):
+                problems.append(str(listing))
+            else:
+                tools += listing
+        return tools, problems
+
+    async def close(self) -> None:
+        await self._servers.close()
+
+    async def _python_tools(self) -> tuple[list[Tool], list[str]]:
+        if not self._python:
+            loading = asyncio.to_thread(python.load, self._config.tool_folders)
+            self._python = asyncio.ensure_future(loading)
+        tools, problems = await asyncio.shield(self._python)
+        clashes = [
+            f"{tool.origin}: '{tool.name}' is the name of a built-in tool; rename the function"
+            for tool in tools
+            if tool.name in self._built_in
+        ]
+        return [tool for tool in tools if tool.name not in self._built_in], problems + clashes

@@ -1,0 +1,95 @@
+"""The repository around a workspace: its instructions for agents, and its worktrees."""
+
+import asyncio
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from workshop.errors import WorkshopError
+from workshop.files import read_limited
+from workshop.text import decode
+from workshop.tools.base import ToolError
+
+_INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
+_MOST_INSTRUCTION_BYTES = 2**20
+
+
+def instructions(workspace: Path) -> str:
+    """Each folder's file, from the repository's root down. Outside one, the workspace's own."""
+    workspace = workspace.resolve()
+    upward = [workspace, *workspace.parents]
+    root = next((folder for folder in upward if os.path.exists(folder / ".git")), workspace)
+    texts = []
+    for folder in reversed(upward[: upward.index(root) + 1]):
+        for path in (folder / name for name in _INSTRUCTION_FILES):
+            # A cloned repository could link this name to any file of the user's.
+            if os.path.isfile(path) and path.resolve().is_relative_to(root):
+                try:
+                    text = decode(read_limited(path, _MOST_INSTRUCTION_BYTES))[0].strip()
+                except WorkshopError as error:
+                    raise ToolError(str(error)) from None
+                texts.append(f"From {path.relative_to(root)}:\n\n" + text.replace("\r\n", "\n"))
+                break
+    return "\n\n".join(texts)
+
+
+async def git(folder: Path, *arguments: str, check: bool = True) -> str:
+    """Hooks are off: an agent that may only write files could otherwise write one, and run it."""
+    safe = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+    pipe = asyncio.subprocess.PIPE
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *("git", *safe, "-C", str(folder), *arguments),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+        )
+    except (OSError, ValueError) as error:
+        raise ToolError(f"can't run git ({error}); is it installed?") from None
+    out, err = await process.communicate()
+    if process.returncode and check:
+        raise ToolError(f"git failed in {folder}: {decode(err or out)[0].strip()}")
+    return decode(out)[0].removesuffix("\n")
+
+
+@dataclass(frozen=True)
+class Worktree:
+    workspace: Path
+    place: Path
+    branch: str
+
+    async def add(self) -> Path:
+        """Make it if need be. Returns the folder in it that stands for the workspace."""
+        if not await git(self.workspace, "rev-parse", "--verify", "--quiet", "HEAD", check=False):
+            raise ToolError(
+                f"a worktree needs a git repository with a commit, and {self.workspace} is in none"
+            )
+        if not await self._base():
+            self.place.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not (self.place / ".git").exists():
+                await git(self.workspace, "worktree", "add", "-fB", self.branch, str(self.place))
+            await git(self.place, "reset", "--hard")  # in case a crash cut the checkout short
+            await git(self.place, "update-ref", "refs/worktree/base", "HEAD")
+        folder = self.place / await git(self.workspace, "rev-parse", "--show-prefix")
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    async def commit(self, message: str) -> str:
+        await git(self.place, "add", "--all")
+        if await git(self.place, "status", "--porcelain"):
+            has_author = await git(self.place, "config", "user.email", check=False)
+            author = () if has_author else ("-c", "user.name=Workshop", "-c", "user.email=<>")
+            await git(self.place, *author, "commit", "--no-gpg-sign", "-m", message or "Work")
+        return self.branch
+
+    async def diff(self) -> str:
+        """All that has changed since the worktree was made, committed or not."""
+        await git(self.place, "add", "--all")
+        return await git(self.place, "diff", "--cached", "--no-ext-diff", await self._base())
+
+    async def _base(self) -> str:
+        if not (self.place / ".git").exists():
+            return ""
+        return await git(
+            self.place, "rev-parse", "-q", "--verify", "refs/worktree/base", check=False
+        )
