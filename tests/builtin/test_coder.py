@@ -1,0 +1,178 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.play import play
+from support.server import Fail, Say
+from support.workshop import wait_for
+
+TEST = "python -B -m unittest -q"
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_refused(workshop, server):
+    yield
+    assert server.refused == []
+
+
+def call(name, **arguments):
+    return Say(calls=[(name, arguments)])
+
+
+def is_summary(request):
+    return request.messages[0]["content"].startswith("Summarise")
+
+
+def test_the_file_is_short():
+    assert len((Path(__file__).parents[2] / "builtin/coder.md").read_text().splitlines()) <= 120
+
+
+def test_it_fixes_a_failing_test(workshop, server):
+    subprocess.run(["git", "init", "-q"], check=True)
+    code = workshop.write("calc.py", "def add(a, b):\n    return a - b\n")
+    workshop.write(
+        "test_calc.py",
+        """
+        import unittest, calc
+        class Test(unittest.TestCase):
+            def test_add(self): self.assertEqual(calc.add(2, 2), 4)
+        """,
+    )
+    server.script(
+        call("bash", command=TEST),
+        call("grep", pattern="def add"),
+        call("read", path="calc.py"),
+        call("edit", path="calc.py", old_text="a - b", new_text="a + b"),
+        call("bash", command=TEST),
+        "Fixed the sign.",
+    )
+    done = workshop("run", "coder", "Fix the test", "--allow", "edit", "--allow", "bash")
+    assert (done.code, done.out) == (0, "Fixed the sign.\n")
+    results = [request.last for request in server.requests[1:]]
+    assert "FAILED" in results[0] and "calc.py" in results[1] and "a - b" in results[2]
+    assert "OK" in results[4] and "a + b" in code.read_text()
+    assert server.requests[0].tools == ["read", "write", "edit", "ls", "find", "grep", "bash"]
+
+
+def test_the_prompt_has_the_projects_instructions_from_the_root_down(workshop, server, monkeypatch):
+    (workshop.project.parent / "AGENTS.md").write_text("above the repository")
+    (workshop.project / ".git").mkdir()
+    workshop.write("AGENTS.md", "at the root {{ as is }}")
+    workshop.write("CLAUDE.md", "passed over")
+    workshop.write("a/b/CLAUDE.md", "in the folder")
+    (workshop.project / "a/AGENTS.md").symlink_to(workshop.project.parent / "AGENTS.md")
+    monkeypatch.chdir("a/b")
+    play("coder", "hi")
+    prompt = server.requests[0].messages[0]["content"]
+    assert prompt.index("at the root {{ as is }}") < prompt.index("in the folder")
+    assert "above the" not in prompt and "passed over" not in prompt
+
+
+def reading_for_ever(workshop, server, rounds, summary="The gist."):
+    """Each round adds about 250 tokens, and the server counts them honestly."""
+    server.models["m"] = 6000
+    workshop.write("part.txt", "word " * 200)
+
+    def respond(request):
+        size = len(json.dumps(request.messages)) // 4
+        assert size < 6000
+        if is_summary(request):
+            return summary
+        is_done = sum(not is_summary(other) for other in server.requests) > rounds
+        return "Done." if is_done else Say(calls=[("read", {"path": "part.txt"})], usage=(size, 5))
+
+    server.respond = respond
+
+
+def test_it_crosses_the_window_three_times(workshop, server):
+    reading_for_ever(workshop, server, 45)
+    played = play("coder", "Read on")
+    assert (played.status, played.last_reply) == ("completed", "Done.")
+    summaries = [at for at, request in enumerate(server.requests) if is_summary(request)]
+    assert len(summaries) >= 3
+    for at in summaries:
+        asking, after = server.requests[at : at + 2]
+        assert (asking.tools, asking.body["max_tokens"]) == ([], 2000)
+        assert "The gist." in after.messages[1]["content"] and len(after.messages) == 14
+    assert "The gist." in server.requests[summaries[1]].last
+    assert workshop("show", played.run, "--json").out.count('"tool_result"') == 45
+
+
+def test_a_failed_summary_changes_nothing(workshop, server):
+    reading_for_ever(workshop, server, 15, summary=Fail(400, "no summaries"))
+    assert play("coder", "Read on").last_reply == "Done."
+    assert any(map(is_summary, server.requests)) and len(server.requests[-1].messages) == 32
+
+
+def test_a_providers_overflow_compacts_and_tries_again(server):
+    server.script(*["ok"] * 8, Fail(400, "maximum context length exceeded"), "The gist.", "Fits.")
+    played = play("coder", *"abcdefghi")
+    assert played.last_reply == "Fits." and played.of_kind("round_failed") == []
+    assert "The gist." in server.requests[-1].messages[1]["content"]
+
+
+def test_the_compact_command(server):
+    posts = iter([{"kind": "command", "name": "compact"}, {"kind": "message", "text": "more"}])
+
+    def operator(event, post):
+        if event["kind"] == "input_requested":
+            post(**next(posts, {"kind": "end_input"}))
+
+    played = play("coder", *"abcdefgh", on_event=operator, attended=True)
+    assert played.printed == ["Summarised."] and is_summary(server.requests[-2])
+    assert "Summary of the work" in server.requests[-1].messages[1]["content"]
+
+
+def test_a_command_cut_off_by_a_kill_does_not_run_again(workshop, server):
+    server.script(call("bash", command="echo ran >> log; sleep 60"), "I will check.")
+    process = workshop.start("run", "coder", "Go", "--allow", "bash", "-n", "x")
+    wait_for((workshop.project / "log").exists)
+    process.kill()
+    workshop.finish(process)
+    assert workshop("resume", "x", "--allow", "bash").out == "I will check.\n"
+    assert (workshop.project / "log").read_text() == "ran\n"
+    assert "outcome is unknown" in server.requests[-1].last
+
+
+def test_a_stop_during_a_command_kills_it_and_the_chat_goes_on(workshop, server):
+    server.script(call("bash", command="sleep 60 & echo $!; wait"))
+    children = []
+
+    def operator(event, post):
+        if event["kind"] == "tool_output":
+            children.append(int(event["text"]))
+            post("stop")
+        elif event["kind"] == "input_requested":
+            post("message", "hi") if len(server.requests) == 1 else post("end_input")
+
+    played = play("coder", "Go", on_event=operator, attended=True, allow=("bash",))
+    assert played.last_reply == "echo: hi"
+    assert "Stopped" in server.requests[-1].messages[-2]["content"]
+    state = ["ps", "-o", "stat=", "-p", str(children[0])]
+    wait_for(lambda: subprocess.run(state, capture_output=True).stdout.strip()[:1] in (b"", b"Z"))
+
+
+def test_a_line_typed_during_a_tool_goes_before_the_next_round(server):
+    server.script(call("ls"), "Right.", "And that.")
+
+    def operator(event, post):
+        if event["kind"] == "tool_call_started":
+            post("message", "use tabs")
+            post("queue", "next turn")
+        elif event["kind"] == "input_requested":
+            post("end_input")
+
+    play("coder", "Go", on_event=operator, attended=True)
+    assert [request.last for request in server.requests] == ["Go", "use tabs", "next turn"]
+    assert server.requests[1].messages[-2]["role"] == "tool"
+
+
+def test_keys_reach_no_command_and_no_tool_result(workshop, server, monkeypatch):
+    monkeypatch.setenv("LAB_KEY", "sk-very-secret")
+    workshop.configure('api_key_env = "LAB_KEY"')
+    workshop.write(".env", f"LAB_KEY={os.environ['LAB_KEY']}")
+    server.script(call("bash", command="echo [$LAB_KEY]"), call("read", path=".env"), "Done.")
+    play("coder", "Go", allow=("bash",))
+    assert server.requests[1].last.strip() == "[]" and "LAB_KEY=[key]" in server.requests[2].last

@@ -1,0 +1,125 @@
+"""Each promise of docs/trust.md about approvals."""
+
+import pytest
+from support.play import drive, play
+from support.server import Say
+
+from workshop.runtime import Opening, Options
+
+WRITE = "return pcall(tools.call, 'write', { path = '%s', content = 'x' }) and 'written'"
+STANDING = '[permissions]\nallow = ["write"]'
+
+
+def answering(*answers):
+    """An operator who gives these answers to approvals, and leaves when asked for input."""
+    left = iter(answers)
+
+    def on_event(event, post):
+        if event["kind"] == "approval_requested":
+            answer = next(left)
+            post(answer) if answer in ("afk", "stop") else post(
+                "approval", answer, event["approval"]
+            )
+        elif event["kind"] == "input_requested":
+            post("end_input")
+
+    return {"on_event": on_event, "attended": True}
+
+
+def test_unattended_the_model_is_told_of_the_refusal_and_the_operator_of_the_flag(workshop, server):
+    server.script(Say(calls=[("bash", {"command": "touch made"})]), "I may not.")
+    done = workshop("run", "coder", "Go")
+    assert done.code == 0 and "--allow bash" in done.err
+    assert "refused" in server.requests[1].last and not (workshop.project / "made").exists()
+
+
+def test_a_script_can_tell_a_refusal(lua):
+    played = lua(
+        "local _, e = pcall(tools.call, 'bash', { command = ':' }) print(e.kind, e.denied)"
+    )
+    assert played.printed == ["tool\ttrue"]
+
+
+@pytest.mark.parametrize(
+    ("allow", "result"),
+    [("write", "written"), ("all", "written"), ("bash,write", "written"), ("edit", "false")],
+)
+def test_allow(lua, allow, result):
+    assert lua(WRITE % "a", allow=(allow,)).result == result
+
+
+@pytest.mark.parametrize("path", ["../a", "link/a", ".git/hooks/pre-commit"])
+def test_writing_outside_is_a_permission_of_its_own(workshop, lua, path):
+    (workshop.project / "link").symlink_to(workshop.project.parent)
+    assert lua(WRITE % path, allow=("write",)).result == "false"
+    assert lua(WRITE % path, allow=("write", "outside")).result == "written"
+
+
+def test_naming_another_workspace_does_not_make_it_free_to_read(workshop, lua, server):
+    (workshop.home / "diary").write_text("private")
+    server.script(Say(calls=[("read", {"path": "diary"})]), "No luck.")
+    lua("models.loop(messages.new():user('go'), { tools = { 'read' }, workspace = '../home' })")
+    assert "refused" in server.requests[1].last
+
+
+def test_once_and_for_this_run(lua):
+    code = "for n = 1, 4 do print((pcall(tools.call, 'bash', { command = 'echo ' .. n }))) end"
+    played = lua(code, **answering("no", "once", "run"))
+    assert played.printed == ["false", "true", "true", "true"]
+    asked = played.of_kind("approval_requested")
+    assert [event["preview"] for event in asked] == ["echo 1", "echo 2", "echo 3"]
+
+
+def test_approvals_end_with_the_process(lua):
+    code = """
+        while select(2, user_input()) do print((pcall(tools.call, 'bash', { command = ':' }))) end
+    """
+    first = lua(code, "a", **answering("run"))
+    later = drive(lambda host: host.resume(first.run, Options(), Opening("b")))
+    assert (first.printed, later.printed) == (["true"], ["false"])
+
+
+def test_afk_refuses_and_lets_the_work_finish(server, workshop):
+    touch = Say(calls=[("bash", {"command": "touch made"})])
+    server.script(touch, touch, "I could not.")
+    played = play("coder", "Go", **answering("afk"))
+    assert (played.status, played.last_reply) == ("completed", "I could not.")
+    assert not (workshop.project / "made").exists()
+
+
+def test_a_stop_withdraws_the_question(lua):
+    played = lua("tools.call('bash', { command = 'true' })", **answering("stop"))
+    assert played.status == "cancelled" and played.of_kind("approval_answered")
+
+
+def test_an_untrusted_projects_agent_gets_no_standing_permissions(workshop):
+    workshop.configure(STANDING)
+    workshop.agent(WRITE % "a")
+    done = workshop("run", "test")
+    assert done.out == "false\n" and "workshop trust" in done.err
+    workshop("trust")
+    assert workshop("run", "test").out == "written\n"
+
+
+def test_nor_does_it_by_shadowing_a_built_in_that_another_runs(workshop):
+    workshop.configure(STANDING)
+    workshop.agent("print((pcall(tools.call, 'write', { path = 'a', content = 'x' })))", "coder")
+    done = workshop("run", "ralph", "Go", "--arg", "rounds=1")
+    assert "false" in done.out and "in place of the built-in coder" in done.err
+
+
+def test_a_projects_permissions_wait_for_trust_and_again_after_a_change(workshop):
+    workshop.agent(WRITE % "a")
+    workshop.write("workshop.toml", STANDING)
+    assert workshop("run", "test").out == "false\n"
+    workshop("trust")
+    assert workshop("run", "test").out == "written\n"
+    workshop.write("workshop.toml", STANDING.replace('"write"', '"all"'))
+    assert workshop("run", "test").out == "false\n"
+
+
+def test_a_prose_agent_from_another_assistant_gets_the_tools_that_we_have(workshop, server):
+    workshop.write("agents/r.md", "---\ntools: Read, Glob, TodoWrite\nmodel: sonnet\n---\nReview.")
+    done = workshop("run", "r", "hi")
+    assert done.code == 0 and "todowrite" in done.err and "sonnet" in done.err
+    assert server.requests[0].tools == ["read", "find"]
