@@ -12,6 +12,11 @@ ENTER, ALT_ENTER, ESC, TAB, UP, DOWN = "\r", "\x1b\r", "\x1b", "\t", "\x1b[A", "
 CTRL_C, CTRL_D, CTRL_G, CTRL_J, CTRL_R, CTRL_U = "\x03", "\x04", "\x07", "\n", "\x12", "\x15"
 
 
+def said(server):
+    """The conversation as the model last saw it."""
+    return [(m["role"], m["content"]) for m in server.requests[-1].messages]
+
+
 class _Screen(pyte.Screen):
     """Keeps the lines that scroll off the top."""
 

@@ -18,18 +18,9 @@ from support.terminal import (
     TAB,
     UP,
     Terminal,
+    said,
 )
 from support.workshop import wait_for
-
-
-@pytest.fixture
-def chat(workshop):
-    with Terminal() as terminal:
-        yield terminal.expect("chat · lab/m").prompt()
-
-
-def said(server):
-    return [(m["role"], m["content"]) for m in server.requests[-1].messages]
 
 
 def test_a_turn_is_drawn_once_and_ctrl_d_leaves(chat, server):
@@ -41,7 +32,7 @@ def test_a_turn_is_drawn_once_and_ctrl_d_leaves(chat, server):
     assert chat.cell("def").fg != "default"
     chat.type(CTRL_D)
     assert chat.finish() == 0
-    assert chat.text.split("\n")[3:] == [
+    assert chat.text.split("\n")[3:-2] == [
         "› hello",
         "",
         "Hi",

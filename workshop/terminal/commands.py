@@ -3,14 +3,15 @@
 import os
 import shlex
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workshop.errors import WorkshopError
 from workshop.events import Post
 from workshop.providers.base import ModelInfo
-from workshop.terminal import cards
+from workshop.runtime import Start
+from workshop.terminal import cards, rewinding
 from workshop.terminal.menu import Item
 from workshop.terminal.theme import ACCENT, GREY, Row, hang, is_dumb, paint, tokens
 
@@ -74,11 +75,16 @@ async def _model(session: "Session", name: str | None) -> None:
 async def _agent(session: "Session", name: str | None) -> None:
     name = name or await session.choose("Agent", agent_items(session), session.conversation.agent)
     if name:
-        await session.switch(name)
+        # The other flags were meant for the first agent.
+        options = replace(session.conversation.options, roles={}, store=None, output=None)
+        run = await session.host.start(Start(name, is_path_allowed=True), options)
+        await session.replace(run, options, f"New conversation with {run.record.agent}")
 
 
 async def _new(session: "Session", _: str) -> None:
-    await session.switch(None)
+    old = session.conversation
+    run = await session.host.restart(old.record, replace(old.options, model=old.model))
+    await session.replace(run, old.options, f"New conversation with {run.record.agent}")
 
 
 async def _attach(session: "Session", text: str) -> None:
@@ -132,13 +138,18 @@ def _tables(tables: list[dict[str, str]], width: int) -> list[Row]:
 
 
 async def _quit(session: "Session", _: str) -> None:
-    await session.leave()
+    session.conversation.end()
 
 
 COMMANDS = {
     "model": Command(_model, "Choose the model for the next turn"),
     "agent": Command(_agent, "Start a conversation with another agent"),
     "new": Command(_new, "Start a new conversation"),
+    "undo": Command(rewinding.undo, "Take back the last message, to edit it"),
+    "retry": Command(rewinding.retry, "Send the last message again"),
+    "fork": Command(rewinding.fork, "Branch off before an earlier message"),
+    "resume": Command(rewinding.resume, "Go on with an earlier run"),
+    "runs": Command(rewinding.runs, "List the runs, or those that mention some words"),
     "attach": Command(_attach, "Send a file with the next message"),
     "copy": Command(_copy, "Copy the last reply"),
     "help": Command(_help, "List the commands and keys"),

@@ -40,6 +40,10 @@ class Suggestions(Completer):
             return rest, matching(model_items(models), rest)
         if space and command == "/agent":
             return rest, matching(agent_items(self._session), rest)
+        if space and command == "/resume":
+            from workshop.terminal.picker import run_items
+
+            return rest, matching(run_items(self._session.host), rest)
         if space and command == "/attach" and (found := _paths(rest)):
             return rest, found
         word = re.split(r"[\s\"'`(@]", text[-1000:])[-1]

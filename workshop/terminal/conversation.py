@@ -1,20 +1,37 @@
 """All that the terminal knows of one attended run."""
 
 import asyncio
+import shlex
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
 
 from workshop.events import Event, Link, Post
+from workshop.journal import RunRecord
+from workshop.runtime import Options
+from workshop.terminal import cards, recap
 from workshop.terminal.transcript import Transcript
+
+
+class Attended(Link, Protocol):
+    """All that a conversation needs of its run, in this process or another."""
+
+    @property
+    def record(self) -> RunRecord: ...
+
+    def history(self) -> list[Event]: ...
 
 
 class Conversation:
     def __init__(
-        self, run: Link, changed: Callable[[], None], *, verbose: bool, echo: bool
+        self, run: Attended, options: Options, transcript: Transcript, changed: Callable[[], None]
     ) -> None:
-        self.transcript = Transcript(verbose=verbose, echo=echo)
-        self.agent = ""
-        self.model: str | None = None
-        self.picked: str | None = None  # the model, if the user chose it during this run
+        self.record = run.record
+        self.options = options  # for the runs that follow from this one
+        self.transcript = transcript
+        self.agent = run.record.agent
+        self.model = run.record.settings.model
+        self.said: list[str] = []  # the message that began each turn
         self.usage: Event = {}
         self.commands: dict[str, str] = {}  # the agent's own, with their descriptions
         self.steering: list[str] = []
@@ -23,8 +40,11 @@ class Conversation:
         self.approvals: dict[str, Event] = {}
         self.attachments: list[str] = []  # for the next message
         self.ready = False  # the agent waits, and nothing has been sent to it yet
+        self.is_ending = False  # at the operator's wish
+        self._is_abandoned = False
         self._run = run
         self._changed = changed
+        self._recall(run.history())
         run.listen(self._apply)
         self.finished = asyncio.ensure_future(run.finish())
 
@@ -32,26 +52,60 @@ class Conversation:
     def busy(self) -> bool:
         return self.transcript.activity.busy
 
+    @property
+    def can_resume(self) -> bool:
+        """Whether this run, now finished, has anything to go on with."""
+        end = self.finished.result()
+        if end["status"] in ("cancelled", "interrupted"):
+            return bool(self.said or self.usage)
+        if end["status"] == "completed" and self.is_ending:
+            return bool(self.said)
+        return bool(self.record.outcome.get("paused") or self.record.outcome.get("retry"))
+
     def post(self, post: Post) -> None:
         if not self.finished.done():
             self._run.post(post)
             self.ready &= post.kind not in ("message", "queue", "end_input")
+            self.is_ending |= post.kind in ("end_input", "cancel")
 
     def end(self) -> None:
         if self.busy:
             self.post(Post("stop"))
         self.post(Post("end_input"))
 
+    def abandon(self) -> None:
+        """Cancel quietly. The agent's closing code must not act on what is being taken back."""
+        self._is_abandoned = True
+        self.post(Post("stop"))  # for the untaken messages
+        self.post(Post("cancel"))
+
+    def _recall(self, history: list[Event]) -> None:
+        self.said = [event["text"] for event in history if recap.is_message(event)]
+        events, is_cut = recap.recent(history)
+        if is_cut:
+            count = len(self.said) - sum(map(recap.is_message, events))
+            what = f"{count:,} earlier turn{'s' * (count > 1)}" if count else "The start"
+            show = f"workshop show {shlex.quote(self.record.label)}"
+            self.transcript.tell(cards.note, f"{what} left out; to read it all: {show}")
+        for event in events:
+            self.transcript.apply(event, is_past=True)
+        if used := recap.context_tokens(history):
+            self.usage = {"context_tokens": used}
+
     def _apply(self, event: Event) -> None:
-        self.transcript.apply(event)
+        if not self._is_abandoned:
+            self.transcript.apply(event)
         match event["kind"]:
             case "run_started":
                 self.agent, self.model = event["agent"], event.get("model")
             case "model_selected":
-                self.model = self.picked = event["model"]
+                self.model = event["model"]
+                self.options = replace(self.options, model=self.model)
                 self.usage = {**self.usage, "window": None}  # it was the last model's
             case "input_requested" | "input_taken":
                 self.ready = event["kind"] == "input_requested"
+            case "user_input" if recap.is_message(event):
+                self.said.append(event["text"])
             case "usage":
                 self.usage = {**self.usage, **event}  # a hidden round leaves the window as it was
             case "commands":

@@ -9,7 +9,8 @@ import time
 from collections.abc import Sequence
 
 from workshop.events import Event, Post
-from workshop.runtime import Host, Options, Run
+from workshop.runtime import Host, Options
+from workshop.terminal.conversation import Attended
 from workshop.terminal.menu import Items
 from workshop.terminal.session import APPROVAL_HINT, Session
 from workshop.text import decode, one_line
@@ -43,7 +44,7 @@ async def choose(title: str, items: Items, current: str = "") -> str | None:
 
 
 class PlainScreen:
-    def __init__(self, host: Host, run: Run, options: Options, *, verbose: bool) -> None:
+    def __init__(self, host: Host, run: Attended, options: Options, *, verbose: bool) -> None:
         self._changed = asyncio.Event()
         self._interrupted = 0.0
         self._session = Session(

@@ -9,9 +9,9 @@ from prompt_toolkit.application import Application
 from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
 from workshop.events import Event
-from workshop.runtime import Host, Options, Run
+from workshop.runtime import Host, Options
 from workshop.terminal.activity import TICK
-from workshop.terminal.conversation import Conversation
+from workshop.terminal.conversation import Attended, Conversation
 from workshop.terminal.editor import Editor
 from workshop.terminal.menu import Item, Menu, listing
 from workshop.terminal.reflow import Reflow
@@ -25,7 +25,7 @@ _MOST_A_FRAME = 1500  # characters of a reply
 
 
 class Screen:
-    def __init__(self, host: Host, run: Run, options: Options, *, verbose: bool) -> None:
+    def __init__(self, host: Host, run: Attended, options: Options, *, verbose: bool) -> None:
         self._timer: asyncio.TimerHandle | None = None
         self._above: list[Row] = []
         self._below: list[Row] = []
@@ -129,8 +129,6 @@ class Screen:
         conversation = self._session.conversation
         if self._editor.just_interrupted:
             return paint("Press Ctrl-C again to cancel the run and leave", GREY)
-        if not conversation.agent:
-            return ""
         usage = conversation.usage
         who = f"{conversation.agent} · {conversation.model or 'no model'}"
         full, colour = "", GREY

@@ -1,20 +1,22 @@
 """An attended session: its conversation, and what a line of input does to it."""
 
 import asyncio
+import contextlib
 import re
+import shlex
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.events import Event, Post
 from workshop.providers.base import ModelInfo
-from workshop.runtime import Host, Options, Run, Start
+from workshop.runtime import Host, Options
 from workshop.terminal import cards
 from workshop.terminal.commands import COMMANDS
-from workshop.terminal.conversation import Conversation
+from workshop.terminal.conversation import Attended, Conversation
 from workshop.terminal.menu import Chooser
 from workshop.terminal.theme import Row
+from workshop.terminal.transcript import Look, Transcript
 
 APPROVAL_HINT = "Allow it? y: once · a: for this run · n: no"
 _ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
@@ -26,7 +28,7 @@ class Session:
     def __init__(
         self,
         host: Host,
-        run: Run,
+        run: Attended,
         options: Options,
         *,
         verbose: bool,
@@ -37,41 +39,39 @@ class Session:
         self.host = host
         self.choose = choose
         self.changed = changed
-        self._open = partial(Conversation, changed=changed, verbose=verbose, echo=echo)
-        self.conversation = self._open(run)
-        self.conversation.transcript.tell(cards.welcome, "/help for commands and keys")
+        self._transcript = partial(Transcript, verbose=verbose, echo=echo)
         self._ended: list[Conversation] = []  # their last rows are not drawn yet
-        self._options = options
-        self._path = run.record.settings.path  # of the agent's file
         self._models: asyncio.Future[tuple[list[ModelInfo], list[str]]] | None = None
-        self._switching = asyncio.Lock()
+        self._look_ups: set[asyncio.Task[None]] = set()
+        self._in_order = asyncio.Lock()  # a line typed just after /new is for the new run
+        self._replaced: Conversation | None = None
+        self._last: asyncio.Future[Event] = asyncio.Future()
+        self.conversation = self._open(run, options, cards.welcome, "/help for commands and keys")
 
     async def finish(self) -> Event:
         """Wait until a run has ended with no other to take its place."""
-        while True:
-            conversation = self.conversation
-            last = await conversation.finished
-            async with self._switching:
-                if conversation is self.conversation:
-                    return last
+        try:
+            return await self._last
+        finally:
+            for task in self._look_ups:
+                task.cancel()
 
     async def submit(self, line: str, *, queue: bool = False) -> None:
         """Act on a line. If that fails, say why and hand the line back."""
-        async with self._switching:
-            pass  # a line typed just after /new is meant for the new conversation
-        try:
-            if command := _COMMAND.fullmatch(line.rstrip()):
-                await self._command(command[1], command[2] or "")
-            else:
-                self._send(line, queue)
-        except WorkshopError as error:
-            self.conversation.transcript.tell(cards.error, str(error))
-            if not command or command[2]:
-                self.conversation.handed_back.append(line)
+        async with self._in_order:
+            try:
+                if command := _COMMAND.fullmatch(line.rstrip()):
+                    await self._command(command[1], command[2] or "")
+                else:
+                    self._send(line, queue)
+            except WorkshopError as error:
+                self.conversation.transcript.tell(cards.error, str(error))
+                if not command or command[2]:
+                    self.conversation.handed_back.append(line)
         self.changed()
 
     async def leave(self) -> None:
-        async with self._switching:
+        async with self._in_order:
             self.conversation.end()
 
     def final_rows(self, width: int, most: int | None = None) -> list[Row]:
@@ -91,27 +91,48 @@ class Session:
             self._models = asyncio.ensure_future(self.host.providers.catalog())
         return await asyncio.shield(self._models)
 
-    async def switch(self, agent: str | None) -> None:
-        """Start `agent`, or the same one again. If it can't start, the current run goes on."""
-        async with self._switching:
-            old = self.conversation
-            options = replace(self._options, model=old.picked or self._options.model)
-            if agent:  # these flags were meant for the first agent
-                options = replace(options, roles={}, store=None, output=None)
-            start = Start(agent or self._name_or_path(), is_path_allowed=True)
-            run = await self.host.start(start, options)
-            self._options, self._path = options, run.record.settings.path
+    async def replace(
+        self, run: Attended, options: Options, title: str, *, abandon: bool = False
+    ) -> None:
+        """End the run on screen, and only then let `run` go, so that it is the folder's latest."""
+        self._replaced = old = self.conversation
+        if abandon:
+            old.abandon()
+        else:
             old.end()
-            await asyncio.wait([old.finished])
-            self._ended.append(old)
-            self.conversation = self._open(run)
-            title = f"New conversation with {run.record.agent}"
-            self.conversation.transcript.tell(cards.divider, title)
-            self.conversation.handed_back = old.handed_back
+        await asyncio.wait([old.finished])
+        self._ended.append(old)
+        self.conversation = self._open(run, options, cards.divider, title)
+        self.conversation.handed_back = old.handed_back
 
-    def _name_or_path(self) -> str:
-        names = {str(entry.path): entry.name for entry in self.host.catalog.entries()}
-        return names.get(self._path, self._path)
+    def _open(self, run: Attended, options: Options, look: Look, title: str) -> Conversation:
+        transcript = self._transcript()
+        transcript.tell(look, title)
+        conversation = Conversation(run, options, transcript, self.changed)
+        conversation.finished.add_done_callback(lambda _: self._on_finished(conversation))
+        if conversation.usage:
+            self._look_ups.add(task := asyncio.create_task(self._find_window(conversation)))
+            task.add_done_callback(self._look_ups.discard)
+        return conversation
+
+    async def _find_window(self, conversation: Conversation) -> None:
+        """The journal doesn't keep it, and no round has told it yet."""
+        providers = self.host.providers
+        with contextlib.suppress(WorkshopError):
+            if model := conversation.model:
+                info = await providers.info(providers.resolve(model))
+                conversation.usage = {"window": info.context, **conversation.usage}
+                self.changed()
+
+    def _on_finished(self, conversation: Conversation) -> None:
+        if fault := conversation.finished.exception():
+            self._last.set_exception(fault)
+        elif conversation is not self._replaced:
+            if conversation.can_resume:
+                how = f"To continue: workshop resume {shlex.quote(conversation.record.label)}"
+                conversation.transcript.tell(cards.note, how)
+            self.changed()
+            self._last.set_result(conversation.finished.result())
 
     def _send(self, text: str, queue: bool) -> None:
         conversation = self.conversation

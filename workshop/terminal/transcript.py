@@ -37,8 +37,11 @@ class Transcript:
         self._rounds: dict[int, _Round] = {}  # those that are shown
         self._last_failure = ""
 
-    def apply(self, event: Event) -> None:
-        self._draw(event)
+    def apply(self, event: Event, *, is_past: bool = False) -> None:
+        if is_past and event["kind"] == "user_input":  # not typed on this screen
+            self._add(cards.message, event["text"])
+        else:
+            self._draw(event)
         self.activity.apply(event)
 
     def tell(self, look: Look, content: Any) -> None:
@@ -133,8 +136,7 @@ class Transcript:
         result, error = event.get("result"), event.get("error")
         if result not in (None, "") and str(result).strip() != self.last_reply.strip():
             self._add(cards.result, result)
-        if isinstance(error, dict):
-            error = error.get("message")
+        error = error and cards.fault(error)
         if event["status"] == "cancelled":
             self._add(cards.note, error or "Cancelled.", alert=True)
         elif error and error != self._last_failure:
