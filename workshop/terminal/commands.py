@@ -1,22 +1,26 @@
 """The slash commands that every agent has."""
 
 import os
+import re
 import shlex
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workshop.errors import WorkshopError
 from workshop.events import Post
 from workshop.providers.base import ModelInfo
-from workshop.runtime import Start
+from workshop.runtime import Opening, Options, Run, Start
 from workshop.terminal import cards, rewinding
 from workshop.terminal.menu import Item
 from workshop.terminal.theme import ACCENT, GREY, Row, hang, is_dumb, paint, tokens
 
 if TYPE_CHECKING:
     from workshop.terminal.session import Session
+
+_ARGUMENT = re.compile(r"""--arg\s+([^\s=]+)=(?:"([^"]*)"|'([^']*)'|(\S*))\s*""")
 
 KEYS = {
     "Enter": "Send; during a turn, steer it",
@@ -72,19 +76,44 @@ async def _model(session: "Session", name: str | None) -> None:
         session.conversation.post(Post("model", name))
 
 
-async def _agent(session: "Session", name: str | None) -> None:
-    name = name or await session.choose("Agent", agent_items(session), session.conversation.agent)
-    if name:
-        # The other flags were meant for the first agent.
-        options = replace(session.conversation.options, roles={}, store=None, output=None)
-        run = await session.host.start(Start(name, is_path_allowed=True), options)
+async def _agent(session: "Session", text: str) -> None:
+    if started := await _start(session, text):
+        run, options = started
         await session.replace(run, options, f"New conversation with {run.record.agent}")
 
 
-async def _new(session: "Session", _: str) -> None:
+async def _start(session: "Session", text: str) -> tuple[Run, Options] | None:
+    """A run of the agent that `text` names, or of one from a menu."""
+    current = session.conversation
+    line = text or await session.choose("Agent", agent_items(session), current.agent)
+    if not line:
+        return None
+    start, opening = _launch(line, {entry.name for entry in session.host.catalog.entries()})
+    # The other flags were meant for the first agent.
+    options = replace(current.options, roles={}, store=None, output=None)
+    return await session.host.start(start, options, opening), options
+
+
+def _launch(line: str, names: set[str]) -> tuple[Start, Opening]:
+    """Reads AGENT [--arg NAME=VALUE]... [TEXT]. The agent's name or path may hold spaces."""
+    ends = [word.end() for word in re.finditer(r"\S+", line[:1000])] or [len(line)]
+    known = (n for n in ends[::-1] if line[:n] in names or _is_agent_file(line[:n]))
+    end = next(known, ends[0])
+    agent, rest, args = line[:end], line[end:].strip(), dict[str, object]()
+    while pair := _ARGUMENT.match(rest):
+        args[pair[1]] = pair[2] or pair[3] or pair[4] or ""
+        rest = rest[pair.end() :]
+    return Start(os.path.expanduser(agent), is_path_allowed=True, args=args), Opening(rest)
+
+
+def _is_agent_file(path: str) -> bool:
+    return path.lower().endswith(".md") and os.path.isfile(os.path.expanduser(path))
+
+
+async def _restart(title: str, session: "Session", _: str) -> None:
     old = session.conversation
     run = await session.host.restart(old.record, replace(old.options, model=old.model))
-    await session.replace(run, old.options, f"New conversation with {run.record.agent}")
+    await session.replace(run, old.options, f"{title} {run.record.agent}")
 
 
 async def _attach(session: "Session", text: str) -> None:
@@ -138,13 +167,14 @@ def _tables(tables: list[dict[str, str]], width: int) -> list[Row]:
 
 
 async def _quit(session: "Session", _: str) -> None:
-    session.conversation.end()
+    session.close(session.conversation)
 
 
 COMMANDS = {
     "model": Command(_model, "Choose the model for the next turn"),
     "agent": Command(_agent, "Start a conversation with another agent"),
-    "new": Command(_new, "Start a new conversation"),
+    "new": Command(partial(_restart, "New conversation with"), "Start a new conversation"),
+    "reload": Command(partial(_restart, "Reloaded"), "Start again from the agent's edited file"),
     "undo": Command(rewinding.undo, "Take back the last message, to edit it"),
     "retry": Command(rewinding.retry, "Send the last message again"),
     "fork": Command(rewinding.fork, "Branch off before an earlier message"),

@@ -40,6 +40,7 @@ class Conversation:
         self.approvals: dict[str, Event] = {}
         self.attachments: list[str] = []  # for the next message
         self.ready = False  # the agent waits, and nothing has been sent to it yet
+        self.stays = False  # open, when its run has ended
         self.is_ending = False  # at the operator's wish
         self._is_abandoned = False
         self._run = run
@@ -51,6 +52,11 @@ class Conversation:
     @property
     def busy(self) -> bool:
         return self.transcript.activity.busy
+
+    @property
+    def is_parked(self) -> bool:
+        """Its run has ended, and it waits for a command."""
+        return self.stays and self.finished.done()
 
     @property
     def can_resume(self) -> bool:
@@ -106,6 +112,11 @@ class Conversation:
                 self.ready = event["kind"] == "input_requested"
             case "user_input" if recap.is_message(event):
                 self.said.append(event["text"])
+            case "run_finished":
+                if untaken := self.steering + self.queued:
+                    self.handed_back.append("\n".join(untaken))
+                self.steering, self.queued, self.commands = [], [], {}
+                self.approvals.clear()
             case "usage":
                 self.usage = {**self.usage, **event}  # a hidden round leaves the window as it was
             case "commands":

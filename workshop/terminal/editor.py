@@ -141,7 +141,7 @@ class Editor:
         @keys.add("<sigint>")
         def interrupt(_: KeyPressEvent) -> None:
             if self.just_interrupted:
-                session.conversation.post(Post("cancel"))
+                session.cancel()
             elif session.conversation.busy:
                 session.conversation.post(Post("stop"))
             else:

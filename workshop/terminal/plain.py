@@ -65,12 +65,13 @@ class PlainScreen:
         while True:
             conversation = self._session.conversation
             self._changed.clear()
-            if conversation.ready or conversation.approvals:
+            if conversation.ready or conversation.approvals or conversation.is_parked:
                 prompt = f"\n{APPROVAL_HINT}\n> " if conversation.approvals else "\n> "
                 if (line := await read_line(prompt)) is None:
                     print()
-                    return await self._session.leave()
-                await self._session.submit(line)
+                    await self._session.leave()
+                else:
+                    await self._session.submit(line)
             else:
                 await self._changed.wait()
 
@@ -82,7 +83,7 @@ class PlainScreen:
     def _interrupt(self) -> None:
         conversation = self._session.conversation
         if time.monotonic() - self._interrupted < 1:
-            conversation.post(Post("cancel"))
+            self._session.cancel()
         elif conversation.busy:
             conversation.post(Post("stop"))
         else:

@@ -20,6 +20,7 @@ from workshop.terminal.transcript import Look, Transcript
 
 APPROVAL_HINT = "Allow it? y: once · a: for this run · n: no"
 _ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
+_WAYS_ON = "/reload starts it again, /agent starts another, and Ctrl-D leaves."
 # A line such as "/etc/hosts is wrong" is a message.
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
 
@@ -44,15 +45,18 @@ class Session:
         self._models: asyncio.Future[tuple[list[ModelInfo], list[str]]] | None = None
         self._look_ups: set[asyncio.Task[None]] = set()
         self._in_order = asyncio.Lock()  # a line typed just after /new is for the new run
+        self._exit_code = 0  # of a signal
         self._replaced: Conversation | None = None
         self._last: asyncio.Future[Event] = asyncio.Future()
         self.conversation = self._open(run, options, cards.welcome, "/help for commands and keys")
 
     async def finish(self) -> Event:
         """Wait until a run has ended with no other to take its place."""
+        self.host.interrupts["terminal"] = self._interrupt  # there may be no run to hear of it
         try:
             return await self._last
         finally:
+            del self.host.interrupts["terminal"]
             for task in self._look_ups:
                 task.cancel()
 
@@ -72,7 +76,20 @@ class Session:
 
     async def leave(self) -> None:
         async with self._in_order:
-            self.conversation.end()
+            self.close(self.conversation)
+
+    def cancel(self) -> None:
+        self.close(self.conversation, cancel=True)
+
+    def close(self, conversation: Conversation, *, cancel: bool = False) -> None:
+        """End its run, and then be done with it."""
+        conversation.stays = False
+        if conversation.finished.done():
+            self._on_finished(conversation)
+        elif cancel:
+            conversation.post(Post("cancel"))
+        else:
+            conversation.end()
 
     def final_rows(self, width: int, most: int | None = None) -> list[Row]:
         """What has become ready for the scrollback. `most` is as for `Scroll.take`."""
@@ -103,6 +120,7 @@ class Session:
         await asyncio.wait([old.finished])
         self._ended.append(old)
         self.conversation = self._open(run, options, cards.divider, title)
+        self.conversation.stays = True
         self.conversation.handed_back = old.handed_back
 
     def _open(self, run: Attended, options: Options, look: Look, title: str) -> Conversation:
@@ -125,20 +143,34 @@ class Session:
                 self.changed()
 
     def _on_finished(self, conversation: Conversation) -> None:
+        if self._last.done() or conversation is self._replaced:
+            return
         if fault := conversation.finished.exception():
-            self._last.set_exception(fault)
-        elif conversation is not self._replaced:
+            return self._last.set_exception(fault)
+        end, tell = conversation.finished.result(), conversation.transcript.tell
+        if conversation.stays:
+            tell(cards.note, f"{conversation.agent} has ended. {_WAYS_ON}")
+        else:
             if conversation.can_resume:
-                how = f"To continue: workshop resume {shlex.quote(conversation.record.label)}"
-                conversation.transcript.tell(cards.note, how)
-            self.changed()
-            self._last.set_result(conversation.finished.result())
+                label = shlex.quote(conversation.record.label)
+                tell(cards.note, f"To continue: workshop resume {label}")
+            self._last.set_result({**end, "exit_code": self._exit_code or end["exit_code"]})
+        self.changed()
+
+    def _interrupt(self, exit_code: int) -> None:
+        """A signal is ending every run."""
+        self._exit_code, self._replaced = exit_code, None
+        self.conversation.stays = False
+        if self.conversation.finished.done():
+            self._on_finished(self.conversation)
 
     def _send(self, text: str, queue: bool) -> None:
         conversation = self.conversation
         if conversation.approvals and (answer := _ANSWERS.get(text.strip().lower())):
             conversation.post(Post("approval", answer, name=next(iter(conversation.approvals))))
         elif text.strip() or conversation.attachments:
+            if conversation.finished.done():
+                raise WorkshopError(f"This run has ended. {_WAYS_ON}")
             files = tuple(conversation.attachments)
             conversation.post(Post("queue" if queue else "message", text, files=files))
             conversation.attachments.clear()
