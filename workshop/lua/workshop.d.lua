@@ -1,0 +1,444 @@
+---@meta
+-- What an agent's Lua can use, for lua-language-server. docs/language.md has the rules.
+-- runtime/hints.py reads its names from here: start each declaration in the first column.
+
+---@alias Target string A heading with its hashes, such as '## Draft'
+---@alias Type 'string'|'boolean'|'integer'|'number'|'array'|'object'
+---@alias Shape table<string, Type|Field>
+---@alias Tool string|ToolObject|ToolDefinition
+---@alias Task {task: string}|string
+---@alias Compactor fun(reason: 'precheck'|'provider', list: Messages)
+
+---@class Field
+---@field [1]? Type
+---@field [2]? string
+---@field type? Type
+---@field description? string
+---@field optional? boolean
+---@field enum? any[]
+---@field items? Type|Field
+---@field fields? Shape
+---@field max_length? integer
+
+---The input of this chain, as text.
+---@type string
+args = ''
+
+---The declared arguments, or `{prose = args}` if the file declares none.
+---@type table<string, any>
+argv = {}
+
+---The member that this fanout arm or task was given.
+---@type any
+item = nil
+
+---The Markdown above this block, with each `{{ path }}` filled in.
+---@type string
+prose = ''
+
+---JSON data that passes from one section to the next.
+---@type table<string, any>
+var = {}
+
+---@class sys
+---@field when string The start of the run, in UTC
+---@field execution string The run's id
+---@field section_count integer
+---@field section_name string
+---@field id string
+---@field taskid string
+---@field index integer The position of this arm, from 1
+---@field model string Set by the section's first tool call
+sys = {}
+
+---Waits for the operator's next message.
+---@return string text
+---@return boolean available
+function user_input() end
+
+---Needs `plugins: [user-input]`.
+input = {}
+
+---The next message. The run completes here if there is none.
+---@return string
+function input.ask() end
+
+---@class ui
+---@overload fun(): {selected_model: string?, workspace_root: string?}
+ui = {}
+
+---Shows a line under a name.
+---@param speaker string
+---@param text any
+function ui.say(speaker, text) end
+
+---Sets the text beside the spinner.
+---@param text? string
+function ui.status(text) end
+
+---Keeps a value in the run's record; `--verbose` shows it.
+---@param value any
+function log(value) end
+
+commands = {}
+
+---Adds `/name` to the terminal.
+---@param name string
+---@param description string
+---@param run fun(text: string)
+function commands.add(name, description, run) end
+
+---Marks text as data that a model must not obey.
+---@param text string|number
+---@return string
+function untrusted(text) end
+
+---Ends this block and goes on at a sibling or child section.
+---@param target Target
+function jump(target) end
+
+---Runs a chain from a section and returns its text.
+---@param target Target
+---@param input? string
+---@return string
+function call(target, input) end
+
+---Runs a section's blocks in this scope.
+---@param target Target
+---@return string?
+function require(target) end
+
+---Runs a section once for each member, side by side.
+---@param worker Target
+---@param collection table
+---@return {text: string, ok: boolean, item: any, exhausted: boolean}[]
+function fanout(worker, collection) end
+
+---The items of a section that is only a list.
+---@param target Target
+---@return string[]
+function list_from_section(target) end
+
+prompt = {}
+prompt.list = list_from_section
+
+store = {}
+
+---@param path string
+---@param text string|number
+function store.write(path, text) end
+
+---@param path string
+---@param text string|number
+function store.append(path, text) end
+
+---@param path string
+---@param first? integer
+---@param last? integer
+---@return string
+function store.read(path, first, last) end
+
+---Like `read`, with a number before each line.
+---@param path string
+---@param first? integer
+---@param last? integer
+---@return string
+function store.read_numbered(path, first, last) end
+
+---Replaces text that occurs exactly once.
+---@param path string
+---@param old string
+---@param new string
+function store.str_replace(path, old, new) end
+
+---@param path string
+function store.delete(path) end
+
+---@param path string
+---@return boolean
+function store.exists(path) end
+
+---@param pattern string
+---@return string[]
+function store.glob(pattern) end
+
+---@class ToolCall
+---@field id string
+---@field name string
+---@field arguments? table
+
+---@class Message
+---@field role 'system'|'user'|'assistant'|'tool'
+---@field content string|table[]
+---@field tool_calls? ToolCall[]
+---@field tool_call_id? string
+
+---@class Messages
+---@field [integer] Message
+local Messages = {}
+
+---@param content string|table[]
+---@return Messages
+function Messages:system(content) end
+
+---@param content string|table[]
+---@return Messages
+function Messages:user(content) end
+
+---@param content string|table[]
+---@param tool_calls? ToolCall[]
+---@return Messages
+function Messages:assistant(content, tool_calls) end
+
+---@param content string|table[]
+---@param tool_call_id string
+---@return Messages
+function Messages:tool(content, tool_call_id) end
+
+---@param record Message
+---@return Messages
+function Messages:append(record) end
+
+messages = {}
+
+---@return Messages
+function messages.new() end
+
+---@class LoopOptions
+---@field expect? Shape The reply must be JSON of this shape
+---@field schema? table Like `expect`, in JSON Schema
+---@field repairs? integer
+---@field tools? Tool[] Offer these alone
+---@field report? Shape End at a call of the `report` tool
+---@field speaker? string
+---@field quiet? boolean
+---@field workspace? Worktree|string
+---@field before_round? fun(list: Messages, size: {tokens: integer, window: integer?})
+---@field max_rounds? integer
+---@field max_tokens? integer
+---@field compactor? Compactor
+
+---@class Model
+---@field name string
+---@field label string
+---@field model_id string
+---@field description string
+---@field capabilities string[]
+---@field context? integer
+---@field thinking? boolean
+---@field temperature? number
+---@field max_tokens? integer
+local Model = {}
+
+---@param list Messages|Message[]
+---@param options? LoopOptions|Compactor
+---@return any
+function Model:loop(list, options) end
+
+---@param text string
+---@return string
+function Model:infer(text) end
+
+models = {}
+
+---@param name string A role or a model id
+---@return Model
+function models.get(name) end
+
+---Selects a model for this section.
+---@param name string|Model
+---@param options? {temperature: number?, max_tokens: integer?}
+---@return Model
+function models.use(name, options) end
+
+---Makes a role the fallback of the whole run.
+---@param label string
+---@param description? string
+---@return Model
+function models.default(label, description) end
+
+---One round, with no history and no tools.
+---@param text string
+---@return string
+---@overload fun(model: Model, text: string): string
+function models.infer(text) end
+
+---Asks, and runs tools, until the model answers. Appends it all to the list.
+---@param list Messages|Message[]
+---@param options? LoopOptions|Compactor
+---@return any checked With `expect`, `schema` or `report`
+---@overload fun(model: Model, list: Messages|Message[], options?: LoopOptions|Compactor): any
+function models.loop(list, options) end
+
+---One round that runs no tool and leaves the list alone.
+---@param list Messages|Message[]
+---@param options? {model: Model|string?, tools: Tool[]?}
+---@return {reply: string?, tool_calls: ToolCall[]?, finish_reason: string, model: string, metrics: table}
+function models.chat(list, options) end
+
+compactors = {}
+
+---Raises `context_exhausted`.
+---@param reason string
+function compactors.fail(reason) end
+
+---@class ToolObject
+---@field name string
+---@field description string
+---@field wire_name string
+
+---@class ToolDefinition
+---@field name string
+---@field description? string
+---@field params? Shape
+---@field schema? table
+---@field run fun(arguments: table): any
+
+---@class tools
+---@field calls? table<string, integer> Attempts in this section; nil before the first
+tools = {}
+
+---Offers a tool in this section.
+---@param tool? Tool|Tool[]
+---@param description? string
+function tools.add(tool, description) end
+
+---Offers a tool in every section from now on.
+---@param tool Tool
+---@param description? string
+function tools.always(tool, description) end
+
+---Defines and offers a tool whose errors end the loop.
+---@param alias string
+---@param description string
+---@param params Shape
+---@param run fun(arguments: table): any
+function tools.add_local(alias, description, params, run) end
+
+---@param tool Tool
+---@param arguments? table
+---@return any
+function tools.call(tool, arguments) end
+
+---The tools of the declared capabilities that have no alias.
+---@return ToolObject[]
+function tools.offered() end
+
+---@deprecated Always raises. Give the model a tool that calls `agents.run`.
+function tools.allow_tasks() end
+
+---@class Channel
+local Channel = {}
+
+---@param value any
+function Channel:send(value) end
+
+---@return any value Nil once the channel is closed and empty
+function Channel:receive() end
+
+function Channel:close() end
+
+tasks = {}
+
+---@param target Target
+---@param options? {input: string?, item: any, index: integer?}
+---@return {task: string}
+---@overload fun(run: function, ...: any): {task: string}
+function tasks.spawn(target, options) end
+
+---@param set Task[]
+---@param options? {timeout: number?}
+---@return {task: string}? first
+---@return boolean? ok
+---@return any result
+function tasks.when_any(set, options) end
+
+---@param set Task[]
+---@param options? {timeout: number?}
+---@return {task: string, ok: boolean, result: any}[]
+---@return boolean timed_out
+function tasks.when_all(set, options) end
+
+---@param task Task
+---@return boolean
+function tasks.ready(task) end
+
+---@param task Task
+function tasks.cancel(task) end
+
+---@return {task: string}[]
+function tasks.pending() end
+
+---@param text string
+function tasks.note(text) end
+
+---@param task Task
+---@return table
+function tasks.status(task) end
+
+---@param task Task
+---@param options? {last: integer?}
+---@return table[]
+function tasks.events(task, options) end
+
+---@param limit? integer
+---@return integer
+function tasks.concurrency(limit) end
+
+---@return Channel
+function tasks.channel() end
+
+tasks.fanout = fanout
+tasks.join = tasks.when_all
+tasks.join_any = tasks.when_any
+
+agents = {}
+
+---Runs another agent, and returns its result or last reply.
+---@param name string
+---@param text? string
+---@param options? {args: table?, model: Model|string?, workspace: Worktree|string?}
+---@return string
+function agents.run(name, text, options) end
+
+---@class Worktree
+---@field path string
+---@field branch string
+local Worktree = {}
+
+---@param message string
+---@return string branch
+function Worktree:commit(message) end
+
+---@return string
+function Worktree:diff() end
+
+workspace = {}
+
+---The project's AGENTS.md files, as one text.
+---@return string
+function workspace.instructions() end
+
+---@param name string
+---@return Worktree
+function workspace.worktree(name) end
+
+---@class json
+---@field null any
+json = {}
+
+---@param value any
+---@return string
+function json.encode(value) end
+
+---@param text string
+---@return any
+function json.decode(text) end
+
+time = {}
+
+---@return number seconds Since 1970
+function time.now() end
+
+---@param seconds number
+function time.sleep(seconds) end

@@ -1,0 +1,315 @@
+"""Finds what is wrong with an agent file without running it.
+
+Lua is read as tokens, not parsed. Where tokens leave any doubt, nothing is reported.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from workshop.agentfile import Agent, AgentFileError, Block, Fault, Section, parse
+from workshop.agentfile.faults import MOST_FAULTS
+from workshop.lua import syntax_error
+from workshop.runtime import hints, prepare
+from workshop.text import one_line
+
+_TOKEN = re.compile(
+    r"(?P<comment>--(?:\[(?P<dashes>=*)\[.*?(?:\](?P=dashes)\]|\Z)|[^\n]*))"
+    r"""|(?P<string>\[(?P<bars>=*)\[.*?(?:\](?P=bars)\]|\Z)|"(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?)"""
+    r"|(?P<keyword>(?:and|break|do|else|elseif|end|false|for|function|goto|if|in|local|nil|not|or"
+    r"|repeat|return|then|true|until|while)\b)"
+    r"|(?P<name>[A-Za-z_]\w*)|(?P<other>\d[\w.]*|\.\.\.?|::|[=~<>]=|\S)",
+    re.S,
+)
+_OPENERS = ("(", "[", "{", "function", "do", "if", "repeat")
+_CLOSERS = (")", "]", "}", "end", "until")
+_LISTS = ("list_from_section", "prompt.list")
+_WORKERS = ("fanout", "tasks.fanout", "tasks.spawn")
+_TAKE_A_TARGET = ("jump", "call", "require", *_LISTS, *_WORKERS)
+_TAKE_A_TOOL = ("tools.add", "tools.always", "tools.call")
+
+
+class _Token(NamedTuple):
+    kind: str
+    text: str
+    line: int
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A name, perhaps with a member, as in `store.read`."""
+
+    line: int
+    name: str
+    joint: str  # ".", ":" or nothing
+    member: str
+    is_called: bool
+    is_indexed: bool
+    literal: str | None  # the first argument, if it is one plain string
+
+    @property
+    def path(self) -> str:
+        return self.name + self.joint + self.member
+
+
+@dataclass
+class _Code:
+    """What one block names. A local counts as the author's throughout its block."""
+
+    locals: set[str] = field(default_factory=set)
+    globals: set[str] = field(default_factory=set)
+    members: set[str] = field(default_factory=set)  # that it assigns, to any table
+    holds_messages: dict[str, bool] = field(default_factory=dict)
+    uses: list[_Use] = field(default_factory=list)
+
+
+def faults(agent_bytes: bytes, file: str) -> list[Fault]:
+    return examine(lambda: parse(agent_bytes, file))[0]
+
+
+def examine(load: Callable[[], Agent]) -> tuple[list[Fault], list[str]]:
+    """The faults of an agent in the order of their lines, and its warnings."""
+    found: list[Fault] = []
+    try:
+        agent = load()
+    except AgentFileError as error:
+        if not error.partial:
+            return error.faults, []
+        agent, found = error.partial, error.faults
+    faulty = {fault.line for fault in found}
+    found += [gap for gap in _gaps(agent) if gap.line not in faulty]
+    found += prepare.syntax_faults(agent)
+    script = _Script(agent)
+    found += script.faults()
+    if not found and (advice := _why_nothing_runs(agent)):
+        found.append(Fault(agent.file, agent.root.line, f"there is nothing to run; {advice}"))
+    ordered = sorted(dict.fromkeys(found), key=lambda fault: fault.line)
+    return ordered[: MOST_FAULTS + 1], [*agent.warnings, *map(str, script.warnings())]
+
+
+def _why_nothing_runs(agent: Agent) -> str | None:
+    if agent.system is not None:
+        is_blank = not (agent.system or agent.offered or agent.model)
+        return "write a system message, or a ```lua block" if is_blank else None
+    walked = (agent.root, *agent.root.children)
+    if any(block.code.strip() for section in walked for block in section.blocks):
+        return None
+    if any(section.blocks for section in prepare.sections(agent.root) if section.level > 2):
+        return "a ### section runs only when a block of its parent names it, as with jump"
+    return "add a ```lua block, or remove `promptforge` to make the text a system message"
+
+
+def _line_of(word: str, agent: Agent) -> int:
+    found = re.search(rf"^(?!description:).*(?<![\w-]){word}(?![\w-])", agent.source, re.M)
+    return agent.source.count("\n", 0, found.start()) + 1 if found else 1
+
+
+def _alias_line(alias: str, agent: Agent) -> int:
+    return _line_of(rf"{re.escape(alias)}['\"]? *:(?= )", agent)
+
+
+def _gaps(agent: Agent) -> Iterator[Fault]:
+    for gap in prepare.bind_tools(agent)[2]:
+        _, kind, subject, *_ = gap.split()
+        if kind == "tool":
+            yield Fault(agent.file, _alias_line(subject.strip("'"), agent), gap)
+        else:
+            yield Fault(agent.file, _line_of(re.escape(subject), agent), gap)
+
+
+def _tokens(block: Block) -> Iterator[_Token]:
+    line, read = block.line, 0
+    for found in _TOKEN.finditer(block.code):
+        line, read = line + block.code.count("\n", read, found.start()), found.start()
+        if found.lastgroup != "comment":
+            yield _Token(found.lastgroup or "", found[0], line)
+
+
+def _read(block: Block) -> _Code:
+    padding = [_Token("", "", 0)] * 8
+    tokens, code = [*padding, *_tokens(block), *padding], _Code()
+    texts = [token.text for token in tokens]
+    inside = [""]
+    declaring = in_header = False  # among the names after `local` or `for`; after `function`
+    for at, (kind, text, _) in enumerate(tokens):
+        before = texts[at - 1]
+        if text in _OPENERS:
+            inside.append(text)
+        elif text in _CLOSERS and len(inside) > 1:
+            inside.pop()
+        if kind != "name":
+            declaring = text in ("local", "for") or (declaring and text in (",", "<", ">"))
+            in_header = text == "function" or (in_header and text != ")")
+            continue
+        if before in ("goto", "::"):
+            continue
+        is_key = inside[-1] == "{" and texts[at + 1] == "="
+        is_defined = in_header and texts[at + 1] == "("
+        is_assigned = inside[-1] != "{" and _is_assigned(tokens, at)
+        if is_key or before in (".", ":"):
+            if is_key or is_defined or is_assigned:
+                code.members.add(text)
+        elif (declaring and before in ("local", "for", ",", "<")) or (
+            in_header and inside[-1] == "("
+        ):
+            code.locals.add(text)
+            _note_value(code, texts, at)
+        elif is_defined or is_assigned:
+            (code.locals if texts[at - 2] == "local" else code.globals).add(text)
+            _note_value(code, texts, at)
+        else:
+            declaring = False
+            code.uses.append(_use(tokens, at))
+    return code
+
+
+def _is_assigned(tokens: list[_Token], at: int) -> bool:
+    """Whether the name is a target in `a = 1` or `a, b.c = f()`."""
+    if tokens[at + 1].text != ",":
+        return tokens[at + 1].text == "="
+    for token in tokens[at + 1 : at + 100]:
+        if token.kind == "keyword" or token.text in ("=", "(", ")", "{", "}"):
+            return token.text == "="
+    return False
+
+
+def _note_value(code: _Code, texts: list[str], at: int) -> None:
+    is_list = texts[at - 1] != "," and texts[at + 1 : at + 5] == ["=", "messages", ".", "new"]
+    code.holds_messages[texts[at]] = is_list and code.holds_messages.get(texts[at], True)
+
+
+def _use(tokens: list[_Token], at: int) -> _Use:
+    name, joint, member = tokens[at], "", ""
+    if tokens[at + 1].text in (".", ":"):
+        joint, member, at = tokens[at + 1].text, tokens[at + 2].text, at + 2
+    first, second, third = tokens[at + 1 : at + 4]
+    argument = second if first.text == "(" and third.text in (",", ")") else first
+    is_plain = argument.kind == "string" and argument.text[0] != "[" and "\\" not in argument.text
+    return _Use(
+        *(name.line, name.text, joint, member),
+        is_called=first.text in ("(", "{") or first.kind == "string",
+        is_indexed=bool(joint) or first.text == "[",
+        literal=argument.text[1:-1] if is_plain else None,
+    )
+
+
+def _heading(section: Section) -> str:
+    return f"{'#' * section.level} {section.name}"
+
+
+def _tidy(target: str) -> str:
+    return re.sub(r"^(#+)\s+", r"\1 ", target.strip())
+
+
+class _Script:
+    """All the Lua of one file. A global that any block assigns is the author's in every block."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self.code = {block.line: _read(block) for block in prepare.blocks(agent)}
+        self.sections = list(prepare.sections(agent.root))[1:]
+        self.members = {name for code in self.code.values() for name in code.members}
+        self.own = {name for code in self.code.values() for name in code.globals}
+        self.own |= {*agent.tools, *agent.roles}
+        uses = [use for code in self.code.values() for use in code.uses]
+        self.required = {
+            use.literal and _tidy(use.literal) for use in uses if use.path == "require"
+        }
+        # A name that also stands alone may be tested first, as in `if os then os.exit() end`.
+        self.bare = {use.name for use in uses if not (use.is_called or use.is_indexed)}
+        self.makes_globals = any(
+            {"_G", "_ENV"} & {*code.locals, *code.globals, *(use.name for use in code.uses)}
+            for code in self.code.values()
+        )
+
+    def _blocks(self) -> Iterator[tuple[Block, list[Section]]]:
+        """Each block, with the sections that it can name."""
+        root = self.agent.root
+        if self.agent.shared:
+            yield self.agent.shared, self.sections
+        yield from ((block, list(root.children)) for block in root.blocks)
+        for parent in (root, *self.sections):
+            for section in filter(lambda child: child.blocks, parent.children):
+                visible = [it for it in (*parent.children, *section.children) if it is not section]
+                # A required section sees what its user sees.
+                is_lent = bool({None, _heading(section)} & self.required)
+                for block in section.blocks:
+                    yield block, self.sections if is_lent else visible
+
+    def faults(self) -> Iterator[Fault]:
+        count = 0
+        for block, visible in self._blocks():
+            code = self.code[block.line]
+            for use in [] if syntax_error(block.code, block.line) else code.uses:
+                if message := self._fault(use, code, visible):
+                    yield Fault(self.agent.file, use.line, message)
+                    if (count := count + 1) > MOST_FAULTS:
+                        return
+
+    def _fault(self, use: _Use, code: _Code, visible: list[Section]) -> str | None:
+        api = hints.api()
+        if use.name in code.locals or use.name in self.own:
+            is_list = use.name in code.locals and code.holds_messages.get(use.name)
+            return self._member_fault(use, "Messages", ":") if is_list and use.is_called else None
+        if use.name not in api[""]:
+            return None if self.makes_globals else self._global_fault(use, code)
+        if use.name == "input" and use.joint:
+            if all(it.ref != prepare.USER_INPUT for it in self.agent.capabilities):
+                return "input needs `plugins: [user-input]` in the frontmatter; or use user_input()"
+        elif use.path == "tools.allow_tasks":
+            return "tools.allow_tasks is not supported; offer a tool that calls agents.run"
+        elif use.path in _TAKE_A_TARGET and use.literal is not None:
+            return self._target_fault(use.path, _tidy(use.literal), visible)
+        return self._member_fault(use, use.name, ".") if use.name in api else None
+
+    def _global_fault(self, use: _Use, code: _Code) -> str | None:
+        if use.name in self.bare or use.name == "self":
+            return None
+        if any(use.name in other.locals for other in self.code.values()):
+            return f"'{use.name}' is local to another block; make it a global, or keep it in var"
+        hint = hints.for_global(use.name, sorted({*self.own, *code.locals}))
+        return f"'{use.name}' is not defined{hint or '; define it, or see docs/language.md'}"
+
+    def _member_fault(self, use: _Use, owner: str, joint: str) -> str | None:
+        known = hints.api()[owner]
+        if not use.member:
+            return None
+        if use.member in known:
+            return None if use.joint == joint else f"write {use.name}{joint}{use.member}"
+        hint = hints.nearest(use.member, known, use.name + joint)
+        if use.member in self.members or not (hint or use.is_called or owner == "sys"):
+            return None
+        return f"there is no {use.path}{hint or f'; {use.name} has ' + ', '.join(known)}"
+
+    def _target_fault(self, function: str, target: str, visible: list[Section]) -> str | None:
+        shown = one_line(target)
+        lists = [bool(it.items) for it in visible if _heading(it) == target]
+        if function in _LISTS and lists and not any(lists):
+            return f"'{shown}' is not a list section; give it only lines such as '- item'"
+        if function in _WORKERS and lists and all(lists):
+            return f"'{shown}' is a list, so it can't run; name a section that has a lua block"
+        if lists:
+            return None
+        if any(_heading(it) == target for it in self.sections):
+            hint = "; a section can name only its siblings and its own children, and not itself"
+        else:
+            by_name = {it.name.lower(): _heading(it) for it in visible}
+            close = hints.closest(target.lstrip("# "), by_name)
+            listed = one_line(", ".join(f"'{it}'" for it in by_name.values()), 200)
+            hint = f"; from here you can reach {listed or 'no other section'}"
+            hint = f"; did you mean '{by_name[close]}'?" if close else hint
+        return f"section '{shown}' not found{hint}"
+
+    def warnings(self) -> Iterator[Fault]:
+        agent = self.agent
+        bound, _, gaps = prepare.bind_tools(agent)
+        for alias, path in agent.tools.items():
+            if alias not in bound and not gaps:
+                message = f"there is no tool {path}, so '{alias}' is unbound; check its last part"
+                yield Fault(agent.file, _alias_line(alias, agent), message)
+        # Only a warning, since a Python tool may have the name.
+        for use in (use for code in self.code.values() for use in code.uses):
+            name = use.literal if use.path in _TAKE_A_TOOL else None
+            if name and name not in agent.tools and (hint := hints.nearest(name, agent.tools)):
+                yield Fault(agent.file, use.line, f"'{one_line(name)}' is not an alias{hint}")

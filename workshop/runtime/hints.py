@@ -1,0 +1,86 @@
+"""The names that Lua can use, and which of them a misspelt one was meant to be."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+DEFINITIONS = Path(__file__).resolve().parent.parent / "lua" / "workshop.d.lua"
+
+# An editor knows these already, so the definitions leave them out.
+STANDARD = (
+    *("string", "table", "math", "utf8", "assert", "error", "pcall", "xpcall", "getmetatable"),
+    *("setmetatable", "ipairs", "pairs", "next", "select", "tonumber", "tostring", "type"),
+    *("print", "_G", "_VERSION"),
+)
+_INSTEAD = {
+    "io": "use store, print or user_input",
+    "os": "use time.now, time.sleep or the bash tool",
+    "coroutine": "use tasks.spawn",
+    "unpack": "use table.unpack",
+    **dict.fromkeys(("load", "loadfile", "dofile"), "share code in a `lua shared` block"),
+}
+
+_DECLARATION = re.compile(
+    r"^---@class (?P<type>\w+)"
+    r"|^---@field (?P<field>\w+)"
+    r"|^(?:function )?(?:(?P<owner>\w+)[.:])?(?P<name>\w+)(?:\(| =)",
+    re.M,
+)
+_MISSING = re.compile(
+    r"attempt to \w+ a nil value \((?P<kind>global) '(?P<name>\w+)'\)"
+    r"|attempt to call a nil value \((?P<member>field|method) '(?P<called>\w+)'\)"
+    r"|(?P<owner>unknown sys|model handle has no) field '(?P<field>\w+)'"
+)
+
+
+@cache
+def api() -> dict[str, list[str]]:
+    """The members of each global and of each type, such as Messages. "" has the globals."""
+    names: dict[str, list[str]] = {"": list(STANDARD)}
+    latest_type = ""
+    for found in _DECLARATION.finditer(DEFINITIONS.read_text(encoding="utf-8")):
+        if found["type"]:
+            latest_type = found["type"]
+        elif found["field"]:
+            names.setdefault(latest_type, []).append(found["field"])
+        else:
+            names.setdefault(found["owner"] or "", []).append(found["name"])
+    return names
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """Stricter than `did_you_mean`: among so many short names, one is always fairly close."""
+    close = difflib.get_close_matches(word[:80].lower(), list(known), n=1, cutoff=0.75)
+    return close[0] if close else None
+
+
+def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
+    close = closest(word, known)
+    return f"; did you mean '{prefix}{close}'?" if close else ""
+
+
+def for_global(name: str, own: Iterable[str] = ()) -> str:
+    if name in _INSTEAD:
+        return f"; the sandbox has no {name}: {_INSTEAD[name]}"
+    return nearest(name, [*api()[""], *own])
+
+
+def for_error(message: str) -> str:
+    """A clause to end the message of a Lua error with, or nothing."""
+    found, names = _MISSING.search(message), api()
+    if not found:
+        return ""
+    if found["kind"]:
+        return "" if found["name"] in names[""] else for_global(found["name"])
+    if found["owner"]:
+        known = names["sys" if "sys" in found["owner"] else "Model"]
+        return "" if found["field"] in known else nearest(found["field"], known)
+    # Lua names the member, but not the table that lacked it.
+    if found["member"] == "method":
+        methods = [*names["Messages"], *names["Channel"], *names["Worktree"]]
+        return "" if found["called"] in methods else nearest(found["called"], methods, ":")
+    owners = {member: owner for owner in names[""] for member in names.get(owner, ())}
+    close = closest(found["called"], owners)
+    return f"; did you mean '{owners[close]}.{close}'?" if close else ""
