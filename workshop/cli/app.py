@@ -14,6 +14,8 @@ COMMANDS = {
     "run": "running",
     "resume": "running",
     "fork": "running",
+    "attach": "following",
+    "cancel": "following",
     "replay": "replaying",
     "runs": "reading",
     "show": "reading",
@@ -23,6 +25,8 @@ COMMANDS = {
     "models": "listing",
     "tools": "listing",
     "trust": "listing",
+    "new": "authoring",
+    "check": "authoring",
 }
 
 

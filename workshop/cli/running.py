@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
+from workshop.cli.authoring import RunCommand
 from workshop.cli.console import with_host
 from workshop.cli.session import Flags, Session
 from workshop.errors import WorkshopError
-from workshop.runtime import Host, Start
+from workshop.runtime import Fork, Host, Resume, Start
 
 
 def _pairs(
@@ -56,6 +57,7 @@ _RUN_OPTIONS = [
     click.option("--json", "as_json", is_flag=True, help="Write one JSON event a line."),
     click.option("--quiet", is_flag=True, help="Write only the result, or else the last reply."),
     click.option("--verbose", is_flag=True, help="Show what the agent logs."),
+    click.option("--detach", is_flag=True, help="Run in a process of its own, and print its id."),
     click.option("--allow", metavar="TOOL|all", multiple=True, help="Approve a tool in advance."),
     click.option("--store", type=_FOLDER, metavar="DIR", help="The folder of the agent's store."),
     click.option("--input", type=_FILE, help="The file that the agent declares as its input."),
@@ -82,7 +84,7 @@ def _start(agent: str, args: dict[str, object], flags: Flags) -> int:
         session = Session(host, flags)
         await session.ask_for_a_model_once(agent)
         start = Start(agent, is_path_allowed=True, args=args, name=flags.name, input=flags.input)
-        return await session.drive(await host.start_once(start, session.options, session.opening))
+        return await session.launch(start)
 
     return with_host(work)
 
@@ -99,8 +101,7 @@ def _resume(reference: str | None, flags: Flags, *, latest: bool = False) -> int
         if run is None:
             raise click.Abort
         host.journal.find(run)  # before waiting for stdin
-        session = Session(host, flags)
-        return await session.drive(host.resume(run, session.options, session.opening))
+        return await Session(host, flags).launch(Resume(run))
 
     return with_host(work)
 
@@ -124,7 +125,7 @@ def chat(model: str | None, again: bool) -> int:
     return _resume(None, flags, latest=True) if again else _start("chat", {}, flags)
 
 
-@click.command("run")
+@click.command("run", cls=RunCommand)
 @click.argument("agent")
 @click.argument("text", nargs=-1)
 @click.option(
@@ -155,8 +156,4 @@ def fork_command(run: str, at: int, **given: Any) -> int:
     """Make a new run from just before another's Nth message."""
     _refuse_for_old_runs(flags := Flags(**given), "input")
 
-    async def work(host: Host) -> int:
-        session = Session(host, flags)
-        return await session.drive(host.fork(run, at, session.options, session.opening, flags.name))
-
-    return with_host(work)
+    return with_host(lambda host: Session(host, flags).launch(Fork(run, at, flags.name)))

@@ -4,6 +4,7 @@ from workshop.errors import CANCELLED, COMPLETED, COULD_NOT_START, FAILED
 from workshop.events import Event
 from workshop.messages import Json
 from workshop.providers import NO_MODEL
+from workshop.runtime.hints import for_error
 
 # Failures that lie with the world rather than the script, so that a resume asks again.
 _MAY_PASS = ("internal", "stopped", "empty_model_reply", "context_exhausted")
@@ -20,7 +21,7 @@ def cancelled(**more: object) -> Json:
 
 def describe(error: Json) -> str:
     """An uncaught Lua error, with the author's lines that led to it."""
-    message: str = error["message"]
+    message: str = error["message"] + for_error(error["message"])
     places: list[str] = list(dict.fromkeys(error["places"]))
     if places and not any(f"{place}:" in message for place in places):
         message = f"{places[0]}: {message}"
