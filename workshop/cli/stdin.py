@@ -54,15 +54,29 @@ def lines(limit: int) -> Iterator[str]:
 
 
 class LineFeeder:
-    def __init__(self, run: Link, limit: int) -> None:
+    """Answers a run from stdin. With `prompts`, a person is there, who is told what is wanted."""
+
+    def __init__(self, run: Link, limit: int, *, prompts: bool) -> None:
         self.error: WorkshopError | None = None
-        self._run, self._lines = run, lines(limit)
+        self._run, self._lines, self._prompts = run, lines(limit), prompts
+        self._approval: str | None = None
         self._is_reading = False
         self._loop = asyncio.get_running_loop()
         run.listen(self._watch)
 
     def _watch(self, event: Event) -> None:
-        if event["kind"] == "input_requested" and not self._is_reading:
+        if event["kind"] == "approval_answered":
+            self._approval = None
+            return
+        if event["kind"] == "approval_requested":
+            self._approval = event["approval"]
+            preview = event["preview"].encode("unicode_escape").decode().replace(r"\n", "\n")
+            tell(f"{preview}\n{event['summary']}? y: once, a: for this run, n: no")
+        elif event["kind"] != "input_requested":
+            return
+        elif self._prompts:
+            tell("(type a line, or Ctrl-D to end)")
+        if not self._is_reading:
             self._is_reading = True
             # A daemon: a read that nothing answers must not keep the process alive.
             threading.Thread(target=self._read, daemon=True).start()
@@ -77,7 +91,13 @@ class LineFeeder:
 
     def _post(self, line: str | None) -> None:
         self._is_reading = False
-        self._run.post(Post("end_input") if line is None else Post("queue", line))
+        if line is None:
+            self._run.post(Post("end_input"))
+        elif self._approval:
+            answer = {"y": "once", "a": "run"}.get(line.strip().lower(), "no")
+            self._run.post(Post("approval", answer, self._approval))
+        else:
+            self._run.post(Post("queue", line))
 
 
 def reopen_terminal() -> bool:

@@ -40,9 +40,11 @@ class Journal:
     # Runs
 
     def create(self, run: RunRecord, entries: Sequence[Entry]) -> bool:
-        """False if another run has its name."""
+        """False if another run has its name or its id."""
         with self._writing() as db:
-            if db.execute("SELECT 1 FROM runs WHERE name = ?", [run.name]).fetchone():
+            if db.execute(
+                "SELECT 1 FROM runs WHERE name = ? OR id = ?", [run.name, run.id]
+            ).fetchone():
                 return False
             marks = ", ".join("?" * len(_FIELDS))
             db.execute(f"INSERT INTO runs ({', '.join(_FIELDS)}) VALUES ({marks})", _row(run))
@@ -113,6 +115,12 @@ class Journal:
             )
             return list(map(Entry._make, rows))
 
+    def last_seq(self, run: str) -> int:
+        with self._open() as db:
+            base = self._base(db, run)
+            last = db.execute("SELECT max(key) FROM entries WHERE key < ?", [base + _SEQS])
+            return int(last.fetchone()[0]) - base
+
     def forget(self, run: RunRecord) -> None:
         """Erase the run, leaving none of its text in the file."""
         with self._writing() as db:
@@ -127,7 +135,9 @@ class Journal:
         with self._open():
             lock = RunLock.take(self.live / f"{run}.lock")
         if not lock:
-            raise WorkshopError(f"run {label} is live in another process; let it end, or stop it")
+            raise WorkshopError(
+                f"run {label} is live in another process; try: workshop attach {label}"
+            )
         return lock
 
     # The language library

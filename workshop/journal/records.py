@@ -102,3 +102,8 @@ class RunRecord:
     @property
     def label(self) -> str:
         return self.name or self.id
+
+    def finished_event(self) -> Json:
+        told = ("result", "last_reply", "error", "exit_code")
+        fields = {name: self.outcome.get(name) for name in told}
+        return {"kind": "run_finished", "run": self.id, "status": self.status, **fields}

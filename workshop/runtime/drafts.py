@@ -72,7 +72,7 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
     )
     program = await prepare.prepare(host, agent, args, settings.roles, model, warnings)
     record = RunRecord(
-        id=new_id(),
+        id=start.id or new_id(),
         name=start.name,
         agent=agent.stem,
         workspace=well_formed(str(host.config.workspace)),

@@ -9,7 +9,7 @@ from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry, RunRecord
 from workshop.runtime import drafts
 from workshop.runtime.attachments import Mail
-from workshop.runtime.launch import Opening, Options, Start
+from workshop.runtime.launch import Fork, Launch, Opening, Options, Resume, Start
 from workshop.runtime.past import Past, fork_point, resume_point
 from workshop.runtime.recorder import now
 from workshop.runtime.resources import Resources
@@ -20,6 +20,15 @@ NOTHING = Opening()
 
 
 class Host(Resources):
+    async def open(self, launch: Launch, options: Options, opening: Opening) -> Run | FinishedRun:
+        match launch:
+            case Start():
+                return await self._start_once(launch, options, opening)
+            case Resume():
+                return self.resume(launch.run, options, opening)
+            case Fork():
+                return self.fork(launch.run, launch.at, options, opening, launch.name, launch.id)
+
     async def start(self, start: Start, options: Options, opening: Opening = NOTHING) -> Run:
         """A new run. Its name, if it has one, must be free."""
         mail = self._mail(opening, options)
@@ -28,8 +37,8 @@ class Host(Resources):
             return run
         raise _name_taken(start.name)
 
-    async def start_once(
-        self, start: Start, options: Options, opening: Opening = NOTHING
+    async def _start_once(
+        self, start: Start, options: Options, opening: Opening
     ) -> Run | FinishedRun:
         """A new run, or the one that the same start has already made under its name."""
         mail = self._mail(opening, options)
@@ -93,6 +102,7 @@ class Host(Resources):
         options: Options,
         opening: Opening = NOTHING,
         name: str | None = None,
+        new_id: str | None = None,
     ) -> Run:
         """A new run that is this one up to just before its `at`th message."""
         drafts.check_name(name)
@@ -103,7 +113,7 @@ class Host(Resources):
         kept = [entry for entry in Past.read(entries, cut).kept if not _is_finish(entry)]
         record = replace(
             parent,
-            id=drafts.new_id(),
+            id=new_id or drafts.new_id(),
             name=name,
             settings=replace(parent.settings, fingerprint="", output=None),
             started=now(),
@@ -115,12 +125,11 @@ class Host(Resources):
             outcome={},
         )
         replaced = self._adjust(record, options)
-        self._rebuild_stores(record, kept)
         lock = self.journal.own(record.id, record.label)
         if not self.journal.create(record, kept):
             lock.release()
-            shutil.rmtree(self.run_folder(record), ignore_errors=True)
-            raise _name_taken(name)
+            raise _name_taken(record.label)
+        self._rebuild_stores(record, kept)
         run = Run(self, record, lock, Past.read(kept), options, replaced)
         run.open_with(mail)
         return run

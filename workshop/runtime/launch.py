@@ -13,6 +13,23 @@ class Start:
     args: dict[str, object] = field(default_factory=dict)
     name: str | None = None
     input: Path | str | None = None  # the declared input file, or its text
+    id: str | None = None  # chosen by a caller that may have to ask twice; 12 hex digits
+
+
+@dataclass(frozen=True)
+class Resume:
+    run: str
+
+
+@dataclass(frozen=True)
+class Fork:
+    run: str
+    at: int
+    name: str | None = None
+    id: str | None = None
+
+
+Launch = Start | Resume | Fork
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from workshop.events import LIVE, Event
-from workshop.journal import Entry, Journal, RunRecord, to_json
+from workshop.journal import Entry, Journal, RunLock, RunRecord, to_json
 from workshop.journal.records import as_event
 from workshop.messages import Json
 from workshop.runtime.requests import Asked
@@ -71,6 +71,15 @@ class Recorder:
             self.run.updated = now()
             self._journal.append(self.run, self._entries, supersede)
             self._entries = []
+
+    def conclude(self, outcome: Json, lock: RunLock) -> Event:
+        self.run.outcome = dict(outcome)
+        self.run.status = self.run.outcome.pop("status")
+        event = self.add_event(self.run.finished_event())
+        self.write()
+        lock.release()  # whoever hears of the end may take the run at once
+        self.publish()
+        return event
 
     def discard(self) -> None:
         """Give up what could not be written. From here on events only reach the listeners."""

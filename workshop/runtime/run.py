@@ -13,6 +13,7 @@ from workshop.lua import Vm
 from workshop.messages import Json
 from workshop.runtime.attachments import Mail, title_of
 from workshop.runtime.bindings import Bindings
+from workshop.runtime.broadcast import Broadcast
 from workshop.runtime.inbox import Inbox, Letter
 from workshop.runtime.launch import Options
 from workshop.runtime.past import Past
@@ -23,11 +24,6 @@ from workshop.runtime.stepper import Stepper
 from workshop.runtime.verdict import cancelled, failed
 
 STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a request
-
-
-def finished_event(run: RunRecord) -> Json:
-    told = {name: run.outcome.get(name) for name in ("result", "last_reply", "error", "exit_code")}
-    return {"kind": "run_finished", "run": run.id, "status": run.status, **told}
 
 
 def collect_output(host: Resources, run: RunRecord) -> None:
@@ -68,7 +64,9 @@ class Run:
         self._first_files: tuple[str, ...] = ()
         self._commands: list[str] = []
         self._is_over = False
+        self._broadcast = Broadcast(self.post, options.attended, past.last_seq)
         self.listen(self._watch)
+        self.listen(self._broadcast.tell)
 
     @property
     def id(self) -> str:
@@ -123,15 +121,16 @@ class Run:
     async def finish(self) -> Event:
         self._host.interrupts[self.id] = self._interrupt
         try:
-            outcome = await self._run()
+            async with self._broadcast.serving(self._host.journal, self.id, self.warn):
+                outcome = await self._run()
             outcome["last_reply"] = self._services.verdict.last_reply
             if self._recorder.is_live:
                 try:
-                    return self._conclude(outcome)
+                    return self._recorder.conclude(outcome, self._lock)
                 except JournalError as error:
                     outcome = failed(str(error))
             self._recorder.discard()
-            return self._conclude(outcome)
+            return self._recorder.conclude(outcome, self._lock)
         finally:
             del self._host.interrupts[self.id]
             self._is_over = True
@@ -165,15 +164,6 @@ class Run:
             if isinstance(error, JournalError):
                 self._recorder.discard()
             return failed(str(error), exit_code=FAILED)
-
-    def _conclude(self, outcome: Json) -> Event:
-        self.record.outcome = dict(outcome)
-        self.record.status = self.record.outcome.pop("status")
-        event = self._recorder.add_event(finished_event(self.record))
-        self._recorder.write()
-        self._lock.release()  # whoever hears of the end may take the run at once
-        self._recorder.publish()
-        return event
 
     def _go_live(self) -> None:
         if self._recorder.is_live:

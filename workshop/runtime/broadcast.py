@@ -1,0 +1,137 @@
+"""A running run's socket, on which other processes hear its events and post to it.
+
+Both ways it carries JSON lines. The run sends {"seq", "attended", "now"} first: the journal has
+the events up to `seq`, and `now` are the live ones that still hold. Events follow, and a
+{"refused": why or null} for each post.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import stat
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from workshop.errors import WorkshopError
+from workshop.events import Event, Post
+from workshop.journal import Journal, to_json
+
+MOST_LINE_BYTES = 2**28
+_MOST_UNSENT_BYTES = 2**26  # a follower further behind is dropped, and catches up from the journal
+_MOST_PATH_BYTES = 100  # of a socket's address
+
+_ROUND_ENDS = (
+    "assistant_reply",
+    "assistant_tool_calls",
+    "round_failed",
+    "round_stopped",
+    "round_dropped",
+)
+
+
+def address(journal: Journal, run: str) -> Path:
+    path = journal.live / f"{run}.sock"
+    if len(bytes(path)) <= _MOST_PATH_BYTES:
+        return path
+    folder = Path(f"/tmp/workshop-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
+        raise PermissionError(f"{folder} is not private")
+    return folder / path.name
+
+
+class Present:
+    """The live events that someone who joins now would need."""
+
+    def __init__(self, seq: int) -> None:
+        self.seq = seq
+        self._holding: dict[object, Event] = {}
+        self._streams: dict[tuple[int, str], tuple[Event, list[str]]] = {}
+
+    def watch(self, event: Event) -> None:
+        kind, self.seq = event["kind"], event["provenance"]["seq"]
+        if kind in ("text_delta", "thinking_delta"):
+            self._streams.setdefault((event["round"], kind), (event, []))[1].append(event["text"])
+        elif kind == "round_started":
+            self._holding[event["round"]] = event
+        elif kind == "round_retry" or kind in _ROUND_ENDS:
+            for stream in ("text_delta", "thinking_delta"):
+                self._streams.pop((event.get("round", 0), stream), None)
+            if kind != "round_retry":
+                self._holding.pop(event.get("round"), None)
+        elif kind == "usage":
+            self._holding[kind] = self._holding.get(kind, {}) | event
+        elif kind in ("input_requested", "approval_requested", "typed_ahead", "commands", "status"):
+            self._holding[kind] = event
+        elif kind in ("input_taken", "approval_answered"):
+            self._holding.pop(kind.partition("_")[0] + "_requested", None)
+
+    def events(self) -> list[Event]:
+        streams = [first | {"text": "".join(parts)} for first, parts in self._streams.values()]
+        return [*self._holding.values(), *streams]
+
+
+class Broadcast:
+    def __init__(self, post: Callable[[Post], None], attended: bool, seq: int) -> None:
+        self._post, self._attended = post, attended
+        self._present = Present(seq)
+        self._followers: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
+
+    @contextlib.asynccontextmanager
+    async def serving(
+        self, journal: Journal, run: str, warn: Callable[[str], None]
+    ) -> AsyncIterator[None]:
+        try:
+            path = address(journal, run)
+            server = await asyncio.start_unix_server(self._serve, path, limit=MOST_LINE_BYTES)
+            path.chmod(0o600)
+        except OSError as error:
+            warn(f"other processes can't attach to this run or cancel it: {error}")
+            yield
+            return
+        try:
+            yield
+        finally:
+            server.close()
+            serving = [task for task in self._followers.values() if task]
+            for writer in self._followers:
+                writer.transport.abort()  # they read the end from the journal
+            await asyncio.gather(*serving)
+            path.unlink(missing_ok=True)
+
+    def tell(self, event: Event) -> None:
+        self._present.watch(event)
+        if self._followers:
+            line = _line(event)
+            for writer in self._followers:
+                if writer.transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+                    writer.transport.abort()
+                elif not writer.is_closing():
+                    writer.write(line)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        present = self._present
+        writer.write(
+            _line({"seq": present.seq, "attended": self._attended, "now": present.events()})
+        )
+        self._followers[writer] = asyncio.current_task()
+        try:
+            with contextlib.suppress(ConnectionError, ValueError, TypeError):
+                async for line in reader:
+                    writer.write(_line({"refused": self._refusal(Post(**json.loads(line)))}))
+        finally:
+            del self._followers[writer]
+            writer.close()
+
+    def _refusal(self, post: Post) -> str | None:
+        try:
+            self._post(post)
+        except WorkshopError as error:
+            return str(error)
+        return None
+
+
+def _line(value: object) -> bytes:
+    return (to_json(value) + "\n").encode()
