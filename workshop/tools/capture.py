@@ -1,0 +1,84 @@
+"""A command's output: shown as it comes, its end kept for the model, the whole saved if long."""
+
+import asyncio
+import codecs
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from workshop.text import printable, size
+from workshop.tools.base import Context
+from workshop.tools.capping import MAX_BYTES, count_lines, tail
+
+MAX_SAVED_BYTES = 64 * 2**20
+_KEPT = 4 * MAX_BYTES  # more than the model gets, since colours and progress bars will go
+# The operator gets the latest (characters) every (seconds), and less of it once it is a flood.
+_BRISK, _SPARING, _FLOOD = (32 * 1024, 0.05), (1024, 1.0), 256 * 1024
+
+
+class Capture:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._decoder = codecs.getincrementaldecoder("utf-8")("workshop-cp1252")
+        self._kept = ""
+        self._unshown, self._shown = 0, 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._unsaved = bytearray()
+        self._path: Path | None = None
+        self._bytes, self._saved, self._lines = 0, 0, 0
+        self._is_cut = False
+
+    def add(self, data: bytes) -> None:
+        if self._bytes == self._saved + len(self._unsaved):  # nothing has been lost yet
+            self._unsaved += data[: MAX_SAVED_BYTES - self._bytes]
+        self._bytes += len(data)
+        self._lines += data.count(b"\n")
+        if len(self._unsaved) > _KEPT:
+            self._save()
+        text = self._decoder.decode(data, final=not data)
+        self._is_cut |= len(self._kept) + len(text) > _KEPT
+        self._kept = (self._kept + text)[-_KEPT:]
+        self._unshown += len(text)
+        if not self._timer:
+            self._show()
+
+    def finish(self) -> str:
+        """What the model gets."""
+        self.add(b"")
+        self.close()
+        lines = self._kept.split("\n")  # of each, what a terminal would be left showing
+        text = printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
+        shown = tail(text)
+        if shown == text and not self._is_cut:
+            return text
+        self._save()
+        total = self._lines + (not self._kept.endswith("\n"))
+        part = "All of it" if self._saved == self._bytes else f"The first {size(self._saved)}"
+        where = f"{part} is in {self._path}; use read or grep" if self._saved else "It is not saved"
+        extent = f"the last {count_lines(shown)} of {total} lines, {size(self._bytes)} in all"
+        return shown.removesuffix("\n") + f"\n\n[Output is cut to {extent}. {where}.]"
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._show(is_last=True)
+
+    def _show(self, is_last: bool = False) -> None:
+        self._timer = None
+        if not self._unshown:
+            return
+        most, pause = _BRISK if self._shown < _FLOOD else _SPARING
+        text = self._kept[-min(self._unshown, most) :]
+        self._context.output(text if self._unshown <= most else f"\n[…]\n{text}")
+        self._unshown, self._shown = 0, self._shown + len(text)
+        if not is_last:
+            self._timer = asyncio.get_running_loop().call_later(pause, self._show)
+
+    def _save(self) -> None:
+        data, self._unsaved = self._unsaved, bytearray()
+        with suppress(OSError):  # a full disk is no reason to fail the command
+            self._context.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._path = self._path or self._context.scratch / f"bash-{os.urandom(4).hex()}.log"
+            with open(self._path, "ab", opener=lambda at, how: os.open(at, how, 0o600)) as file:
+                file.write(data)
+            self._saved += len(data)

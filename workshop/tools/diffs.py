@@ -1,0 +1,63 @@
+"""Unified diffs for the operator, quick and readable however large the file."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from workshop.tools.capping import head
+from workshop.tools.textfile import shared_ends
+
+_CONTEXT_LINES, _CONTEXT_CHARACTERS = 3, 1000
+_MOST_COMPARISONS = 4_000_000  # difflib's time can grow with the product of the line counts
+
+
+def unified(name: str, old: str, new: str) -> str:
+    """Every added character is shown. Long stretches of removed or unchanged text are not."""
+    if old == new:
+        return ""
+    before, after = shared_ends(old, new)
+    lead = old[max(0, before - _CONTEXT_CHARACTERS) : before].split("\n")[-_CONTEXT_LINES - 1 :]
+    start = before - len("\n".join(lead))
+    trail = _lines(old[len(old) - after :][:_CONTEXT_CHARACTERS])[: _CONTEXT_LINES + 1]
+    unseen = after - len("".join(trail))
+
+    def excerpt(text: str) -> list[str]:
+        part = text[start : len(text) - unseen]
+        opening = "…" if start and text[start - 1] != "\n" else ""
+        return _lines(opening + part + ("…\n" if unseen and not part.endswith("\n") else ""))
+
+    hunks = _hunks(excerpt(old), excerpt(new), old.count("\n", 0, start))
+    return f"--- {name}\n+++ {name}\n" + "".join(hunks)
+
+
+def _hunks(old: list[str], new: list[str], skipped: int) -> Iterator[str]:
+    def span(start: int, end: int) -> str:
+        return f"{skipped + start + (end > start)},{end - start}"
+
+    if len(old) * len(new) > _MOST_COMPARISONS:
+        yield f"@@ -{span(0, len(old))} +{span(0, len(new))} @@\n"
+        yield _removed(old) + _marked("+", new)
+        return
+    for group in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES):
+        first, last = group[0], group[-1]
+        yield f"@@ -{span(first[1], last[2])} +{span(first[3], last[4])} @@\n"
+        for kind, old_start, old_end, new_start, new_end in group:
+            if kind == "equal":
+                yield _marked(" ", old[old_start:old_end])
+            else:
+                yield _removed(old[old_start:old_end]) + _marked("+", new[new_start:new_end])
+
+
+def _removed(lines: list[str]) -> str:
+    whole = _marked("-", lines)
+    shown = head(whole)
+    return whole if shown == whole else shown.rstrip("\n") + f"\n-… ({len(lines)} lines in all)\n"
+
+
+def _marked(sign: str, lines: list[str]) -> str:
+    text = "".join(sign + line for line in lines)
+    return text + "\n\\ No newline at end of file\n" if text[-1:] not in ("", "\n") else text
+
+
+def _lines(text: str) -> list[str]:
+    return re.findall(r".*\n|.+", text)

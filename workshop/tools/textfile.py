@@ -1,0 +1,131 @@
+"""Text files as people save them. A model sees plain text with LF; the file keeps its own form."""
+
+import codecs
+import errno
+import io
+import os
+import stat
+from dataclasses import dataclass
+from functools import cached_property
+
+from workshop.text import decode
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_STRAY_BYTES = {0xDC00 + byte: decode(bytes([byte]))[0] for byte in range(0x80, 0x100)}
+_SNIFFED = 8192
+
+
+def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
+    """Merely opening a pipe or a device can wait for ever or set something off, so look first."""
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, "it is a folder; use ls")
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "it is a device, pipe or socket, not a file")
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
+def is_binary(data: bytes) -> bool:
+    return "\0" in decode(data[:_SNIFFED])[0]
+
+
+def as_text(file: io.BufferedReader) -> io.TextIOWrapper | None:
+    """`file` decoded as it is read, or None if it is binary."""
+    start = file.peek(_SNIFFED)
+    if is_binary(start):
+        return None
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return io.TextIOWrapper(file, "utf-16", "replace", newline="\n")
+    return io.TextIOWrapper(file, "utf-8-sig", "workshop-cp1252", newline="\n")
+
+
+def with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n")
+
+
+def shared_ends(old: str, new: str) -> tuple[int, int]:
+    """How many characters the two have in common at the start, and after that at the end."""
+    start = _shared_start(old, new)
+    return start, _shared_start(old[start:][::-1], new[start:][::-1])
+
+
+def _shared_start(old: str, new: str) -> int:
+    low, high = 0, min(len(old), len(new))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if old[low:middle] == new[low:middle] else (low, middle - 1)
+    return low
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A whole file, decoded so that every byte can be had back."""
+
+    mark: bytes
+    codec: str
+    exact: str  # with its own line ends, and a surrogate for each byte that is not UTF-8
+
+    @classmethod
+    def of(cls, data: bytes) -> "TextFile | None":
+        if is_binary(data):
+            return None
+        mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+        codec = _MARKS.get(mark, "utf-8")
+        try:
+            errors = "surrogateescape" if codec == "utf-8" else "strict"
+            return cls(mark, codec, data[len(mark) :].decode(codec, errors))
+        except UnicodeDecodeError:
+            return None
+
+    @cached_property
+    def text(self) -> str:
+        """What `read` shows."""
+        try:
+            self.exact.encode()
+        except UnicodeEncodeError:
+            return with_lf(self.exact.translate(_STRAY_BYTES))
+        return with_lf(self.exact)
+
+    def with_change(self, start: int, end: int, new: str) -> bytes:
+        """The file with `new` for `text[start:end]`. What is the same in both keeps its bytes."""
+        before, after = shared_ends(self.text[start:end], new)
+        new = new[before : len(new) - after]
+        start, end = self._exact_place(start + before), self._exact_place(end - after)
+        nearest = self.exact.find("\n", start)
+        nearest = nearest if nearest >= 0 else self.exact.rfind("\n")
+        usual = "\r\n" if self.exact[nearest - 1 : nearest + 1] == "\r\n" else "\n"
+        own_ends = {
+            line.removesuffix("\r"): "\r\n" if line.endswith("\r") else "\n"
+            for line in self.exact[start:end].split("\n")[:-1]
+        }
+        *lines, last = new.split("\n")
+        new = "".join(line + own_ends.get(line, usual) for line in lines) + last
+        return self._encode(self.exact[:start] + self._spell(new) + self.exact[end:])
+
+    def with_content(self, content: str) -> bytes:
+        """New content in this file's encoding, and with CRLF if all its lines had that."""
+        if "\r" not in content and 0 < self.exact.count("\r\n") == self.exact.count("\n"):
+            content = content.replace("\n", "\r\n")
+        try:
+            return self._encode(self._spell(content.lstrip("\ufeff") if self.mark else content))
+        except UnicodeEncodeError:
+            return content.encode()
+
+    def _exact_place(self, place: int) -> int:
+        """Where `text[place]` is in `exact`."""
+        rest_of_file = self.exact.split("\n", self.text.count("\n", 0, place))[-1]
+        column = place - self.text.rfind("\n", 0, place) - 1
+        return len(self.exact) - len(rest_of_file) + column
+
+    def _spell(self, new: str) -> str:
+        """In a file with stray bytes and no UTF-8 beyond ASCII, new text is Windows-1252 too."""
+        if self.mark or self.exact.isascii() or not self.exact.encode(errors="ignore").isascii():
+            return new
+        return new.encode("cp1252").decode("ascii", "surrogateescape")
+
+    def _encode(self, exact: str) -> bytes:
+        return self.mark + exact.encode(self.codec, "surrogateescape")
