@@ -144,7 +144,7 @@ async def _change(
     try:
         with place.explaining(tool):
             old = _load(place)
-            new = make(old)
+            new = await asyncio.to_thread(make, old)
     except ToolError as error:
         if place.is_outside:  # even a failure tells something of the file
             preview = f"{label}\nNothing would change. The agent would be told:\n{error}"

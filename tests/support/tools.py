@@ -1,0 +1,72 @@
+"""Calls a host tool directly, as an operator who notes each approval."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import pytest
+
+from workshop.tools import files, search, shell
+from workshop.tools.base import ToolError
+
+TOOLS = {tool.name: tool for tool in (*files.TOOLS, *search.TOOLS, *shell.TOOLS)}
+
+
+class Bench:
+    def __init__(self):
+        self.folder = Path.cwd()
+        self.outside = self.folder.parent
+        self.scratch = self.outside / "scratch"
+        self.environment = {"PATH": os.environ["PATH"]}
+        self.approvals, self.shown = [], []
+        self.refuses = False
+        self.while_deciding = lambda: None
+
+    def is_inside(self, path):
+        real = Path(os.path.realpath(path))
+        return any(real.is_relative_to(root) for root in (self.folder, self.scratch))
+
+    async def approve(self, approval):
+        self.approvals.append(approval)
+        self.while_deciding()
+        if self.refuses:
+            raise ToolError(f"refused to {approval.summary}")
+
+    def output(self, text):
+        self.shown.append(text)
+
+    def image(self, name, media_type, data):
+        return f"[{name} {media_type} {len(data)}]"
+
+    def put(self, name, content=""):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    def start(self, tool, **arguments):
+        return TOOLS[tool].run(arguments, self)
+
+    def result(self, tool, **arguments):
+        return asyncio.run(self.start(tool, **arguments))
+
+    def __call__(self, tool, **arguments):
+        return self.result(tool, **arguments).text
+
+    def error(self, tool, **arguments):
+        with pytest.raises(ToolError) as caught:
+            self.result(tool, **arguments)
+        return str(caught.value)
+
+    def stop(self, when, tool, **arguments):
+        """Cancels the call once `when()` holds."""
+
+        async def stopping():
+            task = asyncio.ensure_future(self.start(tool, **arguments))
+            while not task.done() and not when():
+                await asyncio.sleep(0.01)
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+
+        asyncio.run(stopping())
