@@ -1,0 +1,63 @@
+"""The tools of MCP servers. A server starts on first use, and again after it has died."""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workshop.config.values import McpConfig
+from workshop.messages import Json
+from workshop.tools.base import Approval, Context, Result, Tool, ToolError
+from workshop.tools.threads import preload
+
+if TYPE_CHECKING:
+    import mcp_types
+
+    from workshop.tools.mcp_connection import Connection
+
+
+class Servers:
+    def __init__(self, configs: dict[str, McpConfig], logs: Path) -> None:
+        self._configs = configs
+        self._logs = logs
+        self._connections: dict[str, Connection] = {}
+        self._is_closed = False
+
+    async def tools(self, server: str) -> list[Tool]:
+        return [self._tool(server, listed) for listed in (await self._connected(server)).listing]
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await asyncio.gather(*(connection.close() for connection in self._connections.values()))
+
+    async def _connected(self, server: str) -> "Connection":
+        if server not in self._connections:
+            await preload("workshop.tools.mcp_connection")
+        from workshop.tools.mcp_connection import Connection
+
+        if self._is_closed:
+            raise ToolError(f"the MCP server '{server}' was not started: Workshop is closing")
+        connection = self._connections.get(server)
+        if not connection or connection.has_ended:
+            log = self._logs / f"mcp-{server}.log"
+            connection = self._connections[server] = Connection(server, self._configs[server], log)
+        await connection.started()
+        return connection
+
+    def _tool(self, server: str, listed: "mcp_types.Tool") -> Tool:
+        name = f"{server}.{listed.name}"
+
+        async def run(arguments: Json, context: Context) -> Result:
+            from workshop.tools import mcp_content
+
+            preview = json.dumps(arguments, indent=2, ensure_ascii=False)
+            await context.approve(Approval(name, f"call {name}", preview, "json"))
+            reply = await (await self._connected(server)).call(listed.name, arguments)
+            text = mcp_content.as_text(reply, name, context)
+            if reply.is_error:
+                raise ToolError(text)
+            return Result(text)
+
+        description = listed.description or listed.title or listed.name
+        parameters = {"type": "object", "properties": {}} | listed.input_schema
+        return Tool(name, description, parameters, run, untrusted=True, origin=f"mcp.{server}")

@@ -1,0 +1,42 @@
+"""The result of an MCP call, as text and pictures for a model."""
+
+import base64
+import json
+
+import mcp_types as types
+
+from workshop.config.values import MIB
+from workshop.files import image_type
+from workshop.text import size
+from workshop.tools.base import Context
+from workshop.tools.overflow import capped
+
+LARGEST_PICTURE = 5 * MIB
+
+
+def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:
+    texts, attachments = [], []
+    for block in reply.content:
+        part = block.resource if isinstance(block, types.EmbeddedResource) else block
+        if isinstance(part, types.TextContent | types.TextResourceContents):
+            texts.append(part.text)
+        elif isinstance(part, types.ResourceLink):
+            texts.append(f"{part.name}: {part.uri}")
+        else:
+            encoded = part.blob if isinstance(part, types.BlobResourceContents) else part.data
+            attachments.append(_attachment(encoded, part.mime_type or "data", tool, context))
+    if not texts and reply.structured_content is not None:
+        texts.append(json.dumps(reply.structured_content, ensure_ascii=False))
+    text = capped("\n".join(texts), context)  # pictures come after it, so that no cut loses one
+    return "\n".join(filter(None, [text, *attachments])) or "(no output)"
+
+
+def _attachment(encoded: str, label: str, tool: str, context: Context) -> str:
+    try:
+        data = base64.b64decode(encoded)
+    except ValueError:
+        return f"[left out: damaged {label}]"
+    media_type = image_type(data)
+    if not media_type or len(data) > LARGEST_PICTURE:
+        return f"[left out: {size(len(data))} of {label}, which a model can't take]"
+    return context.image(tool, media_type, data)

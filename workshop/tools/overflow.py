@@ -1,0 +1,24 @@
+"""A result that is too long for the model: its start is returned, and the whole is saved."""
+
+import os
+
+from workshop.files import write_atomically
+from workshop.text import size
+from workshop.tools.base import Context
+from workshop.tools.capping import head
+
+
+def capped(text: str, context: Context) -> str:
+    shown = head(text)
+    if shown == text:
+        return text
+    data = text.encode()
+    path = context.scratch / f"result-{os.urandom(4).hex()}.txt"
+    try:
+        context.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path, data, 0o600)
+        where = f"All of it is in {path}; use read or grep"
+    except OSError:
+        where = "It is not saved"
+    extent = f"the first {size(len(shown.encode()))} of {size(len(data))}"
+    return shown.removesuffix("\n") + f"\n\n[Output is cut to {extent}. {where}.]"

@@ -1,0 +1,149 @@
+"""Makes a tool of a typed function with a docstring."""
+
+import asyncio
+import inspect
+import json
+import re
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import docstring_parser
+import pydantic
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
+
+from workshop.messages import Json
+from workshop.text import well_formed
+from workshop.tools.base import Approval, Context, Result, Tool, ToolError
+from workshop.tools.overflow import capped
+from workshop.tools.printing import diverted
+from workshop.tools.threads import on_thread
+
+
+class _PlainSchema(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # a title repeats the name, at a cost in tokens on every round
+
+    def emit_warning(self, kind: Any, detail: str) -> None:
+        """A default that JSON can't hold is simply not shown."""
+
+
+def as_tool(name: str, function: Callable[..., Any], origin: str) -> Tool:
+    if not re.fullmatch(r"\w{1,64}", name, re.ASCII):
+        raise TypeError("models take only names of up to 64 ASCII letters, digits and '_'")
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+    model = _arguments_model(function, {p.arg_name: p.description for p in docstring.params})
+    schema = model.model_json_schema(schema_generator=_PlainSchema)
+    del schema["title"]
+    file = inspect.unwrap(function).__code__.co_filename
+
+    async def run(arguments: Json, context: Context) -> Result:
+        preview = json.dumps(arguments, indent=2, ensure_ascii=False)
+        await context.approve(Approval(name, f"call {name}", preview, "json", is_users_own=True))
+        try:
+            result = await _perform(function, _bind(function, model, arguments), context, file)
+        except ToolError as error:
+            raise ToolError(capped(well_formed(str(error)), context), **error.fields) from None
+        return Result(capped(result.text, context), result.structured)
+
+    return Tool(name, (docstring.description or name).strip(), schema, run, origin=origin)
+
+
+def _arguments_model(
+    function: Callable[..., Any], notes: dict[str, str | None]
+) -> type[pydantic.BaseModel]:
+    hints = get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if name not in hints:
+            raise TypeError(f"give '{name}' a type hint, or start the function's name with '_'")
+        hint, default = hints[name], parameter.default
+        extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+        described = [extra.description for extra in extras if isinstance(extra, FieldInfo)]
+        written = [extra for extra in extras if isinstance(extra, str)]
+        note = next(filter(None, [*written, *described, notes.get(name)]), None)
+        field = pydantic.Field(alias=name, description=note)
+        # Under an alias, since a model keeps names such as `json` and `copy` for itself.
+        fields[f"p_{name}"] = Annotated[hint, field], ... if default is parameter.empty else default
+    try:
+        return pydantic.create_model("Arguments", __config__={"extra": "forbid"}, **fields)
+    except pydantic.PydanticSchemaGenerationError as error:
+        raise TypeError(str(error).partition(". Set ")[0]) from None
+
+
+def _bind(
+    function: Callable[..., Any], model: type[pydantic.BaseModel], arguments: Json
+) -> inspect.BoundArguments:
+    """The arguments as the types that were hinted: a date, an enum's member, a dataclass."""
+    try:
+        values = model.model_validate(arguments)
+    except pydantic.ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise ToolError("; ".join(faults)) from None
+    bound = inspect.signature(function).bind_partial()
+    bound.arguments.update((field.removeprefix("p_"), value) for field, value in values)
+    return bound
+
+
+async def _perform(
+    function: Callable[..., Any], bound: inspect.BoundArguments, context: Context, file: str
+) -> Result:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    is_running = True
+
+    def show(text: str) -> None:
+        if is_running:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(context.output, text)
+
+    def call() -> Any:
+        try:
+            value = function(*bound.args, **bound.kwargs)
+            return value if inspect.isawaitable(value) else _result(value)
+        except BaseException as error:  # caught here, since a future can't carry StopIteration
+            raise _failure(error, file) from None
+
+    try:
+        with diverted(show):
+            if inspect.iscoroutinefunction(function):
+                outcome = function(*bound.args, **bound.kwargs)
+            else:
+                outcome = await on_thread(call)
+            return outcome if isinstance(outcome, Result) else _result(await outcome)
+    except BaseException as error:
+        if task and task.cancelling():
+            raise
+        raise _failure(error, file) from None
+    finally:
+        is_running = False
+        await asyncio.sleep(0)  # so that the last of the output comes before the result
+
+
+def _result(value: Any) -> Result:
+    if value is None or isinstance(value, str):
+        return Result(well_formed(value or ""))
+    text = to_json(value, inf_nan_mode="null", fallback=str).decode()
+    plain = json.loads(text)
+    if isinstance(plain, dict | list):
+        return Result(text, plain)
+    return Result(plain if isinstance(plain, str) else text)
+
+
+def _failure(error: BaseException, file: str) -> ToolError:
+    return error if isinstance(error, ToolError) else ToolError(describe(error, file))
+
+
+def describe(error: BaseException, file: str) -> str:
+    """An exception on one line, with the last line of `file` that it came through."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_code.co_filename == file]
+    message = str(error)
+    if isinstance(error, SyntaxError) and error.filename == file and error.lineno:
+        lines, message = [error.lineno], error.msg
+    place = f"{file}:{lines[-1]}" if lines else file
+    return f"{place}: {type(error).__name__}" + (f": {message}" if message else "")

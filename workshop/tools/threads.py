@@ -1,0 +1,37 @@
+"""Blocking work, kept off the loop."""
+
+import asyncio
+import contextvars
+import importlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+importing = threading.RLock()  # libraries share packages that two threads must not load at once
+
+
+async def on_thread(work: Callable[..., T], *arguments: Any) -> T:
+    """Like `asyncio.to_thread`, but work that was given up on doesn't hold up the exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(*arguments))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+async def preload(module: str) -> None:
+    """Import a module with heavy libraries, so that an `import` of it then costs nothing."""
+
+    def load() -> None:
+        with importing:
+            importlib.import_module(module)
+
+    await on_thread(load)

@@ -1,0 +1,65 @@
+"""The `fetch` and `search` tools, as the model sees them."""
+
+from workshop.config.values import WebConfig
+from workshop.messages import Json
+from workshop.tools.base import Context, Result, Tool
+from workshop.tools.threads import preload
+
+
+def _object(required: str, **properties: Json) -> Json:
+    schema = {"type": "object", "properties": properties, "required": [required]}
+    return schema | {"additionalProperties": False}
+
+
+def _text(description: str, longest: int) -> Json:
+    return {"type": "string", "minLength": 1, "maxLength": longest, "description": description}
+
+
+def _hosts(description: str) -> Json:
+    return {"type": "array", "items": {"type": "string"}, "maxItems": 20} | {
+        "description": f"{description}, such as example.com"
+    }
+
+
+_FETCH = _object(
+    "url",
+    url={"type": "string", "description": "An https URL"},
+    max_chars={"type": "integer", "minimum": 1, "description": "At most, and by default, 40000"},
+    raw={"type": "boolean", "description": "The whole page, not only its main article"},
+)
+_SEARCH = _object(
+    "query",
+    query=_text("What to look for", 400),
+    count={"type": "integer", "minimum": 1, "maximum": 20, "description": "10 by default"},
+    freshness={
+        "type": "string",
+        "enum": ["pd", "pw", "pm", "py"],
+        "description": "Only the past day, week, month or year",
+    },
+    country=_text("A code such as US", 128),
+    search_lang=_text("A code such as en", 128),
+    safesearch={"type": "string", "enum": ["off", "moderate", "strict"]},
+    include_domains=_hosts("Only these hosts"),
+    exclude_domains=_hosts("Never these hosts"),
+)
+
+
+def tools(config: WebConfig) -> list[Tool]:
+    async def fetch(arguments: Json, context: Context) -> Result:
+        await preload("workshop.tools.web_fetch")
+        from workshop.tools import web_fetch
+
+        return Result(await web_fetch.fetch(config, arguments, context))
+
+    async def search(arguments: Json, context: Context) -> Result:
+        await preload("workshop.tools.web_search")
+        from workshop.tools import web_search
+
+        return Result(await web_search.search(config, arguments, context))
+
+    reading = "Read a web page as Markdown, or a text, JSON or XML document as it is."
+    searching = "Search the web. Gives the title, URL and description of each result."
+    return [
+        Tool("fetch", reading, _FETCH, fetch, untrusted=True),
+        Tool("search", searching, _SEARCH, search, untrusted=True),
+    ]

@@ -1,0 +1,176 @@
+"""Fetches one page, checking every hop on the way."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import httpx2
+
+from workshop.config.values import MIB, WebConfig
+from workshop.messages import Json
+from workshop.text import decode, one_line, size, well_formed
+from workshop.tools import addresses
+from workshop.tools.addresses import Unfetched
+from workshop.tools.base import Approval, Context, ToolError
+from workshop.tools.threads import on_thread, preload
+
+MAX_CHARS, MAX_BYTES, MAX_REDIRECTS = 40_000, 8 * MIB, 5
+CONNECT_SECONDS, TOTAL_SECONDS = 5, 20
+HEADERS = {
+    "User-Agent": "Workshop",
+    "Accept": "text/html, application/xhtml+xml, text/*;q=0.9, */*;q=0.8",
+    "Accept-Encoding": "gzip, deflate",
+}
+
+
+@dataclass(frozen=True)
+class Page:
+    url: httpx2.URL
+    kind: str  # html, data or text
+    charset: str | None
+    body: bytes
+    is_cut: bool
+
+
+async def fetch(config: WebConfig, arguments: Json, context: Context) -> str:
+    try:
+        url = httpx2.URL(arguments["url"].strip())
+        addresses.check(url, config.allow_hosts)
+    except (httpx2.InvalidURL, ValueError) as error:
+        raise ToolError(f"that is not a URL: {one_line(str(error))}") from None
+    except Unfetched as reason:
+        return _explanation(url, str(reason))
+    # Before the look-up, since a name alone can carry a secret out.
+    await context.approve(Approval("fetch", one_line(f"fetch {url}"), str(url), has_effects=False))
+    try:
+        async with asyncio.timeout(TOTAL_SECONDS):
+            page = await _download(url, config.allow_hosts)
+            mode, text, is_cut = await _content(page, arguments.get("raw", False))
+    except Unfetched as reason:
+        return _explanation(url, str(reason))
+    except TimeoutError:
+        return _explanation(url, f"timed out after {TOTAL_SECONDS} s")
+    except httpx2.HTTPError as error:
+        return _explanation(url, network_fault(error))
+    limit = min(int(arguments.get("max_chars", MAX_CHARS)), MAX_CHARS)
+    truncated = "true" if is_cut or len(text) > limit else "false"
+    content = well_formed(text[:limit])
+    return f"url: {page.url}\ntruncated: {truncated}\nextraction: {mode}\n\n{content}"
+
+
+def _explanation(url: httpx2.URL, reason: str) -> str:
+    return f"could not fetch {one_line(str(url), 200)}: {one_line(reason, 400)}"
+
+
+def network_fault(error: httpx2.HTTPError) -> str:
+    if isinstance(error, httpx2.TimeoutException):
+        return "the connection timed out"
+    return str(error) or "the connection was lost"
+
+
+async def read_up_to(response: httpx2.Response, limit: int) -> tuple[bytes, bool]:
+    """The body, and whether there was more. It is inflated a piece at a time, so a bomb is safe."""
+    body = bytearray()
+    async for piece in response.aiter_bytes():
+        body += piece
+        if len(body) > limit:
+            return bytes(body[:limit]), True
+    return bytes(body), False
+
+
+async def _download(url: httpx2.URL, allow_hosts: Collection[str]) -> Page:
+    targets = await _targets(url, allow_hosts)
+    for hop in range(MAX_REDIRECTS + 1):
+        async with _opened(url, targets) as response:
+            if not response.has_redirect_location:
+                return await _page(url, response)
+            location = response.headers["location"]
+        if hop == MAX_REDIRECTS:
+            break
+        try:
+            url = url.join(location)
+            addresses.check(url, allow_hosts)
+            targets = await _targets(url, allow_hosts)
+        except (ToolError, Unfetched, httpx2.InvalidURL, ValueError) as error:
+            raise Unfetched(f"refused the redirect to {one_line(location, 200)}: {error}") from None
+    raise Unfetched(f"more than {MAX_REDIRECTS} redirects")
+
+
+async def _targets(url: httpx2.URL, allow_hosts: Collection[str]) -> list[str]:
+    name, port = url.raw_host.decode(), addresses.port(url)
+    try:
+        found = await on_thread(socket.getaddrinfo, name, port, 0, socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise Unfetched(f"DNS has no address for {url.host}") from None
+    unique = dict.fromkeys(str(entry[4][0]) for entry in found)
+    return addresses.permitted(url, list(unique), allow_hosts)
+
+
+@asynccontextmanager
+async def _opened(url: httpx2.URL, targets: list[str]) -> AsyncIterator[httpx2.Response]:
+    """Connects to a checked address, never to the name, whose next look-up could differ.
+
+    A bare transport has no cookies, credentials or proxy to send.
+    """
+    verify = url.scheme == "https" and await on_thread(httpx2.create_ssl_context)
+    headers = HEADERS | {"Host": url.netloc.decode()}
+    extensions = {
+        "sni_hostname": url.raw_host.decode().removesuffix("."),
+        "timeout": httpx2.Timeout(None, connect=CONNECT_SECONDS).as_dict(),
+    }
+    async with httpx2.AsyncHTTPTransport(verify=verify, trust_env=False) as transport:
+        for target in targets:
+            pinned = url.copy_with(host=target)
+            request = httpx2.Request("GET", pinned, headers=headers, extensions=extensions)
+            try:
+                response = await transport.handle_async_request(request)
+                break
+            except (httpx2.ConnectError, httpx2.ConnectTimeout):
+                if target == targets[-1]:
+                    raise
+        try:
+            yield response
+        finally:
+            await response.aclose()
+
+
+async def _page(url: httpx2.URL, response: httpx2.Response) -> Page:
+    if not response.is_success:
+        raise Unfetched(f"HTTP {response.status_code} {response.reason_phrase}")
+    kind = _kind(response.headers.get("content-type", "").partition(";")[0].strip().lower())
+    body, is_cut = await read_up_to(response, MAX_BYTES)
+    if is_cut and kind != "text":
+        raise Unfetched(f"it is over the size limit of {size(MAX_BYTES)}")
+    return Page(url, kind, response.charset_encoding, body, is_cut)
+
+
+def _kind(media_type: str) -> str:
+    if media_type in ("text/html", "application/xhtml+xml"):
+        return "html"
+    if media_type.endswith(("/json", "+json", "/xml", "+xml")):
+        return "data"
+    if media_type.startswith("text/"):
+        return "text"
+    raise Unfetched(f"its content type is {media_type or 'missing'}, not HTML, text, JSON or XML")
+
+
+async def _content(page: Page, is_raw: bool) -> tuple[str, str, bool]:
+    """How the text was got, the text, and whether some is left out."""
+    if page.kind != "html":
+        return "plain", await on_thread(_decoded, page.body, page.charset), page.is_cut
+    await preload("workshop.tools.web_article")
+    from workshop.tools import web_article
+
+    charset = page.charset or web_article.declared_charset(page.body)
+    html = await on_thread(_decoded, page.body, charset)
+    return await on_thread(web_article.extract, html, str(page.url), is_raw)
+
+
+def _decoded(body: bytes, charset: str | None) -> str:
+    # What is labelled Latin-1 is nearly always Windows-1252 or UTF-8, which `decode` tells apart.
+    if charset and charset.lower() not in ("iso-8859-1", "latin1", "us-ascii"):
+        with suppress(LookupError, ValueError):
+            return body.decode(charset, "replace").removeprefix("\ufeff")
+    return decode(body)[0]
