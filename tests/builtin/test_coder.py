@@ -173,6 +173,8 @@ def test_keys_reach_no_command_and_no_tool_result(workshop, server, monkeypatch)
     monkeypatch.setenv("LAB_KEY", "sk-very-secret")
     workshop.configure('api_key_env = "LAB_KEY"')
     workshop.write(".env", f"LAB_KEY={os.environ['LAB_KEY']}")
-    server.script(call("bash", command="echo [$LAB_KEY]"), call("read", path=".env"), "Done.")
+    server.script(
+        call("bash", command="echo [$LAB_KEY]"), call("bash", command="cat .env; exit 1"), "Done."
+    )
     play("coder", "Go", allow=("bash",))
     assert server.requests[1].last.strip() == "[]" and "LAB_KEY=[key]" in server.requests[2].last

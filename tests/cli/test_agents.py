@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import pytest
 
@@ -60,3 +61,19 @@ def test_a_projects_provider_waits_for_trust(workshop, server):
     assert "workshop trust" in done.err
     assert server.url in workshop("trust").out
     assert workshop("run", "chat", "hi").out == "echo: hi\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("res", "resume"), ("run deb", "debate"), ("show tr", "trip")]
+)
+def test_a_shell_completes_commands_agents_and_runs(workshop, typed, offered):
+    workshop("run", "chat", "hi", "-n", "trip")
+    script = f"""
+        eval "$(_WORKSHOP_COMPLETE=bash_source workshop)"
+        COMP_WORDS=(workshop {typed}) COMP_CWORD={len(typed.split())}
+        _workshop_completion workshop
+        echo "${{COMPREPLY[@]}}"
+    """
+    assert subprocess.run(
+        ["bash", "-c", script], capture_output=True, text=True
+    ).stdout.split() == [offered]

@@ -84,6 +84,6 @@ def run_command_line() -> int:
         return error.exit_code
     except (KeyboardInterrupt, click.Abort):
         return CANCELLED
-    except SystemExit:  # how click ends when the reader of a pipe has gone
+    except SystemExit:  # how click ends a completion, and when the reader of a pipe has gone
         return COMPLETED
     return code if isinstance(code, int) else COMPLETED

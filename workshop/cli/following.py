@@ -2,13 +2,14 @@
 
 import click
 
+from workshop.cli import completing
 from workshop.cli.console import tell, with_host
 from workshop.cli.session import Flags, follow
 from workshop.runtime import Host, follower
 
 
 @click.command("attach")
-@click.argument("run")
+@click.argument("run", shell_complete=completing.runs)
 @click.option("--json", "as_json", is_flag=True, help="Write one JSON event a line.")
 @click.option("--quiet", is_flag=True, help="Write only the result, or else the last reply.")
 @click.option("--verbose", is_flag=True, help="Show what the agent logs.")
@@ -24,7 +25,7 @@ def attach_command(run: str, as_json: bool, quiet: bool, verbose: bool) -> int:
 
 
 @click.command("cancel")
-@click.argument("run")
+@click.argument("run", shell_complete=completing.runs)
 def cancel_command(run: str) -> None:
     """Cancel a run. What it has accepted stays, and it can be resumed."""
 

@@ -70,7 +70,9 @@ class Notes:
             case "tool_call_started" if event["shown"] and not self._quiet:
                 tell(f"· {event['alias']} {one_line(json_text(event['arguments']), 100)}")
             case "tool_result" if not event["ok"] and not self._quiet:
-                tell(f"· {event['alias']} failed: {one_line(event['content'], 200)}")
+                # The last line says why, but for the tag that closes untrusted text.
+                reason = event["content"].rstrip().split("\n")[-1 if event["trusted"] else -2]
+                tell(f"· {event['alias']} failed: {one_line(reason.removeprefix('Error: '), 200)}")
             case "round_dropped" if event["text"] and not self._quiet:
                 tell(f"a reply was not accepted: {event['reason']}")
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from workshop.cli import completing
 from workshop.cli.console import json_option, json_text, settings, tell, with_host
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
@@ -43,7 +44,7 @@ def runs_command(words: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command("show")
-@click.argument("run")
+@click.argument("run", shell_complete=completing.runs)
 @click.option("--prompts", "as_prompts", is_flag=True, help="Show what each round sent.")
 @json_option
 def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
@@ -74,7 +75,7 @@ def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
 
 
 @click.command("export")
-@click.argument("run")
+@click.argument("run", shell_complete=completing.runs)
 @click.option(
     "--format",
     "form",
@@ -106,7 +107,7 @@ def export_command(run: str, form: str | None, output: Path | None) -> None:
 
 
 @click.command("forget")
-@click.argument("run")
+@click.argument("run", shell_complete=completing.runs)
 def forget_command(run: str) -> None:
     """Erase a run for good."""
 

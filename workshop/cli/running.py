@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from workshop.cli import completing
 from workshop.cli.authoring import RunCommand
 from workshop.cli.console import with_host
 from workshop.cli.session import Flags, Session
@@ -126,7 +127,7 @@ def chat(model: str | None, again: bool) -> int:
 
 
 @click.command("run", cls=RunCommand)
-@click.argument("agent")
+@click.argument("agent", shell_complete=completing.agents)
 @click.argument("text", nargs=-1)
 @click.option(
     "--arg", "args", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="Give an argument."
@@ -138,7 +139,7 @@ def run_command(agent: str, args: dict[str, object], **flags: Any) -> int:
 
 
 @click.command("resume")
-@click.argument("run", required=False)
+@click.argument("run", required=False, shell_complete=completing.runs)
 @click.argument("text", nargs=-1)
 @run_options
 def resume_command(run: str | None, **given: Any) -> int:
@@ -148,7 +149,7 @@ def resume_command(run: str | None, **given: Any) -> int:
 
 
 @click.command("fork")
-@click.argument("run")
+@click.argument("run", shell_complete=completing.runs)
 @click.argument("text", nargs=-1)
 @click.option("--at", type=int, required=True, metavar="N", help="The first message to leave out.")
 @run_options

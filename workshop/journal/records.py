@@ -10,6 +10,7 @@ from workshop.messages import Json
 from workshop.text import well_formed
 
 FORMAT = 1
+FROM_LUA = ("request", "cancel", "event")  # the entries that a resumed script must send again
 
 Status = Literal["running", "interrupted", "completed", "failed", "cancelled"]
 

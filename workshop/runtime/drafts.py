@@ -80,7 +80,7 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         settings=settings,
         started=now(),
         updated=now(),
-        title=title_of(mail.first or " ".join(map(str, start.args.values()))),
+        title=title_of(host.without_keys(mail.first or " ".join(map(str, start.args.values())))),
     )
     bodies = [
         ("source", {"file": agent.file, "source": agent.source}),
@@ -89,7 +89,7 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         ("start", _start_of(record, program | supplied, host.config.limits.fanout_arms)),
     ]
     entries = [
-        Entry(seq, kind, 0, "0", record.started, to_json(body))
+        Entry(seq, kind, 0, "0", record.started, host.without_keys(to_json(body)))
         for seq, (kind, body) in enumerate(bodies, 1)
     ]
     return Draft(record, entries, warnings)

@@ -57,8 +57,7 @@ class Effects:
             raise
         except Exception as error:  # one tool's fault must not take the run down
             raise ToolError(f"{name} failed: {type(error).__name__}: {error}") from None
-        text = self.host.providers.without_keys(result.text)
-        return Answer(without_none(text=text, structured=result.structured, diff=result.diff))
+        return Answer(without_none(**vars(result)))
 
     def instructions(self, asked: Asked) -> Answer:
         call = Call(self, asked)
@@ -113,7 +112,7 @@ class Call:
             self.effects.recorder.intend(self.asked, {"tool": approval.tool})
 
     def output(self, text: str) -> None:
-        call = self.asked.args.get("call", "")
+        call, text = self.asked.args.get("call", ""), self.effects.host.without_keys(text)
         self.effects.recorder.emit("tool_output", self.asked, tool_call_id=call, text=text)
 
     def image(self, name: str, media_type: str, data: bytes) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from workshop.errors import WorkshopError
 from workshop.journal import Entry, RunRecord
+from workshop.journal.records import FROM_LUA
 from workshop.lua.vm import Step
 from workshop.messages import Json
 
@@ -52,7 +53,7 @@ class Past:
         self.kept.append(entry)
         if entry.kind in ("start", "answer"):
             self.steps.append((entry.request, entry.body))
-        elif entry.kind in ("request", "cancel", "event"):
+        elif entry.kind in FROM_LUA:
             self.expected.append(entry)
         elif entry.kind == "intent":
             self.intents[entry.request] = entry.data()
@@ -62,7 +63,9 @@ class Past:
             self.closed.add(entry.request)
 
     def _note_effect(self, request: Entry, answer: Entry) -> None:
-        if request.data()["op"] in ("tool", "store", "worktree") and "error" not in (data := answer.data()):
+        if request.data()["op"] in ("tool", "store", "worktree") and "error" not in (
+            data := answer.data()
+        ):
             self.landed[request.request] = data
 
     def unread_opening(self) -> list[str]:

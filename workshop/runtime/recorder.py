@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from workshop.events import LIVE, Event
 from workshop.journal import Entry, Journal, RunLock, RunRecord, to_json
-from workshop.journal.records import as_event
+from workshop.journal.records import FROM_LUA, as_event
 from workshop.messages import Json
 from workshop.runtime.requests import Asked
 
@@ -15,7 +15,10 @@ def now() -> float:
 
 
 class Recorder:
-    def __init__(self, journal: Journal, run: RunRecord, last_seq: int) -> None:
+    def __init__(
+        self, journal: Journal, run: RunRecord, last_seq: int, scrub: Callable[[str], str] = str
+    ) -> None:
+        self._scrub = scrub
         self.run = run
         self.listeners: list[Callable[[Event], None]] = []
         self.is_live = False  # until then nothing is written: a replay may yet diverge
@@ -25,6 +28,8 @@ class Recorder:
         self._events: list[Event] = []
 
     def add(self, kind: str, body: str, request: int = 0, task: str = "0") -> Entry:
+        """Keys are taken out here, and Lua is given what was recorded, so neither holds one."""
+        body = body if kind in FROM_LUA else self._scrub(body)
         self._seq += 1
         self._entries.append(entry := Entry(self._seq, kind, request, task, now(), body))
         return entry

@@ -1,5 +1,6 @@
 """What all the runs of one process share."""
 
+import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,8 @@ from workshop.runtime.store import Store
 
 if TYPE_CHECKING:
     from workshop.tools.toolbox import Toolbox
+
+_SHORTEST_KEY = 12  # stand-ins such as "none" are no secret, and turn up in ordinary text
 
 
 class Resources:
@@ -36,6 +39,16 @@ class Resources:
 
     def secret_variables(self) -> set[str]:
         return {*self.providers.key_variables(), self.config.web.api_key_env or ""}
+
+    def without_keys(self, text: str) -> str:
+        for key in self._keys:
+            text = text.replace(key, "[key]")
+        return text
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        values = (os.environ.get(name, "").strip() for name in self.secret_variables())
+        return [value for value in values if len(value) >= _SHORTEST_KEY]
 
     def run_folder(self, run: RunRecord) -> Path:
         return self.config.data / "runs" / run.id

@@ -53,7 +53,7 @@ class Run:
     ) -> None:
         self.record = record
         self._host, self._lock, self._past, self._options = host, lock, past, options
-        self._recorder = recorder = Recorder(host.journal, record, past.last_seq)
+        self._recorder = recorder = Recorder(host.journal, record, past.last_seq, host.without_keys)
         self._inbox = Inbox(recorder, options.attended or options.more_input)
         bindings = Bindings(host.providers, record.settings, replaced_model)
         self._services = Services(host, recorder, options, self._inbox, bindings)
@@ -188,7 +188,7 @@ class Run:
         if event["kind"] == "commands":
             self._commands = [command["name"] for command in event["commands"]]
         elif event["kind"] == "user_input" and not self.record.title:
-            self.record.title = title_of(event["text"])
+            self.record.title = title_of(self._host.without_keys(event["text"]))
 
     def _compose(self, post: Post) -> str:
         limit = self._host.config.limits.text_bytes

@@ -1,0 +1,201 @@
+"""Workshop beside llm, pydantic-ai, pi and aichat, taking turns on one loopback server.
+
+    python tests/benchmarks/peers.py FOLDER [one_shot] [sdks] [first_prompt] [tool_loop]
+
+The peers are installed into FOLDER if they are not there, which needs micromamba.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import pexpect
+from common import WORKSHOP, cost, scratch
+from support import server as wire
+from support.server import Say
+
+PEERS = Path(sys.argv[1]).resolve()
+PYTHON, LLM, AICHAT = PEERS / "py/bin/python", PEERS / "py/bin/llm", PEERS / "conda/bin/aichat"
+PI = [PEERS / "npm/node_modules/.bin/pi", "--provider", "lab", "--model", "m"]
+REPEATS = int(os.environ.get("REPEATS", "11"))
+
+PYDANTIC_AI = """
+import sys
+from pydantic_ai import Agent, UsageLimits
+agent = Agent("openai-chat:m")
+@agent.tool_plain
+def read(path: str) -> str:
+    return open(path).read()
+async def stream(context, events):
+    async for _ in events: pass
+limits = UsageLimits(request_limit=None)
+print(agent.run_sync(sys.argv[1], usage_limits=limits, event_stream_handler=stream).output)
+"""
+BARE = {
+    "openai-responses": """
+import openai
+messages = [{"role": "user", "content": "hi"}]
+for event in openai.OpenAI().responses.create(model="m", input=messages, stream=True, store=False):
+    print(event.delta if event.type == "response.output_text.delta" else "", end="")
+""",
+    "anthropic": """
+import anthropic
+messages = [{"role": "user", "content": "hi"}]
+for event in anthropic.Anthropic().messages.create(
+    model="m", messages=messages, max_tokens=1000, stream=True
+):
+    print(event.delta.text if event.type == "content_block_delta" else "", end="")
+""",
+}
+
+
+def install():
+    if LLM.exists():
+        return
+    path = {**os.environ, "PATH": f"{PEERS}/conda/bin:{os.environ['PATH']}"}
+    for command in (
+        f"micromamba create -y -p {PEERS}/conda -c conda-forge aichat nodejs>=22",
+        f"npm install --ignore-scripts --prefix {PEERS}/npm @earendil-works/pi-coding-agent",
+        f"{sys.executable} -m venv {PEERS}/py",
+        f"{PYTHON} -m pip install llm pydantic-ai-slim[openai]",
+    ):
+        subprocess.run(command.split(), check=True, env=path)
+
+
+def point_at(workshop):
+    """Settings that send every peer to our server and nowhere else. JSON is YAML too."""
+    home, url = workshop.home, f"{workshop.server.url}/v1"
+    model = {"id": "m", "contextWindow": 10**9}
+    pi = {"baseUrl": url, "api": "openai-completions", "apiKey": "x", "models": [model]}
+    aichat = {
+        "type": "openai-compatible",
+        "name": "lab",
+        "api_base": url,
+        "models": [{"name": "m"}],
+    }
+    for name, settings in {
+        "pi/models.json": {"providers": {"lab": pi}},
+        "llm/extra-openai-models.yaml": [{"model_id": "m", "model_name": "m", "api_base": url}],
+        "aichat/config.yaml": {"model": "lab:m", "clients": [aichat]},
+    }.items():
+        (home / name).parent.mkdir()
+        (home / name).write_text(json.dumps(settings))
+    os.environ.update(
+        PATH=f"{PEERS}/conda/bin:{os.environ['PATH']}",
+        PI_CODING_AGENT_DIR=f"{home}/pi",
+        PI_OFFLINE="1",
+        PI_TELEMETRY="0",
+        LLM_USER_PATH=f"{home}/llm",
+        AICHAT_CONFIG_DIR=f"{home}/aichat",
+        PYDANTIC_AI_NO_BANNER="1",
+        OPENAI_BASE_URL=url,
+        OPENAI_API_KEY="x",
+        ANTHROPIC_BASE_URL=workshop.server.url,
+        ANTHROPIC_API_KEY="x",
+    )
+
+
+def in_turns(measures, repeats=REPEATS):
+    """Each measure's results. The first time round only warms the caches."""
+    results = defaultdict(list)
+    for _ in range(repeats + 1):
+        for name, measure in measures.items():
+            results[name].append(measure())
+    return {name: values[1:] for name, values in results.items()}
+
+
+def compare_commands(commands):
+    measures = {name: lambda it=command: cost(*it) for name, command in commands.items()}
+    for name, costs in in_turns(measures).items():
+        assert all("echo: " in it.out for it in costs), costs[0].out
+        seconds = statistics.median(it.seconds for it in costs)
+        print(f"  {name:<32}{seconds:7.3f} s {max(it.mib for it in costs):5.0f} MiB")
+
+
+def one_shot(workshop):
+    print("One-shot over Chat Completions")
+    compare_commands(
+        {
+            "workshop": [WORKSHOP, "run", "chat", "hi"],
+            "llm": [LLM, "-m", "m", "hi"],
+            "pydantic-ai": [PYTHON, "-c", PYDANTIC_AI, "hi"],
+            "pi": [*PI, "-p", "hi"],
+            "aichat": [AICHAT, "hi"],
+        }
+    )
+
+
+def sdks(workshop):
+    print("One-shot through a vendor's SDK")
+    for api, script in BARE.items():
+        workshop.configure(api=api)
+        ours, bare = [WORKSHOP, "run", "chat", "hi"], [sys.executable, "-c", script]
+        compare_commands({f"workshop, {api}": ours, f"bare script, {api}": bare})
+    workshop.configure()
+
+
+def until_shown(command, pattern):
+    began = time.perf_counter()
+    with pexpect.spawn(str(command[0]), command[1:], encoding="utf-8", dimensions=(40, 100)) as it:
+        it.delaybeforesend = None
+        while query := it.expect([pattern, r"\x1b\[6n", r"\x1b\[0?c"]):
+            it.send("\x1b[1;1R" if query == 1 else "\x1b[?62c")  # as a terminal would
+        return time.perf_counter() - began
+
+
+def first_prompt(workshop):
+    print("Launch to the first prompt")
+    programs = {
+        "workshop": ([WORKSHOP], "›"),
+        "import prompt_toolkit": ([sys.executable, "-c", "import prompt_toolkit"], pexpect.EOF),
+        "llm chat": ([LLM, "chat", "-m", "m"], "\n> "),
+        "pi": (PI, "────"),
+        "aichat": ([AICHAT], r">\x1b\[0m "),
+    }
+    measures = {name: lambda it=program: until_shown(*it) for name, program in programs.items()}
+    for name, times in in_turns(measures).items():
+        print(f"  {name:<32}{statistics.median(times):7.3f} s")
+
+
+def tool_loop(workshop):
+    print("Host time for a round of a tool loop: round 10, round 200")
+    workshop.write("part.txt", "a line of forty characters, more or less\n" * 25)
+    gaps, left, serve = [], [0.0], wire._Handler.do_POST
+
+    def timed(handler):
+        gaps.append(time.perf_counter() - left[0])
+        serve(handler)
+        left[0] = time.perf_counter()
+
+    def measure(command):
+        gaps.clear()
+        workshop.server.script(*[Say(calls=[("read", {"path": "part.txt"})])] * 205, "Done.")
+        assert "Done." in cost(*command).out
+        workshop.server.requests.clear()
+        return [statistics.median(gaps[at - 5 : at + 5]) * 1000 for at in (10, 200)]
+
+    wire._Handler.do_POST = timed
+    commands = {
+        "workshop": [WORKSHOP, "run", "coder", "go"],
+        "pydantic-ai": [PYTHON, "-c", PYDANTIC_AI, "go"],
+        "pi": [*PI, "-p", "go"],
+    }
+    measures = {name: lambda it=command: measure(it) for name, command in commands.items()}
+    for name, pairs in in_turns(measures, 3).items():
+        early, late = map(statistics.median, zip(*pairs, strict=True))
+        print(f"  {name:<32}{early:7.1f} ms {late:7.1f} ms")
+    wire._Handler.do_POST = serve
+
+
+if __name__ == "__main__":
+    install()
+    benchmarks = {it.__name__: it for it in (one_shot, sdks, first_prompt, tool_loop)}
+    with scratch() as workshop:
+        point_at(workshop)
+        for name in sys.argv[2:] or benchmarks:
+            benchmarks[name](workshop)
