@@ -33,6 +33,7 @@ class Activity:
         self.calls: dict[str, Event] = {}
         self.waiting = False  # for the operator
         self._finished = False
+        self._asking = False  # for an approval
         self._since = time.monotonic()
         self._status = ""
         self._rounds: dict[int, Event] = {}
@@ -53,6 +54,8 @@ class Activity:
                 self.waiting, self._since = False, time.monotonic()
             case "run_finished":
                 self._finished = True
+            case "approval_requested" | "approval_answered":
+                self._asking = event["kind"] == "approval_requested"
             case "status":
                 self._status = event.get("text") or ""
             case "round_started":
@@ -77,6 +80,8 @@ class Activity:
     def rows(self, width: int, name: Callable[[str], Row], hint: str = "") -> list[Row]:
         """`name` colours a speaker's name."""
         now = time.monotonic()
+        if self._asking and not (self._rounds or self._output):
+            return []
         # Work that is over in a blink gets no spinner, which would only flicker.
         if not self.busy or (now - self._since < 3 * TICK and not (self._rounds or self.calls)):
             return []

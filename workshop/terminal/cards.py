@@ -88,7 +88,11 @@ def call_title(call: Event, width: int) -> Row:
 def tool(call: Event, outcome: Event, width: int) -> list[Row]:
     ok = outcome.get("ok", True)
     title = paint("● ", GREEN) if ok else paint("✗ ", RED, bold=True)
-    if outcome.get("diff"):
+    if outcome.get("diff") and outcome.get("previewed"):
+        marks = [printable(row)[:1] for row in diff(outcome["diff"])]
+        added, removed = marks.count("+"), marks.count("-")
+        body = [paint(f"+{added} ", GREEN) + paint(f"-{removed}", RED)]
+    elif outcome.get("diff"):
         body = _first(diff(outcome["diff"]), _DIFF_LINES)
     else:
         lines = str(outcome.get("content") or "").strip("\n").splitlines()
@@ -105,15 +109,6 @@ def diff(text: str) -> list[Row]:
     if len(lines) > 2 and lines[0].startswith("--- ") and lines[1].startswith("+++ "):
         del lines[:2]
     return [paint(line, {"+": GREEN, "-": RED}.get(line[:1], GREY)) for line in lines]
-
-
-def approval(request: Event, width: int) -> list[Row]:
-    """All of what is asked for, never shortened: the operator answers for it."""
-    title = f"{request.get('tool')}: {request.get('summary') or ''}"
-    preview = request.get("preview") or ""
-    body = diff(preview) if request.get("language") == "diff" else plain(preview, width)
-    rows = hang(paint("? ", AMBER, bold=True), title, width, bold=True)
-    return rows + [f"  {row}" for row in body if preview]
 
 
 def clip(line: str, width: int) -> str:

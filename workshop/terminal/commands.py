@@ -166,6 +166,15 @@ def _tables(tables: list[dict[str, str]], width: int) -> list[Row]:
     return rows[1:]
 
 
+async def _afk(session: "Session", _: str) -> None:
+    conversation = session.conversation
+    if conversation.finished.done():
+        raise WorkshopError("This run has already ended")
+    _note(session, "Away: the work in hand goes on, approvals are refused, and then the run ends.")
+    conversation.stays = False
+    conversation.post(Post("afk"))
+
+
 async def _quit(session: "Session", _: str) -> None:
     session.close(session.conversation)
 
@@ -182,6 +191,7 @@ COMMANDS = {
     "runs": Command(rewinding.runs, "List the runs, or those that mention some words"),
     "attach": Command(_attach, "Send a file with the next message"),
     "copy": Command(_copy, "Copy the last reply"),
+    "afk": Command(_afk, "Let the work in hand finish without you, then end"),
     "help": Command(_help, "List the commands and keys"),
     "quit": Command(_quit, "Leave"),
 }

@@ -40,6 +40,7 @@ class Conversation:
         self.approvals: dict[str, Event] = {}
         self.attachments: list[str] = []  # for the next message
         self.ready = False  # the agent waits, and nothing has been sent to it yet
+        self.has_started = False
         self.stays = False  # open, when its run has ended
         self.is_ending = False  # at the operator's wish
         self._is_abandoned = False
@@ -52,6 +53,11 @@ class Conversation:
     @property
     def busy(self) -> bool:
         return self.transcript.activity.busy
+
+    @property
+    def request(self) -> Event | None:
+        """The approval that is to be answered next."""
+        return next(iter(self.approvals.values()), None)
 
     @property
     def is_parked(self) -> bool:
@@ -71,8 +77,8 @@ class Conversation:
     def post(self, post: Post) -> None:
         if not self.finished.done():
             self._run.post(post)
-            self.ready &= post.kind not in ("message", "queue", "end_input")
-            self.is_ending |= post.kind in ("end_input", "cancel")
+            self.ready &= post.kind not in ("message", "queue", "end_input", "afk")
+            self.is_ending |= post.kind in ("end_input", "afk", "cancel")
 
     def end(self) -> None:
         if self.busy:
@@ -104,6 +110,7 @@ class Conversation:
         match event["kind"]:
             case "run_started":
                 self.agent, self.model = event["agent"], event.get("model")
+                self.has_started = True
             case "model_selected":
                 self.model = event["model"]
                 self.options = replace(self.options, model=self.model)

@@ -17,7 +17,8 @@ from prompt_toolkit.layout import BufferControl, Dimension, Window
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
-from workshop.events import Post
+from workshop.events import Event, Post
+from workshop.terminal.approval import ANSWERS, Question
 from workshop.terminal.cards import PROMPT
 from workshop.terminal.completion import Suggestions
 from workshop.terminal.session import Session
@@ -52,11 +53,15 @@ class Editor:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._interrupted = 0.0
+        self.question = Question()
+        self.asked: Event | None = None  # the approval that was open when this text was begun
+        self._was_empty = True
         self.buffer: Buffer = Buffer(
             history=_PrivateHistory(session.host.config.data / "history"),
             completer=Suggestions(session),
             complete_while_typing=Condition(lambda: self.buffer.text.startswith("/")),
             tempfile_suffix=".md",
+            on_text_changed=self._note_beginning,
         )
         self.search = SearchToolbar(backward_search_prompt="Search: ", ignore_case=True)
         control = BufferControl(
@@ -82,11 +87,23 @@ class Editor:
         """Put `text` before whatever has been typed since."""
         self.buffer.text = "\n".join(filter(None, (text, self.buffer.text)))
         self.buffer.cursor_position = len(self.buffer.text)
+        self.asked = None
+
+    def _note_beginning(self, buffer: Buffer) -> None:
+        if self._was_empty:
+            self.asked = self.question.open
+        self._was_empty = not buffer.text
+
+    def _clear(self) -> None:
+        self.buffer.reset(append_to_history=bool(self.buffer.text.strip()))  # Up brings it back
+        self.asked, self._was_empty = None, True
 
     def _submit(self, event: KeyPressEvent, *, queue: bool) -> None:
-        line = well_formed(self.buffer.text)
-        self.buffer.reset(append_to_history=bool(line.strip()))
-        event.app.create_background_task(self._session.submit(line, queue=queue))
+        line, asked = well_formed(self.buffer.text), self.asked
+        if asked and line.strip().lower() in ANSWERS:
+            self.buffer.text = ""  # an answer is not worth recalling
+        self._clear()
+        event.app.create_background_task(self._session.submit(line, queue=queue, asked=asked))
 
     def _keys(self) -> KeyBindings:
         keys, buffer, session = KeyBindings(), self.buffer, self._session
@@ -145,7 +162,7 @@ class Editor:
             elif session.conversation.busy:
                 session.conversation.post(Post("stop"))
             else:
-                buffer.reset(append_to_history=True)  # Up brings it back
+                self._clear()
             self._interrupted = time.monotonic()
 
         @keys.add("c-d", filter=has_focus(buffer) & Condition(lambda: not buffer.text))

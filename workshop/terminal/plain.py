@@ -2,17 +2,21 @@
 
 import asyncio
 import os
+import select
 import shutil
 import signal
 import sys
+import termios
 import time
 from collections.abc import Sequence
 
 from workshop.events import Event, Post
 from workshop.runtime import Host, Options
+from workshop.terminal import approval
 from workshop.terminal.conversation import Attended
 from workshop.terminal.menu import Items
-from workshop.terminal.session import APPROVAL_HINT, Session
+from workshop.terminal.session import Session
+from workshop.terminal.theme import FRAME
 from workshop.text import decode, one_line
 
 
@@ -65,15 +69,24 @@ class PlainScreen:
         while True:
             conversation = self._session.conversation
             self._changed.clear()
-            if conversation.ready or conversation.approvals or conversation.is_parked:
-                prompt = f"\n{APPROVAL_HINT}\n> " if conversation.approvals else "\n> "
-                if (line := await read_line(prompt)) is None:
-                    print()
-                    await self._session.leave()
-                else:
-                    await self._session.submit(line)
-            else:
+            asked = conversation.request
+            if not (asked or conversation.ready or conversation.is_parked):
                 await self._changed.wait()
+                continue
+            if asked and select.select([sys.stdin], [], [], 0)[0]:
+                asked, prompt = None, ""  # a line that was typed ahead is a message
+            elif asked:
+                termios.tcflush(sys.stdin, termios.TCIFLUSH)  # nor may half of one be an answer
+                prompt = f"\n{approval.HINT}\n> "
+            else:
+                prompt = "\n> "
+            if (line := await read_line(prompt)) is None:
+                print()
+                await self._session.leave()
+            else:
+                await self._session.submit(line, asked=asked)
+            if asked:
+                await asyncio.sleep(FRAME)  # for the run to take the answer
 
     def _draw(self) -> None:
         for row in self._session.final_rows(shutil.get_terminal_size().columns - 1):

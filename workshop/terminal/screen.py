@@ -10,12 +10,13 @@ from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
 from workshop.events import Event
 from workshop.runtime import Host, Options
+from workshop.terminal import approval
 from workshop.terminal.activity import TICK
 from workshop.terminal.conversation import Attended, Conversation
 from workshop.terminal.editor import Editor
 from workshop.terminal.menu import Item, Menu, listing
 from workshop.terminal.reflow import Reflow
-from workshop.terminal.session import APPROVAL_HINT, Session
+from workshop.terminal.session import Session
 from workshop.terminal.theme import AMBER, FRAME, GREY, HOLD, RED, SHOW, Row, paint, tokens
 from workshop.terminal.widgets import application, rows_window, screen_width
 from workshop.text import one_line
@@ -91,6 +92,7 @@ class Screen:
             *conversation.transcript.live(width, "Esc stops"),
             "",
             *_pinned(conversation, width),
+            *self._ask(conversation, width),
         ]
         height = app.output.get_size().rows
         typed = self._editor.window.preferred_height(width + 1, height).preferred
@@ -108,7 +110,7 @@ class Screen:
             app.output.write_raw("".join(f"{row}\r\n" for row in rows))
         if conversation.transcript.scroll.is_behind:
             self._draw_soon(0.001)
-        elif conversation.busy or self._editor.just_interrupted:
+        elif conversation.busy or conversation.request or self._editor.just_interrupted:
             self._draw_soon(TICK)
 
     def _drawn(self, app: Application[None]) -> None:
@@ -118,6 +120,17 @@ class Screen:
         if app.render_counter == 1:
             load = importlib.import_module  # while the user types
             asyncio.get_running_loop().run_in_executor(None, load, "workshop.terminal.stream")
+
+    def _ask(self, conversation: Conversation, width: int) -> list[Row]:
+        editor = self._editor
+        is_covered = conversation.transcript.scroll.is_behind or self._menu.is_open()
+        editor.question.show(request := None if is_covered else conversation.request)
+        if not request:
+            return []
+        hint = approval.HINT if editor.question.open else ""
+        if editor.buffer.text and editor.asked is not request:
+            hint = "To answer, first send or clear what you were typing."
+        return approval.pinned(request, width, hint)
 
     def _completions(self, width: int) -> list[Row]:
         if not (state := self._editor.buffer.complete_state):
@@ -129,6 +142,8 @@ class Screen:
         conversation = self._session.conversation
         if self._editor.just_interrupted:
             return paint("Press Ctrl-C again to cancel the run and leave", GREY)
+        if not conversation.has_started:
+            return ""
         usage = conversation.usage
         who = f"{conversation.agent} · {conversation.model or 'no model'}"
         full, colour = "", GREY
@@ -146,7 +161,7 @@ class Screen:
 
 
 def _pinned(conversation: Conversation, width: int) -> list[Row]:
-    """What waits to be taken or answered."""
+    """What waits to be taken."""
     lines = [
         *(f"steering: {text}" for text in conversation.steering),
         *(f"queued: {text}" for text in conversation.queued),
@@ -154,8 +169,4 @@ def _pinned(conversation: Conversation, width: int) -> list[Row]:
     ]
     if len(lines) > _MOST_PINNED:
         lines[_MOST_PINNED - 1 :] = [f"and {len(lines) - _MOST_PINNED + 1} more"]
-    rows = [paint(f"  {one_line(line, width - 2)}", GREY) for line in lines]
-    for request in list(conversation.approvals.values())[:1]:
-        asked = one_line(f"{request.get('tool')}: {request.get('summary') or ''}", width - 2)
-        rows += [paint(f"? {asked}", AMBER, bold=True), paint(f"  {APPROVAL_HINT}", AMBER)]
-    return rows
+    return [paint(f"  {one_line(line, width - 2)}", GREY) for line in lines]

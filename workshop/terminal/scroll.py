@@ -23,6 +23,7 @@ class Card:
     speaker: str | None = None
     alert: bool = False  # an error or a warning
     run_on: bool = False  # no blank row parts it from another card of this sort
+    joins: bool = False  # nor from whatever is before it
 
 
 @dataclass
@@ -108,7 +109,7 @@ class Scroll:
 
     def _introduced(self, entry: Card | Passage, rows: list[Row]) -> list[Row]:
         last = self._last
-        if entry is last:
+        if entry is last or (isinstance(entry, Card) and entry.joins):
             return rows
         lead = []
         if last and not (_runs_on(last) and _runs_on(entry)):

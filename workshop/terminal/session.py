@@ -11,15 +11,13 @@ from workshop.errors import WorkshopError, did_you_mean
 from workshop.events import Event, Post
 from workshop.providers.base import ModelInfo
 from workshop.runtime import Host, Options
-from workshop.terminal import cards
+from workshop.terminal import approval, cards
 from workshop.terminal.commands import COMMANDS
 from workshop.terminal.conversation import Attended, Conversation
 from workshop.terminal.menu import Chooser
 from workshop.terminal.theme import Row
 from workshop.terminal.transcript import Look, Transcript
 
-APPROVAL_HINT = "Allow it? y: once · a: for this run · n: no"
-_ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
 _WAYS_ON = "/reload starts it again, /agent starts another, and Ctrl-D leaves."
 # A line such as "/etc/hosts is wrong" is a message.
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
@@ -60,12 +58,18 @@ class Session:
             for task in self._look_ups:
                 task.cancel()
 
-    async def submit(self, line: str, *, queue: bool = False) -> None:
-        """Act on a line. If that fails, say why and hand the line back."""
+    async def submit(self, line: str, *, queue: bool = False, asked: Event | None = None) -> None:
+        """Act on a line. If that fails, say why and hand the line back.
+
+        `asked` is the approval that was in view when the line was begun. It can answer no other.
+        """
         async with self._in_order:
             try:
                 if command := _COMMAND.fullmatch(line.rstrip()):
                     await self._command(command[1], command[2] or "")
+                elif asked and not queue and (answer := approval.ANSWERS.get(line.strip().lower())):
+                    if asked is self.conversation.request:
+                        self.conversation.post(Post("approval", answer, name=asked["approval"]))
                 else:
                     self._send(line, queue)
             except WorkshopError as error:
@@ -166,9 +170,7 @@ class Session:
 
     def _send(self, text: str, queue: bool) -> None:
         conversation = self.conversation
-        if conversation.approvals and (answer := _ANSWERS.get(text.strip().lower())):
-            conversation.post(Post("approval", answer, name=next(iter(conversation.approvals))))
-        elif text.strip() or conversation.attachments:
+        if text.strip() or conversation.attachments:
             if conversation.finished.done():
                 raise WorkshopError(f"This run has ended. {_WAYS_ON}")
             files = tuple(conversation.attachments)

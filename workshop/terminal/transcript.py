@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from workshop.events import Event
-from workshop.terminal import cards
+from workshop.terminal import approval, cards
 from workshop.terminal.activity import ROUND_ENDS, Activity, call_key
 from workshop.terminal.scroll import Card, Passage, Scroll
 from workshop.terminal.theme import Row
@@ -36,6 +36,7 @@ class Transcript:
         self._echo = echo  # whether the user's messages are shown
         self._rounds: dict[int, _Round] = {}  # those that are shown
         self._last_failure = ""
+        self._preview = ""  # of the last approval: a diff need not be shown twice
 
     def apply(self, event: Event, *, is_past: bool = False) -> None:
         if is_past and event["kind"] == "user_input":  # not typed on this screen
@@ -73,9 +74,13 @@ class Transcript:
                 self._end_round(event)
             case "tool_result" if shown:
                 call = self.activity.calls.get(call_key(event), event)
-                self._add(partial(cards.tool, call), event, speaker=speaker)
+                outcome = {**event, "previewed": event.get("diff") == self._preview}
+                self._add(partial(cards.tool, call), outcome, speaker=speaker)
             case "approval_requested":
-                self.tell(cards.approval, event)
+                self._preview = event.get("preview") or ""
+                self.tell(approval.card, event)
+            case "approval_answered":
+                self.scroll.interject(Card(partial(approval.verdict, event["answer"]), joins=True))
             case "print":
                 self._add(cards.plain, text, run_on=True)
             case "say":

@@ -1,0 +1,94 @@
+import pytest
+from support.server import Say
+from support.terminal import ALT_ENTER, CTRL_U, ENTER, ESC, Terminal, said
+
+WAIT = "until [ -e go ]; do sleep 0.02; done"
+
+
+def bash(command, **settings):
+    return Say(calls=[("bash", {"command": command})], **settings)
+
+
+@pytest.fixture
+def coder(workshop):
+    with Terminal("run", "coder") as terminal:
+        yield terminal.prompt()
+
+
+def test_a_diff_is_approved_and_shown_once(coder, workshop, server):
+    file = workshop.write("a.py", "x = 1\n")
+    edit = Say(calls=[("edit", {"path": "a.py", "old_text": "1", "new_text": "2"})])
+    server.script(edit, "Done.")
+    coder.send("fix it")
+    coder.expect("-x = 1\n  +x = 2").expect("Allow it?").send("y")
+    coder.expect("Done.").prompt()
+    assert file.read_text() == "x = 2\n"
+    assert coder.text.count("+x = 2") == 1
+    assert "+1 -1" in coder.text
+
+
+def test_a_command_is_shown_whole_with_nothing_hidden(coder, server):
+    lines = [f"echo line-{n}" for n in range(40)]
+    server.script(bash("\n".join([*lines, "echo \x1b]0;a; echo b\x07\r\u202e\u200b"])))
+    coder.send("go")
+    coder.expect("(41 lines above)").expect("Allow it?")
+    assert all(f"  {line}" in coder.lines for line in lines)
+    assert r"echo \x1b]0;a; echo b\x07\r\u202e\u200b" in coder.text
+    coder.send("n")
+    coder.expect("Not allowed").expect("echo: ")
+    assert "refused" in server.requests[-1].last
+
+
+def test_a_yes_that_was_begun_earlier_or_typed_twice_approves_nothing(coder, workshop, server):
+    server.script(bash("touch one", delay=0.2), bash("touch two"))
+    coder.type(f"go{ENTER}ye")
+    coder.expect("first send or clear").send("s")
+    coder.expect("steering: yes").expect("Allow it?")
+    assert not (workshop.project / "one").exists()
+    coder.send("y\ry")
+    coder.expect("  touch two").expect("Allow it?").type(ESC)
+    coder.expect("Not allowed").prompt()
+    assert (workshop.project / "one").exists()
+    assert not (workshop.project / "two").exists()
+
+
+def test_output_is_live_and_steering_is_pinned_until_it_is_taken(coder, workshop, server):
+    server.script(bash(f"echo $((6*7))nd; {WAIT}"), bash("true"), "Done.")
+    coder.send("go")
+    coder.expect("Allow it?").send("a")
+    coder.expect("42nd").type(f"left{ENTER}later{ALT_ENTER}")
+    coder.expect("steering: left\n  queued: later")
+    workshop.write("go", "")
+    coder.expect("echo: later").prompt()
+    assert [request.last for request in server.requests[1::2]] == ["left", "later"]
+    assert "steering:" not in coder.text
+    assert coder.text.count("› left") == 1
+
+
+def test_a_stop_during_a_command_hands_the_steering_back(coder, server):
+    server.script(bash(f"echo $((6*7))nd; {WAIT}"))
+    coder.send("go")
+    coder.expect("Allow it?").send("y")
+    coder.expect("42nd").send("left")
+    coder.expect("steering: left").type(ESC)
+    coder.prompt("left").send(f"{CTRL_U}/compact")
+    coder.expect("Nothing was summarised.")
+
+
+def test_afk_refuses_approvals_and_ends_the_run(coder, workshop, server):
+    server.script(bash("touch one"), bash("touch two"), "I could not.")
+    coder.send("go")
+    coder.expect("Allow it?").send("/afk")
+    assert coder.finish() == 0
+    assert "I could not." in coder.text
+    assert not list(workshop.project.iterdir())
+
+
+def test_a_dumb_terminal_takes_no_answer_from_what_was_typed_ahead(workshop, server):
+    server.script(bash("touch one", delay=0.2), "Fine.")
+    with Terminal("run", "coder", env={"TERM": "dumb"}) as terminal:
+        terminal.expect("\n>").type("go\ryes\ry")
+        terminal.expect("Allow it?").send("no")
+        terminal.expect("Fine.")
+    assert said(server)[-1] == ("user", "yes")
+    assert not (workshop.project / "one").exists()
