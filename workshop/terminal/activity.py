@@ -28,6 +28,10 @@ def call_key(event: Event) -> str:
     return f"{event.get('provenance', {}).get('task')} {event['tool_call_id']}"
 
 
+def spinner_frame() -> str:
+    return _SPINNER[int(time.monotonic() / TICK) % len(_SPINNER)]
+
+
 class Activity:
     def __init__(self) -> None:
         self.calls: dict[str, Event] = {}
@@ -85,7 +89,7 @@ class Activity:
         # Work that is over in a blink gets no spinner, which would only flicker.
         if not self.busy or (now - self._since < 3 * TICK and not (self._rounds or self.calls)):
             return []
-        spinner = paint(_SPINNER[int(now / TICK) % len(_SPINNER)] + " ", ACCENT)
+        spinner = paint(spinner_frame() + " ", ACCENT)
         rows = []
         for event in self._progress.values():
             rows.append(spinner + _progress(event, width - 2))
@@ -101,7 +105,7 @@ class Activity:
             doing = f"Trying again in {math.ceil(wait)}s"
         elif (elapsed := int(now - self._since)) > 0:
             doing += f" · {elapsed // 60}m {elapsed % 60}s" if elapsed >= 60 else f" · {elapsed}s"
-        lead = ("  " if rows else spinner) + (names and names + " ")
+        lead = ("  " if rows and not names else spinner) + (names and names + " ")
         text = one_line(
             f"{doing} · {hint}" if hint else doing, max(width - len(printable(lead)), 8)
         )

@@ -30,7 +30,8 @@ KEYS = {
     "Up, Ctrl-R": "Recall or search earlier messages",
     "Ctrl-G": "Write the message in $EDITOR",
     "Esc, Ctrl-C": "Stop the turn; Ctrl-C twice cancels the run",
-    "Ctrl-D": "Leave",
+    "Shift-Tab": "Show the next conversation",
+    "Ctrl-D": "Close this conversation; leave, if it is the last",
 }
 
 
@@ -80,6 +81,22 @@ async def _agent(session: "Session", text: str) -> None:
     if started := await _start(session, text):
         run, options = started
         await session.replace(run, options, f"New conversation with {run.record.agent}")
+
+
+async def _open(session: "Session", text: str) -> None:
+    if started := await _start(session, text):
+        session.add(*started)
+
+
+async def _switch(session: "Session", which: str) -> None:
+    if len(session.conversations) == 1:
+        raise WorkshopError("This is the only conversation; /open AGENT starts another")
+    if not which:
+        return session.show(session.after(session.conversation))
+    for number, conversation in enumerate(session.conversations, 1):
+        if which in (str(number), conversation.agent):
+            return session.show(conversation)
+    raise WorkshopError(f"/switch takes a number from 1 to {len(session.conversations)}")
 
 
 async def _start(session: "Session", text: str) -> tuple[Run, Options] | None:
@@ -176,12 +193,15 @@ async def _afk(session: "Session", _: str) -> None:
 
 
 async def _quit(session: "Session", _: str) -> None:
-    session.close(session.conversation)
+    for conversation in list(session.conversations):
+        session.close(conversation)
 
 
 COMMANDS = {
     "model": Command(_model, "Choose the model for the next turn"),
     "agent": Command(_agent, "Start a conversation with another agent"),
+    "open": Command(_open, "Start another conversation beside this one"),
+    "switch": Command(_switch, "Show the next conversation, or the one with this number"),
     "new": Command(partial(_restart, "New conversation with"), "Start a new conversation"),
     "reload": Command(partial(_restart, "Reloaded"), "Start again from the agent's edited file"),
     "undo": Command(rewinding.undo, "Take back the last message, to edit it"),
@@ -193,5 +213,5 @@ COMMANDS = {
     "copy": Command(_copy, "Copy the last reply"),
     "afk": Command(_afk, "Let the work in hand finish without you, then end"),
     "help": Command(_help, "List the commands and keys"),
-    "quit": Command(_quit, "Leave"),
+    "quit": Command(_quit, "End every conversation and leave"),
 }

@@ -38,7 +38,7 @@ class Suggestions(Completer):
         if space and command == "/model":
             models, _ = await self._session.models()
             return rest, matching(model_items(models), rest)
-        if space and command == "/agent":
+        if space and command in ("/agent", "/open"):
             return rest, matching(agent_items(self._session), rest)
         if space and command == "/resume":
             from workshop.terminal.picker import run_items

@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
@@ -10,6 +11,7 @@ from workshop.events import Event, Link, Post
 from workshop.journal import RunRecord
 from workshop.runtime import Options
 from workshop.terminal import cards, recap
+from workshop.terminal.theme import Row
 from workshop.terminal.transcript import Transcript
 
 
@@ -40,6 +42,8 @@ class Conversation:
         self.approvals: dict[str, Event] = {}
         self.attachments: list[str] = []  # for the next message
         self.ready = False  # the agent waits, and nothing has been sent to it yet
+        self.last_rows: deque[Row] = deque(maxlen=12)  # drawn again on coming back to it
+        self.request_drawn: Event | None = None
         self.has_started = False
         self.stays = False  # open, when its run has ended
         self.is_ending = False  # at the operator's wish
@@ -73,6 +77,12 @@ class Conversation:
         if end["status"] == "completed" and self.is_ending:
             return bool(self.said)
         return bool(self.record.outcome.get("paused") or self.record.outcome.get("retry"))
+
+    def take_rows(self, width: int, most: int | None = None) -> list[Row]:
+        rows = [row for row, _ in self.transcript.scroll.take(width, most)]
+        self.last_rows += rows
+        self.request_drawn = self.request
+        return rows
 
     def post(self, post: Post) -> None:
         if not self.finished.done():

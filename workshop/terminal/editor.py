@@ -138,6 +138,12 @@ class Editor:
                 if buffer.text[1:] in session.commands():
                     buffer.insert_text(" ")
 
+        @keys.add("s-tab", filter=~has_completions)
+        def cycle(event: KeyPressEvent) -> None:
+            draft, buffer.text = buffer.text, ""
+            self._clear()
+            event.app.create_background_task(session.cycle(draft))
+
         @keys.add("c-g")
         @keys.add("c-x", "c-e")
         def open_editor(_: KeyPressEvent) -> None:

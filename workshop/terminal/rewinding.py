@@ -26,8 +26,11 @@ async def resume(session: "Session", reference: str | None) -> None:
     if not reference:
         return
     record = host.journal.find(reference)
-    if record.id == current.record.id and not current.finished.done():
-        raise WorkshopError("That run is the one on screen")
+    for conversation in session.conversations:
+        if conversation.record.id == record.id and not conversation.finished.done():
+            if conversation is current:
+                raise WorkshopError("That run is the one on screen")
+            return session.show(conversation)
     options = Options(attended=True, allow=current.options.allow)
     run = host.resume(record.id, options)
     if isinstance(run, FinishedRun):

@@ -10,7 +10,7 @@ from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
 from workshop.events import Event
 from workshop.runtime import Host, Options
-from workshop.terminal import approval
+from workshop.terminal import approval, tabs
 from workshop.terminal.activity import TICK
 from workshop.terminal.conversation import Attended, Conversation
 from workshop.terminal.editor import Editor
@@ -84,14 +84,21 @@ class Screen:
         rows = self._session.final_rows(width, _MOST_A_FRAME)
         while conversation.handed_back:
             self._editor.take_back(conversation.handed_back.pop())
+        everyone = self._session.conversations
+        others = tabs.rows(everyone, conversation, width)
         self._below = [
             paint("─" * width, GREY),
-            *(self._completions(width) or [self._status(width)]),
+            *(self._completions(width) or [self._status(width), *others]),
         ]
         above = [
             *conversation.transcript.live(width, "Esc stops"),
             "",
             *_pinned(conversation, width),
+            *(
+                paint(f"? {each.agent} asks for approval · /switch {number}", AMBER)
+                for number, each in enumerate(everyone, 1)
+                if each.request and each is not conversation
+            ),
             *self._ask(conversation, width),
         ]
         height = app.output.get_size().rows
@@ -110,7 +117,7 @@ class Screen:
             app.output.write_raw("".join(f"{row}\r\n" for row in rows))
         if conversation.transcript.scroll.is_behind:
             self._draw_soon(0.001)
-        elif conversation.busy or conversation.request or self._editor.just_interrupted:
+        elif any(each.busy or each.request for each in everyone) or self._editor.just_interrupted:
             self._draw_soon(TICK)
 
     def _drawn(self, app: Application[None]) -> None:

@@ -71,6 +71,10 @@ class Scroll:
         self._entries.insert(next(growing, len(self._entries)), card)
 
     @property
+    def has_unread(self) -> bool:
+        return bool(self._entries)
+
+    @property
     def is_behind(self) -> bool:
         """Whether the last `take` left text for the next."""
         first = self._entries[0] if self._entries else None

@@ -39,7 +39,7 @@ class Session:
         self.choose = choose
         self.changed = changed
         self._transcript = partial(Transcript, verbose=verbose, echo=echo)
-        self._ended: list[Conversation] = []  # their last rows are not drawn yet
+        self._undrawn: list[Callable[[int], list[Row]]] = []  # before the conversation's own
         self._models: asyncio.Future[tuple[list[ModelInfo], list[str]]] | None = None
         self._look_ups: set[asyncio.Task[None]] = set()
         self._in_order = asyncio.Lock()  # a line typed just after /new is for the new run
@@ -47,9 +47,10 @@ class Session:
         self._replaced: Conversation | None = None
         self._last: asyncio.Future[Event] = asyncio.Future()
         self.conversation = self._open(run, options, cards.welcome, "/help for commands and keys")
+        self.conversations = [self.conversation]  # the one on screen, and the hidden ones
 
     async def finish(self) -> Event:
-        """Wait until a run has ended with no other to take its place."""
+        """Wait until the last conversation is closed."""
         self.host.interrupts["terminal"] = self._interrupt  # there may be no run to hear of it
         try:
             return await self._last
@@ -82,6 +83,33 @@ class Session:
         async with self._in_order:
             self.close(self.conversation)
 
+    async def cycle(self, draft: str) -> None:
+        """Show the next conversation. What was being typed stays with this one."""
+        async with self._in_order:
+            self.conversation.handed_back.append(draft)
+            self.show(self.after(self.conversation))
+
+    def after(self, conversation: Conversation) -> Conversation:
+        following = self.conversations.index(conversation) + 1
+        return self.conversations[following % len(self.conversations)]
+
+    def show(self, conversation: Conversation) -> None:
+        if conversation is not self.conversation:
+            self.conversation, seen = conversation, list(conversation.last_rows)
+            title = f"{self.conversations.index(conversation) + 1} {conversation.agent}"
+            self._undrawn.append(lambda width: cards.divider(title, width) + seen)
+            if (request := conversation.request) and request is conversation.request_drawn:
+                conversation.transcript.tell(approval.card, request)  # it has scrolled away
+        self.changed()
+
+    def add(self, run: Attended, options: Options) -> None:
+        """Put `run` on screen, and let the others go on out of sight."""
+        self.conversation.stays = not self.conversation.is_ending
+        title = f"{len(self.conversations) + 1} {run.record.agent}"
+        self.conversation = self._open(run, options, cards.divider, title)
+        self.conversation.stays = True
+        self.conversations.append(self.conversation)
+
     def cancel(self) -> None:
         self.close(self.conversation, cancel=True)
 
@@ -97,9 +125,9 @@ class Session:
 
     def final_rows(self, width: int, most: int | None = None) -> list[Row]:
         """What has become ready for the scrollback. `most` is as for `Scroll.take`."""
-        taken = [pair for old in self._ended for pair in old.transcript.scroll.take(width)]
-        self._ended.clear()
-        return [row for row, _ in taken + self.conversation.transcript.scroll.take(width, most)]
+        rows = [row for draw in self._undrawn for row in draw(width)]
+        self._undrawn.clear()
+        return rows + self.conversation.take_rows(width, most)
 
     def commands(self) -> dict[str, str]:
         """Every command's name and what it does."""
@@ -122,8 +150,9 @@ class Session:
         else:
             old.end()
         await asyncio.wait([old.finished])
-        self._ended.append(old)
+        self._undrawn.append(old.take_rows)
         self.conversation = self._open(run, options, cards.divider, title)
+        self.conversations = [self.conversation if c is old else c for c in self.conversations]
         self.conversation.stays = True
         self.conversation.handed_back = old.handed_back
 
@@ -147,7 +176,8 @@ class Session:
                 self.changed()
 
     def _on_finished(self, conversation: Conversation) -> None:
-        if self._last.done() or conversation is self._replaced:
+        is_open = conversation in self.conversations and conversation is not self._replaced
+        if self._last.done() or not is_open:
             return
         if fault := conversation.finished.exception():
             return self._last.set_exception(fault)
@@ -158,15 +188,26 @@ class Session:
             if conversation.can_resume:
                 label = shlex.quote(conversation.record.label)
                 tell(cards.note, f"To continue: workshop resume {label}")
-            self._last.set_result({**end, "exit_code": self._exit_code or end["exit_code"]})
+            if len(self.conversations) == 1:
+                self._last.set_result({**end, "exit_code": self._exit_code or end["exit_code"]})
+            else:
+                self._remove(conversation)
         self.changed()
+
+    def _remove(self, conversation: Conversation) -> None:
+        following, shown = self.after(conversation), self.conversation
+        self.show(conversation)  # nothing that it said goes unseen
+        self._undrawn.append(conversation.take_rows)
+        self.conversations.remove(conversation)
+        self.show(following if shown is conversation else shown)
 
     def _interrupt(self, exit_code: int) -> None:
         """A signal is ending every run."""
         self._exit_code, self._replaced = exit_code, None
-        self.conversation.stays = False
-        if self.conversation.finished.done():
-            self._on_finished(self.conversation)
+        for conversation in list(self.conversations):
+            conversation.stays = False
+            if conversation.finished.done():
+                self._on_finished(conversation)
 
     def _send(self, text: str, queue: bool) -> None:
         conversation = self.conversation

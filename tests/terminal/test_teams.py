@@ -1,0 +1,59 @@
+import json
+
+from support.server import Say
+from support.terminal import CTRL_D, ESC, Terminal, said
+
+SHIFT_TAB = "\x1b[Z"
+
+
+def test_a_debate_gives_each_speaker_a_colour(workshop, server):
+    verdict = {"action": "conclude", "assessment": "Settled.", "focus": ""}
+    server.script("For it.", "Against it.", json.dumps(verdict))
+    with Terminal(lines=50) as terminal:
+        terminal.prompt().send("/agent debate tabs or spaces")
+        terminal.expect("advocate\nFor it.\n\nchallenger\nAgainst it.\n\nchair\nSettled.")
+        terminal.expect("has ended")
+        assert len({terminal.cell(name).fg for name in ("advocate", "challenger", "chair")}) == 3
+
+
+def test_speakers_think_at_once_and_are_never_mixed(workshop, server):
+    server.respond = lambda r: Say(f"{r.last} " * 6, chunks=6, chunk_delay=0.03, hang=True)
+    workshop.agent("""
+        local function talk(me) models.loop(messages.new():user(me:upper()), {speaker = me}) end
+        tasks.when_all{tasks.spawn(talk, 'ann'), tasks.spawn(talk, 'bob')}
+        user_input()""")
+    with Terminal("run", "test") as terminal:
+        terminal.until(
+            lambda: "ann bob Thinking · 1s" in terminal.text.replace("bob ann", "ann bob")
+        )
+        terminal.type(ESC)
+        terminal.expect("ann\nANN ANN ANN ANN ANN ANN").expect("bob\nBOB BOB BOB BOB BOB BOB")
+
+
+def test_typing_goes_to_the_conversation_on_screen(chat, server):
+    server.script(Say("slow answer", delay=1))
+    chat.send("one\r/open chat")
+    chat.expect("1 chat •  [2 chat]").send("two")
+    chat.expect("echo: two").prompt().type(f"draft{SHIFT_TAB}")
+    assert "slow answer" not in chat.text
+    chat.expect("slow answer").expect("[1 chat]  2 chat ").prompt().send("three")
+    chat.expect("echo: three").type(SHIFT_TAB)
+    assert [text for _, text in said(server)] == ["one", "slow answer", "three"]
+    chat.prompt("draft").send("")
+    chat.expect("echo: draft").prompt().send("/quit")
+    assert chat.finish() == 0
+    assert chat.text.count("To continue") == 2
+
+
+def test_a_hidden_approval_is_flagged_and_answered_only_on_screen(chat, workshop, server):
+    server.script(Say(calls=[("bash", {"command": "touch one"})], delay=0.3))
+    chat.send("/open coder go")
+    chat.type(SHIFT_TAB)
+    chat.expect("coder asks for approval").expect("2 coder ?").send("y")
+    chat.expect("echo: y").type(SHIFT_TAB)
+    chat.expect("  touch one").expect("Allow it?")
+    assert not (workshop.project / "one").exists()
+    chat.send("y")
+    chat.expect("echo: (no output)").prompt().type(CTRL_D)
+    chat.until(lambda: "Shift-Tab" not in chat.text).send("still here")
+    chat.expect("echo: still here")
