@@ -6,7 +6,7 @@ import math
 import os
 import re
 from contextlib import AsyncExitStack, suppress
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import TextIO
 
@@ -111,7 +111,8 @@ class Connection:
                 env=self._expanded(self._config.env),
             )
             transport = stdio.stdio_client(parameters, stack.enter_context(self._open_log()))
-        us = types.Implementation(name="workshop", version=version("workshop"))
+        version = next((found.version for found in distributions(name="workshop")), "unknown")
+        us = types.Implementation(name="workshop", version=version)
         client = Client(transport, client_info=us, validate_tool_results=False)
         return await stack.enter_async_context(client)
 

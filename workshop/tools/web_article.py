@@ -32,8 +32,9 @@ def extract(html: str, url: str, is_raw: bool) -> tuple[str, str, bool]:
             article = _markdown(document.summary(html_partial=True), url)
             if len(article.encode()) >= SHORTEST_ARTICLE:
                 title = document.short_title()
-                heading = "" if title in article or article.startswith("# ") else f"# {title}\n\n"
-                return "readability", heading + article, is_cut
+                if title and not article.startswith("# ") and f"# {title}\n" not in article:
+                    article = f"# {title}\n\n{article}"
+                return "readability", article, is_cut
     return "raw-html", _markdown(html, url), is_cut
 
 

@@ -114,13 +114,13 @@ async def _opened(url: httpx2.URL, targets: list[str]) -> AsyncIterator[httpx2.R
 
     A bare transport has no cookies, credentials or proxy to send.
     """
-    verify = url.scheme == "https" and await on_thread(httpx2.create_ssl_context)
+    tls = await on_thread(httpx2.create_ssl_context) if url.scheme == "https" else None
     headers = HEADERS | {"Host": url.netloc.decode()}
     extensions = {
         "sni_hostname": url.raw_host.decode().removesuffix("."),
         "timeout": httpx2.Timeout(None, connect=CONNECT_SECONDS).as_dict(),
     }
-    async with httpx2.AsyncHTTPTransport(verify=verify, trust_env=False) as transport:
+    async with httpx2.AsyncHTTPTransport(verify=tls or False, trust_env=False) as transport:
         for target in targets:
             pinned = url.copy_with(host=target)
             request = httpx2.Request("GET", pinned, headers=headers, extensions=extensions)
