@@ -24,7 +24,7 @@ def test_a_diff_is_approved_and_shown_once(coder, workshop, server):
     coder.expect("Done.").prompt()
     assert file.read_text() == "x = 2\n"
     assert coder.text.count("+x = 2") == 1
-    assert "+1 -1" in coder.text
+    assert "● edit a.py\n  +1 -1" in coder.text
 
 
 def test_a_command_is_shown_whole_with_nothing_hidden(coder, server):

@@ -43,6 +43,7 @@ def test_typing_goes_to_the_conversation_on_screen(chat, server):
     chat.expect("echo: draft").prompt().send("/quit")
     assert chat.finish() == 0
     assert chat.text.count("To continue") == 2
+    assert "echo:" not in chat.text.partition("To continue")[2]
 
 
 def test_a_hidden_approval_is_flagged_and_answered_only_on_screen(chat, workshop, server):

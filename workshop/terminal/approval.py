@@ -23,7 +23,10 @@ def card(request: Event, width: int) -> list[Row]:
     """All of what is asked for, never shortened: the operator answers for it."""
     preview = visible(request.get("preview") or "")
     body = cards.diff(preview) if request.get("language") == "diff" else cards.plain(preview, width)
-    rows = hang(paint("? ", AMBER, bold=True), _title(request), width, bold=True)
+    title = _title(request)
+    if preview and title.endswith(f" {preview}"):
+        title = title.removesuffix(preview) + "this"
+    rows = hang(paint("? ", AMBER, bold=True), title, width, bold=True)
     return rows + [f"  {row}" for row in body if preview]
 
 

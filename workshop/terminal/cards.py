@@ -10,6 +10,7 @@ from workshop.text import one_line, printable
 
 PROMPT = "› "
 _FILE = re.compile(r'^<file name="(.*)">$', re.MULTILINE)
+_SUBJECTS = ("command", "pattern", "query", "url", "path")
 _RESULT_LINES = 4
 _MESSAGE_LINES = 20
 _DIFF_LINES = 60
@@ -73,11 +74,14 @@ def result(value: Any, width: int) -> list[Row]:
     return markdown(f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```", width)
 
 
-def call_title(call: Event, width: int) -> Row:
+def call_title(call: Event, width: int, *, brief: bool = False) -> Row:
     """A tool's name and arguments, on one row."""
     name = one_line(call.get("alias") or "tool", 40)
     arguments = call.get("arguments") or {}
-    # Text in first place is nearly always the subject: a path, a command, a query.
+    # Arguments come sorted by name, so the subject has to be moved to the front.
+    subject = next((key for key in _SUBJECTS if key in arguments), None)
+    if subject:
+        arguments = {subject: arguments[subject], **({} if brief else arguments)}
     words = " ".join(
         f"{key}={_brief(value)}" if number or not isinstance(value, str) else _brief(value)
         for number, (key, value) in enumerate(arguments.items())
@@ -101,7 +105,8 @@ def tool(call: Event, outcome: Event, width: int) -> list[Row]:
             body = _first(body + lines[len(body) :], _RESULT_LINES)
         else:
             body = _first(hang("", "\n".join(lines)[:2000], width - 2, RED), 2 * _RESULT_LINES)
-    return [title + call_title(call, width - 2), *(f"  {row}" for row in body)]
+    title += call_title(call, width - 2, brief=bool(outcome.get("diff")))
+    return [title, *(f"  {row}" for row in body)]
 
 
 def diff(text: str) -> list[Row]:

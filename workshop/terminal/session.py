@@ -195,11 +195,19 @@ class Session:
         self.changed()
 
     def _remove(self, conversation: Conversation) -> None:
-        following, shown = self.after(conversation), self.conversation
-        self.show(conversation)  # nothing that it said goes unseen
+        """Close one of several. Nothing that it said goes unseen."""
+        shown = self.conversation
+        if shown is conversation:
+            shown = self.after(conversation)
+        else:
+            self._undrawn.append(partial(cards.divider, f"{conversation.agent} has ended"))
         self._undrawn.append(conversation.take_rows)
         self.conversations.remove(conversation)
-        self.show(following if shown is conversation else shown)
+        if not shown.stays and not shown.busy:  # it is about to close too
+            self.conversation = shown
+        else:
+            self.conversation = conversation  # whose rows now stand last
+            self.show(shown)
 
     def _interrupt(self, exit_code: int) -> None:
         """A signal is ending every run."""
