@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry, RunRecord
@@ -65,7 +66,9 @@ class Host(Resources):
         )
         own_roles = dict(record.settings.roles.items() - self.config.roles.items())
         model = options.model or record.settings.model
-        return await self.start(again, replace(options, model=model, roles=own_roles))
+        given = Path(record.settings.store)  # only that of --store is absolute
+        store = options.store or (given if given.is_absolute() else None)
+        return await self.start(again, replace(options, model=model, roles=own_roles, store=store))
 
     def resume(
         self, reference: str, options: Options, opening: Opening = NOTHING

@@ -10,6 +10,7 @@ from typing import Protocol
 from workshop.events import Event, Link, Post
 from workshop.journal import RunRecord
 from workshop.runtime import Options
+from workshop.runtime.follower import Follower
 from workshop.terminal import cards, recap
 from workshop.terminal.theme import Row
 from workshop.terminal.transcript import Transcript
@@ -91,6 +92,8 @@ class Conversation:
             self.is_ending |= post.kind in ("end_input", "afk", "cancel")
 
     def end(self) -> None:
+        if isinstance(self._run, Follower):
+            return self._run.detach()  # its own process goes on
         if self.busy:
             self.post(Post("stop"))
         self.post(Post("end_input"))
@@ -98,6 +101,8 @@ class Conversation:
     def abandon(self) -> None:
         """Cancel quietly. The agent's closing code must not act on what is being taken back."""
         self._is_abandoned = True
+        if isinstance(self._run, Follower):
+            return self._run.detach()
         self.post(Post("stop"))  # for the untaken messages
         self.post(Post("cancel"))
 

@@ -185,8 +185,10 @@ class Session:
         if conversation.stays:
             tell(cards.note, f"{conversation.agent} has ended. {_WAYS_ON}")
         else:
-            if conversation.can_resume:
-                label = shlex.quote(conversation.record.label)
+            label = shlex.quote(conversation.record.label)
+            if end["status"] == "running":
+                tell(cards.note, f"It is still running. To return: workshop attach {label}")
+            elif conversation.can_resume:
                 tell(cards.note, f"To continue: workshop resume {label}")
             if len(self.conversations) == 1:
                 self._last.set_result({**end, "exit_code": self._exit_code or end["exit_code"]})
