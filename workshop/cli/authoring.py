@@ -82,7 +82,8 @@ def check_command(agents: tuple[str, ...]) -> int:
             continue
         faults, warnings = check.examine(entry.load)
         lines = [re.sub(r":\d+: ", r"\g<0>warning: ", warning, count=1) for warning in warnings]
-        print(printable("\n".join([*lines, *map(str, faults or [f"{entry.file}: ok"])])))
+        lines += [str(fault) for fault in faults] or [f"{entry.file}: ok"]
+        print(printable("\n".join(lines)))
         status = COULD_NOT_START if faults else status
     return status
 

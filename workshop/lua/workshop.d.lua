@@ -57,6 +57,7 @@ sys = {}
 function user_input() end
 
 ---Needs `plugins: [user-input]`.
+---@class input
 input = {}
 
 ---The next message. The run completes here if there is none.
@@ -80,6 +81,7 @@ function ui.status(text) end
 ---@param value any
 function log(value) end
 
+---@class commands
 commands = {}
 
 ---Adds `/name` to the terminal.
@@ -119,9 +121,11 @@ function fanout(worker, collection) end
 ---@return string[]
 function list_from_section(target) end
 
+---@class prompt
 prompt = {}
 prompt.list = list_from_section
 
+---@class store
 store = {}
 
 ---@param path string
@@ -199,6 +203,7 @@ function Messages:tool(content, tool_call_id) end
 ---@return Messages
 function Messages:append(record) end
 
+---@class messages
 messages = {}
 
 ---@return Messages
@@ -239,6 +244,7 @@ function Model:loop(list, options) end
 ---@return string
 function Model:infer(text) end
 
+---@class models
 models = {}
 
 ---@param name string A role or a model id
@@ -276,6 +282,7 @@ function models.loop(list, options) end
 ---@return {reply: string?, tool_calls: ToolCall[]?, finish_reason: string, model: string, metrics: table}
 function models.chat(list, options) end
 
+---@class compactors
 compactors = {}
 
 ---Raises `context_exhausted`.
@@ -338,6 +345,7 @@ function Channel:receive() end
 
 function Channel:close() end
 
+---@class tasks
 tasks = {}
 
 ---@param target Target
@@ -392,6 +400,7 @@ tasks.fanout = fanout
 tasks.join = tasks.when_all
 tasks.join_any = tasks.when_any
 
+---@class agents
 agents = {}
 
 ---Runs another agent, and returns its result or last reply.
@@ -413,6 +422,7 @@ function Worktree:commit(message) end
 ---@return string
 function Worktree:diff() end
 
+---@class workspace
 workspace = {}
 
 ---The project's AGENTS.md files, as one text.
@@ -435,6 +445,7 @@ function json.encode(value) end
 ---@return any
 function json.decode(text) end
 
+---@class time
 time = {}
 
 ---@return number seconds Since 1970

@@ -1,0 +1,71 @@
+"""The review agent, and the examples in the pages for authors."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.play import play
+
+from workshop.runtime import check, hints
+
+ROOT = Path(__file__).parents[2]
+REVIEW = ROOT / "agents/review.md"
+
+
+def fences(page, label):
+    found = re.findall(r"^(`{3,})(\w+)\n(.*?)^\1$", (ROOT / "docs" / page).read_text(), re.S | re.M)
+    return [code for _, kind, code in found if kind == label]
+
+
+def save(workshop, text):
+    assert check.faults(text.encode(), "example.md") == []
+    return workshop.write(f"agents/{re.search('name: (.+)', text)[1]}.md", text)
+
+
+@pytest.mark.parametrize(
+    ("page", "shown"),
+    [
+        ("tutorial.md", ["- The tap drips.\n- I bought a washer.", "a rival: echo: As a rival"]),
+        ("authoring.md", ["agents/helper.md: ok", "agents/chat.md", "echo: How long"]),
+    ],
+)
+def test_the_commands_of_a_page(workshop, page, shown):
+    for text in fences(page, "markdown"):
+        save(workshop, text)
+    script = "set -e\n" + "".join(fences(page, "sh"))
+    done = subprocess.run(["bash", "-c", script], input="", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(part in done.stdout for part in shown), done.stdout
+
+
+@pytest.mark.parametrize("code", fences("language.md", "lua") + fences("language.md", "markdown"))
+def test_an_example_of_the_reference(workshop, server, code):
+    server.script('{"prime": true}')
+    played = play(save(workshop, code) if code.startswith("---") else workshop.agent(code), "hi")
+    result = re.search("--> (.*)", code)
+    assert (played.status, played.result) == ("completed", result and result[1])
+
+
+def test_the_reference_names_every_call():
+    page, api = (ROOT / "docs/language.md").read_text(), hints.api()
+    calls = [f"{it}.{name}" for it in api[""] if it != "sys" for name in api.get(it, ())]
+    assert [name for name in (*api[""], *calls) if name not in page] == []
+
+
+def test_review_splits_at_headings_and_writes_a_report(workshop, server):
+    path = workshop.write("long.md", "".join(f"# Part {n}\n{'word ' * 30}\n\n" for n in range(3)))
+    server.respond = lambda request: "Verdict." if "verdict" in request.last else "Finding."
+    done = workshop("run", REVIEW, "--input", path, "--output", "out.md", "--arg", "size=250")
+    parts = [f"## Lines {first} to {first + 2}\n\nFinding." for first in (1, 4, 7)]
+    report = "\n\n".join(["# Review", "Verdict.", *parts]) + "\n"
+    assert (workshop.project / "out.md").read_text() == report
+    assert done.out.strip() == report.strip()
+
+
+def test_review_loses_nothing_of_one_long_line(workshop, server):
+    server.respond = lambda request: "Fine."
+    path = workshop.write("long.txt", "語" * 500)
+    assert workshop("run", REVIEW, "--input", path, "--arg", "size=400").code == 0
+    counts = [request.last.count("語") for request in server.requests]
+    assert sum(counts) == 500 and max(counts) <= 133
