@@ -174,9 +174,13 @@ def _digest(text: str) -> str:
 def _replace_once(text: str, old: str, new: str) -> str:
     if not old:
         raise WorkshopError("the text to replace is empty")
-    if (count := text.count(old)) != 1:
-        found = f"occurs {count} times; add context so it occurs once" if count else "was not found"
-        raise WorkshopError(f"'{one_line(old, 40)}' {found}")
+    if old not in text:
+        raise WorkshopError(f"'{one_line(old, 40)}' was not found")
+    if text.find(old) != text.rfind(old):
+        count = max(text.count(old), 2)  # which misses those that overlap
+        raise WorkshopError(
+            f"'{one_line(old, 40)}' occurs {count} times; add context so it occurs once"
+        )
     return text.replace(old, new)
 
 

@@ -65,10 +65,12 @@ function agents.run(name, text, options)
   local agent = chain.agent
   agent.is_sub_agent, agent.text, agent.speaker = true, text, name
   agent.model = model or program.model
-  agent.workspace = workspace and errors.check(workspace, 'string', 'the workspace') or parent.workspace
+  agent.workspace = workspace and errors.check(workspace, 'string', 'the workspace')
+    or parent.workspace
 
   local task = chains.spawn(chain, name, body, { input = text })
   while task.state == 'running' do chains.watch{ task } end
+  task.owner.owned[task.id] = nil
   if not task.ok then chains.reraise(task) end
   -- A chat catches these to go on, but its caller must hear of them.
   local was_stopped = errors.kind(agent.failure) == 'stopped'

@@ -17,7 +17,7 @@ end
 function chains.new(id, agent)
   return {
     id = id, agent = agent, depth = 0, children = 0, entries = 0,
-    owned = {}, live = {}, held_back = {}, started = 0,
+    owned = {}, live = {}, held_back = tables.queue(), started = 0,
   }
 end
 
@@ -39,17 +39,33 @@ function chains.live_tasks(chain)
   return tasks
 end
 
-function chains.live_ids(chain)
-  local ids = chains.live_tasks(chain)
-  for at, task in ipairs(ids) do ids[at] = task.id end
-  return ids
+local function ids_of(tasks)
+  for at, task in ipairs(tasks) do tasks[at] = task.id end
+  return tasks
 end
 
+function chains.live_ids(chain) return ids_of(chains.live_tasks(chain)) end
+
+-- The live tasks of a task's own chain and of the calls that it is inside.
+function chains.children_of(task)
+  local children, chain = {}, task.chain
+  while chain do
+    local outer = chains.live_tasks(chain)
+    children, chain = table.move(children, 1, #children, #outer + 1, outer), chain.caller
+  end
+  return children
+end
+
+function chains.child_ids(task) return ids_of(chains.children_of(task)) end
+
 local function admit(owner)
-  while owner.held_back[1] and owner.started < (owner.limit or math.huge) do
-    local task = table.remove(owner.held_back, 1)
-    owner.started, task.admitted = owner.started + 1, true
-    scheduler.wake(task)
+  while owner.started < (owner.limit or math.huge) do
+    local task = owner.held_back:pop()
+    if not task then return end
+    if task.state == 'running' then
+      owner.started, task.admitted = owner.started + 1, true
+      scheduler.wake(task)
+    end
   end
 end
 
@@ -58,22 +74,19 @@ local function settle(task, state, ok, result)
   task.state, task.ok, task.result = state, ok, result
   task.thread, task.scope, task.blocked = nil, nil, nil
   owner.live[task.id], live_count = nil, live_count - 1
-  if task.admitted then
-    owner.started = owner.started - 1
-  else
-    tables.without(owner.held_back, task)
-  end
-  scheduler.wake_all(task.watchers)
+  if task.admitted then owner.started = owner.started - 1 end
+  if task.watcher then scheduler.wake(task.watcher) end
   admit(owner)
 end
 
 function chains.abandon_tasks(chain, reason)
-  chain.held_back = {}
+  chain.held_back = tables.queue()
   for _, task in ipairs(chains.live_tasks(chain)) do chains.cancel(task, reason) end
 end
 
 local function drop_work(task, reason)
   scheduler.withdraw(task.request)
+  if task.on_drop then task.on_drop() end
   local chain = task.chain
   while chain do
     chains.abandon_tasks(chain, reason)
@@ -104,14 +117,16 @@ function chains.run(chain, body, ...)
   if caller ~= chain then chain.caller = caller end
   task.chain = chain
   local ok, result = pcall(body, ...)
+  local last_section = task.section
   task.chain, task.scope = caller, scope
   if chain.caller then task.section = section end
   local left = chains.live_ids(chain)
   chains.abandon_tasks(chain, ok and 'its owner ended' or 'its owner failed')
   if not ok then error(result, 0) end
   if left[1] then
-    errors.raise('tasks_live', ("'%s' ended while its tasks %s were live; wait for them with "
-      .. 'tasks.when_all, or cancel them'):format(section or task.section, table.concat(left, ', ')),
+    local message = "'%s' ended while its tasks %s were live; wait for them with tasks.when_all, "
+      .. 'or cancel them'
+    errors.raise('tasks_live', message:format(last_section, table.concat(left, ', ')),
       { tasks = left })
   end
   return result
@@ -120,7 +135,7 @@ end
 function chains.task(chain, target, body, on_end)
   return {
     id = chain.id, number = chain.number, depth = chain.depth, chain = chain, target = target,
-    state = 'running', turns = 0, watchers = {}, on_end = on_end,
+    state = 'running', turns = 0, on_end = on_end,
     thread = host.coroutine(function() return chains.run(chain, body) end),
   }
 end
@@ -142,17 +157,15 @@ function chains.spawn(chain, target, body, details)
   scheduler.emit('task_started', details)
   task.owner, task.section, live_count = owner, scheduler.task.section, live_count + 1
   owner.owned[task.id], owner.live[task.id] = task, task
-  table.insert(owner.held_back, task)
+  owner.held_back:push(task)
   admit(owner)
   return task
 end
 
 -- Waits until one of `tasks` that is still running ends, or the current task is woken otherwise.
-function chains.watch(tasks)
-  for _, task in ipairs(tasks) do
-    if task.state == 'running' then task.watchers[1] = scheduler.task end
-  end
-  scheduler.park('tasks')
+function chains.watch(tasks, on_drop)
+  for _, task in ipairs(tasks) do task.watcher = scheduler.task end
+  scheduler.park('tasks', on_drop)
 end
 
 -- Raises a task's error here, with the lines where it arose.

@@ -16,7 +16,7 @@ local function store_in_var(view, key, value)
         and math.tointeger(key) and key >= 1 and key <= #contents + 1
     if not fits then
       errors.misuse("var can't take the key %s here: a table's keys are all strings, or 1..n",
-        type(key) == 'table' and 'table' or tostring(key))
+        key)
     end
   end
   local ok, copy = pcall(json.copy, value, guarded)
@@ -31,7 +31,15 @@ function data.new_var(from) return json.copy(from or {}, guarded) end
 
 local frozen = tables.view_of('argv, after the H1 pass,')
 
-function data.freeze(argv) return json.copy(argv, frozen) end
+local is_frozen = setmetatable({}, { __mode = 'k' })
+
+-- Chains share what is frozen already.
+function data.freeze(argv)
+  if is_frozen[argv] then return argv end
+  argv = json.copy(argv, frozen)
+  if type(argv) == 'table' then is_frozen[argv] = true end
+  return argv
+end
 
 function data.argv_of(program, args)
   if not program.declares_args then return { prose = args } end

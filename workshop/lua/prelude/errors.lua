@@ -3,7 +3,7 @@ local errors = {}
 
 local Failure = { __metatable = false }
 function Failure.__tostring(failure) return tostring(failure.message) end
-function Failure.__concat(left, right) return tostring(left) .. tostring(right) end
+function Failure.__concat(left, right) return ('%s%s'):format(left, right) end
 
 -- failure -> the request whose answer it was, or false. A resumed run asks that request again.
 local causes = setmetatable({}, { __mode = 'k' })
@@ -36,6 +36,13 @@ function errors.check_integer(value, least, most, what)
   return integer
 end
 
+function errors.check_seconds(value, what)
+  if not (type(value) == 'number' and value >= 0 and value < math.huge) then
+    errors.misuse('%s must be 0 or more seconds', what)
+  end
+  return value
+end
+
 function errors.check_name(name, what)
   if #errors.check(name, 'string', what) > 64 or not name:find('^[A-Za-z][A-Za-z0-9_-]*$') then
     errors.misuse("%s '%s' must be a letter and then up to 63 letters, digits, _ or -", what, name)
@@ -48,8 +55,9 @@ function errors.check_options(options, known, what)
   if options == nil then return {} end
   local unknown = {}
   for key in pairs(errors.check(options, 'table', 'the options of ' .. what)) do
-    if not (' ' .. known .. ' '):find(' ' .. tostring(key) .. ' ', 1, true) then
-      unknown[#unknown + 1] = tostring(key)
+    local name = type(key) == 'string' and key or ('%s'):format(key)
+    if name:find(' ') or not (' ' .. known .. ' '):find(' ' .. name .. ' ', 1, true) then
+      unknown[#unknown + 1] = name
     end
   end
   if unknown[1] then
@@ -67,8 +75,10 @@ function errors.cause(value) return causes[value] or nil end
 function errors.caught(value)
   if type(value) ~= 'string' then return value end
   if value ~= 'not enough memory' then return (value:gsub('^workshop/%a+:%d+: ', '')) end
-  local message = 'not enough memory: the Lua heap is full; hold less or raise limits.lua_heap_bytes'
-  return errors.new{ kind = 'lua', message = message }
+  return errors.new{
+    kind = 'lua',
+    message = 'not enough memory: the Lua heap is full; hold less or raise limits.lua_heap_bytes',
+  }
 end
 
 -- The innermost `most` places on the stack that are in an agent file, as file:line.

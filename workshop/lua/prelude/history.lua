@@ -4,6 +4,7 @@
 -- A list is a few spans {last, count}: `count` records, found by going back from `last`.
 local errors = require 'errors'
 local json = require 'json'
+local scheduler = require 'scheduler'
 local tables = require 'tables'
 
 local history = {}
@@ -16,8 +17,13 @@ function methods.append(list, record)
   return list
 end
 
-function methods.system(list, content) return methods.append(list, { role = 'system', content = content }) end
-function methods.user(list, content) return methods.append(list, { role = 'user', content = content }) end
+function methods.system(list, content)
+  return methods.append(list, { role = 'system', content = content })
+end
+
+function methods.user(list, content)
+  return methods.append(list, { role = 'user', content = content })
+end
 
 function methods.assistant(list, content, tool_calls)
   return methods.append(list, { role = 'assistant', content = content, tool_calls = tool_calls })
@@ -86,15 +92,14 @@ local function notes_of(list)
   return notes, bytes // 4 + 4 * #notes
 end
 
--- Numbers the notes that the host has not had, and adds their copies to `new`.
-local function spans_of(notes, new)
+-- Numbers the notes that the host has not had, and adds them to `fresh`.
+local function spans_of(notes, fresh)
   local spans, previous, count = json.array{}, nil, 0
   for at = 1, #notes do
     local note = notes[at]
     if not note.number then
-      record_count = record_count + 1
-      new[#new + 1] = { after = previous, record = note.copy }
-      note.number, note.after, note.copy = record_count, previous, nil
+      fresh[#fresh + 1] = note
+      note.number, note.after = record_count + #fresh, previous
     end
     if previous and note.after ~= previous then
       spans[#spans + 1], count = { previous, count }, 0
@@ -107,22 +112,29 @@ end
 
 local spec_notes = setmetatable({}, { __mode = 'k' })
 
-local function describe(args, list, specs)
+local function describe(args, list, specs, fresh)
   local notes, estimate = notes_of(list)
   local offered = {}
   for at, spec in ipairs(specs) do
     spec_notes[spec] = spec_notes[spec] or { copy = spec }
     offered[at] = spec_notes[spec]
   end
-  args.new = json.array{}
-  args.tools = offered[1] and spans_of(offered, args.new)
-  args.messages = spans_of(notes, args.new)
-  return estimate
+  args.tools = offered[1] and spans_of(offered, fresh)
+  args.messages, args.new = spans_of(notes, fresh), json.array{}
+  for at, note in ipairs(fresh) do args.new[at] = { after = note.after, record = note.copy } end
+  return scheduler.post('round', args), estimate
 end
 
--- Puts the list and the tools' specs into the `args` of a round, which must then be sent.
--- Returns a rough count of the list's tokens.
-function history.describe(args, list, specs) return host.unhindered(describe, args, list, specs) end
+-- Asks for a round with `args`, the list and the tools' specs. Returns the request and a rough
+-- count of the list's tokens. If it can't be sent, no record is taken as known to the host.
+function history.post_round(args, list, specs)
+  local fresh = {}
+  local ok, request, estimate = pcall(host.unhindered, describe, args, list, specs, fresh)
+  for _, note in ipairs(fresh) do note[ok and 'copy' or 'number'] = nil end
+  if not ok then error(request, 0) end
+  record_count, args.new = record_count + #fresh, nil
+  return request, estimate
+end
 
 function history.estimate(list) return (select(2, host.unhindered(notes_of, list))) end
 

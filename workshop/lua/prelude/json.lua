@@ -71,31 +71,40 @@ for code = 0, 31 do
   ESCAPES[string.char(code)] = ESCAPES[string.char(code)] or ('\\u%04x'):format(code)
 end
 
-local function quote(text) return '"' .. gsub(text, '[\0-\31"\\]', ESCAPES) .. '"' end
-
-local function encode(value, depth)
-  local kind = type(value)
-  if kind == 'string' then return quote(value) end
-  if value == nil or value == null then return 'null' end
-  check(value, depth)
-  if kind ~= 'table' then return tostring(value) end
-  value = contents(value)
-  local parts = keys_of(value)
-  if parts then
-    for at = 1, #parts do
-      local key = parts[at]
-      parts[at] = quote(key) .. ':' .. encode(rawget(value, key), depth + 1)
+-- Adds a value's pieces to `out`, so that a long string is not copied again at each level.
+local function write(out, value, depth)
+  local kind, size = type(value), #out
+  if kind == 'string' then
+    out[size + 1], out[size + 2], out[size + 3] = '"', gsub(value, '[\0-\31"\\]', ESCAPES), '"'
+  elseif value == nil or value == null then
+    out[size + 1] = 'null'
+  elseif kind ~= 'table' then
+    check(value, depth)
+    out[size + 1] = tostring(value)
+  else
+    check(value, depth)
+    value = contents(value)
+    local keys, count = keys_of(value), 1
+    out[size + 1] = keys and '{' or '['
+    while keys and keys[count] or not keys and rawget(value, count) ~= nil do
+      if count > 1 then out[#out + 1] = ',' end
+      if keys then
+        write(out, keys[count], depth)
+        out[#out + 1] = ':'
+      end
+      write(out, rawget(value, keys and keys[count] or count), depth + 1)
+      count = count + 1
     end
-    return '{' .. concat(parts, ',') .. '}'
+    out[#out + 1] = keys and '}' or ']'
   end
-  parts = {}
-  for at, member in next, value do parts[at] = encode(member, depth + 1) end
-  return '[' .. concat(parts, ',') .. ']'
+  return out
 end
 
-function json.encode(value) return encode(value, 0) end
+function json.encode(value) return concat(write({}, value, 0)) end
 
-local function refuse(wanted, at) errors.misuse('invalid JSON: expected %s at byte %d', wanted, at) end
+local function refuse(wanted, at)
+  errors.misuse('invalid JSON: expected %s at byte %d', wanted, at)
+end
 
 local UNESCAPES = {
   ['"'] = '"', ['\\'] = '\\', ['/'] = '/', b = '\b', f = '\f', n = '\n', r = '\r', t = '\t',
@@ -116,11 +125,14 @@ end
 local function read_string(text, at)
   local plain, after = match(text, '^([^"\\]*)"()', at)
   if plain then return plain, after end
-  local parts = {}
+  -- Joined in batches, since a table slot for each escape would outweigh the text many times.
+  local batches, parts = {}, {}
   while true do
     local stop = find(text, '["\\]', at) or refuse('a closing quote', #text + 1)
     parts[#parts + 1] = sub(text, at, stop - 1)
-    if byte(text, stop) == 34 then return concat(parts), stop + 1 end
+    local is_end = byte(text, stop) == 34
+    if is_end or #parts > 4096 then batches[#batches + 1], parts = concat(parts), {} end
+    if is_end then return concat(batches), stop + 1 end
     parts[#parts + 1], at = read_escape(text, stop + 1)
   end
 end
@@ -129,7 +141,9 @@ local function read_number(text, at)
   local after = match(text, '^-?0()', at) or match(text, '^-?%d+()', at) or refuse('a value', at)
   after = match(text, '^%.%d+()', after) or after
   after = match(text, '^[eE][-+]?%d+()', after) or after
-  return tonumber(sub(text, at, after - 1)), after
+  local number = tonumber(sub(text, at, after - 1))
+  if number - number ~= 0 then refuse('a smaller number', at) end
+  return number, after
 end
 
 local TOKEN = '^[ \n\r\t]*(.?)()'

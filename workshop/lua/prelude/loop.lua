@@ -3,6 +3,7 @@ local data = require 'data'
 local errors = require 'errors'
 local history = require 'history'
 local json = require 'json'
+local message_of = require('stdlib').message_of
 local models = require 'models'
 local scheduler = require 'scheduler'
 local shapes = require 'shapes'
@@ -17,7 +18,8 @@ local OPTIONS = 'expect schema repairs tools report speaker quiet workspace befo
 function api.infer(handle, text)
   if text == nil and not models.is_handle(handle) then handle, text = nil, handle end
   errors.check(text, 'string', 'the text of models.infer')
-  local reply = models.round(models.choose(handle), history.new():user(text), {}, { origin = 'infer' })
+  local list = { { role = 'user', content = text } }
+  local reply = models.round(models.choose(handle), list, {}, { origin = 'infer' })
   if reply.calls then errors.misuse('the model answered models.infer with a tool call') end
   return reply.text
 end
@@ -39,7 +41,8 @@ function api.chat(list, options)
     errors.raise('internal', "the model's tool calls were cut off; allow more max_tokens")
   end
   return {
-    reply = not reply.calls and reply.text or nil, tool_calls = reply.calls and as_recorded(reply.calls),
+    -- A call that is not fit to run says why in its `problem`.
+    reply = not reply.calls and reply.text or nil, tool_calls = reply.calls,
     finish_reason = reply.finish_reason, model = reply.model, metrics = reply.metrics,
   }
 end
@@ -49,7 +52,8 @@ local last_speaker
 
 local function take_steering(loop)
   if not scheduler.typed or loop.quiet then return false end
-  if last_speaker and last_speaker ~= loop and last_speaker.task.state == 'running' then return false end
+  local other = last_speaker ~= loop and last_speaker
+  if other and other.task.state == 'running' then return false end
   local lines = scheduler.look_up('steering', {})
   for _, line in ipairs(lines) do loop.list[#loop.list + 1] = { role = 'user', content = line } end
   return lines[1] ~= nil
@@ -59,7 +63,7 @@ end
 local function give_up(loop, fault)
   scheduler.task.chain.agent.failure = fault
   scheduler.emit('round_failed', {
-    message = tostring(fault), turn = scheduler.task.turns, model = loop.choice.name,
+    message = message_of(fault), turn = scheduler.task.turns, model = loop.choice.name,
     speaker = loop.speaker, shown = not loop.quiet,
   })
   error(fault, 0)
@@ -121,7 +125,8 @@ local function run_calls(loop, offered, reply)
   end
   local list = loop.list
   list[#list + 1] = {
-    role = 'assistant', content = reply.text, tool_calls = as_recorded(reply.calls), native = reply.native,
+    role = 'assistant', content = reply.text, native = reply.native,
+    tool_calls = as_recorded(reply.calls),
   }
   table.move(results, 1, #results, #list + 1, list)
   loop.has_results, loop.corrections = true, {}
@@ -136,10 +141,11 @@ local function ask_again(loop, reply, problems)
     give_up(loop, errors.new{ kind = 'invalid_reply', message = message, problems = problems })
   end
   loop.repairs = loop.repairs - 1
-  local advice = loop.schema and 'Answer again, with only JSON of this schema: ' .. json.encode(loop.schema)
-    or 'Finish by calling it.'
+  local advice = not loop.schema and 'Finish by calling it.'
+    or 'Answer again, with only JSON of this schema: ' .. json.encode(loop.schema)
+  local complaint = 'Not accepted: ' .. reasons .. '. ' .. advice
   table.insert(loop.corrections, { role = 'assistant', content = reply.text })
-  table.insert(loop.corrections, { role = 'user', content = 'Not accepted: ' .. reasons .. '. ' .. advice })
+  table.insert(loop.corrections, { role = 'user', content = complaint })
 end
 
 local function run(loop)
@@ -148,7 +154,7 @@ local function run(loop)
     take_steering(loop)
     if loop.before_round then call_before_round(loop) end
     local offered = tables.copy(loop.tools or tools.in_scope())
-    offered[#offered + 1] = loop.report_tool
+    if loop.report_tool then tools.put(offered, loop.report_tool) end
     local reply = round(loop, offered)
     -- Selecting another model counts from the next turn, not from the next round.
     loop.choice.name = loop.choice.name or reply.model
@@ -160,7 +166,7 @@ local function run(loop)
     elseif reply.problems or loop.report_tool then
       ask_again(loop, reply, reply.problems or { 'the report tool was not called' })
     else
-      loop.list[#loop.list + 1] = { role = 'assistant', content = reply.text, native = reply.native }
+      table.insert(loop.list, { role = 'assistant', content = reply.text, native = reply.native })
       if not loop.quiet then scheduler.task.chain.agent.last_reply = reply.text end
       if not take_steering(loop) then return data.without_nulls(reply.value) end
       rounds, loop.corrections = 0, {}
@@ -192,7 +198,8 @@ local function new_loop(handle, list, options)
   if loop.report then
     if loop.schema then errors.misuse('models.loop takes report or expect, not both') end
     loop.report_tool = tools.define{
-      name = 'report', description = 'Hand in your final result. Call this once, when you are done.',
+      name = 'report',
+      description = 'Hand in your final result. Call this once, when you are done.',
       schema = shapes.schema(loop.report, true),
       run = function(report) loop.reported = report return 'Received.' end,
     }
@@ -206,7 +213,7 @@ function api.loop(handle, list, compactor, options)
   end
   if type(compactor) == 'table' then compactor, options = nil, compactor end
   local loop = new_loop(handle, list, options)
-  loop.compactor = compactor and errors.check(compactor, 'function', 'the compactor') or loop.compactor
+  if compactor then loop.compactor = errors.check(compactor, 'function', 'the compactor') end
   local ok, result = pcall(run, loop)
   if last_speaker == loop then last_speaker = nil end
   if not ok then error(result, 0) end

@@ -4,21 +4,19 @@ local chains = require 'chains'
 local errors = require 'errors'
 local history = require 'history'
 local json = require 'json'
+local message_of = require('stdlib').message_of
 local operator = require 'operator'
 local scheduler = require 'scheduler'
-local show = require('stdlib').globals.tostring
 local tasks = require 'tasks'
 local walk = require 'walk'
 
 local function sleep(seconds)
-  if not (type(seconds) == 'number' and seconds >= 0 and seconds < math.huge) then
-    errors.misuse('time.sleep takes 0 or more seconds')
-  end
-  scheduler.ask('sleep', { seconds = seconds })
+  scheduler.ask('sleep', { seconds = errors.check_seconds(seconds, 'the wait of time.sleep') })
 end
 
 local function fail_on_overflow(reason)
-  errors.raise('context_exhausted', "the conversation no longer fits the model's window", { reason = reason })
+  errors.raise('context_exhausted', "the conversation no longer fits the model's window",
+    { reason = reason })
 end
 
 require('scope').api = {
@@ -49,15 +47,11 @@ require('scope').api = {
 
 local main
 
-local function message_of(fault)
-  local ok, text = pcall(show, fault)
-  if ok and type(fault) == 'table' and text:find('^table: #') then ok, text = pcall(json.encode, fault) end
-  return ok and text or 'an error with no message'
-end
-
 local function finish(task, ok, value)
   task.state = 'done'
-  if ok then return scheduler.send('end', { result = value, place = value and task.returned_at }) end
+  if ok then
+    return scheduler.send('end', { result = value, place = value and task.returned_at })
+  end
   local fault = errors.caught(value)
   local trace = task.trace and rawequal(task.trace.fault, value) and task.trace
   scheduler.send('end', {
@@ -71,11 +65,7 @@ end
 
 local function waiting_tasks(task, names)
   names[#names + 1] = ("%s (in '%s')"):format(task.id, task.section)
-  local chain = task.chain
-  while chain do
-    for _, child in ipairs(chains.live_tasks(chain)) do waiting_tasks(child, names) end
-    chain = chain.caller
-  end
+  for _, child in ipairs(chains.children_of(task)) do waiting_tasks(child, names) end
   return names
 end
 

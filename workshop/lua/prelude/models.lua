@@ -60,12 +60,14 @@ function models.check_max_tokens(count)
 end
 
 function models.use(name, options)
-  local temperature = errors.check_options(options, 'temperature max_tokens', 'models.use').temperature
-  if temperature ~= nil and not (type(temperature) == 'number' and temperature >= 0 and temperature <= 2) then
+  options = errors.check_options(options, 'temperature max_tokens', 'models.use')
+  local temperature = options.temperature
+  local fits = type(temperature) == 'number' and temperature >= 0 and temperature <= 2
+  if temperature ~= nil and not fits then
     errors.misuse('temperature must be a number from 0 to 2')
   end
   local handle = handle_for(choices[name] and choices[name].name or name, {
-    temperature = temperature, max_tokens = models.check_max_tokens(options and options.max_tokens),
+    temperature = temperature, max_tokens = models.check_max_tokens(options.max_tokens),
   })
   scheduler.task.scope.model = handle
   return handle
@@ -81,7 +83,8 @@ function models.default(label, description)
     errors.misuse("the default is already '%s'; models.use picks another for one section",
       agent.default.name)
   end
-  roles[label] = roles[label] or { description = errors.check(description, 'string', 'the description') }
+  roles[label] = roles[label]
+    or { description = errors.check(description, 'string', 'the description') }
   agent.default = agent.default or models.get(label)
   return agent.default
 end
@@ -113,13 +116,13 @@ function models.round(choice, list, specs, args, identity)
   scheduler.check_can_wait('a model round')
   local task = scheduler.task
   local agent, conversation = task.chain.agent, history.conversation(identity or list)
-  local estimate = history.describe(args, list, specs)
-  task.turns = task.turns + 1
   args.model, args.role, args.thinking = choice.name, choice.role and true, choice.thinking
   args.temperature, args.max_tokens = choice.temperature, choice.max_tokens
-  args.turn, args.conversation = task.turns, conversation.number
+  args.turn, args.conversation = task.turns + 1, conversation.number
   args.speaker, args.workspace = args.speaker or agent.speaker, args.workspace or agent.workspace
-  local ok, reply = pcall(scheduler.ask, 'round', args, 'chat')
+  local request, estimate = history.post_round(args, list, specs)
+  task.turns = args.turn
+  local ok, reply = pcall(scheduler.outcome, request, 'chat')
   if not ok then
     agent.failure = reply
     error(reply, 0)

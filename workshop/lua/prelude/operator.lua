@@ -1,6 +1,7 @@
 -- Talking with the person at the other end: input, commands and lines of output.
 local errors = require 'errors'
 local json = require 'json'
+local message_of = require('stdlib').message_of
 local scheduler = require 'scheduler'
 local show = require('stdlib').globals.tostring
 local tables = require 'tables'
@@ -33,12 +34,14 @@ local function run_command(name, text)
   local ok, fault = tools.handle(command.run, text)
   task.scope = scope
   if not ok and errors.kind(fault) ~= 'stopped' then
-    scheduler.emit('warning', { message = ('/%s failed: %s'):format(name, errors.caught(fault)) })
+    scheduler.emit('warning', { message = ('/%s failed: %s'):format(name, message_of(fault)) })
   end
 end
 
 function operator.user_input(...)
-  if select('#', ...) > 0 then errors.misuse('user_input takes no arguments; print the question first') end
+  if select('#', ...) > 0 then
+    errors.misuse('user_input takes no arguments; print the question first')
+  end
   local agent = scheduler.task.chain.agent
   if agent.is_sub_agent then
     local text = agent.text
@@ -68,10 +71,13 @@ setmetatable(operator.ui, {
 })
 
 function operator.ui.say(speaker, text)
-  scheduler.emit('say', { speaker = errors.check(speaker, 'string', 'the speaker'), text = show(text) })
+  errors.check(speaker, 'string', 'the speaker')
+  scheduler.emit('say', { speaker = speaker, text = show(text) })
 end
 
-function operator.ui.status(text) scheduler.emit('status', { text = text ~= nil and show(text) or '' }) end
+function operator.ui.status(text)
+  scheduler.emit('status', { text = text ~= nil and show(text) or '' })
+end
 
 function operator.print(...)
   local parts = table.pack(...)
@@ -81,7 +87,9 @@ end
 
 function operator.log(value)
   local is_data, message = false, nil
-  if type(value) == 'table' and not errors.kind(value) then is_data, message = pcall(json.encode, value) end
+  if type(value) == 'table' and not errors.kind(value) then
+    is_data, message = pcall(json.encode, value)
+  end
   if not is_data then message = show(value) end
   if #message > LOG_BYTES then
     message = message:sub(1, LOG_BYTES):gsub('[\xC2-\xF4][\x80-\xBF]*$', '') .. '…'

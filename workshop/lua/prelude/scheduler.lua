@@ -2,13 +2,14 @@
 -- of the host's answers, so the same answers always give the same run.
 local errors = require 'errors'
 local json = require 'json'
+local tables = require 'tables'
 
 local scheduler = {
   task = nil, -- the one that is running
   typed = false, -- whether, as of the last answer, the operator had typed something
 }
 
-local ready, first, last = {}, 1, 0
+local ready = tables.queue()
 local open_requests, request_count = {}, 0
 local holder -- the task whose answer must come before anything else runs
 
@@ -24,15 +25,8 @@ end
 
 function scheduler.wake(task)
   if task.queued then return end
-  task.queued, last = true, last + 1
-  ready[last] = task
-end
-
-function scheduler.wake_all(tasks)
-  for at = 1, #tasks do
-    scheduler.wake(tasks[at])
-    tasks[at] = nil
-  end
+  ready:push(task)
+  task.queued = true
 end
 
 local function check_can_yield(what)
@@ -51,11 +45,12 @@ function scheduler.check_can_wait(what)
 end
 
 -- Lets other tasks run until this one is woken. Callers test their condition again afterwards.
-function scheduler.park(blocked)
+-- `on_drop` is called if the task is cancelled before it runs again.
+function scheduler.park(blocked, on_drop)
   local task = scheduler.task
-  task.blocked = blocked
+  task.blocked, task.on_drop = blocked, on_drop
   host.yield()
-  task.blocked = nil
+  task.blocked, task.on_drop = nil, nil
 end
 
 -- Sends a request without waiting. Its task is woken when `request.answer` is there.
@@ -77,7 +72,7 @@ function scheduler.withdraw(request)
   end
 end
 
-local function outcome(request, blocked)
+function scheduler.outcome(request, blocked)
   while not request.answer do scheduler.park(blocked) end
   request.task.request = nil
   if request.answer.error then error(errors.new(request.answer.error, request.id)) end
@@ -87,7 +82,7 @@ end
 -- Asks the host, while other tasks go on. `blocked` is what tasks.status calls the wait.
 function scheduler.ask(op, args, blocked)
   scheduler.check_can_wait(blocked or op)
-  return outcome(scheduler.post(op, args), blocked)
+  return scheduler.outcome(scheduler.post(op, args), blocked)
 end
 
 -- Asks the host, and no other task runs meanwhile: to a script this is not a wait.
@@ -95,7 +90,7 @@ function scheduler.look_up(op, args)
   check_can_yield(op)
   local request = scheduler.post(op, args, true)
   holder = request.task
-  return outcome(request)
+  return scheduler.outcome(request)
 end
 
 local function resume(task)
@@ -108,7 +103,8 @@ function scheduler.answer(id, text)
   local request = assert(open_requests[id], 'an answer to no open request')
   open_requests[id] = nil
   local ok, answer = pcall(host.unhindered, json.decode, text)
-  request.answer = ok and answer or { error = { kind = 'lua', message = tostring(answer) } }
+  request.answer = ok and answer
+    or { error = { kind = 'lua', message = tostring(errors.caught(answer)) } }
   scheduler.typed = request.answer.typed
   if holder then
     holder = nil
@@ -120,9 +116,10 @@ end
 
 -- Returns whether any answer is still to come.
 function scheduler.run()
-  while first <= last and not holder do
-    local task = ready[first]
-    ready[first], first, task.queued = nil, first + 1, false
+  while not holder do
+    local task = ready:pop()
+    if not task then break end
+    task.queued = false
     if task.state == 'running' then resume(task) end
   end
   return next(open_requests) ~= nil

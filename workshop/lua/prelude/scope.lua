@@ -24,7 +24,9 @@ local function sys_of(scope, index)
     id = chain.id .. '.' .. chain.entries, taskid = task.id, index = index,
   }
   function scope.sys_field(name)
-    if name == 'model' and scope.first_tool_model then return models.id_of(scope.first_tool_model) end
+    if name == 'model' and scope.first_tool_model then
+      return models.id_of(scope.first_tool_model)
+    end
     return fields[name]
   end
   return tables.view_of('sys', {

@@ -5,23 +5,28 @@ local tables = require 'tables'
 
 local shapes = {}
 
-local TYPES = { string = true, boolean = true, integer = true, number = true, array = true, object = true }
+local TYPES = {
+  string = true, boolean = true, integer = true, number = true, array = true, object = true,
+}
 
 local function schema_of(name, field, closed)
   if type(field) == 'string' then field = { field } end
   errors.check_options(field, '1 2 type description optional enum items fields max_length',
     ("the shape of '%s'"):format(name))
   local kind = field.type or field[1] or field.items and 'array' or field.fields and 'object'
-    or field.enum and type(field.enum[1]) or 'string'
+    or type(field.enum) == 'table' and type(field.enum[1]) or 'string'
   if not TYPES[kind] then
     errors.misuse("'%s' has the unknown type '%s'; use string, boolean, integer, number, array "
       .. 'or object', name, kind)
   end
   local schema = field.fields and shapes.schema(field.fields, closed) or {}
-  schema.type, schema.description = kind, field.description or field[2]
-  schema.enum = json.copy(field.enum)
+  local description, most = field.description or field[2], field.max_length
+  schema.type = kind
+  schema.description = description and errors.check(description, 'string', 'a description')
+  schema.enum = field.enum and json.copy(errors.check(field.enum, 'table', 'enum'))
   schema.items = field.items and schema_of(name, field.items, closed)
-  schema[kind == 'array' and 'maxItems' or 'maxLength'] = field.max_length
+  schema[kind == 'array' and 'maxItems' or 'maxLength'] =
+    most and errors.check_integer(most, 0, math.maxinteger, 'max_length')
   return schema, field.optional
 end
 
@@ -36,6 +41,14 @@ function shapes.schema(shape, closed)
     if not optional then table.insert(schema.required, name) end
   end
   return schema
+end
+
+-- In Lua `{}` is both an array and an object: this makes it an array where `schema` wants one.
+function shapes.mark_arrays(value, schema)
+  if type(value) ~= 'table' or type(schema) ~= 'table' then return end
+  if schema.type == 'array' then json.array(value) end
+  local properties = type(schema.properties) == 'table' and schema.properties or {}
+  for key, member in next, value do shapes.mark_arrays(member, properties[key] or schema.items) end
 end
 
 return shapes

@@ -1,5 +1,6 @@
 -- Lua's standard names as scripts get them: nothing in them differs from one process to the next.
 local errors = require 'errors'
+local json = require 'json'
 local tables = require 'tables'
 
 local stdlib = {
@@ -38,7 +39,9 @@ function stdlib.setmetatable(value, meta)
   need_table(value, 'setmetatable')
   if meta ~= nil and type(meta) ~= 'table' then error('a metatable must be a table or nil', 2) end
   for _, name in ipairs{ '__gc', '__mode' } do
-    if meta and rawget(meta, name) ~= nil then error(name .. ' is not allowed in a metatable', 2) end
+    if meta and rawget(meta, name) ~= nil then
+      error(name .. ' is not allowed in a metatable', 2)
+    end
   end
   if not is_globals[value] then
     if not pcall(setmetatable, value, meta) then error('cannot change a protected metatable', 2) end
@@ -69,16 +72,28 @@ end
 local format = string.format
 local numbers, numbered = setmetatable({}, { __mode = 'k' }), 0
 
-function stdlib.tostring(value)
+-- A value as text, and whether that is its own rather than a number given here.
+local function show(value)
   local text = tostring(value)
-  if type(value) ~= 'table' and type(value) ~= 'function' then return text end
-  local label = text:match('^(.*): ' .. format('%p', value) .. '$')
-  if not label then return text end
+  if type(value) ~= 'table' and type(value) ~= 'function' then return text, true end
+  local address = format(': %p', value)
+  if text:sub(-#address) ~= address then return text, true end
   if not numbers[value] then
     numbered = numbered + 1
     numbers[value] = numbered
   end
-  return label .. ': #' .. numbers[value]
+  return text:sub(1, -#address - 1) .. ': #' .. numbers[value], false
+end
+
+function stdlib.tostring(value) return (show(value)) end
+
+-- What was raised, as text for a person or a model. A plain table is shown as JSON.
+local function message_of(fault)
+  local ok, text, is_own = pcall(show, fault)
+  if not ok then return 'an error with no message' end
+  if is_own then return text end
+  local is_data, data = pcall(json.encode, fault)
+  return is_data and data or text
 end
 
 local function format_without_addresses(template, ...)
@@ -100,8 +115,11 @@ function stdlib.table.concat(list, separator, first, last)
   for at = first, last do
     local part = list[at]
     if part == nil then last = at break end
-    local has_text = type(part) == 'table' and tostring(part) == stdlib.tostring(part)
-    parts[at] = has_text and tostring(part) or part
+    if type(part) == 'table' then
+      local text, is_own = show(part)
+      if is_own then part = text end
+    end
+    parts[at] = part
   end
   return blaming_caller(pcall(table.concat, parts, separator, first, last))
 end
@@ -116,7 +134,8 @@ function stdlib.table.sort(list, before)
   local from, to = table.move(list, 1, count, 1, {}), {}
   while width < count do
     for start = 1, count, 2 * width do
-      local middle, stop = math.min(start + width, count + 1), math.min(start + 2 * width, count + 1)
+      local middle = math.min(start + width, count + 1)
+      local stop = math.min(middle + width, count + 1)
       local left, right = start, middle
       for at = start, stop - 1 do
         if left < middle and (right >= stop or not before(from[right], from[left])) then
@@ -158,5 +177,6 @@ stdlib.string = tables.copy(string)
 return {
   globals = stdlib,
   metamethod = metamethod,
+  message_of = message_of,
   adopt_globals = function(env) is_globals[env] = true end,
 }

@@ -18,7 +18,8 @@ local function text_of(value, what)
 end
 
 local function line_number(value)
-  if value ~= nil then return errors.check_integer(value, math.mininteger, math.maxinteger, 'a line') end
+  if value == nil then return nil end
+  return errors.check_integer(value, math.mininteger, math.maxinteger, 'a line')
 end
 
 for _, action in ipairs{ 'write', 'append' } do
@@ -34,7 +35,8 @@ for _, action in ipairs{ 'read', 'read_numbered' } do
 end
 
 function store.str_replace(path, old, new)
-  perform('str_replace', path, { old = text_of(old, 'the old text'), new = text_of(new, 'the new text') })
+  old, new = text_of(old, 'the old text'), text_of(new, 'the new text')
+  perform('str_replace', path, { old = old, new = new })
 end
 
 function store.delete(path) perform('delete', path) end

@@ -65,8 +65,8 @@ local traversals = setmetatable({}, { __mode = 'k' })
 
 function tables.next(value, after)
   value = tables.contents(value)
+  local walk = traversals[value]
   if after == nil then
-    traversals[value] = nil
     local first = rawget(value, 1) ~= nil and 1 or nil
     if not first then
       for key in next, value do
@@ -74,9 +74,10 @@ function tables.next(value, after)
       end
     end
     if first == nil then return nil end
+    -- An old traversal must not pass for this one. Any other may be under way, and is kept.
+    if walk and rawequal(walk.keys[walk.at], first) then traversals[value] = nil end
     return first, rawget(value, first)
   end
-  local walk = traversals[value]
   if not walk or not rawequal(walk.keys[walk.at], after) then
     walk = { keys = tables.keys(value, after), at = 1 }
     while walk.at <= #walk.keys and not rawequal(walk.keys[walk.at], after) do
@@ -105,10 +106,21 @@ function tables.view_of(what, meta)
   return function(contents) return setmetatable({ [CONTENTS] = contents }, meta) end
 end
 
-function tables.without(list, member)
-  for at, other in ipairs(list) do
-    if other == member then return table.remove(list, at) end
-  end
+local Queue = {}
+Queue.__index = Queue
+
+function tables.queue() return setmetatable({ first = 1, last = 0 }, Queue) end
+
+function Queue:push(value)
+  self[self.last + 1] = value
+  self.last = self.last + 1
+end
+
+function Queue:pop()
+  if self.first > self.last then return nil end
+  local value = self[self.first]
+  self[self.first], self.first = nil, self.first + 1
+  return value
 end
 
 return tables

@@ -3,6 +3,7 @@ local chains = require 'chains'
 local errors = require 'errors'
 local json = require 'json'
 local scheduler = require 'scheduler'
+local stdlib = require 'stdlib'
 local tables = require 'tables'
 local walk = require 'walk'
 
@@ -64,13 +65,29 @@ local function deliver(task)
   return result
 end
 
--- Waits until `enough` of the set have ended. Returns the set's tasks and whether time ran out.
-local function wait(name, set, options, enough)
+-- Returns the tasks to watch, or nil when the wait is over.
+local function until_any(members)
+  return function()
+    for _, task in ipairs(members) do
+      if task.state ~= 'running' then return nil end
+    end
+    return members
+  end
+end
+
+local function until_all(members)
+  local at = 1
+  return function()
+    while members[at] and members[at].state ~= 'running' do at = at + 1 end
+    return members[at] and { members[at] }
+  end
+end
+
+-- Returns the set's tasks and whether time ran out.
+local function wait(name, set, options, condition)
   scheduler.check_can_wait(name)
   local timeout = errors.check_options(options, 'timeout', name).timeout
-  if timeout ~= nil and not (type(timeout) == 'number' and timeout >= 0 and timeout < math.huge) then
-    errors.misuse('the timeout of %s must be 0 or more seconds', name)
-  end
+  if timeout ~= nil then errors.check_seconds(timeout, 'the timeout of ' .. name) end
   local members = {}
   for at, handle in ipairs(errors.check(set, 'table', 'the set of ' .. name)) do
     members[at] = named(handle)
@@ -78,31 +95,27 @@ local function wait(name, set, options, enough)
   end
   if not members[1] then errors.misuse('%s needs an array of at least one task', name) end
   if timeout then chains.next_id(scheduler.task.chain) end
-  local timer
+  local to_watch, timer = condition(members), nil
   while true do
-    local ended = 0
-    for _, task in ipairs(members) do
-      if task.state ~= 'running' then ended = ended + 1 end
-    end
-    local done = ended >= (enough or #members)
-    if done or timer and timer.answer then
+    local watched = to_watch()
+    if not watched or timer and timer.answer then
       scheduler.withdraw(timer)
-      return members, not done
+      return members, watched ~= nil
     end
     timer = timer or timeout and scheduler.post('timer', { seconds = timeout })
-    chains.watch(members)
+    chains.watch(watched)
   end
 end
 
 function tasks.when_any(set, options)
-  for _, task in ipairs((wait('tasks.when_any', set, options, 1))) do
+  for _, task in ipairs((wait('tasks.when_any', set, options, until_any))) do
     if task.state ~= 'running' then return { task = task.id }, task.ok, deliver(task) end
   end
   return nil
 end
 
 function tasks.when_all(set, options)
-  local members, timed_out = wait('tasks.when_all', set, options)
+  local members, timed_out = wait('tasks.when_all', set, options, until_all)
   local results = {}
   for at, task in ipairs(members) do
     if task.state ~= 'running' then
@@ -131,9 +144,9 @@ function tasks.status(handle)
   local task = named(handle, true)
   local has_begun = task.state == 'running' and task.scope
   return {
-    target = task.target, state = task.state, ok = task.ok, section = has_begun and task.section or nil,
-    blocked = task.blocked, turns = task.turns, depth = task.depth, note = task.note,
-    tasks = json.array(chains.live_ids(task.chain)),
+    target = task.target, state = task.state, ok = task.ok, note = task.note,
+    section = has_begun and task.section or nil, blocked = task.blocked,
+    turns = task.turns, depth = task.depth, tasks = json.array(chains.child_ids(task)),
   }
 end
 
@@ -152,84 +165,116 @@ function tasks.concurrency(limit)
 end
 
 function tasks.channel()
-  local values, first, last, closed, receivers = {}, 1, 0, false, {}
+  local values, receivers, closed = tables.queue(), tables.queue(), false
   local channel = {}
+
+  -- Returns whether a task was waiting.
+  local function wake_next()
+    for receiver in receivers.pop, receivers do
+      if receiver.task.state == 'running' then
+        receiver.woken = true
+        scheduler.wake(receiver.task)
+        return true
+      end
+    end
+  end
+
+  local function take_a_turn()
+    scheduler.check_can_wait('receive')
+    local receiver = { task = scheduler.task }
+    local function pass_turn_on() return receiver.woken and wake_next() end
+    receivers:push(receiver)
+    repeat scheduler.park('tasks', pass_turn_on) until receiver.woken
+  end
+
   function channel.send(_, value)
     if closed then errors.misuse("can't send on a closed channel") end
-    if value == nil then errors.misuse("can't send nil, which means closed; use channel:send(value)") end
-    last = last + 1
-    values[last] = value
-    scheduler.wake_all(receivers)
-  end
-  function channel.receive()
-    while first > last and not closed do
-      scheduler.check_can_wait('receive')
-      receivers[#receivers + 1] = scheduler.task
-      scheduler.park('tasks')
+    if value == nil then
+      errors.misuse("can't send nil, which means closed; use channel:send(value)")
     end
-    if first > last then return nil end
-    local value = values[first]
-    values[first], first = nil, first + 1
-    return value
+    values:push(value)
+    wake_next()
   end
+
+  function channel.receive()
+    while true do
+      local value = values:pop()
+      if value ~= nil or closed then return value end
+      take_a_turn()
+    end
+  end
+
   function channel.close()
     closed = true
-    scheduler.wake_all(receivers)
+    while wake_next() do end
   end
+
   return channel
 end
 
 local arm_result = tables.view_of('the result of an arm', {
   __tostring = function(result) return result.text end,
+  __concat = function(left, right) return ('%s%s'):format(left, right) end,
 })
 
 local function members_of(collection)
   errors.check(collection, 'table', 'the collection of fanout')
-  local members = {}
-  for key, value in tables.pairs(collection) do
-    local member = value
-    if key ~= #members + 1 then member = { key = key, value = value } end
-    members[#members + 1] = json.copy(member)
+  local members, in_array = {}, true
+  for key, value in stdlib.globals.pairs(collection) do
+    in_array = in_array and key == #members + 1
+    if not in_array then value = { key = key, value = value } end
+    members[#members + 1] = json.copy(value)
   end
   if #members == 0 then errors.misuse('fanout needs a collection with at least one member') end
   return members
 end
 
 local function result_of(arm, member)
-  if arm.ok then return arm_result{ text = arm.result, ok = true, item = member, exhausted = false } end
-  if errors.kind(arm.result) ~= 'tool_loop_exhausted' then chains.reraise(arm) end
-  local text = '## ' .. json.text(member) .. '\n\nUNKNOWN\n\n(section incomplete: tool loop exhausted)'
-  return arm_result{ text = text, ok = false, item = member, exhausted = true }
+  local text = arm.result
+  if not arm.ok then
+    if errors.kind(arm.result) ~= 'tool_loop_exhausted' then chains.reraise(arm) end
+    text = '## ' .. json.text(member) .. '\n\nUNKNOWN\n\n(section incomplete: tool loop exhausted)'
+  end
+  return arm_result{ text = text, ok = arm.ok, item = member, exhausted = not arm.ok }
 end
 
 function tasks.fanout(worker, collection)
   scheduler.check_can_wait('fanout')
   local section, members = find_worker(worker), members_of(collection)
-  local owner, limit = scheduler.task.chain, tasks.concurrency()
-  local results, arms, started, done = {}, {}, 0, 0
-  local function report(count)
-    scheduler.emit('progress', { label = section.name, done = count, total = #members })
+  local task, limit = scheduler.task, tasks.concurrency()
+  local owner, earlier_children = task.chain, task.chain.children
+  local results, arms, started = {}, {}, 0
+
+  local function report(done)
+    scheduler.emit('progress', { label = section.name, done = done, total = #members }, task)
   end
+  local function report_end() report(#members) end
+
   local ok, fault = pcall(function()
-    while done < #members do
+    while started < #members or arms[1] do
       while started < #members and #arms < limit do
         started = started + 1
         arms[#arms + 1] = spawn_section(section, nil, json.copy(members[started]), started)
         arms[#arms].position = started
       end
-      report(done)
-      chains.watch(arms)
-      for _, arm in ipairs(tables.copy(arms)) do
-        if arm.state ~= 'running' then
-          results[arm.position], done = result_of(arm, members[arm.position]), done + 1
-          tables.without(arms, arm)
+      report(started - #arms)
+      chains.watch(arms, report_end)
+      local running = {}
+      for _, arm in ipairs(arms) do
+        if arm.state == 'running' then
+          running[#running + 1] = arm
+        else
           owner.owned[arm.id] = nil
+          results[arm.position] = result_of(arm, members[arm.position])
         end
       end
+      arms = running
     end
   end)
   for _, arm in ipairs(arms) do chains.cancel(arm) end
-  report(#members)
+  -- How many arms had started by a failure is a matter of timing, which later ids must not be.
+  owner.children = earlier_children + #members
+  report_end()
   if not ok then error(fault, 0) end
   return results
 end

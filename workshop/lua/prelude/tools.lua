@@ -6,6 +6,7 @@ local chains = require 'chains'
 local data = require 'data'
 local errors = require 'errors'
 local json = require 'json'
+local message_of = require('stdlib').message_of
 local models = require 'models'
 local scheduler = require 'scheduler'
 local shapes = require 'shapes'
@@ -72,6 +73,7 @@ local function resolve(wanted, missing_kind)
   local agent = scope.chain.agent
   errors.check(wanted, 'string', 'the name of a tool')
   local known = named(scope.locals, wanted) or agent.program.tools[wanted]
+    or named(agent.always, wanted)
   if known then return { known } end
   local found = agent.host_tools[wanted] or scheduler.look_up('tools', { name = wanted })
   if found.problem then errors.raise(missing_kind or 'lua', found.problem, { name = wanted }) end
@@ -93,10 +95,11 @@ local function put(list, tool)
   local earlier, at = named(list, tool.spec.name)
   if not earlier or tool.redescribed or tool.run then list[at or #list + 1] = tool end
 end
+tools.put = put
 
 function api.add(wanted, description)
   if wanted == nil then return end
-  local is_list = type(wanted) == 'table' and not behind_object[wanted] and not is_definition(wanted)
+  local is_list = type(wanted) == 'table' and not (behind_object[wanted] or is_definition(wanted))
   if is_list and description ~= nil then errors.misuse('a list of tools takes no description') end
   local scope = scheduler.task.scope
   for _, tool in ipairs(tools.resolve_all(is_list and wanted or { wanted })) do
@@ -113,7 +116,7 @@ end
 function api.add_local(alias, description, params, run)
   local scope = scheduler.task.scope
   local tool = tools.define{ name = alias, description = description, params = params, run = run }
-  if named(scope.locals, alias) or named(scope.added, alias) or scope.chain.agent.program.tools[alias] then
+  if named(tools.in_scope(), alias) or scope.chain.agent.program.tools[alias] then
     errors.misuse("there is already a tool named '%s'; pick another alias", alias)
   end
   tool.errors_propagate = true
@@ -152,7 +155,8 @@ local call_counts = tables.view_of('tools.calls', {
     local count = tables.contents(view)[alias]
     local offered = not count and named(tools.in_scope(), alias)
     return count or offered and offered.host and 0
-      or errors.misuse("tools.calls has no count for '%s', which was neither offered nor called", alias)
+      or errors.misuse("tools.calls has no count for '%s', which was neither offered nor called",
+        alias)
   end,
 })
 
@@ -186,7 +190,9 @@ local function perform(tool, call, context)
   end
   local ok, value = tools.handle(tool.run, data.without_nulls(json.copy(call.arguments)))
   if not ok then error(value, 0) end
-  if type(value) == 'function' then errors.misuse("the tool '%s' returned a function", call.name) end
+  if type(value) == 'function' then
+    errors.misuse("the tool '%s' returned a function", call.name)
+  end
   return { text = value == nil and '' or json.text(value) }
 end
 
@@ -204,11 +210,12 @@ function tools.run(tool, call, context)
   local ok, result = pcall(perform, tool, call, context)
   if not ok then result = errors.caught(result) end
   local was_stopped = not ok and errors.kind(result) == 'stopped'
-  local text = ok and result.text or was_stopped and tostring(result) or 'Error: ' .. tostring(result)
+  local text = ok and result.text or (was_stopped and '' or 'Error: ') .. message_of(result)
   local trusted = not (tool and tool.untrusted) or call.problem ~= nil or was_stopped
   if not trusted then text = untrusted(text) end
   emit(ok and 'tool_call_succeeded' or 'tool_call_failed', {})
-  emit('tool_result', { content = text, trusted = trusted, ok = ok, diff = ok and result.diff or nil })
+  local diff = ok and result.diff or nil
+  emit('tool_result', { content = text, trusted = trusted, ok = ok, diff = diff })
   if not ok then return text, false, result end
   return text, true, trusted and result.structured or nil
 end
@@ -219,9 +226,11 @@ function api.call(wanted, arguments)
   if #found ~= 1 then errors.misuse("'%s' names %d tools; call one of them", wanted, #found) end
   local tool = found[1]
   arguments = json.copy(errors.check(arguments or {}, 'table', 'the arguments of tools.call'))
+  shapes.mark_arrays(arguments, tool.spec.parameters)
   local call = { id = '', name = tool.spec.name, arguments = arguments }
   if tool.run then
-    call.problem = scheduler.look_up('validate', { schema = tool.spec.parameters, value = arguments })
+    local schema = tool.spec.parameters
+    call.problem = scheduler.look_up('validate', { schema = schema, value = arguments })
   end
   local text, ok, value = tools.run(tool, call, {})
   if not ok then error(value, 0) end

@@ -11,7 +11,8 @@ end
 function workspace.worktree(name)
   errors.check_name(name, 'the name of a worktree')
   local function git(action, message)
-    return scheduler.ask('worktree', { action = action, name = name, message = message }, 'tool_call')
+    local args = { action = action, name = name, message = message }
+    return scheduler.ask('worktree', args, 'tool_call')
   end
   local tree = git('add') -- its path and branch
   function tree.commit(_, message)
