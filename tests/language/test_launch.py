@@ -1,0 +1,34 @@
+PIPELINE = """
+---
+input: {path: in/draft.md, description: A draft}
+output: {path: review.md, description: Its review}
+models: {critic: {}}
+args: {tone: {type: string, default: kind}}
+---
+## Review
+Be {{ argv.tone }}: {{ draft }}
+```lua
+assert(not store.exists('review.md'), 'each run has a store of its own')
+draft = store.read('in/draft.md')
+store.write('review.md', critic:infer(prose))
+```
+"""
+
+
+def test_input_output_roles_and_args_at_the_command_line(workshop, server):
+    workshop.write("agents/review.md", PIPELINE)
+    workshop.write("draft.txt", "Owls.")
+    command = ("run", "review", "--input", "draft.txt", "--output", "out.md")
+    for flags, model, review in [
+        ((), "m", "echo: Be kind: Owls."),
+        (("--role", "critic=lab/big", "--arg", "tone=blunt"), "big", "echo: Be blunt: Owls."),
+    ]:
+        assert workshop(*command, *flags).code == 0
+        assert server.requests[-1].model == model
+        assert (workshop.project / "out.md").read_text() == review
+
+
+def test_a_missing_input_is_refused_before_anything_runs(workshop, server):
+    workshop.write("agents/review.md", PIPELINE)
+    done = workshop("run", "review")
+    assert done.code == 2 and "--input" in done.err and server.requests == []
