@@ -27,6 +27,10 @@ COMMANDS = {
     "trust": "listing",
     "new": "authoring",
     "check": "authoring",
+    "get": "sharing",
+    "update": "sharing",
+    "remove": "sharing",
+    "mcp": "mcp",
 }
 
 
