@@ -1,0 +1,1 @@
+"""Installing agents from git repositories and files, and keeping them current."""

@@ -1,0 +1,160 @@
+"""Getting, updating and removing the agents in the user's own folder."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from workshop.agentfile import Catalog
+from workshop.agentfile.catalog import BUILTIN
+from workshop.agentfile.parser import stem_of
+from workshop.config import Config
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.files import write_atomically
+from workshop.sharing.offers import Offer, opened
+from workshop.sharing.receipts import Receipt, Receipts, digest
+from workshop.sharing.source import Source
+
+
+class Installer:
+    """`confirm` is given a fact and a deed, and raises WorkshopError unless the user agrees."""
+
+    def __init__(
+        self, config: Config, say: Callable[[str], None], confirm: Callable[[str, str], None]
+    ) -> None:
+        self._config, self._say, self._confirm = config, say, confirm
+        self._receipts = Receipts(config.user_agents)
+        self.problems: list[str] = []  # one agent's trouble holds up no other
+
+    def get(self, source: Source) -> None:
+        receipts = self._receipts.all()
+        has_installed = False
+        with opened(source, self._config.limits.agent_file_bytes) as offer:
+            for path in offer.agents():
+                with self._noting_problems():
+                    self._get_one(offer, path, receipts.get(stem_of(path)))
+                    has_installed = True
+        if has_installed:
+            allowed = ", ".join(self._config.allow) or "none"
+            self._say(f"installed agents have your standing [permissions]: {allowed}")
+
+    def update(self, name: str | None) -> None:
+        receipts = self._receipts.all()
+        if name is not None:
+            if name not in receipts:
+                hint = did_you_mean(name, receipts)
+                raise WorkshopError(f"'{name}' was not installed by `workshop get`{hint}")
+            receipts = {name: receipts[name]}
+        if not receipts:
+            self._say("nothing to update; `workshop get SOURCE` installs agents")
+        by_source: dict[Source, list[Receipt]] = {}
+        for known, receipt in receipts.items():
+            if not self._file(known).exists():
+                self._say(f"{known} was deleted; `workshop remove {known}` forgets it")
+            elif receipt.is_pinned:
+                self._say(f"{known} is pinned to {receipt.source.ref}")
+            else:
+                by_source.setdefault(replace(receipt.source, path=""), []).append(receipt)
+        limit = self._config.limits.agent_file_bytes
+        for source, group in by_source.items():
+            with self._noting_problems(), opened(source, limit) as offer:
+                for receipt in group:
+                    with self._noting_problems(f"\n{stem_of(receipt.source.path)} stays as it was"):
+                        self._update_one(offer, receipt)
+
+    def remove(self, name: str) -> None:
+        receipts, files = self._receipts.all(), self._files()
+        if name not in files and name not in receipts:
+            entry = Catalog(self._config).find(name)
+            if entry.origin != "user":
+                kind = "built in" if entry.origin == "builtin" else f"this project's {entry.path}"
+                raise WorkshopError(f"{name} is {kind}; only your own agents can be removed")
+            name = entry.name
+        with self._noting_problems():
+            if file := files.get(name):
+                if concern := _unsaved(file, receipts.get(name)):
+                    self._confirm(concern, "remove it")
+                file.unlink()
+            if name in receipts:
+                self._receipts.put(name, None)
+            self._say(f"removed {name}")
+            if (store := self._config.data / "stores" / name).is_dir():
+                self._say(f"its store stays, in {store}")
+
+    def _get_one(self, offer: Offer, path: str, earlier: Receipt | None) -> None:
+        name, data = stem_of(path), offer.checked(path)
+        file = self._file(name)
+        shadows = (BUILTIN / f"{name}.md").exists()
+        if file.exists() or file.is_symlink():
+            if _digest_of(file) != digest(data):
+                origin = f"{name} is already installed from {earlier and earlier.source}"
+                self._confirm(_unsaved(file, earlier) or origin, "replace it")
+        elif shadows:
+            allowed = ", ".join(self._config.allow) or "none"
+            self._confirm(
+                f"{path} would take the place of the built-in {name}, "
+                f"with your standing [permissions] ({allowed})",
+                "install it",
+            )
+        self._install(offer, path, data)
+        self._say(f"installed {name}{_at(offer)} as {file}")
+        if shadows:
+            self._say(f"it shadows the built-in {name} until `workshop remove {name}`")
+        if (winner := Catalog(self._config).find(name)).origin == "project":
+            self._say(f"in this project, {winner.path} is used instead")
+
+    def _update_one(self, offer: Offer, receipt: Receipt) -> None:
+        path = receipt.source.path
+        name, data = stem_of(path), offer.checked(path)
+        file = self._file(name)
+        if digest(data) == receipt.sha256:
+            self._say(f"{name} is up to date")
+            return
+        if _digest_of(file) != digest(data) and (concern := _unsaved(file, receipt)):
+            self._confirm(concern, "replace it")
+        self._install(offer, path, data)
+        self._say(f"updated {name}{_at(offer)}")
+
+    def _install(self, offer: Offer, path: str, data: bytes) -> None:
+        name = stem_of(path)
+        file = self._file(name)
+        if file.is_symlink():
+            file.unlink()  # what it leads to is not ours to change
+        write_atomically(file, data)
+        source = replace(offer.source, path=path)
+        self._receipts.put(name, Receipt(source, offer.commit, offer.is_pinned, digest(data)))
+
+    def _files(self) -> dict[str, Path]:
+        """The user's own agents, with those that a project's would hide."""
+        own = replace(self._config, project_agents=self._config.user_agents)
+        return {it.name: it.path for it in Catalog(own).entries() if it.origin == "user"}
+
+    def _file(self, name: str) -> Path:
+        return self._files().get(name, self._config.user_agents / f"{name}.md")
+
+    @contextmanager
+    def _noting_problems(self, outcome: str = "") -> Iterator[None]:
+        try:
+            yield
+        except WorkshopError as error:
+            self.problems.append(f"{error}{outcome}")
+        except OSError as error:
+            place = error.filename or self._config.user_agents
+            self.problems.append(f"can't change {place}: {error.strerror}{outcome}")
+
+
+def _digest_of(file: Path) -> str | None:
+    return digest(file.read_bytes()) if file.is_file() else None
+
+
+def _unsaved(file: Path, receipt: Receipt | None) -> str | None:
+    """Why the file could not be got again, if it could not."""
+    if receipt is None:
+        return f"{file} was not installed by `workshop get`"
+    return f"{file} has local edits" if _digest_of(file) != receipt.sha256 else None
+
+
+def _at(offer: Offer) -> str:
+    if not offer.commit:
+        return ""
+    return f" ({'pinned at' if offer.is_pinned else 'commit'} {offer.commit[:10]})"

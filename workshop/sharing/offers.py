@@ -1,0 +1,126 @@
+"""The agents that a source holds, each checked and none run."""
+
+import re
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from workshop.agentfile import Entry
+from workshop.agentfile.parser import stem_of
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.files import read_limited
+from workshop.runtime import prepare
+from workshop.sharing.git import Snapshot
+from workshop.sharing.source import Source
+from workshop.text import decode, one_line, size
+
+_DOCUMENT = re.compile(
+    r"(readme|changelog|changes|history|contributing|licen[cs]e|code_of_conduct|agents|claude)"
+    r"(\..*)?",
+    re.I,
+)
+_FRONTMATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)(\n---|\Z)", re.S)
+_AGENT_KEY = re.compile(r"^(promptforge|name|description|tools|model)\s*:", re.M)
+_LUA_FENCE = re.compile(r"^```lua\b", re.M | re.I)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The Markdown files of a source, by their paths within it."""
+
+    source: Source
+    paths: Collection[str]
+    read: Callable[[str], bytes]
+    commit: str | None = None
+    is_pinned: bool = False
+
+    def agents(self) -> list[str]:
+        wanted = self.source.path
+        if not self.source.is_git and Path(self.source.location).is_file():
+            return list(self.paths)
+        for path in self.paths:
+            if wanted in (path, path[: -len(".md")]):
+                return [path]
+        found = {
+            stem_of(path): path
+            for folder in (PurePosixPath(wanted), PurePosixPath(wanted, "agents"))
+            for path in sorted(self.paths)
+            if PurePosixPath(path).parent == folder and self._is_agent(path)
+        }
+        if not found:
+            place = f"at '{wanted}'" if wanted else "at its top or in its agents/"
+            hint = did_you_mean(wanted, self.paths)
+            raise WorkshopError(f"{self.source} has no agent {place}{hint}")
+        return list(found.values())
+
+    def checked(self, path: str) -> bytes:
+        """The file's bytes, if they are an agent that loads."""
+        name = stem_of(path)
+        if path not in self.paths:
+            raise WorkshopError(f"{self.source} no longer has {path}")
+        if name != one_line(name, 200) or name[0] in ".-" or name.lower() == "readme":
+            raise WorkshopError(f"{one_line(path, 200)}: an agent can't have this name; rename it")
+        data = self.read(path)
+        with tempfile.NamedTemporaryFile() as copy:
+            copy.write(data)
+            copy.flush()
+            prepare.load(Entry(name, Path(copy.name), "path", False, False, path, len(data)))
+        return data
+
+    def _is_agent(self, path: str) -> bool:
+        """Any text loads as a system message, so outside agents/ a file must look the part."""
+        name = stem_of(path)
+        is_filed = PurePosixPath(path).parent.name == "agents"
+        is_document = _DOCUMENT.fullmatch(name)
+        if name[0] == "." or name.lower() == "readme":
+            return False
+        if is_filed and not is_document:
+            return True
+        try:
+            text = decode(self.read(path))[0]
+        except WorkshopError:
+            return not is_document  # so that its fault is reported
+        front = _FRONTMATTER.match(text)
+        if front and _AGENT_KEY.search(front[1]):
+            return True
+        return not is_document and bool(_LUA_FENCE.search(text))
+
+
+@contextmanager
+def opened(source: Source, limit: int) -> Iterator[Offer]:
+    if not source.is_git:
+        yield _on_disk(source, limit)
+        return
+    with tempfile.TemporaryDirectory(prefix="workshop-get-") as scratch:
+        snapshot = Snapshot(source, Path(scratch))
+        files = {path: it for path, it in snapshot.files().items() if _is_markdown(path)}
+
+        def read(path: str) -> bytes:
+            blob, length = files[path]
+            if length > limit:
+                raise WorkshopError(
+                    f"{path}:1: the file is over {size(limit)}; "
+                    "raise agent_file_bytes under [limits] in workshop.toml"
+                )
+            return snapshot.read(blob)
+
+        yield Offer(source, files, read, snapshot.commit, snapshot.is_pinned)
+
+
+def _on_disk(source: Source, limit: int) -> Offer:
+    place = Path(source.location)
+    if place.is_dir():
+        inside = (*place.glob("*"), *place.glob("agents/*"))
+        folder, files = place, [it for it in inside if it.is_file() and not it.is_symlink()]
+    elif place.is_file() and _is_markdown(place.name):
+        folder, files = place.parent, [place]
+    else:
+        raise WorkshopError(f"there is no Markdown file (.md) or folder at {place}")
+    paths = [str(file.relative_to(folder)) for file in files if _is_markdown(file.name)]
+    return Offer(source, paths, lambda path: read_limited(folder / path, limit))
+
+
+def _is_markdown(path: str) -> bool:
+    return path.lower().endswith(".md")

@@ -1,0 +1,51 @@
+"""The record of where each installed agent came from."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from workshop.errors import WorkshopError
+from workshop.files import write_atomically
+from workshop.sharing.source import Source
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Receipt:
+    source: Source  # its path is that of the one file
+    commit: str | None
+    is_pinned: bool
+    sha256: str
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class Receipts:
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / ".installed.json"
+
+    def all(self) -> dict[str, Receipt]:
+        try:
+            stored = json.loads(self._file.read_bytes())
+            if stored["version"] > VERSION:
+                raise WorkshopError(f"{self._file} is from a newer Workshop; upgrade to use it")
+            return {
+                name: Receipt(**it | {"source": Source(**it["source"])})
+                for name, it in stored["agents"].items()
+            }
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise WorkshopError(
+                f"can't read {self._file} ({error}); mend it, or delete it and get the agents again"
+            ) from None
+
+    def put(self, name: str, receipt: Receipt | None) -> None:
+        receipts = self.all() | {name: receipt}
+        agents = {name: asdict(it) for name, it in sorted(receipts.items()) if it}
+        text = json.dumps({"version": VERSION, "agents": agents}, indent=2) + "\n"
+        write_atomically(self._file, text.encode(), 0o600)  # a URL may hold a token
