@@ -115,6 +115,18 @@ class Journal:
             )
             return list(map(Entry._make, rows))
 
+    def latest_events(self, run: str, *, before: int, limit: int) -> list[Entry]:
+        """The events before a seq, the latest first."""
+        with self._open() as db:
+            base = self._base(db, run)
+            rows = db.execute(
+                "SELECT key - ?, kind, request, task, time, body, superseded FROM entries"
+                " WHERE key > ? AND key < ? AND kind IN ('event', 'note') AND NOT superseded"
+                " ORDER BY key DESC LIMIT ?",
+                [base, base, base + min(before, _SEQS), limit],
+            )
+            return list(map(Entry._make, rows))
+
     def last_seq(self, run: str) -> int:
         with self._open() as db:
             base = self._base(db, run)
