@@ -1,11 +1,13 @@
 """What the host asks of a provider, whatever its wire protocol."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from workshop.errors import Failure
-from workshop.messages import Json, Message, Reply, ToolSpec
+from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -42,6 +44,37 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Action:
+    """Something that a model is about to do with a tool of its own."""
+
+    tool: str  # the Workshop tool whose permission it needs
+    subject: str  # a command, a path, an address or a query
+    preview: str = ""
+    is_path: bool = False
+
+
+@dataclass(frozen=True)
+class Child:
+    input: asyncio.WriteTransport
+    output: asyncio.StreamReader
+    errors: asyncio.StreamReader
+    kill: Callable[[], None]  # along with all that it started
+
+
+class Workplace(Protocol):
+    """The user's machine, for a model that has tools of its own."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    async def start(self, command: list[str], keys: Iterable[str], **variables: str) -> Child:
+        """A process in `folder` that ends with the run. It gets no keys but the named ones."""
+
+    async def refusal(self, action: Action) -> str | None:
+        """Call this before acting. Once it allows a side effect, the round is never repeated."""
+
+
+@dataclass(frozen=True)
 class Request:
     """One round. The messages are checked and merged: no blanks, every call has its result."""
 
@@ -53,6 +86,7 @@ class Request:
     max_tokens: int | None = None
     thinking: bool | None = None
     conversation: str = ""  # the same for every round of one message list
+    workplace: Workplace | None = None
 
 
 class Listener(Protocol):
@@ -67,6 +101,11 @@ class Listener(Protocol):
     def progress(self, label: str, done: int, total: int) -> None: ...
 
     def warning(self, message: str) -> None: ...
+
+    def tool_started(self, call: ToolCall, so_far: Reply) -> None:
+        """The model uses a tool of its own. `so_far` led up to it, and is no part of the reply."""
+
+    def tool_ended(self, call_id: str, text: str, ok: bool, diff: str = "") -> None: ...
 
 
 class ProviderError(Failure):

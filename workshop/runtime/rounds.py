@@ -5,14 +5,20 @@ from dataclasses import asdict
 
 from workshop.errors import Failure
 from workshop.journal import to_json
-from workshop.messages import Json, Reply
-from workshop.providers import Providers
+from workshop.messages import Json, Reply, ToolCall
 from workshop.providers.base import ModelName, Overflow, Request
 from workshop.runtime import schemas
 from workshop.runtime.bindings import Bindings
+from workshop.runtime.effects import Call, Effects
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Answer, Asked, stopped, without_none
 from workshop.runtime.transcript import Prompt, Transcript
+from workshop.runtime.workplace import Children, RoundWorkplace
+
+UNKNOWN_OUTCOME = (
+    "[Workshop was interrupted during this turn, so its outcome is unknown, and it was not run "
+    "again. Its last steps were: {}. Check what was done before you repeat any of it.]"
+)
 
 
 class _Stream:
@@ -24,6 +30,8 @@ class _Stream:
         self._began = time.monotonic()
         self._first = self._last = 0.0
         self._chunks = 0
+        self._own_calls: dict[str, Json] = {}  # under way, each with the fields of its events
+        self._is_open = False  # a round_started has yet to be ended
         self.about = without_none(
             round=asked.id,
             turn=asked.args["turn"],
@@ -38,6 +46,11 @@ class _Stream:
     def emit(self, kind: str, **fields: object) -> None:
         self._recorder.emit(kind, self._asked, **fields)
 
+    def open(self) -> None:
+        if not self._is_open:
+            self._is_open = True
+            self.emit("round_started", **self.about, tentative="schema" in self._asked.args)
+
     def text(self, delta: str) -> None:
         self._parts.append(delta)
         self._delta("text_delta", delta)
@@ -46,6 +59,7 @@ class _Stream:
         self._delta("thinking_delta", delta)
 
     def _delta(self, kind: str, text: str) -> None:
+        self.open()
         self._last = time.monotonic()
         self._first = self._first or self._last
         self._chunks += 1
@@ -63,12 +77,40 @@ class _Stream:
     def warning(self, message: str) -> None:
         self.emit("warning", message=message)
 
+    def tool_started(self, call: ToolCall, so_far: Reply) -> None:
+        """Front ends see what they would of a loop: a round that ends in a call, then another."""
+        self.open()
+        if so_far.thinking.strip():
+            self.emit("thinking", **self.about, text=so_far.thinking)
+        metrics = self.metrics(so_far)
+        self._recorder.run.tokens += metrics.get("usage", {}).get("total_tokens", 0)
+        calls = [{"id": call.id, "name": call.name, "arguments": call.arguments}]
+        self.emit(
+            "assistant_tool_calls", **self.about, text=so_far.text, calls=calls, metrics=metrics
+        )
+        self._is_open, self._parts, self._first, self._chunks = False, [], 0, 0
+        about = {
+            name: self.about[name] for name in ("turn", "speaker", "shown") & self.about.keys()
+        }
+        self._own_calls[call.id] = about = about | {"tool_call_id": call.id, "alias": call.name}
+        self.emit("tool_call_started", **about, arguments=call.arguments)
+
+    def tool_ended(self, call_id: str, text: str, ok: bool, diff: str = "") -> None:
+        about = self._own_calls.pop(call_id)
+        self.emit("tool_call_succeeded" if ok else "tool_call_failed", **about)
+        result = without_none(content=text, trusted=True, ok=ok, diff=diff or None)
+        self.emit("tool_result", **about, **result)
+        if not self._own_calls:
+            self._began = time.monotonic()
+            self.open()
+
     def stop(self) -> Answer:
         text = "".join(self._parts)
         error = stopped(text=text) if text.strip() else stopped()
         return Answer(error=error, events=[self.event("round_stopped", text=text)])
 
     def drop(self, reason: str) -> None:
+        self._is_open = True  # so that a tool which ends later opens no new round
         self.emit("round_dropped", **self.about, text="".join(self._parts), reason=reason)
 
     def metrics(self, reply: Reply) -> Json:
@@ -84,13 +126,13 @@ class _Stream:
 
 
 class Rounds:
-    def __init__(
-        self, providers: Providers, bindings: Bindings, transcript: Transcript, recorder: Recorder
-    ) -> None:
-        self._providers = providers
+    def __init__(self, effects: Effects, bindings: Bindings, transcript: Transcript) -> None:
+        self.children = Children()
+        self._effects = effects
+        self._providers = effects.host.providers
         self._bindings = bindings
         self._transcript = transcript
-        self._recorder = recorder
+        self._recorder = effects.recorder
 
     async def facts(self, asked: Asked) -> Answer:
         model = self._bindings.resolve(asked.args)
@@ -114,8 +156,11 @@ class Rounds:
         schema = schemas.normalised(args["schema"]) if "schema" in args else None
         model = self._bindings.resolve(args)
         stream.about["model"] = str(model)
-        stream.emit("round_started", **stream.about, tentative=schema is not None)
+        stream.open()
         asked.when_stopped, asked.when_unanswered = stream.stop, stream.drop
+        if asked.intent is not None:
+            notice = Reply(UNKNOWN_OUTCOME.format("; ".join(asked.intent["effects"])))
+            return _judge(asked, stream, model, prompt, notice, schema, stream.metrics(notice))
 
         window = (await self._providers.info(model)).context
         if window and prompt.tokens > window:
@@ -133,8 +178,10 @@ class Rounds:
             args.get("max_tokens"),
             args.get("thinking"),
             conversation=f"{self._recorder.run.id}-{args['conversation']}",
+            workplace=RoundWorkplace(Call(self._effects, asked), self.children),
         )
         reply = await self._providers.round(request, stream)
+        stream.open()
 
         metrics = stream.metrics(reply)
         used = metrics.get("usage", {}).get("total_tokens") or prompt.tokens + len(reply.text) // 4

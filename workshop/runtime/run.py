@@ -154,6 +154,7 @@ class Run:
                 self._is_over = True
                 with contextlib.suppress(JournalError):
                     await self._stepper.shut_down("the run ended")
+                await self._services.rounds.children.end()
             if self._cut_short and self._stepping.cancelled():
                 return self._cut_short
             outcome = self._stepping.result()

@@ -40,9 +40,9 @@ class Services:
         self.verdict = Verdict(options.attended)
         self.images = Images()
         self.transcript = Transcript(self.images)
-        rounds = Rounds(host.providers, bindings, self.transcript, recorder)
         self.permissions = Permissions(recorder, options, host.config.allow)
         effects = Effects(host, recorder, self.permissions, self.images)
+        self.rounds = rounds = Rounds(effects, bindings, self.transcript)
         self._sources: set[tuple[str, str]] = set()  # of the sub-agents so far
 
         # Done at the moment when Lua is given the answer, so they happen in the journal's order.
