@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 import anyio
@@ -36,7 +35,6 @@ class AgentServer:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         server: Server[Any] = Server(
             "workshop",
-            version=version("workshop"),
             on_list_tools=self._list,
             on_call_tool=self._call,
         )

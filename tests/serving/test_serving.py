@@ -1,0 +1,106 @@
+import asyncio
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from mcp import Client, StdioServerParameters
+from support.workshop import wait_for
+
+PAGE = (Path(__file__).parents[2] / "docs/sharing.md").read_text()
+SETTINGS = json.loads(re.search(r"```json\n(.*?)```", PAGE, re.S)[1])["mcpServers"]["workshop"]
+
+
+def with_client(work):
+    async def connected():
+        async with Client(StdioServerParameters(**SETTINGS, env=dict(os.environ))) as client:
+            await asyncio.wait_for(work(client), 60)
+
+    asyncio.run(connected())
+
+
+def texts(result):
+    return [part.text for part in result.content]
+
+
+def statuses(workshop):
+    return sorted(run["status"] for run in json.loads(workshop("runs", "--json").out))
+
+
+def test_agents_are_listed_and_called(workshop, server):
+    front = """
+        args:
+          count: {type: integer}
+        input: {path: in.txt, description: Words}
+        output: {path: out.txt, description: Loud words}
+    """
+    workshop.agent("store.write('out.txt', store.read('in.txt'):upper()) return args", "up", front)
+    workshop.agent("if if", "broken")
+    workshop.agent("error('no luck')", "fails")
+    workshop.agent("pcall(tools.call, 'bash', {command = 'touch made'})", "shell")
+    server.script("Hello.")
+
+    async def work(client):
+        tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+        assert "broken" not in tools
+        assert tools["up"].input_schema["required"] == ["count", "input"]
+        loud = await client.call_tool("up", {"count": 2, "input": "hi"})
+        assert texts(loud) == ['{"count":2}', "HI"]
+        assert texts(await client.call_tool("chat", {"text": "Hi"})) == ["Hello."]
+        for name, message in [
+            ("fails", "no luck"),
+            ("up", "needs the argument 'count'"),
+            ("agents/fails.md", "no agent named"),
+        ]:
+            failed = await client.call_tool(name, {})
+            assert failed.is_error and message in texts(failed)[0]
+        assert "--allow bash" in texts(await client.call_tool("shell", {}))[-1]
+        workshop.agent("print('new')", "late")
+        assert texts(await client.call_tool("late", {})) == ["new"]
+
+    with_client(work)
+    assert not (workshop.project / "made").exists()
+
+
+def test_calls_overlap_report_progress_and_can_be_cancelled(workshop):
+    workshop.agent("time.sleep(100)", "slow")
+    workshop.agent("return 'done'", "quick")
+
+    async def work(client):
+        started = asyncio.Event()
+
+        async def progress(*_):
+            started.set()
+
+        slow = asyncio.create_task(client.call_tool("slow", {}, progress_callback=progress))
+        await started.wait()
+        assert texts(await client.call_tool("quick", {})) == ["done"]
+        slow.cancel()
+        await asyncio.to_thread(wait_for, lambda: statuses(workshop) == ["cancelled", "completed"])
+
+    with_client(work)
+
+
+@pytest.mark.parametrize("by_signal", [False, True])
+def test_runs_are_left_interrupted_when_the_client_goes(workshop, by_signal):
+    workshop.agent("print('noise') time.sleep(100)", "slow")
+    process = workshop.start("mcp", stdin=-1)
+
+    def send(**message):
+        process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+        process.stdin.flush()
+
+    about = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    send(id=1, method="initialize", params={"protocolVersion": "2025-11-25", **about})
+    process.stdout.readline()
+    send(method="notifications/initialized")
+    send(id=2, method="tools/call", params={"name": "slow", "_meta": {"progressToken": 1}})
+    assert b"notifications/progress" in process.stdout.readline()
+    if by_signal:
+        process.terminate()
+        process.wait(30)
+    done = workshop.finish(process)
+    assert done.code == (143 if by_signal else 0)
+    assert all(message["jsonrpc"] == "2.0" for message in done.events)
+    assert statuses(workshop) == ["interrupted"]
