@@ -99,3 +99,13 @@ def test_the_definitions_match_a_real_scope(lua):
     declared = {(owner, name) for owner in owners for name in api.get(owner, ())}
     assert {it for it in real if it[0] not in hints.STANDARD} <= declared
     assert declared - real == {("", "argv"), ("", "prose"), ("", "item"), ("tools", "calls")}
+
+
+def test_a_character_that_lua_cannot_read_is_named():
+    from workshop.lua import syntax_error
+
+    assert syntax_error("x = 1\ny =\xa02", 7) == (
+        8,
+        "Lua can't read the no-break space (U+00A0) here; retype it in ASCII",
+    )
+    assert "U+001B" in syntax_error("\x1bLua", 1)[1]

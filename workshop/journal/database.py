@@ -13,7 +13,7 @@ from typing import Any
 
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.journal.lock import RunLock, is_held
-from workshop.journal.records import FORMAT, Entry, RunRecord, Settings, to_json
+from workshop.journal.records import FORMAT, FROM_LUA, Entry, RunRecord, Settings, to_json
 
 _BUSY_SECONDS = 60
 _SEQS = 2**32
@@ -55,18 +55,20 @@ class Journal:
         self, run: RunRecord, entries: Sequence[Entry], supersede: Iterable[int] = ()
     ) -> None:
         """In one transaction: add entries, mark those with the given seqs, and save `run`."""
+        save = any(entry.kind not in FROM_LUA for entry in entries)  # Lua alone changes no run
         with self._writing() as db:
             base = self._insert(db, run.id, entries)
-            marked = [(base + seq,) for seq in supersede]
-            db.executemany("UPDATE entries SET superseded = 1 WHERE key = ?", marked)
-            db.execute(
-                "UPDATE runs SET settings = ?, updated = ?, status = ?, tokens = ?, title = ?,"
-                " outcome = ? WHERE id = ?",
-                [
-                    *(to_json(vars(run.settings)), run.updated, run.status, run.tokens),
-                    *(run.title, to_json(run.outcome), run.id),
-                ],
-            )
+            if marked := [(base + seq,) for seq in supersede]:
+                db.executemany("UPDATE entries SET superseded = 1 WHERE key = ?", marked)
+            if save:
+                db.execute(
+                    "UPDATE runs SET settings = ?, updated = ?, status = ?, tokens = ?, title = ?,"
+                    " outcome = ? WHERE id = ?",
+                    [
+                        *(to_json(vars(run.settings)), run.updated, run.status, run.tokens),
+                        *(run.title, to_json(run.outcome), run.id),
+                    ],
+                )
 
     def named(self, name: str) -> RunRecord | None:
         return next(iter(self._select("WHERE name = ?", name)), None)

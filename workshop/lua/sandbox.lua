@@ -28,6 +28,7 @@ local function limit_heap(bytes)
   return before
 end
 
+-- Stored runs keep their own copy of the library, so `host` may gain functions but lose none.
 local host = { yield = coroutine.yield, can_yield = coroutine.isyieldable }
 
 function host.send(kind, text)

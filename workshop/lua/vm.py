@@ -7,6 +7,7 @@ import queue
 import re
 import threading
 import time
+import unicodedata
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -54,12 +55,17 @@ def _compiler() -> Any:
 
 def syntax_error(code: str, first_line: int) -> tuple[int, str] | None:
     """The line and message of the fault in `code`, which is compiled but not run."""
-    fault = _compiler()(code.encode())
+    fault = _compiler()(b" " + code.encode())  # a leading escape would mark it as bytecode
     if fault is None:
         return None
     text = fault.decode("utf-8", "replace")
     line, message = found.groups() if (found := re.match(r"(?s):(\d+): (.*)", text)) else (1, text)
     message = re.sub(r"(?<=at line )\d+", lambda n: str(int(n[0]) + first_line - 1), message)
+    if byte := re.search(r"near '<\\(\d+)>'", message):
+        first = bytes([int(byte[1])])
+        for stray in (it for it in code.split("\n")[int(line) - 1] if it.encode()[:1] == first):
+            name = unicodedata.name(stray, "control character").lower()
+            message = f"Lua can't read the {name} (U+{ord(stray):04X}) here; retype it in ASCII"
     return int(line) + first_line - 1, message
 
 

@@ -49,7 +49,8 @@ class Effects:
             raise ToolError(UNKNOWN_OUTCOME)
         name, arguments = asked.args["name"], asked.args["arguments"]
         tool = (await self.host.toolbox.find(name))[0]
-        if problem := schemas.argument_problem(arguments, tool.parameters):
+        is_checked = bool(asked.args.get("call"))  # a model's call was, along with its round
+        if not is_checked and (problem := schemas.argument_problem(arguments, tool.parameters)):
             raise ToolError(problem)
         try:
             result = await tool.run(arguments, Call(self, asked))

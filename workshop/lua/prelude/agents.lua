@@ -73,10 +73,11 @@ function agents.run(name, text, options)
   task.owner.owned[task.id] = nil
   if not task.ok then chains.reraise(task) end
   -- A chat catches these to go on, but its caller must hear of them.
-  local was_stopped = errors.kind(agent.failure) == 'stopped'
-  if was_stopped or agent.failure and not task.result and not agent.last_reply then
-    error(agent.failure, 0)
+  if agent.stop then
+    parent.stop = agent.stop
+    error(agent.stop)
   end
+  if agent.failure and not task.result and not agent.last_reply then error(agent.failure, 0) end
   return task.result or agent.last_reply or ''
 end
 

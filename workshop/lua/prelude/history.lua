@@ -35,18 +35,29 @@ end
 
 function history.new() return setmetatable(json.array{}, List) end
 
--- record -> a copy of it as it was when last seen, by which an edit is noticed.
+-- record -> a note of how it was when last seen, by which an edit is noticed.
 local seen = setmetatable({}, { __mode = 'k' })
 local record_count = 0
 
-local function same(value, copy)
-  if type(value) ~= 'table' or type(copy) ~= 'table' then return false end
-  value = tables.contents(value)
-  for key, member in next, value do
-    if member ~= copy[key] and not same(member, copy[key]) then return false end
+-- Each table within `value`, with a shallow copy of it and its number of keys, in one flat list.
+local function snapshot(value, into)
+  if type(value) ~= 'table' then return into end
+  local contents, count = tables.contents(value), 0
+  for _, member in next, contents do
+    into, count = snapshot(member, into), count + 1
   end
-  for key in next, copy do
-    if value[key] == nil then return false end
+  into = into or {}
+  return table.move({ contents, tables.copy(contents), count }, 1, 3, #into + 1, into)
+end
+
+local function is_unchanged(nested)
+  for at = 1, #nested, 3 do
+    local copy, left = nested[at + 1], nested[at + 2]
+    for key, member in next, nested[at] do
+      if copy[key] ~= member then return false end
+      left = left - 1
+    end
+    if left ~= 0 then return false end
   end
   return true
 end
@@ -62,28 +73,32 @@ end
 
 local function look_at(record, at)
   errors.check(record, 'table', ('messages[%d]'):format(at))
-  local ok, copy = pcall(json.copy, {
+  local note = {
     role = record.role, content = record.content, tool_calls = record.tool_calls,
     tool_call_id = record.tool_call_id, native = record.native,
-  })
+  }
+  local ok, copy = pcall(json.copy, note)
   if not ok then errors.misuse('messages[%d]: %s', at, errors.caught(copy)) end
-  local note = tables.copy(copy)
+  note.record, note.nested = record, snapshot(note.content, snapshot(note.tool_calls)) or false
   local call_bytes = copy.tool_calls and #json.encode(copy.tool_calls) or 0
   note.copy, note.bytes = copy, text_bytes(copy.content) + call_bytes
   seen[record] = note
   return note
 end
 
--- This runs over the whole list in every round, so the usual case makes no call.
+local notes_by_list = setmetatable({}, { __mode = 'k' })
+
+-- This runs over the whole list in every round, so the usual case makes no call and no garbage.
 local function notes_of(list)
-  local notes, bytes = {}, 0
+  local notes, bytes = notes_by_list[list] or {}, 0
+  notes_by_list[list] = notes
+  for at = #notes, #list + 1, -1 do notes[at] = nil end
   for at = 1, #list do
-    local record = list[at]
-    local note = seen[record]
-    if not (note and record.role == note.role and record.native == note.native
-      and record.tool_call_id == note.tool_call_id
-      and (record.content == note.content or same(record.content, note.content))
-      and (record.tool_calls == note.tool_calls or same(record.tool_calls, note.tool_calls)))
+    local record, note = list[at], notes[at]
+    if not note or note.record ~= record then note = seen[record] end
+    if not (note and record.content == note.content and record.role == note.role
+      and record.tool_calls == note.tool_calls and record.tool_call_id == note.tool_call_id
+      and record.native == note.native and (not note.nested or is_unchanged(note.nested)))
     then
       note = look_at(record, at)
     end
@@ -100,8 +115,7 @@ local function spans_of(notes, fresh)
     if not note.number then
       fresh[#fresh + 1] = note
       note.number, note.after = record_count + #fresh, previous
-    end
-    if previous and note.after ~= previous then
+    elseif note.after ~= previous and previous then
       spans[#spans + 1], count = { previous, count }, 0
     end
     previous, count = note.number, count + 1

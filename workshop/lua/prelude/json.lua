@@ -71,36 +71,52 @@ for code = 0, 31 do
   ESCAPES[string.char(code)] = ESCAPES[string.char(code)] or ('\\u%04x'):format(code)
 end
 
--- Adds a value's pieces to `out`, so that a long string is not copied again at each level.
-local function write(out, value, depth)
-  local kind, size = type(value), #out
+local ESCAPED = '[\0-\31"\\]'
+
+-- The same few keys come in every request, so each is quoted once.
+local label_count = 0
+local labels = setmetatable({}, {
+  __index = function(labels, key)
+    local label = '"' .. gsub(key, ESCAPED, ESCAPES) .. '":'
+    if label_count < 300 and #key < 30 then labels[key], label_count = label, label_count + 1 end
+    return label
+  end,
+})
+
+-- Puts a value's pieces into `out` after `size`, so that a long string is not copied again at
+-- each level. Returns the new size.
+local function write(out, size, value, depth)
+  local kind = type(value)
   if kind == 'string' then
-    out[size + 1], out[size + 2], out[size + 3] = '"', gsub(value, '[\0-\31"\\]', ESCAPES), '"'
-  elseif value == nil or value == null then
-    out[size + 1] = 'null'
-  elseif kind ~= 'table' then
-    check(value, depth)
-    out[size + 1] = tostring(value)
-  else
-    check(value, depth)
-    value = contents(value)
-    local keys, count = keys_of(value), 1
-    out[size + 1] = keys and '{' or '['
-    while keys and keys[count] or not keys and rawget(value, count) ~= nil do
-      if count > 1 then out[#out + 1] = ',' end
-      if keys then
-        write(out, keys[count], depth)
-        out[#out + 1] = ':'
-      end
-      write(out, rawget(value, keys and keys[count] or count), depth + 1)
-      count = count + 1
-    end
-    out[#out + 1] = keys and '}' or ']'
+    out[size + 1], out[size + 2], out[size + 3] = '"', gsub(value, ESCAPED, ESCAPES), '"'
+    return size + 3
   end
-  return out
+  check(value, depth)
+  if kind ~= 'table' or value == null then
+    out[size + 1] = value == nil and 'null' or tostring(value)
+    return size + 1
+  end
+  value = contents(value)
+  local keys, start = keys_of(value), size + 1
+  local count = keys and #keys or 0
+  for at = 1, count do
+    out[size + 1], out[size + 2] = ',', labels[keys[at]]
+    size = write(out, size + 2, rawget(value, keys[at]), depth + 1)
+  end
+  while not keys and rawget(value, count + 1) ~= nil do
+    out[size + 1], count = ',', count + 1
+    size = write(out, size + 1, rawget(value, count), depth + 1)
+  end
+  out[start], size = keys and '{' or '[', count == 0 and start or size
+  out[size + 1] = keys and '}' or ']'
+  return size + 1
 end
 
-function json.encode(value) return concat(write({}, value, 0)) end
+function json.encode(value)
+  local out = {}
+  write(out, 0, value, 0)
+  return concat(out)
+end
 
 local function refuse(wanted, at)
   errors.misuse('invalid JSON: expected %s at byte %d', wanted, at)
@@ -137,6 +153,13 @@ local function read_string(text, at)
   end
 end
 
+local function read_key(text, at)
+  local key, after = match(text, '^"([^"\\]*)":()', at)
+  if key then return key, after end
+  key, at = read_string(text, match(text, '^[ \n\r\t]*"()', at) or refuse('a key', at))
+  return key, match(text, '^[ \n\r\t]*:()', at) or refuse("':'", at)
+end
+
 local function read_number(text, at)
   local after = match(text, '^-?0()', at) or match(text, '^-?%d+()', at) or refuse('a value', at)
   after = match(text, '^%.%d+()', after) or after
@@ -166,10 +189,7 @@ local function read(text, at, depth)
   at = after
   repeat
     local key = #result + 1
-    if is_object then
-      key, at = read_string(text, match(text, '^[ \n\r\t]*"()', at) or refuse('a key', at))
-      at = match(text, '^[ \n\r\t]*:()', at) or refuse("':'", at)
-    end
+    if is_object then key, at = read_key(text, at) end
     result[key], after = read(text, at, depth + 1)
     token, at = match(text, TOKEN, after)
   until token ~= ','

@@ -75,8 +75,10 @@ end
 function scheduler.outcome(request, blocked)
   while not request.answer do scheduler.park(blocked) end
   request.task.request = nil
-  if request.answer.error then error(errors.new(request.answer.error, request.id)) end
-  return request.answer.value
+  if not request.answer.error then return request.answer.value end
+  local fault = errors.new(request.answer.error, request.id)
+  if fault.kind == 'stopped' then request.task.chain.agent.stop = fault end
+  error(fault)
 end
 
 -- Asks the host, while other tasks go on. `blocked` is what tasks.status calls the wait.
