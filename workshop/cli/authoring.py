@@ -1,40 +1,16 @@
 """Help for those who write agents: new, check, and an agent's own --help."""
 
 import json
-import os
 import re
 import shlex
-import unicodedata
-from pathlib import Path
 
 import click
 
-from workshop.agentfile import Agent, Arg, Catalog
+from workshop.agentfile import Agent, Arg, Catalog, creating
 from workshop.cli.console import complain, settings
 from workshop.errors import COMPLETED, COULD_NOT_START, WorkshopError
 from workshop.runtime.hints import DEFINITIONS
-from workshop.text import one_line, printable
-
-STARTER = Path(__file__).with_name("starter.md")
-
-_NAME = re.compile(r"\w(?:[\w .-]{0,62}\w)?")
-_NAME_LINE = re.compile(r"\A(\s*---.*\n(?:(?!\s*---).*\n)*?name:[ \t]+)[^\s|>].*(?=\n\S)")
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def _create(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for taken in os.listdir(path.parent):
-            if _folded(taken) == _folded(path.name):
-                raise WorkshopError(f"{path.with_name(taken)} exists already; pick another name")
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise WorkshopError(f"can't write {path}: {error.strerror}") from None
+from workshop.text import printable
 
 
 @click.command("new")
@@ -42,19 +18,11 @@ def _create(path: Path, text: str) -> None:
 @click.option("--from", "original", metavar="AGENT", help="Copy this agent: a name or a path.")
 def new_command(name: str, original: str | None) -> None:
     """Write a new agent into this project."""
-    name = unicodedata.normalize("NFC", re.sub(r"(?i)\.md$", "", name.strip()))
-    if not _NAME.fullmatch(name) or name.lower() == "readme":
-        raise WorkshopError(
-            f"'{one_line(name)}' can't name an agent; use up to 64 letters, digits, - or _, "
-            "as in my-helper (README is never an agent)"
-        )
+    name = creating.clean_name(name)
     config = settings()
     catalog = Catalog(config)
-    text = (
-        catalog.find(original, paths=True).load().source if original else STARTER.read_text("utf-8")
-    )
     hidden = [entry for entry in catalog.entries() if entry.name == name]
-    _create(config.project_agents / f"{name}.md", _NAME_LINE.sub(lambda m: m[1] + name, text))
+    creating.create(config, name, catalog.find(original, paths=True) if original else None)
 
     lines = [f"Wrote {catalog.find(name).file}"]
     lines += [f"In this project it takes the place of {entry.path}" for entry in hidden]
