@@ -30,6 +30,7 @@ COMMANDS = {
     "get": "sharing",
     "update": "sharing",
     "remove": "sharing",
+    "serve": "serving",
     "mcp": "mcp",
 }
 

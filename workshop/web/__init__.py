@@ -1,0 +1,1 @@
+"""The web panel: one page on loopback that starts runs, follows them and edits agents."""

@@ -1,0 +1,109 @@
+"""Adds to an event what the page can't work out alone. `html` is the only markup it is sent."""
+
+import json
+import re
+from html import escape
+
+from workshop.events import Event
+from workshop.messages import Json
+from workshop.reports.figures import cost
+from workshop.reports.markup import highlighted, to_html
+
+_MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
+_MOST_TAIL = 2_000
+_FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})(.*)")
+_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069]")
+
+
+def drawn(event: Event) -> Event:
+    match event["kind"]:
+        case "assistant_reply" | "assistant_tool_calls":
+            html = _answer(event.get("text") or "")
+            return event | {"html": html, "cost": cost(event.get("metrics", {}))}
+        case "say" | "round_stopped" | "round_dropped" | "thinking":
+            return event | {"html": _prose(event.get("text") or "")}
+        case "tool_result" if event.get("diff"):
+            return event | {"html": _code(event["diff"], "diff")}
+        case "approval_requested":
+            preview = _spelled_out(event.get("preview") or "")
+            html = preview and _code(preview, event.get("language") or "")
+            return event | {"html": html, "summary": _spelled_out(event["summary"])}
+        case "run_finished" if event.get("result"):
+            is_repeat = event["result"].strip() == (event.get("last_reply") or "").strip()
+            return event | {"html": "" if is_repeat else _answer(event["result"])}
+    return event
+
+
+def _answer(text: str) -> str:
+    if text.startswith(("{", "[")):
+        try:
+            return _code(json.dumps(json.loads(text), indent=2, ensure_ascii=False), "json")
+        except (ValueError, RecursionError):
+            pass
+    return _prose(text)
+
+
+def _prose(text: str) -> str:
+    return to_html(text) if len(text) <= _MOST_MARKDOWN else f"<pre>{escape(text)}</pre>"
+
+
+def _code(text: str, language: str) -> str:
+    return f"<pre><code>{highlighted(text, language)}</code></pre>"
+
+
+def _spelled_out(text: str) -> str:
+    """What is to be approved must not hide or reorder any part of itself."""
+    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class Draft:
+    """A reply that is still arriving, drawn at a cost that doesn't grow with its length.
+
+    Blocks that have ended are rendered once. Only the open one is rendered again, and once that
+    is long, the rest of it is sent as plain text.
+    """
+
+    def __init__(self) -> None:
+        self._ended: list[str] = []  # lines that no update has had yet
+        self._open: list[str] = []  # whole lines of the open block
+        self._line: list[str] = []  # pieces of its last line
+        self._unsent: list[str] = []
+        self._size = 0  # of the open block
+        self._is_plain = False
+        self._fence = ""
+
+    def add(self, text: str) -> None:
+        for piece in text.splitlines(keepends=True):
+            follows_blank = self._open and not self._line and self._open[-1].isspace()
+            if follows_blank and not self._fence and not piece[0].isspace():
+                self._ended += self._open
+                self._open, self._unsent, self._size, self._is_plain = [], [], 0, False
+            self._line.append(piece)
+            self._unsent.append(piece)
+            self._size += len(piece)
+            if piece.endswith("\n"):
+                self._end_line()
+
+    def update(self) -> Json:
+        """`ended` follows the earlier ones, `open` replaces the last, and `plain` is appended."""
+        ended, unsent = "".join(self._ended), "".join(self._unsent)
+        self._ended, self._unsent = [], []
+        if self._is_plain:
+            return {"plain": unsent}
+        text = "".join([*self._open, *self._line])
+        self._is_plain = self._size > _MOST_TAIL
+        return {
+            "ended": _prose(ended),
+            "open": _prose(text[:_MOST_TAIL]),
+            "plain": text[_MOST_TAIL:],
+            "is_code": bool(self._fence),
+        }
+
+    def _end_line(self) -> None:
+        self._open.append(line := "".join(self._line))
+        self._line = []
+        if found := _FENCE.match(line):
+            if not self._fence:
+                self._fence = found[1]
+            elif found[1].startswith(self._fence) and not found[2].strip():
+                self._fence = ""

@@ -1,0 +1,195 @@
+"""The routes that start, read and steer runs. No run lives in this process."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+from weakref import WeakValueDictionary
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from workshop.errors import WorkshopError
+from workshop.events import Post
+from workshop.journal import Entry, RunRecord, to_json
+from workshop.journal.recording import Recording
+from workshop.reports import listing, markdown, page, trace
+from workshop.reports.figures import cost
+from workshop.reports.prompts import prompt_of
+from workshop.reports.story import Story
+from workshop.runtime import Fork, Host, Launch, Opening, Options, Resume, Start, follower
+from workshop.runtime.detached import detach
+from workshop.runtime.past import inputs, resume_point
+from workshop.text import printable, well_formed
+from workshop.web.bodies import Body, Reply, number_in
+from workshop.web.drawing import drawn
+from workshop.web.feed import Feeds, history
+
+_MOST_LISTED = 100
+_SUFFIXES = {"md": "md", "html": "html", "jsonl": "jsonl", "trace": "json"}
+
+
+class Keyed(Body):
+    key: str = Field(min_length=8, max_length=200)
+
+    @property
+    def run_id(self) -> str:
+        """The same key names the same run, for this server and the next."""
+        return hashlib.sha256(self.key.encode()).hexdigest()[:12]
+
+
+class Starting(Keyed):
+    agent: str
+    text: str = ""
+    args: dict[str, object] = Field(default_factory=dict)
+    input: str | None = None
+    model: str | None = None
+    roles: dict[str, str] = Field(default_factory=dict)
+
+
+class Forking(Keyed):
+    before: int | None = None  # the seq of a message's event; without one, the fork has them all
+
+
+class Resuming(Body):
+    text: str = ""
+    model: str | None = None
+
+
+class Posting(Body):
+    kind: Literal["message", "queue", "command", "model", "approval", "stop"]
+    text: str = ""
+    name: str = ""
+
+
+class Runs:
+    def __init__(self, host: Host, feeds: Feeds) -> None:
+        self._host, self._journal, self._feeds = host, host.journal, feeds
+        self._limit = host.config.limits.text_bytes
+        self._launching = WeakValueDictionary[str, asyncio.Lock]()
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/runs", self.search),
+            Route("/runs", self.start, methods=["POST"]),
+            Route("/runs/{run}", self.describe),
+            Route("/runs/{run}/events", self.events),
+            Route("/runs/{run}/live", self.live),
+            Route("/runs/{run}/rounds/{round:int}", self.prompt),
+            Route("/runs/{run}/export/{format}", self.export),
+            Route("/runs/{run}/post", self.post, methods=["POST"]),
+            Route("/runs/{run}/cancel", self.cancel, methods=["POST"]),
+            Route("/runs/{run}/resume", self.resume, methods=["POST"]),
+            Route("/runs/{run}/fork", self.fork, methods=["POST"]),
+        ]
+
+    async def search(self, request: Request) -> Response:
+        words = printable(request.query_params.get("words", ""))[:200]
+        runs = self._journal.runs(words, limit=_MOST_LISTED + 1)
+        shown = [listing.summary(run) for run in runs[:_MOST_LISTED]]
+        return Reply({"runs": shown, "has_more": len(runs) > len(shown)})
+
+    async def describe(self, request: Request) -> Response:
+        run = self._run(request)
+        is_over = run.status != "running"
+        can_resume = is_over and resume_point(run, self._journal.entries(run.id), False, True)
+        ending = drawn(run.finished_event()) if is_over else None
+        return Reply(listing.summary(run) | {"ending": ending, "can_resume": bool(can_resume)})
+
+    async def events(self, request: Request) -> Response:
+        run = self._run(request)
+        before = number_in(request, "before") or self._journal.last_seq(run.id) + 1
+        return Reply(history(self._journal, run.id, before))
+
+    async def live(self, request: Request) -> Response:
+        lines = self._feeds.lines(self._run(request), number_in(request, "after"))
+        return StreamingResponse(lines, media_type="application/x-ndjson")
+
+    async def prompt(self, request: Request) -> Response:
+        entries = self._journal.entries(self._run(request).id)
+        prompt = await asyncio.to_thread(prompt_of, entries, request.path_params["round"])
+        return Reply(prompt | {"cost": cost(prompt["metrics"])})
+
+    async def export(self, request: Request) -> Response:
+        run, form = self._run(request), request.path_params["format"]
+        if form not in _SUFFIXES:
+            raise WorkshopError(f"the formats are {', '.join(_SUFFIXES)}")
+        if form == "jsonl":
+            lines = list(Recording.of(self._journal, run).lines())
+        else:
+            entries = self._journal.entries(run.id, superseded=True)
+            lines = await asyncio.to_thread(self._report, run, entries, form)
+        return Response(
+            well_formed("".join(f"{line}\n" for line in lines)),
+            headers={"Content-Disposition": f'attachment; filename="{run.id}.{_SUFFIXES[form]}"'},
+            media_type="application/octet-stream",
+        )
+
+    async def post(self, request: Request) -> Response:
+        body = await Posting.of(request, self._limit)
+        await follower.send(
+            self._journal, self._run(request), Post(body.kind, body.text, body.name)
+        )
+        return Reply({})
+
+    async def cancel(self, request: Request) -> Response:
+        return Reply(listing.summary(await follower.cancel(self._journal, self._run(request))))
+
+    async def start(self, request: Request) -> Response:
+        body = await Starting.of(request, self._limit)
+        start = Start(body.agent, args=body.args, input=body.input, id=body.run_id)
+        options = Options(body.model, body.roles, attended=True)
+        workspace = self._host.config.workspace
+        return await self._launch(body.run_id, start, options, body.text, workspace, self._exists)
+
+    async def fork(self, request: Request) -> Response:
+        body, run = await Forking.of(request, self._limit), self._run(request)
+        said = [seq for seq, text in inputs(self._journal.entries(run.id)) if text is not None]
+        at = len(said) + 1 if body.before is None else sum(seq < body.before for seq in said)
+        fork, options = Fork(run.id, at, id=body.run_id), Options(attended=True)
+        return await self._launch(body.run_id, fork, options, "", Path(run.workspace), self._exists)
+
+    async def resume(self, request: Request) -> Response:
+        body, run = await Resuming.of(request, self._limit), self._run(request)
+
+        def is_done(run_id: str) -> bool:  # with text, being live is not all that was asked
+            return not body.text and self._journal.find(run_id).status == "running"
+
+        options, workspace = Options(body.model, attended=True), Path(run.workspace)
+        return await self._launch(run.id, Resume(run.id), options, body.text, workspace, is_done)
+
+    async def _launch(
+        self,
+        run_id: str,
+        launch: Launch,
+        options: Options,
+        text: str,
+        workspace: Path,
+        is_done: Callable[[str], bool],
+    ) -> Response:
+        """Once, however often it is asked for."""
+        if not workspace.is_dir():
+            raise WorkshopError(f"the run's folder {workspace} is gone; put it back to go on")
+        async with self._launching.setdefault(run_id, asyncio.Lock()):
+            try:
+                if not is_done(run_id):
+                    await detach(launch, options, Opening(text), workspace)
+            except WorkshopError:
+                if not is_done(run_id):  # else another server was first
+                    raise
+        return Reply({"id": run_id})
+
+    def _exists(self, run_id: str) -> bool:
+        return any(run.id == run_id for run in self._journal.runs(run_id))
+
+    def _run(self, request: Request) -> RunRecord:
+        return self._journal.find(request.path_params["run"])
+
+    def _report(self, run: RunRecord, entries: list[Entry], form: str) -> list[str]:
+        if form == "trace":
+            return [to_json(trace.trace(run, entries))]
+        story = Story.of(run, entries, self._host.store_folder(run))
+        return list(page.lines(story) if form == "html" else markdown.lines(story))

@@ -1,0 +1,36 @@
+// Addresses are relative, so each carries the token that is in the page's own path.
+
+const GONE = "The panel's server does not answer. Runs go on without it; " +
+  "start `workshop serve` and open the address that it prints.";
+
+async function ask(path, options) {
+  let response;
+  try {
+    response = await fetch(`api/${path}`, options);
+  } catch (error) {
+    throw error.name === "AbortError" ? error : new Error(GONE);
+  }
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({}));
+  throw new Error(error ?? `The server answered ${response.status}.`);
+}
+
+export const get = async (path, signal) => (await ask(path, { signal })).json();
+
+export async function post(path, body = {}) {
+  const headers = { "Content-Type": "application/json" };
+  return (await ask(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
+}
+
+/** The values of a stream of JSON lines. */
+export async function* stream(path, signal) {
+  const { body } = await ask(path, { signal });
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let begun = "";
+  for (let chunk; !(chunk = await reader.read()).done; ) {
+    const lines = chunk.value.split("\n");
+    lines[0] = begun + lines[0];
+    begun = lines.pop();
+    for (const line of lines) yield JSON.parse(line);
+  }
+}

@@ -1,0 +1,114 @@
+// How each recorded event looks.
+
+import { button, fill, h, rendered } from "./dom.js";
+
+const HUES = 6;
+const TELLING = ["command", "pattern", "query", "url", "path"]; // the arguments that sum up a call
+const VERDICTS = { round_stopped: "stopped", round_dropped: "not accepted", round_failed: "failed" };
+
+export const notice = (text, kind = "notice") => h(`p.${kind}`, text);
+
+export const folded = (label, ...body) => h("details.fold", h("summary", label), ...body);
+
+export class Cards {
+  #hues = new Map();
+
+  /** `actions` has openPrompt(round) and forkBefore(event). */
+  constructor(actions) {
+    this.actions = actions;
+  }
+
+  /** `spokenIn` is the quiet round that led to a `say`. */
+  of(event, spokenIn) {
+    switch (event.kind) {
+      case "user_input":
+        return this.message(event);
+      case "say":
+        return this.turn({ ...spokenIn, ...event, shown: true }, rendered(event.html));
+      case "assistant_reply":
+      case "assistant_tool_calls":
+      case "round_stopped":
+        return this.turn(event, rendered(event.html));
+      case "round_dropped":
+        return this.turn(event, rendered(event.html), notice(event.reason, "reason"));
+      case "round_failed":
+        return this.turn({ ...event, shown: true }, notice(event.message, "fault"));
+      case "thinking":
+        return quietIf(!event.shown, folded("Reasoning", rendered(event.html)));
+      case "print":
+        return h("pre.printed", event.text);
+      case "lua":
+        return quietIf(true, h("pre.printed", event.message));
+      case "warning":
+        return notice(event.message, "warning");
+      case "model_selected":
+        return notice(`Model: ${event.model}`);
+      case "run_started":
+        return event.resumed && notice("Resumed");
+      case "task_started":
+        return quietIf(true, notice(`Task ${event.task} started`));
+      case "task_failed":
+      case "task_cancelled":
+      case "task_abandoned":
+        return quietIf(true, notice(`Task ${event.task} ${event.kind.slice("task_".length)}`));
+    }
+  }
+
+  turn(event, ...body) {
+    const { kind, round, speaker } = event;
+    const task = event.provenance.task;
+    const facts = [event.model, task !== "0" && !speaker && `task ${task}`, ...(event.cost ?? [])];
+    const head = h("header",
+      h("b", speaker || "assistant"),
+      VERDICTS[kind] && h("mark", VERDICTS[kind]),
+      h("small", facts.filter(Boolean).join(" · ")),
+      round && button("button.plain", "Prompt", () => this.actions.openPrompt(round)));
+    const traits = { "data-kind": kind, "data-hue": speaker ? this.#hue(speaker) : "" };
+    return quietIf(!event.shown, h("article.turn", traits, head, body));
+  }
+
+  message(event) {
+    const aside = event.steering
+      ? h("small", "steering")
+      : button("button.plain", "Fork here", () => this.actions.forkBefore(event));
+    return h("article.message", h("header", h("b", "you"), aside), h("p", { dir: "auto" }, event.text));
+  }
+
+  /** Draws into `card` what is known of a call: its start, its result, or both. */
+  tool(card, call) {
+    const given = call.arguments ?? {};
+    const telling = [...TELLING.map((name) => given[name]), ...Object.values(given)];
+    const gist = telling.find((value) => typeof value === "string") ?? "";
+    const state = call.ok === undefined ? "no result" : call.ok ? "done" : "failed";
+    card.dataset.state = state;
+    fill(card,
+      h("summary", h("b", call.alias), h("code", gist.slice(0, 200)), h("small", state)),
+      call.arguments && h("pre", JSON.stringify(call.arguments, null, 2)),
+      rendered(call.html),
+      h("pre.output", call.content));
+    return quietIf(!call.shown, card);
+  }
+
+  // By name, so that a speaker keeps its colour from one visit to the next.
+  #hue(speaker) {
+    if (!this.#hues.has(speaker)) {
+      const taken = new Set(this.#hues.values());
+      let hue = [...speaker].reduce((sum, letter) => sum + letter.codePointAt(0), 0) % HUES;
+      while (taken.size < HUES && taken.has(hue)) hue = (hue + 1) % HUES;
+      this.#hues.set(speaker, hue);
+    }
+    return this.#hues.get(speaker);
+  }
+}
+
+export function ending({ status, error, html }) {
+  return h("div.ending",
+    html && h("article.result", h("header", h("b", "Result")), rendered(html)),
+    error && notice(error, "fault"),
+    notice(status === "interrupted" ? "Interrupted: the run's process is gone" : `Run ${status}`));
+}
+
+function quietIf(isQuiet, card) {
+  card.classList.toggle("quiet", isQuiet);
+  return card;
+}

@@ -1,0 +1,151 @@
+// The foot of a run: what it waits for, and the box to answer in.
+
+import { action, button, complain, fill, h, rendered } from "./dom.js";
+import { modelMenu } from "./models.js";
+
+export const unsentKey = (id) => `unsent/${id}`;
+
+export class Composer {
+  #box = h("textarea", { rows: 1, dir: "auto", "aria-label": "Message", "data-focus": "" });
+  #approval = h("div");
+  #waiting = h("ul.waiting");
+  #doing = h("small.doing", { role: "status" });
+  #stop = button("button", "Stop", () => this.#stopTurn());
+  #queue = button("button", "Queue", () => this.#send("queue"));
+  #submit = h("button.primary");
+  #commands = [];
+  #isAsked = false;
+  #status = "";
+
+  /** `actions` has post(body), and resume(text) for a run that is not live. */
+  constructor(run, actions) {
+    this.run = run;
+    this.actions = actions;
+    this.model = modelMenu({ onpick: (model) => this.#pick(model) });
+    this.model.setAttribute("aria-label", "Model");
+    this.model.choose(run.model);
+    this.#queue.title = "Hold it until the agent next asks";
+    const form = h("form", { onsubmit: action(() => this.#send("message")) }, this.#box,
+      h("div.controls", this.model, this.#doing, this.#stop, this.#queue, this.#submit));
+    this.element = h("footer.column", this.#approval, this.#waiting, form);
+    this.#box.value = sessionStorage.getItem(unsentKey(run.id)) ?? "";
+    this.#box.oninput = () => this.#write(this.#box.value);
+    this.#box.onkeydown = (event) => {
+      if (event.isComposing) return;
+      if (event.key === "Escape" && !this.#stop.hidden) this.#stop.click();
+      if (event.key !== "Enter" || event.shiftKey) return;
+      event.preventDefault();
+      this.#send(event.altKey ? "queue" : "message").catch(complain);
+    };
+    this.reset();
+  }
+
+  get #isLive() {
+    return this.run.status === "running";
+  }
+
+  /** Forget the live state. `status` is shown until the run tells of its own. */
+  reset(status = "") {
+    [this.#approval, this.#waiting].forEach((part) => fill(part));
+    [this.#isAsked, this.#status] = [false, status];
+    this.#draw();
+  }
+
+  apply(event) {
+    switch (event.kind) {
+      case "input_requested":
+      case "input_taken":
+        this.#isAsked = event.kind === "input_requested";
+        break;
+      case "status":
+        this.#status = event.text ?? "";
+        break;
+      case "progress":
+        this.#status = event.done < event.total
+          ? `${event.label} ${Math.floor((100 * event.done) / event.total)}%` : "";
+        break;
+      case "approval_requested":
+        fill(this.#approval, this.#question(event));
+        break;
+      case "approval_answered":
+        if (this.#approval.contains(document.activeElement)) this.#box.focus();
+        fill(this.#approval);
+        break;
+      case "commands":
+        this.#commands = Object.values(event.commands).map(({ name }) => name);
+        break;
+      case "model_selected":
+        return this.model.choose((this.run.model = event.model));
+      case "typed_back":
+        return this.#putBack(event.text);
+      case "typed_ahead":
+        return fill(this.#waiting, ["steering", "queued"].map((how) =>
+          event[how].map((text) => h("li", h("b", how), text))));
+      default:
+        return;
+    }
+    this.#draw();
+  }
+
+  #draw() {
+    const isBusy = this.#isLive && !this.#isAsked;
+    const commands = this.#commands.map((name) => `, /${name}`).join("");
+    const doing = this.#approval.firstChild ? "Waiting for your approval" : isBusy ? "Working…" : "";
+    this.element.hidden = !this.#isLive && !this.run.can_resume;
+    this.#stop.hidden = this.#queue.hidden = !isBusy;
+    this.#submit.textContent = isBusy ? "Steer" : "Send";
+    this.#box.placeholder = isBusy ? "Steer the turn" : this.#isLive ? `Message${commands}` : "Resume with a message";
+    this.#doing.textContent = this.#status || doing;
+  }
+
+  #question({ approval, summary, html }) {
+    const answer = (selector, label, text) =>
+      button(selector, label, () => this.actions.post({ kind: "approval", name: approval, text }));
+    return h("section.approval", { "aria-label": "Approval" },
+      h("p", "Allow the agent to ", h("b", summary), "?"),
+      rendered(html),
+      h("div.controls", answer("button.primary", "Allow once", "once"),
+        answer("button", "Allow for this run", "run"), answer("button", "Refuse", "no")));
+  }
+
+  async #send(kind) {
+    const text = this.#box.value;
+    if (!text.trim()) return;
+    const [, name, rest] = text.match(/^\/(\S+)\s*(.*)/s) ?? [];
+    const body = this.#commands.includes(name) ? { kind: "command", name, text: rest } : { kind, text };
+    this.#write("");
+    this.#box.focus();
+    try {
+      await (this.#isLive ? this.actions.post(body) : this.actions.resume(text));
+    } catch (error) {
+      this.#putBack(text);
+      throw error;
+    }
+  }
+
+  #stopTurn() {
+    this.#box.focus();
+    return this.actions.post({ kind: "stop" });
+  }
+
+  #pick(text) {
+    if (!this.#isLive) return; // a resume takes the menu's choice
+    this.actions.post({ kind: "model", text }).catch((error) => {
+      this.model.choose(this.run.model);
+      complain(error);
+    });
+  }
+
+  #putBack(text) {
+    this.#write([text, this.#box.value].filter(Boolean).join("\n"));
+  }
+
+  #write(text) {
+    if (this.#box.value !== text) this.#box.value = text;
+    try {
+      sessionStorage.setItem(unsentKey(this.run.id), text);
+    } catch {
+      sessionStorage.removeItem(unsentKey(this.run.id)); // too long to keep over a reload
+    }
+  }
+}

@@ -1,0 +1,73 @@
+// Building elements. A string is always text; only `rendered` and `fragment` take markup.
+
+const trust = { createHTML: (html) => html };
+const policy = window.trustedTypes?.createPolicy("rendered", trust) ?? trust;
+
+/** h("a.button", {href, onclick, "aria-label": "…"}, ...children); falsy children are left out. */
+export function h(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  const properties = children[0]?.constructor === Object ? children.shift() : {};
+  fill(element, ...children);
+  for (const [name, value] of Object.entries(properties)) {
+    if (name.includes("-")) element.setAttribute(name, value);
+    else element[name] = value;
+  }
+  return element;
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
+}
+
+/** `html` must come from the server's renderer. */
+export function fragment(html) {
+  const template = h("template", { innerHTML: policy.createHTML(html) });
+  for (const link of template.content.querySelectorAll("a")) link.target = "_blank";
+  return template.content;
+}
+
+export const rendered = (html) => html && h("div.prose", { dir: "auto" }, fragment(html));
+
+export function complain(error) {
+  if (error.name === "AbortError") return;
+  const alerts = document.querySelector("#alerts");
+  const dismiss = h("button.plain", { onclick: () => fill(alerts) }, "Dismiss");
+  fill(alerts, h("div.alert", h("span", error.message), dismiss));
+}
+
+/** A handler that ignores repeats while it works, and shows its failure. */
+export function action(work) {
+  let isBusy = false;
+  return async (event) => {
+    event?.preventDefault();
+    if (isBusy) return;
+    const target = event?.currentTarget;
+    isBusy = true;
+    target?.setAttribute("aria-busy", "true");
+    fill(document.querySelector("#alerts"));
+    try {
+      await work(event);
+    } catch (error) {
+      complain(error);
+    } finally {
+      isBusy = false;
+      target?.removeAttribute("aria-busy");
+    }
+  };
+}
+
+export const button = (selector, label, work) =>
+  h(selector, { type: "button", onclick: action(work) }, label);
+
+export const field = (label, control, hint) =>
+  h("label.field", h("span", h("b", label), hint && h("small", hint)), control);
+
+export function debounced(work, milliseconds) {
+  let timer;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(work, milliseconds);
+  };
+}

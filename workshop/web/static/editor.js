@@ -1,0 +1,93 @@
+// Making an agent and editing one, with its faults marked by line.
+
+import { get, post } from "./api.js";
+import { action, button, debounced, field, fill, h } from "./dom.js";
+
+const unsaved = new Map(); // edits by agent, kept while other views are open
+
+addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
+
+export async function newAgentView(_, signal) {
+  const { agents } = await get("agents", signal);
+  const name = h("input", { required: true, placeholder: "my-helper", "data-focus": "" });
+  const original = h("select", new Option("The starter: a chat with one tool", ""),
+    agents.filter((agent) => !agent.error).map((agent) => new Option(agent.name, agent.name)));
+  const create = action(async () => {
+    const made = await post("agents", { name: name.value, original: original.value || null });
+    location.hash = `#/edit/${encodeURIComponent(made.name)}`;
+  });
+  return h("div.sheet",
+    h("header", h("h1", "New agent")),
+    h("p.faint", "An agent is one Markdown file in this project's agents folder."),
+    h("form", { onsubmit: create }, field("Name", name), field("Begin with", original),
+      h("button.primary", "Create")));
+}
+
+export async function editorView(name, signal) {
+  const path = `agents/${encodeURIComponent(name)}`;
+  let file = await get(path, signal);
+  const edit = unsaved.get(name);
+  file = edit?.file ?? file;
+  const box = h("textarea", {
+    value: edit?.source ?? file.source, wrap: "off", spellcheck: false, autocapitalize: "off",
+    "aria-label": "Source", "data-focus": "",
+  });
+  const gutter = h("div.gutter", { "aria-hidden": "true" });
+  const report = h("div.faults", { role: "status" });
+  const facts = h("small.facts");
+  box.setSelectionRange(0, 0);
+
+  function drawState(news) {
+    const isDirty = box.value !== file.source;
+    if (isDirty) unsaved.set(name, { file, source: box.value });
+    else unsaved.delete(name);
+    const place = file.origin === "builtin" ? "Built in: saving writes a copy into this project" : file.file;
+    fill(facts, h("span", place), h("b", isDirty ? "Not saved" : news));
+    const lines = box.value.split("\n").length;
+    for (let count = gutter.childElementCount; count !== lines; count += count < lines ? 1 : -1) {
+      if (count < lines) gutter.append(h("div", `${count + 1}`));
+      else gutter.lastChild.remove();
+    }
+  }
+
+  async function check() {
+    const source = box.value;
+    const { faults } = await post(`${path}/check`, { source }).catch(({ message }) => ({
+      faults: [{ line: 1, message }],
+    }));
+    if (source !== box.value) return;
+    for (const marked of gutter.querySelectorAll(".faulty")) marked.classList.remove("faulty");
+    for (const { line } of faults) gutter.children[line - 1]?.classList.add("faulty");
+    const rows = faults.map(({ line, message }) =>
+      button("button.plain", [h("b", `Line ${line}`), message], () => goTo(line)));
+    fill(report, rows.length ? rows : h("span.sound", "No faults"));
+  }
+
+  function goTo(line) {
+    const lines = box.value.split("\n");
+    const start = lines.slice(0, line - 1).reduce((sum, text) => sum + text.length + 1, 0);
+    box.focus();
+    box.setSelectionRange(start, start + (lines[line - 1]?.length ?? 0));
+    box.scrollTop = (line - 4) * gutter.firstChild.getBoundingClientRect().height;
+  }
+
+  const save = button("button.primary", "Save", async () => {
+    file = await post(path, { source: box.value, version: file.version });
+    drawState("Saved");
+  });
+  const checkSoon = debounced(check, 300);
+  box.oninput = () => (drawState(), checkSoon());
+  box.onscroll = () => (gutter.scrollTop = box.scrollTop);
+  box.onkeydown = (event) => {
+    if (event.key !== "s" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    save.click();
+  };
+  drawState();
+  check();
+  const start = h("a.button", { href: `#/start/${encodeURIComponent(name)}` }, "Run");
+  return h("div.editor",
+    h("header.bar", h("div", h("h1", name), facts), h("div.controls", start, save)),
+    h("div.source", gutter, box),
+    report);
+}

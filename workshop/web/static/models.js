@@ -1,0 +1,41 @@
+// A menu of models. It works at once, and fills when the providers have answered.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+
+const OTHER = "\0";
+let asking;
+
+export function catalog() {
+  asking ??= get("models").catch((error) => ({ models: [], roles: {}, problems: [error.message] }));
+  return asking;
+}
+
+/** `unset(catalog)` names the choice of no model. */
+export function modelMenu({ unset, onpick = () => {} }) {
+  const none = new Option("Default", "");
+  const other = new Option("Another…", OTHER);
+  const menu = h("select", none, other);
+  let chosen = "";
+
+  const offer = (model) => {
+    if (![...menu.options].some(({ value }) => value === model)) other.before(new Option(model));
+  };
+  menu.choose = (model) => {
+    offer((chosen = model ?? ""));
+    menu.value = chosen;
+  };
+  menu.onchange = () => {
+    const before = chosen;
+    const typed = menu.value === OTHER ? prompt("A model, as provider/model[:effort]") : menu.value;
+    menu.choose(typed?.trim() ?? before);
+    if (chosen !== before) onpick(chosen);
+  };
+  none.hidden = none.disabled = !unset;
+  if (!unset) none.text = "Choose a model";
+  catalog().then((known) => {
+    known.models.forEach(offer);
+    if (unset) none.text = unset(known);
+  });
+  return menu;
+}

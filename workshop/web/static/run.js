@@ -1,0 +1,183 @@
+// One run: its header, and the connection that feeds its transcript and composer.
+
+import { get, post, stream } from "./api.js";
+import { ending } from "./cards.js";
+import { Composer, unsentKey } from "./composer.js";
+import { button, fill, h } from "./dom.js";
+import { showPrompt } from "./prompt.js";
+import { refreshRuns, titleOf } from "./sidebar.js";
+import { Transcript } from "./transcript.js";
+
+const RECONNECT_MS = 1000;
+const FORMATS = { md: "Markdown", html: "Web page", jsonl: "Recording", trace: "Trace" };
+
+export async function runView(id, signal, reopen) {
+  const run = await get(`runs/${encodeURIComponent(id)}`, signal);
+  const view = new RunView(run, signal, reopen);
+  view.open(await get(`${view.path}/events`, signal));
+  return view.element;
+}
+
+class RunView {
+  #title = h("h1", { dir: "auto" });
+  #facts = h("small.facts");
+  #cancel = button("button", "Cancel run", () => post(`${this.path}/cancel`).then(refreshRuns));
+  #resume = button("button.primary", "Resume", () => this.resume(""));
+  #forkKey = crypto.randomUUID();
+  #usage = {};
+  #seq = 0; // of the last recorded event that is shown
+  #isFollowing = false;
+  #isResuming = false;
+
+  constructor(run, signal, reopen) {
+    Object.assign(this, { run, signal, reopen, path: `runs/${run.id}` });
+    this.transcript = new Transcript({
+      pageBefore: (seq) => get(`${this.path}/events?before=${seq}`, signal),
+      openPrompt: async (round) => showPrompt(await get(`${this.path}/rounds/${round}`, signal)),
+      forkBefore: (event) => this.fork(event.provenance.seq, event.text),
+    });
+    this.composer = new Composer(run, {
+      post: (body) => post(`${this.path}/post`, body).then(() => this.transcript.toEnd()),
+      resume: (text) => this.resume(text),
+    });
+    const header = h("header.bar", h("div", this.#title, this.#facts),
+      h("div.controls", this.#quietSwitch(), this.#cancel, this.#resume, this.#menu()));
+    this.element = h("div.run", header, this.transcript.element, this.composer.element);
+    addEventListener("runs", ({ detail }) => this.#compare(detail), { signal });
+  }
+
+  open(page) {
+    this.transcript.prepend(page);
+    this.#seq = page.events.at(-1)?.provenance.seq ?? 0;
+    this.#draw();
+    if (this.run.ending) this.transcript.append(ending(this.run.ending));
+    else this.#follow();
+  }
+
+  async resume(text) {
+    const chosen = this.composer.model.value;
+    const model = chosen && chosen !== this.run.model ? chosen : null;
+    this.#isResuming = true;
+    try {
+      await post(`${this.path}/resume`, { text, model });
+    } finally {
+      this.#isResuming = false;
+    }
+    if (!this.signal.aborted) await this.reopen(); // a resume may set some of the history aside
+  }
+
+  async fork(before = null, text = "") {
+    const { id } = await post(`${this.path}/fork`, { key: `${this.#forkKey}/${before}`, before });
+    location.hash = `#/run/${id}`;
+    sessionStorage.setItem(unsentKey(id), text);
+  }
+
+  async #follow() {
+    this.#isFollowing = true;
+    while (this.#isFollowing && !this.signal.aborted) {
+      // A browser has six connections to a server, so a tab that nobody sees gives its own back.
+      const leaving = new AbortController();
+      const options = { signal: AbortSignal.any([this.signal, leaving.signal]) };
+      if (document.hidden) {
+        await new Promise((wake) => document.addEventListener("visibilitychange", wake, options));
+        leaving.abort();
+        continue;
+      }
+      document.addEventListener("visibilitychange", () => leaving.abort(), options);
+      try {
+        await this.#listen(options.signal);
+      } catch (error) {
+        if (error.name !== "AbortError") this.composer.reset(`Not connected. ${error.message}`);
+        await new Promise((wake) => setTimeout(wake, leaving.signal.aborted ? 0 : RECONNECT_MS));
+      }
+      leaving.abort();
+    }
+  }
+
+  async #listen(signal) {
+    let isFirst = true;
+    for await (const events of stream(`${this.path}/live?after=${this.#seq}`, signal)) {
+      if (isFirst) {
+        this.transcript.dropDrafts();
+        this.composer.reset();
+        isFirst = false;
+      }
+      for (const event of events) {
+        if (event.kind === "lost") throw new Error(event.message);
+        if (event.kind === "run_finished" && event.status !== "running") return this.#end();
+        if (event.kind !== "run_finished") this.#apply(event);
+      }
+    }
+    throw new Error("The panel's server has stopped; the run goes on.");
+  }
+
+  #apply(event) {
+    if (event.is_recorded) this.#seq = event.provenance.seq;
+    this.transcript.apply(event);
+    this.composer.apply(event);
+    if (event.kind === "user_input" && !this.run.title) refreshRuns();
+    if (event.kind === "usage") {
+      Object.assign(this.#usage, event);
+      this.run.tokens = event.total_tokens ?? this.run.tokens;
+      this.#draw();
+    }
+  }
+
+  async #end() {
+    Object.assign(this.run, await get(this.path, this.signal));
+    this.#isFollowing = false;
+    if (!this.run.ending) return this.reopen();
+    this.transcript.dropDrafts();
+    this.transcript.append(ending(this.run.ending));
+    this.composer.reset();
+    this.#draw();
+    refreshRuns();
+  }
+
+  // Another tab or a terminal may have resumed the run, or cancelled an interrupted one.
+  #compare(runs) {
+    const listed = runs.find(({ id }) => id === this.run.id);
+    if (!listed || this.#isResuming || listed.updated < this.run.updated) return;
+    const isChanged = listed.status !== this.run.status || listed.updated !== this.run.updated;
+    if (isChanged && !this.#isFollowing && this.run.ending) return this.reopen();
+    if (listed.title === this.run.title) return;
+    this.run.title = listed.title;
+    this.#draw();
+  }
+
+  #draw() {
+    const { status, agent, tokens, parent, can_resume } = this.run;
+    const { context_tokens: used, window: room } = this.#usage;
+    this.#title.textContent = this.#title.title = titleOf(this.run);
+    this.#cancel.hidden = !["running", "interrupted"].includes(status);
+    this.#resume.hidden = !can_resume;
+    this.element.dataset.status = status;
+    fill(this.#facts,
+      h("span.status", { "data-status": status }, status),
+      h("span", agent),
+      tokens && h("span", `${tokens.toLocaleString("en")} tokens`),
+      used && room && h("span", `${Math.round((100 * used) / room)}% of the window`),
+      parent && h("a", { href: `#/run/${parent}` }, "forked from"));
+  }
+
+  #quietSwitch() {
+    const onchange = ({ target }) => this.element.classList.toggle("shows-quiet", target.checked);
+    return h("label.switch", h("input", { type: "checkbox", onchange }), "Quiet rounds");
+  }
+
+  #menu() {
+    const exports = Object.entries(FORMATS).map(([format, label]) =>
+      h("a", { href: `api/${this.path}/export/${format}`, download: "" }, label));
+    const menu = h("details.menu", h("summary.button", "More"), h("div",
+      button("button", "Fork", () => this.fork()), h("small", "Export as"), exports,
+      h("small", "Run ", h("code", this.run.id))));
+    const close = () => void (menu.open = false);
+    menu.onkeydown = ({ key }) => {
+      if (key !== "Escape") return;
+      close();
+      menu.firstChild.focus();
+    };
+    addEventListener("click", ({ target }) => menu.firstChild === target || close(), { signal: this.signal });
+    return menu;
+  }
+}
