@@ -79,7 +79,9 @@ class MessagesDraft(Draft):
     def _count_tokens(self, usage: Json | None) -> None:
         """Later counts replace earlier ones; the input comes in three parts."""
         counts = self._counts
-        counts |= {name: count for name, count in (usage or {}).items() if type(count) is int}
+        counts |= {
+            name: count for name in usage or {} if (count := tokens(usage, name)) is not None
+        }
         names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
         self.usage = Usage(
             sum(counts.get(name, 0) for name in names) if names[0] in counts else None,

@@ -1,8 +1,9 @@
 """A reply while it streams in, whatever the wire."""
 
 import json
+import sys
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 from workshop.messages import Json, Native, Reply, ToolCall, Usage
 from workshop.providers.base import Listener, ProviderError
@@ -10,6 +11,8 @@ from workshop.providers.encoding import Encoder, dump
 from workshop.text import one_line, size, well_formed
 
 OPEN, CLOSE = "<think>", "</think>"
+MOST_DEPTH = 100  # Lua takes 128 levels, and a value reaches it inside others
+MOST_TOKENS = 2**40
 
 
 @dataclass
@@ -111,7 +114,7 @@ class Draft:
         if finish not in ("length", "refusal"):
             finish = "tool_calls" if calls else "stop"
         # Kept as one string, the data comes back from Lua and the journal exactly as it left.
-        data = self.native()
+        data = _checked(self.native())
         native = Native(self._encoder.request.model.id, dump(data).decode()) if data else None
         text, thinking = "".join(self._text.pieces), "".join(self._thinking.pieces)
         return Reply(text, thinking, calls, finish, self.usage, native)
@@ -122,9 +125,9 @@ class Draft:
         try:
             if not raw and self.finish == "length" and call is self.calls[-1]:
                 raise ValueError("none arrived")
-            value = json.loads(raw or "{}", parse_constant=_refuse, parse_float=_finite)
+            value = read_value(raw or "{}")
             if isinstance(value, dict):
-                arguments = json.loads(dump(value))
+                arguments = value
             elif value is not None:
                 problem = f"the arguments must be a JSON object, not {one_line(raw)}"
         except (ValueError, RecursionError) as error:
@@ -139,12 +142,20 @@ def tokens(counts: Any, *path: str) -> int | None:
     """The count at `path`, if the server gave one."""
     for name in path:
         counts = counts.get(name) if isinstance(counts, dict) else None
-    return counts if type(counts) is int and counts >= 0 else None
+    return counts if type(counts) is int and 0 <= counts < MOST_TOKENS else None
 
 
-def _refuse(word: str) -> NoReturn:
-    raise ValueError(f"{word} is not a finite number")
+def read_value(text: str) -> Any:
+    """JSON that a model wrote. Raises ValueError unless it can be recorded and sent back."""
+    return json.loads(dump(_checked(json.loads(text))))
 
 
-def _finite(word: str) -> float:
-    return float(word) if abs(float(word)) != float("inf") else _refuse(word)
+def _checked(value: Any, depth: int = 0) -> Any:
+    if depth > MOST_DEPTH:
+        raise ValueError(f"it nests over {MOST_DEPTH} deep")
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            _checked(member, depth + 1)
+    elif isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+        raise ValueError(f"{one_line(json.dumps(value), 20)} is not a finite number")
+    return value

@@ -1,6 +1,7 @@
 """Where each provider is and which key it gets: the presets, the environment, the settings."""
 
 import os
+import shutil
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ INSTALL_LOCAL = "run `pip install mistralrs huggingface-hub`, which is Workshop'
 NO_MODEL = f"""No model is set up. Any one of these gives you one:
   - set ANTHROPIC_API_KEY, OPENAI_API_KEY, OPENROUTER_API_KEY, DEEPSEEK_API_KEY or GEMINI_API_KEY
   - name a model on your own server, such as -m ollama/qwen3:8b (or lmstudio/, llamacpp/, vllm/)
+  - use a coding CLI that you are logged in to: -m claude-code or -m codex
   - for a model that needs no server, {INSTALL_LOCAL}"""
 
 MODULES = {
@@ -25,6 +27,13 @@ MODULES = {
     "openai-responses": "openai_responses",
     "openai-chat": "openai_chat",
     "local": "local",
+    "claude-code": "claude_code",
+    "codex": "codex",
+}
+# The command of each coding CLI, and its npm package.
+CODING_CLIS = {
+    "claude-code": ("claude", "@anthropic-ai/claude-code"),
+    "codex": ("codex", "@openai/codex"),
 }
 
 
@@ -57,11 +66,24 @@ class Endpoint:
         """The host and port, without any password that the URL holds."""
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
+    @property
+    def program(self) -> str:
+        """Where its coding CLI is installed, if it is."""
+        found = shutil.which(CODING_CLIS[self.api][0])
+        return os.path.abspath(found) if found else ""
+
     def check(self) -> None:
         """Raise unless a request could be made."""
         if self.api == "local":
             if not has_local_extra():
                 raise WorkshopError(f"embedded models are not installed; {INSTALL_LOCAL}")
+        elif self.api in CODING_CLIS:
+            if not self.program:
+                command, package = CODING_CLIS[self.api]
+                raise WorkshopError(
+                    f"{self.name} needs the command `{command}`, which is not on your PATH; "
+                    f"run `npm install -g {package}`, then `{command}` to log in"
+                )
         elif self.api not in MODULES:
             raise WorkshopError(
                 f"[providers.{self.name}] has api = {self.api!r}; "
@@ -98,6 +120,8 @@ PRESETS = (
     Endpoint("llamacpp", "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", label="llama.cpp"),
     Endpoint("vllm", "http://127.0.0.1:8000/v1", "VLLM_API_KEY", label="vLLM"),
     Endpoint("local", default_model=SMALL_MODEL.removeprefix("local/"), api="local"),
+    Endpoint("claude-code", default_model="default", api="claude-code", label="Claude Code"),
+    Endpoint("codex", default_model="default", api="codex", label="Codex"),
 )
 
 

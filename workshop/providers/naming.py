@@ -7,9 +7,11 @@ from workshop.providers.endpoints import Endpoint
 
 def parse(text: str, known: dict[str, Endpoint], selected: str | None) -> ModelName:
     """`selected` is the selected model's provider."""
-    name, colon, effort = text.strip().rpartition(":")
+    name, colon, effort = (part.strip() for part in text.rpartition(":"))
     if not colon or effort.lower() not in EFFORTS:
         name, effort = text.strip(), ""
+    if not name.isprintable():
+        raise WorkshopError(f"the model {name!a:.200} has an invisible character; type it again")
     if not name:
         raise WorkshopError("the model's name is empty; write provider/model")
     first, slash, rest = (part.strip() for part in name.partition("/"))

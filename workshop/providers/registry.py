@@ -23,6 +23,7 @@ from workshop.providers.base import (
     Request,
 )
 from workshop.providers.endpoints import (
+    CODING_CLIS,
     EMBEDDED,
     MODULES,
     PRESETS,
@@ -78,7 +79,7 @@ class Providers:
         ready: list[Choice] = []
         servers: list[Choice] = []
         for each in self._endpoints.values():
-            if each.api == "local" or (each.needs_key and not each.key):
+            if each.api in ("local", *CODING_CLIS) or (each.needs_key and not each.key):
                 continue
             if each.key and each.default_model:
                 model = f"{each.name}/{each.default_model}"

@@ -25,6 +25,7 @@ LIST_SECONDS = 4
 FAILED_LIST_SECONDS = 60  # how long a list that could not be had is not asked for again
 _WINDOWS = ("max_input_tokens", "context_length", "max_model_len", "context_window", "meta.n_ctx")
 _STALE = re.compile(r"different conversation|invalid .?signature|encrypted.content", re.IGNORECASE)
+_MISREAD = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _PROTOCOL_HEADERS = {"host", "accept", "accept-encoding", "connection", "user-agent"}
 _PROTOCOL_HEADERS |= {"content-type", "content-length", "anthropic-version"}
 
@@ -71,7 +72,10 @@ class Remote:
             try:
                 with self._network():
                     await self._exchange(fields, encoder, draft)
-                return draft.reply()
+                try:
+                    return draft.reply()
+                except _MISREAD as error:
+                    raise _garbled(str(error)) from None
             except Rejected as error:
                 if not self.adapt(str(error), fields, encoder):
                     raise
@@ -258,8 +262,12 @@ def _take(draft: Draft, data: str) -> bool:
         if event.get("error") or event.get("type") == "error":
             raise faults.from_event(event)
         return draft.take(event)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise ProviderError(f"the reply is garbled: {data}", passing=True, retries=2) from None
+    except _MISREAD:
+        raise _garbled(data) from None
+
+
+def _garbled(detail: str) -> ProviderError:
+    return ProviderError(f"the reply is garbled: {detail}", passing=True, retries=2)
 
 
 async def _drain(events: AsyncIterator[Any]) -> None:

@@ -93,3 +93,6 @@ class RoundWorkplace:
             self._effects.append(summary)
             effects.recorder.intend(asked, {"effects": self._effects[-_NAMED_EFFECTS:]})
         return None
+
+    def spend(self, tokens: int) -> None:
+        self._call.effects.recorder.run.tokens += tokens

@@ -1,0 +1,217 @@
+"""Claude Code, over its stream-json protocol. MCP and approvals travel on the same two pipes."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from workshop.messages import Image, Json, Reply, Usage
+from workshop.providers.base import Action, ProviderError
+from workshop.providers.coding_cli import (
+    CodingCli,
+    Parts,
+    Session,
+    diff,
+    diff_of_writing,
+    short_path,
+)
+
+_SERVER = "workshop"
+_LUA_TOOL = f"mcp__{_SERVER}__"
+# Its only tools, each with the permission that it needs.
+_TOOLS = {
+    "Bash": "bash",
+    "Read": "read",
+    "Write": "write",
+    "Edit": "edit",
+    "Glob": "find",
+    "Grep": "grep",
+    "WebFetch": "fetch",
+    "WebSearch": "search",
+}
+_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+_FOREVER = str(2**31 - 1)  # milliseconds: a Lua tool may wait for a person
+_VARIABLES = {
+    "MCP_TOOL_TIMEOUT": _FOREVER,
+    "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT": _FOREVER,
+    "CLAUDE_CODE_SDK_MCP_TOOL_IDLE_TIMEOUT": _FOREVER,
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # they would begin turns that no round asked for
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
+    "CLAUDE_ENV_FILE": str(Path(__file__).with_name("claude_code.sh")),
+}
+_FLAGS = [
+    *("--print", "--verbose", "--include-partial-messages", "--no-session-persistence"),
+    *("--input-format=stream-json", "--output-format=stream-json"),
+    *("--setting-sources=", "--strict-mcp-config", "--disable-slash-commands"),
+    *("--permission-prompt-tool=stdio", f"--tools={','.join(_TOOLS)}"),
+    # Without a rule to ask, it would read files and run commands that it deems harmless.
+    "--settings=" + json.dumps({"permissions": {"defaultMode": "default", "ask": list(_TOOLS)}}),
+    "--mcp-config=" + json.dumps({"mcpServers": {_SERVER: {"type": "sdk", "name": _SERVER}}}),
+]
+_DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
+
+
+class _Session(Session):
+    name, login = "Claude Code", "claude auth login"
+    models = ("default", "opus", "sonnet", "haiku")
+
+    async def open(self) -> None:
+        request, flags, variables = self.request, list(_FLAGS), dict(_VARIABLES)
+        self._calls: dict[str, Json] = {}  # of its own tools, announced but not yet begun
+        self._diffs: dict[str, str] = {}
+        if request.model.name != "default":
+            flags.append(f"--model={request.model.name}")
+        if effort := request.model.effort:
+            flags.append(f"--effort={'low' if effort in ('none', 'minimal') else effort}")
+        if request.thinking is False or effort == "none":
+            variables["MAX_THINKING_TOKENS"] = "0"
+        if request.max_tokens:
+            variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(request.max_tokens)
+        await self.start(flags, _KEYS, **variables)
+        greeting = {"subtype": "initialize", "appendSystemPrompt": self.system}
+        self.send(type="control_request", request_id="initialize", request=greeting)
+
+    def say(self, parts: Parts) -> None:
+        message = {"role": "user", "content": [_block(part) for part in parts if part]}
+        # As composed text it is sent as it is: `@path` would otherwise read a file, unasked.
+        self.send(type="user", message=message, client_composed=True)
+
+    async def handle(self, message: Json) -> Reply | None:
+        match message:
+            case {"type": "stream_event", "event": event}:
+                self._stream(event)
+            case {"type": "control_request", "request": {"subtype": "mcp_message"} as request}:
+                return self._serve(message["request_id"], request["message"])
+            case {"type": "control_request", "request": {"subtype": "can_use_tool"} as request}:
+                self._respond(message["request_id"], await self._decide(request))
+            case {"type": "control_request", "request_id": asker}:
+                refusal = {"subtype": "error", "request_id": asker, "error": "not supported"}
+                self.send(type="control_response", response=refusal)
+            case {"type": "assistant", "error": "authentication_failed"}:
+                raise self.not_logged_in()
+            case {"type": "assistant", "message": {"content": blocks}}:
+                self._calls |= {each["id"]: each for each in blocks if each.get("name") in _TOOLS}
+            case {"type": "user", "message": {"content": list(blocks)}}:
+                for block in blocks:
+                    self._take_result(block)
+            case {"type": "system", "subtype": "api_retry"}:
+                why = f"{message.get('error_status') or 'no answer'} ({message.get('error')})"
+                self.retrying(message["attempt"], round(message["retry_delay_ms"] / 1000, 1), why)
+            case {"type": "result", "is_error": True}:
+                raise ProviderError(message.get("result") or "; ".join(message.get("errors", ())))
+            case {"type": "result"}:
+                words = {"max_tokens": "length", "refusal": "refusal"}
+                reply = self.reply(words.get(message.get("stop_reason", ""), "stop"))
+                # After a broken stream it asks again without streaming.
+                return reply if reply.text else replace(reply, text=message.get("result") or "")
+        return None
+
+    def _stream(self, event: Json) -> None:
+        match event:
+            case {"delta": {"type": "text_delta", "text": text}}:
+                self.text(text)
+            case {"delta": {"type": "thinking_delta", "thinking": text}}:
+                self.thinking(text)
+            case {"type": "message_start", "message": {"usage": usage}}:
+                self.new_paragraph()
+                cached = usage.get("cache_read_input_tokens") or 0
+                written = usage.get("cache_creation_input_tokens") or 0
+                self.count(Usage(usage.get("input_tokens", 0) + written + cached, 0, cached))
+            case {"type": "message_delta", "usage": {"output_tokens": count}}:
+                self.usage = replace(self.usage, completion_tokens=count)
+
+    def _respond(self, asker: str, response: Json) -> None:
+        answer = {"subtype": "success", "request_id": asker, "response": response}
+        self.send(type="control_response", response=answer)
+
+    def _serve(self, asker: str, request: Json) -> Reply | None:
+        def answer(**result: Any) -> None:
+            response = {"jsonrpc": "2.0", "id": request.get("id"), "result": result}
+            self._respond(asker, {"mcp_response": response})
+
+        match request:
+            case {"method": "initialize", "params": {"protocolVersion": version}}:
+                server = {"name": _SERVER, "version": "1"}
+                answer(protocolVersion=version, capabilities={"tools": {}}, serverInfo=server)
+            case {"method": "tools/list"}:
+                answer(tools=[self.names.tool(tool, "inputSchema") for tool in self.request.tools])
+            case {"method": "tools/call", "params": call}:
+                return self.call_lua(
+                    call["name"],
+                    call.get("arguments"),
+                    lambda parts: answer(content=[_mcp_block(part) for part in parts]),
+                )
+            case _:
+                answer()
+        return None
+
+    async def _decide(self, request: Json) -> Json:
+        name, arguments, call = request["tool_name"], request["input"], request["tool_use_id"]
+        refusal = None if name.startswith(_LUA_TOOL) else f"Workshop does not offer {name}"
+        if name in _TOOLS:
+            self._calls.pop(call, None)
+            self._begin(call, name, arguments)
+            actions = self._actions(_TOOLS[name], arguments)
+            if name in ("Write", "Edit"):
+                self._diffs[call] = actions[0].preview
+            refusal = await self.refusal(call, actions)
+        if refusal:
+            return {"behavior": "deny", "message": refusal}
+        return {"behavior": "allow", "updatedInput": arguments}
+
+    def _begin(self, call: str, name: str, arguments: Json) -> None:
+        shown = dict(arguments)
+        if isinstance(path := shown.pop("file_path", None), str):
+            shown = {"path": short_path(path, self.workplace.folder)} | shown
+        self.start_tool(call, _TOOLS[name], shown)
+
+    def _actions(self, tool: str, arguments: Json) -> list[Action]:
+        for field in ("command", "url", "query"):
+            if field in arguments and tool in ("bash", "fetch", "search"):
+                return [Action(tool, arguments[field], arguments[field])]
+        folder = self.workplace.folder
+        given = arguments.get("path" if tool in ("find", "grep") else "file_path") or "."
+        path = os.path.normpath(folder / os.path.expanduser(given.strip()))  # as the CLI reads it
+        names, preview = [short_path(path, folder)], ""
+        if tool == "write":
+            preview = diff_of_writing(Path(path), names[0], arguments["content"])
+        elif tool == "edit":
+            preview = diff(names[0], arguments["old_string"], arguments["new_string"])
+            preview += "(at every place where it occurs)\n" if arguments.get("replace_all") else ""
+        elif tool == "find":  # a pattern may lead out of the folder
+            pattern = os.path.expanduser(arguments["pattern"])
+            names.append(short_path(os.path.join(path, pattern), folder))
+        return [Action(tool, name, preview, is_path=True) for name in names]
+
+    def _take_result(self, block: Json) -> None:
+        call, ok = block.get("tool_use_id", ""), not block.get("is_error")
+        if unasked := self._calls.pop(call, None):
+            self._begin(call, unasked["name"], unasked["input"])
+        content = block.get("content") or ""
+        if not isinstance(content, str):
+            content = "\n".join(part.get("text", f"({part['type']})") for part in content)
+        self.end_tool(call, content, ok, self._diffs.pop(call, ""))
+        if unasked and ok:
+            self.check_approved(call)
+
+
+def _block(part: str | Image) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if found := _DATA_URL.fullmatch(part.url):
+        source = {"type": "base64", "media_type": found[1], "data": found[2]}
+        return {"type": "image", "source": source}
+    return {"type": "image", "source": {"type": "url", "url": part.url}}
+
+
+def _mcp_block(part: str | Image) -> Json:
+    if isinstance(part, Image) and (found := _DATA_URL.fullmatch(part.url)):
+        return {"type": "image", "mimeType": found[1], "data": found[2]}
+    return {"type": "text", "text": part if isinstance(part, str) else part.url}
+
+
+class Adapter(CodingCli):
+    session = _Session

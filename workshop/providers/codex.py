@@ -1,0 +1,209 @@
+"""Codex, over the JSON-RPC of its app server, which asks before each command and each patch."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from workshop.messages import Json, Reply, Usage
+from workshop.providers.base import Action, ProviderError
+from workshop.providers.coding_cli import CodingCli, Parts, Session, diff_of_writing, short_path
+from workshop.providers.schemas import for_openai
+
+_KEYS = ("OPENAI_API_KEY", "CODEX_API_KEY")
+# These act without asking, or begin turns that no round asked for.
+_FEATURES_OFF = """apps browser_use computer_use goals hooks image_generation memories multi_agent
+    multi_agent_v2 plugins skill_mcp_dependency_install tool_suggest unbounded_connection_retries
+    unified_exec_tty view_image"""
+_SETTINGS: Json = {f"features.{name}": False for name in _FEATURES_OFF.split()} | {
+    "agents.enabled": False,
+    "web_search": "disabled",
+    "notify": [],
+    "project_doc_max_bytes": 0,
+    "skills.include_instructions": False,
+}
+_LUA_TOOL = "workshop_"  # so that no name clashes with one of its own
+_ALLOWING_RULE = re.compile(r"prefix_rule\s*\(")
+
+
+class _Session(Session):
+    name, login = "Codex", "codex login"
+    models = ("default",)
+
+    async def open(self) -> None:
+        request, folder = self.request, self.workplace.folder
+        self._actions: dict[str, list[Action]] = {}
+        self._refusals: dict[str, str] = {}
+        self._retries = 0
+        # An untrusted project's own settings, rules, hooks and servers are not loaded.
+        places = {
+            str(each) for start in (folder, folder.resolve()) for each in (start, *start.parents)
+        }
+        quoted = (json.dumps(place, ensure_ascii=False) for place in sorted(places))
+        distrust = ",".join(f'{place}={{trust_level="untrusted"}}' for place in quoted)
+        flags = [f"--config={name}={json.dumps(value)}" for name, value in _SETTINGS.items()]
+        await self.start(["app-server", *flags, f"--config=projects={{{distrust}}}"], _KEYS)
+
+        client = {"name": "workshop", "version": "1"}
+        server = await self._ask(
+            "initialize", clientInfo=client, capabilities={"experimentalApi": True}
+        )
+        self.send(method="initialized")
+        account = await self._ask("account/read")
+        if account["requiresOpenaiAuth"] and not account["account"]:
+            raise self.not_logged_in()
+        settings = (await self._ask("config/read", cwd=str(folder)))["config"]
+        hidden = (settings.get("shell_environment_policy") or {}).get("exclude") or []
+        overrides: Json = {
+            "mcp_servers": {name: {"enabled": False} for name in settings.get("mcp_servers") or ()},
+            "shell_environment_policy.exclude": [*hidden, *_KEYS],
+        }
+        if not await self._may_have_a_shell(Path(server["codexHome"], "rules")):
+            overrides["features.shell_tool"] = False
+        tools = [self.names.tool(tool, "inputSchema") for tool in request.tools]
+        started = await self._ask(
+            "thread/start",
+            model=None if request.model.name == "default" else request.model.name,
+            cwd=str(folder),
+            approvalPolicy="untrusted",
+            approvalsReviewer="user",
+            sandbox="danger-full-access",  # what is approved runs as it does in Workshop's bash
+            ephemeral=True,
+            config=overrides,
+            developerInstructions=self.system or None,
+            dynamicTools=[
+                tool | {"type": "function", "name": _LUA_TOOL + tool["name"]} for tool in tools
+            ],
+        )
+        self._thread = started["thread"]["id"]
+
+    async def _may_have_a_shell(self, rules: Path) -> bool:
+        """What the user's own rules allow, Codex runs without asking. So ask for it beforehand."""
+        texts = (file.read_text(errors="replace") for file in sorted(rules.glob("*.rules")))
+        listed = "\n".join(text for text in texts if _ALLOWING_RULE.search(text))
+        action = Action("bash", "whatever your Codex rules allow", listed)
+        self._has_rules = bool(listed)
+        return not (listed and await self.workplace.refusal(action))
+
+    async def _ask(self, method: str, **parameters: Any) -> Json:
+        self.send(id=method, method=method, params=parameters)
+        while (message := await self.receive()).get("id") != method:
+            pass
+        await self.handle(message)
+        result: Json = message["result"]
+        return result
+
+    def say(self, parts: Parts) -> None:
+        request = self.request
+        shape = for_openai(request.schema) if request.schema else None
+        turn = {
+            "threadId": self._thread,
+            "input": [
+                {"type": "text", "text": part}
+                if isinstance(part, str)
+                else {"type": "image", "url": part.url}
+                for part in parts
+            ],
+            "effort": "low" if request.thinking is False else request.model.effort,
+            "outputSchema": shape["schema"] if shape and shape["strict"] else None,
+        }
+        self.send(id="turn/start", method="turn/start", params=turn)
+
+    async def handle(self, message: Json) -> Reply | None:
+        if "error" in message:
+            raise ProviderError(message["error"]["message"])
+        match message.get("method"), message.get("params"):
+            case "item/agentMessage/delta", {"delta": text}:
+                self.text(text)
+            case "item/reasoning/summaryTextDelta" | "item/reasoning/textDelta", {"delta": text}:
+                self.thinking(text)
+            case "item/started", {"item": item}:
+                self._begin(item)
+            case "item/completed", {"item": item}:
+                self._finish(item)
+            case "item/commandExecution/requestApproval" | "item/fileChange/requestApproval", _:
+                self.send(
+                    id=message["id"], result={"decision": await self._decide(message["params"])}
+                )
+            case "item/tool/call", {"tool": name, "arguments": arguments}:
+                return self.call_lua(
+                    name.removeprefix(_LUA_TOOL),
+                    arguments,
+                    lambda parts: self.send(id=message["id"], result=_result(parts)),
+                )
+            case "thread/tokenUsage/updated", {"tokenUsage": {"last": last}}:
+                fields = "inputTokens", "outputTokens", "cachedInputTokens", "reasoningOutputTokens"
+                self.count(Usage(*map(last.get, fields)))
+            case "error", {"willRetry": True, "error": error}:
+                self._retries += 1
+                self.retrying(self._retries, 0, error.get("additionalDetails") or error["message"])
+            case "turn/completed", {"turn": {"status": "completed"}}:
+                self._retries = 0
+                return self.reply()
+            case "turn/completed", {"turn": turn}:
+                raise ProviderError((turn["error"] or {}).get("message") or turn["status"])
+            case str(), _ if "id" in message:
+                self.send(id=message["id"], error={"code": -32601, "message": "not supported"})
+        return None
+
+    def _begin(self, item: Json) -> None:
+        if item["type"] == "agentMessage":
+            self.new_paragraph()
+        elif item["type"] == "commandExecution":
+            self.start_tool(item["id"], "bash", {"command": item["command"]})
+        elif item["type"] == "fileChange":
+            actions = [action for change in item["changes"] for action in self._changes(change)]
+            self._actions[item["id"]] = actions
+            paths = ", ".join(action.subject for action in actions)
+            self.start_tool(item["id"], actions[0].tool if actions else "edit", {"path": paths})
+
+    def _changes(self, change: Json) -> list[Action]:
+        folder, kind = self.workplace.folder, change["kind"]
+        name = short_path(change["path"], folder)
+        if kind["type"] != "update":
+            content = change["diff"] if kind["type"] == "add" else ""
+            preview = diff_of_writing(folder / name, name, content)
+            preview += "(the file is deleted)\n" if kind["type"] == "delete" else ""
+            return [Action("write", name, preview, is_path=True)]
+        actions = [Action("edit", name, f"--- {name}\n+++ {name}\n{change['diff']}", is_path=True)]
+        if moved := kind.get("move_path"):
+            preview = f"(moved here from {name})\n"
+            actions.append(Action("write", short_path(moved, folder), preview, is_path=True))
+        return actions
+
+    async def _decide(self, asked: Json) -> str:
+        call = asked["itemId"]
+        if command := asked.get("command"):
+            where = short_path(asked.get("cwd") or ".", self.workplace.folder)
+            actions = [
+                Action("bash", command, command if where == "." else f"# in {where}\n{command}")
+            ]
+        elif not (actions := self._actions.get(call, [])):
+            return "decline"
+        if refusal := await self.refusal(call, actions):
+            self._refusals[call] = refusal
+        return "decline" if refusal else "accept"
+
+    def _finish(self, item: Json) -> None:
+        if item["type"] not in ("commandExecution", "fileChange"):
+            return
+        call, ok = item["id"], item["status"] == "completed"
+        text = self._refusals.pop(call, "") or item.get("aggregatedOutput") or f"({item['status']})"
+        diff = "".join(action.preview for action in self._actions.pop(call, ()))
+        self.end_tool(call, text, ok, diff)
+        if ok and not (self._has_rules and item["type"] == "commandExecution"):
+            self.check_approved(call)
+
+
+def _result(parts: Parts) -> Json:
+    items = [
+        {"type": "inputText", "text": part}
+        if isinstance(part, str)
+        else {"type": "inputImage", "imageUrl": part.url}
+        for part in parts
+    ]
+    return {"success": True, "contentItems": items}
+
+
+class Adapter(CodingCli):
+    session = _Session
