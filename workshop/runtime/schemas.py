@@ -8,6 +8,7 @@ from typing import Any
 
 from workshop.errors import Failure
 from workshop.messages import Json
+from workshop.providers.draft import read_value
 from workshop.text import one_line
 
 _LISTS = {"required", "enum", "anyOf", "allOf", "oneOf", "prefixItems"}
@@ -78,15 +79,11 @@ def argument_problem(arguments: Any, schema: Json) -> str | None:
     return f"the arguments do not fit the tool: {'; '.join(problems)}" if problems else None
 
 
-def _not_a_number(word: str) -> None:
-    raise ValueError(f"{word} is not a JSON number")
-
-
 def read_reply(text: str, schema: Json) -> tuple[Any, list[str]]:
     """The value in a reply, which may be in a code fence, and what is wrong with it."""
     fenced = None if text.lstrip().startswith(("{", "[")) else _FENCED.search(text)
     try:
-        value = json.loads(fenced[1] if fenced else text, parse_constant=_not_a_number)
+        value = read_value(fenced[1] if fenced else text)
     except (ValueError, RecursionError) as error:
         return None, [f"it is not JSON ({error})"]
     return value, problems_of(value, schema)
