@@ -289,3 +289,12 @@ def test_stdout_that_cannot_be_written_is_an_error(workshop):
 def test_bad_usage_exits_2(workshop, args, hint):
     done = workshop(*args)
     assert done.code == 2 and hint in done.err
+
+
+def test_input_that_is_missing_or_would_be_ignored_is_pointed_out(workshop):
+    assert "got none" in workshop("run", "chat").err
+    workshop.agent("return argv.topic", front="args: {topic: {type: string}}")
+    assert workshop("run", "test", stdin="text").err == ""
+    for flags in ([], ["--each-line"]):
+        done = workshop("run", "test", "--arg", "topic=t", *flags, stdin="text")
+        assert "never asks for input" in done.err

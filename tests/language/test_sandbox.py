@@ -147,3 +147,10 @@ def test_a_traceback_has_the_authors_lines_only(lua):
     first, *rest = played.error.split("\n")
     assert first.startswith("agents/test.md:7: the name of a model")
     assert rest == ["  from agents/test.md:8", "  from agents/test.md:9"]
+
+
+def test_a_returned_call_and_a_long_path_keep_their_line(workshop):
+    path = workshop.agent("local a = 1\nreturn store.read('none')", name="deep/" * 20 + "a")
+    assert workshop("run", path).err.startswith(f"error: agents/{'deep/' * 20}a.md:8: store")
+    path.write_text(path.read_text().replace("return store.read", "error"))
+    assert workshop("run", path).err == f"error: agents/{'deep/' * 20}a.md:8: none\n"

@@ -233,3 +233,28 @@ def test_the_stored_size_follows_the_conversation(workshop, server):
     played = play("chat", *["words " * 30] * 200)
     stored = sum(len(entry.body) for entry in workshop.journal().entries(played.run))
     assert stored < 6 * len(json.dumps(contents(server.requests[-1])))
+
+
+@pytest.mark.parametrize("quiet", [[], ["--quiet"]])
+def test_an_old_reply_never_passes_for_the_answer_to_a_follow_up(workshop, server, quiet):
+    server.script("old", Fail(400, "no"))
+    workshop("run", "chat", "hi", "-n", "x")
+    done = workshop("resume", "x", "more", *quiet)
+    assert (done.code, done.out) == (1, "")
+
+
+def test_a_reply_that_stayed_invalid_can_be_asked_of_another_model(workshop, server):
+    verdict = '{"action": "conclude", "assessment": "a", "focus": "f"}'
+    server.script("for", "against", "no", "still no", verdict)
+    assert workshop("run", "debate", "Tabs", "-n", "x").code == 1
+    assert workshop("resume", "x", "--role", "chair=other").code == 0
+    assert [request.model for request in server.requests] == [*"mmmm", "other"]
+    done = workshop("fork", "x", "--at", "1", "Spaces")
+    assert done.code == 2 and "took no messages" in done.err
+
+
+def test_a_named_fork_is_safe_to_repeat(workshop, server):
+    workshop("run", "chat", "a", "-n", "x")
+    fork = ("fork", "x", "--at", "1", "-n", "y")
+    assert workshop(*fork, "b") == workshop(*fork, "b") and len(server.requests) == 2
+    assert workshop(*fork, "c").code == 2

@@ -58,3 +58,15 @@ def test_a_hidden_approval_is_flagged_and_answered_only_on_screen(chat, workshop
     chat.expect("echo: (no output)").prompt().type(CTRL_D)
     chat.until(lambda: "Shift-Tab" not in chat.text).send("still here")
     chat.expect("echo: still here")
+
+
+def test_args_may_follow_the_text_and_an_untaken_line_is_not_lost(workshop, server):
+    workshop.agent(
+        "print(args) time.sleep(60)", front="args: {a: {type: string}, n: {type: integer}}"
+    )
+    with Terminal() as terminal:
+        terminal.prompt().send("/agent test some text --arg n=1")
+        terminal.expect('"some text"').send("a thought")
+        terminal.expect("steering").send("/quit")
+        terminal.finish()
+        assert "Not sent: a thought" in terminal.text

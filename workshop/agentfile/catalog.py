@@ -100,6 +100,7 @@ class Catalog:
         )
         inside = path.is_relative_to(config.workspace)
         file = well_formed(str(path.relative_to(config.workspace) if inside else path))
+        file = f"builtin/{path.name}" if origin == "builtin" else file
         limit = config.limits.agent_file_bytes
         return Entry(stem_of(path.name), path, origin, shadows, trusted, file, limit)
 

@@ -10,6 +10,7 @@ import time
 import unicodedata
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ from workshop.errors import Failure
 HERE = Path(__file__).parent
 STACK_BYTES = 8 * 2**20  # deep recursion in Lua overruns the small stacks of some platforms
 MOST_UNREAD = 5000  # outputs, after which a script that only prints has to wait
+QUICK_STEP = 0.005  # seconds
 READ_EVERY = 0.05  # seconds, during a long step
 
 Step = tuple[int, str]  # a request's id and its answer; id 0 starts the run
@@ -81,20 +83,22 @@ class Vm:
 
     async def run(self, steps: Sequence[Step], read: Callable[[list[Output]], None]) -> None:
         """Take the steps in order, handing what Lua sends to `read` as it comes."""
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[str | None] = loop.create_future()
-
-        def report(fault: str | None) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(done.set_result, fault)
-
-        self._jobs.put((steps, report))
-        finished = False
-        while not finished:
-            finished = bool((await asyncio.wait([done], timeout=READ_EVERY))[0])
-            read([self._outputs.popleft() for _ in range(len(self._outputs))])
-        if fault := done.result():
+        await asyncio.sleep(0)  # however quick the steps are, the loop gets its turns
+        job: Future[str | None] = Future()
+        self._jobs.put((steps, job.set_result))
+        # Most steps are over at once. Standing still for them spares two threads a fight over
+        # the interpreter lock, which Lua needs for each of its callbacks.
+        with contextlib.suppress(TimeoutError):
+            job.result(QUICK_STEP)
+        later = None if job.done() else asyncio.wrap_future(job)
+        while later and not (await asyncio.wait([later], timeout=READ_EVERY))[0]:
+            read(self._take_outputs())
+        read(self._take_outputs())
+        if fault := job.result():
             raise Failure("lua", fault)
+
+    def _take_outputs(self) -> list[Output]:
+        return [self._outputs.popleft() for _ in range(len(self._outputs))]
 
     def close(self) -> None:
         """Interrupt whatever is running, and free the VM."""

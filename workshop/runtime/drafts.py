@@ -1,6 +1,7 @@
 """A new run before it is recorded: its agent is loaded, and all that it pins is settled."""
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,6 +33,10 @@ def new_id() -> str:
     return os.urandom(6).hex()
 
 
+def fingerprint(*identity: object) -> str:
+    return hashlib.sha256(to_json(identity).encode()).hexdigest()
+
+
 def check_name(name: str | None) -> None:
     if name is not None and (not name.strip() or name != one_line(name, 200)):
         raise WorkshopError("a run's name is one line of up to 200 characters, with single spaces")
@@ -51,12 +56,13 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         raise WorkshopError(f"{agent.file} declares no output file; redirect stdout instead")
 
     warnings = prepare.announcements(agent, entry)
+    if _would_ignore_input(agent, args, mail, options):
+        warnings.append(f"{agent.stem} never asks for input, so it will not see all that you gave")
     for label in options.roles:
         if label not in agent.source:
             hint = did_you_mean(label, agent.roles)
             warnings.append(f"{agent.stem} does not mention the role '{label}'{hint}")
     model = _launch_model(host, agent, options, warnings)
-    identity = to_json([agent.stem, args, mail.messages, supplied])
     settings = Settings(
         store=str(options.store.resolve()) if options.store else prepare.store_key(agent, entry),
         model=model,
@@ -68,7 +74,7 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         trusted=entry.trusted,
         reads_selection=agent.system is None and "selected_model" in agent.source,
         heap_bytes=host.config.limits.lua_heap_bytes,
-        fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
+        fingerprint=fingerprint(agent.stem, args, mail.messages, supplied),
     )
     program = await prepare.prepare(host, agent, args, settings.roles, model, warnings)
     record = RunRecord(
@@ -93,6 +99,15 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         for seq, (kind, body) in enumerate(bodies, 1)
     ]
     return Draft(record, entries, warnings)
+
+
+def _would_ignore_input(agent: Agent, args: str, mail: Mail, options: Options) -> bool:
+    if agent.system is not None or "user_input" in agent.source or "input.ask" in agent.source:
+        return False
+    has_lines = options.more_input or len(mail.messages) > bool(mail.first)
+    is_json = mail.first.lstrip().startswith("{")
+    fills_no_arg = agent.args is not None and mail.first not in json.loads(args).values()
+    return has_lines or bool(mail.first and fills_no_arg and not is_json)
 
 
 def _input_file(agent: Agent, start: Start, limit: int) -> Json:

@@ -11,7 +11,7 @@ from workshop.journal import Entry, RunRecord
 from workshop.runtime import drafts
 from workshop.runtime.attachments import Mail
 from workshop.runtime.launch import Fork, Launch, Opening, Options, Resume, Start
-from workshop.runtime.past import Past, fork_point, resume_point
+from workshop.runtime.past import Past, fork_point, inputs, resume_point
 from workshop.runtime.recorder import now
 from workshop.runtime.resources import Resources
 from workshop.runtime.run import FinishedRun, Run, collect_output
@@ -27,6 +27,11 @@ class Host(Resources):
                 return await self._start_once(launch, options, opening)
             case Resume():
                 return self.resume(launch.run, options, opening)
+            case Fork(name=str(name)) if self.journal.named(name):
+                parent, mail = self.journal.find(launch.run), self._mail(opening, options)
+                return self._again(
+                    name, drafts.fingerprint(parent.id, launch.at, mail.messages), options
+                )
             case Fork():
                 return self.fork(launch.run, launch.at, options, opening, launch.name, launch.id)
 
@@ -46,9 +51,12 @@ class Host(Resources):
         draft = await drafts.draft(self, start, options, mail)
         if run := self._create(draft, options, mail):
             return run
-        earlier = self.journal.find(draft.record.label)
-        if earlier.settings.fingerprint != draft.record.settings.fingerprint:
-            raise _name_taken(start.name)
+        return self._again(draft.record.label, draft.record.settings.fingerprint, options)
+
+    def _again(self, name: str, fingerprint: str, options: Options) -> Run | FinishedRun:
+        earlier = self.journal.find(name)
+        if earlier.settings.fingerprint != fingerprint:
+            raise _name_taken(name)
         if earlier.status in ("running", "interrupted") or earlier.outcome.get("paused"):
             return self.resume(earlier.id, options)
         return self._finished(earlier, self.journal.entries(earlier.id), options, retell=True)
@@ -92,9 +100,9 @@ class Host(Resources):
             raise
         lock.release()
         if mail.messages:
+            advice = f"workshop fork {record.label} --at N" if inputs(entries) else "a new run"
             raise WorkshopError(
-                f"run {record.label} has ended and takes no more input; "
-                f"try: workshop fork {record.label} --at N TEXT"
+                f"run {record.label} has ended and takes no more input; try {advice}"
             )
         return self._finished(record, entries, options, retell=False)
 
@@ -118,7 +126,11 @@ class Host(Resources):
             parent,
             id=new_id or drafts.new_id(),
             name=name,
-            settings=replace(parent.settings, fingerprint="", output=None),
+            settings=replace(
+                parent.settings,
+                fingerprint=drafts.fingerprint(parent.id, at, mail.messages),
+                output=None,
+            ),
             started=now(),
             updated=now(),
             status="running",

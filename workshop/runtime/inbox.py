@@ -23,7 +23,8 @@ class Inbox:
         self._is_open = is_open
         self._changed = asyncio.Event()
         self._turn = asyncio.Lock()  # tasks that ask at once are answered in order
-        self._is_asking = False
+        self._is_asking = self._has_given = False
+        self.had_nothing = False  # when it was first asked
         self._shown: tuple[list[str], list[str]] = ([], [])
 
     @property
@@ -59,7 +60,9 @@ class Inbox:
             if self._is_open and not self._letters:
                 await self._wait(asked)
             if not self._letters:
+                self.had_nothing = not self._has_given
                 return Answer({})
+            self._has_given = True
             letter = self._letters.popleft()
         asked.when_unanswered = lambda reason: self._put_back(letter)
         self._show()

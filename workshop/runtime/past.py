@@ -117,6 +117,10 @@ def fork_point(run: RunRecord, entries: Sequence[Entry], at: int) -> int:
     """The seq of the `at`th answer to user_input(). One more than there are means the end."""
     answers = inputs(entries)
     said = [seq for seq, text in answers if text is not None]
+    if not answers and run.status in ("completed", "failed"):
+        raise WorkshopError(
+            f"run {run.label} took no messages, so it has no point to fork at; start it afresh"
+        )
     if not 1 <= at <= len(said) + 1:
         raise WorkshopError(
             f"run {run.label} has {len(said)} messages, so --at takes 1 to {len(said) + 1}; "

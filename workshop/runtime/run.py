@@ -140,7 +140,7 @@ class Run:
         record = self.record
         try:
             for entry in self._past.kept:
-                if entry.kind == "note" or (entry.kind == "event" and '"print"' in entry.body):
+                if entry.kind == "note":
                     self._services.verdict.watch(entry.data(), replayed=True)
             vm = Vm(self._host.journal.library(record.library), record.settings.heap_bytes)
             self._stepper = Stepper(vm, self._past, self._recorder, self._services, self._go_live)
@@ -160,6 +160,11 @@ class Run:
             outcome = self._stepping.result()
             if outcome["status"] == "completed":
                 collect_output(self._host, record)
+                is_silent = outcome["result"] is None and not self._services.verdict.has_output
+                if is_silent and self._inbox.had_nothing and not self._options.attended:
+                    self.warn(
+                        f"{record.agent} asked for input and got none; give TEXT, or pipe it in"
+                    )
             return outcome
         except WorkshopError as error:
             if isinstance(error, JournalError):

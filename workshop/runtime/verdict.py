@@ -1,5 +1,7 @@
 """How a run ended: its status, exit code and message."""
 
+import re
+
 from workshop.errors import CANCELLED, COMPLETED, COULD_NOT_START, FAILED
 from workshop.events import Event
 from workshop.messages import Json
@@ -7,7 +9,7 @@ from workshop.providers import NO_MODEL
 from workshop.runtime.hints import for_error
 
 # Failures that lie with the world rather than the script, so that a resume asks again.
-_MAY_PASS = ("internal", "stopped", "empty_model_reply", "context_exhausted")
+_MAY_PASS = ("internal", "stopped", "empty_model_reply", "context_exhausted", "invalid_reply")
 
 
 def failed(message: str, **more: object) -> Json:
@@ -23,6 +25,9 @@ def describe(error: Json) -> str:
     """An uncaught Lua error, with the author's lines that led to it."""
     message: str = error["message"] + for_error(error["message"])
     places: list[str] = list(dict.fromkeys(error["places"]))
+    for place in places:  # Lua cuts the front off a long path
+        if (cut := re.match(r"\.\.\.(.*?:\d+):", message)) and place.endswith(cut[1]):
+            message = place + message[cut.end(1) :]
     if places and not any(f"{place}:" in message for place in places):
         message = f"{places[0]}: {message}"
     callers = [place for place in places if not message.startswith(f"{place}:")]
@@ -35,27 +40,32 @@ class Verdict:
     def __init__(self, attended: bool) -> None:
         self._attended = attended
         self._failure: Event | None = None
-        self._has_succeeded = self._has_output = False
+        self._has_succeeded = False
+        self._is_reply_old = False
+        self.has_output = False  # in this process
         self.lacked_a_model = False
         self.last_reply: str | None = None
 
     def watch(self, event: Event, *, replayed: bool = False) -> None:
         kind = event["kind"]
-        if kind == "round_failed" and not replayed:
-            self._failure = event
-        elif kind in ("assistant_reply", "assistant_tool_calls"):
+        if kind in ("assistant_reply", "assistant_tool_calls"):
             self._has_succeeded = True
-            self._has_output |= kind == "assistant_reply"
             if event["shown"] and event["text"]:
-                self.last_reply = event["text"]
-        elif kind in ("print", "say"):
-            self._has_output = True
+                self.last_reply, self._is_reply_old = event["text"], replayed
+        if replayed:
+            return
+        if kind == "round_failed":
+            self._failure = event
+        elif kind in ("assistant_reply", "print", "say"):
+            self.has_output = True
+        elif kind == "user_input" and self._is_reply_old:
+            self.last_reply = None  # it must not pass for the answer to this
 
     @property
     def is_stalled(self) -> bool:
         if self._attended or self._has_succeeded:
             return False
-        return bool(self._failure) or (self.lacked_a_model and not self._has_output)
+        return bool(self._failure) or (self.lacked_a_model and not self.has_output)
 
     def of(self, end: Json) -> Json:
         """`end` is what Lua sent last."""
@@ -64,7 +74,7 @@ class Verdict:
             if error["kind"] == "stopped":
                 return cancelled(retry=retry)
             return failed(describe(error), retry=retry)
-        is_silent = self._failure and not self._attended and not self._has_output
+        is_silent = self._failure and not self._attended and not self.has_output
         if "result" not in end and (self.is_stalled or is_silent):
             failure = self._failure or {"message": NO_MODEL}
             return failed(failure["message"], retry=failure.get("round"))

@@ -117,9 +117,9 @@ def _launch(line: str, names: set[str]) -> tuple[Start, Opening]:
     known = (n for n in ends[::-1] if line[:n] in names or _is_agent_file(line[:n]))
     end = next(known, ends[0])
     agent, rest, args = line[:end], line[end:].strip(), dict[str, object]()
-    while pair := _ARGUMENT.match(rest):
+    while pair := _ARGUMENT.search(rest):
         args[pair[1]] = pair[2] or pair[3] or pair[4] or ""
-        rest = rest[pair.end() :]
+        rest = (rest[: pair.start()] + rest[pair.end() :]).strip()
     return Start(os.path.expanduser(agent), is_path_allowed=True, args=args), Opening(rest)
 
 

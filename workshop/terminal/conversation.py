@@ -40,6 +40,7 @@ class Conversation:
         self.steering: list[str] = []
         self.queued: list[str] = []
         self.handed_back: list[str] = []  # text for the editor
+        self.unsent = ""  # handed back just now, and lost if the terminal closes
         self.approvals: dict[str, Event] = {}
         self.attachments: list[str] = []  # for the next message
         self.ready = False  # the agent waits, and nothing has been sent to it yet
@@ -101,8 +102,6 @@ class Conversation:
     def abandon(self) -> None:
         """Cancel quietly. The agent's closing code must not act on what is being taken back."""
         self._is_abandoned = True
-        if isinstance(self._run, Follower):
-            return self._run.detach()
         self.post(Post("stop"))  # for the untaken messages
         self.post(Post("cancel"))
 
@@ -119,6 +118,10 @@ class Conversation:
         if used := recap.context_tokens(history):
             self.usage = {"context_tokens": used}
 
+    def _hand_back(self, text: str) -> None:
+        self.handed_back.append(text)
+        self.unsent = text
+
     def _apply(self, event: Event) -> None:
         if not self._is_abandoned:
             self.transcript.apply(event)
@@ -131,12 +134,12 @@ class Conversation:
                 self.options = replace(self.options, model=self.model)
                 self.usage = {**self.usage, "window": None}  # it was the last model's
             case "input_requested" | "input_taken":
-                self.ready = event["kind"] == "input_requested"
+                self.ready, self.unsent = event["kind"] == "input_requested", ""
             case "user_input" if recap.is_message(event):
                 self.said.append(event["text"])
             case "run_finished":
                 if untaken := self.steering + self.queued:
-                    self.handed_back.append("\n".join(untaken))
+                    self._hand_back("\n".join(untaken))
                 self.steering, self.queued, self.commands = [], [], {}
                 self.approvals.clear()
             case "usage":
@@ -148,7 +151,7 @@ class Conversation:
                 self.queued = list(event.get("queued", ()))
             case "typed_back":
                 self.steering, self.queued = [], []
-                self.handed_back.append(event["text"])
+                self._hand_back(event["text"])
             case "approval_requested":
                 self.approvals[event["approval"]] = event
             case "approval_answered":

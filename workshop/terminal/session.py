@@ -185,6 +185,8 @@ class Session:
         if conversation.stays:
             tell(cards.note, f"{conversation.agent} has ended. {_WAYS_ON}")
         else:
+            if conversation.unsent:
+                tell(cards.note, f"Not sent: {conversation.unsent}")
             label = shlex.quote(conversation.record.label)
             if end["status"] == "running":
                 tell(cards.note, f"It is still running. To return: workshop attach {label}")

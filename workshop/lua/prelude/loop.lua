@@ -138,7 +138,8 @@ local function ask_again(loop, reply, problems)
   local reasons = table.concat(problems, '; ')
   if loop.repairs == 0 then
     local message = "the model's reply is not what was asked for: " .. reasons
-    give_up(loop, errors.new{ kind = 'invalid_reply', message = message, problems = problems })
+    local fault = { kind = 'invalid_reply', message = message, problems = problems }
+    give_up(loop, errors.new(fault, reply.request))
   end
   loop.repairs = loop.repairs - 1
   local advice = not loop.schema and 'Finish by calling it.'

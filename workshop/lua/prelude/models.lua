@@ -127,6 +127,7 @@ function models.round(choice, list, specs, args, identity)
     agent.failure = reply
     error(reply, 0)
   end
+  reply.request = request.id
   local usage = reply.metrics.usage
   if usage and usage.total_tokens then
     conversation.counted = usage.total_tokens

@@ -42,7 +42,8 @@ local function blame(scope, block, fault)
 end
 
 local function run_block(scope, block)
-  local code = ('\n'):rep(block.line - 1) .. block.code
+  -- With a variable to close, `return f()` is no tail call, so an error in f knows the line.
+  local code = 'local _kept <close> = nil; ' .. ('\n'):rep(block.line - 1) .. block.code
   local chunk = assert(host.load(code, '@' .. scope.chain.agent.program.file, scope.env))
   scope.block, scope.prose = block, nil
   local ok, value = chains.traced(chunk)
