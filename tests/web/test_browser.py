@@ -151,3 +151,17 @@ def test_an_agent_is_made_checked_and_saved(page, panel, server, workshop):
     expect(page.get_by_text("Saved", exact=True)).to_be_visible()
     assert "cheerful" in (workshop.project / "agents/helper.md").read_text()
     assert server.requests == []
+
+
+def test_a_page_notices_a_crash_and_a_resume_from_elsewhere(page, panel, server, workshop):
+    server.script(Say("Half a", hang=True), "A whole reply.")
+    process = workshop.start("run", "chat", "Hello", "-n", "mine")
+    wait_for(lambda: server.hanging)
+    page.goto(f"{panel.url}#/run/mine")
+    expect(page.locator(".turn")).to_contain_text("Half a")
+    process.kill()
+    expect(page.locator(".bar .status")).to_have_text("interrupted")
+    assert workshop("resume", "mine").code == 0
+    expect(page.locator(".turn .prose")).to_have_text(["A whole reply."])
+    say(page, "And more")
+    expect(page.locator(".turn").last).to_contain_text("echo: And more")

@@ -92,10 +92,11 @@ class Draft:
             return {"plain": unsent}
         text = "".join([*self._open, *self._line])
         self._is_plain = self._size > _MOST_TAIL
+        cut = (text.rfind("\n", 0, _MOST_TAIL) + 1 or _MOST_TAIL) if self._is_plain else len(text)
         return {
             "ended": _prose(ended),
-            "open": _prose(text[:_MOST_TAIL]),
-            "plain": text[_MOST_TAIL:],
+            "open": _prose(text[:cut]),
+            "plain": text[cut:],
             "is_code": bool(self._fence),
         }
 

@@ -1,6 +1,7 @@
 // Addresses are relative, so each carries the token that is in the page's own path.
 
-const GONE = "The panel's server does not answer. Runs go on without it; " +
+const GONE =
+  "The panel's server does not answer. Runs go on without it; " +
   "start `workshop serve` and open the address that it prints.";
 
 async function ask(path, options) {
@@ -27,7 +28,7 @@ export async function* stream(path, signal) {
   const { body } = await ask(path, { signal });
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
   let begun = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
+  for (let chunk; !(chunk = await reader.read()).done;) {
     const lines = chunk.value.split("\n");
     lines[0] = begun + lines[0];
     begun = lines.pop();

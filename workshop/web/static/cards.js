@@ -4,7 +4,11 @@ import { button, fill, h, rendered } from "./dom.js";
 
 const HUES = 6;
 const TELLING = ["command", "pattern", "query", "url", "path"]; // the arguments that sum up a call
-const VERDICTS = { round_stopped: "stopped", round_dropped: "not accepted", round_failed: "failed" };
+const VERDICTS = {
+  round_stopped: "stopped",
+  round_dropped: "not accepted",
+  round_failed: "failed",
+};
 
 export const notice = (text, kind = "notice") => h(`p.${kind}`, text);
 
@@ -58,11 +62,13 @@ export class Cards {
     const { kind, round, speaker } = event;
     const task = event.provenance.task;
     const facts = [event.model, task !== "0" && !speaker && `task ${task}`, ...(event.cost ?? [])];
-    const head = h("header",
+    const head = h(
+      "header",
       h("b", speaker || "assistant"),
       VERDICTS[kind] && h("mark", VERDICTS[kind]),
       h("small", facts.filter(Boolean).join(" · ")),
-      round && button("button.plain", "Prompt", () => this.actions.openPrompt(round)));
+      round && button("button.plain", "Prompt", () => this.actions.openPrompt(round)),
+    );
     const traits = { "data-kind": kind, "data-hue": speaker ? this.#hue(speaker) : "" };
     return quietIf(!event.shown, h("article.turn", traits, head, body));
   }
@@ -71,7 +77,11 @@ export class Cards {
     const aside = event.steering
       ? h("small", "steering")
       : button("button.plain", "Fork here", () => this.actions.forkBefore(event));
-    return h("article.message", h("header", h("b", "you"), aside), h("p", { dir: "auto" }, event.text));
+    return h(
+      "article.message",
+      h("header", h("b", "you"), aside),
+      h("p", { dir: "auto" }, event.text),
+    );
   }
 
   /** Draws into `card` what is known of a call: its start, its result, or both. */
@@ -81,11 +91,13 @@ export class Cards {
     const gist = telling.find((value) => typeof value === "string") ?? "";
     const state = call.ok === undefined ? "no result" : call.ok ? "done" : "failed";
     card.dataset.state = state;
-    fill(card,
+    fill(
+      card,
       h("summary", h("b", call.alias), h("code", gist.slice(0, 200)), h("small", state)),
       call.arguments && h("pre", JSON.stringify(call.arguments, null, 2)),
       rendered(call.html),
-      h("pre.output", call.content));
+      h("pre.output", call.content),
+    );
     return quietIf(!call.shown, card);
   }
 
@@ -102,10 +114,12 @@ export class Cards {
 }
 
 export function ending({ status, error, html }) {
-  return h("div.ending",
+  return h(
+    "div.ending",
     html && h("article.result", h("header", h("b", "Result")), rendered(html)),
     error && notice(error, "fault"),
-    notice(status === "interrupted" ? "Interrupted: the run's process is gone" : `Run ${status}`));
+    notice(status === "interrupted" ? "Interrupted: the run's process is gone" : `Run ${status}`),
+  );
 }
 
 function quietIf(isQuiet, card) {

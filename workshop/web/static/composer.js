@@ -25,8 +25,12 @@ export class Composer {
     this.model.setAttribute("aria-label", "Model");
     this.model.choose(run.model);
     this.#queue.title = "Hold it until the agent next asks";
-    const form = h("form", { onsubmit: action(() => this.#send("message")) }, this.#box,
-      h("div.controls", this.model, this.#doing, this.#stop, this.#queue, this.#submit));
+    const form = h(
+      "form",
+      { onsubmit: action(() => this.#send("message")) },
+      this.#box,
+      h("div.controls", this.model, this.#doing, this.#stop, this.#queue, this.#submit),
+    );
     this.element = h("footer.column", this.#approval, this.#waiting, form);
     this.#box.value = sessionStorage.getItem(unsentKey(run.id)) ?? "";
     this.#box.oninput = () => this.#write(this.#box.value);
@@ -61,8 +65,10 @@ export class Composer {
         this.#status = event.text ?? "";
         break;
       case "progress":
-        this.#status = event.done < event.total
-          ? `${event.label} ${Math.floor((100 * event.done) / event.total)}%` : "";
+        this.#status =
+          event.done < event.total
+            ? `${event.label} ${Math.floor((100 * event.done) / event.total)}%`
+            : "";
         break;
       case "approval_requested":
         fill(this.#approval, this.#question(event));
@@ -79,8 +85,10 @@ export class Composer {
       case "typed_back":
         return this.#putBack(event.text);
       case "typed_ahead":
-        return fill(this.#waiting, ["steering", "queued"].map((how) =>
-          event[how].map((text) => h("li", h("b", how), text))));
+        return fill(
+          this.#waiting,
+          ["steering", "queued"].map((how) => event[how].map((text) => h("li", h("b", how), text))),
+        );
       default:
         return;
     }
@@ -90,29 +98,46 @@ export class Composer {
   #draw() {
     const isBusy = this.#isLive && !this.#isAsked;
     const commands = this.#commands.map((name) => `, /${name}`).join("");
-    const doing = this.#approval.firstChild ? "Waiting for your approval" : isBusy ? "Working…" : "";
+    const doing = this.#approval.firstChild
+      ? "Waiting for your approval"
+      : isBusy
+        ? "Working…"
+        : "";
     this.element.hidden = !this.#isLive && !this.run.can_resume;
     this.#stop.hidden = this.#queue.hidden = !isBusy;
     this.#submit.textContent = isBusy ? "Steer" : "Send";
-    this.#box.placeholder = isBusy ? "Steer the turn" : this.#isLive ? `Message${commands}` : "Resume with a message";
+    this.#box.placeholder = isBusy
+      ? "Steer the turn"
+      : this.#isLive
+        ? `Message${commands}`
+        : "Resume with a message";
     this.#doing.textContent = this.#status || doing;
   }
 
   #question({ approval, summary, html }) {
     const answer = (selector, label, text) =>
       button(selector, label, () => this.actions.post({ kind: "approval", name: approval, text }));
-    return h("section.approval", { "aria-label": "Approval" },
+    return h(
+      "section.approval",
+      { "aria-label": "Approval" },
       h("p", "Allow the agent to ", h("b", summary), "?"),
       rendered(html),
-      h("div.controls", answer("button.primary", "Allow once", "once"),
-        answer("button", "Allow for this run", "run"), answer("button", "Refuse", "no")));
+      h(
+        "div.controls",
+        answer("button.primary", "Allow once", "once"),
+        answer("button", "For this run", "run"),
+        answer("button", "Refuse", "no"),
+      ),
+    );
   }
 
   async #send(kind) {
     const text = this.#box.value;
     if (!text.trim()) return;
     const [, name, rest] = text.match(/^\/(\S+)\s*(.*)/s) ?? [];
-    const body = this.#commands.includes(name) ? { kind: "command", name, text: rest } : { kind, text };
+    const body = this.#commands.includes(name)
+      ? { kind: "command", name, text: rest }
+      : { kind, text };
     this.#write("");
     this.#box.focus();
     try {

@@ -10,17 +10,27 @@ addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault
 export async function newAgentView(_, signal) {
   const { agents } = await get("agents", signal);
   const name = h("input", { required: true, placeholder: "my-helper", "data-focus": "" });
-  const original = h("select", new Option("The starter: a chat with one tool", ""),
-    agents.filter((agent) => !agent.error).map((agent) => new Option(agent.name, agent.name)));
+  const original = h(
+    "select",
+    new Option("The starter: a chat with one tool", ""),
+    agents.filter((agent) => !agent.error).map((agent) => new Option(agent.name, agent.name)),
+  );
   const create = action(async () => {
     const made = await post("agents", { name: name.value, original: original.value || null });
     location.hash = `#/edit/${encodeURIComponent(made.name)}`;
   });
-  return h("div.sheet",
+  return h(
+    "div.sheet",
     h("header", h("h1", "New agent")),
     h("p.faint", "An agent is one Markdown file in this project's agents folder."),
-    h("form", { onsubmit: create }, field("Name", name), field("Begin with", original),
-      h("button.primary", "Create")));
+    h(
+      "form",
+      { onsubmit: create },
+      field("Name", name),
+      field("Begin with", original),
+      h("button.primary", "Create"),
+    ),
+  );
 }
 
 export async function editorView(name, signal) {
@@ -29,8 +39,12 @@ export async function editorView(name, signal) {
   const edit = unsaved.get(name);
   file = edit?.file ?? file;
   const box = h("textarea", {
-    value: edit?.source ?? file.source, wrap: "off", spellcheck: false, autocapitalize: "off",
-    "aria-label": "Source", "data-focus": "",
+    value: edit?.source ?? file.source,
+    wrap: "off",
+    spellcheck: false,
+    autocapitalize: "off",
+    "aria-label": "Source",
+    "data-focus": "",
   });
   const gutter = h("div.gutter", { "aria-hidden": "true" });
   const report = h("div.faults", { role: "status" });
@@ -41,7 +55,8 @@ export async function editorView(name, signal) {
     const isDirty = box.value !== file.source;
     if (isDirty) unsaved.set(name, { file, source: box.value });
     else unsaved.delete(name);
-    const place = file.origin === "builtin" ? "Built in: saving writes a copy into this project" : file.file;
+    const place =
+      file.origin === "builtin" ? "Built in: saving writes a copy into this project" : file.file;
     fill(facts, h("span", place), h("b", isDirty ? "Not saved" : news));
     const lines = box.value.split("\n").length;
     for (let count = gutter.childElementCount; count !== lines; count += count < lines ? 1 : -1) {
@@ -59,7 +74,8 @@ export async function editorView(name, signal) {
     for (const marked of gutter.querySelectorAll(".faulty")) marked.classList.remove("faulty");
     for (const { line } of faults) gutter.children[line - 1]?.classList.add("faulty");
     const rows = faults.map(({ line, message }) =>
-      button("button.plain", [h("b", `Line ${line}`), message], () => goTo(line)));
+      button("button.plain", [h("b", `Line ${line}`), message], () => goTo(line)),
+    );
     fill(report, rows.length ? rows : h("span.sound", "No faults"));
   }
 
@@ -86,8 +102,10 @@ export async function editorView(name, signal) {
   drawState();
   check();
   const start = h("a.button", { href: `#/start/${encodeURIComponent(name)}` }, "Run");
-  return h("div.editor",
+  return h(
+    "div.editor",
     h("header.bar", h("div", h("h1", name), facts), h("div.controls", start, save)),
     h("div.source", gutter, box),
-    report);
+    report,
+  );
 }

@@ -6,7 +6,13 @@ import { runView } from "./run.js";
 import { refreshRuns } from "./sidebar.js";
 import { agentsView, startView } from "./start.js";
 
-const VIEWS = { "": agentsView, start: startView, run: runView, edit: editorView, new: newAgentView };
+const VIEWS = {
+  "": agentsView,
+  start: startView,
+  run: runView,
+  edit: editorView,
+  new: newAgentView,
+};
 const main = document.querySelector("main");
 let leaving = new AbortController();
 

@@ -40,8 +40,11 @@ class RunView {
       post: (body) => post(`${this.path}/post`, body).then(() => this.transcript.toEnd()),
       resume: (text) => this.resume(text),
     });
-    const header = h("header.bar", h("div", this.#title, this.#facts),
-      h("div.controls", this.#quietSwitch(), this.#cancel, this.#resume, this.#menu()));
+    const header = h(
+      "header.bar",
+      h("div", this.#title, this.#facts),
+      h("div.controls", this.#quietSwitch(), this.#cancel, this.#resume, this.#menu()),
+    );
     this.element = h("div.run", header, this.transcript.element, this.composer.element);
     addEventListener("runs", ({ detail }) => this.#compare(detail), { signal });
   }
@@ -147,17 +150,20 @@ class RunView {
 
   #draw() {
     const { status, agent, tokens, parent, can_resume } = this.run;
-    const { context_tokens: used, window: room } = this.#usage;
+    const { context_tokens, window } = this.#usage;
+    const percent = window && Math.round((100 * context_tokens) / window);
     this.#title.textContent = this.#title.title = titleOf(this.run);
     this.#cancel.hidden = !["running", "interrupted"].includes(status);
     this.#resume.hidden = !can_resume;
     this.element.dataset.status = status;
-    fill(this.#facts,
+    fill(
+      this.#facts,
       h("span.status", { "data-status": status }, status),
       h("span", agent),
       tokens && h("span", `${tokens.toLocaleString("en")} tokens`),
-      used && room && h("span", `${Math.round((100 * used) / room)}% of the window`),
-      parent && h("a", { href: `#/run/${parent}` }, "forked from"));
+      percent && h("span", `${percent}% of the window`),
+      parent && h("a", { href: `#/run/${parent}` }, "forked from"),
+    );
   }
 
   #quietSwitch() {
@@ -167,17 +173,28 @@ class RunView {
 
   #menu() {
     const exports = Object.entries(FORMATS).map(([format, label]) =>
-      h("a", { href: `api/${this.path}/export/${format}`, download: "" }, label));
-    const menu = h("details.menu", h("summary.button", "More"), h("div",
-      button("button", "Fork", () => this.fork()), h("small", "Export as"), exports,
-      h("small", "Run ", h("code", this.run.id))));
+      h("a", { href: `api/${this.path}/export/${format}`, download: "" }, label),
+    );
+    const menu = h(
+      "details.menu",
+      h("summary.button", "More"),
+      h(
+        "div",
+        button("button", "Fork", () => this.fork()),
+        h("small", "Export as"),
+        exports,
+        h("small", "Run ", h("code", this.run.id)),
+      ),
+    );
     const close = () => void (menu.open = false);
     menu.onkeydown = ({ key }) => {
       if (key !== "Escape") return;
       close();
       menu.firstChild.focus();
     };
-    addEventListener("click", ({ target }) => menu.firstChild === target || close(), { signal: this.signal });
+    addEventListener("click", ({ target }) => menu.firstChild === target || close(), {
+      signal: this.signal,
+    });
     return menu;
   }
 }

@@ -41,14 +41,25 @@ function draw(runs) {
 function row(run) {
   const href = `#/run/${run.id}`;
   const facts = [h("span.status", { "data-status": run.status }, run.status), h("span", run.agent)];
-  return h("li", h("a", { href, "aria-current": href === location.hash },
-    h("b", { dir: "auto" }, titleOf(run)),
-    h("small", facts, h("time", age(run.updated)))));
+  return h(
+    "li",
+    h(
+      "a",
+      { href, "aria-current": href === location.hash },
+      h("b", { dir: "auto" }, titleOf(run)),
+      h("small", facts, h("time", age(run.updated))),
+    ),
+  );
 }
 
 function age(time) {
   const minutes = (Date.now() - Date.parse(time)) / 60000;
-  const [unit, scale] = [["d", 1440], ["h", 60], ["m", 1]].find(([, it]) => minutes >= it) ?? [];
+  const [unit, scale] =
+    [
+      ["d", 1440],
+      ["h", 60],
+      ["m", 1],
+    ].find(([, it]) => minutes >= it) ?? [];
   return unit ? `${Math.floor(minutes / scale)}${unit}` : "now";
 }
 

@@ -9,13 +9,22 @@ const link = (view, agent) => `#/${view}/${encodeURIComponent(agent.name)}`;
 
 export async function agentsView(_, signal) {
   const { agents, workspace } = await get("agents", signal);
-  const tile = (agent) => h("li", h("a.tile", { href: link(agent.error ? "edit" : "start", agent) },
-    h("span", h("b", agent.name), h("small", ORIGINS[agent.origin])),
-    agent.error ? h("p.fault", agent.error) : h("p", agent.description)));
-  return h("div.sheet",
+  const tile = (agent) =>
+    h(
+      "li",
+      h(
+        "a.tile",
+        { href: link(agent.error ? "edit" : "start", agent) },
+        h("span", h("b", agent.name), h("small", ORIGINS[agent.origin])),
+        agent.error ? h("p.fault", agent.error) : h("p", agent.description),
+      ),
+    );
+  return h(
+    "div.sheet",
     h("header", h("h1", "Start a run"), h("a.button", { href: "#/new" }, "New agent")),
     h("p.faint", "Agents work in ", h("code", workspace)),
-    h("ul.tiles", agents.map(tile)));
+    h("ul.tiles", agents.map(tile)),
+  );
 }
 
 export async function startView(name, signal) {
@@ -26,11 +35,16 @@ export async function startView(name, signal) {
   const text = !agent.args && h("textarea", { rows: 3 });
   const input = agent.input && h("textarea", { rows: 6 });
   const model = modelMenu({
-    unset: ({ selected }) => ((selected = agent.model ?? selected) ? `Default (${selected})` : "None"),
+    unset: ({ selected }) =>
+      (selected = agent.model ?? selected) ? `Default (${selected})` : "None",
   });
-  const roles = agent.roles.map((role) => [role, modelMenu({
-    unset: ({ roles }) => (roles[role.name] ? `Default (${roles[role.name]})` : "The run's model"),
-  })]);
+  const roles = agent.roles.map((role) => [
+    role,
+    modelMenu({
+      unset: ({ roles }) =>
+        roles[role.name] ? `Default (${roles[role.name]})` : "The run's model",
+    }),
+  ]);
   const problems = h("p.fault");
   catalog().then((known) => (problems.textContent = known.problems.join("\n")));
 
@@ -47,34 +61,55 @@ export async function startView(name, signal) {
     });
     location.hash = `#/run/${id}`;
   });
-  const form = h("form", { onsubmit: start, oninput: () => void (key = crypto.randomUUID()) },
-    args.map(([arg, it]) => field(arg.name, it, arg.description + (arg.optional ? " (optional)" : ""))),
+  const form = h(
+    "form",
+    { onsubmit: start, oninput: () => void (key = crypto.randomUUID()) },
+    args.map(([arg, it]) =>
+      field(arg.name, it, arg.description + (arg.optional ? " (optional)" : "")),
+    ),
     text && field("Message", text, "Optional"),
     input && field(agent.input.path, input, agent.input.description),
     field("Model", model),
-    h("div.roles", roles.map(([role, menu]) => field(role.name, menu, role.description))),
+    h(
+      "div.roles",
+      roles.map(([role, menu]) => field(role.name, menu, role.description)),
+    ),
     problems,
-    h("button.primary", "Start"));
+    h("button.primary", "Start"),
+  );
   form.onkeydown = (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
   };
   form.elements[0].dataset.focus = "";
-  return h("div.sheet",
+  return h(
+    "div.sheet",
     h("header", h("h1", name), h("a.button", { href: link("edit", agent) }, "Edit")),
     h("p.faint", agent.description),
-    form);
+    form,
+  );
 }
 
 function control(arg) {
   const value = String(arg.default ?? "");
   const shared = { value, required: !arg.optional && arg.default === null };
+  if (value && arg.type !== "string") shared.required = true; // only text can be emptied
   if (arg.type === "string") return h("textarea", { ...shared, rows: 2 });
   if (arg.type === "boolean") {
-    const choices = [["—", ""], ["Yes", "true"], ["No", "false"]];
-    return h("select", shared, choices.map((choice) => new Option(...choice)));
+    const choices = [
+      ["—", ""],
+      ["Yes", "true"],
+      ["No", "false"],
+    ];
+    return h(
+      "select",
+      shared,
+      choices.map((choice) => new Option(...choice)),
+    );
   }
   return h("input", { type: "number", step: arg.type === "integer" ? "1" : "any", ...shared });
 }
 
-const valuesOf = (controls) =>
-  Object.fromEntries(controls.filter(([, it]) => it.value).map(([{ name }, it]) => [name, it.value]));
+function valuesOf(controls) {
+  const changed = controls.filter(([about, { value }]) => value !== String(about.default ?? ""));
+  return Object.fromEntries(changed.map(([{ name }, { value }]) => [name, value]));
+}

@@ -29,7 +29,8 @@ export class Transcript {
     this.#latest.hidden = true;
     let top = 0;
     scroller.onscroll = () => {
-      const isNearEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
+      const isNearEnd =
+        scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
       this.#follows = isNearEnd || (this.#follows && scroller.scrollTop >= top);
       this.#latest.hidden = this.#follows;
       top = scroller.scrollTop;
@@ -55,7 +56,10 @@ export class Transcript {
       this.prepend(await this.actions.pageBefore(earlier));
       (this.#earlier.querySelector("button") ?? this.#scroller).focus({ preventScroll: true });
     };
-    fill(this.#earlier, earlier && ["Earlier turns are not shown.", button("button", "Show earlier", more)]);
+    fill(
+      this.#earlier,
+      earlier && ["Earlier turns are not shown.", button("button", "Show earlier", more)],
+    );
     this.#scroller.scrollTop = this.#scroller.scrollHeight - fromEnd;
   }
 
@@ -94,7 +98,8 @@ export class Transcript {
   }
 
   #card(event, spoken) {
-    if (event.kind === "tool_call_started" || event.kind === "tool_result") return this.#call(event);
+    if (event.kind === "tool_call_started" || event.kind === "tool_result")
+      return this.#call(event);
     if (event.kind.startsWith("assistant_") && !event.shown) spoken.set(event.speaker, event);
     return this.cards.of(event, event.speaker && spoken.get(event.speaker));
   }
