@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
@@ -144,6 +145,7 @@ def write_responses(say, calls, finish):
         prompt, completion, cached = _counts(say)
         response["usage"] = {"input_tokens": prompt, "output_tokens": completion}
         response["usage"]["input_tokens_details"] = {"cached_tokens": cached}
+        response["usage"]["total_tokens"] = prompt + completion
     return content, [{"type": f"response.{response['status']}", "response": response}]
 
 
@@ -199,7 +201,41 @@ def write_anthropic(say, calls, finish):
     return content, [end, {"type": "message_stop"}]
 
 
+def read_coding_cli(body):
+    """A CLI adds context of its own in many shapes, so this keeps only the last thing said."""
+    last = [each for each in body.get("messages") or body["input"] if each.get("role") != "system"]
+    said = last[-1].get("content") or last[-1].get("output")
+    tools = [tool["name"] for tool in body.get("tools", ()) if "name" in tool]
+    return [_message("user", json.dumps(said))], tools
+
+
+def write_for_claude(say, calls, finish):
+    """Claude Code joins replies that have the same id."""
+    content, closing = write_anthropic(say, calls, finish)
+    content[0]["message"]["id"] = f"msg_{uuid.uuid4().hex}"
+    return content, closing
+
+
+def write_for_codex(say, calls, finish):
+    """Codex wants items announced, and takes its patches and scripts as free text."""
+    content, closing = write_responses(say, calls, finish)
+    content[0]["response"]["id"] = closing[0]["response"]["id"] = "resp_1"
+    for item in (event["item"] for event in content if "item" in event):
+        if item["type"] == "message":
+            item |= {"id": "msg_1", "role": "assistant"}
+            added = {"type": "response.output_item.added", "item": item | {"content": []}}
+        elif item.get("name") in ("apply_patch", "exec"):
+            item |= {"type": "custom_tool_call", "input": item.pop("arguments")}
+    if say.pieces():
+        content.insert(
+            [each["type"] for each in content].index("response.output_text.delta"), added
+        )
+    return content, closing
+
+
 WIRES = {
+    "/cli/v1/messages": (read_coding_cli, write_for_claude),
+    "/cli/v1/responses": (read_coding_cli, write_for_codex),
     "/v1/chat/completions": (read_chat, write_chat),
     "/v1/responses": (read_responses, write_responses),
     "/v1/messages": (read_anthropic, write_anthropic),

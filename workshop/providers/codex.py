@@ -1,7 +1,6 @@
 """Codex, over the JSON-RPC of its app server, which asks before each command and each patch."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,6 @@ _SETTINGS: Json = {f"features.{name}": False for name in _FEATURES_OFF.split()} 
     "skills.include_instructions": False,
 }
 _LUA_TOOL = "workshop_"  # so that no name clashes with one of its own
-_ALLOWING_RULE = re.compile(r"prefix_rule\s*\(")
 
 
 class _Session(Session):
@@ -32,6 +30,7 @@ class _Session(Session):
 
     async def open(self) -> None:
         request, folder = self.request, self.workplace.folder
+        self._items: dict[str, Json] = {}  # those under way
         self._actions: dict[str, list[Action]] = {}
         self._refusals: dict[str, str] = {}
         self._retries = 0
@@ -80,7 +79,7 @@ class _Session(Session):
     async def _may_have_a_shell(self, rules: Path) -> bool:
         """What the user's own rules allow, Codex runs without asking. So ask for it beforehand."""
         texts = (file.read_text(errors="replace") for file in sorted(rules.glob("*.rules")))
-        listed = "\n".join(text for text in texts if _ALLOWING_RULE.search(text))
+        listed = "\n".join(text for text in texts if "prefix_rule" in text)
         action = Action("bash", "whatever your Codex rules allow", listed)
         self._has_rules = bool(listed)
         return not (listed and await self.workplace.refusal(action))
@@ -147,6 +146,7 @@ class _Session(Session):
         return None
 
     def _begin(self, item: Json) -> None:
+        self._items[item["id"]] = item
         if item["type"] == "agentMessage":
             self.new_paragraph()
         elif item["type"] == "commandExecution":
@@ -173,6 +173,8 @@ class _Session(Session):
 
     async def _decide(self, asked: Json) -> str:
         call = asked["itemId"]
+        if call not in self.running and call in self._items:  # a Lua call ended its round
+            self._begin(self._items[call])
         if command := asked.get("command"):
             where = short_path(asked.get("cwd") or ".", self.workplace.folder)
             actions = [
@@ -185,6 +187,7 @@ class _Session(Session):
         return "decline" if refusal else "accept"
 
     def _finish(self, item: Json) -> None:
+        self._items.pop(item["id"], None)
         if item["type"] not in ("commandExecution", "fileChange"):
             return
         call, ok = item["id"], item["status"] == "completed"

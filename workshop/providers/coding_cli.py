@@ -58,6 +58,7 @@ class Session(ABC):
         self.running: dict[str, tuple[str, Json]] = {}  # by the CLI's id: our id, and the step
         self._text = self._thinking = self._errors = ""
         self._child: Child | None = None
+        self._seen: list[object] = []
         self._last: Reply | None = None
         self._answer: Callable[[Parts], None] = self.say
 
@@ -78,12 +79,12 @@ class Session(ABC):
     def continues(self, request: Request) -> bool:
         """Whether `request` is the last one with its reply and one more message."""
         before, last = self.request, self._last
-        if not (last and self.is_alive and len(request.messages) == len(before.messages) + 2):
+        if not (last and self.is_alive and len(request.messages) == len(self._seen) + 2):
             return False
         *known, reply, new = request.messages
         return (
             _settings(request) == _settings(before)
-            and known == list(before.messages)
+            and list(map(_content, known)) == self._seen
             and (reply.role, reply.text.strip()) == ("assistant", last.text.strip())
             and [call.id for call in reply.tool_calls] == [call.id for call in last.tool_calls]
             and new.role == ("tool" if last.tool_calls else "user")
@@ -104,7 +105,7 @@ class Session(ABC):
         finally:
             for call in list(self.running):
                 self.end_tool(call, _UNFINISHED, ok=False)
-        self._last = reply
+        self._seen, self._last = list(map(_content, request.messages)), reply
         native = Native(request.model.id, dump({"steps": self.steps}).decode())
         return replace(reply, native=native) if self.steps else reply
 
@@ -197,6 +198,7 @@ class Session(ABC):
     async def _read_errors(self, child: Child) -> None:
         while data := await child.errors.read(2**16):
             self._errors = (self._errors + data.decode(errors="replace"))[-500:]
+        child.input.close()  # only now, or it would take that as an answer and ask its model again
 
     def send(self, **message: Any) -> None:
         assert self._child
@@ -214,7 +216,6 @@ class Session(ABC):
     def close(self) -> None:
         if self._child:
             self._child.kill()
-            self._child.input.close()
 
 
 class CodingCli:
@@ -277,6 +278,10 @@ def diff_of_writing(path: Path, name: str, content: str) -> str:
 
 def short_path(path: str, folder: Path) -> str:
     return str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path
+
+
+def _content(message: Message) -> object:
+    return message.role, message.parts, message.tool_calls
 
 
 def _settings(request: Request) -> tuple[object, ...]:
