@@ -4,8 +4,9 @@ Lua is read as tokens, not parsed. Where tokens leave any doubt, nothing is repo
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from workshop.agentfile import Agent, AgentFileError, Block, Fault, Section, parse
@@ -78,14 +79,15 @@ def examine(load: Callable[[], Agent]) -> tuple[list[Fault], list[str]]:
             return error.faults, []
         agent, found = error.partial, error.faults
     faulty = {fault.line for fault in found}
-    found += [gap for gap in _gaps(agent) if gap.line not in faulty]
+    found += [gap for gap in islice(_gaps(agent), MOST_FAULTS + 1) if gap.line not in faulty]
     found += prepare.syntax_faults(agent)
     script = _Script(agent)
     found += script.faults()
     if not found and (advice := _why_nothing_runs(agent)):
         found.append(Fault(agent.file, agent.root.line, f"there is nothing to run; {advice}"))
     ordered = sorted(dict.fromkeys(found), key=lambda fault: fault.line)
-    return ordered[: MOST_FAULTS + 1], [*agent.warnings, *map(str, script.warnings())]
+    warnings = map(str, islice(script.warnings(), MOST_FAULTS))
+    return ordered[: MOST_FAULTS + 1], [*agent.warnings, *warnings]
 
 
 def _why_nothing_runs(agent: Agent) -> str | None:
@@ -202,6 +204,28 @@ def _tidy(target: str) -> str:
     return re.sub(r"^(#+)\s+", r"\1 ", target.strip())
 
 
+def _by_heading(sections: Iterable[Section]) -> dict[str, list[Section]]:
+    found: dict[str, list[Section]] = {}
+    for section in sections:
+        found.setdefault(_heading(section), []).append(section)
+    return found
+
+
+@dataclass(frozen=True)
+class _Visible:
+    """The sections that a block can name. Siblings share a group, so none has a list of its own."""
+
+    groups: list[dict[str, list[Section]]]
+    own: Section | None = None
+
+    def named(self, heading: str) -> list[Section]:
+        return [it for group in self.groups for it in group.get(heading, ()) if it is not self.own]
+
+    def headings(self) -> list[str]:
+        own = self.own and _heading(self.own)
+        return [heading for group in self.groups for heading in group if heading != own]
+
+
 class _Script:
     """All the Lua of one file. A global that any block assigns is the author's in every block."""
 
@@ -209,6 +233,7 @@ class _Script:
         self.agent = agent
         self.code = {block.line: _read(block) for block in prepare.blocks(agent)}
         self.sections = list(prepare.sections(agent.root))[1:]
+        self.everything = _Visible([_by_heading(self.sections)])
         self.members = {name for code in self.code.values() for name in code.members}
         self.own = {name for code in self.code.values() for name in code.globals}
         self.own |= {*agent.tools, *agent.roles}
@@ -223,19 +248,20 @@ class _Script:
             for code in self.code.values()
         )
 
-    def _blocks(self) -> Iterator[tuple[Block, list[Section]]]:
-        """Each block, with the sections that it can name."""
+    def _blocks(self) -> Iterator[tuple[Block, _Visible]]:
         root = self.agent.root
         if self.agent.shared:
-            yield self.agent.shared, self.sections
-        yield from ((block, list(root.children)) for block in root.blocks)
+            yield self.agent.shared, self.everything
+        top = _Visible([_by_heading(root.children)])
+        yield from ((block, top) for block in root.blocks)
         for parent in (root, *self.sections):
-            for section in filter(lambda child: child.blocks, parent.children):
-                visible = [it for it in (*parent.children, *section.children) if it is not section]
+            siblings = _by_heading(parent.children)
+            for section in parent.children:
+                visible = _Visible([siblings, _by_heading(section.children)], section)
                 # A required section sees what its user sees.
                 is_lent = bool({None, _heading(section)} & self.required)
                 for block in section.blocks:
-                    yield block, self.sections if is_lent else visible
+                    yield block, self.everything if is_lent else visible
 
     def faults(self) -> Iterator[Fault]:
         count = 0
@@ -247,7 +273,7 @@ class _Script:
                     if (count := count + 1) > MOST_FAULTS:
                         return
 
-    def _fault(self, use: _Use, code: _Code, visible: list[Section]) -> str | None:
+    def _fault(self, use: _Use, code: _Code, visible: _Visible) -> str | None:
         api = hints.api()
         if use.name in code.locals or use.name in self.own:
             is_list = use.name in code.locals and code.holds_messages.get(use.name)
@@ -282,19 +308,19 @@ class _Script:
             return None
         return f"there is no {use.path}{hint or f'; {use.name} has ' + ', '.join(known)}"
 
-    def _target_fault(self, function: str, target: str, visible: list[Section]) -> str | None:
+    def _target_fault(self, function: str, target: str, visible: _Visible) -> str | None:
         shown = one_line(target)
-        lists = [bool(it.items) for it in visible if _heading(it) == target]
+        lists = [bool(it.items) for it in visible.named(target)]
         if function in _LISTS and lists and not any(lists):
             return f"'{shown}' is not a list section; give it only lines such as '- item'"
         if function in _WORKERS and lists and all(lists):
             return f"'{shown}' is a list, so it can't run; name a section that has a lua block"
         if lists:
             return None
-        if any(_heading(it) == target for it in self.sections):
+        if self.everything.named(target):
             hint = "; a section can name only its siblings and its own children, and not itself"
         else:
-            by_name = {it.name.lower(): _heading(it) for it in visible}
+            by_name = {it.partition(" ")[2].lower(): it for it in visible.headings()}
             close = hints.closest(target.lstrip("# "), by_name)
             listed = one_line(", ".join(f"'{it}'" for it in by_name.values()), 200)
             hint = f"; from here you can reach {listed or 'no other section'}"

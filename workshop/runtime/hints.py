@@ -4,9 +4,11 @@ import difflib
 import re
 from collections.abc import Iterable
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 DEFINITIONS = Path(__file__).resolve().parent.parent / "lua" / "workshop.d.lua"
+_MOST_CANDIDATES = 300  # comparing is slow, and a file may have thousands of names and faults
 
 # An editor knows these already, so the definitions leave them out.
 STANDARD = (
@@ -52,7 +54,8 @@ def api() -> dict[str, list[str]]:
 
 def closest(word: str, known: Iterable[str]) -> str | None:
     """Stricter than `did_you_mean`: among so many short names, one is always fairly close."""
-    close = difflib.get_close_matches(word[:80].lower(), list(known), n=1, cutoff=0.75)
+    candidates = list(islice(known, _MOST_CANDIDATES))
+    close = difflib.get_close_matches(word[:80].lower(), candidates, n=1, cutoff=0.75)
     return close[0] if close else None
 
 
