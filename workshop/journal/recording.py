@@ -41,7 +41,7 @@ class Recording:
         numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
         number, line = next(numbered, (1, ""))
         try:
-            header = json.loads(line)
+            header = json.loads(to_json(json.loads(line)))  # which mends half characters
             if header["format"] > FORMAT:
                 raise WorkshopError(
                     f"{path} has format {header['format']}, and this Workshop reads up to "
