@@ -44,3 +44,15 @@ def test_the_shell_examples_of_a_page_run_in_order(workshop, server, page):
     done = subprocess.run(["bash", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert server.requests and not server.refused
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        prose = re.sub(r"(?s)(`+).*?\1", "", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+                slugs = [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
+                assert anchor in slugs, f"{page.name}: {file}#{anchor}"

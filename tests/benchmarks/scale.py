@@ -36,7 +36,9 @@ def chat():
                 path.stat().st_size for path in workshop.journal().path.parent.glob("runs.db*")
             )
             workshop.server.respond = lambda request: "ok"
-            resumes = [cost(WORKSHOP, "resume", "long", "more") for _ in range(5)]
+            resumes = [
+                cost(WORKSHOP, "resume", "long", "more") for _ in range(5 if turns < 10_000 else 1)
+            ]
             assert len(workshop.server.requests[0].messages) == 2 * turns + 1
             print(
                 f"{turns:>5}  {size / 2**20:4.1f} MiB  {size // turns:>6} B  "
