@@ -82,6 +82,7 @@ class Runs:
             Route("/runs/{run}/export/{format}", self.export),
             Route("/runs/{run}/post", self.post, methods=["POST"]),
             Route("/runs/{run}/cancel", self.cancel, methods=["POST"]),
+            Route("/runs/{run}/resume", self.can_resume),
             Route("/runs/{run}/resume", self.resume, methods=["POST"]),
             Route("/runs/{run}/fork", self.fork, methods=["POST"]),
         ]
@@ -94,10 +95,14 @@ class Runs:
 
     async def describe(self, request: Request) -> Response:
         run = self._run(request)
-        is_over = run.status != "running"
-        can_resume = is_over and resume_point(run, self._journal.entries(run.id), False, True)
-        ending = drawn(run.finished_event()) if is_over else None
-        return Reply(listing.summary(run) | {"ending": ending, "can_resume": bool(can_resume)})
+        ending = None if run.status == "running" else drawn(run.finished_event())
+        return Reply(listing.summary(run) | {"ending": ending})
+
+    async def can_resume(self, request: Request) -> Response:
+        """Apart from `describe`, since it reads the whole run."""
+        run = self._run(request)
+        point = resume_point(run, self._journal.entries(run.id), has_text=False, has_input=True)
+        return Reply({"can_resume": run.status != "running" and point is not None})
 
     async def events(self, request: Request) -> Response:
         run = self._run(request)

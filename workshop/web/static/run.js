@@ -3,7 +3,7 @@
 import { get, post, stream } from "./api.js";
 import { ending } from "./cards.js";
 import { Composer, unsentKey } from "./composer.js";
-import { button, fill, h } from "./dom.js";
+import { button, complain, fill, h } from "./dom.js";
 import { showPrompt } from "./prompt.js";
 import { refreshRuns, titleOf } from "./sidebar.js";
 import { Transcript } from "./transcript.js";
@@ -13,8 +13,9 @@ const FORMATS = { md: "Markdown", html: "Web page", jsonl: "Recording", trace: "
 
 export async function runView(id, signal, reopen) {
   const run = await get(`runs/${encodeURIComponent(id)}`, signal);
+  const page = await get(`runs/${run.id}/events`, signal);
   const view = new RunView(run, signal, reopen);
-  view.open(await get(`${view.path}/events`, signal));
+  view.open(page);
   return view.element;
 }
 
@@ -53,7 +54,7 @@ class RunView {
     this.transcript.prepend(page);
     this.#seq = page.events.at(-1)?.provenance.seq ?? 0;
     this.#draw();
-    if (this.run.ending) this.transcript.append(ending(this.run.ending));
+    if (this.run.ending) this.#showEnding().catch(complain);
     else this.#follow();
   }
 
@@ -131,10 +132,17 @@ class RunView {
     this.#isFollowing = false;
     if (!this.run.ending) return this.reopen();
     this.transcript.dropDrafts();
-    this.transcript.append(ending(this.run.ending));
     this.composer.reset();
     this.#draw();
     refreshRuns();
+    await this.#showEnding();
+  }
+
+  async #showEnding() {
+    this.transcript.append(ending(this.run.ending));
+    Object.assign(this.run, await get(`${this.path}/resume`, this.signal));
+    this.composer.reset();
+    this.#draw();
   }
 
   // Another tab or a terminal may have resumed the run, or cancelled an interrupted one.
