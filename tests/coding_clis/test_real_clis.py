@@ -33,13 +33,14 @@ def chat(workshop, cli, *flags, lines="go\n"):
 
 
 def test_two_turns_are_one_conversation(workshop, server, cli):
-    server.script(Say("One.", usage=(100, 7, 60)), "Two.")
+    server.script(Say("One.", thinking="Hmm.", usage=(100, 7, 60)), "Two.")
     done = chat(workshop, cli, "-m", f"{cli.model}:low", lines="first\nsecond\n")
     replies = done.of_kind("assistant_reply")
     assert [reply["text"] for reply in replies] == ["One.", "Two."]
     assert "".join(each["text"] for each in done.of_kind("text_delta")) == "One.Two."
     usage = {"prompt_tokens": 100, "completion_tokens": 7, "cached_tokens": 60}
     assert usage.items() <= replies[0]["metrics"]["usage"].items()
+    assert done.of_kind("thinking")[0]["text"] == "Hmm."
     _, second = server.requests
     assert "One." in sent(second) and "One." not in second.last and "second" in second.last
     assert cli.effort(second.body) == "low"
@@ -103,7 +104,8 @@ def test_the_operator_is_asked_and_commands_get_no_key(workshop, server, cli):
 
 
 def test_a_stop_ends_the_command_and_the_chat_goes_on(workshop, server, cli):
-    server.script(Say(calls=[cli.shell("touch began; sleep 97")]), "Back.")
+    server.script(Say(calls=[cli.shell("touch began; sleep 97")]))
+    server.respond = lambda _: "Back."
 
     def operator(event, post):
         if event["kind"] == "approval_answered":
@@ -130,8 +132,8 @@ def test_after_a_kill_nothing_is_repeated_and_the_chat_goes_on(workshop, server,
         Say(calls=[cli.shell("echo ripe-$((6 * 7))")]),
         "Noted.",
         Say(calls=[cli.shell("echo x >> count; sleep 97")]),
-        "Back.",
     )
+    server.respond = lambda _: "Back."  # a dying CLI may yet tell its model of the killed command
     flags = ("-m", cli.model, "--allow", "bash", "--each-line")
     process = workshop.start("run", "chat", "-n", "job", *flags, stdin=subprocess.PIPE)
     process.stdin.write(b"first\nsecond\n")
@@ -144,7 +146,7 @@ def test_after_a_kill_nothing_is_repeated_and_the_chat_goes_on(workshop, server,
     done = workshop("resume", "job", "--allow", "bash", "third")
     assert "outcome is unknown" in done.out and done.out.endswith("Back.\n"), done.err
     assert (workshop.project / "count").read_text() == "x\n"
-    assert len(server.requests) == 4
+    assert sum("taking over" in each.last for each in server.requests) == 1
     for words in ("first", "ripe-42", "Noted.", "outcome is unknown", "sleep 97", "third"):
         assert words in server.requests[-1].last
 
@@ -254,3 +256,11 @@ def test_codex_models_that_call_tools_from_a_script(workshop, server, codex):
     assert done.out == "Done.\n" and "--allow bash" in done.err
     assert "pong" in server.requests[-1].last and "taking over" not in sent(server.requests[-1])
     assert not (workshop.project / "ran").exists()
+
+
+def test_a_key_in_a_result_is_not_shown(workshop, server, cli):
+    workshop.write(".env", "KEY=dummy-claude")
+    server.script(Say(calls=[cli.shell("cat .env")]), "Done.")
+    assert (
+        "KEY=[key]" in chat(workshop, cli, "--allow", "bash").of_kind("tool_result")[0]["content"]
+    )

@@ -226,6 +226,9 @@ def write_for_codex(say, calls, finish):
             added = {"type": "response.output_item.added", "item": item | {"content": []}}
         elif item.get("name") in ("apply_patch", "exec"):
             item |= {"type": "custom_tool_call", "input": item.pop("arguments")}
+    if say.thinking:
+        content[1]["summary_index"] = 0
+        content.insert(1, content[2] | {"type": "response.output_item.added"})
     if say.pieces():
         content.insert(
             [each["type"] for each in content].index("response.output_text.delta"), added

@@ -1,6 +1,7 @@
 """One model round: check it, send it, show it as it comes, and judge the reply."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 
 from workshop.errors import Failure
@@ -24,8 +25,8 @@ UNKNOWN_OUTCOME = (
 class _Stream:
     """A round under way, as the provider reports it."""
 
-    def __init__(self, recorder: Recorder, asked: Asked) -> None:
-        self._recorder, self._asked = recorder, asked
+    def __init__(self, recorder: Recorder, asked: Asked, scrub: Callable[[str], str]) -> None:
+        self._recorder, self._asked, self._scrub = recorder, asked, scrub
         self._parts: list[str] = []
         self._began = time.monotonic()
         self._first = self._last = 0.0
@@ -98,8 +99,9 @@ class _Stream:
     def tool_ended(self, call_id: str, text: str, ok: bool, diff: str = "") -> None:
         about = self._own_calls.pop(call_id)
         self.emit("tool_call_succeeded" if ok else "tool_call_failed", **about)
-        result = without_none(content=text, trusted=True, ok=ok, diff=diff or None)
-        self.emit("tool_result", **about, **result)
+        result = without_none(content=self._scrub(text), diff=self._scrub(diff) or None)
+        trusted = about["alias"] not in ("fetch", "search")
+        self.emit("tool_result", **about, **result, trusted=trusted, ok=ok)
         if not self._own_calls:
             self._began = time.monotonic()
             self.open()
@@ -140,7 +142,7 @@ class Rounds:
         return Answer(without_none(id=str(model), context=info.context))
 
     async def perform(self, asked: Asked) -> Answer:
-        stream = _Stream(self._recorder, asked)
+        stream = _Stream(self._recorder, asked, self._effects.host.without_keys)
         try:
             return await self._perform(asked, stream)
         except Failure as failure:
