@@ -1,13 +1,13 @@
 """Whether two runs ask the same thing, and if not, where they first differ."""
 
 import json
-import os
 import re
 from collections.abc import Hashable
 from typing import Any
 
 from workshop.messages import Json
 from workshop.runtime.attachments import Images
+from workshop.runtime.history import Spans
 from workshop.runtime.requests import Asked
 from workshop.runtime.transcript import Transcript
 from workshop.text import printable
@@ -25,21 +25,22 @@ def without_places(text: str) -> str:
 class Requests:
     """The requests of one run, with each round's messages put together again."""
 
-    def __init__(self, numbers: dict[str, int]) -> None:
+    def __init__(self) -> None:
         self._transcript = Transcript(Images())
-        self._numbers = numbers  # of distinct records; shared by the two runs
-        self._seen: dict[int, int] = {}
+        self._links = [(0, 0)]  # of each record: the number of the one before, and its own hash
+        self._hashes: dict[tuple[int, ...], int] = {}  # of lists, by their start and last span
 
     def take(self, asked: Asked) -> Hashable:
         """What the request asks, as a value that is equal for requests that ask the same."""
         if asked.op in ("sleep", "timer"):
             return asked.op, asked.task
         if asked.op != "round":
-            return asked.op, without_places(json.dumps(asked.args, sort_keys=True))
-        self._transcript.take(asked.args)
-        content = self.content(asked)
-        records = [*content.pop("tools"), *content.pop("messages")]
-        return json.dumps(content, sort_keys=True), hash(tuple(map(self._number, records)))
+            return asked.op, _gist(asked.args)
+        args = asked.args
+        self._transcript.take(args)
+        self._links += ((new.get("after", 0), hash(_gist(new["record"]))) for new in args["new"])
+        options = json.dumps([args.get(name) for name in _ROUND_OPTIONS], sort_keys=True)
+        return options, self._hash(args.get("tools", ())), self._hash(args.get("messages", ()))
 
     def content(self, asked: Asked) -> Json:
         args = asked.args
@@ -50,11 +51,25 @@ class Requests:
         }
         return lists | {name: args.get(name) for name in _ROUND_OPTIONS}
 
-    def _number(self, record: Json) -> int:
-        if id(record) not in self._seen:
-            text = without_places(json.dumps(record, sort_keys=True))
-            self._seen[id(record)] = self._numbers.setdefault(text, len(self._numbers))
-        return self._seen[id(record)]
+    def _hash(self, spans: Spans) -> int:
+        """Goes on from the hash of the list as an earlier round had it, so a chat stays linear."""
+        whole = 0
+        for span in spans:
+            (number, count), start, added = span, whole, list[int]()
+            for left in range(min(count, len(self._links)), 0, -1):  # a recording may be damaged
+                if (start, number, left) in self._hashes:
+                    whole = self._hashes[start, number, left]
+                    break
+                number, own = self._links[number]
+                added.append(own)
+            for own in reversed(added):
+                whole = hash((whole, own))
+            self._hashes[start, *span] = whole
+        return whole
+
+
+def _gist(value: Json) -> str:
+    return without_places(json.dumps(value, sort_keys=True))
 
 
 def summary(asked: Asked) -> str:
@@ -79,7 +94,8 @@ def first_difference(recorded: Any, now: Any, path: str = "") -> str | None:
         old, new = (json.dumps(side, ensure_ascii=False) for side in (recorded, now))
         if without_places(old) == without_places(new):
             return None
-        start = max(0, len(os.path.commonprefix([old, new])) - _CONTEXT)
+        shared = min(len(old), len(new))
+        start = max(0, next((at for at in range(shared) if old[at] != new[at]), shared) - _CONTEXT)
         return f"{path}\n  recorded: {_excerpt(old, start)}\n  now:      {_excerpt(new, start)}"
     return next(filter(None, (first_difference(old, new, at) for at, old, new in pairs)), None)
 

@@ -53,8 +53,7 @@ def _start(recording: Recording, agent: Agent | None) -> Step:
 class _Replay:
     def __init__(self, recording: Recording, vm: lua.Vm) -> None:
         self._run, self._vm = recording.run, vm
-        numbers: dict[str, int] = {}
-        self._then, self._now = Requests(numbers), Requests(numbers)
+        self._then, self._now = Requests(), Requests()
         self._recorded: dict[int, tuple[Asked, Hashable]] = {}
         self._unclaimed: dict[Hashable, list[Asked]] = defaultdict(list)
         self._answers = deque(entry for entry in recording.entries if entry.kind == "answer")
