@@ -74,12 +74,9 @@ class Post:
     stop       stop the turn
     cancel     cancel the run
     end_input  no more input will come, and so every approval is refused
-    afk        the same
     """
 
-    kind: Literal[
-        "message", "queue", "command", "model", "approval", "stop", "cancel", "end_input", "afk"
-    ]
+    kind: Literal["message", "queue", "command", "model", "approval", "stop", "cancel", "end_input"]
     text: str = ""
     name: str = ""
     files: tuple[str, ...] = ()

@@ -43,7 +43,7 @@ class Message:
     tool_call_id: str = ""
     native: Native | None = None
     # The same object comes back every round, so a provider keeps its encoding of it here.
-    encoded: dict[str, Any] = field(default_factory=dict, repr=False)
+    encoded: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @property
     def text(self) -> str:

@@ -10,6 +10,10 @@ from support.workshop import COMMAND
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 MIB = 2**20
+SLOW_PATTERN = """
+local schema = { properties = { a = { pattern = '^(a+)+$' } } }
+tools.call({ name = 't', schema = schema, run = print }, { a = ('a'):rep(60) .. '!' })
+"""
 
 
 def capped(*args, stdin=subprocess.DEVNULL):
@@ -59,6 +63,8 @@ def test_agent_files(workshop, text, told):
             "memory",
         ),
         ("while true do tasks.spawn(function() end) end", "10000 tasks"),
+        (SLOW_PATTERN, "takes too long"),
+        ("tools.call({ name = 't', schema = { ['$ref'] = '#/x' }, run = print })", "can't be used"),
         ("agents.run('test')", "more than 8 deep"),
         ("store.write('a', ('x'):rep(17 * 2^20))", "16 MiB"),
         ("store.write(('x'):rep(2000), '')", "1024 bytes"),

@@ -258,3 +258,66 @@ def test_a_named_fork_is_safe_to_repeat(workshop, server):
     fork = ("fork", "x", "--at", "1", "-n", "y")
     assert workshop(*fork, "b") == workshop(*fork, "b") and len(server.requests) == 2
     assert workshop(*fork, "c").code == 2
+
+
+def test_a_retry_repeats_nothing_of_the_tasks_beside_it(workshop, server):
+    server.script(Fail(400, "no"), "b said")
+    workshop.agent("""
+        local a = tasks.spawn(models.infer, 'a')
+        local b = tasks.spawn(function()
+          while not go do time.sleep(0.01) end
+          tools.call('bash', { command = 'echo ' .. models.infer('b') .. ' >> log' })
+        end)
+        local _, ok, result = tasks.when_any({ a })
+        go = true
+        tasks.when_all{ b }
+        return ok and result or error(result)
+    """)
+    assert workshop("run", "test", "-n", "x", "--allow", "bash").code == 1
+    server.script("a said")
+    assert workshop("resume", "x", "--allow", "bash").out == "a said\n"
+    assert (workshop.project / "log").read_text() == "b said\n"
+    assert [request.last for request in server.requests] == ["a", "b", "a"]
+
+
+def test_new_text_never_rewinds_past_work_that_is_not_finished(workshop):
+    workshop.agent("user_input() store.append('log', 'x') error('later')")
+    workshop("run", "test", "-n", "x")
+    assert "would repeat" in workshop("resume", "x", "go on").err
+
+
+def test_a_run_goes_on_with_its_own_folders_settings(workshop):
+    (workshop.home / "agents").mkdir()
+    workshop.agent("""
+        while select(2, user_input()) do print((pcall(tools.call, 'bash', { command = ':' }))) end
+    """).rename(workshop.home / "agents/test.md")
+    workshop("run", "test", "-n", "x", "a")
+    workshop.project = workshop.project.with_name("lax")
+    workshop.write("workshop.toml", '[permissions]\nallow = ["bash"]')
+    workshop("trust")
+    assert (workshop("run", "test", "a").out, workshop("resume", "x", "b").out) == (
+        "true\n",
+        "false\n",
+    )
+
+
+def test_a_model_given_at_one_resume_holds_at_the_next(workshop, server):
+    workshop.agent("""
+        local model = models.get(ui().selected_model)
+        while select(2, user_input()) do model:infer('x') end
+    """)
+    workshop("run", "test", "-n", "x", "a")
+    workshop("resume", "x", "b", "-m", "other")
+    workshop("resume", "x", "c")
+    assert [request.model for request in server.requests] == ["m", "other", "other"]
+
+
+def test_a_timeout_does_not_run_while_a_chat_is_closed(workshop):
+    workshop.agent("""
+        local _, ok, text = tasks.when_any({ tasks.spawn(user_input) }, { timeout = 100 })
+        return ok and text or 'timed out'
+    """)
+    workshop("run", "test", "-n", "x")
+    with sqlite3.connect(workshop.journal().path) as db:
+        db.execute("UPDATE entries SET time = time - 500")
+    assert workshop("resume", "x", "here").out == "here\n"

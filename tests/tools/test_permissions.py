@@ -17,7 +17,7 @@ def answering(*answers):
     def on_event(event, post):
         if event["kind"] == "approval_requested":
             answer = next(left)
-            post(answer) if answer in ("afk", "stop") else post(
+            post(answer) if answer in ("end_input", "stop") else post(
                 "approval", answer, event["approval"]
             )
         elif event["kind"] == "input_requested":
@@ -82,7 +82,7 @@ def test_approvals_end_with_the_process(lua):
 def test_afk_refuses_and_lets_the_work_finish(server, workshop):
     touch = Say(calls=[("bash", {"command": "touch made"})])
     server.script(touch, touch, "I could not.")
-    played = play("coder", "Go", **answering("afk"))
+    played = play("coder", "Go", **answering("end_input"))
     assert (played.status, played.last_reply) == ("completed", "I could not.")
     assert not (workshop.project / "made").exists()
 
@@ -123,3 +123,16 @@ def test_a_prose_agent_from_another_assistant_gets_the_tools_that_we_have(worksh
     done = workshop("run", "r", "hi")
     assert done.code == 0 and "todowrite" in done.err and "sonnet" in done.err
     assert server.requests[0].tools == ["read", "find"]
+
+
+def test_an_approval_names_a_folder_that_the_script_chose(lua, server, workshop):
+    server.script(Say(calls=[("bash", {"command": "pwd"})]))
+    code = "models.loop(messages.new():user('go'), { tools = { 'bash' }, workspace = '/' })"
+    assert (
+        lua(code, **answering("no")).of_kind("approval_requested")[0]["summary"].endswith("(in /)")
+    )
+
+
+def test_instructions_are_no_way_into_gits_files(workshop, lua):
+    (workshop.project / "AGENTS.md").symlink_to(workshop.write(".git/config", "a token"))
+    assert lua("return workspace.instructions()").result == ""

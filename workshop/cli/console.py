@@ -47,19 +47,22 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def with_host(work: Callable[["Host"], Awaitable[T]]) -> T:
-    from workshop.runtime import Host
-
-    async def hosted() -> T:
-        host = Host(settings())
-        try:
-            return await work(host)
-        finally:
-            await host.close()
+    import workshop.runtime  # noqa: F401 (while the collector is still off)
 
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
-    return asyncio.run(hosted())
+    return asyncio.run(hosted(settings(), work))
+
+
+async def hosted(loaded: config.Config, work: Callable[["Host"], Awaitable[T]]) -> T:
+    from workshop.runtime import Host
+
+    host = Host(loaded)
+    try:
+        return await work(host)
+    finally:
+        await host.close()
 
 
 def settings() -> config.Config:

@@ -9,10 +9,11 @@ import click
 
 from workshop.cli import completing
 from workshop.cli.authoring import RunCommand
-from workshop.cli.console import with_host
+from workshop.cli.console import hosted, with_host
 from workshop.cli.session import Flags, Session
 from workshop.errors import WorkshopError
 from workshop.runtime import Fork, Host, Resume, Start
+from workshop.runtime.host import config_for
 
 
 def _pairs(
@@ -101,10 +102,14 @@ def _resume(reference: str | None, flags: Flags, *, latest: bool = False) -> int
         run = reference or (_latest(host) if latest else await _pick(host))
         if run is None:
             raise click.Abort
-        host.journal.find(run)  # before waiting for stdin
-        return await Session(host, flags).launch(Resume(run))
+        return await _go_on(host, Resume(run), flags)
 
     return with_host(work)
+
+
+async def _go_on(host: Host, launch: Resume | Fork, flags: Flags) -> int:
+    own = config_for(launch, host.config)
+    return await hosted(own, lambda host: Session(host, flags).launch(launch))
 
 
 def _latest(host: Host) -> str:
@@ -157,4 +162,4 @@ def fork_command(run: str, at: int, **given: Any) -> int:
     """Make a new run from just before another's Nth message."""
     _refuse_for_old_runs(flags := Flags(**given), "input")
 
-    return with_host(lambda host: Session(host, flags).launch(Fork(run, at, flags.name)))
+    return with_host(lambda host: _go_on(host, Fork(run, at, flags.name), flags))

@@ -264,6 +264,6 @@ def _row(run: RunRecord) -> list[Any]:
 
 def _record(row: Sequence[Any]) -> RunRecord:
     values = dict(zip(_FIELDS, row, strict=True))
-    values["settings"] = Settings(**json.loads(values["settings"]))
+    values["settings"] = Settings.from_json(json.loads(values["settings"]))
     values["outcome"] = json.loads(values["outcome"])
     return RunRecord(**values)

@@ -72,6 +72,7 @@ class Settings:
     store: str  # the agent's folder, under the data folder unless --store named it
     model: str | None = None
     roles: dict[str, str] = field(default_factory=dict)
+    replaced: list[str] = field(default_factory=list)  # by -m; the script may still name them
     budget: int | None = None
     output_name: str | None = None  # the store file that the agent declares as its output
     output: str | None = None  # where --output wants it
@@ -80,6 +81,11 @@ class Settings:
     reads_selection: bool = False  # it asks ui() for the model, so it has to be told of none
     heap_bytes: int = 0
     fingerprint: str = ""  # of the agent and its input, which tells a repeated start
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Settings":
+        """A later release may have added fields."""
+        return cls(**{name: data[name] for name in data.keys() & cls.__dataclass_fields__})
 
 
 @dataclass

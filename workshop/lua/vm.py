@@ -18,6 +18,7 @@ from lupa.lua55 import LuaRuntime
 
 from workshop.errors import Failure
 
+VERSION = "5.5"  # each run records it, since a script may not replay on another
 HERE = Path(__file__).parent
 STACK_BYTES = 8 * 2**20  # deep recursion in Lua overruns the small stacks of some platforms
 MOST_UNREAD = 5000  # outputs, after which a script that only prints has to wait

@@ -72,7 +72,7 @@ class Encoder:
         return {"name": self.wire_name(call.name), "arguments": dump(call.arguments).decode()}
 
     def once(self, message: Message, encode: Callable[["Encoder", Message], list[Json]]) -> bytes:
-        key = f"{self._key} {encode.__module__}.{encode.__name__}"
+        key = self._key, encode
         encoded: bytes | None = message.encoded.get(key)
         if encoded is None:
             encoded = message.encoded[key] = dump_each(encode(self, message))

@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import importlib
 import random
 import re
-import threading
 from dataclasses import replace
-from types import ModuleType
 
+from workshop import threads
 from workshop.config.values import Config
 from workshop.errors import WorkshopError
 from workshop.messages import Reply
@@ -35,7 +33,6 @@ from workshop.providers.naming import parse
 from workshop.text import one_line
 
 LONGEST_WAIT = 600
-_importing = threading.Lock()  # the SDKs share packages that two threads must not load at once
 
 
 class Providers:
@@ -173,7 +170,7 @@ class Providers:
                 raise WorkshopError(f"there is no provider '{name}'; add it to workshop.toml")
             endpoint = self._endpoints[name]
             endpoint.check()
-            module = await asyncio.to_thread(_import, MODULES[endpoint.api])
+            module = await threads.preload(f"workshop.providers.{MODULES[endpoint.api]}")
             if name not in self._open:
                 self._open[name] = module.Adapter(endpoint, self._config.limits)
         return self._open[name]
@@ -184,11 +181,6 @@ class Providers:
             message = f"the request failed ({type(error).__name__}: {error})"
         message = re.sub(r"(?<=://)[^/\s@]+@", "", self.without_keys(message)[:8000])
         return one_line(f"{subject}: {message}", 800)
-
-
-def _import(module: str) -> ModuleType:
-    with _importing:
-        return importlib.import_module(f"workshop.providers.{module}")
 
 
 def _backoff(attempt: int) -> float:

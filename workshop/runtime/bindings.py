@@ -13,12 +13,10 @@ class NoModel(Failure):
 
 
 class Bindings:
-    def __init__(self, providers: Providers, settings: Settings, replaced: str | None) -> None:
+    def __init__(self, providers: Providers, settings: Settings) -> None:
         self._providers = providers
         self._settings = settings
         self._at_launch = settings.model
-        # A resumed script may still hold the name of the model that -m has just replaced.
-        self._replaced = replaced
 
     @property
     def selected(self) -> str | None:
@@ -26,7 +24,7 @@ class Bindings:
 
     def select(self, name: str) -> str:
         model = self._providers.resolve(name, self.selected)
-        self._settings.model, self._replaced = str(model), None
+        self._settings.model = str(model)
         self._at_launch = self._at_launch or str(model)
         self._providers.preload(model)
         return str(model)
@@ -38,7 +36,7 @@ class Bindings:
             name = self._settings.roles[name]
         elif args.get("role"):
             name = self._at_launch
-        elif name is None or name == self._replaced:
+        elif name is None or name in self._settings.replaced:
             name = self.selected
         if name is None:
             raise NoModel

@@ -10,7 +10,7 @@ from pathlib import Path
 from workshop import config
 from workshop.errors import WorkshopError
 from workshop.events import Event
-from workshop.runtime.host import Host
+from workshop.runtime.host import Host, config_for
 from workshop.runtime.launch import Launch, Opening, Options
 
 
@@ -46,7 +46,7 @@ def own() -> None:
                     starter.write(text)
 
         async def hosted() -> None:
-            host = Host(config.load())
+            host = Host(config_for(work[0], config.load()))
             asyncio.get_running_loop().add_signal_handler(
                 signal.SIGTERM, host.interrupt, 128 + signal.SIGTERM
             )

@@ -90,15 +90,22 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
     )
     bodies = [
         ("source", {"file": agent.file, "source": agent.source}),
-        *(("image", {digest: url}) for digest, url in mail.images.items()),
-        ("opening", {"messages": mail.messages}),
+        *opening_of(mail),
         ("start", _start_of(record, program | supplied, host.config.limits.fanout_arms)),
     ]
-    entries = [
-        Entry(seq, kind, 0, "0", record.started, host.without_keys(to_json(body)))
-        for seq, (kind, body) in enumerate(bodies, 1)
+    return Draft(record, as_entries(host, bodies), warnings)
+
+
+def opening_of(mail: Mail) -> list[tuple[str, Json]]:
+    images: list[tuple[str, Json]] = [("image", {name: url}) for name, url in mail.images.items()]
+    return [*images, ("opening", {"messages": mail.messages})]
+
+
+def as_entries(host: Resources, bodies: list[tuple[str, Json]], after: int = 0) -> list[Entry]:
+    return [
+        Entry(seq, kind, 0, "0", now(), host.without_keys(to_json(body)))
+        for seq, (kind, body) in enumerate(bodies, after + 1)
     ]
-    return Draft(record, entries, warnings)
 
 
 def _would_ignore_input(agent: Agent, args: str, mail: Mail, options: Options) -> bool:
@@ -145,6 +152,7 @@ def _launch_model(
 def _start_of(record: RunRecord, program: Json, fanout_arms: int) -> Json:
     when = datetime.fromtimestamp(record.started, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")
     return {
+        "lua": lua.VERSION,
         "program": program,
         "execution": record.id,
         "when": when[:-3].rstrip("0").rstrip(".") + "Z",

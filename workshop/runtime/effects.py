@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from workshop.errors import Failure, WorkshopError
@@ -107,8 +107,13 @@ class Call:
         run = self.effects.recorder.run
         return _is_within(path, (Path(run.workspace), self.effects.host.run_folder(run)))
 
-    async def approve(self, approval: Approval) -> None:
+    async def require(self, approval: Approval) -> None:
+        if "workspace" in self.asked.args:  # the operator takes it for granted otherwise
+            approval = replace(approval, summary=f"{approval.summary} (in {self.folder})")
         await self.effects.permissions.require(self.asked, approval)
+
+    async def approve(self, approval: Approval) -> None:
+        await self.require(approval)
         if approval.has_effects:
             self.effects.recorder.intend(self.asked, {"tool": approval.tool})
 

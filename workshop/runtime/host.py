@@ -1,13 +1,15 @@
 """Starting, resuming and forking runs."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from workshop.config import Config, load
 from workshop.errors import Failure, WorkshopError
-from workshop.journal import Entry, RunRecord
+from workshop.journal import Entry, Journal, RunRecord
 from workshop.runtime import drafts
 from workshop.runtime.attachments import Mail
 from workshop.runtime.launch import Fork, Launch, Opening, Options, Resume, Start
@@ -92,7 +94,8 @@ class Host(Resources):
             has_input = options.attended or options.more_input
             if cut := resume_point(record, entries, bool(mail.messages), has_input):
                 past = Past.read(entries, cut)
-                run = Run(self, record, lock, past, options, self._adjust(record, options))
+                self._adjust(record, options)
+                run = Run(self, record, lock, past, options)
                 run.open_with(replace(mail, messages=[*past.unread_opening(), *mail.messages]))
                 return run
         except BaseException:
@@ -139,15 +142,13 @@ class Host(Resources):
             parent=parent.id,
             outcome={},
         )
-        replaced = self._adjust(record, options)
-        lock = self.journal.own(record.id, record.label)
-        if not self.journal.create(record, kept):
-            lock.release()
-            raise _name_taken(record.label)
-        self._rebuild_stores(record, kept)
-        run = Run(self, record, lock, Past.read(kept), options, replaced)
-        run.open_with(mail)
-        return run
+        self._adjust(record, options)
+        kept += drafts.as_entries(self, drafts.opening_of(mail), after=kept[-1].seq)
+        if not self.run_folder(record).exists():  # else this id is taken, as we are about to hear
+            self._rebuild_stores(record, kept)
+        if run := self._create(drafts.Draft(record, kept, []), options, mail):
+            return run
+        raise _name_taken(record.label)
 
     def forget(self, reference: str) -> RunRecord:
         record = self.journal.find(reference)
@@ -185,8 +186,8 @@ class Host(Resources):
         earlier = [entry for entry in events[:-1] if retell and not _is_finish(entry)]
         return FinishedRun(record, [entry.event(record.id) for entry in (*earlier, events[-1])])
 
-    def _adjust(self, record: RunRecord, options: Options) -> str | None:
-        """Apply the flags of a resume or a fork. Returns the model that -m replaces."""
+    def _adjust(self, record: RunRecord, options: Options) -> None:
+        """Apply the flags of a resume or a fork."""
         settings, before = record.settings, record.settings.model
         if options.model:
             settings.model = str(self.providers.resolve(options.model, before))
@@ -202,7 +203,8 @@ class Host(Resources):
             if not settings.output_name:
                 raise WorkshopError(f"{record.agent} declares no output file")
             settings.output = str(options.output.resolve())
-        return before if before != settings.model else None
+        if before and before != settings.model:
+            settings.replaced = [*settings.replaced, before]
 
     def _rebuild_stores(self, record: RunRecord, entries: Sequence[Entry]) -> None:
         """Make again, in the fork's own folders, each change to a store that belongs to the run."""
@@ -217,6 +219,15 @@ class Host(Resources):
                     self.store(record, args.get("store")).perform(args)
                 except Failure as error:
                     raise WorkshopError(f"can't rebuild the store for the fork: {error}") from None
+
+
+def config_for(launch: Launch, here: Config) -> Config:
+    """A run that goes on has the settings of the folder that it started in."""
+    if isinstance(launch, Start):
+        return here
+    with contextlib.closing(Journal(here.data)) as journal:
+        workspace = Path(journal.find(launch.run).workspace)
+    return load(workspace) if workspace != here.workspace and workspace.is_dir() else here
 
 
 def _name_taken(name: str | None) -> WorkshopError:

@@ -1,5 +1,6 @@
 """Reads a run's log: what to feed Lua again, and from where the run goes on."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,8 +10,8 @@ from workshop.journal import Entry, RunRecord
 from workshop.journal.records import FROM_LUA
 from workshop.lua.vm import Step
 from workshop.messages import Json
-
-_KEPT_WHATEVER_THE_CUT = ("image", "source")
+from workshop.runtime.requests import Answer, Asked
+from workshop.runtime.store import CHANGES
 
 
 @dataclass
@@ -23,28 +24,26 @@ class Past:
     expected: deque[Entry] = field(default_factory=deque)  # what Lua sent, and must send again
     closed: set[int] = field(default_factory=set)  # requests that were answered or withdrawn
     intents: dict[int, Json] = field(default_factory=dict)
-    # Side effects that were asked for before the cut and had their answer after it.
-    landed: dict[int, Json] = field(default_factory=dict)
+    # Work whose answer came after the cut. It is not done again if the same is asked again.
+    landed: dict[str, deque[Answer]] = field(default_factory=dict)
+    waited: float = 0  # seconds since the cut, which no timer counts
     images: dict[str, str] = field(default_factory=dict)
     last_seq: int = 0
 
     @classmethod
     def read(cls, entries: Sequence[Entry], cut: int | None = None) -> "Past":
         past = cls(last_seq=entries[-1].seq if entries else 0)
-        asked: dict[int, Entry] = {}
-        for entry in entries:
-            if entry.superseded:
-                continue
-            if cut is None or entry.seq < cut or entry.kind in _KEPT_WHATEVER_THE_CUT:
-                past._keep(entry)
-                if entry.kind == "request":
-                    asked[entry.request] = entry
-            elif entry.kind == "intent" and entry.request in asked:
+        live = [entry for entry in entries if not entry.superseded]
+        before = {e.request for e in live if e.kind == "request" and (cut is None or e.seq < cut)}
+        for entry in live:
+            is_earlier = cut is None or entry.seq < cut
+            if is_earlier or (entry.kind == "intent" and entry.request in before):
                 past._keep(entry)
             else:
                 past.superseded.append(entry.seq)
-                if entry.kind == "answer" and entry.seq != cut and entry.request in asked:
-                    past._note_effect(asked[entry.request], entry)
+        if after := [entry for entry in live if cut is not None and entry.seq >= cut]:
+            past.waited = max(0, time.time() - after[0].time)
+            past._save_work(live, after, before)
         if not past.steps or past.steps[0][0] != 0:
             raise WorkshopError("this run's record is damaged: it has no start")
         return past
@@ -62,11 +61,29 @@ class Past:
         if entry.kind in ("answer", "cancel"):
             self.closed.add(entry.request)
 
-    def _note_effect(self, request: Entry, answer: Entry) -> None:
-        if request.data()["op"] in ("tool", "store", "worktree") and "error" not in (
-            data := answer.data()
-        ):
-            self.landed[request.request] = data
+    def _save_work(self, entries: list[Entry], after: list[Entry], before: set[int]) -> None:
+        """Of what was under way at the cut; and, past a failure, of the tasks beside it."""
+        requests = {entry.request: entry for entry in entries if entry.kind == "request"}
+        with_effects = {entry.request for entry in entries if entry.kind == "intent"}
+        failed = f"{after[0].task}." if "error" in after[0].data() else None
+        saved = None
+        for entry in after[1:]:
+            if entry.kind == "note" and saved and "round" in (event := entry.data()):
+                saved.events.append(event)
+                continue
+            saved = None
+            is_beside = failed and not failed.startswith(f"{entry.task}.")
+            if entry.kind == "answer" and (entry.request in before or is_beside):
+                asked, data = Asked.from_entry(requests[entry.request]), entry.data()
+                is_change = asked.op == "store" and asked.args["action"] in CHANGES
+                is_paid = asked.op == "round" and "error" not in data
+                if is_paid or is_change or entry.request in with_effects:
+                    saved = Answer.from_json(data)
+                    self.landed.setdefault(asked.signature, deque()).append(saved)
+
+    def take_landed(self, asked: Asked) -> Answer | None:
+        answers = self.landed and self.landed.get(asked.signature)
+        return answers.popleft() if answers else None
 
     def unread_opening(self) -> list[str]:
         """What the last launch gave and the agent never got to ask for."""
@@ -106,6 +123,13 @@ def resume_point(
         ),
         None,
     )
+    if ran_out and has_text and run.status != "completed":
+        later = (entry for entry in entries if entry.seq > ran_out and not entry.superseded)
+        if any(entry.kind == "intent" for entry in later):
+            raise WorkshopError(
+                f"run {run.label} has done work since it last asked for input, which new input "
+                "would repeat; resume it with no text"
+            )
     if ran_out and (has_text or (has_input and run.status == "completed")):
         return ran_out
     if retry:

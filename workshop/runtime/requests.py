@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workshop.errors import Failure
-from workshop.journal import Entry
+from workshop.journal import Entry, to_json
 from workshop.messages import Json
 
 
@@ -20,6 +20,10 @@ class Answer:
     error: Failure | None = None
     # Recorded with the answer, and so only if Lua is given it.
     events: list[Json] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Answer":
+        return cls(data.get("value"), Failure(**data["error"]) if "error" in data else None)
 
     def as_json(self) -> Json:
         return {"error": self.error.as_json()} if self.error else without_none(value=self.value)
@@ -43,6 +47,10 @@ class Asked:
     # A handler sets these if it has something to say or to put right.
     when_stopped: Callable[[], Answer] = lambda: Answer(error=stopped())
     when_unanswered: Callable[[str], None] = lambda reason: None
+
+    @property
+    def signature(self) -> str:
+        return to_json([self.task, self.op, self.args])
 
     @classmethod
     def from_entry(cls, entry: Entry) -> "Asked":

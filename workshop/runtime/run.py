@@ -49,13 +49,12 @@ class Run:
         lock: RunLock,
         past: Past,
         options: Options,
-        replaced_model: str | None = None,
     ) -> None:
         self.record = record
         self._host, self._lock, self._past, self._options = host, lock, past, options
         self._recorder = recorder = Recorder(host.journal, record, past.last_seq, host.without_keys)
         self._inbox = Inbox(recorder, options.attended or options.more_input)
-        bindings = Bindings(host.providers, record.settings, replaced_model)
+        bindings = Bindings(host.providers, record.settings)
         self._services = Services(host, recorder, options, self._inbox, bindings)
         self._services.images.urls |= past.images
         self._stepper: Stepper | None = None
@@ -111,7 +110,7 @@ class Run:
                 self._end_early(cancelled())
             case "approval":
                 self._services.permissions.answer(post.name, post.text)
-            case "end_input" | "afk":
+            case "end_input":
                 self._inbox.close()
                 self._services.permissions.refuse_from_now_on()
 
@@ -154,6 +153,7 @@ class Run:
                 self._is_over = True
                 with contextlib.suppress(JournalError):
                     await self._stepper.shut_down("the run ended")
+                    self._inbox.hand_back()
                 await self._services.rounds.children.end()
             if self._cut_short and self._stepping.cancelled():
                 return self._cut_short

@@ -1,9 +1,12 @@
 """Checks values against the JSON Schemas of tools and replies."""
 
+import contextlib
 import functools
 import itertools
 import json
 import re
+import signal
+from collections.abc import Iterator
 from typing import Any
 
 from workshop.errors import Failure
@@ -15,6 +18,7 @@ _LISTS = {"required", "enum", "anyOf", "allOf", "oneOf", "prefixItems"}
 _MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _FENCED = re.compile(r"```[a-zA-Z]*[ \t]*\r?\n(.*)```", re.S)
 _MOST_PROBLEMS = 5
+_MOST_CPU_SECONDS = 2
 
 
 def normalised(schema: Any) -> Json:
@@ -53,16 +57,34 @@ def _validator(text: str) -> Any:
 
 
 def problems_of(value: Any, schema: Json) -> list[str]:
-    from referencing.exceptions import Unresolvable
+    import jsonschema  # noqa: F401 (before the clock starts)
 
     try:
-        errors = _validator(json.dumps(schema)).iter_errors(value)
-        return [
-            one_line(f"{'.'.join(map(str, error.path))}: " * bool(error.path) + _short(error), 300)
-            for error in itertools.islice(errors, _MOST_PROBLEMS)
-        ]
-    except (Unresolvable, RecursionError) as error:
-        raise Failure("lua", f"a $ref of the schema leads nowhere: {error}") from None
+        with _time_limit():
+            errors = _validator(json.dumps(schema)).iter_errors(value)
+            return [
+                one_line(f"{'.'.join(map(str, it.path))}: " * bool(it.path) + _short(it), 300)
+                for it in itertools.islice(errors, _MOST_PROBLEMS)
+            ]
+    except Failure:
+        raise
+    except Exception as error:  # a $ref that leads nowhere, a pattern too large to compile
+        raise Failure("lua", f"the schema can't be used: {one_line(str(error), 200)}") from None
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """A pattern can backtrack for hours with the interpreter locked. Only a signal reaches it."""
+
+    def give_up(*_: object) -> None:
+        raise Failure("lua", "checking against the schema takes too long; simplify its patterns")
+
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def _short(error: Any) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from workshop.agentfile import build_args
 from workshop.errors import Failure, WorkshopError
@@ -40,7 +41,8 @@ class Services:
         self.verdict = Verdict(options.attended)
         self.images = Images()
         self.transcript = Transcript(self.images)
-        self.permissions = Permissions(recorder, options, host.config.allow)
+        is_here = Path(self._run.workspace).is_relative_to(host.config.project)
+        self.permissions = Permissions(recorder, options, host.config.allow if is_here else ())
         effects = Effects(host, recorder, self.permissions, self.images)
         self.rounds = rounds = Rounds(effects, bindings, self.transcript)
         self._sources: set[tuple[str, str]] = set()  # of the sub-agents so far

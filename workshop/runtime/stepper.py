@@ -117,7 +117,7 @@ class Stepper:
             raise self._diverged(f"sent another {data.get('op', kind)}", data.get("place"))
         self._past.expected.popleft()
         if kind == "request":
-            self._register(Asked.from_entry(entry))
+            self._register(Asked.from_json(entry.data(), entry.time + self._past.waited))
 
     def _diverged(self, what: str, place: str | None = None) -> Diverged:
         entry = self._past.expected[0]
@@ -172,8 +172,8 @@ class Stepper:
         run, services = self._recorder.run, self._services
         if asked.op == "input":
             self._to_stop.discard(asked.task)
-        if landed := self._past.landed.get(asked.id):
-            self._ready[asked.id] = lambda: Answer(landed.get("value"))
+        if landed := self._past.take_landed(asked):
+            self._ready[asked.id] = lambda: landed
         elif asked.op in STOPPABLE and asked.task in self._to_stop:
             self._to_stop.discard(asked.task)
             self._ready[asked.id] = asked.when_stopped
@@ -220,6 +220,8 @@ class Stepper:
         except Failure as failure:
             answer = Answer(error=failure)
         asked, self._held = self._open.pop(request), None
+        if asked.op == "input":
+            self._to_stop.clear()  # a new turn
         body = answer.as_json()
         if self._services.inbox.has_steering:
             body["typed"] = True

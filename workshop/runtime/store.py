@@ -23,7 +23,7 @@ _DRAFT = re.compile(r"\.workshop-[0-9a-f]+\.tmp")  # left by a write that was ki
 
 
 def _check_characters(text: str) -> None:
-    if not 1 <= len(text.encode()) <= _MOST_PATH_BYTES:
+    if not 1 <= len(text.encode("utf-8", "replace")) <= _MOST_PATH_BYTES:
         raise WorkshopError(f"it must be 1 to {_MOST_PATH_BYTES} bytes long")
     if re.search(r"[\x00-\x1f\x7f-\x9f\\]", text):
         raise WorkshopError("it has a control character or a backslash; separate folders with /")

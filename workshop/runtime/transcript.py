@@ -51,7 +51,7 @@ class Transcript:
         if not spans:
             raise Failure("lua", "the message list is empty; add one with list:user(text)")
         history = self._histories.pop(key, None)
-        added = history and self._added(history.spans, spans)
+        added = self._added(history.spans, spans) if history else None
         if history is None or added is None:
             history, added = History(), self._expand(spans)
         for record in added:

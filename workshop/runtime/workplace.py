@@ -86,7 +86,7 @@ class RoundWorkplace:
         language = "diff" if changes_a_file else "bash" if tool == "bash" else ""
         approval = Approval(tool, summary, preview, language, is_outside and changes_a_file)
         try:
-            await effects.permissions.require(asked, approval)
+            await self._call.require(approval)
         except ToolError as error:
             return str(error)
         if changes_a_file or tool == "bash":

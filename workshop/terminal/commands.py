@@ -189,7 +189,7 @@ async def _afk(session: "Session", _: str) -> None:
         raise WorkshopError("This run has already ended")
     _note(session, "Away: the work in hand goes on, approvals are refused, and then the run ends.")
     conversation.stays = False
-    conversation.post(Post("afk"))
+    conversation.post(Post("end_input"))
 
 
 async def _quit(session: "Session", _: str) -> None:

@@ -89,8 +89,8 @@ class Conversation:
     def post(self, post: Post) -> None:
         if not self.finished.done():
             self._run.post(post)
-            self.ready &= post.kind not in ("message", "queue", "end_input", "afk")
-            self.is_ending |= post.kind in ("end_input", "afk", "cancel")
+            self.ready &= post.kind not in ("message", "queue", "end_input")
+            self.is_ending |= post.kind in ("end_input", "cancel")
 
     def end(self) -> None:
         if isinstance(self._run, Follower):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from workshop.config.values import McpConfig
 from workshop.messages import Json
+from workshop.threads import preload
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError
-from workshop.tools.threads import preload
 
 if TYPE_CHECKING:
     import mcp_types

@@ -21,8 +21,8 @@ from mcp.shared import exceptions
 from workshop.config.values import MIB, McpConfig
 from workshop.messages import Json
 from workshop.text import decode, one_line, printable
+from workshop.threads import on_thread
 from workshop.tools.base import ToolError
-from workshop.tools.threads import on_thread
 
 START_SECONDS, CALL_SECONDS, CLOSE_SECONDS = 60.0, 300.0, 2.0
 TAIL_BYTES, TAIL_LINES, SHORTEST_SECRET = 4096, 10, 8

@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from workshop.threads import importing
 from workshop.tools.base import Tool
 from workshop.tools.printing import diverted
-from workshop.tools.threads import importing
 
 
 def load(folders: Iterable[Path]) -> tuple[list[Tool], list[str]]:

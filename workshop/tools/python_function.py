@@ -17,10 +17,10 @@ from pydantic_core import to_json
 
 from workshop.messages import Json
 from workshop.text import well_formed
+from workshop.threads import on_thread
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError
 from workshop.tools.overflow import capped
 from workshop.tools.printing import diverted
-from workshop.tools.threads import on_thread
 
 
 class _PlainSchema(GenerateJsonSchema):

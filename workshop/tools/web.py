@@ -2,8 +2,8 @@
 
 from workshop.config.values import WebConfig
 from workshop.messages import Json
+from workshop.threads import preload
 from workshop.tools.base import Context, Result, Tool
-from workshop.tools.threads import preload
 
 
 def _object(required: str, **properties: Json) -> Json:

@@ -11,10 +11,10 @@ import httpx2
 from workshop.config.values import MIB, WebConfig
 from workshop.messages import Json
 from workshop.text import decode, one_line, size, well_formed
+from workshop.threads import on_thread, preload
 from workshop.tools import addresses
 from workshop.tools.addresses import Unfetched
 from workshop.tools.base import Approval, Context, ToolError
-from workshop.tools.threads import on_thread, preload
 
 MAX_CHARS, MAX_BYTES, MAX_REDIRECTS = 40_000, 8 * MIB, 5
 CONNECT_SECONDS, TOTAL_SECONDS = 5, 20

@@ -13,8 +13,8 @@ import httpx2
 from workshop.config.values import WebConfig
 from workshop.messages import Json
 from workshop.text import one_line, size, well_formed
+from workshop.threads import on_thread
 from workshop.tools.base import Approval, Context, ToolError
-from workshop.tools.threads import on_thread
 from workshop.tools.web_fetch import HEADERS, network_fault, read_up_to
 
 BRAVE_URL = "https://api.search.brave.com/res/v1/web/search"

@@ -23,7 +23,8 @@ def instructions(workspace: Path) -> str:
     for folder in reversed(upward[: upward.index(root) + 1]):
         for path in (folder / name for name in _INSTRUCTION_FILES):
             # A cloned repository could link this name to any file of the user's.
-            if os.path.isfile(path) and path.resolve().is_relative_to(root):
+            real = Path(os.path.realpath(path))
+            if real.is_file() and real.is_relative_to(root) and real.suffix.lower() == ".md":
                 try:
                     text = decode(read_limited(path, _MOST_INSTRUCTION_BYTES))[0].strip()
                 except WorkshopError as error:

@@ -6,6 +6,7 @@ import importlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from types import ModuleType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -27,11 +28,11 @@ async def on_thread(work: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.wrap_future(outcome)
 
 
-async def preload(module: str) -> None:
+async def preload(name: str) -> ModuleType:
     """Import a module with heavy libraries, so that an `import` of it then costs nothing."""
 
-    def load() -> None:
+    def load() -> ModuleType:
         with importing:
-            importlib.import_module(module)
+            return importlib.import_module(name)
 
-    await on_thread(load)
+    return await on_thread(load)
