@@ -1,10 +1,11 @@
 """A run as plain text or JSON lines: what was said on stdout, all else on stderr."""
 
 import asyncio
+import io
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from workshop.cli.console import complain, json_text, tell
 from workshop.events import Event
@@ -94,7 +95,7 @@ class _Flow:
     round: int
     label: str
     held: list[str]
-    written: str = ""
+    written: io.StringIO = field(default_factory=io.StringIO)
     timer: asyncio.TimerHandle | None = None
     is_open: bool = False
 
@@ -144,15 +145,16 @@ class PlainText:
     def _release(self, flow: _Flow) -> None:
         text = "".join(flow.held)
         self._write(text if flow.is_open else flow.label + text)
-        flow.written, flow.held, flow.is_open = flow.written + text, [], True
+        flow.written.write(text)
+        flow.held, flow.is_open = [], True
 
     def _end_flow(self, flow: _Flow, accepted: str | None) -> None:
         self._flow = None
         if flow.timer:
             flow.timer.cancel()
         if flow.is_open:
-            rest = accepted[len(flow.written) :] if accepted else ""
-            self._write(rest if (flow.written + rest).endswith("\n") else rest + "\n")
+            rest = accepted[flow.written.tell() :] if accepted else ""
+            self._write(rest if (flow.written.getvalue() + rest).endswith("\n") else rest + "\n")
             if accepted is None:
                 tell("warning: the reply above broke off; --quiet writes only whole ones")
         elif accepted:

@@ -27,7 +27,7 @@ READ_EVERY = 0.05  # seconds, during a long step
 
 Step = tuple[int, str]  # a request's id and its answer; id 0 starts the run
 Output = tuple[str, str]  # request, cancel, event or end, and its JSON
-_Job = tuple[Sequence[Step], Callable[[str | None], None]]
+_Job = tuple[Sequence[Step], Future[str]]  # steps, and the fault that ends them if any
 
 
 @functools.cache
@@ -85,8 +85,9 @@ class Vm:
     async def run(self, steps: Sequence[Step], read: Callable[[list[Output]], None]) -> None:
         """Take the steps in order, handing what Lua sends to `read` as it comes."""
         await asyncio.sleep(0)  # however quick the steps are, the loop gets its turns
-        job: Future[str | None] = Future()
-        self._jobs.put((steps, job.set_result))
+        job: Future[str] = Future()
+        job.set_running_or_notify_cancel()
+        self._jobs.put((steps, job))
         # Most steps are over at once. Standing still for them spares two threads a fight over
         # the interpreter lock, which Lua needs for each of its callbacks.
         with contextlib.suppress(TimeoutError):
@@ -112,6 +113,17 @@ class Vm:
         self._outputs.append((kind.decode("utf-8", "replace"), text.decode("utf-8", "replace")))
 
     def _work(self, modules: Mapping[str, str], heap_bytes: int) -> None:
+        step = None
+        while job := self._jobs.get():
+            steps, outcome = job
+            try:
+                step = step or self._boot(modules, heap_bytes)
+                faults = (step(request, text.encode("utf-8", "replace")) for request, text in steps)
+                outcome.set_result(next(filter(None, faults), b"").decode("utf-8", "replace"))
+            except Exception as error:  # or whoever waits for the job would wait for ever
+                outcome.set_exception(error)
+
+    def _boot(self, modules: Mapping[str, str], heap_bytes: int) -> Any:
         lua = _runtime()
         add_source, step = lua.execute(
             (HERE / "sandbox.lua").read_bytes(),
@@ -123,8 +135,4 @@ class Vm:
         )
         for name, code in modules.items():
             add_source(name.encode(), code.encode("utf-8", "replace"))
-        while job := self._jobs.get():
-            steps, report = job
-            faults = (step(request, text.encode("utf-8", "replace")) for request, text in steps)
-            fault = next(filter(None, faults), None)
-            report(fault and fault.decode("utf-8", "replace"))
+        return step

@@ -86,7 +86,7 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         settings=settings,
         started=now(),
         updated=now(),
-        title=title_of(host.without_keys(mail.first or " ".join(map(str, start.args.values())))),
+        title=title_of(host.without_keys(mail.first or _first_text(start.args))),
     )
     bodies = [
         ("source", {"file": agent.file, "source": agent.source}),
@@ -94,6 +94,10 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         ("start", _start_of(record, program | supplied, host.config.limits.fanout_arms)),
     ]
     return Draft(record, as_entries(host, bodies), warnings)
+
+
+def _first_text(args: Mapping[str, object]) -> str:
+    return next((value for value in args.values() if isinstance(value, str)), "")
 
 
 def opening_of(mail: Mail) -> list[tuple[str, Json]]:
