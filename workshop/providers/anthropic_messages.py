@@ -12,7 +12,7 @@ import httpx2
 from workshop.config.values import Limits
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers.base import EFFORTS, Listener, ModelInfo, ProviderError, Request
-from workshop.providers.draft import Draft, OpenCall, tokens
+from workshop.providers.draft import Draft, OpenCall, extend, joined, tokens
 from workshop.providers.encoding import Encoder, call_id, dump, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.remote import Remote
@@ -72,8 +72,7 @@ class MessagesDraft(Draft):
             case "input_json" if index in self._open:
                 self._open[index].arguments.append(self.count(delta["partial_json"]))
             case "thinking" | "signature" as name:
-                block = self._layout[index]["fields"]
-                block[name] = (block.get(name) or "") + delta[name]
+                extend(self._layout[index]["fields"], name, delta[name])
                 (self.thinking if name == "thinking" else self.count)(delta[name])
 
     def _count_tokens(self, usage: Json | None) -> None:
@@ -94,7 +93,8 @@ class MessagesDraft(Draft):
         def signed(slot: Json) -> bool:
             return bool(slot["fields"].get("signature") or slot["fields"].get("data"))
 
-        layout = [slot for slot in self._layout.values() if signed(slot) or not slot["fields"]]
+        slots = (slot | {"fields": joined(slot["fields"])} for slot in self._layout.values())
+        layout = [slot for slot in slots if signed(slot) or not slot["fields"]]
         return layout if any(map(signed, layout)) else None
 
 

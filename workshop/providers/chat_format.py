@@ -5,7 +5,7 @@ from typing import Any
 from workshop.messages import Image, Json, Message, Usage
 from workshop.providers import faults
 from workshop.providers.base import ProviderError
-from workshop.providers.draft import Draft, OpenCall, tokens
+from workshop.providers.draft import Draft, OpenCall, extend, joined, tokens
 from workshop.providers.encoding import Encoder, call_id, dump
 
 _FINISHES = {"content_filter": "refusal", "max_tokens": "length", "model_length": "length"}
@@ -95,10 +95,10 @@ class ChatDraft(Draft):
             self._details.append(detail)
             return
         for name, value in detail.items():
-            if value:
-                last[name] = (
-                    (last.get(name) or "") + value if name in ("text", "summary") else value
-                )
+            if value and name in ("text", "summary"):
+                extend(last, name, value)
+            elif value:
+                last[name] = value
 
     def _call(self, piece: Json) -> None:
         index, given = piece.get("index"), str(piece.get("id") or "")
@@ -124,7 +124,7 @@ class ChatDraft(Draft):
         if self._reasoning and (self.calls or deepseek):
             fields["reasoning_content"] = "".join(self._reasoning)
         if self._details:
-            fields["reasoning_details"] = self._details
+            fields["reasoning_details"] = list(map(joined, self._details))
         extras = [call.fields for call in self.calls]
         return {"fields": fields, "calls": extras} if fields or any(extras) else None
 

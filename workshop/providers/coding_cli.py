@@ -56,7 +56,9 @@ class Session(ABC):
         self.usage = Usage()
         self.approved: set[str] = set()
         self.running: dict[str, tuple[str, Json]] = {}  # by the CLI's id: our id, and the step
-        self._text = self._thinking = self._errors = ""
+        self._text: list[str] = []
+        self._thinking: list[str] = []
+        self._errors = ""
         self._child: Child | None = None
         self._seen: list[object] = []
         self._last: Reply | None = None
@@ -110,11 +112,11 @@ class Session(ABC):
         return replace(reply, native=native) if self.steps else reply
 
     def text(self, delta: str) -> None:
-        self._text += delta
+        self._text.append(delta)
         self.listener.text(delta)
 
     def thinking(self, delta: str) -> None:
-        self._thinking += delta
+        self._thinking.append(delta)
         self.listener.thinking(delta)
 
     def count(self, usage: Usage) -> None:
@@ -123,17 +125,17 @@ class Session(ABC):
         self.usage = usage
 
     def new_paragraph(self) -> None:
-        if self._text.strip():
+        if any(map(str.strip, self._text)):
             self.text("\n\n")
 
     def retrying(self, attempt: int, seconds: float, message: str) -> None:
-        self._text = self._thinking = ""
+        self._text, self._thinking = [], []
         self.listener.retrying(attempt, seconds, f"{self.name}: {message}")
 
     def reply(self, finish_reason: str = "stop") -> Reply:
         """All that was said since the last call."""
-        reply = Reply(self._text, self._thinking, (), finish_reason, self.usage)
-        self._text, self._thinking, self.usage, self._answer = "", "", Usage(), self.say
+        reply = Reply("".join(self._text), "".join(self._thinking), (), finish_reason, self.usage)
+        self._text, self._thinking, self.usage, self._answer = [], [], Usage(), self.say
         return reply
 
     def call_lua(self, name: str, arguments: Any, answer: Callable[[Parts], None]) -> Reply:

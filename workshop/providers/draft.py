@@ -138,6 +138,21 @@ class Draft:
         return ToolCall(well_formed(call.id), name, arguments, problem)
 
 
+class _Pieces(list[str]):
+    """A string that is still arriving. Adding to a `str` would copy it for every piece."""
+
+
+def extend(block: Json, name: str, piece: str) -> None:
+    """Add to a string of `block`, which is JSON data again once it has been `joined`."""
+    if not isinstance(block.get(name), _Pieces):
+        block[name] = _Pieces([block.get(name) or ""])
+    block[name].append(piece)
+
+
+def joined(block: Json) -> Json:
+    return {name: "".join(v) if isinstance(v, _Pieces) else v for name, v in block.items()}
+
+
 def tokens(counts: Any, *path: str) -> int | None:
     """The count at `path`, if the server gave one."""
     for name in path:
