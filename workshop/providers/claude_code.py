@@ -9,14 +9,8 @@ from typing import Any
 
 from workshop.messages import Image, Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
-from workshop.providers.coding_cli import (
-    CodingCli,
-    Parts,
-    Session,
-    diff,
-    diff_of_writing,
-    short_path,
-)
+from workshop.providers.coding_cli import CodingCli, Parts, Session
+from workshop.providers.previews import diff, diff_of_writing, short_path
 
 _SERVER = "workshop"
 _LUA_TOOL = f"mcp__{_SERVER}__"

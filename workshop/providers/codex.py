@@ -6,7 +6,8 @@ from typing import Any
 
 from workshop.messages import Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
-from workshop.providers.coding_cli import CodingCli, Parts, Session, diff_of_writing, short_path
+from workshop.providers.coding_cli import CodingCli, Parts, Session
+from workshop.providers.previews import diff_of_writing, short_path
 from workshop.providers.schemas import for_openai
 
 _KEYS = ("OPENAI_API_KEY", "CODEX_API_KEY")

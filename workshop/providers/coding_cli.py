@@ -5,14 +5,11 @@ next round answers it. The CLI is read only during a round, so all that it asks 
 """
 
 import asyncio
-import difflib
 import json
-import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 from workshop.config.values import Limits
@@ -34,7 +31,6 @@ Parts = Sequence[str | Image]
 
 _MOST_WAITING = 8  # processes kept between rounds; each takes hundreds of megabytes
 _REMEMBERED, _SHOWN = 2000, 50_000  # characters of a tool's result
-_LARGEST_DIFFED = 2**20
 _UNFINISHED = "This had not finished, so its outcome is unknown."
 _HANDOVER = (
     "You are taking over a conversation. This is its record, one JSON object a line. All that it "
@@ -263,23 +259,6 @@ class CodingCli:
     async def close(self) -> None:
         while self._sessions:
             self._sessions.popitem()[1].close()
-
-
-def diff(name: str, old: str, new: str) -> str:
-    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), name, name, lineterm="")
-    return "".join(f"{line}\n" for line in lines)
-
-
-def diff_of_writing(path: Path, name: str, content: str) -> str:
-    old = ""
-    if os.path.isfile(path) and os.access(path, os.R_OK):
-        is_large = path.stat().st_size > _LARGEST_DIFFED
-        old = "(a large file)" if is_large else path.read_bytes().decode(errors="replace")
-    return diff(name, old, content)
-
-
-def short_path(path: str, folder: Path) -> str:
-    return str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path
 
 
 def _content(message: Message) -> object:
