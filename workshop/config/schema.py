@@ -22,14 +22,17 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip()) and "\0" not in value
 
 
-def _is_url(value: Any) -> bool:
-    if not _is_text(value) or len(value.split()) > 1 or not value.strip().isprintable():
-        return False
+def is_web_address(text: str) -> bool:
     try:
-        url = urlsplit(value.strip())
+        url = urlsplit(text)
         return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
     except ValueError:
         return False
+
+
+def _is_url(value: Any) -> bool:
+    is_one_word = _is_text(value) and len(value.split()) == 1 and value.strip().isprintable()
+    return is_one_word and is_web_address(value.strip())
 
 
 def _texts(example: str) -> Rule:

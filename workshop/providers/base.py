@@ -91,6 +91,13 @@ class Request:
     conversation: str = ""  # the same for every round of one message list
     workplace: Workplace | None = None
 
+    @property
+    def wants_thinking(self) -> bool | None:
+        """As the script says, or else the model's effort. None leaves it to the model."""
+        if self.thinking is None and self.model.effort:
+            return self.model.effort != "none"
+        return self.thinking
+
 
 class Listener(Protocol):
     """Told of a round while it is under way."""

@@ -153,6 +153,11 @@ def joined(block: Json) -> Json:
     return {name: "".join(v) if isinstance(v, _Pieces) else v for name, v in block.items()}
 
 
+def event_limit(text_bytes: int) -> int:
+    """The size of an event that holds a whole reply. JSON may spell a byte with six."""
+    return 6 * text_bytes + 2**20
+
+
 def tokens(counts: Any, *path: str) -> int | None:
     """The count at `path`, if the server gave one."""
     for name in path:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
+from workshop.config.schema import is_web_address
 from workshop.config.values import Config
 from workshop.errors import WorkshopError
 
@@ -89,7 +90,7 @@ class Endpoint:
                 f"[providers.{self.name}] has api = {self.api!r}; "
                 "use openai-chat, openai-responses or anthropic"
             )
-        elif not _is_web_address(self.url):
+        elif not is_web_address(self.url):
             raise WorkshopError(
                 f"{self.name} needs an address such as http://127.0.0.1:8080/v1; "
                 f"set base_url under [providers.{self.name}] in workshop.toml"
@@ -162,11 +163,3 @@ def _moved(endpoint: Endpoint, url: str | None) -> Endpoint:
         return endpoint
     api = "openai-chat" if endpoint.api == "openai-responses" else endpoint.api
     return replace(endpoint, url=url, api=api, needs_key=False, configured=True)
-
-
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False

@@ -14,6 +14,7 @@ from workshop.messages import Image, Json, Message, Reply
 from workshop.providers import faults, weights
 from workshop.providers.base import Listener, ModelInfo, ModelName, ProviderError, Request
 from workshop.providers.chat_format import ChatDraft, records
+from workshop.providers.draft import event_limit
 from workshop.providers.encoding import Encoder, with_list
 from workshop.providers.endpoints import EMBEDDED, SMALL_MODEL, Endpoint
 from workshop.providers.schemas import closed
@@ -112,7 +113,7 @@ class Adapter:
         engine = self._engine
         if not engine or engine.name != name or engine.process.returncode is not None:
             await self.close()
-            engine = self._engine = await Engine.start(name, 6 * self._limits.text_bytes + 2**20)
+            engine = self._engine = await Engine.start(name, event_limit(self._limits.text_bytes))
         return engine
 
     async def _wait_until_loaded(self, engine: Engine, listener: Listener) -> Json:
@@ -163,12 +164,11 @@ def _text_records(encoder: Encoder, message: Message) -> list[Json]:
 
 def _fields(encoder: Encoder, number: int) -> Json:
     request = encoder.request
-    thinking, effort = request.thinking, request.model.effort
     fields: Json = {
         "round": number,
         "max_tokens": request.max_tokens,
         "temperature": request.temperature,
-        "thinking": effort != "none" if thinking is None and effort else thinking,
+        "thinking": request.wants_thinking,
         "tools": [{"type": "function", "function": encoder.tool(tool)} for tool in request.tools],
         "schemas": [],
     }

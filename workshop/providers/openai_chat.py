@@ -59,8 +59,7 @@ class Adapter(Remote):
 
     def _reasoning(self, request: Request) -> Json:
         name, effort = self.endpoint.name, request.model.effort
-        on = request.thinking if request.thinking is not None or not effort else effort != "none"
-        if on is None:
+        if (on := request.wants_thinking) is None:
             return {}
         if name == "openrouter":
             return {"reasoning": {"effort": effort} if on and effort else {"enabled": on}}

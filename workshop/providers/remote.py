@@ -16,7 +16,7 @@ from workshop.config.values import Limits
 from workshop.messages import Json, Reply
 from workshop.providers import faults
 from workshop.providers.base import Listener, ModelInfo, ModelName, ProviderError, Rejected, Request
-from workshop.providers.draft import Draft, tokens
+from workshop.providers.draft import Draft, event_limit, tokens
 from workshop.providers.encoding import Encoder, dump
 from workshop.providers.endpoints import Endpoint
 from workshop.text import well_formed
@@ -117,21 +117,18 @@ class Remote:
             raise ProviderError(
                 f"{self.endpoint.address} sent a web page, not a reply; check the base_url"
             )
+        limit = event_limit(self.limits.text_bytes)
         if "json" in kind:  # an error, or a server that does not stream
-            if body := await _body(response, self._event_limit):
+            if body := await _body(response, limit):
                 _take(draft, body)
             return
         response.headers["content-type"] = "text/event-stream"
-        events: Any = aiter(httpx2.EventSource(response, self._event_limit))
+        events: Any = aiter(httpx2.EventSource(response, limit))
         async with contextlib.aclosing(events):
             async for event in events:
                 if event.data.strip() == "[DONE]" or (event.data and _take(draft, event.data)):
                     break
             await _drain(events)
-
-    @property
-    def _event_limit(self) -> int:
-        return 6 * self.limits.text_bytes + 2**20  # JSON may spell a byte with six
 
     async def get(self, url: str) -> Any:
         return (await self.http.get(url)).json()
