@@ -1,5 +1,6 @@
 """What a host tool is, and what it may ask of the run that calls it."""
 
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,12 @@ class Approval:
     is_outside: bool = False  # it writes outside the workspace, which is a permission of its own
     has_effects: bool = True  # so it must not run again after a crash
     is_users_own: bool = False  # the user's own code, which only a stranger's agent must ask for
+
+    @classmethod
+    def of_call(cls, tool: str, arguments: Json, *, is_users_own: bool = False) -> "Approval":
+        """For a tool of which only the name and the arguments are known."""
+        preview = json.dumps(arguments, indent=2, ensure_ascii=False)
+        return cls(tool, f"call {tool}", preview, "json", is_users_own=is_users_own)
 
 
 class Context(Protocol):
@@ -70,3 +77,9 @@ class Tool:
     run: Callable[[Json, Context], Awaitable[Result]]  # cancelled when the turn is stopped
     untrusted: bool = False  # its output comes from strangers
     origin: str = "built-in"  # or an MCP server, a file or a package, for `workshop tools`
+
+
+def parameters(*required: str, **properties: Json) -> Json:
+    """The schema of a tool that takes these arguments and no others."""
+    schema = {"type": "object", "properties": properties, "required": list(required)}
+    return schema | {"additionalProperties": False}

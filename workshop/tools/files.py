@@ -10,9 +10,9 @@ from workshop.files import image_type, write_atomically
 from workshop.messages import Json
 from workshop.text import size, well_formed
 from workshop.tools import diffs
-from workshop.tools.base import Approval, Context, Result, Tool, ToolError
+from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
 from workshop.tools.capping import MAX_BYTES, MAX_LINES, count_lines, head
-from workshop.tools.paths import Place, parameters
+from workshop.tools.paths import Place
 from workshop.tools.textfile import TextFile, as_text, open_regular, with_lf
 
 MAX_FILE_BYTES = 8 * 2**20  # to change a file, or to count its lines

@@ -1,7 +1,6 @@
 """The tools of MCP servers. A server starts on first use, and again after it has died."""
 
 import asyncio
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,8 +49,7 @@ class Servers:
         async def run(arguments: Json, context: Context) -> Result:
             from workshop.tools import mcp_content
 
-            preview = json.dumps(arguments, indent=2, ensure_ascii=False)
-            await context.approve(Approval(name, f"call {name}", preview, "json"))
+            await context.approve(Approval.of_call(name, arguments))
             reply = await (await self._connected(server)).call(listed.name, arguments)
             text = mcp_content.as_text(reply, name, context)
             if reply.is_error:

@@ -7,13 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workshop.errors import did_you_mean
-from workshop.messages import Json
 from workshop.tools.base import Approval, Context, ToolError
-
-
-def parameters(*required: str, **properties: Json) -> Json:
-    schema = {"type": "object", "properties": properties, "required": list(required)}
-    return schema | {"additionalProperties": False}
 
 
 @dataclass(frozen=True)

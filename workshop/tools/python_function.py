@@ -41,8 +41,7 @@ def as_tool(name: str, function: Callable[..., Any], origin: str) -> Tool:
     file = inspect.unwrap(function).__code__.co_filename
 
     async def run(arguments: Json, context: Context) -> Result:
-        preview = json.dumps(arguments, indent=2, ensure_ascii=False)
-        await context.approve(Approval(name, f"call {name}", preview, "json", is_users_own=True))
+        await context.approve(Approval.of_call(name, arguments, is_users_own=True))
         try:
             result = await _perform(function, _bind(function, model, arguments), context, file)
         except ToolError as error:

@@ -8,8 +8,8 @@ from functools import partial
 
 from workshop.messages import Json
 from workshop.tools import children
-from workshop.tools.base import Context, Result, Tool, ToolError
-from workshop.tools.paths import Place, parameters
+from workshop.tools.base import Context, Result, Tool, ToolError, parameters
+from workshop.tools.paths import Place
 
 MAX_SECONDS = 60
 GREP_LINES = 200

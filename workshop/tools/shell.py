@@ -8,10 +8,9 @@ from asyncio.subprocess import DEVNULL
 from workshop.messages import Json
 from workshop.text import one_line, size, well_formed
 from workshop.tools import children
-from workshop.tools.base import Approval, Context, Result, Tool, ToolError
+from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
 from workshop.tools.capping import MAX_BYTES, MAX_LINES
 from workshop.tools.capture import Capture
-from workshop.tools.paths import parameters
 
 DEFAULT_SECONDS = 120
 MAX_COMMAND_BYTES = 2**17 - 1  # Linux's limit for one argument

@@ -3,12 +3,7 @@
 from workshop.config.values import WebConfig
 from workshop.messages import Json
 from workshop.threads import preload
-from workshop.tools.base import Context, Result, Tool
-
-
-def _object(required: str, **properties: Json) -> Json:
-    schema = {"type": "object", "properties": properties, "required": [required]}
-    return schema | {"additionalProperties": False}
+from workshop.tools.base import Context, Result, Tool, parameters
 
 
 def _text(description: str, longest: int) -> Json:
@@ -16,18 +11,17 @@ def _text(description: str, longest: int) -> Json:
 
 
 def _hosts(description: str) -> Json:
-    return {"type": "array", "items": {"type": "string"}, "maxItems": 20} | {
-        "description": f"{description}, such as example.com"
-    }
+    about = f"{description}, such as example.com"
+    return {"type": "array", "items": {"type": "string"}, "maxItems": 20, "description": about}
 
 
-_FETCH = _object(
+_FETCH = parameters(
     "url",
     url={"type": "string", "description": "An https URL"},
     max_chars={"type": "integer", "minimum": 1, "description": "At most, and by default, 40000"},
     raw={"type": "boolean", "description": "The whole page, not only its main article"},
 )
-_SEARCH = _object(
+_SEARCH = parameters(
     "query",
     query=_text("What to look for", 400),
     count={"type": "integer", "minimum": 1, "maximum": 20, "description": "10 by default"},

@@ -139,9 +139,10 @@ def _result(entry: dict[str, Any]) -> dict[str, str]:
     def plain(text: str | None) -> str:
         return html.unescape(_HIGHLIGHT.sub("", text or ""))
 
-    description = plain(entry.get("description") or entry.get("content"))
-    return {"title": plain(entry.get("title")), "url": str(entry["url"])} | {
-        "description": description
+    return {
+        "title": plain(entry.get("title")),
+        "url": str(entry["url"]),
+        "description": plain(entry.get("description") or entry.get("content")),
     }
 
 
