@@ -51,11 +51,6 @@ def error(text: str, width: int) -> list[Row]:
     return hang(paint("✗ ", RED, bold=True), text, width, RED)
 
 
-def fault(error: Any) -> str:
-    """The words of a run's error."""
-    return str(error.get("message") if isinstance(error, dict) else error)
-
-
 def markdown(text: str, width: int) -> list[Row]:
     from workshop.terminal.markdown import render
 

@@ -42,7 +42,7 @@ async def resume(session: "Session", reference: str | None) -> None:
 def _ending(end: Event, width: int) -> list[Row]:
     rows = cards.note(f"Run {end['label']} has {end['status']} and takes no more input.", width)
     if error := end.get("error"):
-        return [*rows, "", *cards.error(cards.fault(error), width)]
+        return [*rows, "", *cards.error(error, width)]
     result = end.get("result") or end.get("last_reply")
     return [*rows, "", *cards.result(result, width)] if result else rows
 
