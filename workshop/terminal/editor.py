@@ -21,13 +21,12 @@ from workshop.events import Event, Post
 from workshop.terminal.approval import ANSWERS, Question
 from workshop.terminal.cards import PROMPT
 from workshop.terminal.completion import Suggestions
-from workshop.terminal.session import Session
+from workshop.terminal.session import TWICE, Session
 from workshop.terminal.theme import ACCENT, paint
 from workshop.terminal.widgets import escape_alone, fragments
 from workshop.text import well_formed
 
 _TALLEST = 10
-_TWICE = 1.0  # seconds within which a second Ctrl-C cancels the run
 
 # The two ways in which terminals report Shift-Enter.
 ANSI_SEQUENCES["\x1b[13;2u"] = ANSI_SEQUENCES["\x1b[27;2;13~"] = Keys.ControlJ
@@ -81,7 +80,7 @@ class Editor:
 
     @property
     def just_interrupted(self) -> bool:
-        return time.monotonic() - self._interrupted < _TWICE
+        return time.monotonic() - self._interrupted < TWICE
 
     def take_back(self, text: str) -> None:
         """Put `text` before whatever has been typed since."""

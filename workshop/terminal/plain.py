@@ -15,7 +15,7 @@ from workshop.runtime import Host, Options
 from workshop.terminal import approval
 from workshop.terminal.conversation import Attended
 from workshop.terminal.menu import Items
-from workshop.terminal.session import Session
+from workshop.terminal.session import TWICE, Session
 from workshop.terminal.theme import FRAME
 from workshop.text import decode, one_line
 
@@ -95,7 +95,7 @@ class PlainScreen:
 
     def _interrupt(self) -> None:
         conversation = self._session.conversation
-        if time.monotonic() - self._interrupted < 1:
+        if time.monotonic() - self._interrupted < TWICE:
             self._session.cancel()
         elif conversation.busy:
             conversation.post(Post("stop"))
