@@ -57,3 +57,7 @@ def size(count: int) -> str:
         if count >= scale:
             return f"{count / scale:.4g} {unit}"
     return f"{count} bytes"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -16,10 +16,6 @@ def age(seconds: float) -> str:
     return f"{max(seconds, 0) // 1:.0f}s"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def cost(metrics: Json) -> list[str]:
     """The tokens and the time of a round, as far as they are known."""
     usage, said = metrics.get("usage", {}), []

@@ -34,8 +34,7 @@ def lines(story: Story) -> Iterator[str]:
 def _heading(item: Item) -> str:
     if item.kind == "section":
         return f"## {_literal(item.label)}"
-    label = _literal(f"[{item.number}] {item.label}" if item.number else item.label)
-    notes = _literal(f" ({', '.join(item.notes)})") if item.notes else ""
+    label, notes = _literal(item.title), _literal(item.aside)
     return f"*{label}*{notes}" if item.kind == "notice" else f"**{label}**{notes}"
 
 

@@ -27,8 +27,11 @@ def to_html(markdown: str) -> str:
     return printable(_PARSER.render(printable(markdown)))  # an entity may name a control
 
 
-def highlighted(code: str, language: str) -> str:
-    """The inside of a `<code>` element."""
+def code_block(code: str, language: str) -> str:
+    return f"<pre><code>{_highlighted(code, language)}</code></pre>"
+
+
+def _highlighted(code: str, language: str) -> str:
     if not language or len(code) > _MOST_HIGHLIGHTED:
         return escape(code)
     try:
@@ -45,7 +48,7 @@ def is_safe_link(url: str) -> bool:
 class _Renderer(RendererHTML):
     def fence(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
         language = next(iter(tokens[idx].info.split()), "")
-        return f"<pre><code>{highlighted(tokens[idx].content, language)}</code></pre>\n"
+        return code_block(tokens[idx].content, language) + "\n"
 
     def image(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
         """A link to the picture: loading it would tell its server what the address holds."""

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-from workshop.reports.figures import counted
-from workshop.reports.markup import highlighted, to_html
+from workshop.reports.markup import code_block, to_html
 from workshop.reports.story import Item, Story
-from workshop.text import one_line
+from workshop.text import counted, one_line
 
 _FOLDED = ("thinking", "tool_result", "dropped")
 _UP_FRONT = ("agent", "model", "tokens", "started")
@@ -76,6 +75,6 @@ def _body(item: Item) -> str:
     elif item.is_prose:
         body = f'<div class="prose" dir="auto">{to_html(item.text)}</div>'
     else:
-        body = f"<pre><code>{highlighted(item.text, item.language)}</code></pre>"
+        body = code_block(item.text, item.language)
     pictures = (f'<img alt="attached picture" src="{escape(url)}">' for url in item.pictures)
     return body + "".join(pictures)

@@ -26,8 +26,7 @@ def indented(text: str) -> str:
 
 
 def _item(item: Item) -> Iterator[str]:
-    head = f"[{item.number}] {item.label}" if item.number else item.label
-    head += f" ({', '.join(item.notes)})" if item.notes else ""
+    head = item.title + item.aside
     if item.kind in ("section", "notice"):
         yield f"== {head} ==" if item.kind == "section" else f"-- {head}"
     elif not item.text:

@@ -9,10 +9,10 @@ from typing import Literal
 from workshop.events import Event
 from workshop.journal import Entry, RunRecord
 from workshop.messages import Image, Json
-from workshop.reports.figures import cost, counted, iso
+from workshop.reports.figures import cost, iso
 from workshop.runtime.attachments import Images
 from workshop.runtime.past import inputs
-from workshop.text import one_line, printable
+from workshop.text import counted, one_line, printable
 
 MAIN_TASK = "0"
 
@@ -43,6 +43,15 @@ class Item:
     number: int | None = None  # of a message, as `fork --at` counts
     pictures: tuple[str, ...] = ()  # `data:` URLs
     failed: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"[{self.number}] {self.label}" if self.number else self.label
+
+    @property
+    def aside(self) -> str:
+        """The notes, as they follow the title."""
+        return f" ({', '.join(self.notes)})" if self.notes else ""
 
     @property
     def is_prose(self) -> bool:

@@ -14,6 +14,7 @@ from workshop.runtime.follower import Follower
 from workshop.terminal import cards, recap
 from workshop.terminal.theme import Row
 from workshop.terminal.transcript import Transcript
+from workshop.text import counted
 
 
 class Attended(Link, Protocol):
@@ -110,7 +111,7 @@ class Conversation:
         events, is_cut = recap.recent(history)
         if is_cut:
             count = len(self.said) - sum(map(recap.is_message, events))
-            what = f"{count:,} earlier turn{'s' * (count > 1)}" if count else "The start"
+            what = counted(count, "earlier turn") if count else "The start"
             show = f"workshop show {shlex.quote(self.record.label)}"
             self.transcript.tell(cards.note, f"{what} left out; to read it all: {show}")
         for event in events:

@@ -7,7 +7,7 @@ from html import escape
 from workshop.events import Event
 from workshop.messages import Json
 from workshop.reports.figures import cost
-from workshop.reports.markup import highlighted, to_html
+from workshop.reports.markup import code_block, to_html
 
 _MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
 _MOST_TAIL = 2_000
@@ -23,10 +23,10 @@ def drawn(event: Event) -> Event:
         case "say" | "round_stopped" | "round_dropped" | "thinking":
             return event | {"html": _prose(event.get("text") or "")}
         case "tool_result" if event.get("diff"):
-            return event | {"html": _code(event["diff"], "diff")}
+            return event | {"html": code_block(event["diff"], "diff")}
         case "approval_requested":
             preview = _spelled_out(event.get("preview") or "")
-            html = preview and _code(preview, event.get("language") or "")
+            html = preview and code_block(preview, event.get("language") or "")
             return event | {"html": html, "summary": _spelled_out(event["summary"])}
         case "run_finished" if event.get("result"):
             is_repeat = event["result"].strip() == (event.get("last_reply") or "").strip()
@@ -37,7 +37,7 @@ def drawn(event: Event) -> Event:
 def _answer(text: str) -> str:
     if text.startswith(("{", "[")):
         try:
-            return _code(json.dumps(json.loads(text), indent=2, ensure_ascii=False), "json")
+            return code_block(json.dumps(json.loads(text), indent=2, ensure_ascii=False), "json")
         except (ValueError, RecursionError):
             pass
     return _prose(text)
@@ -45,10 +45,6 @@ def _answer(text: str) -> str:
 
 def _prose(text: str) -> str:
     return to_html(text) if len(text) <= _MOST_MARKDOWN else f"<pre>{escape(text)}</pre>"
-
-
-def _code(text: str, language: str) -> str:
-    return f"<pre><code>{highlighted(text, language)}</code></pre>"
 
 
 def _spelled_out(text: str) -> str:
