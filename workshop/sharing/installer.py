@@ -24,6 +24,7 @@ class Installer:
     ) -> None:
         self._config, self._say, self._confirm = config, say, confirm
         self._receipts = Receipts(config.user_agents)
+        self._allowed = ", ".join(config.allow) or "none"
         self.problems: list[str] = []  # one agent's trouble holds up no other
 
     def get(self, source: Source) -> None:
@@ -35,8 +36,7 @@ class Installer:
                     self._get_one(offer, path, receipts.get(stem_of(path)))
                     has_installed = True
         if has_installed:
-            allowed = ", ".join(self._config.allow) or "none"
-            self._say(f"installed agents have your standing [permissions]: {allowed}")
+            self._say(f"installed agents have your standing [permissions]: {self._allowed}")
 
     def update(self, name: str | None) -> None:
         receipts = self._receipts.all()
@@ -90,10 +90,9 @@ class Installer:
                 origin = f"{name} is already installed from {earlier and earlier.source}"
                 self._confirm(_unsaved(file, earlier) or origin, "replace it")
         elif shadows:
-            allowed = ", ".join(self._config.allow) or "none"
             self._confirm(
                 f"{path} would take the place of the built-in {name}, "
-                f"with your standing [permissions] ({allowed})",
+                f"with your standing [permissions] ({self._allowed})",
                 "install it",
             )
         self._install(offer, path, data)
