@@ -86,14 +86,10 @@ class _Reader:
     def wrong(self, node: Node, what: str, wanted: str, hint: str = "") -> None:
         if isinstance(node.value, str):
             found = f"'{one_line(node.value, 40)}'"
+        elif node.value is None:
+            found = "empty"
         else:
-            found = (
-                "empty"
-                if node.value is None
-                else "a list"
-                if isinstance(node.value, list)
-                else "a map"
-            )
+            found = "a list" if isinstance(node.value, list) else "a map"
         self.complain(node.line, f"{what} must be {wanted}, not {found}{hint}")
 
     def text(self, node: Node, what: str) -> str:
