@@ -104,6 +104,7 @@ def test_an_attended_run_takes_posts_from_any_process(workshop, server):
     workshop("run", "chat", "--detach", "-i", "-n", "x")
     process = workshop.start("attach", "x", "--json")
     events_until(process, "input_requested")
+    assert b"waits for input" in process.stderr.readline()
     with pytest.raises(WorkshopError, match="unknown provider"):
         post(workshop, "model", "nobody/m")
     post(workshop, "message", "hi")

@@ -95,7 +95,8 @@ def test_a_cancelled_run_goes_on(workshop, server):
     wait_for(lambda: server.hanging)
     process.send_signal(signal.SIGINT)
     assert "workshop resume" in workshop.finish(process).err
-    assert workshop("resume", "x", "--quiet").out == "36\n"
+    done = workshop("resume", "x", "--quiet", "a giraffe")
+    assert done.out == "36\n" and "without asking for your message: a giraffe" in done.err
 
 
 def test_a_sleep_keeps_its_deadline(workshop):

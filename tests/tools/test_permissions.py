@@ -136,3 +136,8 @@ def test_an_approval_names_a_folder_that_the_script_chose(lua, server, workshop)
 def test_instructions_are_no_way_into_gits_files(workshop, lua):
     (workshop.project / "AGENTS.md").symlink_to(workshop.write(".git/config", "a token"))
     assert lua("return workspace.instructions()").result == ""
+
+
+def test_a_misspelt_permission_is_pointed_out_at_the_start(workshop):
+    warned = workshop("run", "coder", "hi", "--allow", "bsh,edit,time.*,all").err
+    assert warned == "warning: --allow bsh names no built-in tool; did you mean 'bash'?\n"

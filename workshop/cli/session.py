@@ -13,7 +13,7 @@ from workshop.cli import stdin
 from workshop.cli.console import json_text, tell
 from workshop.cli.pipe import JsonLines, PlainText, Stdout
 from workshop.errors import COMPLETED, Failure, WorkshopError
-from workshop.events import Link, Post
+from workshop.events import Event, Link, Post
 from workshop.runtime import Host, Launch, Opening, Options, Run, prepare
 from workshop.text import decode
 
@@ -132,6 +132,13 @@ async def follow(host: Host, run: "Follower", flags: Flags) -> int:
     has_terminal = sys.stdin is not None and sys.stdin.isatty()
     if has_terminal and _draws(flags) and run.record.status == "running":
         return await _chat(host, run, Options(attended=True), flags)
+
+    def point_to_a_terminal(event: Event) -> None:
+        if event["kind"] in ("approval_requested", "input_requested") and run.attended:
+            wanted = f"approval to {event['summary']}" if "summary" in event else "input"
+            tell(f"the run waits for {wanted}; attach at a terminal to answer")
+
+    run.listen(point_to_a_terminal)
     return await _show(run, flags, leave=run.detach)
 
 

@@ -17,6 +17,7 @@ from workshop.providers import Providers
 from workshop.runtime import prepare
 from workshop.runtime.attachments import Mail, title_of
 from workshop.runtime.launch import Options, Start
+from workshop.runtime.permissions import misspelt
 from workshop.runtime.recorder import now
 from workshop.runtime.resources import Resources
 from workshop.text import decode, one_line, well_formed
@@ -55,7 +56,7 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
     if options.output and not agent.output:
         raise WorkshopError(f"{agent.file} declares no output file; redirect stdout instead")
 
-    warnings = prepare.announcements(agent, entry)
+    warnings = prepare.announcements(agent, entry) + misspelt(options.allow, agent.source)
     if _would_ignore_input(agent, args, mail, options):
         warnings.append(f"{agent.stem} never asks for input, so it will not see all that you gave")
     for label in options.roles:

@@ -31,6 +31,10 @@ class Inbox:
     def has_steering(self) -> bool:
         return any(letter.steers for letter in self._letters)
 
+    @property
+    def unread(self) -> list[str]:
+        return [letter.text for letter in self._letters]
+
     def put(self, letter: Letter) -> None:
         self._letters.append(letter)
         self._changed.set()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from workshop.errors import WorkshopError
+from workshop.errors import WorkshopError, did_you_mean
 from workshop.runtime.launch import Options
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Asked
@@ -25,6 +25,19 @@ _ALSO = {
 def _patterns(words: Iterable[str]) -> set[str]:
     names = {name.strip().rpartition("/")[2] for word in words for name in word.split(",")}
     return names.union(*(_ALSO.get(name, ()) for name in names))
+
+
+def misspelt(words: Iterable[str], source: str) -> list[str]:
+    """Warnings about --allow. A word that the agent's `source` has may name some other tool."""
+    known = [*_ALSO, *_ALSO["web"], OUTSIDE, "worktree", "read", "ls", "find", "grep"]
+    unknown = (
+        word for word in sorted(_patterns(words)) if word not in known and word not in source
+    )
+    return [
+        f"--allow {word} names no built-in tool{hint}"
+        for word in unknown
+        if (hint := did_you_mean(word, known))
+    ]
 
 
 def _covers(patterns: set[str], need: str) -> bool:

@@ -61,6 +61,7 @@ class Run:
         self._stepping: asyncio.Future[Json] | None = None
         self._cut_short: Json | None = None
         self._first_files: tuple[str, ...] = ()
+        self._given_late: list[str] = []
         self._commands: list[str] = []
         self._is_over = False
         self._broadcast = Broadcast(self.post, options.attended, past.last_seq)
@@ -81,6 +82,7 @@ class Run:
     def open_with(self, mail: Mail, *, is_recorded: bool = False) -> None:
         self._first_files = mail.waiting_files
         if not is_recorded:
+            self._given_late = [mail.first] if mail.first else []  # too late to be its `args`
             for digest, url in mail.images.items():
                 self._services.images.add(digest, url)
             self._services.record_images()
@@ -160,16 +162,21 @@ class Run:
             outcome = self._stepping.result()
             if outcome["status"] == "completed":
                 collect_output(self._host, record)
-                is_silent = outcome["result"] is None and not self._services.verdict.has_output
-                if is_silent and self._inbox.had_nothing and not self._options.attended:
-                    self.warn(
-                        f"{record.agent} asked for input and got none; give TEXT, or pipe it in"
-                    )
+                self._warn_about_input(outcome)
             return outcome
         except WorkshopError as error:
             if isinstance(error, JournalError):
                 self._recorder.discard()
             return failed(str(error), exit_code=FAILED)
+
+    def _warn_about_input(self, outcome: Json) -> None:
+        agent, inbox = self.record.agent, self._inbox
+        is_silent = outcome["result"] is None and not self._services.verdict.has_output
+        if is_silent and inbox.had_nothing and not self._options.attended:
+            self.warn(f"{agent} asked for input and got none; give TEXT, or pipe it in")
+        for text in self._given_late:
+            if text in inbox.unread:
+                self.warn(f"{agent} ended without asking for your message: {title_of(text)}")
 
     def _go_live(self) -> None:
         if self._recorder.is_live:
