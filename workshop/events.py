@@ -41,8 +41,16 @@ RECORDED = {
     "model_selected": "model",
 }
 
-# Seen only while the run is live. Each round_started ends in one of assistant_reply,
-# assistant_tool_calls, round_failed, round_stopped and round_dropped.
+# Each round_started is followed by one of these.
+ROUND_ENDS = (
+    "assistant_reply",
+    "assistant_tool_calls",
+    "round_failed",
+    "round_stopped",
+    "round_dropped",
+)
+
+# Seen only while the run is live.
 LIVE = {
     "round_started": f"{_ROUND} tentative",  # the reply has yet to be checked against a schema
     "text_delta": "round text",

@@ -45,6 +45,11 @@ def printable(text: str) -> str:
     return _SEQUENCES.sub("", well_formed(text))
 
 
+def visible(text: str) -> str:
+    """`text` with an escape for each character that would be obeyed, or not shown."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
 def one_line(text: str, width: int = 80) -> str:
     """`text` on a single line of at most `width` characters."""
     line = " ".join(printable(text[: width * 8]).split())

@@ -150,6 +150,10 @@ def test_an_agent_is_made_checked_and_saved(page, panel, server, workshop):
     page.keyboard.press("Control+s")
     expect(page.get_by_text("Saved", exact=True)).to_be_visible()
     assert "cheerful" in (workshop.project / "agents/helper.md").read_text()
+    page.get_by_label("Source").fill(good.replace("concise", "patient"))
+    page.get_by_role("link", name="Run", exact=True).click()
+    page.wait_for_url("**/start/helper")
+    assert "patient" in (workshop.project / "agents/helper.md").read_text()
     assert server.requests == []
 
 

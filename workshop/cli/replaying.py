@@ -8,6 +8,7 @@ from workshop.cli.console import with_host
 from workshop.journal.recording import Recording
 from workshop.runtime import Host, prepare
 from workshop.runtime.replay import replay
+from workshop.text import counted
 
 
 @click.command("replay")
@@ -23,6 +24,6 @@ def replay_command(source: str, agent: str | None) -> None:
             recording = Recording.of(host.journal, host.journal.find(source))
         today = prepare.load(host.catalog.find(agent, paths=True)) if agent else None
         count = await replay(recording, today, host.config.limits.lua_heap_bytes)
-        print(f"Same as recorded: {count} request{'s' * (count != 1)} and the result.")
+        print(f"Same as recorded: {counted(count, 'request')} and the result.")
 
     with_host(work)

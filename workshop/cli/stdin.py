@@ -13,7 +13,7 @@ from workshop.cli.console import tell
 from workshop.errors import WorkshopError
 from workshop.events import Event, Link, Post
 from workshop.runtime.attachments import too_long
-from workshop.text import decode
+from workshop.text import decode, visible
 
 PATIENCE = 1.0  # seconds
 
@@ -70,8 +70,9 @@ class LineFeeder:
             return
         if event["kind"] == "approval_requested":
             self._approval = event["approval"]
-            preview = event["preview"].encode("unicode_escape").decode().replace(r"\n", "\n")
-            tell(f"{preview}\n{event['summary']}? y: once, a: for this run, n: no")
+            tell(
+                visible(f"{event['preview']}\n{event['summary']}? y: once, a: for this run, n: no")
+            )
         elif event["kind"] != "input_requested":
             return
         elif self._prompts:

@@ -50,12 +50,12 @@ class Providers:
         self._config.require_trust(name)
         provider = str(selected or self._config.model or "").partition("/")[0]
         model = parse(name, self._endpoints, provider if provider in self._endpoints else None)
-        self._endpoints[model.provider].check()
         if by_agent and not self._is_the_users(model, str(selected)):
             raise WorkshopError(
                 f"the agent asks for {model.id}, which you have not set up; "
                 "name it with -m, --role or in workshop.toml if you want it used"
             )
+        self._endpoints[model.provider].check()
         self._picked.add(model.id)
         return model
 

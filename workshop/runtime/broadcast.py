@@ -14,20 +14,12 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from workshop.errors import WorkshopError
-from workshop.events import Event, Post
+from workshop.events import ROUND_ENDS, Event, Post
 from workshop.journal import Journal, to_json
 
 MOST_LINE_BYTES = 2**28
 _MOST_UNSENT_BYTES = 2**26  # a follower further behind is dropped, and catches up from the journal
 _MOST_PATH_BYTES = 100  # of a socket's address
-
-_ROUND_ENDS = (
-    "assistant_reply",
-    "assistant_tool_calls",
-    "round_failed",
-    "round_stopped",
-    "round_dropped",
-)
 
 
 def address(journal: Journal, run: str) -> Path:
@@ -56,7 +48,7 @@ class Present:
             self._streams.setdefault((event["round"], kind), (event, []))[1].append(event["text"])
         elif kind == "round_started":
             self._holding[event["round"]] = event
-        elif kind == "round_retry" or kind in _ROUND_ENDS:
+        elif kind == "round_retry" or kind in ROUND_ENDS:
             for stream in ("text_delta", "thinking_delta"):
                 self._streams.pop((event.get("round", 0), stream), None)
             if kind != "round_retry":

@@ -13,8 +13,9 @@ from workshop.runtime.permissions import Permissions
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Answer, Asked, without_none
 from workshop.runtime.resources import Resources
-from workshop.tools import workspace
 from workshop.tools.base import Approval, Tool, ToolError
+from workshop.tools.instructions import instructions
+from workshop.tools.worktrees import Worktree
 
 UNKNOWN_OUTCOME = (
     "Workshop was interrupted during this call, so its outcome is unknown: it may have done all, "
@@ -63,13 +64,13 @@ class Effects:
     def instructions(self, asked: Asked) -> Answer:
         call = Call(self, asked)
         folder = call.folder if call.is_inside(call.folder) else Path(self.recorder.run.workspace)
-        return Answer(workspace.instructions(folder))
+        return Answer(instructions(folder))
 
     async def worktree(self, asked: Asked) -> Answer:
         """These may safely be done again after a crash, so they record no intent."""
         run, args = self.recorder.run, asked.args
         place = self.host.run_folder(run) / "worktrees" / args["name"]
-        tree = workspace.Worktree(Path(run.workspace), place, f"workshop/{run.id}/{args['name']}")
+        tree = Worktree(Path(run.workspace), place, f"workshop/{run.id}/{args['name']}")
         if args["action"] == "add":
             summary = f"make a git worktree on the new branch {tree.branch}"
             await self.permissions.require(asked, Approval("worktree", summary))

@@ -4,19 +4,12 @@ import math
 import time
 from collections.abc import Callable
 
-from workshop.events import Event
+from workshop.events import ROUND_ENDS, Event
 from workshop.terminal import cards
 from workshop.terminal.theme import ACCENT, GREY, Row, paint
 from workshop.text import one_line, printable, size
 
 TICK = 0.1  # seconds between the frames of a spinner
-ROUND_ENDS = (
-    "assistant_reply",
-    "assistant_tool_calls",
-    "round_failed",
-    "round_stopped",
-    "round_dropped",
-)
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MOST = 6  # spinners at once
 _OUTPUT_LINES = 4

@@ -5,18 +5,13 @@ import time
 from workshop.events import Event
 from workshop.terminal import cards
 from workshop.terminal.theme import AMBER, GREY, Row, hang, paint
-from workshop.text import one_line
+from workshop.text import one_line, visible
 
 HINT = "Allow it? y: once · a: for this run · n: no"
 ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
 _VERDICTS = {"once": "Allowed once", "run": "Allowed for this run", "no": "Not allowed"}
 _SETTLING = 0.4  # seconds in which a key can't yet be a reaction to what has appeared
 _TALL = 8
-
-
-def visible(text: str) -> str:
-    """`text` with an escape for each character that a terminal would obey or not show."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
 def card(request: Event, width: int) -> list[Row]:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from workshop.events import Event
-from workshop.terminal.activity import ROUND_ENDS
+from workshop.events import ROUND_ENDS, Event
 
 _TURNS = 3
 _MOST_EVENTS = 40  # one turn may hold a thousand rounds

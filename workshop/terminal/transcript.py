@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from workshop.events import Event
+from workshop.events import ROUND_ENDS, Event
 from workshop.terminal import approval, cards
-from workshop.terminal.activity import ROUND_ENDS, Activity, call_key
+from workshop.terminal.activity import Activity, call_key
 from workshop.terminal.scroll import Card, Passage, Scroll
 from workshop.terminal.theme import Row
 

@@ -11,12 +11,11 @@ from workshop.messages import Json
 from workshop.text import size, well_formed
 from workshop.tools import diffs
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
-from workshop.tools.capping import MAX_BYTES, MAX_LINES, count_lines, head
+from workshop.tools.capping import MAX_BYTES, MAX_IMAGE_BYTES, MAX_LINES, count_lines, head
 from workshop.tools.paths import Place
 from workshop.tools.textfile import TextFile, as_text, open_regular, with_lf
 
 MAX_FILE_BYTES = 8 * 2**20  # to change a file, or to count its lines
-MAX_IMAGE_BYTES = 15 * 2**18  # 5 MiB as base64, past which providers refuse the whole request
 _BLOCK = 2**20
 
 

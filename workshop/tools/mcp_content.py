@@ -5,13 +5,11 @@ import json
 
 import mcp_types as types
 
-from workshop.config.values import MIB
 from workshop.files import image_type
 from workshop.text import size
 from workshop.tools.base import Context
+from workshop.tools.capping import MAX_IMAGE_BYTES
 from workshop.tools.overflow import capped
-
-LARGEST_PICTURE = 5 * MIB
 
 
 def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:
@@ -37,6 +35,6 @@ def _attachment(encoded: str, label: str, tool: str, context: Context) -> str:
     except ValueError:
         return f"[left out: damaged {label}]"
     media_type = image_type(data)
-    if not media_type or len(data) > LARGEST_PICTURE:
+    if not media_type or len(data) > MAX_IMAGE_BYTES:
         return f"[left out: {size(len(data))} of {label}, which a model can't take]"
     return context.image(tool, media_type, data)

@@ -8,11 +8,11 @@ from workshop.events import Event
 from workshop.messages import Json
 from workshop.reports.figures import cost
 from workshop.reports.markup import code_block, to_html
+from workshop.text import visible
 
 _MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
 _MOST_TAIL = 2_000
 _FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})(.*)")
-_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069]")
 
 
 def drawn(event: Event) -> Event:
@@ -25,9 +25,9 @@ def drawn(event: Event) -> Event:
         case "tool_result" if event.get("diff"):
             return event | {"html": code_block(event["diff"], "diff")}
         case "approval_requested":
-            preview = _spelled_out(event.get("preview") or "")
+            preview = visible(event.get("preview") or "")
             html = preview and code_block(preview, event.get("language") or "")
-            return event | {"html": html, "summary": _spelled_out(event["summary"])}
+            return event | {"html": html, "summary": visible(event["summary"])}
         case "run_finished" if event.get("result"):
             is_repeat = event["result"].strip() == (event.get("last_reply") or "").strip()
             return event | {"html": "" if is_repeat else _answer(event["result"])}
@@ -45,11 +45,6 @@ def _answer(text: str) -> str:
 
 def _prose(text: str) -> str:
     return to_html(text) if len(text) <= _MOST_MARKDOWN else f"<pre>{escape(text)}</pre>"
-
-
-def _spelled_out(text: str) -> str:
-    """What is to be approved must not hide or reorder any part of itself."""
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Draft:

@@ -87,10 +87,12 @@ export async function editorView(name, signal) {
     box.scrollTop = (line - 4) * gutter.firstChild.getBoundingClientRect().height;
   }
 
-  const save = button("button.primary", "Save", async () => {
+  async function write() {
     file = await post(path, { source: box.value, version: file.version });
     drawState("Saved");
-  });
+  }
+
+  const save = button("button.primary", "Save", write);
   const checkSoon = debounced(check, 300);
   box.oninput = () => (drawState(), checkSoon());
   box.onscroll = () => (gutter.scrollTop = box.scrollTop);
@@ -101,7 +103,12 @@ export async function editorView(name, signal) {
   };
   drawState();
   check();
-  const start = h("a.button", { href: `#/start/${encodeURIComponent(name)}` }, "Run");
+  const href = `#/start/${encodeURIComponent(name)}`;
+  const onclick = action(async () => {
+    if (box.value !== file.source) await write(); // what runs is what is on the screen
+    location.hash = href;
+  });
+  const start = h("a.button", { href, onclick }, "Run");
   return h(
     "div.editor",
     h("header.bar", h("div", h("h1", name), facts), h("div.controls", start, save)),

@@ -161,8 +161,10 @@ class RunView {
     const { context_tokens, window } = this.#usage;
     const percent = window && Math.round((100 * context_tokens) / window);
     this.#title.textContent = this.#title.title = titleOf(this.run);
+    const hadFocus = document.activeElement === this.#cancel;
     this.#cancel.hidden = !["running", "interrupted"].includes(status);
     this.#resume.hidden = !can_resume;
+    if (hadFocus && this.#cancel.hidden) this.#resume.focus();
     this.element.dataset.status = status;
     fill(
       this.#facts,
