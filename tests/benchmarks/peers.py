@@ -39,13 +39,13 @@ print(agent.run_sync(sys.argv[1], usage_limits=limits, event_stream_handler=stre
 BARE = {
     "openai-responses": """
 import openai
-messages = [{"role": "user", "content": "hi"}]
+messages = [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": "hi"}]}]
 for event in openai.OpenAI().responses.create(model="m", input=messages, stream=True, store=False):
     print(event.delta if event.type == "response.output_text.delta" else "", end="")
 """,
     "anthropic": """
 import anthropic
-messages = [{"role": "user", "content": "hi"}]
+messages = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
 for event in anthropic.Anthropic().messages.create(
     model="m", messages=messages, max_tokens=1000, stream=True
 ):

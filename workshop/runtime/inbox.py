@@ -13,13 +13,13 @@ class Letter:
     text: str
     steers: bool = False  # a turn that is under way may take it
     command: str | None = None
-    is_typed: bool = True  # rather than given at the launch
 
 
 class Inbox:
     def __init__(self, recorder: Recorder, is_open: bool) -> None:
         self._recorder = recorder
         self._letters = deque[Letter]()
+        self.given = deque[str]()  # at the launch: these come first, and a stop leaves them
         self._is_open = is_open
         self._changed = asyncio.Event()
         self._turn = asyncio.Lock()  # tasks that ask at once are answered in order
@@ -30,10 +30,6 @@ class Inbox:
     @property
     def has_steering(self) -> bool:
         return any(letter.steers for letter in self._letters)
-
-    @property
-    def unread(self) -> list[str]:
-        return [letter.text for letter in self._letters]
 
     def put(self, letter: Letter) -> None:
         self._letters.append(letter)
@@ -46,8 +42,8 @@ class Inbox:
         self._changed.set()
 
     def hand_back(self) -> None:
-        typed = [letter for letter in self._letters if letter.is_typed and not letter.command]
-        self._letters = deque(letter for letter in self._letters if not letter.is_typed)
+        typed = [letter for letter in self._letters if not letter.command]
+        self._letters.clear()
         self._show()
         if typed:
             self._recorder.emit("typed_back", text="\n".join(letter.text for letter in typed))
@@ -61,14 +57,16 @@ class Inbox:
 
     async def take(self, asked: Asked) -> Answer:
         async with self._turn:
-            if self._is_open and not self._letters:
+            if was_given := bool(self.given):
+                self._letters.appendleft(Letter(self.given.popleft()))
+            elif self._is_open and not self._letters:
                 await self._wait(asked)
             if not self._letters:
                 self.had_nothing = not self._has_given
                 return Answer({})
             self._has_given = True
             letter = self._letters.popleft()
-        asked.when_unanswered = lambda reason: self._put_back(letter)
+        asked.when_unanswered = lambda reason: self._put_back(letter, was_given)
         self._show()
         if letter.command:
             return Answer({"command": letter.command, "argument": letter.text})
@@ -85,16 +83,18 @@ class Inbox:
             self._is_asking = False
             self._recorder.emit("input_taken", asked)
 
-    def _put_back(self, letter: Letter) -> None:
-        self._letters.appendleft(letter)
+    def _put_back(self, letter: Letter, was_given: bool) -> None:
+        if was_given:
+            self.given.appendleft(letter.text)
+        else:
+            self._letters.appendleft(letter)
         self._changed.set()
 
     def _show(self) -> None:
-        typed = [letter for letter in self._letters if letter.is_typed]
-        steering = [letter.text for letter in typed if letter.steers]
+        steering = [letter.text for letter in self._letters if letter.steers]
         queued = [
             f"/{letter.command} {letter.text}".rstrip() if letter.command else letter.text
-            for letter in typed
+            for letter in self._letters
             if not letter.steers
         ]
         if (steering, queued) != self._shown:

@@ -87,8 +87,7 @@ class Run:
                 self._services.images.add(digest, url)
             self._services.record_images()
             self._recorder.add("opening", to_json({"messages": mail.messages}))
-        for text in mail.messages:
-            self._inbox.put(Letter(text, is_typed=False))
+        self._inbox.given.extend(mail.messages)
 
     def warn(self, message: str) -> None:
         self._recorder.emit("warning", message=message)
@@ -175,7 +174,7 @@ class Run:
         if is_silent and inbox.had_nothing and not self._options.attended:
             self.warn(f"{agent} asked for input and got none; give TEXT, or pipe it in")
         for text in self._given_late:
-            if text in inbox.unread:
+            if text in inbox.given:
                 self.warn(f"{agent} ended without asking for your message: {title_of(text)}")
 
     def _go_live(self) -> None:

@@ -86,55 +86,69 @@ local function look_at(record, at)
   return note
 end
 
-local notes_by_list = setmetatable({}, { __mode = 'k' })
-
 -- This runs over the whole list in every round, so the usual case makes no call and no garbage.
-local function notes_of(list)
-  local notes, bytes = notes_by_list[list] or {}, 0
-  notes_by_list[list] = notes
-  for at = #notes, #list + 1, -1 do notes[at] = nil end
-  for at = 1, #list do
+local function still_starts_with(list, notes)
+  for at = 1, #notes do
     local record, note = list[at], notes[at]
-    if not note or note.record ~= record then note = seen[record] end
-    if not (note and record.content == note.content and record.role == note.role
+    if not (record == note.record and record.content == note.content and record.role == note.role
       and record.tool_calls == note.tool_calls and record.tool_call_id == note.tool_call_id
       and record.native == note.native and (not note.nested or is_unchanged(note.nested)))
     then
-      note = look_at(record, at)
+      return false
     end
-    notes[at], bytes = note, bytes + note.bytes
   end
-  return notes, bytes // 4 + 4 * #notes
+  return true
+end
+
+-- An outline has a note for each record of a list, and `spans` for the first `spanned` of them.
+local outlines = setmetatable({}, { __mode = 'k' })
+
+local function new_outline() return { notes = {}, bytes = 0, spans = json.array{}, spanned = 0 } end
+
+local function outline_of(list)
+  local outline = outlines[list]
+  if not (outline and still_starts_with(list, outline.notes)) then outline = new_outline() end
+  outlines[list] = outline
+  local notes = outline.notes
+  for at = #notes + 1, #list do
+    local record = list[at]
+    local note = seen[record]
+    if not (note and still_starts_with({ record }, { note })) then note = look_at(record, at) end
+    notes[at], outline.bytes = note, outline.bytes + note.bytes
+  end
+  return outline, outline.bytes // 4 + 4 * #notes
 end
 
 -- Numbers the notes that the host has not had, and adds them to `fresh`.
-local function spans_of(notes, fresh)
-  local spans, previous, count = json.array{}, nil, 0
-  for at = 1, #notes do
-    local note = notes[at]
+local function spans_of(outline, fresh)
+  local notes, spans = outline.notes, outline.spans
+  for at = outline.spanned + 1, #notes do
+    local note, span = notes[at], spans[#spans]
     if not note.number then
       fresh[#fresh + 1] = note
-      note.number, note.after = record_count + #fresh, previous
-    elseif note.after ~= previous and previous then
-      spans[#spans + 1], count = { previous, count }, 0
+      note.number, note.after = record_count + #fresh, span and span[1]
     end
-    previous, count = note.number, count + 1
+    if span and note.after == span[1] then
+      span[1], span[2] = note.number, span[2] + 1
+    else
+      spans[#spans + 1] = { note.number, 1 }
+    end
   end
-  if previous then spans[#spans + 1] = { previous, count } end
+  outline.spanned = #notes
   return spans
 end
 
 local spec_notes = setmetatable({}, { __mode = 'k' })
 
 local function describe(args, list, specs, fresh)
-  local notes, estimate = notes_of(list)
-  local offered = {}
+  local outline, estimate = outline_of(list)
+  local offered = new_outline()
   for at, spec in ipairs(specs) do
     spec_notes[spec] = spec_notes[spec] or { copy = spec }
-    offered[at] = spec_notes[spec]
+    offered.notes[at] = spec_notes[spec]
   end
-  args.tools = offered[1] and spans_of(offered, fresh)
-  args.messages, args.new = spans_of(notes, fresh), json.array{}
+  args.tools = specs[1] and spans_of(offered, fresh)
+  args.messages, args.new = spans_of(outline, fresh), json.array{}
   for at, note in ipairs(fresh) do args.new[at] = { after = note.after, record = note.copy } end
   return scheduler.post('round', args), estimate
 end
@@ -145,12 +159,15 @@ function history.post_round(args, list, specs)
   local fresh = {}
   local ok, request, estimate = pcall(host.unhindered, describe, args, list, specs, fresh)
   for _, note in ipairs(fresh) do note[ok and 'copy' or 'number'] = nil end
-  if not ok then error(request, 0) end
+  if not ok then
+    outlines[list] = nil
+    error(request, 0)
+  end
   record_count, args.new = record_count + #fresh, nil
   return request, estimate
 end
 
-function history.estimate(list) return (select(2, host.unhindered(notes_of, list))) end
+function history.estimate(list) return (select(2, host.unhindered(outline_of, list))) end
 
 local conversations, conversation_count = setmetatable({}, { __mode = 'k' }), 0
 
