@@ -66,6 +66,34 @@ def test_closing_code_runs_again_at_the_next_end(workshop):
     assert (workshop.project / "s/ends").read_text() == "12"
 
 
+def test_edits_of_old_messages_are_made_again_at_each_resume(workshop, server):
+    workshop.agent("""
+        local talk, sizes = messages.new(), {}
+        local function before_round(_, size) sizes[#sizes + 1] = size.tokens end
+        while true do
+          local text, available = user_input()
+          if not available then return sizes[1] end
+          if text == 'edit' then talk[1].content = 'edited' end
+          if text == 'drop' then talk[#talk] = nil end
+          if text == 'spoil' then
+            talk[2].content = print
+            assert(not pcall(models.loop, talk))
+            talk[2].content = 'mended'
+          end
+          models.loop(talk:user(text), { before_round = text == 'edit' and before_round or nil })
+        end
+    """)
+    texts = ["one", "two", "edit", "three", "spoil", "drop", "four"]
+    whole = workshop("run", "test", "--each-line", "--quiet", stdin="\n".join(texts))
+    undisturbed = [contents(request) for request in server.requests]
+    assert undisturbed[-1][:2] == ["edited", "mended"] and "spoil\n\ndrop" in undisturbed[-1]
+    server.requests.clear()
+    workshop("run", "test", "-n", "talk", texts[0])
+    resumed = [workshop("resume", "talk", "--quiet", text) for text in texts[1:]]
+    assert [contents(request) for request in server.requests] == undisturbed
+    assert int(resumed[-1].out) == int(whole.out)
+
+
 def test_a_run_that_takes_no_input_says_so(workshop):
     workshop.agent("return 1")
     workshop("run", "test", "-n", "x")

@@ -1,7 +1,7 @@
 -- The wall around a run. All that is inside, the language library too, may come from a stranger's
 -- recording, so it gets no Python object and no way to load bytecode or to outlast a cancel.
--- Only strings and integers cross: answers come in through `step`, the rest leaves through `send`.
-local deliver, is_cancelled, set_cap, heap_limit = ...
+-- Only scalars cross: answers come in through `step`, and the rest leaves through `send`.
+local deliver, is_cancelled, was_unedited, set_cap, heap_limit = ...
 
 local sethook, getinfo = debug.sethook, debug.getinfo
 local POLL_EVERY = 20000
@@ -36,6 +36,8 @@ function host.send(kind, text)
   deliver(kind, text)
   poll()
 end
+
+function host.was_unedited(round) return was_unedited(math.tointeger(round)) end
 
 function host.load(code, name, env) return load(code, name, 't', env or {}) end
 

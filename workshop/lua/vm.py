@@ -9,7 +9,7 @@ import threading
 import time
 import unicodedata
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
@@ -73,7 +73,10 @@ def syntax_error(code: str, first_line: int) -> tuple[int, str] | None:
 
 
 class Vm:
-    def __init__(self, modules: Mapping[str, str], heap_bytes: int) -> None:
+    def __init__(
+        self, modules: Mapping[str, str], heap_bytes: int, unedited: Container[int] = ()
+    ) -> None:
+        self._unedited = unedited  # recorded rounds, counted from 1; see prelude/history.lua
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._outputs: deque[Output] = deque()
         self._closed = False
@@ -129,6 +132,7 @@ class Vm:
             (HERE / "sandbox.lua").read_bytes(),
             self._receive,
             lambda: self._closed,
+            lambda count: count in self._unedited,
             lambda limit: lua.set_max_memory(limit),
             heap_bytes,
             name="=workshop/sandbox",

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from workshop.errors import WorkshopError
@@ -85,6 +85,11 @@ class Past:
         answers = self.landed and self.landed.get(asked.signature)
         return answers.popleft() if answers else None
 
+    def unedited_rounds(self) -> set[int]:
+        """Those, counted from 1, before which Lua found only additions to its message lists."""
+        rounds = enumerate(_requests(self.kept, "round"), 1)
+        return {count for count, request in rounds if not request["args"].get("edited")}
+
     def unread_opening(self) -> list[str]:
         """What the last launch gave and the agent never got to ask for."""
         opening = next(entry for entry in reversed(self.kept) if entry.kind == "opening")
@@ -92,14 +97,15 @@ class Past:
         return list(opening.data()["messages"][taken:])
 
 
+def _requests(entries: Sequence[Entry], op: str) -> Iterator[Json]:
+    mark = f'"op":"{op}"'  # spares most entries their parsing
+    likely = (e for e in entries if e.kind == "request" and mark in e.body and not e.superseded)
+    return (request for request in map(Entry.data, likely) if request["op"] == op)
+
+
 def inputs(entries: Sequence[Entry]) -> list[tuple[int, str | None]]:
     """The seq and text of each answer to user_input(); no text where input had run out."""
-    asking = {
-        entry.request
-        for entry in entries
-        if entry.kind == "request" and '"op":"input"' in entry.body and not entry.superseded
-        if entry.data()["op"] == "input"
-    }
+    asking = {request["id"] for request in _requests(entries, "input")}
     answers = (
         (entry.seq, entry.data().get("value", {}))
         for entry in entries

@@ -142,7 +142,8 @@ class Run:
             for entry in self._past.kept:
                 if entry.kind == "note":
                     self._services.verdict.watch(entry.data(), replayed=True)
-            vm = Vm(self._host.journal.library(record.library), record.settings.heap_bytes)
+            library = self._host.journal.library(record.library)
+            vm = Vm(library, record.settings.heap_bytes, self._past.unedited_rounds())
             self._stepper = Stepper(vm, self._past, self._recorder, self._services, self._go_live)
             self._stepping = asyncio.ensure_future(self._stepper.run())
             if self._cut_short:

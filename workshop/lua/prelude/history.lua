@@ -105,9 +105,17 @@ local outlines = setmetatable({}, { __mode = 'k' })
 
 local function new_outline() return { notes = {}, bytes = 0, spans = json.array{}, spanned = 0 } end
 
+-- Each round tells whether a list was found `edited` since the round before. A run that is catching
+-- up then need not look where nothing was found, which would cost the square of a chat's length.
+local round_count, found_edit = 0, nil
+
 local function outline_of(list)
   local outline = outlines[list]
-  if not (outline and still_starts_with(list, outline.notes)) then outline = new_outline() end
+  if outline and not (host.was_unedited(round_count + 1) or still_starts_with(list, outline.notes))
+  then
+    outline, found_edit = nil, true
+  end
+  outline = outline or new_outline()
   outlines[list] = outline
   local notes = outline.notes
   for at = #notes + 1, #list do
@@ -148,7 +156,7 @@ local function describe(args, list, specs, fresh)
     offered.notes[at] = spec_notes[spec]
   end
   args.tools = specs[1] and spans_of(offered, fresh)
-  args.messages, args.new = spans_of(outline, fresh), json.array{}
+  args.messages, args.new, args.edited = spans_of(outline, fresh), json.array{}, found_edit
   for at, note in ipairs(fresh) do args.new[at] = { after = note.after, record = note.copy } end
   return scheduler.post('round', args), estimate
 end
@@ -164,6 +172,7 @@ function history.post_round(args, list, specs)
     error(request, 0)
   end
   record_count, args.new = record_count + #fresh, nil
+  round_count, found_edit = round_count + 1, nil
   return request, estimate
 end
 
