@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.models import Models, result, said
 from support.server import Fail, Raw, Say
 
+from workshop.config.values import Limits
 from workshop.messages import ToolSpec
 from workshop.providers.base import Overflow, ProviderError
 from workshop.providers.draft import ThinkSplitter
@@ -60,6 +61,17 @@ def test_signatures_and_reasoning_details_are_replayed(server):
     assert sent["reasoning_content"] == ""
     assert sent["reasoning_details"] == [detail | {"text": "ab", "signature": "s"}]
     assert sent["tool_calls"][0]["extra_content"] == {"google": {"thought_signature": "t"}}
+
+
+def test_reasoning_details_count_once_towards_the_reply_limit(server):
+    details = {"reasoning_details": [{"type": "reasoning.text", "text": "x" * 60}]}
+    server.script(
+        chunks(details | {"reasoning": "x" * 60, "content": "ok"}), chunks(details, details)
+    )
+    with Models.on(server.url, limits=Limits(text_bytes=100)) as models:
+        assert models.ask().text == "ok"
+        with pytest.raises(ProviderError, match="limit of 100 bytes"):
+            models.ask()
 
 
 def test_a_server_that_does_not_stream(server):

@@ -72,8 +72,11 @@ class ChatDraft(Draft):
     def _delta(self, delta: Json) -> None:
         if delta.get("reasoning_content") is not None:
             self._reasoning.append(delta["reasoning_content"])
-        self.thinking(delta.get("reasoning_content") or delta.get("reasoning") or "")
+        self.thinking(shown := delta.get("reasoning_content") or delta.get("reasoning") or "")
         for detail in delta.get("reasoning_details") or ():
+            for name in ("text", "summary", "data"):
+                if detail.get(name) != shown:  # which is counted already
+                    self.count(detail.get(name) or "")
             self._detail(detail)
         content = delta.get("content") or ""
         pieces: list[Json] = [{"text": content}] if isinstance(content, str) else content
@@ -88,7 +91,6 @@ class ChatDraft(Draft):
 
     def _detail(self, detail: Json) -> None:
         """OpenRouter streams each block of reasoning in pieces, and wants it back whole."""
-        self.count(detail.get("data") or "")
         last = self._details[-1] if self._details else {}
         same = all(last.get(name) == detail.get(name) for name in ("type", "index"))
         if not (last and same) or "data" in detail:
