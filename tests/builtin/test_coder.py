@@ -178,3 +178,17 @@ def test_keys_reach_no_command_and_no_tool_result(workshop, server, monkeypatch)
     )
     play("coder", "Go", allow=("bash",))
     assert server.requests[1].last.strip() == "[]" and "LAB_KEY=[key]" in server.requests[2].last
+
+
+def test_a_hidden_key_survives_changes_to_its_file(workshop, server, monkeypatch):
+    monkeypatch.setenv("LAB_KEY", "sk-very-secret")
+    workshop.configure('api_key_env = "LAB_KEY"')
+    path = workshop.write(".env", "LAB_KEY=sk-very-secret\nPORT=1\n")
+    server.script(
+        call("write", path=".env", content="LAB_KEY=[key]\nPORT=2\n"),
+        call("edit", path=".env", old_text="PORT=1", new_text="PORT=2"),
+        "Done.",
+    )
+    play("coder", "Go", allow=("write", "edit"))
+    assert "would destroy it; use edit" in server.requests[1].last
+    assert path.read_text() == "LAB_KEY=sk-very-secret\nPORT=2\n"

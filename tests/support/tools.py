@@ -19,7 +19,7 @@ class Bench:
         self.scratch = self.outside / "scratch"
         self.environment = {"PATH": os.environ["PATH"]}
         self.approvals, self.shown = [], []
-        self.refuses = False
+        self.refuses, self.without_keys = False, str
         self.while_deciding = lambda: None
 
     def is_inside(self, path):

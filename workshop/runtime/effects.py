@@ -103,6 +103,9 @@ class Call:
         secret = self.effects.host.secret_variables()
         return {name: value for name, value in os.environ.items() if name not in secret}
 
+    def without_keys(self, text: str) -> str:
+        return self.effects.host.without_keys(text)
+
     def is_inside(self, path: Path) -> bool:
         # Not `folder`: a script may name any folder as its workspace, and gains nothing by it.
         run = self.effects.recorder.run
@@ -119,7 +122,7 @@ class Call:
             self.effects.recorder.intend(self.asked, {"tool": approval.tool})
 
     def output(self, text: str) -> None:
-        call, text = self.asked.args.get("call", ""), self.effects.host.without_keys(text)
+        call, text = self.asked.args.get("call", ""), self.without_keys(text)
         self.effects.recorder.emit("tool_output", self.asked, tool_call_id=call, text=text)
 
     def image(self, name: str, media_type: str, data: bytes) -> str:

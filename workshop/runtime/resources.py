@@ -11,6 +11,7 @@ from workshop.config import Config
 from workshop.journal import Journal, RunRecord
 from workshop.providers import Providers
 from workshop.runtime.store import Store
+from workshop.tools.base import KEY_MARK
 
 if TYPE_CHECKING:
     from workshop.tools.toolbox import Toolbox
@@ -42,7 +43,7 @@ class Resources:
 
     def without_keys(self, text: str) -> str:
         for key in self._keys:
-            text = text.replace(key, "[key]")
+            text = text.replace(key, KEY_MARK)
         return text
 
     @cached_property

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 from workshop.errors import Failure
 from workshop.messages import Json
 
+KEY_MARK = "[key]"
+
 
 class ToolError(Failure):
     """The message goes to the model, so it says what to try."""
@@ -55,6 +57,9 @@ class Context(Protocol):
     @property
     def environment(self) -> dict[str, str]:
         """For a child process: ours, without the keys."""
+
+    def without_keys(self, text: str) -> str:
+        """`text` as the agent would get it, with `KEY_MARK` in place of each key."""
 
     def is_inside(self, path: Path) -> bool:
         """Whether `path`, with its links resolved, is where the run may read without asking."""

@@ -10,7 +10,7 @@ from workshop.files import image_type, write_atomically
 from workshop.messages import Json
 from workshop.text import size, well_formed
 from workshop.tools import diffs
-from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
+from workshop.tools.base import KEY_MARK, Approval, Context, Result, Tool, ToolError, parameters
 from workshop.tools.capping import MAX_BYTES, MAX_IMAGE_BYTES, MAX_LINES, count_lines, head
 from workshop.tools.paths import Place
 from workshop.tools.textfile import TextFile, as_text, open_regular, with_lf
@@ -71,6 +71,11 @@ async def write(arguments: Json, context: Context) -> Result:
 
     def rewrite(old: bytes | None) -> bytes:
         file = TextFile.of(old or b"")
+        if file and KEY_MARK in content and context.without_keys(file.text) != file.text:
+            raise ToolError(
+                f"{place.name} holds a key that you see only as {KEY_MARK}, and writing that "
+                "would destroy it; use edit, and leave the key out of old_text"
+            )
         return file.with_content(content) if file else content.encode()
 
     old, new, diff = await _change("write", place, rewrite, context)
