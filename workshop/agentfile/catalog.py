@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from workshop.agentfile.agent import Agent
+from workshop.agentfile.cache import parse_once
 from workshop.agentfile.faults import AgentFileError, Fault
 from workshop.agentfile.parser import parse, stem_of
 from workshop.config.values import Config
@@ -32,7 +33,7 @@ class Entry:
     file: str  # the path as errors cite it
     max_bytes: int
 
-    def load(self) -> Agent:
+    def load(self, cache_in: Path | None = None) -> Agent:
         try:
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise self._unreadable("this is not a regular file; rename or remove it")
@@ -47,7 +48,7 @@ class Entry:
                 f"the file is over {size(self.max_bytes)}; shorten it, "
                 "or raise agent_file_bytes under [limits] in workshop.toml"
             )
-        return parse(data, self.file)
+        return parse_once(data, self.file, cache_in) if cache_in else parse(data, self.file)
 
     def _unreadable(self, message: str) -> AgentFileError:
         return AgentFileError([Fault(self.file, 1, message)])

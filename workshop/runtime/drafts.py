@@ -50,7 +50,7 @@ def resolved(providers: Providers, roles: Mapping[str, str], model: str | None) 
 async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> Draft:
     check_name(start.name)
     entry = host.catalog.find(start.agent, paths=start.is_path_allowed)
-    agent = prepare.load(entry)
+    agent = prepare.load(entry, cache_in=host.config.data)
     args = build_args(agent, start.args, mail.first)
     supplied = _input_file(agent, start, host.config.limits.text_bytes)
     if options.output and not agent.output:

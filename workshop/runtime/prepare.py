@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from workshop.agentfile import Agent, AgentFileError, Block, Entry, Fault, Role, Section
@@ -37,8 +38,8 @@ def syntax_faults(agent: Agent) -> list[Fault]:
     return [Fault(agent.file, *fault) for fault in found if fault]
 
 
-def load(entry: Entry) -> Agent:
-    agent = entry.load()
+def load(entry: Entry, cache_in: Path | None = None) -> Agent:
+    agent = entry.load(cache_in)
     if faults := syntax_faults(agent):
         raise AgentFileError(faults)
     return agent

@@ -1,0 +1,35 @@
+"""Keeps each agent as it was last parsed, since loading the parsers is a tenth of a launch."""
+
+import contextlib
+import hashlib
+import pickle
+from pathlib import Path
+from typing import Any
+
+from workshop.agentfile import agent
+from workshop.agentfile.agent import Agent
+from workshop.agentfile.parser import parse, stem_of
+from workshop.files import write_atomically
+
+
+class _ValuesOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = vars(agent)[name]
+        if module != agent.__name__ or found.__module__ != module:
+            raise pickle.UnpicklingError(name)
+        return found
+
+
+def parse_once(data: bytes, file: str, data_folder: Path) -> Agent:
+    """As `parse`. What is kept counts only for the same text, read by the same code."""
+    code = sorted((it.name, it.stat().st_mtime_ns) for it in Path(__file__).parent.glob("*.py"))
+    key = hashlib.sha256(ascii((file, code)).encode() + data).digest()
+    slot = data_folder / "parsed" / stem_of(file)
+    with contextlib.suppress(Exception), slot.open("rb") as kept:  # it may be damaged in any way
+        if kept.read(len(key)) == key and isinstance(known := _ValuesOnly(kept).load(), Agent):
+            return known
+    parsed = parse(data, file)
+    if data_folder.is_dir():  # the journal makes it, and makes it private
+        with contextlib.suppress(OSError):
+            write_atomically(slot, key + pickle.dumps(parsed), mode=0o600)
+    return parsed
