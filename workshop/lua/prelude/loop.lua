@@ -59,14 +59,18 @@ local function take_steering(loop)
   return lines[1] ~= nil
 end
 
--- For a failure that the host can't know of. Like a failed round, it is shown even if caught.
-local function give_up(loop, fault)
-  scheduler.task.chain.agent.failure = fault
+-- A chat catches whatever ends a loop, so what the operator has not seen is shown here.
+local function show_failure(loop, fault)
+  local task = scheduler.task
+  local is_seen = rawequal(fault, task.chain.agent.failure) or rawequal(fault, loop.tool_fault)
+  if is_seen or errors.kind(fault) == 'stopped' or task.scope.jump then return end
+  task.chain.agent.failure = fault
+  local place = errors.kind(fault) == 'lua' and errors.places(1)[1]
   scheduler.emit('round_failed', {
-    message = message_of(fault), turn = scheduler.task.turns, model = loop.choice.name,
-    speaker = loop.speaker, shown = not loop.quiet,
+    message = (place and place .. ': ' or '') .. message_of(errors.caught(fault)),
+    turn = task.turns, model = loop.choice and loop.choice.name, speaker = loop.speaker,
+    shown = not loop.quiet,
   })
-  error(fault, 0)
 end
 
 local function call_before_round(loop)
@@ -93,10 +97,9 @@ local function round(loop, offered)
   local ok, reply = try_round(loop, offered, loop.compactor and true)
   if not ok and errors.kind(reply) == 'context_exhausted' and loop.compactor then
     local before, count = history.estimate(list), #list
-    local compacted, fault = pcall(loop.compactor, reply.reason, list)
-    if errors.kind(fault) == 'stopped' then error(fault) end
-    if not compacted then give_up(loop, fault) end
-    if #list >= count and history.estimate(list) >= before then give_up(loop, reply) end
+    scheduler.task.chain.agent.failure = nil -- the host has shown it only as a round dropped
+    loop.compactor(reply.reason, list)
+    if #list >= count and history.estimate(list) >= before then error(reply) end
     ok, reply = try_round(loop, offered)
   end
   if ok then return reply end
@@ -118,6 +121,7 @@ local function run_calls(loop, offered, reply)
       if not ok and errors.kind(value) == 'stopped' then
         stop = value
       elseif not ok and not call.problem and tool.errors_propagate then
+        loop.tool_fault = value
         error(value, 0)
       end
     end
@@ -139,7 +143,7 @@ local function ask_again(loop, reply, problems)
   if loop.repairs == 0 then
     local message = "the model's reply is not what was asked for: " .. reasons
     local fault = { kind = 'invalid_reply', message = message, problems = problems }
-    give_up(loop, errors.new(fault, reply.request))
+    error(errors.new(fault, reply.request))
   end
   loop.repairs = loop.repairs - 1
   local advice = not loop.schema and 'Finish by calling it.'
@@ -173,11 +177,8 @@ local function run(loop)
       rounds, loop.corrections = 0, {}
     end
   end
-  give_up(loop, errors.new{
-    kind = 'tool_loop_exhausted',
-    message = ('the model was still calling tools after %d rounds; max_tool_iterations in the '
-      .. 'frontmatter allows more'):format(loop.max_rounds),
-  })
+  errors.raise('tool_loop_exhausted', ('the model was still calling tools after %d rounds; '
+    .. 'max_tool_iterations in the frontmatter allows more'):format(loop.max_rounds))
 end
 
 local function new_loop(handle, list, options)
@@ -213,12 +214,16 @@ function api.loop(handle, list, compactor, options)
     handle, list, compactor, options = nil, handle, list, compactor
   end
   if type(compactor) == 'table' then compactor, options = nil, compactor end
-  local loop = new_loop(handle, list, options)
-  if compactor then loop.compactor = errors.check(compactor, 'function', 'the compactor') end
-  local ok, result = pcall(run, loop)
+  local loop = {}
+  local ok, result = pcall(function()
+    loop = new_loop(handle, list, options)
+    if compactor then loop.compactor = errors.check(compactor, 'function', 'the compactor') end
+    return run(loop)
+  end)
   if last_speaker == loop then last_speaker = nil end
-  if not ok then error(result, 0) end
-  return result
+  if ok then return result end
+  show_failure(loop, result)
+  error(result, 0)
 end
 
 models.methods.loop, models.methods.infer = api.loop, api.infer

@@ -33,9 +33,9 @@ local function run_command(name, text)
   task.scope = command.scope
   local ok, fault = tools.handle(command.run, text)
   task.scope = scope
-  if not ok and errors.kind(fault) ~= 'stopped' then
-    scheduler.emit('warning', { message = ('/%s failed: %s'):format(name, message_of(fault)) })
-  end
+  if ok then return end
+  local what = errors.kind(fault) == 'stopped' and 'was stopped' or 'failed: ' .. message_of(fault)
+  scheduler.emit('warning', { message = ('/%s %s'):format(name, what) })
 end
 
 function operator.user_input(...)

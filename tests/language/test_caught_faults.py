@@ -1,0 +1,27 @@
+"""A chat wraps its loop in pcall, which must not hide the author's slips."""
+
+import pytest
+
+HI = "messages.new():user('hi')"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        (f"{HI}, {{ max_token = 5 }}", "has no option 'max_token'"),
+        (f"{HI}, {{ before_round = function(_, size) return size.token > 1 end }}", "compare"),
+        (f"{HI}, {{ before_round = function() store.read('none') end }}", "none"),
+        ("messages.new():user(print)", "messages[1]"),
+    ],
+)
+def test_what_ends_a_caught_loop_is_shown_with_its_line(lua, arguments, told):
+    played = lua(f"pcall(models.loop, {arguments})")
+    [failure] = played.of_kind("round_failed")
+    assert told in failure["message"] and "agents/test.md:7:" in failure["message"]
+    assert played.exit_code == 1
+
+
+def test_a_fault_that_passes_through_two_loops_is_shown_once(lua):
+    inner = f"function() models.loop({HI}, {{ max_token = 5 }}) end"
+    played = lua(f"pcall(models.loop, {HI}, {{ before_round = {inner} }})")
+    assert len(played.of_kind("round_failed")) == 1
