@@ -113,6 +113,18 @@ def test_a_providers_overflow_compacts_and_tries_again(server):
     assert "The gist." in server.requests[-1].messages[1]["content"]
 
 
+def test_a_first_message_that_is_too_long_does_not_block_the_second(server):
+    server.models["m"] = 4000
+    server.respond = lambda request: "The gist." if is_summary(request) else "Fits."
+    posts = iter([{"kind": "message", "text": "short"}])
+
+    def operator(event, post):
+        if event["kind"] == "input_requested":
+            post(**next(posts, {"kind": "end_input"}))
+
+    assert play("coder", "word " * 9000, on_event=operator, attended=True).last_reply == "Fits."
+
+
 def test_the_compact_command(server):
     posts = iter([{"kind": "command", "name": "compact"}, {"kind": "message", "text": "more"}])
 
