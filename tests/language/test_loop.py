@@ -172,3 +172,20 @@ def test_signed_reasoning_goes_only_to_the_model_that_made_it(workshop, server, 
     assert (same.model, other.model) == ("m", "other")
     assert "a private thought" in json.dumps(same.body)
     assert "a private thought" not in json.dumps(other.body)
+
+
+def test_a_prose_agent_sets_its_own_limit_of_rounds(workshop, server):
+    workshop.write("agents/plain.md", "---\ntools: ls\nmax_tool_iterations: 2\n---\nLook.")
+    server.respond = lambda request: Say(calls=[("ls", {})])
+    played = play("plain", "hi")
+    assert "after 2 rounds" in played.error and played.of_kind("warning") == []
+
+
+def test_an_empty_table_fits_an_optional_list(lua):
+    played = lua("""
+        local maybe = { anyOf = { { type = 'array' }, { type = 'null' } } }
+        local schema = { type = 'object', properties = { tags = maybe } }
+        tools.add{ name = 'count', schema = schema, run = function(given) return #given.tags end }
+        return tools.call('count', { tags = {} })
+    """)
+    assert played.result == "0"

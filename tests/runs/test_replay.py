@@ -74,3 +74,41 @@ def test_a_recordings_library_is_inside_the_sandbox(workshop, recorded):
     )
     recorded.write_text("\n".join([json.dumps(header), *rest]))
     assert workshop("replay", recorded).err.endswith(": nil\n")
+
+
+def test_todays_defaults_count_but_given_args_stay(workshop):
+    def write(tone, more=""):
+        front = (
+            f"args:\n  who: {{type: string, default: x}}\n  tone: {{type: string, default: {tone}}}"
+        )
+        workshop.agent("return models.infer(argv.tone .. argv.who)", front=front + more)
+
+    write("kind")
+    start = "run", "test", "--arg", "who=you", "-n", "x"
+    assert workshop(*start).out == "echo: kindyou\n"
+    write("kind", "\n  count: {type: integer, default: 3}")
+    assert workshop("replay", "x", "--agent", "test").code == 0
+    write("kind", "\n  count: {type: integer}")
+    assert "needs the arg 'count'" in workshop("replay", "x", "--agent", "test").err
+    write("rude")
+    done = workshop("replay", "x", "--agent", "test")
+    assert done.code == 1 and '"rudeyou"' in done.err
+    assert workshop(*start).out == "echo: kindyou\n"  # still the same start
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "told"),
+    [
+        ("", "", None),
+        ("read", "read, bash", "the tool bash"),
+        ("lab/m", "lab/other", "its model"),
+        ("nice", "rude", "agents/plain.md:5: a model round differs"),
+    ],
+)
+def test_a_prose_agent_is_held_to_its_recording(workshop, old, new, told):
+    text = "---\nmodel: lab/m\ntools: read, unheard-of\n---\nBe nice"
+    workshop.write("agents/plain.md", text)
+    workshop("run", "plain", "hi", "-n", "x")
+    workshop.write("agents/plain.md", text.replace(old, new))
+    done = workshop("replay", "x", "--agent", "plain")
+    assert (done.code == 1 and told in done.err) if told else done.code == 0

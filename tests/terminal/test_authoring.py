@@ -22,6 +22,16 @@ def test_reload_and_new_keep_the_args_roles_and_model(workshop, server):
     assert server.requests[-1].model == "wise"
 
 
+def test_reload_takes_the_file_that_now_has_the_name(chat, workshop):
+    path = workshop.agent("print('my own') user_input()", name="chat")
+    chat.send("/reload")
+    chat.expect("in place of the built-in").expect("my own").prompt()
+    path.unlink()
+    chat.send("/new")
+    chat.expect("New conversation with chat").prompt().send("hi")
+    chat.expect("echo: hi")
+
+
 def test_the_session_outlives_an_agent_that_a_command_started(chat, workshop):
     workshop.agent("error('boom ' .. argv.who)", name="my test", front=FRONT)
     chat.send("/agent my test --arg who='ann lee'")

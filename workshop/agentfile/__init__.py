@@ -1,7 +1,7 @@
 """Agent files: finding them, and turning their text into plain values."""
 
 from workshop.agentfile.agent import Agent, Arg, Block, Capability, Role, Section, StoreFile
-from workshop.agentfile.arguments import build_args
+from workshop.agentfile.arguments import build_args, defaulted
 from workshop.agentfile.catalog import Catalog, Entry
 from workshop.agentfile.faults import AgentFileError, Fault
 from workshop.agentfile.parser import parse
@@ -19,5 +19,6 @@ __all__ = [
     "Section",
     "StoreFile",
     "build_args",
+    "defaulted",
     "parse",
 ]

@@ -66,15 +66,7 @@ def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
             )
         return text
 
-    written = _json_object(text)
-    if written and not written.keys() & agent.args.keys() and _unset_string(agent, pairs):
-        written = None  # a JSON document that was piped in as the text to work on
-    given = {
-        name: value for name, value in {**(written or {}), **pairs}.items() if value is not None
-    }
-    if written is None and text.strip() and (name := _unset_string(agent, given)):
-        given[name] = text
-
+    given = _given(agent, pairs, text)
     known = "; it takes " + (", ".join(agent.args) or "none")
     problems = [
         f"{agent.stem} has no arg '{one_line(name)}'{did_you_mean(name[:80], agent.args) or known}"
@@ -95,6 +87,23 @@ def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
     if problems:
         raise WorkshopError("\n".join(problems))
     return well_formed(json.dumps(values, ensure_ascii=False, separators=(",", ":")))
+
+
+def defaulted(agent: Agent, pairs: Mapping[str, object], text: str) -> list[str]:
+    """The args that the launcher left to the file."""
+    return sorted(agent.args.keys() - _given(agent, pairs, text).keys()) if agent.args else []
+
+
+def _given(agent: Agent, pairs: Mapping[str, object], text: str) -> dict[str, object]:
+    written = _json_object(text)
+    if written and not written.keys() & (agent.args or {}).keys() and _unset_string(agent, pairs):
+        written = None  # a JSON document that was piped in as the text to work on
+    given = {
+        name: value for name, value in {**(written or {}), **pairs}.items() if value is not None
+    }
+    if written is None and text.strip() and (name := _unset_string(agent, given)):
+        given[name] = text
+    return given
 
 
 def _unset_string(agent: Agent, given: Mapping[str, object]) -> str | None:

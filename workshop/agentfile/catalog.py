@@ -72,6 +72,10 @@ class Catalog:
                 found[name] = self._entry(path, origin, shadows=name in builtins)
         return sorted(found.values(), key=lambda entry: (entry.name.casefold(), entry.name))
 
+    def lists(self, folder: Path) -> bool:
+        folders = BUILTIN, self._config.user_agents, self._config.project_agents
+        return _real(folder) in map(_real, folders)
+
     def find(self, name: str, *, paths: bool = False) -> Entry:
         """The listed agent of that name or, with `paths`, the .md file that it points to."""
         listed = {entry.name: entry for entry in self.entries()}

@@ -11,7 +11,7 @@ from workshop.agentfile.yamltree import Node
 from workshop.errors import did_you_mean
 from workshop.text import one_line
 
-PROSE_KEYS = ("name", "description", "model", "tools")
+PROSE_KEYS = ("name", "description", "model", "tools", "max_tool_iterations")
 SCRIPT_KEYS = (
     *("name", "description", "promptforge", "store", "max_tool_iterations", "input", "output"),
     *("capabilities", "plugins", "tools", "models", "args"),
@@ -38,7 +38,7 @@ def prose_fields(keys: Keys, report: Report) -> dict[str, Any]:
         names = [read.text(item, "a tool") for item in read.items(tools)]
     model = read.text(keys.get("model", _ABSENT), "model").strip()
     return {
-        **read.identity(keys),
+        **read.common(keys),
         "model": None if model.lower() in ("", "inherit") else model,
         "offered": tuple(dict.fromkeys(_OFFERED.findall(",".join(names).lower()))),
     }
@@ -54,13 +54,11 @@ def script_fields(keys: Keys, report: Report) -> dict[str, Any]:
         read.wrong(version, "promptforge", "0, the one version that Workshop runs")
     files = {key: read.store_file(given[key], key) for key in ("input", "output")}
     store = read.choice(given["store"], "store", ("agent", "run"))
-    rounds = read.count(given["max_tool_iterations"], "max_tool_iterations", 1000)
     args = {name: read.arg(node, name) for name, node in read.named(given["args"], "args")}
     return {
-        **read.identity(keys),
+        **read.common(keys),
         **files,
         "store": store or ("run" if any(files.values()) else "agent"),
-        **({"max_tool_iterations": rounds} if rounds else {}),
         "capabilities": read.capabilities(
             [*read.items(given["capabilities"]), *read.items(given["plugins"])]
         ),
@@ -158,9 +156,14 @@ class _Reader:
                 rule = "a letter and then up to 63 letters, digits, _ or -"
                 self.wrong(Node(member.line, name), f"a name in {what}", rule)
 
-    def identity(self, keys: Keys) -> dict[str, str]:
-        texts = {key: self.text(keys.get(key, _ABSENT), key) for key in ("name", "description")}
-        return {key: text.strip() for key, text in texts.items()}
+    def common(self, keys: Keys) -> dict[str, Any]:
+        """The fields that an agent has with or without Lua."""
+        fields: dict[str, Any] = {
+            key: self.text(keys.get(key, _ABSENT), key).strip() for key in ("name", "description")
+        }
+        key = "max_tool_iterations"
+        rounds = self.count(keys.get(key, _ABSENT), key, 1000)
+        return fields | ({key: rounds} if rounds else {})
 
     def identifier(self, node: Node, what: str, example: str) -> str:
         parts = node.value.split("/") if isinstance(node.value, str) else [""]

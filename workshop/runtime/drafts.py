@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from workshop import lua
-from workshop.agentfile import Agent, build_args
+from workshop.agentfile import Agent, build_args, defaulted
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.files import read_limited
 from workshop.journal import Entry, RunRecord, Settings, to_json
@@ -75,9 +75,11 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         trusted=entry.trusted,
         reads_selection=agent.system is None and "selected_model" in agent.source,
         heap_bytes=host.config.limits.lua_heap_bytes,
-        fingerprint=fingerprint(agent.stem, args, mail.messages, supplied),
     )
     program = await prepare.prepare(host, agent, args, settings.roles, model, warnings)
+    program["defaulted"] = defaulted(agent, start.args, mail.first)
+    given = prepare.given_args(program)
+    settings.fingerprint = fingerprint(agent.stem, given, mail.messages, supplied)
     record = RunRecord(
         id=start.id or new_id(),
         name=start.name,

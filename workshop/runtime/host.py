@@ -1,7 +1,6 @@
 """Starting, resuming and forking runs."""
 
 import contextlib
-import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 from workshop.config import Config, load
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry, Journal, RunRecord
-from workshop.runtime import drafts
+from workshop.runtime import drafts, prepare
 from workshop.runtime.attachments import Mail
 from workshop.runtime.launch import Fork, Launch, Opening, Options, Resume, Start
 from workshop.runtime.past import Past, fork_point, inputs, resume_point
@@ -67,11 +66,11 @@ class Host(Resources):
         """A new run of the same agent's file as it is now, with the same arguments."""
         start = next(entry for entry in self.journal.entries(record.id) if entry.kind == "start")
         program = start.data()["program"]
-        names = {str(entry.path): entry.name for entry in self.catalog.entries()}
+        path = record.settings.path
         again = Start(
-            names.get(record.settings.path, record.settings.path),
+            record.agent if self.catalog.lists(Path(path).parent) else path,
             is_path_allowed=True,
-            args=json.loads(program["args"]) if program["declares_args"] else {},
+            args=prepare.given_args(program)[0],
             input=program.get("input", {}).get("text"),
         )
         own_roles = dict(record.settings.roles.items() - self.config.roles.items())

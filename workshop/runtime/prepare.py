@@ -1,6 +1,7 @@
 """Turns a parsed agent into the program that Lua runs, if all that it needs is there."""
 
 import hashlib
+import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -165,7 +166,16 @@ async def prepare(
         except ToolError as error:
             warnings.append(f"{agent.file}: {error}")
             prepared["offered"].remove(name)
+            prepared.setdefault("unknown_tools", []).append(name)
     return prepared
+
+
+def given_args(program: Json) -> tuple[Json, str]:
+    """What a recorded run was given, as args and as text, without the defaults of its day."""
+    if not program["declares_args"]:
+        return {}, program["args"]
+    left_out = program.get("defaulted", ())
+    return {k: v for k, v in json.loads(program["args"]).items() if k not in left_out}, ""
 
 
 def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
@@ -181,6 +191,7 @@ def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
         root=_json(agent.root),
         shared=agent.shared and _json(agent.shared),
         system=agent.system,
+        named_model=agent.model,
         args=args,
         declares_args=agent.args is not None,
         asks_input=any(capability.ref == USER_INPUT for capability in agent.capabilities),

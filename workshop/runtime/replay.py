@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable
 
 from workshop import lua
-from workshop.agentfile import Agent
+from workshop.agentfile import Agent, build_args
 from workshop.errors import FAILED, Failure, WorkshopError
 from workshop.journal import to_json
 from workshop.journal.recording import Recording
@@ -42,12 +42,23 @@ async def replay(recording: Recording, agent: Agent | None, heap_bytes: int) -> 
 def _start(recording: Recording, agent: Agent | None) -> Step:
     start = next(entry for entry in recording.entries if entry.kind == "start").data()
     if agent:
-        recorded = start["program"]
-        bound = [label for label, role in recorded["roles"].items() if role.get("bound")]
-        start["program"] = prepare.program(agent, recorded["args"], bound)
-        offered = [name for name in prepare.offered(agent) if name in recorded["offered"]]
-        start["program"] |= without_none(input=recorded.get("input"), offered=offered)
+        start["program"] = _program(agent, start["program"])
     return 0, to_json(start)
+
+
+def _program(agent: Agent, recorded: Json) -> Json:
+    """Today's agent, launched as the recorded one was."""
+    if where := first_difference(recorded.get("named_model"), agent.model, "its model"):
+        raise Difference(f"{agent.file}: there is a difference in {where}")
+    try:
+        args = build_args(agent, *prepare.given_args(recorded))
+    except WorkshopError as error:
+        raise Difference(f"{agent.file} does not take the recorded run's args: {error}") from None
+    bound = [label for label, role in recorded["roles"].items() if role.get("bound")]
+    unknown = recorded.get("unknown_tools", ())
+    offered = [name for name in prepare.offered(agent) if name not in unknown]
+    program = prepare.program(agent, args, bound)
+    return program | without_none(input=recorded.get("input"), offered=offered)
 
 
 class _Replay:

@@ -56,10 +56,10 @@ end
 -- Sends a request without waiting. Its task is woken when `request.answer` is there.
 function scheduler.post(op, args, hold)
   local task = scheduler.task
-  local request = { id = request_count + 1, task = task }
+  local request, program = { id = request_count + 1, task = task }, task.chain.agent.program
   scheduler.send('request', {
-    id = request.id, op = op, args = args, hold = hold,
-    task = task.id, section = task.section, place = errors.places(1)[1],
+    id = request.id, op = op, args = args, hold = hold, task = task.id, section = task.section,
+    place = errors.places(1)[1] or program.file .. ':' .. program.root.line,
   })
   request_count, open_requests[request.id], task.request = request.id, request, request
   return request

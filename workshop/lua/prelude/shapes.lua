@@ -46,7 +46,13 @@ end
 -- In Lua `{}` is both an array and an object: this makes it an array where `schema` wants one.
 function shapes.mark_arrays(value, schema)
   if type(value) ~= 'table' or type(schema) ~= 'table' then return end
-  if schema.type == 'array' then json.array(value) end
+  local kinds = type(schema.type) == 'table' and schema.type or { schema.type }
+  for _, kind in ipairs(kinds) do
+    if kind == 'array' then json.array(value) end
+  end
+  for _, choice in ipairs(type(schema.anyOf) == 'table' and schema.anyOf or {}) do
+    shapes.mark_arrays(value, choice)
+  end
   local properties = type(schema.properties) == 'table' and schema.properties or {}
   for key, member in next, value do shapes.mark_arrays(member, properties[key] or schema.items) end
 end
