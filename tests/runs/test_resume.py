@@ -117,7 +117,7 @@ def test_a_chat_that_failed_is_answered_by_the_model_given_now(workshop, server)
 
 
 def test_a_cancelled_run_goes_on(workshop, server):
-    workshop.agent(COUNT)
+    workshop.agent("if args == 'ask' then user_input() end" + COUNT)
     server.script(Say("...", hang=True))
     process = workshop.start("run", "test", "-n", "x")
     wait_for(lambda: server.hanging)
@@ -350,3 +350,30 @@ def test_a_timeout_does_not_run_while_a_chat_is_closed(workshop):
     with sqlite3.connect(workshop.journal().path) as db:
         db.execute("UPDATE entries SET time = time - 500")
     assert workshop("resume", "x", "here").out == "here\n"
+
+
+def test_a_stop_is_taken_back_for_every_task_and_no_command_runs_twice(workshop):
+    workshop.agent("""
+        tools.add('bash')
+        local function work(name)
+          local command = ('echo %s >> log; echo on; sleep 60'):format(name)
+          local _, fault = pcall(tools.call, 'bash', { command = command })
+          if fault.kind == 'stopped' then error(fault) end
+          return tostring(fault):match('unknown')
+        end
+        local done = tasks.when_all{ tasks.spawn(work, 'a'), tasks.spawn(work, 'b') }
+        for at = 2, 1, -1 do assert(done[at].ok, done[at].result) end
+        return done[1].result .. done[2].result
+    """)
+    running = set()
+
+    def operator(event, post):
+        if event["kind"] == "tool_output":
+            running.add(event["provenance"]["task"])
+            if len(running) == 2:
+                post("stop")
+
+    played = play(on_event=operator, attended=True, allow=("bash",))
+    assert played.status == "cancelled"
+    assert workshop("resume", played.run, "--allow", "bash").out == "unknownunknown\n"
+    assert sorted((workshop.project / "log").read_text().split()) == ["a", "b"]

@@ -77,7 +77,8 @@ class Past:
                 asked, data = Asked.from_entry(requests[entry.request]), entry.data()
                 is_change = asked.op == "store" and asked.args["action"] in CHANGES
                 is_paid = asked.op == "round" and "error" not in data
-                if is_paid or is_change or entry.request in with_effects:
+                is_taken_back = "stop" in data and entry.request in before  # its intent is kept
+                if (is_paid or is_change or entry.request in with_effects) and not is_taken_back:
                     saved = Answer.from_json(data)
                     self.landed.setdefault(asked.signature, deque()).append(saved)
 
@@ -114,21 +115,21 @@ def inputs(entries: Sequence[Entry]) -> list[tuple[int, str | None]]:
     return [(seq, value.get("text")) for seq, value in answers if "command" not in value]
 
 
+def _retry_point(entries: Sequence[Entry], request: int | None) -> int | None:
+    """The seq of the failure that ended a run. A stop is taken back for every task that it hit."""
+    answers = [entry for entry in entries if entry.kind == "answer" and not entry.superseded]
+    failure = next((entry for entry in answers if entry.request == request), None)
+    if failure and (stop := failure.data().get("stop")):
+        return next(entry.seq for entry in answers if entry.data().get("stop") == stop)
+    return failure.seq if failure else None
+
+
 def resume_point(
     run: RunRecord, entries: Sequence[Entry], has_text: bool, has_input: bool
 ) -> int | None:
     """The seq before which a replay stops, or None if the run has nothing more to do."""
     end = entries[-1].seq + 1
     ran_out = next((seq for seq, text in inputs(entries) if text is None), None)
-    retry = next(
-        (
-            entry.seq
-            for entry in entries
-            if entry.kind == "answer" and not entry.superseded
-            if entry.request == run.outcome.get("retry")
-        ),
-        None,
-    )
     if ran_out and has_text and run.status != "completed":
         later = (entry for entry in entries if entry.seq > ran_out and not entry.superseded)
         if any(entry.kind == "intent" for entry in later):
@@ -138,7 +139,7 @@ def resume_point(
             )
     if ran_out and (has_text or (has_input and run.status == "completed")):
         return ran_out
-    if retry:
+    if retry := _retry_point(entries, run.outcome.get("retry")):
         return retry
     return end if run.status in ("interrupted", "cancelled") or run.outcome.get("paused") else None
 

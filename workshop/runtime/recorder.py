@@ -23,25 +23,25 @@ class Recorder:
         self.listeners: list[Callable[[Event], None]] = []
         self.is_live = False  # until then nothing is written: a replay may yet diverge
         self._journal = journal
-        self._seq = last_seq
+        self.seq = last_seq
         self._entries: list[Entry] = []
         self._events: list[Event] = []
 
     def add(self, kind: str, body: str, request: int = 0, task: str = "0") -> Entry:
         """Keys are taken out here, and Lua is given what was recorded, so neither holds one."""
         body = body if kind in FROM_LUA else self._scrub(body)
-        self._seq += 1
-        self._entries.append(entry := Entry(self._seq, kind, request, task, now(), body))
+        self.seq += 1
+        self._entries.append(entry := Entry(self.seq, kind, request, task, now(), body))
         return entry
 
     def add_event(self, body: Json, task: str = "0", section: str = "", by: str = "note") -> Event:
         """`by` is the kind of its entry: `event` if Lua sent it, so that a replay expects it."""
         body = {"kind": body["kind"], **body, "section": section}
         if body["kind"] in LIVE:
-            self._seq += 1
+            self.seq += 1
         else:
             self.add(by, to_json(body), task=task)
-        self._events.append(event := as_event(body, self.run.id, task, self._seq, now()))
+        self._events.append(event := as_event(body, self.run.id, task, self.seq, now()))
         return event
 
     def emit(self, kind: str, asked: Asked | None = None, /, **fields: object) -> None:

@@ -42,6 +42,7 @@ class Stepper:
         self._over_budget: list[int] = []
         self._to_stop: set[str] = set()  # tasks that a stop found between two requests
         self._stop_wanted = False
+        self._stop = 0  # names the latest stop, which may reach several tasks
         self._changed = asyncio.Event()
         self._end: Json | None = None
         self.steps = 0
@@ -157,7 +158,7 @@ class Stepper:
 
     def _start_requests(self) -> None:
         if self._stop_wanted:
-            self._stop_wanted = False
+            self._stop_wanted, self._stop = False, self._recorder.seq
             self._to_stop = {asked.task for asked in self._open.values() if asked.op != "input"}
             for request, worker in self._workers.items():
                 asked = self._open.get(request)
@@ -223,6 +224,8 @@ class Stepper:
         if asked.op == "input":
             self._to_stop.clear()  # a new turn
         body = answer.as_json()
+        if answer.error and answer.error.kind == "stopped":
+            body["stop"] = self._stop
         if self._services.inbox.has_steering:
             body["typed"] = True
         self._services.record_images()
