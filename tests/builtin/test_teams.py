@@ -144,6 +144,30 @@ def test_duet_survives_a_kill(workshop, server):
     assert workshop("resume", "x", "--quiet").out == "8 lines were said.\n"
 
 
+@pytest.mark.parametrize("order", [("one", "two"), ("two", "one")])
+def test_a_stopped_duet_goes_on_at_its_first_resume(workshop, server, order):
+    server.respond = lambda request: Say("...", hang=True, delay=order.index(request.model) / 5)
+    streaming = set()
+
+    def operator(event, post):
+        if event["kind"] == "text_delta" and len(streaming) < 2:
+            streaming.add(event["round"])
+            if len(streaming) == 2:
+                post("stop")
+
+    played = play("duet", "Rain", args={"lines": 2}, roles=SIDES, on_event=operator, attended=True)
+    assert played.status == "cancelled"
+    server.respond = polite
+    assert workshop("resume", played.run, "--quiet").out == "2 lines were said.\n"
+
+
+def test_text_for_an_agent_that_never_asks_is_refused_before_any_round(workshop, server):
+    server.script(Fail(400, "down"))
+    workshop("run", "debate", "Tabs", "-n", "x")
+    done = workshop("resume", "x", "a note")
+    assert done.code == 2 and "never asks for input" in done.err and len(server.requests) == 1
+
+
 def ralph(allow=("all",), on_event=None, **args):
     return play("ralph", "Fix it", args={"pause": 0, **args}, allow=allow, on_event=on_event)
 
@@ -214,6 +238,30 @@ def test_contest_leaves_two_branches_and_the_checkout_as_it_was(workshop, server
     assert git("show", f"workshop/{played.run}/left:a.txt") == "by l"
     assert git("status", "--porcelain") == " M a.txt\n"
     assert (workshop.project / "a.txt").read_text() == "my unsaved work"
+    speakers = {event["speaker"] for event in played.of_kind("assistant_tool_calls")}
+    assert speakers == {"left", "right"}
+    workshop("forget", played.run)
+    assert len(git("worktree", "list").splitlines()) == 1
+    assert git("show", f"{played.result}:a.txt") == "by r"
+
+
+def test_a_contest_that_a_provider_failed_is_resumed(workshop, server):
+    for command in ("init", "commit --allow-empty -m start"):
+        git(*command.split())
+    write = Say(calls=[("write", {"path": "a.txt", "content": "new"})])
+
+    def respond(request):
+        if request.model == "down":
+            return Fail(400, "out of order")
+        if not request.tools:
+            return '{"winner": "left", "why": "First."}'
+        return write if len(request.messages) == 2 else "Done."
+
+    server.respond = respond
+    failed = workshop("run", CONTEST, "Go", "-m", "lab/down", "--allow", "write", "-n", "x")
+    assert failed.code == 1 and "--allow" not in failed.err
+    done = workshop("resume", "x", "-m", "lab/m", "--allow", "write", "--quiet")
+    assert done.out.endswith("/left\n"), done.err
 
 
 def test_a_worktree_needs_approval_and_a_repository(lua):

@@ -80,6 +80,7 @@ class Settings:
     trusted: bool = False
     reads_selection: bool = False  # it asks ui() for the model, so it has to be told of none
     heap_bytes: int = 0
+    takes_input: bool = True  # false if its source never asks
     fingerprint: str = ""  # of the agent and its input, which tells a repeated start
 
     @classmethod

@@ -406,7 +406,7 @@ agents = {}
 ---Runs another agent, and returns its result or last reply.
 ---@param name string
 ---@param text? string
----@param options? {args: table?, model: Model|string?, workspace: Worktree|string?}
+---@param options? {args: table?, model: Model|string?, workspace: Worktree|string?, speaker: string?}
 ---@return string
 function agents.run(name, text, options) end
 

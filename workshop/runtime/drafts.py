@@ -74,6 +74,7 @@ async def draft(host: Resources, start: Start, options: Options, mail: Mail) -> 
         path=well_formed(str(entry.path)),
         trusted=entry.trusted,
         reads_selection=agent.system is None and "selected_model" in agent.source,
+        takes_input=prepare.may_take_input(agent),
         heap_bytes=host.config.limits.lua_heap_bytes,
     )
     program = await prepare.prepare(host, agent, args, settings.roles, model, warnings)
@@ -116,7 +117,7 @@ def as_entries(host: Resources, bodies: list[tuple[str, Json]], after: int = 0) 
 
 
 def _would_ignore_input(agent: Agent, args: str, mail: Mail, options: Options) -> bool:
-    if agent.system is not None or "user_input" in agent.source or "input.ask" in agent.source:
+    if prepare.may_take_input(agent):
         return False
     has_lines = options.more_input or len(mail.messages) > bool(mail.first)
     is_json = mail.first.lstrip().startswith("{")

@@ -17,6 +17,7 @@ from workshop.runtime.recorder import now
 from workshop.runtime.resources import Resources
 from workshop.runtime.run import FinishedRun, Run, collect_output
 from workshop.runtime.store import CHANGES
+from workshop.tools import worktrees
 
 NOTHING = Opening()
 
@@ -92,6 +93,11 @@ class Host(Resources):
             entries = self.journal.entries(record.id, superseded=True)
             has_input = options.attended or options.more_input
             if cut := resume_point(record, entries, bool(mail.messages), has_input):
+                if mail.messages and not record.settings.takes_input:
+                    raise WorkshopError(
+                        f"{record.agent} never asks for input; resume it with no text, "
+                        "and then type to steer it"
+                    )
                 past = Past.read(entries, cut)
                 self._adjust(record, options)
                 run = Run(self, record, lock, past, options)
@@ -154,6 +160,7 @@ class Host(Resources):
         lock = self.journal.own(record.id, record.label)
         try:
             self.journal.forget(record)
+            worktrees.remove_all(Path(record.workspace), self.run_folder(record) / "worktrees")
             shutil.rmtree(self.run_folder(record), ignore_errors=True)
         finally:
             lock.release()

@@ -57,6 +57,10 @@ def may_use_a_model(agent: Agent) -> bool:
     return in_code or agent.system is not None or bool(agent.roles)
 
 
+def may_take_input(agent: Agent) -> bool:
+    return agent.system is not None or "user_input" in agent.source or "input.ask" in agent.source
+
+
 def own_model(
     agent: Agent, providers: Providers, selected: str | None, warnings: list[str]
 ) -> str | None:

@@ -49,7 +49,7 @@ class Answer:
         text = finished.get("result")
         if text is None:
             text = "\n".join(self._said) or finished.get("last_reply")
-        texts = [it for it in (text, output) if it] or [""]
+        texts = [it for it in dict.fromkeys((text, output)) if it] or [""]
         return result(*texts, *self._warnings)
 
     def _hear(self, event: Event) -> None:

@@ -1,21 +1,24 @@
 """Git worktrees, in which agents work without touching the operator's checkout."""
 
 import asyncio
+import contextlib
 import os
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from workshop.text import decode
 from workshop.tools.base import ToolError
 
+# Hooks are off: an agent that may only write files could otherwise write one, and run it.
+_SAFE = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+
 
 async def git(folder: Path, *arguments: str, check: bool = True) -> str:
-    """Hooks are off: an agent that may only write files could otherwise write one, and run it."""
-    safe = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
-            *("git", *safe, "-C", str(folder), *arguments),
+            *("git", *_SAFE, "-C", str(folder), *arguments),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=pipe,
             stderr=pipe,
@@ -26,6 +29,14 @@ async def git(folder: Path, *arguments: str, check: bool = True) -> str:
     if process.returncode and check:
         raise ToolError(f"git failed in {folder}: {decode(err or out)[0].strip()}")
     return decode(out)[0].removesuffix("\n")
+
+
+def remove_all(workspace: Path, folder: Path) -> None:
+    """Take the worktrees in `folder` off the repository's list. Their branches stay."""
+    for place in folder.glob("*"):
+        command = "git", *_SAFE, "-C", str(workspace), "worktree", "remove", "--force", str(place)
+        with contextlib.suppress(OSError):
+            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ end
 
 function agents.run(name, text, options)
   scheduler.check_can_wait('agents.run')
-  options = errors.check_options(options, 'args model workspace', 'agents.run')
+  options = errors.check_options(options, 'args model workspace speaker', 'agents.run')
   if text ~= nil then errors.check(text, 'string', 'the text of agents.run') end
   local model, workspace = options.model, options.workspace
   if type(model) == 'table' then model = model.name end
@@ -63,7 +63,8 @@ function agents.run(name, text, options)
   })
   local body = agents.adopt(chain, parent.run, program)
   local agent = chain.agent
-  agent.is_sub_agent, agent.text, agent.speaker = true, text, name
+  agent.is_sub_agent, agent.text = true, text
+  agent.speaker = errors.check(options.speaker or name, 'string', 'the speaker')
   agent.model = model or program.model
   agent.workspace = workspace and errors.check(workspace, 'string', 'the workspace')
     or parent.workspace

@@ -68,8 +68,8 @@ local function show_failure(loop, fault)
   local place = errors.kind(fault) == 'lua' and errors.places(1)[1]
   scheduler.emit('round_failed', {
     message = (place and place .. ': ' or '') .. message_of(errors.caught(fault)),
-    turn = task.turns, model = loop.choice and loop.choice.name, speaker = loop.speaker,
-    shown = not loop.quiet,
+    round = errors.kind(fault) == 'invalid_reply' and errors.cause(fault) or nil,
+    turn = task.turns, model = loop.model, speaker = loop.speaker, shown = not loop.quiet,
   })
 end
 
@@ -162,7 +162,7 @@ local function run(loop)
     if loop.report_tool then tools.put(offered, loop.report_tool) end
     local reply = round(loop, offered)
     -- Selecting another model counts from the next turn, not from the next round.
-    loop.choice.name = loop.choice.name or reply.model
+    loop.choice.name, loop.model = loop.choice.name or reply.model, reply.model
     if not loop.quiet then last_speaker = loop end
     if reply.calls then
       rounds = rounds + 1
