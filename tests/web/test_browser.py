@@ -110,6 +110,40 @@ def test_approving_and_steering_on_a_phone(page, panel, server, workshop):
     expect(page.get_by_role("link", name="Write it")).to_be_visible()
 
 
+def test_a_double_click_approves_one_command(page, panel, workshop):
+    workshop.agent("""
+        tools.add('bash')
+        for _, name in ipairs{ 'one', 'two' } do tools.call('bash', { command = '> ' .. name }) end
+    """)
+    page.goto(f"{panel.url}#/run/{panel.run('test')}")
+    expect(page.get_by_role("button", name="Allow once")).to_be_enabled()
+    page.evaluate("""() => new MutationObserver(() => {
+        if (document.querySelector('.approval')?.textContent.includes('two'))
+          document.querySelector('.approval button').click();
+    }).observe(document.querySelector('footer'), { childList: true, subtree: true })""")
+    press(page, "Allow once")
+    expect(page.get_by_label("Approval")).to_contain_text("two")
+    page.evaluate("document.querySelector('.approval button').remove()")
+    press(page, "Refuse")
+    expect(page.locator(".bar .status")).to_have_text("failed")
+    assert (workshop.project / "one").exists() and not (workshop.project / "two").exists()
+
+
+def test_a_failed_chair_is_read_and_replaced(page, panel, server):
+    server.models |= {"bad": 32768, "good": 32768}
+    server.respond = lambda request: CONCLUDE if request.model == "good" else "Words."
+    page.goto(f"{panel.url}#/run/{panel.run('debate', text='Tabs', roles={'chair': 'lab/bad'})}")
+    failed = page.locator("[data-kind=round_failed]")
+    expect(failed.locator("header small")).to_have_text("lab/bad")
+    failed.get_by_role("button", name="Prompt").click()
+    expect(page.get_by_role("dialog")).to_contain_text("You chair a debate")
+    page.keyboard.press("Escape")
+    page.get_by_label("chair").select_option("lab/good")
+    expect(page.get_by_label("Message")).to_be_hidden()
+    press(page, "Resume")
+    expect(page.locator(".result")).to_contain_text('"stopped_by": "condition"')
+
+
 def test_a_start_whose_reply_is_lost_is_retried_as_one_run(page, panel):
     page.goto(f"{panel.url}#/start/chat")
     page.route("**/api/runs", lambda route: (route.fetch(), route.abort()), times=1)
@@ -121,19 +155,19 @@ def test_a_start_whose_reply_is_lost_is_retried_as_one_run(page, panel):
 
 
 def test_a_long_run_opens_at_its_end_and_pages_back(page, panel, workshop):
-    workshop.agent("for n = 1, 100 do ui.say('counter', 'n' .. n) print(n) end")
+    workshop.agent("for n = 1, 200 do ui.say('counter', 'n' .. n) end")
     run = panel.run("test")
     wait_for(lambda: panel.get(f"runs/{run}")["ending"])
     page.goto(f"{panel.url}#/run/{run}")
-    expect(page.get_by_text("n100")).to_be_in_viewport()
+    expect(page.get_by_text("n200")).to_be_in_viewport()
     for _ in range(3):
         expect(page.get_by_text("Earlier turns are not shown.")).to_be_visible()
         with page.expect_response("**/events?before=*"):
             press(page, "Show earlier")
-    expect(page.locator(".turn .prose")).to_have_text([f"n{n}" for n in range(1, 101)])
+    expect(page.locator(".turn .prose")).to_have_text([f"n{n}" for n in range(1, 201)])
     expect(page.locator(".earlier")).to_be_empty()
     press(page, "↓ Latest")
-    expect(page.get_by_text("n100")).to_be_in_viewport()
+    expect(page.get_by_text("n200")).to_be_in_viewport()
 
 
 def test_an_agent_is_made_checked_and_saved(page, panel, server, workshop):

@@ -22,10 +22,11 @@ def history(journal: Journal, run: str, before: int) -> Json:
     entries = journal.latest_events(run, before=before, limit=_PAGE_EVENTS + 1)
     events, turns = list[Event](), 0
     for entry in entries[:_PAGE_EVENTS]:
-        events.append(event := drawn(entry.event(run)))
+        event = entry.event(run)
         turns += event["kind"] in _TURNS and event.get("shown", True)
-        if turns >= _PAGE_TURNS and event["kind"] != "say":  # which needs the round before it
+        if turns > _PAGE_TURNS:  # so the first turn keeps what led to it, such as a quiet round
             break
+        events.append(drawn(event))
     has_more = len(entries) > len(events)
     return {"events": events[::-1], "earlier": entries[len(events) - 1].seq if has_more else None}
 

@@ -57,6 +57,7 @@ class Forking(Keyed):
 class Resuming(Body):
     text: str = ""
     model: str | None = None
+    roles: dict[str, str] = Field(default_factory=dict)
 
 
 class Posting(Body):
@@ -96,7 +97,8 @@ class Runs:
     async def describe(self, request: Request) -> Response:
         run = self._run(request)
         ending = None if run.status == "running" else drawn(run.finished_event())
-        return Reply(listing.summary(run) | {"ending": ending})
+        more = {"roles": run.settings.roles, "takes_input": run.settings.takes_input}
+        return Reply(listing.summary(run) | more | {"ending": ending})
 
     async def can_resume(self, request: Request) -> Response:
         """Apart from `describe`, since it reads the whole run."""
@@ -163,7 +165,7 @@ class Runs:
         def is_done(run_id: str) -> bool:  # with text, being live is not all that was asked
             return not body.text and self._journal.find(run_id).status == "running"
 
-        options, workspace = Options(body.model, attended=True), Path(run.workspace)
+        options, workspace = Options(body.model, body.roles, attended=True), Path(run.workspace)
         return await self._launch(run.id, Resume(run.id), options, body.text, workspace, is_done)
 
     async def _launch(

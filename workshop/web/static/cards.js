@@ -90,10 +90,11 @@ export class Cards {
     const telling = [...TELLING.map((name) => given[name]), ...Object.values(given)];
     const gist = telling.find((value) => typeof value === "string") ?? "";
     const state = call.ok === undefined ? "no result" : call.ok ? "done" : "failed";
+    const whose = [call.speaker, state].filter(Boolean).join(" · ");
     card.dataset.state = state;
     fill(
       card,
-      h("summary", h("b", call.alias), h("code", gist.slice(0, 200)), h("small", state)),
+      h("summary", h("b", call.alias), h("code", gist.slice(0, 200)), h("small", whose)),
       call.arguments && h("pre", JSON.stringify(call.arguments, null, 2)),
       rendered(call.html),
       h("pre.output", call.content),

@@ -3,6 +3,8 @@
 import { action, button, complain, fill, h, rendered } from "./dom.js";
 import { modelMenu } from "./models.js";
 
+const UNREAD_MS = 600; // so that a double click on one approval can't answer the next
+
 export const unsentKey = (id) => `unsent/${id}`;
 
 export class Composer {
@@ -13,6 +15,8 @@ export class Composer {
   #stop = button("button", "Stop", () => this.#stopTurn());
   #queue = button("button", "Queue", () => this.#send("queue"));
   #submit = h("button.primary");
+  #rebinding = h("div.rebinding");
+  #roles;
   #commands = [];
   #isAsked = false;
   #status = "";
@@ -24,11 +28,18 @@ export class Composer {
     this.model = modelMenu({ onpick: (model) => this.#pick(model) });
     this.model.setAttribute("aria-label", "Model");
     this.model.choose(run.model);
+    this.#roles = Object.entries(run.roles).map(([label, model]) => {
+      const menu = modelMenu({});
+      menu.choose(model);
+      return [label, menu];
+    });
+    this.#rebinding.append(...this.#roles.map((parts) => h("label", ...parts)));
     this.#queue.title = "Hold it until the agent next asks";
     const form = h(
       "form",
       { onsubmit: action(() => this.#send("message")) },
       this.#box,
+      this.#rebinding,
       h("div.controls", this.model, this.#doing, this.#stop, this.#queue, this.#submit),
     );
     this.element = h("footer.column", this.#approval, this.#waiting, form);
@@ -46,6 +57,16 @@ export class Composer {
 
   get #isLive() {
     return this.run.status === "running";
+  }
+
+  /** The models that a resume is to change. */
+  get changes() {
+    const chosen = this.model.value;
+    const roles = this.#roles.map(([label, menu]) => [label, menu.value]);
+    return {
+      model: chosen && chosen !== this.run.model ? chosen : null,
+      roles: Object.fromEntries(roles.filter(([label, model]) => model !== this.run.roles[label])),
+    };
   }
 
   /** Forget the live state. `status` is shown until the run tells of its own. */
@@ -104,6 +125,8 @@ export class Composer {
         ? "Working…"
         : "";
     this.element.hidden = !this.#isLive && !this.run.can_resume;
+    this.#box.hidden = this.#submit.hidden = !this.#isLive && !this.run.takes_input;
+    this.#rebinding.hidden = this.#isLive || !this.#roles.length;
     this.#stop.hidden = this.#queue.hidden = !isBusy;
     this.#submit.textContent = isBusy ? "Steer" : "Send";
     this.#box.placeholder = isBusy
@@ -115,8 +138,12 @@ export class Composer {
   }
 
   #question({ approval, summary, html }) {
-    const answer = (selector, label, text) =>
-      button(selector, label, () => this.actions.post({ kind: "approval", name: approval, text }));
+    const answer = (selector, label, text) => {
+      const post = () => this.actions.post({ kind: "approval", name: approval, text });
+      const it = Object.assign(button(selector, label, post), { disabled: true });
+      setTimeout(() => (it.disabled = false), UNREAD_MS);
+      return it;
+    };
     return h(
       "section.approval",
       { "aria-label": "Approval" },

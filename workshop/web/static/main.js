@@ -18,6 +18,7 @@ let leaving = new AbortController();
 
 async function show() {
   leaving.abort();
+  fill(document.querySelector("#alerts"));
   const { signal } = (leaving = new AbortController());
   const [, view = "", subject = ""] = location.hash.split("/");
   let content;

@@ -24,6 +24,7 @@ class RunView {
   #facts = h("small.facts");
   #cancel = button("button", "Cancel run", () => post(`${this.path}/cancel`).then(refreshRuns));
   #resume = button("button.primary", "Resume", () => this.resume(""));
+  #fork = button("button", "Fork", () => this.fork());
   #forkKey = crypto.randomUUID();
   #usage = {};
   #seq = 0; // of the last recorded event that is shown
@@ -59,11 +60,9 @@ class RunView {
   }
 
   async resume(text) {
-    const chosen = this.composer.model.value;
-    const model = chosen && chosen !== this.run.model ? chosen : null;
     this.#isResuming = true;
     try {
-      await post(`${this.path}/resume`, { text, model });
+      await post(`${this.path}/resume`, { text, ...this.composer.changes });
     } finally {
       this.#isResuming = false;
     }
@@ -164,6 +163,7 @@ class RunView {
     const hadFocus = document.activeElement === this.#cancel;
     this.#cancel.hidden = !["running", "interrupted"].includes(status);
     this.#resume.hidden = !can_resume;
+    this.#fork.hidden = !this.run.takes_input && ["completed", "failed"].includes(status);
     if (hadFocus && this.#cancel.hidden) this.#resume.focus();
     this.element.dataset.status = status;
     fill(
@@ -190,7 +190,7 @@ class RunView {
       h("summary.button", "More"),
       h(
         "div",
-        button("button", "Fork", () => this.fork()),
+        this.#fork,
         h("small", "Export as"),
         exports,
         h("small", "Run ", h("code", this.run.id)),
