@@ -32,6 +32,14 @@ def test_reload_takes_the_file_that_now_has_the_name(chat, workshop):
     chat.expect("echo: hi")
 
 
+def test_a_command_binds_roles_and_refuses_other_flags(chat, workshop, server):
+    workshop.agent(GREET % "hello", front=FRONT)
+    chat.send("/agent test --model lab/wise ann")
+    chat.expect("--model can't be read here").send(f"{CTRL_U}/agent test --role judge=lab/wise ann")
+    chat.expect("hello ann").expect("echo: rule")
+    assert server.requests[-1].model == "wise"
+
+
 def test_the_session_outlives_an_agent_that_a_command_started(chat, workshop):
     workshop.agent("error('boom ' .. argv.who)", name="my test", front=FRONT)
     chat.send("/agent my test --arg who='ann lee'")

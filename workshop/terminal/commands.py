@@ -20,7 +20,7 @@ from workshop.terminal.theme import ACCENT, GREY, Row, hang, is_dumb, paint, tok
 if TYPE_CHECKING:
     from workshop.terminal.session import Session
 
-_ARGUMENT = re.compile(r"""--arg\s+([^\s=]+)=(?:"([^"]*)"|'([^']*)'|(\S*))\s*""")
+_ARGUMENT = re.compile(r"""--(arg|role)\s+([^\s=]+)=(?:"([^"]*)"|'([^']*)'|(\S*))\s*""")
 
 KEYS = {
     "Enter": "Send; during a turn, steer it",
@@ -105,22 +105,25 @@ async def _start(session: "Session", text: str) -> tuple[Run, Options] | None:
     line = text or await session.choose("Agent", agent_items(session), current.agent)
     if not line:
         return None
-    start, opening = _launch(line, {entry.name for entry in session.host.catalog.entries()})
+    start, roles, opening = _launch(line, {entry.name for entry in session.host.catalog.entries()})
     # The other flags were meant for the first agent.
-    options = replace(current.options, roles={}, store=None, output=None)
+    options = replace(current.options, roles=roles, store=None, output=None)
     return await session.host.start(start, options, opening), options
 
 
-def _launch(line: str, names: set[str]) -> tuple[Start, Opening]:
-    """Reads AGENT [--arg NAME=VALUE]... [TEXT]. The agent's name or path may hold spaces."""
+def _launch(line: str, names: set[str]) -> tuple[Start, dict[str, str], Opening]:
+    """Reads AGENT [--arg|--role NAME=VALUE]... [TEXT]. The name or path may hold spaces."""
     ends = [word.end() for word in re.finditer(r"\S+", line[:1000])] or [len(line)]
     known = (n for n in ends[::-1] if line[:n] in names or _is_agent_file(line[:n]))
     end = next(known, ends[0])
-    agent, rest, args = line[:end], line[end:].strip(), dict[str, object]()
+    agent, rest = line[:end], line[end:].strip()
+    args, roles = dict[str, object](), dict[str, str]()
     while pair := _ARGUMENT.search(rest):
-        args[pair[1]] = pair[2] or pair[3] or pair[4] or ""
+        (args if pair[1] == "arg" else roles)[pair[2]] = pair[3] or pair[4] or pair[5] or ""
         rest = (rest[: pair.start()] + rest[pair.end() :]).strip()
-    return Start(os.path.expanduser(agent), is_path_allowed=True, args=args), Opening(rest)
+    if flag := re.match(r"--?[a-z][\w-]*", rest):
+        raise WorkshopError(f"{flag[0]} can't be read here; try --arg or --role, with NAME=VALUE")
+    return Start(os.path.expanduser(agent), is_path_allowed=True, args=args), roles, Opening(rest)
 
 
 def _is_agent_file(path: str) -> bool:

@@ -205,7 +205,9 @@ class Session:
         if shown is conversation:
             shown = self.after(conversation)
         else:
-            self._undrawn.append(partial(cards.divider, f"{conversation.agent} has ended"))
+            goes_on = conversation.finished.result()["status"] == "running"
+            title = f"{conversation.agent} {'goes on' if goes_on else 'has ended'}"
+            self._undrawn.append(partial(cards.divider, title))
         self._undrawn.append(conversation.take_rows)
         self.conversations.remove(conversation)
         if not shown.stays and not shown.busy:  # it is about to close too
