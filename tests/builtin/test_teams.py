@@ -144,10 +144,12 @@ def test_duet_survives_a_kill(workshop, server):
     assert workshop("resume", "x", "--quiet").out == "8 lines were said.\n"
 
 
-@pytest.mark.parametrize("order", [("one", "two"), ("two", "one")])
-def test_a_stopped_duet_goes_on_at_its_first_resume(workshop, server, order):
-    server.respond = lambda request: Say("...", hang=True, delay=order.index(request.model) / 5)
-    streaming = set()
+def test_a_stopped_duet_goes_on_at_its_first_resume(workshop, server):
+    def respond(request):  # second's round is the older, so it is the first to be stopped
+        is_opening = request.model == "one" and len(request.messages) == 2
+        return polite(request) if is_opening else Say("...", hang=True)
+
+    server.respond, streaming = respond, set()
 
     def operator(event, post):
         if event["kind"] == "text_delta" and len(streaming) < 2:
