@@ -6,6 +6,7 @@ marked with Pygments' short class names, and table cells with `left`, `center` o
 
 from collections.abc import Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -17,6 +18,8 @@ from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
 from workshop.text import printable
+
+STYLE = Path(__file__).with_suffix(".css")
 
 _MOST_HIGHLIGHTED = 50_000  # characters: lexers are slow
 _REL = "noopener noreferrer nofollow"

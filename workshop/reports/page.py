@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-from workshop.reports.markup import code_block, to_html
+from workshop.reports.markup import STYLE, code_block, to_html
 from workshop.reports.story import Item, Story
 from workshop.text import counted, one_line
 
@@ -16,7 +16,7 @@ _MOST_OPEN_LINES = 20
 
 
 def lines(story: Story) -> Iterator[str]:
-    style = Path(__file__).with_name("page.css").read_text("utf-8")
+    style = Path(__file__).with_name("page.css").read_text("utf-8") + STYLE.read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = (
         f"default-src 'none'; style-src 'sha256-{digest}'; img-src data:; "

@@ -14,6 +14,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from workshop.errors import WorkshopError
+from workshop.reports import markup
 from workshop.runtime import Host
 from workshop.web.agents import Agents
 from workshop.web.bodies import Reply
@@ -31,6 +32,7 @@ async def serve(host: Host, port: int, announce: Callable[[str], None]) -> None:
     app = Starlette(
         routes=[
             Route("/", _page),
+            Route("/static/markup.css", lambda _: FileResponse(markup.STYLE)),
             Mount("/static", StaticFiles(directory=_STATIC)),
             Mount("/api", routes=[*Agents(host).routes(), *Runs(host, feeds).routes()]),
         ],
