@@ -5,64 +5,20 @@ Lua is read as tokens, not parsed. Where tokens leave any doubt, nothing is repo
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 from workshop.agentfile import Agent, AgentFileError, Block, Fault, Section, parse
 from workshop.agentfile.faults import MOST_FAULTS
 from workshop.lua import syntax_error
 from workshop.runtime import hints, prepare
+from workshop.runtime.lua_names import Code, Use, names_in
 from workshop.text import one_line
 
-_TOKEN = re.compile(
-    r"(?P<comment>--(?:\[(?P<dashes>=*)\[.*?(?:\](?P=dashes)\]|\Z)|[^\n]*))"
-    r"""|(?P<string>\[(?P<bars>=*)\[.*?(?:\](?P=bars)\]|\Z)|"(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?)"""
-    r"|(?P<keyword>(?:and|break|do|else|elseif|end|false|for|function|goto|if|in|local|nil|not|or"
-    r"|repeat|return|then|true|until|while)\b)"
-    r"|(?P<name>[A-Za-z_]\w*)|(?P<other>\d[\w.]*|\.\.\.?|::|[=~<>]=|\S)",
-    re.S,
-)
-_OPENERS = ("(", "[", "{", "function", "do", "if", "repeat")
-_CLOSERS = (")", "]", "}", "end", "until")
 _LISTS = ("list_from_section", "prompt.list")
 _WORKERS = ("fanout", "tasks.fanout", "tasks.spawn")
 _TAKE_A_TARGET = ("jump", "call", "require", *_LISTS, *_WORKERS)
 _TAKE_A_TOOL = ("tools.add", "tools.always", "tools.call")
-
-
-class _Token(NamedTuple):
-    kind: str
-    text: str
-    line: int
-
-
-@dataclass(frozen=True)
-class _Use:
-    """A name, perhaps with a member, as in `store.read`."""
-
-    line: int
-    name: str
-    joint: str  # ".", ":" or nothing
-    member: str
-    is_called: bool
-    is_indexed: bool
-    literal: str | None  # the first argument, if it is one plain string
-
-    @property
-    def path(self) -> str:
-        return self.name + self.joint + self.member
-
-
-@dataclass
-class _Code:
-    """What one block names. A local counts as the author's throughout its block."""
-
-    locals: set[str] = field(default_factory=set)
-    globals: set[str] = field(default_factory=set)
-    members: set[str] = field(default_factory=set)  # that it assigns, to any table
-    holds_messages: dict[str, bool] = field(default_factory=dict)
-    uses: list[_Use] = field(default_factory=list)
 
 
 def faults(agent_bytes: bytes, file: str) -> list[Fault]:
@@ -120,82 +76,6 @@ def _gaps(agent: Agent) -> Iterator[Fault]:
             yield Fault(agent.file, _line_of(re.escape(subject), agent), gap)
 
 
-def _tokens(block: Block) -> Iterator[_Token]:
-    line, read = block.line, 0
-    for found in _TOKEN.finditer(block.code):
-        line, read = line + block.code.count("\n", read, found.start()), found.start()
-        if found.lastgroup != "comment":
-            yield _Token(found.lastgroup or "", found[0], line)
-
-
-def _read(block: Block) -> _Code:
-    padding = [_Token("", "", 0)] * 8
-    tokens, code = [*padding, *_tokens(block), *padding], _Code()
-    texts = [token.text for token in tokens]
-    inside = [""]
-    declaring = in_header = False  # among the names after `local` or `for`; after `function`
-    for at, (kind, text, _) in enumerate(tokens):
-        before = texts[at - 1]
-        if text in _OPENERS:
-            inside.append(text)
-        elif text in _CLOSERS and len(inside) > 1:
-            inside.pop()
-        if kind != "name":
-            declaring = text in ("local", "for") or (declaring and text in (",", "<", ">"))
-            in_header = text == "function" or (in_header and text != ")")
-            continue
-        if before in ("goto", "::"):
-            continue
-        is_key = inside[-1] == "{" and texts[at + 1] == "="
-        is_defined = in_header and texts[at + 1] == "("
-        is_assigned = inside[-1] != "{" and _is_assigned(tokens, at)
-        if is_key or before in (".", ":"):
-            if is_key or is_defined or is_assigned:
-                code.members.add(text)
-        elif (declaring and before in ("local", "for", ",", "<")) or (
-            in_header and inside[-1] == "("
-        ):
-            code.locals.add(text)
-            _note_value(code, texts, at)
-        elif is_defined or is_assigned:
-            (code.locals if texts[at - 2] == "local" else code.globals).add(text)
-            _note_value(code, texts, at)
-        else:
-            declaring = False
-            code.uses.append(_use(tokens, at))
-    return code
-
-
-def _is_assigned(tokens: list[_Token], at: int) -> bool:
-    """Whether the name is a target in `a = 1` or `a, b.c = f()`."""
-    if tokens[at + 1].text != ",":
-        return tokens[at + 1].text == "="
-    for token in tokens[at + 1 : at + 100]:
-        if token.kind == "keyword" or token.text in ("=", "(", ")", "{", "}"):
-            return token.text == "="
-    return False
-
-
-def _note_value(code: _Code, texts: list[str], at: int) -> None:
-    is_list = texts[at - 1] != "," and texts[at + 1 : at + 5] == ["=", "messages", ".", "new"]
-    code.holds_messages[texts[at]] = is_list and code.holds_messages.get(texts[at], True)
-
-
-def _use(tokens: list[_Token], at: int) -> _Use:
-    name, joint, member = tokens[at], "", ""
-    if tokens[at + 1].text in (".", ":"):
-        joint, member, at = tokens[at + 1].text, tokens[at + 2].text, at + 2
-    first, second, third = tokens[at + 1 : at + 4]
-    argument = second if first.text == "(" and third.text in (",", ")") else first
-    is_plain = argument.kind == "string" and argument.text[0] != "[" and "\\" not in argument.text
-    return _Use(
-        *(name.line, name.text, joint, member),
-        is_called=first.text in ("(", "{") or first.kind == "string",
-        is_indexed=bool(joint) or first.text == "[",
-        literal=argument.text[1:-1] if is_plain else None,
-    )
-
-
 def _heading(section: Section) -> str:
     return f"{'#' * section.level} {section.name}"
 
@@ -231,7 +111,7 @@ class _Script:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self.code = {block.line: _read(block) for block in prepare.blocks(agent)}
+        self.code = {block.line: names_in(block) for block in prepare.blocks(agent)}
         self.sections = list(prepare.sections(agent.root))[1:]
         self.everything = _Visible([_by_heading(self.sections)])
         self.members = {name for code in self.code.values() for name in code.members}
@@ -273,7 +153,7 @@ class _Script:
                     if (count := count + 1) > MOST_FAULTS:
                         return
 
-    def _fault(self, use: _Use, code: _Code, visible: _Visible) -> str | None:
+    def _fault(self, use: Use, code: Code, visible: _Visible) -> str | None:
         api = hints.api()
         if use.name in code.locals or use.name in self.own:
             is_list = use.name in code.locals and code.holds_messages.get(use.name)
@@ -289,7 +169,7 @@ class _Script:
             return self._target_fault(use.path, _tidy(use.literal), visible)
         return self._member_fault(use, use.name, ".") if use.name in api else None
 
-    def _global_fault(self, use: _Use, code: _Code) -> str | None:
+    def _global_fault(self, use: Use, code: Code) -> str | None:
         if use.name in self.bare or use.name == "self":
             return None
         if any(use.name in other.locals for other in self.code.values()):
@@ -297,7 +177,7 @@ class _Script:
         hint = hints.for_global(use.name, sorted({*self.own, *code.locals}))
         return f"'{use.name}' is not defined{hint or '; define it, or see docs/language.md'}"
 
-    def _member_fault(self, use: _Use, owner: str, joint: str) -> str | None:
+    def _member_fault(self, use: Use, owner: str, joint: str) -> str | None:
         known = hints.api()[owner]
         if not use.member:
             return None
