@@ -97,7 +97,6 @@ local function round(loop, offered)
   local ok, reply = try_round(loop, offered, loop.compactor and true)
   if not ok and errors.kind(reply) == 'context_exhausted' and loop.compactor then
     local before, count = history.estimate(list), #list
-    scheduler.task.chain.agent.failure = nil -- the host has shown it only as a round dropped
     loop.compactor(reply.reason, list)
     if #list >= count and history.estimate(list) >= before then error(reply) end
     ok, reply = try_round(loop, offered)

@@ -124,7 +124,9 @@ function models.round(choice, list, specs, args, identity)
   task.turns = args.turn
   local ok, reply = pcall(scheduler.outcome, request, 'chat')
   if not ok then
-    agent.failure = reply
+    -- An overflow that a compactor may still mend is not yet a failure, and was not shown as one.
+    local may_be_mended = args.can_compact and errors.kind(reply) == 'context_exhausted'
+    if not may_be_mended then agent.failure = reply end
     error(reply, 0)
   end
   reply.request = request.id
