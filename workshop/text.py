@@ -3,6 +3,8 @@
 import codecs
 import re
 
+KEY_MARK = "[key]"  # what stands where a key was taken out
+
 _SEQUENCES = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor movement
     r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles, links, the clipboard

@@ -112,7 +112,7 @@ def forget_command(run: str) -> None:
     """Erase a run for good."""
 
     async def work(host: "Host") -> None:
-        tell(f"forgot run {host.forget(run).label}")
+        tell(f"forgot run {(await host.forget(run)).label}")
 
     with_host(work)
 

@@ -13,7 +13,7 @@ from workshop.config.values import Limits
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers.base import EFFORTS, Listener, ModelInfo, ProviderError, Request
 from workshop.providers.draft import Draft, OpenCall, extend, joined, tokens
-from workshop.providers.encoding import Encoder, call_id, dump, with_list
+from workshop.providers.encoding import Encoder, anthropic_block, call_id, dump, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.remote import Remote
 from workshop.providers.schemas import closed
@@ -207,7 +207,9 @@ def _turns(encoder: Encoder) -> Iterator[bytes]:
 def _blocks(encoder: Encoder, message: Message) -> list[Json]:
     if message.role == "assistant":
         return [_output(encoder, piece) or block for piece, block in encoder.in_order(message)]
-    content = [_part(part) for part in message.parts if isinstance(part, Image) or part.strip()]
+    content = [
+        anthropic_block(part) for part in message.parts if isinstance(part, Image) or part.strip()
+    ]
     if message.role != "tool":
         return content
     result: Json = {"type": "tool_result", "tool_use_id": call_id(message.tool_call_id)}
@@ -216,16 +218,6 @@ def _blocks(encoder: Encoder, message: Message) -> list[Json]:
 
 def _output(encoder: Encoder, piece: str | ToolCall | None) -> Json | None:
     if not isinstance(piece, ToolCall):
-        return _part(piece) if piece else None
+        return anthropic_block(piece) if piece else None
     name = encoder.wire_name(piece.name)
     return {"type": "tool_use", "id": call_id(piece.id), "name": name, "input": piece.arguments}
-
-
-def _part(part: str | Image) -> Json:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if not part.url.startswith("data:"):
-        return {"type": "image", "source": {"type": "url", "url": part.url}}
-    head, _, data = part.url.removeprefix("data:").partition(",")
-    source = {"type": "base64", "media_type": head.partition(";")[0], "data": data}
-    return {"type": "image", "source": source}

@@ -10,6 +10,7 @@ from typing import Any
 from workshop.messages import Image, Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
 from workshop.providers.coding_cli import CodingCli, Parts, Session
+from workshop.providers.encoding import anthropic_block
 from workshop.providers.previews import diff, diff_of_writing, short_path
 
 _SERVER = "workshop"
@@ -69,7 +70,7 @@ class _Session(Session):
         self.send(type="control_request", request_id="initialize", request=greeting)
 
     def say(self, parts: Parts) -> None:
-        message = {"role": "user", "content": [_block(part) for part in parts if part]}
+        message = {"role": "user", "content": [anthropic_block(part) for part in parts if part]}
         # As composed text it is sent as it is: `@path` would otherwise read a file, unasked.
         self.send(type="user", message=message, client_composed=True)
 
@@ -190,15 +191,6 @@ class _Session(Session):
         self.end_tool(call, content, ok, self._diffs.pop(call, ""))
         if unasked and ok:
             self.check_approved(call)
-
-
-def _block(part: str | Image) -> Json:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if found := _DATA_URL.fullmatch(part.url):
-        source = {"type": "base64", "media_type": found[1], "data": found[2]}
-        return {"type": "image", "source": source}
-    return {"type": "image", "source": {"type": "url", "url": part.url}}
 
 
 def _mcp_block(part: str | Image) -> Json:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from workshop.messages import Json, Message, ToolCall, ToolSpec
+from workshop.messages import Image, Json, Message, ToolCall, ToolSpec
 from workshop.providers.base import Request
 from workshop.text import well_formed
 
@@ -26,6 +26,17 @@ def dump_each(values: Iterable[Any]) -> bytes:
 def with_list(fields: Json, name: str, items: Iterable[bytes]) -> bytes:
     """`fields` as JSON, with one more: a list of items that are encoded already."""
     return b'%s,"%s":[%s]}' % (dump(fields)[:-1], name.encode(), b",".join(filter(None, items)))
+
+
+def anthropic_block(part: str | Image) -> Json:
+    """For the Messages API, and for Claude Code, which must not load its SDK."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not part.url.startswith("data:"):
+        return {"type": "image", "source": {"type": "url", "url": part.url}}
+    head, _, data = part.url.removeprefix("data:").partition(",")
+    source = {"type": "base64", "media_type": head.partition(";")[0], "data": data}
+    return {"type": "image", "source": source}
 
 
 def call_id(given: str) -> str:

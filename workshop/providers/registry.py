@@ -30,7 +30,7 @@ from workshop.providers.endpoints import (
     has_local_extra,
 )
 from workshop.providers.naming import parse
-from workshop.text import one_line
+from workshop.text import KEY_MARK, one_line
 
 LONGEST_WAIT = 600
 
@@ -161,7 +161,7 @@ class Providers:
         for endpoint in self._endpoints.values():
             # Servers that want no key are given stand-ins such as "x", which are no secret.
             if len(endpoint.key) >= 6 and endpoint.key != endpoint.name:
-                text = text.replace(endpoint.key, "[key]")
+                text = text.replace(endpoint.key, KEY_MARK)
         return text
 
     async def _provider(self, name: str) -> Provider:

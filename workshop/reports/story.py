@@ -11,7 +11,7 @@ from workshop.journal import Entry, RunRecord
 from workshop.messages import Image, Json
 from workshop.reports.figures import cost, iso
 from workshop.runtime.attachments import Images
-from workshop.runtime.past import inputs
+from workshop.runtime.past import inputs, requests_for
 from workshop.text import counted, one_line, printable
 
 MAIN_TASK = "0"
@@ -105,12 +105,10 @@ class _Teller:
     def tell(self, entries: Sequence[Entry]) -> list[Item]:
         said = (seq for seq, text in inputs(entries) if text is not None)
         numbers = {seq: number for number, seq in enumerate(said, 1)}
-        asking, number = set[int](), None
+        asking, number = {request["id"] for request in requests_for(entries, "input")}, None
         for entry in entries:
             if entry.kind == "image":
                 self._images.urls |= entry.data()
-            elif entry.kind == "request" and '"op":"input"' in entry.body:
-                asking.add(entry.request)
             elif entry.kind == "answer":
                 number = numbers.get(entry.seq)
                 if entry.request in asking and not number:

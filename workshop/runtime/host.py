@@ -155,12 +155,14 @@ class Host(Resources):
             return run
         raise _name_taken(record.label)
 
-    def forget(self, reference: str) -> RunRecord:
+    async def forget(self, reference: str) -> RunRecord:
         record = self.journal.find(reference)
         lock = self.journal.own(record.id, record.label)
         try:
             self.journal.forget(record)
-            worktrees.remove_all(Path(record.workspace), self.run_folder(record) / "worktrees")
+            await worktrees.remove_all(
+                Path(record.workspace), self.run_folder(record) / "worktrees"
+            )
             shutil.rmtree(self.run_folder(record), ignore_errors=True)
         finally:
             lock.release()

@@ -88,7 +88,7 @@ class Past:
 
     def unedited_rounds(self) -> set[int]:
         """Those, counted from 1, before which Lua found only additions to its message lists."""
-        rounds = enumerate(_requests(self.kept, "round"), 1)
+        rounds = enumerate(requests_for(self.kept, "round"), 1)
         return {count for count, request in rounds if not request["args"].get("edited")}
 
     def unread_opening(self) -> list[str]:
@@ -98,7 +98,7 @@ class Past:
         return list(opening.data()["messages"][taken:])
 
 
-def _requests(entries: Sequence[Entry], op: str) -> Iterator[Json]:
+def requests_for(entries: Sequence[Entry], op: str) -> Iterator[Json]:
     mark = f'"op":"{op}"'  # spares most entries their parsing
     likely = (e for e in entries if e.kind == "request" and mark in e.body and not e.superseded)
     return (request for request in map(Entry.data, likely) if request["op"] == op)
@@ -106,7 +106,7 @@ def _requests(entries: Sequence[Entry], op: str) -> Iterator[Json]:
 
 def inputs(entries: Sequence[Entry]) -> list[tuple[int, str | None]]:
     """The seq and text of each answer to user_input(); no text where input had run out."""
-    asking = {request["id"] for request in _requests(entries, "input")}
+    asking = {request["id"] for request in requests_for(entries, "input")}
     answers = (
         (entry.seq, entry.data().get("value", {}))
         for entry in entries

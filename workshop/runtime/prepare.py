@@ -66,7 +66,7 @@ def own_model(
 ) -> str | None:
     """The `model:` of a prose agent. Files for other assistants say such things as `sonnet`."""
     name = agent.model
-    if not name or name == "inherit":
+    if not name:
         return None
     try:
         if name.isalpha():

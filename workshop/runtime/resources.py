@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from workshop.agentfile import Catalog
 from workshop.config import Config
+from workshop.errors import Failure, WorkshopError
 from workshop.journal import Journal, RunRecord
 from workshop.providers import Providers
 from workshop.runtime.store import Store
-from workshop.tools.base import KEY_MARK
+from workshop.text import KEY_MARK
 
 if TYPE_CHECKING:
     from workshop.tools.toolbox import Toolbox
@@ -63,6 +64,15 @@ class Resources:
 
     def store(self, run: RunRecord, key: str | None = None) -> Store:
         return Store(self.store_folder(run, key), self.config.limits.text_bytes)
+
+    def output(self, run: RunRecord) -> str | None:
+        """The text of the file that the agent declares as its output, if it declares one."""
+        if not (name := run.settings.output_name):
+            return None
+        try:
+            return str(self.store(run).perform({"action": "read", "path": name}))
+        except Failure as error:
+            raise WorkshopError(f"the agent left no output: {error}") from None
 
     async def close(self) -> None:
         if "toolbox" in vars(self):

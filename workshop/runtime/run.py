@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from workshop.errors import FAILED, Failure, WorkshopError
+from workshop.errors import FAILED, WorkshopError
 from workshop.events import Event, Post
 from workshop.files import write_atomically
 from workshop.journal import JournalError, RunLock, RunRecord, to_json
@@ -30,10 +30,7 @@ def collect_output(host: Resources, run: RunRecord) -> None:
     """Copy the agent's output file to where --output said."""
     if (name := run.settings.output_name) and (target := run.settings.output):
         try:
-            text = host.store(run).perform({"action": "read", "path": name})
-            write_atomically(Path(target), text.encode())
-        except Failure as error:
-            raise WorkshopError(f"the agent left no output: {error}") from None
+            write_atomically(Path(target), (host.output(run) or "").encode())
         except OSError as error:
             kept = host.store_folder(run) / name
             raise WorkshopError(

@@ -11,7 +11,7 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from workshop.errors import CANCELLED, Failure, WorkshopError
+from workshop.errors import CANCELLED, WorkshopError
 from workshop.events import Event, Post
 from workshop.runtime import Host, prepare
 from workshop.runtime.launch import Options
@@ -77,7 +77,7 @@ class AgentServer:
             answer = Answer()
             finished = await self._follow(run, answer, context)
             is_complete = finished["status"] == "completed"
-            return answer.of(finished, self._output(run) if is_complete else None)
+            return answer.of(finished, self._host.output(run.record) if is_complete else None)
         except WorkshopError as error:
             return result(str(error), is_error=True)
 
@@ -104,14 +104,6 @@ class AgentServer:
             return running.result()
         finally:
             run.post(Post("cancel"))  # nothing to a run that is over
-
-    def _output(self, run: Run) -> str | None:
-        if not (name := run.record.settings.output_name):
-            return None
-        try:
-            return str(self._host.store(run.record).perform({"action": "read", "path": name}))
-        except Failure as error:
-            raise WorkshopError(f"the agent left no output: {error}") from None
 
     async def _interrupt_runs(self, exit_code: int) -> None:
         await asyncio.sleep(0)  # lets a run that was just created begin, so that it hears

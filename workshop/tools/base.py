@@ -9,8 +9,6 @@ from typing import Any, Protocol
 from workshop.errors import Failure
 from workshop.messages import Json
 
-KEY_MARK = "[key]"
-
 
 class ToolError(Failure):
     """The message goes to the model, so it says what to try."""

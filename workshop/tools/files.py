@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from workshop.files import image_type, write_atomically
 from workshop.messages import Json
-from workshop.text import size, well_formed
+from workshop.text import KEY_MARK, size, well_formed
 from workshop.tools import diffs
-from workshop.tools.base import KEY_MARK, Approval, Context, Result, Tool, ToolError, parameters
+from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
 from workshop.tools.capping import MAX_BYTES, MAX_IMAGE_BYTES, MAX_LINES, count_lines, head
 from workshop.tools.paths import Place
 from workshop.tools.textfile import TextFile, as_text, open_regular, with_lf

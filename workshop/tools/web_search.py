@@ -12,7 +12,7 @@ import httpx2
 
 from workshop.config.values import WebConfig
 from workshop.messages import Json
-from workshop.text import one_line, size, well_formed
+from workshop.text import KEY_MARK, one_line, size, well_formed
 from workshop.threads import on_thread
 from workshop.tools.base import Approval, Context, ToolError
 from workshop.tools.web_fetch import HEADERS, network_fault, read_up_to
@@ -39,7 +39,7 @@ async def search(config: WebConfig, arguments: Json, context: Context) -> str:
     await context.approve(Approval("search", one_line(f"search {query}"), query, has_effects=False))
 
     def hidden(text: str) -> str:
-        return text.replace(key, "[key]") if key else text
+        return text.replace(key, KEY_MARK) if key else text
 
     service = f"the search service at {request.url.netloc.decode()}"
     try:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +30,11 @@ async def git(folder: Path, *arguments: str, check: bool = True) -> str:
     return decode(out)[0].removesuffix("\n")
 
 
-def remove_all(workspace: Path, folder: Path) -> None:
+async def remove_all(workspace: Path, folder: Path) -> None:
     """Take the worktrees in `folder` off the repository's list. Their branches stay."""
     for place in folder.glob("*"):
-        command = "git", *_SAFE, "-C", str(workspace), "worktree", "remove", "--force", str(place)
-        with contextlib.suppress(OSError):
-            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        with contextlib.suppress(ToolError):
+            await git(workspace, "worktree", "remove", "--force", str(place))
 
 
 @dataclass(frozen=True)
