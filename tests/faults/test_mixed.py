@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import random
+import socket
 import subprocess
 import threading
 import time
@@ -95,6 +96,15 @@ def unreliable(chance):
         )
 
     return respond
+
+
+@pytest.mark.parametrize(("sent", "refusals"), [(b"", 0), (b'{"mo', 0), (b'{"model"', 1)])
+def test_only_a_request_that_arrived_whole_counts_as_refused(server, sent, refusals):
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
+        client.sendall(b"POST /v1/messages HTTP/1.1\r\nContent-Length: 8\r\n\r\n" + sent)
+        client.shutdown(socket.SHUT_WR)
+        client.makefile("rb").read()
+    assert len(server.refused) == refusals
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

@@ -155,7 +155,10 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def do_POST(self):
-        data = self.rfile.read(int(self.headers["Content-Length"]))
+        length = int(self.headers["Content-Length"])
+        data = self.rfile.read(length)
+        if len(data) < length:
+            raise ConnectionError("the client was stopped or killed before its request was whole")
         path = self.path.partition("?")[0]
         if path not in WIRES:
             return self.answer(Fail(404, f"no such page: {path}"))
