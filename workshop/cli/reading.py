@@ -15,11 +15,9 @@ from workshop.cli.console import json_option, json_text, settings, tell, with_ho
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
 from workshop.journal import Entry, Journal
-from workshop.journal.recording import Recording
 from workshop.text import printable
 
 if TYPE_CHECKING:
-    from workshop.reports.story import Story
     from workshop.runtime import Host
 
 _FORMAT_OF_SUFFIX = {".html": "html", ".htm": "html", ".jsonl": "jsonl", ".json": "trace"}
@@ -50,9 +48,12 @@ def runs_command(words: tuple[str, ...], as_json: bool) -> None:
 def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
     """Show a run's transcript."""
     from workshop.reports import listing, plain, prompts
+    from workshop.reports.story import Story
 
-    async def work(host: "Host") -> tuple["Story", list[Entry]]:
-        return _read(host, run)
+    async def work(host: "Host") -> tuple[Story, list[Entry]]:
+        record = host.journal.find(run)
+        entries = host.journal.entries(record.id, superseded=True)
+        return Story.of(record, entries, host.store_folder(record)), entries
 
     story, entries = with_host(work)
     if as_prompts and as_json:
@@ -90,14 +91,9 @@ def export_command(run: str, form: str | None, output: Path | None) -> None:
     form = form or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "md")
 
     async def work(host: "Host") -> Iterable[str]:
-        if form == "jsonl":
-            return Recording.of(host.journal, host.journal.find(run)).lines()
-        from workshop.reports import markdown, page, trace
+        from workshop.reports import exports
 
-        story, entries = _read(host, run)
-        if form == "trace":
-            return [json_text(trace.trace(story.run, entries))]
-        return page.lines(story) if form == "html" else markdown.lines(story)
+        return exports.lines(host, host.journal.find(run), form)
 
     lines = with_host(work)
     if output and str(output) != "-":
@@ -115,14 +111,6 @@ def forget_command(run: str) -> None:
         tell(f"forgot run {(await host.forget(run)).label}")
 
     with_host(work)
-
-
-def _read(host: "Host", reference: str) -> tuple["Story", list[Entry]]:
-    from workshop.reports.story import Story
-
-    run = host.journal.find(reference)
-    entries = host.journal.entries(run.id, superseded=True)
-    return Story.of(run, entries, host.store_folder(run)), entries
 
 
 def _print(lines: Iterable[str]) -> None:

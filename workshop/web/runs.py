@@ -14,12 +14,10 @@ from starlette.routing import Route
 
 from workshop.errors import WorkshopError
 from workshop.events import Post
-from workshop.journal import Entry, RunRecord, to_json
-from workshop.journal.recording import Recording
-from workshop.reports import listing, markdown, page, trace
+from workshop.journal import RunRecord
+from workshop.reports import exports, listing
 from workshop.reports.figures import cost
 from workshop.reports.prompts import prompt_of
-from workshop.reports.story import Story
 from workshop.runtime import Fork, Host, Launch, Opening, Options, Resume, Start, follower
 from workshop.runtime.detached import detach
 from workshop.runtime.past import inputs, resume_point
@@ -29,7 +27,6 @@ from workshop.web.drawing import drawn
 from workshop.web.feed import Feeds, history
 
 _MOST_LISTED = 100
-_SUFFIXES = {"md": "md", "html": "html", "jsonl": "jsonl", "trace": "json"}
 
 
 class Keyed(Body):
@@ -122,16 +119,11 @@ class Runs:
 
     async def export(self, request: Request) -> Response:
         run, form = self._run(request), request.path_params["format"]
-        if form not in _SUFFIXES:
-            raise WorkshopError(f"the formats are {', '.join(_SUFFIXES)}")
-        if form == "jsonl":
-            lines = list(Recording.of(self._journal, run).lines())
-        else:
-            entries = self._journal.entries(run.id, superseded=True)
-            lines = await asyncio.to_thread(self._report, run, entries, form)
+        lines = await asyncio.to_thread(list, exports.lines(self._host, run, form))
+        name = f"{run.id}.{exports.SUFFIXES[form]}"
         return Response(
             well_formed("".join(f"{line}\n" for line in lines)),
-            headers={"Content-Disposition": f'attachment; filename="{run.id}.{_SUFFIXES[form]}"'},
+            headers={"Content-Disposition": f'attachment; filename="{name}"'},
             media_type="application/octet-stream",
         )
 
@@ -194,9 +186,3 @@ class Runs:
 
     def _run(self, request: Request) -> RunRecord:
         return self._journal.find(request.path_params["run"])
-
-    def _report(self, run: RunRecord, entries: list[Entry], form: str) -> list[str]:
-        if form == "trace":
-            return [to_json(trace.trace(run, entries))]
-        story = Story.of(run, entries, self._host.store_folder(run))
-        return list(page.lines(story) if form == "html" else markdown.lines(story))
