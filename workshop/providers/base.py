@@ -73,6 +73,9 @@ class Workplace(Protocol):
     async def refusal(self, action: Action) -> str | None:
         """Call this before acting. Once it allows a side effect, the round is never repeated."""
 
+    def diff(self, name: str, new: str, old: str | None = None) -> str:
+        """A change as the operator is shown it. Without `old`, it is to all of the file `name`."""
+
     def spend(self, tokens: int) -> None:
         """Count tokens that no reply tells of against the run's budget."""
 

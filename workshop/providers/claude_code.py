@@ -11,7 +11,6 @@ from workshop.messages import Image, Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
 from workshop.providers.coding_cli import CodingCli, Parts, Session
 from workshop.providers.encoding import anthropic_block
-from workshop.providers.previews import diff, diff_of_writing, short_path
 
 _SERVER = "workshop"
 _LUA_TOOL = f"mcp__{_SERVER}__"
@@ -160,7 +159,7 @@ class _Session(Session):
     def _begin(self, call: str, name: str, arguments: Json) -> None:
         shown = dict(arguments)
         if isinstance(path := shown.pop("file_path", None), str):
-            shown = {"path": short_path(path, self.workplace.folder)} | shown
+            shown = {"path": self.short_path(path)} | shown
         self.start_tool(call, _TOOLS[name], shown)
 
     def _actions(self, tool: str, arguments: Json) -> list[Action]:
@@ -170,15 +169,17 @@ class _Session(Session):
         folder = self.workplace.folder
         given = arguments.get("path" if tool in ("find", "grep") else "file_path") or "."
         path = os.path.normpath(folder / os.path.expanduser(given.strip()))  # as the CLI reads it
-        names, preview = [short_path(path, folder)], ""
+        names, preview = [self.short_path(path)], ""
         if tool == "write":
-            preview = diff_of_writing(Path(path), names[0], arguments["content"])
+            preview = self.workplace.diff(names[0], arguments["content"])
         elif tool == "edit":
-            preview = diff(names[0], arguments["old_string"], arguments["new_string"])
+            preview = self.workplace.diff(
+                names[0], arguments["new_string"], arguments["old_string"]
+            )
             preview += "(at every place where it occurs)\n" if arguments.get("replace_all") else ""
         elif tool == "find":  # a pattern may lead out of the folder
             pattern = os.path.expanduser(arguments["pattern"])
-            names.append(short_path(os.path.join(path, pattern), folder))
+            names.append(self.short_path(os.path.join(path, pattern)))
         return [Action(tool, name, preview, is_path=True) for name in names]
 
     def _take_result(self, block: Json) -> None:

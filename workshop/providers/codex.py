@@ -7,7 +7,6 @@ from typing import Any
 from workshop.messages import Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
 from workshop.providers.coding_cli import CodingCli, Parts, Session
-from workshop.providers.previews import diff_of_writing, short_path
 from workshop.providers.schemas import for_openai
 
 _KEYS = ("OPENAI_API_KEY", "CODEX_API_KEY")
@@ -159,17 +158,16 @@ class _Session(Session):
             self.start_tool(item["id"], actions[0].tool if actions else "edit", {"path": paths})
 
     def _changes(self, change: Json) -> list[Action]:
-        folder, kind = self.workplace.folder, change["kind"]
-        name = short_path(change["path"], folder)
+        name, kind = self.short_path(change["path"]), change["kind"]
         if kind["type"] != "update":
             content = change["diff"] if kind["type"] == "add" else ""
-            preview = diff_of_writing(folder / name, name, content)
+            preview = self.workplace.diff(name, content)
             preview += "(the file is deleted)\n" if kind["type"] == "delete" else ""
             return [Action("write", name, preview, is_path=True)]
         actions = [Action("edit", name, f"--- {name}\n+++ {name}\n{change['diff']}", is_path=True)]
         if moved := kind.get("move_path"):
             preview = f"(moved here from {name})\n"
-            actions.append(Action("write", short_path(moved, folder), preview, is_path=True))
+            actions.append(Action("write", self.short_path(moved), preview, is_path=True))
         return actions
 
     async def _decide(self, asked: Json) -> str:
@@ -177,7 +175,7 @@ class _Session(Session):
         if call not in self.running and call in self._items:  # a Lua call ended its round
             self._begin(self._items[call])
         if command := asked.get("command"):
-            where = short_path(asked.get("cwd") or ".", self.workplace.folder)
+            where = self.short_path(asked.get("cwd") or ".")
             actions = [
                 Action("bash", command, command if where == "." else f"# in {where}\n{command}")
             ]

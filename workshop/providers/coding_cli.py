@@ -10,6 +10,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 from workshop.config.values import Limits
@@ -161,6 +162,10 @@ class Session(ABC):
         self.steps.append(step)
         self.running[call] = own_id, step
         self.listener.tool_started(ToolCall(own_id, name, arguments), so_far)
+
+    def short_path(self, path: str) -> str:
+        folder = self.workplace.folder
+        return str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path
 
     async def refusal(self, call: str, actions: Sequence[Action]) -> str | None:
         for action in actions:

@@ -94,5 +94,12 @@ class RoundWorkplace:
             effects.recorder.intend(asked, {"effects": self._effects[-_NAMED_EFFECTS:]})
         return None
 
+    def diff(self, name: str, new: str, old: str | None = None) -> str:
+        from workshop.tools import diffs
+
+        if old is None:
+            return diffs.of_writing(name, self.folder / name, new)
+        return diffs.unified(name, f"{old}\n", f"{new}\n")
+
     def spend(self, tokens: int) -> None:
         self._call.effects.recorder.run.tokens += tokens

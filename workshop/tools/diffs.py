@@ -3,12 +3,35 @@
 import difflib
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
+from workshop.text import size, well_formed
 from workshop.tools.capping import head
-from workshop.tools.textfile import shared_ends
+from workshop.tools.textfile import TextFile, open_regular, shared_ends
 
 _CONTEXT_LINES, _CONTEXT_CHARACTERS = 3, 1000
+_LARGEST_READ = 2**20
 _MOST_COMPARISONS = 4_000_000  # difflib's time can grow with the product of the line counts
+
+
+def of_writing(name: str, path: Path, new: str) -> str:
+    """For a write that another program makes, to a file of any size or none."""
+    try:
+        with open_regular(path) as file:
+            old = file.read(_LARGEST_READ)
+            old = b"(a large file)\n" if file.read(1) else old
+    except OSError:
+        old = b""
+    return of_bytes(name, old, well_formed(new).encode())
+
+
+def of_bytes(name: str, old: bytes | None, new: bytes) -> str:
+    before, after = TextFile.of(old or b""), TextFile.of(new)
+    return unified(
+        name,
+        before.text if before else f"(binary, {size(len(old or b''))})\n",
+        after.text if after else new.decode(errors="replace"),
+    )
 
 
 def unified(name: str, old: str, new: str) -> str:

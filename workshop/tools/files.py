@@ -156,7 +156,7 @@ async def _change(
                 Approval(tool, summary, preview, is_outside=True, has_effects=False)
             )
         raise
-    diff = await asyncio.to_thread(_diff, label, old, new)
+    diff = await asyncio.to_thread(diffs.of_bytes, label, old, new)
     await context.approve(Approval(tool, summary, diff, "diff", is_outside=place.is_outside))
     # Nothing is awaited from this look to the write, so calls in parallel lose no change.
     place.check_unmoved(context)
@@ -167,7 +167,7 @@ async def _change(
             old, new = current, make(current)
         if new != old:
             write_atomically(place.real, new)
-    return old, new, await asyncio.to_thread(_diff, label, old, new) if is_stale else diff
+    return old, new, await asyncio.to_thread(diffs.of_bytes, label, old, new) if is_stale else diff
 
 
 def _load(place: Place) -> bytes | None:
@@ -183,15 +183,6 @@ def _load(place: Place) -> bytes | None:
     if len(data) > MAX_FILE_BYTES:
         raise OSError(errno.EFBIG, f"it is over the limit of {size(MAX_FILE_BYTES)}; use bash")
     return data
-
-
-def _diff(label: str, old: bytes | None, new: bytes) -> str:
-    before, after = TextFile.of(old or b""), TextFile.of(new)
-    return diffs.unified(
-        label,
-        before.text if before else f"(binary, {size(len(old or b''))})\n",
-        after.text if after else new.decode(errors="replace"),
-    )
 
 
 _PATH = {"type": "string", "description": "Relative to the workspace, or absolute"}
