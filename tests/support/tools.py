@@ -17,7 +17,7 @@ class Bench:
         self.folder = Path.cwd()
         self.outside = self.folder.parent
         self.scratch = self.outside / "scratch"
-        self.environment = {"PATH": os.environ["PATH"]}
+        self.environment = {name: os.environ[name] for name in ("PATH", "HOME")}
         self.approvals, self.shown = [], []
         self.refuses, self.without_keys = False, str
         self.while_deciding = lambda: None

@@ -103,6 +103,16 @@ def test_rules_above_count_up_to_the_repository(bench):
     assert bench("grep", pattern="^x", path="vendor") == "vendor/f.log:1:x"
 
 
+def test_the_users_global_excludes_count_in_a_repository(bench):
+    for name in (".git/HEAD", "a.swp", "b.bak", "kept.swp", "../home/.config/git/ignore"):
+        bench.put(name, "*.swp")
+    bench.put(".gitignore", "!kept.swp")
+    assert bench("ls").startswith(".gitignore\nb.bak\nkept.swp\n\n[1 left out")
+    bench.put("../home/mine", "*.bak")
+    subprocess.run(["git", "config", "--global", "core.excludesFile", "~/mine"], check=True)
+    assert bench("ls").startswith(".gitignore\na.swp\nkept.swp\n\n[1 left out")
+
+
 def test_it_ignores_what_git_does(bench):
     subprocess.run(["git", "init", "-q"], check=True)
     for folder in ("", "a/", "a/b/", "b/", "b/a/c/"):

@@ -1,7 +1,9 @@
 """Globs, and a walk of a folder that leaves out what git would."""
 
+import functools
 import os
 import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -61,7 +63,7 @@ class Rule(NamedTuple):
 
 def _read_rules(folder: str, name: str) -> Iterator[Rule]:
     path = os.path.join(folder, name)
-    if os.path.islink(path):  # as git does
+    if name == ".gitignore" and os.path.islink(path):  # as git does
         return
     try:
         with open_regular(path) as file:
@@ -80,9 +82,21 @@ def _is_repository(folder: str) -> bool:
     return os.path.lexists(os.path.join(folder, ".git"))
 
 
+@functools.cache
+def _users_excludes() -> str:
+    """The file of rules that git applies to every repository."""
+    ask = ["git", "config", "--path", "core.excludesFile"]
+    with suppress(OSError, subprocess.SubprocessError):
+        named = subprocess.check_output(ask, cwd="/", stderr=subprocess.DEVNULL, timeout=2)
+        return os.fsdecode(named).removesuffix("\n")
+    settings = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return os.path.join(settings, "git", "ignore")
+
+
 def _rules_in(folder: str, inherited: list[Rule]) -> list[Rule]:
     if _is_repository(folder):
-        inherited = list(_read_rules(folder, ".git/info/exclude"))
+        names = _users_excludes(), ".git/info/exclude"
+        inherited = [rule for name in names for rule in _read_rules(folder, name)]
     return [*inherited, *_read_rules(folder, ".gitignore")]
 
 
