@@ -69,6 +69,13 @@ LIVE = {
     "approval_answered": "approval answer",
 }
 
+_ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
+
+
+def approval_answer(typed: str) -> str | None:
+    """The answer to an approval that a typed line stands for, if any."""
+    return _ANSWERS.get(typed.strip().lower())
+
 
 @dataclass(frozen=True)
 class Post:

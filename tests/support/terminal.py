@@ -74,6 +74,7 @@ class Terminal:
 
     def type(self, keys):
         self.process.send(keys)
+        return self
 
     def send(self, line):
         self.type(line + ENTER)

@@ -1,6 +1,7 @@
 import base64
 import stat
 import sys
+import threading
 
 import pytest
 from support.server import Fail, Say
@@ -154,6 +155,20 @@ def test_the_model_menu_is_searched_and_counts_from_the_next_turn(chat, server):
     chat.expect("chat · lab/big-two").send("hi")
     chat.expect("echo: hi")
     assert server.requests[-1].model == "big-two"
+
+
+def test_a_model_picked_during_a_turn_is_not_shown_with_the_old_window(chat, server):
+    picked = threading.Event()
+    server.models["big"] = 200_000
+    server.respond = lambda request: picked.wait(15) and f"echo: {request.last}"
+    chat.send("one")
+    chat.until(lambda: server.requests).send("/model lab/big")
+    chat.expect("chat · lab/big")
+    picked.set()
+    chat.expect("echo: one").expect("15 tokens").prompt()
+    assert "% of" not in chat.text
+    chat.send("two")
+    chat.expect("% of 200k")
 
 
 def test_a_wrong_model_or_command_is_explained(chat, server):

@@ -92,3 +92,12 @@ def test_a_dumb_terminal_takes_no_answer_from_what_was_typed_ahead(workshop, ser
         terminal.expect("Fine.")
     assert said(server)[-1] == ("user", "yes")
     assert not (workshop.project / "one").exists()
+
+
+@pytest.mark.parametrize(("typed", "is_done"), [("y", True), (" Yes", True), ("yess", False)])
+def test_a_json_session_takes_the_same_answers(workshop, server, typed, is_done):
+    server.script(Say(calls=[("bash", {"command": "touch one"})]))
+    with Terminal("run", "coder", "go", "-i", "--json", columns=200) as terminal:
+        terminal.expect("y: once").send(typed)
+        terminal.expect("type a line")
+    assert (workshop.project / "one").exists() == is_done

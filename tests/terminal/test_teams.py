@@ -54,6 +54,10 @@ def test_a_hidden_approval_is_flagged_and_answered_only_on_screen(chat, workshop
     chat.expect("echo: y").type(SHIFT_TAB)
     chat.expect("  touch one").expect("Allow it?")
     assert not (workshop.project / "one").exists()
+    chat.type(SHIFT_TAB).expect("[1 chat]").type(SHIFT_TAB)
+    chat.expect("[2 coder]").expect("Allow it?")
+    since_the_switch = chat.text.rpartition("echo: y")[2]
+    assert since_the_switch.count("─ 2 coder") == since_the_switch.count("  touch one") == 1
     chat.send("y")
     chat.expect("echo: (no output)").prompt().type(CTRL_D)
     chat.until(lambda: "Shift-Tab" not in chat.text).send("still here")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from workshop.cli.console import tell
 from workshop.errors import WorkshopError
-from workshop.events import Event, Link, Post
+from workshop.events import Event, Link, Post, approval_answer
 from workshop.runtime.attachments import too_long
 from workshop.text import decode, visible
 
@@ -95,8 +95,7 @@ class LineFeeder:
         if line is None:
             self._run.post(Post("end_input"))
         elif self._approval:
-            answer = {"y": "once", "a": "run"}.get(line.strip().lower(), "no")
-            self._run.post(Post("approval", answer, self._approval))
+            self._run.post(Post("approval", approval_answer(line) or "no", self._approval))
         else:
             self._run.post(Post("queue", line))
 

@@ -8,7 +8,6 @@ from workshop.terminal.theme import AMBER, GREY, Row, hang, paint
 from workshop.text import one_line, visible
 
 HINT = "Allow it? y: once · a: for this run · n: no"
-ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
 _VERDICTS = {"once": "Allowed once", "run": "Allowed for this run", "no": "Not allowed"}
 _SETTLING = 0.4  # seconds in which a key can't yet be a reaction to what has appeared
 _TALL = 8

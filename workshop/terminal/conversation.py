@@ -2,7 +2,6 @@
 
 import asyncio
 import shlex
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
@@ -45,12 +44,12 @@ class Conversation:
         self.approvals: dict[str, Event] = {}
         self.attachments: list[str] = []  # for the next message
         self.ready = False  # the agent waits, and nothing has been sent to it yet
-        self.last_rows: deque[Row] = deque(maxlen=12)  # drawn again on coming back to it
         self.request_drawn: Event | None = None
         self.has_started = False
         self.stays = False  # open, when its run has ended
         self.is_ending = False  # at the operator's wish
         self._is_abandoned = False
+        self._has_new_model = False  # which the turn under way does not use
         self._run = run
         self._changed = changed
         self._recall(run.history())
@@ -83,7 +82,6 @@ class Conversation:
 
     def take_rows(self, width: int, most: int | None = None) -> list[Row]:
         rows = [row for row, _ in self.transcript.scroll.take(width, most)]
-        self.last_rows += rows
         self.request_drawn = self.request
         return rows
 
@@ -134,10 +132,12 @@ class Conversation:
                 self.model = event["model"]
                 self.options = replace(self.options, model=self.model)
                 self.usage = {**self.usage, "window": None}  # it was the last model's
+                self._has_new_model = True
             case "input_requested" | "input_taken":
                 self.ready, self.unsent = event["kind"] == "input_requested", ""
             case "user_input" if recap.is_message(event):
                 self.said.append(event["text"])
+                self._has_new_model = False
             case "run_finished":
                 if untaken := self.steering + self.queued:
                     self._hand_back("\n".join(untaken))
@@ -145,6 +145,8 @@ class Conversation:
                 self.approvals.clear()
             case "usage":
                 self.usage = {**self.usage, **event}  # a hidden round leaves the window as it was
+                if self._has_new_model:
+                    self.usage["window"] = None
             case "commands":
                 self.commands = {c["name"]: c.get("description", "") for c in event["commands"]}
             case "typed_ahead":

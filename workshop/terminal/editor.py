@@ -17,8 +17,8 @@ from prompt_toolkit.layout import BufferControl, Dimension, Window
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
-from workshop.events import Event, Post
-from workshop.terminal.approval import ANSWERS, Question
+from workshop.events import Event, Post, approval_answer
+from workshop.terminal.approval import Question
 from workshop.terminal.cards import PROMPT
 from workshop.terminal.completion import Suggestions
 from workshop.terminal.session import TWICE, Session
@@ -99,7 +99,7 @@ class Editor:
 
     def _submit(self, event: KeyPressEvent, *, queue: bool) -> None:
         line, asked = well_formed(self.buffer.text), self.asked
-        if asked and line.strip().lower() in ANSWERS:
+        if asked and approval_answer(line):
             self.buffer.text = ""  # an answer is not worth recalling
         self._clear()
         event.app.create_background_task(self._session.submit(line, queue=queue, asked=asked))

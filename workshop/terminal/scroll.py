@@ -24,6 +24,7 @@ class Card:
     alert: bool = False  # an error or a warning
     run_on: bool = False  # no blank row parts it from another card of this sort
     joins: bool = False  # nor from whatever is before it
+    once: bool = False  # it is no part of `recent`
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Scroll:
         self._entries: deque[Card | Passage] = deque()
         self._colours: dict[str, int] = {}
         self._last: Card | Passage | None = None
+        self.recent: deque[Row] = deque(maxlen=12)  # drawn again on coming back to it
 
     def add(self, entry: Card | Passage) -> None:
         self._entries.append(entry)
@@ -93,7 +95,9 @@ class Scroll:
             )
             if rows:
                 alert = isinstance(entry, Card) and entry.alert
-                taken += [(row, alert) for row in self._introduced(entry, rows)]
+                rows = self._introduced(entry, rows)
+                taken += [(row, alert) for row in rows]
+                self.recent += [] if isinstance(entry, Card) and entry.once else rows
                 self._last = entry
             if isinstance(entry, Passage) and not entry.is_over:
                 break

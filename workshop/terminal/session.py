@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from workshop.errors import WorkshopError, did_you_mean
-from workshop.events import Event, Post
+from workshop.events import Event, Post, approval_answer
 from workshop.providers.base import ModelInfo
 from workshop.runtime import Host, Options
 from workshop.terminal import approval, cards
@@ -69,7 +69,7 @@ class Session:
             try:
                 if command := _COMMAND.fullmatch(line.rstrip()):
                     await self._command(command[1], command[2] or "")
-                elif asked and not queue and (answer := approval.ANSWERS.get(line.strip().lower())):
+                elif asked and not queue and (answer := approval_answer(line)):
                     if asked is self.conversation.request:
                         self.conversation.post(Post("approval", answer, name=asked["approval"]))
                 else:
@@ -96,11 +96,11 @@ class Session:
 
     def show(self, conversation: Conversation) -> None:
         if conversation is not self.conversation:
-            self.conversation, seen = conversation, list(conversation.last_rows)
+            self.conversation, seen = conversation, list(conversation.transcript.scroll.recent)
             title = f"{self.conversations.index(conversation) + 1} {conversation.agent}"
             self._undrawn.append(lambda width: cards.divider(title, width) + seen)
             if (request := conversation.request) and request is conversation.request_drawn:
-                conversation.transcript.tell(approval.card, request)  # it has scrolled away
+                conversation.transcript.tell(approval.card, request, once=True)
         self.changed()
 
     def add(self, run: Attended, options: Options) -> None:
@@ -159,7 +159,7 @@ class Session:
 
     def _open(self, run: Attended, options: Options, look: Look, title: str) -> Conversation:
         transcript = self._transcript()
-        transcript.tell(look, title)
+        transcript.tell(look, title, once=True)
         conversation = Conversation(run, options, transcript, self.changed)
         conversation.finished.add_done_callback(lambda _: self._on_finished(conversation))
         if conversation.usage:

@@ -45,9 +45,9 @@ class Transcript:
             self._draw(event)
         self.activity.apply(event)
 
-    def tell(self, look: Look, content: Any) -> None:
+    def tell(self, look: Look, content: Any, **traits: Any) -> None:
         """Show something of the front end's own, at once."""
-        self.scroll.interject(Card(partial(look, content)))
+        self.scroll.interject(Card(partial(look, content), **traits))
 
     def live(self, width: int, hint: str = "") -> list[Row]:
         doing = self.activity.rows(width, self.scroll.name, hint)
@@ -78,9 +78,9 @@ class Transcript:
                 self._add(partial(cards.tool, call), outcome, speaker=speaker)
             case "approval_requested":
                 self._preview = event.get("preview") or ""
-                self.tell(approval.card, event)
+                self.tell(approval.card, event, once=True)
             case "approval_answered":
-                self.scroll.interject(Card(partial(approval.verdict, event["answer"]), joins=True))
+                self.tell(approval.verdict, event["answer"], joins=True, once=True)
             case "print":
                 self._add(cards.plain, text, run_on=True)
             case "say":
