@@ -1,8 +1,9 @@
 """All that passes between a run and a front end: events come out, posts go in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol
+
+from msgspec import Struct
 
 # A JSON object: `kind`, `execution` (the run), `section`, `provenance` ({task, seq}), `time`
 # (Unix seconds) and the fields of its kind. A field that has no value may be absent.
@@ -77,8 +78,7 @@ def approval_answer(typed: str) -> str | None:
     return _ANSWERS.get(typed.strip().lower())
 
 
-@dataclass(frozen=True)
-class Post:
+class Post(Struct, frozen=True):
     """Something that the operator does.
 
     message    `text`, with the files in `files`; during a turn it steers that turn

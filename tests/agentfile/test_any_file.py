@@ -1,9 +1,10 @@
 import json
-from dataclasses import asdict, replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import to_builtins
+from msgspec.structs import replace
 
 from workshop.agentfile import AgentFileError, parse
 
@@ -40,7 +41,7 @@ def check(data):
         assert error.faults
         assert all(fault.line >= 1 and "\n" not in fault.message for fault in error.faults)
     else:
-        assert json.dumps(asdict(agent), allow_nan=False, ensure_ascii=False).encode()
+        assert json.dumps(to_builtins(agent), allow_nan=False, ensure_ascii=False).encode()
         assert replace(agent, warnings=()) == replace(parse(agent.source, "a.md"), warnings=())
 
 

@@ -11,10 +11,10 @@ import os
 import random
 import re
 import tomllib
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 from support import models
 from support.play import play
 from support.server import Raw, Say

@@ -1,18 +1,17 @@
 """A parsed agent file. Every value is JSON data, so a run can pin it and hand it to Lua."""
 
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class Block:
+
+class Block(Struct, frozen=True):
     code: str
     line: int  # of the code's first line in the file
     prose: str = ""
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(Struct, frozen=True):
     name: str
     level: int  # 1 for the H1 body
     line: int
@@ -21,35 +20,30 @@ class Section:
     items: tuple[str, ...] | None = None  # set for a list section
 
 
-@dataclass(frozen=True)
-class Arg:
+class Arg(Struct, frozen=True):
     type: str
     optional: bool = False
     default: Any = None
     description: str = ""
 
 
-@dataclass(frozen=True)
-class Role:
+class Role(Struct, frozen=True):
     keywords: tuple[str, ...] = ()
     min_context: int | None = None
     description: str = ""
 
 
-@dataclass(frozen=True)
-class Capability:
+class Capability(Struct, frozen=True):
     ref: str  # ns/pack; short names are expanded
     optional: bool = False
 
 
-@dataclass(frozen=True)
-class StoreFile:
+class StoreFile(Struct, frozen=True):
     path: str
     description: str
 
 
-@dataclass(frozen=True)
-class Agent:
+class Agent(Struct, frozen=True):
     stem: str  # what the agent is listed and run as
     file: str  # the file's name as errors cite it, such as chat.md
     source: str  # decoded, with LF line ends
@@ -62,8 +56,8 @@ class Agent:
     input: StoreFile | None = None
     output: StoreFile | None = None
     capabilities: tuple[Capability, ...] = ()
-    tools: dict[str, str] = field(default_factory=dict)  # alias -> ns/pack/name, expanded
-    roles: dict[str, Role] = field(default_factory=dict)
+    tools: dict[str, str] = {}  # alias -> ns/pack/name, expanded
+    roles: dict[str, Role] = {}
     args: dict[str, Arg] | None = None
     # A prose agent has no Lua: it is a chat with this system message, model and tools.
     system: str | None = None

@@ -3,9 +3,10 @@
 import os
 import stat
 import unicodedata
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from workshop.agentfile.agent import Agent
 from workshop.agentfile.cache import parse_once
@@ -23,8 +24,7 @@ _LIVE = _PACKAGE.parent / "builtin"
 BUILTIN = _LIVE if _IN_CHECKOUT and _LIVE.is_dir() else _PACKAGE / "builtin"
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     name: str
     path: Path
     origin: Origin

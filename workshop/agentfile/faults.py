@@ -1,7 +1,8 @@
 """What is wrong with an agent file, gathered so that its author sees all of it at once."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from workshop.agentfile.agent import Agent
 from workshop.errors import WorkshopError
@@ -9,8 +10,7 @@ from workshop.errors import WorkshopError
 MOST_FAULTS = 200
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(Struct, frozen=True):
     file: str
     line: int
     message: str

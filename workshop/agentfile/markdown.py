@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
+from msgspec import Struct
 
 from workshop.agentfile.faults import AgentFileError, Fault, Report
 
@@ -24,8 +24,7 @@ _MARKUP = re.compile(r"[\\`*_\[<&]")
 _LUA_FENCE = re.compile(r"^ {0,3}(```|~~~)[ \t]*lua\b", re.M | re.I)
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(Struct, frozen=True):
     kind: Literal["heading", "break", "lua", "shared"]
     start: int  # it covers lines[start:end] of the body
     end: int
@@ -33,8 +32,7 @@ class Mark:
     level: int = 0
 
 
-@dataclass
-class _Budget:
+class _Budget(Struct):
     """Keeps parsing linear: markdown-it is slow over inline markup, and rescans some quotes."""
 
     left: int

@@ -1,7 +1,8 @@
 """From a body's landmarks to its tree of sections."""
 
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from workshop.agentfile.agent import Block, Section
 from workshop.agentfile.faults import Report
@@ -11,14 +12,13 @@ from workshop.text import one_line
 _ITEM = re.compile(r"\s*(?:[-*]|[0-9]+[.)])(?:[ \t](.*))?")
 
 
-@dataclass
-class _Draft:
+class _Draft(Struct):
     name: str
     level: int
     line: int
-    blocks: list[Block] = field(default_factory=list)
-    children: list["_Draft"] = field(default_factory=list)
-    child_lines: dict[str, int] = field(default_factory=dict)
+    blocks: list[Block] = []
+    children: list["_Draft"] = []
+    child_lines: dict[str, int] = {}
     items: tuple[str, ...] | None = None
 
     def finished(self) -> Section:

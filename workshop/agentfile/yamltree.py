@@ -5,10 +5,11 @@ Nothing is converted here, so `no`, `on` and `2024-01-01` stay text until a key 
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 
 import yaml
 from frontmatter.default_handlers import SafeLoader, YAMLHandler
+from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop.agentfile.faults import Report
 from workshop.text import one_line
@@ -30,8 +31,7 @@ _FREE_TEXT = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(Struct, frozen=True):
     line: int  # of its key, if it has one
     value: "Value"
     count: int = 1  # of the values in it, itself included
@@ -116,17 +116,14 @@ def _stray(event: yaml.Event, problem: str) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
 
 
-@dataclass
 class _Tree:
     """Built from the parser's events, so that the limits hold before the rest is even read."""
 
-    header: str
-    first_line: int
-    faults: list[tuple[int, str]] = field(default_factory=list)
-    anchors: dict[str, Node] = field(default_factory=dict)
-    count: int = 0
-
-    def __post_init__(self) -> None:
+    def __init__(self, header: str, first_line: int) -> None:
+        self.header, self.first_line = header, first_line
+        self.faults: list[tuple[int, str]] = []
+        self.anchors: dict[str, Node] = {}
+        self.count = 0
         self.events: Iterator[yaml.Event] = yaml.parse(self.header, SafeLoader)
         self.root = Node(self.first_line, None)
         for event in self.events:

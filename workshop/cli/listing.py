@@ -1,6 +1,7 @@
 """The commands that say what there is: agents, models and tools; and trust."""
 
 import click
+from msgspec.structs import asdict
 
 from workshop import config
 from workshop.agentfile import Entry
@@ -59,7 +60,7 @@ def models_command(as_json: bool) -> None:
         selected = host.config.model or host.providers.default_model()
         if as_json:
             print(
-                json_text([vars(it) | {"selected": it.id == selected} for it in models], indent=2)
+                json_text([asdict(it) | {"selected": it.id == selected} for it in models], indent=2)
             )
         else:
             print_table(

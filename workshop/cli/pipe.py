@@ -5,7 +5,8 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from workshop.cli.console import complain, json_text, tell
 from workshop.events import Event
@@ -88,8 +89,7 @@ class Notes:
             del self._progress[label]
 
 
-@dataclass
-class _Flow:
+class _Flow(Struct):
     """The one reply that is written as it arrives."""
 
     round: int

@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop.cli import stdin
 from workshop.cli.console import json_text, tell
@@ -21,11 +23,10 @@ if TYPE_CHECKING:
     from workshop.runtime.follower import Follower
 
 
-@dataclass(frozen=True)
-class Flags:
+class Flags(Struct, frozen=True):
     text: tuple[str, ...] = ()
     model: str | None = None
-    roles: dict[str, str] = field(default_factory=dict)
+    roles: dict[str, str] = {}
     name: str | None = None
     files: tuple[Path, ...] = ()
     interactive: bool = False

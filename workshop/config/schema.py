@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
+
+from msgspec import Struct
 
 from workshop.errors import did_you_mean
 from workshop.text import one_line
@@ -12,8 +13,7 @@ from workshop.text import one_line
 KeyPath = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     wanted: str
     accepts: Callable[[Any], object]
 

@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from workshop.config.reading import Settings, read
 from workshop.config.values import Config
@@ -16,8 +17,7 @@ from workshop.text import printable
 GUARDED = ("providers", "limits", "mcp", "permissions", "web")
 
 
-@dataclass(frozen=True)
-class Claims:
+class Claims(Struct, frozen=True):
     """All that a project asks for and may not have until it is trusted."""
 
     project: Path

@@ -1,15 +1,15 @@
 """The settings in force, as plain values."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from workshop.errors import WorkshopError
 
 MIB = 2**20
 
 
-@dataclass(frozen=True)
-class ProviderConfig:
+class ProviderConfig(Struct, frozen=True):
     """A `[providers.x]` table. Under a preset's name, what is unset comes from the preset."""
 
     api: str | None = None
@@ -18,26 +18,26 @@ class ProviderConfig:
     context: int | None = None
 
 
-@dataclass(frozen=True)
-class McpConfig:
+class McpConfig(Struct, frozen=True):
     """An `[mcp.x]` table, which has either a command or a URL."""
 
     command: tuple[str, ...] = ()
     url: str | None = None
-    env: dict[str, str] = field(default_factory=dict, repr=False)
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    env: dict[str, str] = {}
+    headers: dict[str, str] = {}
+
+    def __repr__(self) -> str:  # the last two may hold keys
+        return f"McpConfig({self.command or self.url})"
 
 
-@dataclass(frozen=True)
-class WebConfig:
+class WebConfig(Struct, frozen=True):
     allow_hosts: tuple[str, ...] = ()  # exempt from the address rules of fetch; in lower case
     search: str | None = None  # searxng or brave
     search_url: str | None = None
     api_key_env: str | None = None
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     fanout_arms: int = 8
     lua_heap_bytes: int = 64 * MIB
     agent_file_bytes: int = MIB
@@ -45,8 +45,7 @@ class Limits:
     idle_seconds: float = 120  # between the chunks of a reply
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(Struct, frozen=True):
     user_file: Path  # the user's workshop.toml, which need not exist
     user_agents: Path
     data: Path
@@ -55,11 +54,11 @@ class Config:
     project_agents: Path
     project_trusted: bool = False
     model: str | None = None  # WORKSHOP_MODEL, else the files
-    providers: dict[str, ProviderConfig] = field(default_factory=dict)
-    roles: dict[str, str] = field(default_factory=dict)
+    providers: dict[str, ProviderConfig] = {}
+    roles: dict[str, str] = {}
     limits: Limits = Limits()
     notices: tuple[str, ...] = ()  # for stderr, such as settings that wait for `workshop trust`
-    mcp: dict[str, McpConfig] = field(default_factory=dict)
+    mcp: dict[str, McpConfig] = {}
     allow: tuple[str, ...] = ()  # [permissions]: the user's, then a trusted project's
     web: WebConfig = WebConfig()
     tool_folders: tuple[Path, ...] = ()  # of Python tools: the user's, then a trusted project's

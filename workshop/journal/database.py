@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.journal.lock import RunLock, is_held
 from workshop.journal.records import FORMAT, FROM_LUA, Entry, RunRecord, Settings, to_json
@@ -65,7 +67,7 @@ class Journal:
                     "UPDATE runs SET settings = ?, updated = ?, status = ?, tokens = ?, title = ?,"
                     " outcome = ? WHERE id = ?",
                     [
-                        *(to_json(vars(run.settings)), run.updated, run.status, run.tokens),
+                        *(to_json(asdict(run.settings)), run.updated, run.status, run.tokens),
                         *(run.title, to_json(run.outcome), run.id),
                     ],
                 )
@@ -258,7 +260,10 @@ def _format_of(db: sqlite3.Connection) -> int:
 
 
 def _row(run: RunRecord) -> list[Any]:
-    values = vars(run) | {"settings": to_json(vars(run.settings)), "outcome": to_json(run.outcome)}
+    values = asdict(run) | {
+        "settings": to_json(asdict(run.settings)),
+        "outcome": to_json(run.outcome),
+    }
     return [values[name] for name in _FIELDS]
 
 

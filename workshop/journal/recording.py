@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, to_builtins
 
 from workshop.errors import WorkshopError
 from workshop.files import read_limited
@@ -17,8 +18,7 @@ MOST_BYTES = 256 * 2**20
 _ENTRY_TYPES = (int, str, int, str, int | float, str)
 
 
-@dataclass(frozen=True)
-class Recording:
+class Recording(Struct, frozen=True):
     run: RunRecord
     library: dict[str, str]
     entries: list[Entry]
@@ -29,7 +29,7 @@ class Recording:
 
     def lines(self) -> Iterator[str]:
         """A header, then the entries. Each body is copied as it is, byte for byte."""
-        yield to_json({"format": FORMAT, "run": asdict(self.run), "library": self.library})
+        yield to_json({"format": FORMAT, "run": to_builtins(self.run), "library": self.library})
         for entry in self.entries:
             fields = dict(zip(entry._fields[:5], entry, strict=False))
             yield f'{to_json(fields)[:-1]},"body":{entry.body}}}'

@@ -1,8 +1,9 @@
 """What the journal holds, as plain values. docs/runs.md describes the format."""
 
 import json
-from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
 
 from workshop.errors import WorkshopError
 from workshop.events import Event
@@ -65,14 +66,13 @@ def as_event(body: Json, run: str, task: str, seq: int, time: float) -> Event:
     return {**body, "execution": run, "provenance": {"task": task, "seq": seq}, "time": time}
 
 
-@dataclass
-class Settings:
+class Settings(Struct):
     """What a run keeps from its launch. A resume may change the models and the budget."""
 
     store: str  # the agent's folder, under the data folder unless --store named it
     model: str | None = None
-    roles: dict[str, str] = field(default_factory=dict)
-    replaced: list[str] = field(default_factory=list)  # by -m; the script may still name them
+    roles: dict[str, str] = {}
+    replaced: list[str] = []  # by -m; the script may still name them
     budget: int | None = None
     output_name: str | None = None  # the store file that the agent declares as its output
     output: str | None = None  # where --output wants it
@@ -86,11 +86,10 @@ class Settings:
     @classmethod
     def from_json(cls, data: Json) -> "Settings":
         """A later release may have added fields."""
-        return cls(**{name: data[name] for name in data.keys() & cls.__dataclass_fields__})
+        return cls(**{name: data[name] for name in data.keys() & cls.__struct_fields__})
 
 
-@dataclass
-class RunRecord:
+class RunRecord(Struct):
     id: str
     name: str | None
     agent: str
@@ -105,7 +104,7 @@ class RunRecord:
     parent: str | None = None  # the run that it was forked from
     # Of a finished run: result, last_reply, error, exit_code, and the request that is to be
     # asked again (`retry`) if it ended on a failure that may pass.
-    outcome: Json = field(default_factory=dict)
+    outcome: Json = {}
 
     @property
     def label(self) -> str:

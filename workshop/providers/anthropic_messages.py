@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import anthropic
 import httpx2
+from msgspec.structs import replace
 
 from workshop.config.values import Limits
 from workshop.messages import Image, Json, Message, ToolCall, Usage

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from msgspec import Struct
 
 from workshop.errors import Failure
 from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec
@@ -12,8 +13,7 @@ from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
-@dataclass(frozen=True)
-class ModelName:
+class ModelName(Struct, frozen=True):
     provider: str
     name: str
     effort: str | None = None
@@ -26,16 +26,14 @@ class ModelName:
         return f"{self.id}:{self.effort}" if self.effort else self.id
 
 
-@dataclass(frozen=True)
-class ModelInfo:
+class ModelInfo(Struct, frozen=True):
     id: str  # provider/name
     context: int | None = None
     thinks: str | None = None  # always, never or optional, where that is known
     note: str = ""
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """A line of the first-run menu."""
 
     label: str
@@ -43,8 +41,7 @@ class Choice:
     hint: str
 
 
-@dataclass(frozen=True)
-class Action:
+class Action(Struct, frozen=True):
     """Something that a model is about to do with a tool of its own."""
 
     tool: str  # the Workshop tool whose permission it needs
@@ -53,8 +50,7 @@ class Action:
     is_path: bool = False
 
 
-@dataclass(frozen=True)
-class Child:
+class Child(Struct, frozen=True):
     input: asyncio.WriteTransport
     output: asyncio.StreamReader
     errors: asyncio.StreamReader
@@ -80,8 +76,7 @@ class Workplace(Protocol):
         """Count tokens that no reply tells of against the run's budget."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """One round. The messages are checked and merged: no blanks, every call has its result."""
 
     model: ModelName

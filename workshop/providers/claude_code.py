@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from workshop.messages import Image, Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError

@@ -9,9 +9,10 @@ import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
+
+from msgspec.structs import replace
 
 from workshop.config.values import Limits
 from workshop.messages import Image, Json, Message, Native, Reply, ToolCall, Usage

@@ -2,8 +2,9 @@
 
 import json
 import sys
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from workshop.messages import Json, Native, Reply, ToolCall, Usage
 from workshop.providers.base import Listener, ProviderError
@@ -15,12 +16,11 @@ MOST_DEPTH = 100  # Lua takes 128 levels, and a value reaches it inside others
 MOST_TOKENS = 2**40
 
 
-@dataclass
-class OpenCall:
+class OpenCall(Struct):
     id: str = ""
     name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    fields: Json = field(default_factory=dict)
+    arguments: list[str] = []
+    fields: Json = {}
 
 
 class ThinkSplitter:

@@ -2,9 +2,11 @@
 
 import os
 import shutil
-from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from urllib.parse import urlsplit
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop.config.schema import is_web_address
 from workshop.config.values import Config
@@ -38,8 +40,7 @@ CODING_CLIS = {
 }
 
 
-@dataclass(frozen=True)
-class Endpoint:
+class Endpoint(Struct, frozen=True):
     name: str
     url: str = ""
     key_variable: str = ""

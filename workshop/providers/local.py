@@ -6,8 +6,9 @@ import json
 import os
 import sys
 import tempfile
-from dataclasses import replace
 from typing import IO
+
+from msgspec.structs import replace
 
 from workshop.config.values import Limits
 from workshop.messages import Image, Json, Message, Reply

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import random
 import re
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from workshop import threads
 from workshop.config.values import Config

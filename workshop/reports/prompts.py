@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+
+from msgspec.structs import asdict
 
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry
@@ -97,7 +98,7 @@ def _message(message: Message) -> Json:
     if message.tool_call_id:
         data["tool_call_id"] = message.tool_call_id
     if message.native:
-        data["native"] = vars(message.native)
+        data["native"] = asdict(message.native)
     return data
 
 

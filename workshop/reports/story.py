@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop.events import Event
 from workshop.journal import Entry, RunRecord
@@ -34,8 +36,7 @@ Kind = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(Struct, frozen=True):
     kind: Kind
     label: str
     text: str = ""
@@ -62,8 +63,7 @@ class Item:
         return {"call": "json", "diff": "diff"}.get(self.kind, "")
 
 
-@dataclass(frozen=True)
-class Story:
+class Story(Struct, frozen=True):
     """No text in it has control sequences, and all but an item's `text` is a single line."""
 
     run: RunRecord

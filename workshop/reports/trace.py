@@ -1,7 +1,8 @@
 """A run in the Chrome trace format: a track for each task, with slices that nest."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from workshop.events import Event
 from workshop.journal import Entry, RunRecord
@@ -13,8 +14,7 @@ _WAITS = {"input": "wait for input", "sleep": "sleep", "timer": "wait for tasks"
 _TASK_ENDS = ("task_succeeded", "task_failed", "task_cancelled", "task_abandoned")
 
 
-@dataclass
-class _Slice:
+class _Slice(Struct):
     key: Hashable  # by which its end finds it
     category: str
     name: str

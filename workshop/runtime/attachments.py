@@ -8,8 +8,9 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from workshop.errors import WorkshopError
 from workshop.files import image_type, read_limited
@@ -57,8 +58,7 @@ class Images:
         return check_size("\n\n".join(parts), limit)
 
 
-@dataclass(frozen=True)
-class Mail:
+class Mail(Struct, frozen=True):
     """An `Opening` with its files read."""
 
     first: str  # its text and attachments; empty if it has none

@@ -5,8 +5,9 @@ Lua is read as tokens, not parsed. Where tokens leave any doubt, nothing is repo
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
+
+from msgspec import Struct
 
 from workshop.agentfile import Agent, AgentFileError, Block, Fault, Section, parse
 from workshop.agentfile.faults import MOST_FAULTS
@@ -91,8 +92,7 @@ def _by_heading(sections: Iterable[Section]) -> dict[str, list[Section]]:
     return found
 
 
-@dataclass(frozen=True)
-class _Visible:
+class _Visible(Struct, frozen=True):
     """The sections that a block can name. Siblings share a group, so none has a list of its own."""
 
     groups: list[dict[str, list[Section]]]

@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
+
+from msgspec import Struct
 
 from workshop import lua
 from workshop.agentfile import Agent, build_args, defaulted
@@ -23,8 +24,7 @@ from workshop.runtime.resources import Resources
 from workshop.text import decode, one_line, well_formed
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(Struct, frozen=True):
     record: RunRecord
     entries: list[Entry]
     warnings: list[str]

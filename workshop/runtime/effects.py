@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from workshop.errors import Failure, WorkshopError
 from workshop.messages import Json
@@ -29,8 +31,7 @@ def for_lua(tool: Tool, alias: str | None = None) -> Json:
     return {"spec": spec_with_schema, "host": tool.name, "untrusted": tool.untrusted}
 
 
-@dataclass
-class Effects:
+class Effects(Struct):
     host: Resources
     recorder: Recorder
     permissions: Permissions
@@ -59,7 +60,7 @@ class Effects:
             raise
         except Exception as error:  # one tool's fault must not take the run down
             raise ToolError(f"{name} failed: {type(error).__name__}: {error}") from None
-        return Answer(without_none(**vars(result)))
+        return Answer(without_none(**asdict(result)))
 
     def instructions(self, asked: Asked) -> Answer:
         call = Call(self, asked)
@@ -80,8 +81,7 @@ class Effects:
         return Answer(await (tree.commit(args["message"]) if "message" in args else tree.diff()))
 
 
-@dataclass
-class Call:
+class Call(Struct):
     """The `Context` that a tool is given."""
 
     effects: Effects

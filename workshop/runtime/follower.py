@@ -6,7 +6,8 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, replace
+
+from msgspec.structs import asdict, replace
 
 from workshop.errors import COMPLETED, FAILED, WorkshopError
 from workshop.events import LIVE, Event, Post

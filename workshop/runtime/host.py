@@ -3,8 +3,9 @@
 import contextlib
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from workshop.config import Config, load
 from workshop.errors import Failure, WorkshopError

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Answer, Asked
 
 
-@dataclass(frozen=True)
-class Letter:
+class Letter(Struct, frozen=True):
     text: str
     steers: bool = False  # a turn that is under way may take it
     command: str | None = None

@@ -1,28 +1,26 @@
 """What a front end says when it starts or resumes a run."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class Start:
+
+class Start(Struct, frozen=True):
     """What makes a new run the run that it is."""
 
     agent: str
     is_path_allowed: bool = False
-    args: dict[str, object] = field(default_factory=dict)
+    args: dict[str, object] = {}
     name: str | None = None
     input: Path | str | None = None  # the declared input file, or its text
     id: str | None = None  # chosen by a caller that may have to ask twice; 12 hex digits
 
 
-@dataclass(frozen=True)
-class Resume:
+class Resume(Struct, frozen=True):
     run: str
 
 
-@dataclass(frozen=True)
-class Fork:
+class Fork(Struct, frozen=True):
     run: str
     at: int
     name: str | None = None
@@ -32,12 +30,11 @@ class Fork:
 Launch = Start | Resume | Fork
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Struct, frozen=True):
     """How a run goes on in this process, whether it is new, resumed or forked."""
 
     model: str | None = None
-    roles: dict[str, str] = field(default_factory=dict)
+    roles: dict[str, str] = {}
     attended: bool = False  # a person answers
     more_input: bool = False  # unattended, but messages will be posted until end_input
     allow: tuple[str, ...] = ()
@@ -46,8 +43,7 @@ class Options:
     output: Path | None = None
 
 
-@dataclass(frozen=True)
-class Opening:
+class Opening(Struct, frozen=True):
     """Input that is at hand at the launch."""
 
     text: str = ""  # a new run's `args`, and the first message

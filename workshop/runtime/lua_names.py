@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from workshop.agentfile import Block
 
@@ -25,8 +26,7 @@ class _Token(NamedTuple):
     line: int
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(Struct, frozen=True):
     """A name, perhaps with a member, as in `store.read`."""
 
     line: int
@@ -42,15 +42,14 @@ class Use:
         return self.name + self.joint + self.member
 
 
-@dataclass
-class Code:
+class Code(Struct):
     """What one block names. A local counts as the author's throughout its block."""
 
-    locals: set[str] = field(default_factory=set)
-    globals: set[str] = field(default_factory=set)
-    members: set[str] = field(default_factory=set)  # that it assigns, to any table
-    holds_messages: dict[str, bool] = field(default_factory=dict)
-    uses: list[Use] = field(default_factory=list)
+    locals: set[str] = set()
+    globals: set[str] = set()
+    members: set[str] = set()  # that it assigns, to any table
+    holds_messages: dict[str, bool] = {}
+    uses: list[Use] = []
 
 
 def _tokens(block: Block) -> Iterator[_Token]:

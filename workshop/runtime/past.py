@@ -3,7 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from workshop.errors import WorkshopError
 from workshop.journal import Entry, RunRecord
@@ -14,20 +15,19 @@ from workshop.runtime.requests import Answer, Asked
 from workshop.runtime.store import CHANGES
 
 
-@dataclass
-class Past:
+class Past(Struct):
     """The log up to a cut. For a new run it has only the start."""
 
-    kept: list[Entry] = field(default_factory=list)
-    superseded: list[int] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    kept: list[Entry] = []
+    superseded: list[int] = []
+    steps: list[Step] = []
     expected: deque[Entry] = field(default_factory=deque)  # what Lua sent, and must send again
-    closed: set[int] = field(default_factory=set)  # requests that were answered or withdrawn
-    intents: dict[int, Json] = field(default_factory=dict)
+    closed: set[int] = set()  # requests that were answered or withdrawn
+    intents: dict[int, Json] = {}
     # Work whose answer came after the cut. It is not done again if the same is asked again.
-    landed: dict[str, deque[Answer]] = field(default_factory=dict)
+    landed: dict[str, deque[Answer]] = {}
     waited: float = 0  # seconds since the cut, which no timer counts
-    images: dict[str, str] = field(default_factory=dict)
+    images: dict[str, str] = {}
     last_seq: int = 0
 
     @classmethod

@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from workshop.agentfile import Agent, AgentFileError, Block, Entry, Fault, Role, Section
 from workshop.config.values import WebConfig
@@ -148,8 +150,10 @@ def offered(agent: Agent) -> list[str]:
     return list(dict.fromkeys(_OUR_NAME.get(name, name) for name in agent.offered))
 
 
-def _json(value: Any) -> Json:
-    return asdict(value, dict_factory=lambda pairs: without_none(**dict(pairs)))
+def _json(value: Any) -> Any:
+    if isinstance(value, Struct):
+        return without_none(**{name: _json(it) for name, it in asdict(value).items()})
+    return list(map(_json, value)) if isinstance(value, tuple) else value
 
 
 async def prepare(

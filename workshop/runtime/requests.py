@@ -1,8 +1,9 @@
 """The seam: what Lua asks, and what the host answers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from workshop.errors import Failure
 from workshop.journal import Entry, to_json
@@ -14,12 +15,11 @@ def without_none(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-@dataclass
-class Answer:
+class Answer(Struct):
     value: Any = None
     error: Failure | None = None
     # Recorded with the answer, and so only if Lua is given it.
-    events: list[Json] = field(default_factory=list)
+    events: list[Json] = []
 
     @classmethod
     def from_json(cls, data: Json) -> "Answer":
@@ -33,8 +33,7 @@ def stopped(**fields: Any) -> Failure:
     return Failure("stopped", "Stopped by the operator.", **fields)
 
 
-@dataclass
-class Asked:
+class Asked(Struct):
     id: int
     op: str
     args: Json

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+
+from msgspec.structs import asdict
 
 from workshop.errors import Failure
 from workshop.journal import to_json
@@ -215,7 +216,7 @@ def _judge(
     text = "" if is_blank else reply.text
     value: Json = {"text": text, "finish_reason": finish, "model": str(model), "metrics": metrics}
     if reply.native:
-        value["native"] = to_json(vars(reply.native))
+        value["native"] = to_json(asdict(reply.native))
     events = [stream.event("thinking", text=reply.thinking)] if reply.thinking.strip() else []
     problems: list[str] = []
     if schema is not None and not reply.tool_calls:

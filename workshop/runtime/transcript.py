@@ -1,8 +1,9 @@
 """Rebuilds a round's messages from the records that Lua has sent."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from workshop.errors import Failure
 from workshop.messages import Image, Json, Message, Native, ToolCall, ToolSpec
@@ -13,8 +14,7 @@ from workshop.runtime.schemas import normalised
 _MOST_HISTORIES = 128
 
 
-@dataclass(slots=True)
-class _Record:
+class _Record(Struct):
     after: int
     data: Json
     message: Message | None = None
@@ -22,8 +22,7 @@ class _Record:
     bytes: int = 0
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     messages: list[Message]
     tools: list[ToolSpec]
     call_ids: set[str]

@@ -4,8 +4,9 @@ import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from msgspec import Struct
 
 from workshop.agentfile import Entry
 from workshop.agentfile.parser import stem_of
@@ -26,8 +27,7 @@ _AGENT_KEY = re.compile(r"^(promptforge|name|description|tools|model)\s*:", re.M
 _LUA_FENCE = re.compile(r"^```lua\b", re.M | re.I)
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(Struct, frozen=True):
     """The Markdown files of a source, by their paths within it."""
 
     source: Source

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from msgspec import Struct, to_builtins
 
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
@@ -12,8 +13,7 @@ from workshop.sharing.source import Source
 VERSION = 1
 
 
-@dataclass(frozen=True)
-class Receipt:
+class Receipt(Struct, frozen=True):
     source: Source  # its path is that of the one file
     commit: str | None
     is_pinned: bool
@@ -46,6 +46,6 @@ class Receipts:
 
     def put(self, name: str, receipt: Receipt | None) -> None:
         receipts = self.all() | {name: receipt}
-        agents = {name: asdict(it) for name, it in sorted(receipts.items()) if it}
+        agents = {name: to_builtins(it) for name, it in sorted(receipts.items()) if it}
         text = json.dumps({"version": VERSION, "agents": agents}, indent=2) + "\n"
         write_atomically(self._file, text.encode(), 0o600)  # a URL may hold a token

@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from workshop.errors import WorkshopError
 from workshop.text import one_line
@@ -14,8 +15,7 @@ _GITHUB_PAGE = re.compile(r"https://github\.com/([^/]+)/([^/]+)/(?:blob|tree)/([
 _REF = re.compile(r"\w[\w./+@-]*")
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     location: str  # a git URL, or an absolute path
     is_git: bool = True
     path: str = ""  # of a file or folder in the repository

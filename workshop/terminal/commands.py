@@ -4,10 +4,12 @@ import os
 import re
 import shlex
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop.errors import WorkshopError
 from workshop.events import Post
@@ -35,8 +37,7 @@ KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(Struct, frozen=True):
     run: Callable[["Session", str], Awaitable[None]]
     description: str
 

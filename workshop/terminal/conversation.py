@@ -3,8 +3,9 @@
 import asyncio
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from workshop.events import Event, Link, Post
 from workshop.journal import RunRecord

@@ -2,11 +2,11 @@
 
 import io
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode as Node
+from msgspec import Struct
 from rich import box
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
@@ -47,8 +47,7 @@ def render(source: str, width: int, start: int = 0, *, faint: bool = False) -> l
     return _Page(source.split("\n"), start, faint).blocks(parse(source), width)
 
 
-@dataclass
-class _Page:
+class _Page(Struct):
     lines: list[str]
     start: int
     faint: bool

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from prompt_toolkit.application import get_app
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.filters import Condition
@@ -25,8 +25,7 @@ from workshop.text import one_line
 _VISIBLE = 8
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(Struct, frozen=True):
     value: str
     detail: str = ""
     label: str = ""  # shown in place of the value

@@ -1,7 +1,8 @@
 """The commands that go back: to an earlier run, or to an earlier point of this one."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from workshop.errors import WorkshopError
 from workshop.events import Event

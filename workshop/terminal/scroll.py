@@ -6,8 +6,9 @@ never mix.
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from workshop.terminal.theme import SPEAKERS, Row, paint
 
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
     from workshop.terminal.stream import MarkdownStream
 
 
-@dataclass
-class Card:
+class Card(Struct):
     """Something that is complete."""
 
     draw: Callable[[int], list[Row]]  # given the width
@@ -27,8 +27,7 @@ class Card:
     once: bool = False  # it is no part of `recent`
 
 
-@dataclass
-class Passage:
+class Passage(Struct):
     """A reply or its reasoning, which grows until it is closed."""
 
     speaker: str | None = None

@@ -1,9 +1,10 @@
 """A run's events as rows: those that are final, and the few that are still changing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+from msgspec import Struct
 
 from workshop.events import ROUND_ENDS, Event
 from workshop.terminal import approval, cards
@@ -14,12 +15,11 @@ from workshop.terminal.theme import Row
 Look = Callable[[Any, int], list[Row]]
 
 
-@dataclass
-class _Round:
+class _Round(Struct):
     speaker: str | None
     tentative: bool = False  # the answer is data, shown only once it is accepted
     passage: Passage | None = None
-    streamed: set[bool] = field(default_factory=set)  # True for reasoning, False for the answer
+    streamed: set[bool] = set()  # True for reasoning, False for the answer
 
     def close(self) -> None:
         if self.passage:

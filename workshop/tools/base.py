@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from workshop.errors import Failure
 from workshop.messages import Json
@@ -17,15 +18,13 @@ class ToolError(Failure):
         super().__init__("tool", message, **fields)
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     text: str
     structured: Any = None  # an object or array, which tools.call gives a script if it is trusted
     diff: str | None = None  # shown to the operator, not to the model
 
 
-@dataclass(frozen=True)
-class Approval:
+class Approval(Struct, frozen=True):
     """Something that a tool is about to do."""
 
     tool: str
@@ -72,8 +71,7 @@ class Context(Protocol):
         """A marker to put in the result's text, which the model gets as the picture."""
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(Struct, frozen=True):
     name: str
     description: str
     parameters: Json  # JSON Schema; `run` gets only arguments that fit it

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from workshop.errors import did_you_mean
 from workshop.tools.base import Approval, Context, ToolError
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(Struct, frozen=True):
     name: str  # as the model gave it
     real: Path  # with links resolved
     is_outside: bool

@@ -5,7 +5,6 @@ import errno
 import io
 import os
 import stat
-from dataclasses import dataclass
 from functools import cached_property
 
 from workshop.text import decode
@@ -61,13 +60,12 @@ def _shared_start(old: str, new: str) -> int:
     return low
 
 
-@dataclass(frozen=True)
 class TextFile:
     """A whole file, decoded so that every byte can be had back."""
 
-    mark: bytes
-    codec: str
-    exact: str  # with its own line ends, and a surrogate for each byte that is not UTF-8
+    def __init__(self, mark: bytes, codec: str, exact: str) -> None:
+        self.mark, self.codec = mark, codec
+        self.exact = exact  # with its own line ends, and a surrogate for each byte not in UTF-8
 
     @classmethod
     def of(cls, data: bytes) -> "TextFile | None":

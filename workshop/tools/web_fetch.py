@@ -4,9 +4,9 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 
 import httpx2
+from msgspec import Struct
 
 from workshop.config.values import MIB, WebConfig
 from workshop.messages import Json
@@ -25,8 +25,7 @@ HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class Page:
+class Page(Struct, frozen=True):
     url: httpx2.URL
     kind: str  # html, data or text
     charset: str | None

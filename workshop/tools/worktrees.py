@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from workshop.text import decode
 from workshop.tools.base import ToolError
@@ -37,8 +38,7 @@ async def remove_all(workspace: Path, folder: Path) -> None:
             await git(workspace, "worktree", "remove", "--force", str(place))
 
 
-@dataclass(frozen=True)
-class Worktree:
+class Worktree(Struct, frozen=True):
     workspace: Path
     place: Path
     branch: str

@@ -2,8 +2,8 @@
 
 import asyncio
 import hashlib
-from dataclasses import asdict
 
+from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
