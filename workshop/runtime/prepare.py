@@ -206,6 +206,7 @@ def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
         max_tool_iterations=agent.max_tool_iterations,
         roles=known_roles,
         tools=bound,
+        unbound_tools={name: it for name, it in agent.tools.items() if name not in bound} or None,
         undeclared_tools=others,
         offered=offered(agent),
     )

@@ -243,15 +243,17 @@ def _checked_calls(asked: Asked, prompt: Prompt, reply: Reply) -> list[Json]:
     for at, call in enumerate(reply.tool_calls, 1):
         call_id = call.id if call.id.strip() and call.id not in taken else f"call_{asked.id}_{at}"
         taken.add(call_id)
+        arguments = call.arguments
         if call.name not in tools:
             problem = f"there is no tool '{call.name}'; the tools are: {', '.join(tools) or 'none'}"
         elif reply.finish_reason == "length" and at == len(reply.tool_calls):
             problem = "the call was cut off at the output limit and did not run; make it shorter"
         else:
             parameters = tools[call.name].parameters
-            problem = call.problem or schemas.argument_problem(call.arguments, parameters) or ""
+            arguments = schemas.as_meant(arguments, parameters)
+            problem = call.problem or schemas.argument_problem(arguments, parameters) or ""
         name = call.name or "unnamed"
         calls.append(
-            without_none(id=call_id, name=name, arguments=call.arguments, problem=problem or None)
+            without_none(id=call_id, name=name, arguments=arguments, problem=problem or None)
         )
     return calls

@@ -96,6 +96,19 @@ def _short(error: Any) -> str:
     return message
 
 
+def as_meant(value: Any, schema: Json) -> Any:
+    """Models write null for an optional field that they mean to leave out."""
+    lean = _without_nulls(value)
+    is_better = lean != value and problems_of(value, schema) and not problems_of(lean, schema)
+    return lean if is_better else value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(it) for name, it in value.items() if it is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def argument_problem(arguments: Any, schema: Json) -> str | None:
     problems = problems_of(arguments, schema)
     return f"the arguments do not fit the tool: {'; '.join(problems)}" if problems else None
@@ -108,4 +121,5 @@ def read_reply(text: str, schema: Json) -> tuple[Any, list[str]]:
         value = read_value(fenced[1] if fenced else text)
     except (ValueError, RecursionError) as error:
         return None, [f"it is not JSON ({error})"]
+    value = as_meant(value, schema)
     return value, problems_of(value, schema)

@@ -17,7 +17,7 @@ from workshop.text import decode, one_line, size
 
 CHANGES = ("write", "append", "str_replace", "delete")
 
-_MOST_PATH_BYTES = 1024
+_MOST_PATH_BYTES, _MOST_NAME_BYTES = 1024, 255
 _DEVICE = re.compile(r"(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)", re.I)
 _DRAFT = re.compile(r"\.workshop-[0-9a-f]+\.tmp")  # left by a write that was killed
 
@@ -36,6 +36,8 @@ def check_path(path: str) -> None:
             raise WorkshopError(
                 "a path is relative, and no part of it is empty or ends in a dot or a space"
             )
+        if len(segment.encode("utf-8", "replace")) > _MOST_NAME_BYTES:
+            raise WorkshopError(f"no part of a path may be over {_MOST_NAME_BYTES} bytes long")
         if _DEVICE.match(segment):
             raise WorkshopError(f"'{segment}' is the name of a device on Windows; pick another")
 

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from workshop.errors import Failure
+from workshop.journal import to_json
 from workshop.messages import Image, Json, Message, Native, ToolCall, ToolSpec
 from workshop.runtime.attachments import Images
 from workshop.runtime.history import History, Spans, refuse
@@ -97,7 +98,7 @@ class Transcript:
         message = Message(
             role, tuple(parts), _calls(calls, at), call_id, _native(record.data.get("native"))
         )
-        record.bytes = len(message.text.encode()) + (len(json.dumps(calls)) if calls else 0)
+        record.bytes = len((message.text + (to_json(calls) if calls else "")).encode())
         record.message = message
         return message
 

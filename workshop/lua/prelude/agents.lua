@@ -78,7 +78,7 @@ function agents.run(name, text, options)
     parent.stop = agent.stop
     error(agent.stop)
   end
-  if agent.failure and not task.result and not agent.last_reply then error(agent.failure, 0) end
+  if agent.failure and not task.result and not agent.has_replied then error(agent.failure, 0) end
   return task.result or agent.last_reply or ''
 end
 

@@ -27,7 +27,13 @@ end
 
 guarded = tables.view_of('var', { __newindex = store_in_var })
 
-function data.new_var(from) return json.copy(from or {}, guarded) end
+local function checked_copy(name, value, wrap)
+  local ok, copy = pcall(json.copy, value, wrap)
+  if not ok then errors.misuse('%s: %s', name, errors.caught(copy)) end
+  return copy
+end
+
+function data.new_var(from) return checked_copy('var', from or {}, guarded) end
 
 local frozen = tables.view_of('argv, after the H1 pass,')
 
@@ -36,7 +42,7 @@ local is_frozen = setmetatable({}, { __mode = 'k' })
 -- Chains share what is frozen already.
 function data.freeze(argv)
   if is_frozen[argv] then return argv end
-  argv = json.copy(argv, frozen)
+  argv = checked_copy('argv', argv, frozen)
   if type(argv) == 'table' then is_frozen[argv] = true end
   return argv
 end

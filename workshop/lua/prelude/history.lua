@@ -115,6 +115,9 @@ local function outline_of(list)
   then
     outline, found_edit = nil, true
   end
+  if not outline and not pcall(json.is_array, list) then
+    errors.misuse('messages[%d]: a list has only the keys 1..n, with no gap', #list + 1)
+  end
   outline = outline or new_outline()
   outlines[list] = outline
   local notes = outline.notes

@@ -35,7 +35,7 @@ end
 function api.chat(list, options)
   errors.check(list, 'table', 'the list of models.chat')
   options = errors.check_options(options, 'model tools', 'models.chat')
-  local specs = tools.specs(tools.resolve_all(options.tools or {}))
+  local specs = tools.specs(tools.only(options.tools or {}))
   local reply = models.round(models.choose(options.model), list, specs, { origin = 'chat' })
   if reply.calls and reply.finish_reason == 'length' then
     errors.raise('internal', "the model's tool calls were cut off; allow more max_tokens")
@@ -195,7 +195,7 @@ local function new_loop(handle, list, options)
     loop.max_rounds or loop.task.chain.agent.program.max_tool_iterations, 1, 1000, 'max_rounds')
   loop.repairs = errors.check_integer(loop.repairs or 1, 0, 100, 'repairs')
   loop.schema = loop.expect and shapes.schema(loop.expect, true) or json.copy(loop.schema)
-  loop.tools = loop.tools and tools.resolve_all(loop.tools)
+  loop.tools = loop.tools and tools.only(loop.tools)
   if loop.report then
     if loop.schema then errors.misuse('models.loop takes report or expect, not both') end
     loop.report_tool = tools.define{

@@ -20,6 +20,12 @@ function models.id_of(choice)
   return choice.id
 end
 
+local function window_of(choice)
+  local ok, facts = pcall(models.facts, choice)
+  if not ok and errors.kind(facts) ~= 'internal' then error(facts, 0) end
+  return ok and facts.context or nil
+end
+
 local MAY_BE_NIL = { thinking = true, temperature = true, max_tokens = true }
 
 local new_handle = tables.view_of('a model handle', {
@@ -28,7 +34,7 @@ local new_handle = tables.view_of('a model handle', {
     local value = tables.contents(handle)[field]
     if value ~= nil or MAY_BE_NIL[field] then return value end
     if field == 'model_id' then return models.id_of(choices[handle]) end
-    if field == 'context' then return models.facts(choices[handle]).context end
+    if field == 'context' then return window_of(choices[handle]) end
     return models.methods[field] or errors.misuse("a model handle has no field '%s'", field)
   end,
 })
@@ -85,6 +91,7 @@ function models.default(label, description)
   end
   roles[label] = roles[label]
     or { description = errors.check(description, 'string', 'the description') }
+  roles[label].declared = roles[label].declared or description ~= nil
   agent.default = agent.default or models.get(label)
   return agent.default
 end
@@ -129,7 +136,7 @@ function models.round(choice, list, specs, args, identity)
     if not may_be_mended then agent.failure = reply end
     error(reply, 0)
   end
-  reply.request = request.id
+  reply.request, agent.has_replied = request.id, agent.has_replied or not reply.calls
   local usage = reply.metrics.usage
   if usage and usage.total_tokens then
     conversation.counted = usage.total_tokens

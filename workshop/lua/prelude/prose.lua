@@ -2,7 +2,13 @@
 local data = require 'data'
 local errors = require 'errors'
 local json = require 'json'
-local tables = require 'tables'
+
+-- As the script would read it, which finds a handle's `model_id`, but nil where that is misuse.
+local function member(value, key)
+  local ok, found = pcall(function() return value[key] end)
+  if ok then return found end
+  if (errors.kind(found) or 'lua') ~= 'lua' then error(found, 0) end
+end
 
 local function lookup(scope, path, fail)
   local keys = {}
@@ -27,14 +33,14 @@ local function lookup(scope, path, fail)
   elseif root == 'prose' then
     fail('Serialize', "{{ %s }}: prose can't hold itself")
   else
-    value = rawget(scope.env, root)
+    value = member(scope.env, root)
     if value == nil then
       fail('UnknownNamespace', '{{ %s }} names no global; a local is not visible to prose')
     end
   end
   for at = 2, #keys do
     if type(value) ~= 'table' then fail('MissingKey', 'missing {{ %s }}') end
-    value = rawget(tables.contents(value), keys[at])
+    value = member(value, keys[at])
     if value == nil then fail('MissingKey', 'missing {{ %s }}') end
   end
   if value == json.null then fail('NullValue', 'missing {{ %s }}') end

@@ -17,17 +17,17 @@ setmetatable(string, {
 })
 
 local function sys_of(scope, index)
-  local chain, task = scope.chain, scheduler.task
+  local chain = scope.chain
   local fields = {
     when = chain.agent.run.when, execution = chain.agent.run.execution,
     section_count = #chain.agent.program.root.children, section_name = scope.section.name,
-    id = chain.id .. '.' .. chain.entries, taskid = task.id, index = index,
+    id = chain.id .. '.' .. chain.entries, index = index,
   }
   function scope.sys_field(name)
     if name == 'model' and scope.first_tool_model then
       return models.id_of(scope.first_tool_model)
     end
-    return fields[name]
+    return name == 'taskid' and scheduler.task.id or fields[name]
   end
   return tables.view_of('sys', {
     __index = function(_, name)

@@ -24,7 +24,7 @@ end
 
 for _, action in ipairs{ 'write', 'append' } do
   store[action] = function(path, text)
-    perform(action, path, { text = text_of(text, 'the text of store.' .. action) })
+    return perform(action, path, { text = text_of(text, 'the text of store.' .. action) })
   end
 end
 
@@ -36,10 +36,10 @@ end
 
 function store.str_replace(path, old, new)
   old, new = text_of(old, 'the old text'), text_of(new, 'the new text')
-  perform('str_replace', path, { old = old, new = new })
+  return perform('str_replace', path, { old = old, new = new })
 end
 
-function store.delete(path) perform('delete', path) end
+function store.delete(path) return perform('delete', path) end
 function store.exists(path) return perform('exists', path) end
 function store.glob(pattern) return perform('glob', pattern) end
 

@@ -75,13 +75,18 @@ local function resolve(wanted, missing_kind)
   local known = named(scope.locals, wanted) or agent.program.tools[wanted]
     or named(agent.always, wanted)
   if known then return { known } end
+  local unbound = agent.program.unbound_tools and agent.program.unbound_tools[wanted]
+  if unbound then
+    local message = ("'%s' stands for %s, and there is no such tool"):format(wanted, unbound)
+    errors.raise(missing_kind or 'lua', message, { name = wanted })
+  end
   local found = agent.host_tools[wanted] or scheduler.look_up('tools', { name = wanted })
   if found.problem then errors.raise(missing_kind or 'lua', found.problem, { name = wanted }) end
   agent.host_tools[wanted] = found
   return found.tools
 end
 
-function tools.resolve_all(list)
+local function resolve_all(list)
   local all = {}
   for _, wanted in ipairs(errors.check(list, 'table', 'the list of tools')) do
     for _, tool in ipairs(resolve(wanted)) do
@@ -102,7 +107,7 @@ function api.add(wanted, description)
   local is_list = type(wanted) == 'table' and not (behind_object[wanted] or is_definition(wanted))
   if is_list and description ~= nil then errors.misuse('a list of tools takes no description') end
   local scope = scheduler.task.scope
-  for _, tool in ipairs(tools.resolve_all(is_list and wanted or { wanted })) do
+  for _, tool in ipairs(resolve_all(is_list and wanted or { wanted })) do
     put(tool.run and scope.locals or scope.added, described(tool, description))
   end
 end
@@ -144,6 +149,16 @@ function tools.in_scope()
   return offered
 end
 
+-- Just these tools, each with the description that this section gave it.
+function tools.only(list)
+  local chosen, offered = resolve_all(list), tools.in_scope()
+  for at, tool in ipairs(chosen) do
+    local same = named(offered, tool.spec.name)
+    if same and tool.host and same.host == tool.host then chosen[at] = same end
+  end
+  return chosen
+end
+
 function tools.specs(offered)
   local specs = {}
   for at, tool in ipairs(offered) do specs[at] = tool.spec end
@@ -155,8 +170,7 @@ local call_counts = tables.view_of('tools.calls', {
     local count = tables.contents(view)[alias]
     local offered = not count and named(tools.in_scope(), alias)
     return count or offered and offered.host and 0
-      or errors.misuse("tools.calls has no count for '%s', which was neither offered nor called",
-        alias)
+      or errors.misuse("tools.calls has no count for '%s', which has not been called", alias)
   end,
 })
 

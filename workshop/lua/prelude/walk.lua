@@ -43,7 +43,7 @@ end
 
 local function run_block(scope, block)
   -- With a variable to close, `return f()` is no tail call, so an error in f knows the line.
-  local code = 'local _kept <close> = nil; ' .. ('\n'):rep(block.line - 1) .. block.code
+  local code = 'local _no_tail_call_ <close> = nil; ' .. ('\n'):rep(block.line - 1) .. block.code
   local chunk = assert(host.load(code, '@' .. scope.chain.agent.program.file, scope.env))
   scope.block, scope.prose = block, nil
   local ok, value = chains.traced(chunk)
@@ -67,6 +67,7 @@ end
 
 local function leave(scope)
   data.read_back_var(scope)
+  scope.chain.argv = data.freeze(scope.chain.argv)
   return scope.jump and walk.find(scope.jump, scope.section)
 end
 
