@@ -203,3 +203,32 @@ def test_a_page_notices_a_crash_and_a_resume_from_elsewhere(page, panel, server,
     expect(page.locator(".turn .prose")).to_have_text(["A whole reply."])
     say(page, "And more")
     expect(page.locator(".turn").last).to_contain_text("echo: And more")
+
+
+def test_files_go_with_the_next_message_and_stay_if_it_is_refused(page, panel, server):
+    def attach(**files):
+        with page.expect_file_chooser() as chooser:
+            press(page, "Attach")
+        given = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
+        chooser.value.set_files(given)
+
+    page.goto(f"{panel.url}#/run/{panel.run('chat')}")
+    attach(notes="café".encode(), blob=b"\0\1", shot=b"\x89PNG\r\n\x1a\n")
+    say(page, "look")
+    expect(page.locator(".alert span")).to_have_text(re.compile("^blob is neither text nor"))
+    press(page, "Remove blob")
+    page.keyboard.press("Enter")
+    expect(page.locator(".turn").last).to_contain_text("echo: look")
+    assert '<file name="notes">\ncafé\n</file>' in server.requests[-1].last
+    assert server.requests[-1].messages[-1]["images"]
+
+    press(page, "Cancel run")
+    expect(page.locator(".bar .status")).to_have_text("cancelled")
+    page.get_by_placeholder("Resume with a message").evaluate("""box => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File(["pasted"], "more.txt"));
+        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+    }""")
+    say(page, "again")
+    expect(page.locator(".turn").last).to_contain_text("echo: again")
+    assert server.requests[-1].last == 'again\n\n<file name="more.txt">\npasted\n</file>'

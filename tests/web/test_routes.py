@@ -47,6 +47,9 @@ def test_a_page_names_no_file_and_grants_nothing(panel, workshop):
         assert why in refusal(panel.http.post("runs", json=start | body))
     post = {"kind": "message", "files": [path]}
     assert "files" in refusal(panel.http.post("runs/any/post", json=post))
+    for name, why in [("../up", "uploads.0.name"), ("..", "can't attach ..")]:
+        post = {"kind": "message", "uploads": [{"name": name, "data": ""}]}
+        assert why in refusal(panel.http.post("runs/any/post", json=post))
     assert "JSON" in refusal(panel.http.post("runs", content="{"))
     assert "can't name" in refusal(panel.http.post("agents", json={"name": "../up"}))
     assert "no agent" in refusal(panel.http.post("agents", json={"name": "a", "original": path}))

@@ -25,6 +25,7 @@ from workshop.text import printable, well_formed
 from workshop.web.bodies import Body, Reply, number_in
 from workshop.web.drawing import drawn
 from workshop.web.feed import Feeds, history
+from workshop.web.uploads import WithUploads, as_files
 
 _MOST_LISTED = 100
 
@@ -51,13 +52,13 @@ class Forking(Keyed):
     before: int | None = None  # the seq of a message's event; without one, the fork has them all
 
 
-class Resuming(Body):
+class Resuming(WithUploads):
     text: str = ""
     model: str | None = None
     roles: dict[str, str] = Field(default_factory=dict)
 
 
-class Posting(Body):
+class Posting(WithUploads):
     kind: Literal["message", "queue", "command", "model", "approval", "stop"]
     text: str = ""
     name: str = ""
@@ -129,9 +130,9 @@ class Runs:
 
     async def post(self, request: Request) -> Response:
         body = await Posting.of(request, self._limit)
-        await follower.send(
-            self._journal, self._run(request), Post(body.kind, body.text, body.name)
-        )
+        with as_files(body.uploads) as files:
+            post = Post(body.kind, body.text, body.name, files)
+            await follower.send(self._journal, self._run(request), post)
         return Reply({})
 
     async def cancel(self, request: Request) -> Response:
@@ -141,31 +142,37 @@ class Runs:
         body = await Starting.of(request, self._limit)
         start = Start(body.agent, args=body.args, input=body.input, id=body.run_id)
         options = Options(body.model, body.roles, attended=True)
-        workspace = self._host.config.workspace
-        return await self._launch(body.run_id, start, options, body.text, workspace, self._exists)
+        opening, workspace = Opening(body.text), self._host.config.workspace
+        return await self._launch(body.run_id, start, options, opening, workspace, self._exists)
 
     async def fork(self, request: Request) -> Response:
         body, run = await Forking.of(request, self._limit), self._run(request)
         said = [seq for seq, text in inputs(self._journal.entries(run.id)) if text is not None]
         at = len(said) + 1 if body.before is None else sum(seq < body.before for seq in said)
         fork, options = Fork(run.id, at, id=body.run_id), Options(attended=True)
-        return await self._launch(body.run_id, fork, options, "", Path(run.workspace), self._exists)
+        workspace = Path(run.workspace)
+        return await self._launch(body.run_id, fork, options, Opening(), workspace, self._exists)
 
     async def resume(self, request: Request) -> Response:
         body, run = await Resuming.of(request, self._limit), self._run(request)
+
+        if body.uploads and not body.text.strip():
+            raise WorkshopError("type a message to go with the files, or resume first")
 
         def is_done(run_id: str) -> bool:  # with text, being live is not all that was asked
             return not body.text and self._journal.find(run_id).status == "running"
 
         options, workspace = Options(body.model, body.roles, attended=True), Path(run.workspace)
-        return await self._launch(run.id, Resume(run.id), options, body.text, workspace, is_done)
+        with as_files(body.uploads) as files:
+            opening = Opening(body.text, files)
+            return await self._launch(run.id, Resume(run.id), options, opening, workspace, is_done)
 
     async def _launch(
         self,
         run_id: str,
         launch: Launch,
         options: Options,
-        text: str,
+        opening: Opening,
         workspace: Path,
         is_done: Callable[[str], bool],
     ) -> Response:
@@ -175,7 +182,7 @@ class Runs:
         async with self._launching.setdefault(run_id, asyncio.Lock()):
             try:
                 if not is_done(run_id):
-                    await detach(launch, options, Opening(text), workspace)
+                    await detach(launch, options, opening, workspace)
             except WorkshopError:
                 if not is_done(run_id):  # else another server was first
                     raise

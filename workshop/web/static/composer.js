@@ -1,5 +1,6 @@
 // The foot of a run: what it waits for, and the box to answer in.
 
+import { Attachments, uploadsOf } from "./attachments.js";
 import { action, button, complain, fill, h, rendered } from "./dom.js";
 import { modelMenu } from "./models.js";
 
@@ -9,6 +10,7 @@ export const unsentKey = (id) => `unsent/${id}`;
 
 export class Composer {
   #box = h("textarea", { rows: 1, dir: "auto", "aria-label": "Message", "data-focus": "" });
+  #attachments = new Attachments(this.#box);
   #approval = h("div");
   #waiting = h("ul.waiting");
   #doing = h("small.doing", { role: "status" });
@@ -21,7 +23,7 @@ export class Composer {
   #isAsked = false;
   #status = "";
 
-  /** `actions` has post(body), and resume(text) for a run that is not live. */
+  /** `actions` has post(body), and resume(text, uploads) for a run that is not live. */
   constructor(run, actions) {
     this.run = run;
     this.actions = actions;
@@ -35,12 +37,14 @@ export class Composer {
     });
     this.#rebinding.append(...this.#roles.map((parts) => h("label", ...parts)));
     this.#queue.title = "Hold it until the agent next asks";
+    const buttons = [this.#attachments.button, this.#stop, this.#queue, this.#submit];
     const form = h(
       "form",
       { onsubmit: action(() => this.#send("message")) },
+      this.#attachments.list,
       this.#box,
       this.#rebinding,
-      h("div.controls", this.model, this.#doing, this.#stop, this.#queue, this.#submit),
+      h("div.controls", this.model, this.#doing, buttons),
     );
     this.element = h("footer.column", this.#approval, this.#waiting, form);
     this.#box.value = sessionStorage.getItem(unsentKey(run.id)) ?? "";
@@ -126,6 +130,7 @@ export class Composer {
         : "";
     this.element.hidden = !this.#isLive && !this.run.can_resume;
     this.#box.hidden = this.#submit.hidden = !this.#isLive && !this.run.takes_input;
+    this.#attachments.button.hidden = this.#box.hidden;
     this.#rebinding.hidden = this.#isLive || !this.#roles.length;
     this.#stop.hidden = this.#queue.hidden = !isBusy;
     this.#submit.textContent = isBusy ? "Steer" : "Send";
@@ -160,17 +165,19 @@ export class Composer {
 
   async #send(kind) {
     const text = this.#box.value;
-    if (!text.trim()) return;
+    if (!text.trim() && !this.#attachments.files.length) return;
     const [, name, rest] = text.match(/^\/(\S+)\s*(.*)/s) ?? [];
-    const body = this.#commands.includes(name)
-      ? { kind: "command", name, text: rest }
-      : { kind, text };
+    const isCommand = this.#commands.includes(name);
+    const files = isCommand ? [] : this.#attachments.take();
     this.#write("");
     this.#box.focus();
     try {
-      await (this.#isLive ? this.actions.post(body) : this.actions.resume(text));
+      const uploads = await uploadsOf(files);
+      const body = isCommand ? { kind: "command", name, text: rest } : { kind, text, uploads };
+      await (this.#isLive ? this.actions.post(body) : this.actions.resume(text, uploads));
     } catch (error) {
       this.#putBack(text);
+      this.#attachments.add(files);
       throw error;
     }
   }

@@ -40,7 +40,7 @@ class RunView {
     });
     this.composer = new Composer(run, {
       post: (body) => post(`${this.path}/post`, body).then(() => this.transcript.toEnd()),
-      resume: (text) => this.resume(text),
+      resume: (text, uploads) => this.resume(text, uploads),
     });
     const header = h(
       "header.bar",
@@ -59,10 +59,10 @@ class RunView {
     else this.#follow();
   }
 
-  async resume(text) {
+  async resume(text, uploads = []) {
     this.#isResuming = true;
     try {
-      await post(`${this.path}/resume`, { text, ...this.composer.changes });
+      await post(`${this.path}/resume`, { text, uploads, ...this.composer.changes });
     } finally {
       this.#isResuming = false;
     }
