@@ -77,7 +77,7 @@ class Terminal:
         return self
 
     def send(self, line):
-        self.type(line + ENTER)
+        return self.type(line + ENTER)
 
     def paste(self, text):
         self.type(f"\x1b[200~{text}\x1b[201~")

@@ -16,8 +16,10 @@ def test_attach_shows_the_start_answers_and_leaves_the_run_going(workshop, serve
     with Terminal("attach", "x") as terminal:
         terminal.expect("Hello.").prompt().send("make it")
         terminal.expect("Allow it?").send("y")
-        terminal.expect("Mid").type(CTRL_D)
+        terminal.expect("Mid").send("and this")
+        terminal.expect("steering: and this").type(CTRL_D)
         assert terminal.finish() == 0
+        assert "will still get: and this" in terminal.text and "Not sent" not in terminal.text
         assert "workshop attach x" in terminal.text
     assert (workshop.project / "made").exists()
     assert workshop.journal().find("x").status == "running" and server.hanging == 1

@@ -101,3 +101,18 @@ def test_a_json_session_takes_the_same_answers(workshop, server, typed, is_done)
         terminal.expect("y: once").send(typed)
         terminal.expect("type a line")
     assert (workshop.project / "one").exists() == is_done
+
+
+def test_a_dumb_terminal_steers_forks_by_number_and_prints_what_it_takes_back(workshop, server):
+    server.script(bash("until [ -e go ]; do sleep 0.05; done"), "Steered.")
+    with Terminal("run", "coder", "--allow", "bash", env={"TERM": "dumb"}) as terminal:
+        terminal.expect("\n>").send("one")
+        terminal.until(lambda: server.requests).send("steer")
+        terminal.send("/runs").expect("goes on with one")
+        workshop.write("go", "")
+        terminal.expect("Steered.")
+        assert len(server.requests) == 2 and said(server)[-1] == ("user", "steer")
+        terminal.until(lambda: terminal.cursor_line == ">").send("two")
+        terminal.expect("echo: two").send("/fork")
+        terminal.expect("2. two").expect("a number or a name").send("9\r2")
+        terminal.expect("Forked before message 2").expect("Not sent: two")

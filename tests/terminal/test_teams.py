@@ -1,7 +1,8 @@
 import json
+import re
 
 from support.server import Say
-from support.terminal import CTRL_D, ESC, Terminal, said
+from support.terminal import ALT_ENTER, CTRL_D, ESC, Terminal, said
 
 SHIFT_TAB = "\x1b[Z"
 
@@ -23,10 +24,8 @@ def test_speakers_think_at_once_and_are_never_mixed(workshop, server):
         tasks.when_all{tasks.spawn(talk, 'ann'), tasks.spawn(talk, 'bob')}
         user_input()""")
     with Terminal("run", "test") as terminal:
-        terminal.until(
-            lambda: "ann bob Thinking · 1s" in terminal.text.replace("bob ann", "ann bob")
-        )
-        terminal.type(ESC)
+        terminal.until(lambda: server.hanging == 2).expect("ANN ANN ANN ANN ANN ANN")
+        terminal.until(lambda: re.search(r"ann, bob Thinking · \d+s", terminal.text)).type(ESC)
         terminal.expect("ann\nANN ANN ANN ANN ANN ANN").expect("bob\nBOB BOB BOB BOB BOB BOB")
 
 
@@ -74,3 +73,19 @@ def test_args_may_follow_the_text_and_an_untaken_line_is_not_lost(workshop, serv
         terminal.expect("steering").send("/quit")
         terminal.finish()
         assert "Not sent: a thought" in terminal.text
+
+
+def test_afk_reaches_every_conversation(chat, workshop, server):
+    server.script(Say(calls=[("bash", {"command": "touch one"})]))
+    chat.send("/open coder go")
+    chat.expect("Allow it?").type(SHIFT_TAB).expect("[1 chat]").send("/afk")
+    assert chat.finish() == 0
+    assert "nobody is there" in server.requests[-1].last
+
+
+def test_an_agent_that_cannot_take_a_line_says_so(workshop, server):
+    server.respond = lambda request: Say("", hang=True)
+    with Terminal("run", "duet", "Names", "-i") as terminal:
+        terminal.expect("first, second Thinking").send("hello")
+        terminal.expect("no loop that can be steered").type(f"later{ALT_ENTER}")
+        terminal.expect("never asks for a next message").expect("› later")

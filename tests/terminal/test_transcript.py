@@ -1,3 +1,5 @@
+from rich.cells import cell_len
+
 from workshop.terminal.transcript import Transcript
 from workshop.text import printable
 
@@ -27,7 +29,7 @@ def test_concurrent_replies_never_mix():
     for number in "12":
         view("text_delta", round=1, text=f"a{number}\n\n")
         view("text_delta", round=2, text=f"b{number}\n\n")
-    assert "ann bob Thinking" in view.live
+    assert "ann, bob Thinking" in view.live
     view("assistant_reply", round=2, speaker="bob", text="b1\n\nb2")
     view("assistant_reply", round=1, speaker="ann", text="a1\n\na2")
     assert view.text == "ann\na1\n\na2\n\nbob\nb1\n\nb2"
@@ -72,7 +74,17 @@ def test_a_tool_shows_its_output_live_and_its_result_in_brief():
     view("tool_output", tool_call_id="1", text="a\nb\x1b[2J\n")
     assert "bash ls n=2\n  a\n  b\n" in view.live
     view("tool_result", tool_call_id="1", ok=True, content="\n".join("abcdefghij"))
-    assert view.text == "● bash ls n=2\n  a\n  b\n  c\n  d\n  … 6 more lines"
+    assert view.text == "● bash ls n=2\n  … 6 earlier lines\n  g\n  h\n  i\n  j"
+    view("tool_result", tool_call_id="2", alias="read", ok=True, content="\n".join("abcdefghij"))
+    assert view.text.endswith("● read \n  a\n  b\n  c\n  d\n  … 6 more lines")
+
+
+def test_a_failed_command_shows_its_end_and_wide_characters_fit():
+    view = View()
+    view("tool_call_started", tool_call_id="1", alias="bash", arguments={"command": "語" * 80})
+    view("tool_result", tool_call_id="1", ok=False, content=f"{'語' * 80}\n" * 30 + "1 failed")
+    assert view.text.endswith("\n  1 failed")
+    assert max(map(cell_len, view.text.split("\n"))) == 60
 
 
 def test_a_diff_takes_the_place_of_a_result():

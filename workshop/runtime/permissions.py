@@ -12,6 +12,7 @@ from workshop.tools.base import Approval, ToolError
 
 OUTSIDE = "outside"  # the permission to write outside the workspace
 _ANSWERS = ("once", "run", "no")
+_NOBODY = "nobody is there to approve it"
 # Words that stand for more than a tool of that name.
 _ALSO = {
     "all": ["*"],
@@ -63,12 +64,12 @@ class Permissions:
                 return
             if not self._can_ask:
                 self._tell_of_the_flag(asked, approval, missing)
-                why = "nobody is there to approve it"
+                why = _NOBODY
             elif (answer := await self._ask(asked, approval)) != "no":
                 self._granted.update(missing if answer == "run" else ())
                 return
             else:
-                why = "the operator said no"
+                why = "the operator said no" if self._can_ask else _NOBODY
         raise ToolError(
             f"permission to {approval.summary} was refused: {why}. Nothing was done; "
             "don't try to reach the same end another way",

@@ -60,7 +60,7 @@ class Run:
         self._first_files: tuple[str, ...] = ()
         self._given_late: list[str] = []
         self._commands: list[str] = []
-        self._is_over = False
+        self._is_over = self._has_shown_loop = False
         self._broadcast = Broadcast(self.post, options.attended, past.last_seq)
         self.listen(self._watch)
         self.listen(self._broadcast.tell)
@@ -93,8 +93,12 @@ class Run:
         if self._is_over:
             return
         match post.kind:
+            case "queue" if not self.record.settings.takes_input:
+                raise WorkshopError(f"{self.record.agent} never asks for a next message")
             case "message" | "queue":
                 self._inbox.put(Letter(self._compose(post), steers=post.kind == "message"))
+                if not (self.record.settings.takes_input or self._has_shown_loop):
+                    self.warn(f"{self.record.agent} has shown no loop that can be steered")
             case "command" if post.name in self._commands:
                 self._inbox.put(Letter(post.text, command=post.name))
             case "command":
@@ -197,6 +201,8 @@ class Run:
         self._services.verdict.watch(event)
         if event["kind"] == "commands":
             self._commands = [command["name"] for command in event["commands"]]
+        elif event["kind"] == "round_started":
+            self._has_shown_loop |= event["shown"]
         elif event["kind"] == "user_input" and not self.record.title:
             self.record.title = title_of(self._host.without_keys(event["text"]))
 

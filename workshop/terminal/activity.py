@@ -91,8 +91,8 @@ class Activity:
                 rows.append(spinner + cards.call_title(call, width - 2))
                 lines = self._output.get(key, "").splitlines()[-_OUTPUT_LINES:]
                 rows += ["  " + paint(cards.clip(line, width - 2), GREY) for line in lines]
-        speakers = {event.get("speaker"): None for event in self._rounds.values()}
-        names = " ".join(name(speaker) for speaker in list(speakers)[:_MOST] if speaker)
+        speakers = {event["speaker"] for event in self._rounds.values() if event.get("speaker")}
+        names = ", ".join(map(name, sorted(speakers)[:_MOST]))
         doing = self._status or ("Thinking" if self._rounds else "Working")
         if (wait := max(self._retry_at.values(), default=0) - now) > 0:
             doing = f"Trying again in {math.ceil(wait)}s"

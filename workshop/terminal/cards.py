@@ -78,10 +78,10 @@ def call_title(call: Event, width: int, *, brief: bool = False) -> Row:
     if subject:
         arguments = {subject: arguments[subject], **({} if brief else arguments)}
     words = " ".join(
-        f"{key}={_brief(value)}" if number or not isinstance(value, str) else _brief(value)
+        f"{_brief(key)}={_brief(value)}" if number or not isinstance(value, str) else _brief(value)
         for number, (key, value) in enumerate(arguments.items())
     )
-    return f"{paint(name, bold=True)} {paint(one_line(words, max(width - len(name) - 1, 8)))}"
+    return f"{paint(name, bold=True)} {paint(clip(words, max(width - len(name) - 1, 8)))}"
 
 
 def tool(call: Event, outcome: Event, width: int) -> list[Row]:
@@ -94,14 +94,27 @@ def tool(call: Event, outcome: Event, width: int) -> list[Row]:
     elif outcome.get("diff"):
         body = _first(diff(outcome["diff"]), _DIFF_LINES)
     else:
-        lines = str(outcome.get("content") or "").strip("\n").splitlines()
-        if ok:
-            body = [paint(clip(line, width - 2), GREY) for line in lines[: _RESULT_LINES + 1]]
-            body = _first(body + lines[len(body) :], _RESULT_LINES)
-        else:
-            body = _first(hang("", "\n".join(lines)[:2000], width - 2, RED), 2 * _RESULT_LINES)
+        is_command = "command" in (call.get("arguments") or {})
+        body = _excerpt(str(outcome.get("content") or ""), width - 2, ok, from_end=is_command)
     title += call_title(call, width - 2, brief=bool(outcome.get("diff")))
     return [title, *(f"  {row}" for row in body)]
+
+
+def _excerpt(text: str, width: int, ok: bool, *, from_end: bool) -> list[Row]:
+    """A few lines of a result. How a command went is at the end of its output."""
+    lines = text.strip("\n").splitlines()
+    most = _RESULT_LINES if ok else 2 * _RESULT_LINES
+    left_out = len(lines) - most if len(lines) > most + 1 else 0
+    rows = []
+    for line in lines[left_out:] if from_end else lines[: len(lines) - left_out]:
+        is_wrapped = not ok and not left_out  # a short error is worth reading whole
+        shown = clip(line, width * (most if is_wrapped else 1))
+        rows += hang("", shown, width, RED) if is_wrapped else [paint(shown, GREY if ok else RED)]
+    if not left_out:
+        return rows
+    if from_end:
+        return [paint(f"… {left_out} earlier lines", GREY), *rows]
+    return [*rows, paint(f"… {left_out} more lines", GREY)]
 
 
 def diff(text: str) -> list[Row]:
@@ -113,7 +126,11 @@ def diff(text: str) -> list[Row]:
 
 def clip(line: str, width: int) -> str:
     line = printable(line[: width * 8]).expandtabs(4)
-    return line if len(line) <= width else line[: width - 1] + "…"
+    if line.isascii():
+        return line if len(line) <= width else line[: width - 1] + "…"
+    from rich.cells import cell_len, set_cell_size
+
+    return line if cell_len(line) <= width else set_cell_size(line, width - 1) + "…"
 
 
 def _first(rows: list[Row], count: int) -> list[Row]:

@@ -188,12 +188,15 @@ def _tables(tables: list[dict[str, str]], width: int) -> list[Row]:
 
 
 async def _afk(session: "Session", _: str) -> None:
-    conversation = session.conversation
-    if conversation.finished.done():
+    if all(conversation.finished.done() for conversation in session.conversations):
         raise WorkshopError("This run has already ended")
-    _note(session, "Away: the work in hand goes on, approvals are refused, and then the run ends.")
-    conversation.stays = False
-    conversation.post(Post("end_input"))
+    _note(session, "Away: the work in hand goes on, approvals are refused, and then Workshop ends.")
+    for conversation in list(session.conversations):
+        conversation.stays = False
+        if conversation.finished.done():
+            session.close(conversation)
+        else:
+            conversation.post(Post("end_input"))
 
 
 async def _quit(session: "Session", _: str) -> None:

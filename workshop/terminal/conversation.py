@@ -140,8 +140,11 @@ class Conversation:
                 self.said.append(event["text"])
                 self._has_new_model = False
             case "run_finished":
-                if untaken := self.steering + self.queued:
-                    self._hand_back("\n".join(untaken))
+                untaken = "\n".join(self.steering + self.queued)
+                if untaken and event["status"] == "running":  # we only stopped following it
+                    self.transcript.tell(cards.note, f"The agent will still get: {untaken}")
+                elif untaken:
+                    self._hand_back(untaken)
                 self.steering, self.queued, self.commands = [], [], {}
                 self.approvals.clear()
             case "usage":

@@ -1,6 +1,7 @@
 """The attended session on a terminal that can't move its cursor: one line after another."""
 
 import asyncio
+import contextlib
 import os
 import select
 import shutil
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 
 from workshop.events import Event, Post
 from workshop.runtime import Host, Options
-from workshop.terminal import approval
+from workshop.terminal import approval, cards
 from workshop.terminal.conversation import Attended
 from workshop.terminal.menu import Items
 from workshop.terminal.session import TWICE, Session
@@ -20,18 +21,28 @@ from workshop.terminal.theme import FRAME
 from workshop.text import decode, one_line
 
 
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal is gone, and reading will find that out
+        print(text, end="", flush=True)
+
+
+async def _until_typed_or(woken: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_reader(sys.stdin, woken.set)
+    try:
+        await woken.wait()
+    finally:
+        loop.remove_reader(sys.stdin)
+
+
 async def read_line(prompt: str) -> str | None:
     """The next line, or None at the end of input. A line that ends in a backslash goes on."""
-    print(prompt, end="", flush=True)
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sys.stdin, ready.set)
+    _write(prompt)
     try:
-        await ready.wait()
+        await _until_typed_or(asyncio.Event())
         data = os.read(sys.stdin.fileno(), 2**16)
     except OSError:
         return None
-    finally:
-        loop.remove_reader(sys.stdin)
     line = decode(data)[0].rstrip("\r\n")
     if line.endswith("\\"):
         return f"{line[:-1]}\n{await read_line('  ') or ''}"
@@ -42,9 +53,11 @@ async def choose(title: str, items: Items, current: str = "") -> str | None:
     items = items if isinstance(items, Sequence) else await items
     for number, item in enumerate(items, 1):
         print(f"{number:3}. {one_line(f'{item.name} - {item.detail}'.removesuffix(' - '), 200)}")
-    answer = (await read_line(f"{title} (a number or a name): ") or "").strip()
     numbered = {str(number): item.value for number, item in enumerate(items, 1)}
-    return numbered.get(answer, answer) or None
+    while True:
+        answer = (await read_line(f"{title} (a number or a name): ") or "").strip()
+        if answer in numbered or not (answer.isdecimal() and len(answer) < 4):
+            return numbered.get(answer, answer) or None
 
 
 class PlainScreen:
@@ -70,27 +83,33 @@ class PlainScreen:
             conversation = self._session.conversation
             self._changed.clear()
             asked = conversation.request
-            if not (asked or conversation.ready or conversation.is_parked):
-                await self._changed.wait()
+            if conversation.is_ending and not conversation.is_parked:
+                await self._changed.wait()  # or a closed terminal would be read for ever
                 continue
-            if asked and select.select([sys.stdin], [], [], 0)[0]:
+            if select.select([sys.stdin], [], [], 0)[0]:
                 asked, prompt = None, ""  # a line that was typed ahead is a message
             elif asked:
                 termios.tcflush(sys.stdin, termios.TCIFLUSH)  # nor may half of one be an answer
                 prompt = f"\n{approval.HINT}\n> "
-            else:
+            elif conversation.ready or conversation.is_parked:
                 prompt = "\n> "
+            else:
+                await _until_typed_or(self._changed)
+                continue
             if (line := await read_line(prompt)) is None:
-                print()
+                _write("\n")
                 await self._session.leave()
             else:
                 await self._session.submit(line, asked=asked)
-            if asked:
-                await asyncio.sleep(FRAME)  # for the run to take the answer
+            await asyncio.sleep(FRAME)  # for the run to take it
 
     def _draw(self) -> None:
-        for row in self._session.final_rows(shutil.get_terminal_size().columns - 1):
-            print(row, flush=True)
+        conversation = self._session.conversation
+        while conversation.handed_back:  # there is no editor to put it in
+            conversation.unsent = ""
+            conversation.transcript.tell(cards.note, f"Not sent: {conversation.handed_back.pop()}")
+        rows = self._session.final_rows(shutil.get_terminal_size().columns - 1)
+        _write("".join(f"{row}\n" for row in rows))
         self._changed.set()
 
     def _interrupt(self) -> None:
@@ -100,5 +119,5 @@ class PlainScreen:
         elif conversation.busy:
             conversation.post(Post("stop"))
         else:
-            print("\nPress Ctrl-D to leave.\n> ", end="", flush=True)
+            _write("\nPress Ctrl-D to leave.\n> ")
         self._interrupted = time.monotonic()

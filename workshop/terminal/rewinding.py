@@ -10,7 +10,7 @@ from workshop.runtime import Opening, Options
 from workshop.runtime.run import FinishedRun
 from workshop.terminal import cards
 from workshop.terminal.menu import Item
-from workshop.terminal.theme import GREY, Row, hang, paint
+from workshop.terminal.theme import GREY, Row, hang, is_dumb, paint
 from workshop.text import one_line
 
 if TYPE_CHECKING:
@@ -81,9 +81,12 @@ async def fork(session: "Session", number: str | None) -> None:
     said = session.conversation.said
     end = len(said) + 1
     if not number:
-        items = [Item(str(n), label=f"{n}. {one_line(text)}") for n, text in enumerate(said, 1)]
-        items.append(Item(str(end), label="The end: keep every message"))
-        if not (number := await session.choose("Fork before", items[::-1], "")):
+        labels = enumerate([*map(one_line, said), "The end: keep every message"], 1)
+        if is_dumb():  # whose menus number their items
+            items = [Item(str(n), label=label) for n, label in labels]
+        else:
+            items = [Item(str(n), label=f"{n}. " * (n < end) + label) for n, label in labels][::-1]
+        if not (number := await session.choose("Fork before", items, "")):
             return
     if not (number.isdecimal() and len(number) < 10 and 1 <= (at := int(number)) <= end):
         raise WorkshopError(f"/fork takes a number from 1 to {end}; without one it lists them")

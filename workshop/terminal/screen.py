@@ -153,6 +153,7 @@ class Screen:
             return ""
         usage = conversation.usage
         who = f"{conversation.agent} · {conversation.model or 'no model'}"
+        who += " · ending" if conversation.is_ending else ""
         full, colour = "", GREY
         if (window := usage.get("window")) and (used := usage.get("context_tokens")):
             full = f"{used / window:.0%} of {tokens(window)}"

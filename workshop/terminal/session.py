@@ -19,7 +19,7 @@ from workshop.terminal.theme import Row
 from workshop.terminal.transcript import Look, Transcript
 
 TWICE = 1.0  # seconds within which a second Ctrl-C cancels the run
-_WAYS_ON = "/reload starts it again, /agent starts another, and Ctrl-D leaves."
+_WAYS_ON = "/reload starts it again, /agent starts another, and Ctrl-D closes it."
 # A line such as "/etc/hosts is wrong" is a message.
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
 

@@ -157,7 +157,8 @@ async def _change(
             )
         raise
     diff = await asyncio.to_thread(diffs.of_bytes, label, old, new)
-    await context.approve(Approval(tool, summary, diff, "diff", is_outside=place.is_outside))
+    preview = diff or "(no line changes)"
+    await context.approve(Approval(tool, summary, preview, "diff", is_outside=place.is_outside))
     # Nothing is awaited from this look to the write, so calls in parallel lose no change.
     place.check_unmoved(context)
     with place.explaining(tool):
