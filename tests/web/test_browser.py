@@ -110,6 +110,27 @@ def test_approving_and_steering_on_a_phone(page, panel, server, workshop):
     expect(page.get_by_role("link", name="Write it")).to_be_visible()
 
 
+def test_the_keyboard_meets_no_surprises(page, panel, server):
+    server.models |= {"b": 32768, "c": 32768}
+    server.script(Say(calls=[("bash", {"command": "true\n" * 60 + "echo last"})]))
+    page.goto(f"{panel.url}#/run/{panel.run('coder', text='Go')}")
+    expect(page.locator("nav .status")).to_have_text("needs approval")
+    expect(page.locator(".approval .more")).to_be_visible()
+    page.locator(".approval pre").evaluate("it => it.scrollTop = it.scrollHeight")
+    expect(page.locator(".approval .more")).to_be_hidden()
+    page.get_by_role("button", name="Prompt").press("Escape")
+    expect(page.locator("nav .status")).to_have_text("your turn")
+
+    say(page, "/compct")
+    expect(page.locator(".alert")).to_contain_text("There is no command /compct")
+    expect(page.get_by_label("Message")).to_have_value("/compct")
+    expect(page.get_by_label("Model").locator("option", has_text="lab/c")).to_have_count(1)
+    for key in ("End", "ArrowUp", "Tab"):
+        page.get_by_label("Model").press(key)
+    expect(page.locator(".notice")).to_have_text(["Model: lab/c"])
+    assert len(server.requests) == 1
+
+
 def test_a_double_click_approves_one_command(page, panel, workshop):
     workshop.agent("""
         tools.add('bash')

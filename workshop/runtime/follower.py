@@ -19,6 +19,7 @@ from workshop.runtime.verdict import cancelled
 
 _RETRY_SECONDS = 0.05
 _PATIENCE_SECONDS = 10  # for a running run's socket to answer
+_GLANCE_SECONDS = 0.5
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -135,6 +136,22 @@ async def send(journal: Journal, run: RunRecord, post: Post) -> None:
                     return
     if post.kind != "cancel":
         raise WorkshopError(f"run {run.label} is not running; try: workshop resume {run.label}")
+
+
+async def waits_for(journal: Journal, run: RunRecord) -> str | None:
+    """What a running run wants of a person: approval or input. None if it is slow to say."""
+    if run.status != "running":
+        return None
+    with contextlib.suppress(OSError, ValueError, WorkshopError):
+        async with asyncio.timeout(_GLANCE_SECONDS):
+            if streams := await _connect(journal, run.id):
+                with contextlib.closing(streams[1]):
+                    greeting = json.loads(await streams[0].readline())
+                kinds = {event["kind"] for event in greeting["now"]}
+                for wanted in ("approval", "input") if greeting["attended"] else ():
+                    if f"{wanted}_requested" in kinds:
+                        return wanted
+    return None
 
 
 async def cancel(journal: Journal, run: RunRecord) -> RunRecord:

@@ -15,6 +15,7 @@ from starlette.routing import Route
 from workshop.errors import WorkshopError
 from workshop.events import Post
 from workshop.journal import RunRecord
+from workshop.messages import Json
 from workshop.reports import exports, listing
 from workshop.reports.figures import cost
 from workshop.reports.prompts import prompt_of
@@ -89,7 +90,7 @@ class Runs:
     async def search(self, request: Request) -> Response:
         words = printable(request.query_params.get("words", ""))[:200]
         runs = self._journal.runs(words, limit=_MOST_LISTED + 1)
-        shown = [listing.summary(run) for run in runs[:_MOST_LISTED]]
+        shown = await asyncio.gather(*map(self._listed, runs[:_MOST_LISTED]))
         return Reply({"runs": shown, "has_more": len(runs) > len(shown)})
 
     async def describe(self, request: Request) -> Response:
@@ -187,6 +188,9 @@ class Runs:
                 if not is_done(run_id):  # else another server was first
                     raise
         return Reply({"id": run_id})
+
+    async def _listed(self, run: RunRecord) -> Json:
+        return listing.summary(run) | {"waits_for": await follower.waits_for(self._journal, run)}
 
     def _exists(self, run_id: str) -> bool:
         return any(run.id == run_id for run in self._journal.runs(run_id))

@@ -92,6 +92,7 @@ export class Cards {
     const state = call.ok === undefined ? "no result" : call.ok ? "done" : "failed";
     const whose = [call.speaker, state].filter(Boolean).join(" · ");
     card.dataset.state = state;
+    card.classList.toggle("command", "command" in given);
     fill(
       card,
       h("summary", h("b", call.alias), h("code", gist.slice(0, 200)), h("small", whose)),

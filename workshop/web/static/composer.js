@@ -3,6 +3,7 @@
 import { Attachments, uploadsOf } from "./attachments.js";
 import { action, button, complain, fill, h, rendered } from "./dom.js";
 import { modelMenu } from "./models.js";
+import { endsRound } from "./transcript.js";
 
 const UNREAD_MS = 600; // so that a double click on one approval can't answer the next
 
@@ -20,6 +21,7 @@ export class Composer {
   #rebinding = h("div.rebinding");
   #roles;
   #commands = [];
+  #thinking = new Map(); // speakers, by round
   #isAsked = false;
   #status = "";
 
@@ -50,9 +52,7 @@ export class Composer {
     this.#box.value = sessionStorage.getItem(unsentKey(run.id)) ?? "";
     this.#box.oninput = () => this.#write(this.#box.value);
     this.#box.onkeydown = (event) => {
-      if (event.isComposing) return;
-      if (event.key === "Escape" && !this.#stop.hidden) this.#stop.click();
-      if (event.key !== "Enter" || event.shiftKey) return;
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       this.#send(event.altKey ? "queue" : "message").catch(complain);
     };
@@ -77,7 +77,12 @@ export class Composer {
   reset(status = "") {
     [this.#approval, this.#waiting].forEach((part) => fill(part));
     [this.#isAsked, this.#status] = [false, status];
+    this.#thinking.clear();
     this.#draw();
+  }
+
+  stop() {
+    if (!this.#stop.hidden) this.#stop.click();
   }
 
   apply(event) {
@@ -85,6 +90,9 @@ export class Composer {
       case "input_requested":
       case "input_taken":
         this.#isAsked = event.kind === "input_requested";
+        break;
+      case "round_started":
+        if (event.speaker) this.#thinking.set(event.round, event.speaker);
         break;
       case "status":
         this.#status = event.text ?? "";
@@ -115,7 +123,7 @@ export class Composer {
           ["steering", "queued"].map((how) => event[how].map((text) => h("li", h("b", how), text))),
         );
       default:
-        return;
+        if (!(endsRound(event.kind) && this.#thinking.delete(event.round))) return;
     }
     this.#draw();
   }
@@ -123,16 +131,16 @@ export class Composer {
   #draw() {
     const isBusy = this.#isLive && !this.#isAsked;
     const commands = this.#commands.map((name) => `, /${name}`).join("");
-    const doing = this.#approval.firstChild
-      ? "Waiting for your approval"
-      : isBusy
-        ? "Working…"
-        : "";
-    this.element.hidden = !this.#isLive && !this.run.can_resume;
-    this.#box.hidden = this.#submit.hidden = !this.#isLive && !this.run.takes_input;
-    this.#attachments.button.hidden = this.#box.hidden;
+    const speakers = [...new Set(this.#thinking.values())].sort().join(", ");
+    const work = speakers ? `Thinking: ${speakers}` : "Working…";
+    const doing = this.#approval.firstChild ? "Waiting for your approval" : isBusy ? work : "";
+    const isMute = !this.#isLive && !(this.run.takes_input && this.run.can_resume);
+    this.#submit.hidden = this.#attachments.button.hidden = isMute;
+    this.#box.hidden = isMute && !this.#box.value; // what was never taken can still be copied
+    this.element.hidden = this.#box.hidden && !this.run.can_resume;
     this.#rebinding.hidden = this.#isLive || !this.#roles.length;
-    this.#stop.hidden = this.#queue.hidden = !isBusy;
+    this.#stop.hidden = !isBusy;
+    this.#queue.hidden = !isBusy || !this.run.takes_input;
     this.#submit.textContent = isBusy ? "Steer" : "Send";
     this.#box.placeholder = isBusy
       ? "Steer the turn"
@@ -149,11 +157,18 @@ export class Composer {
       setTimeout(() => (it.disabled = false), UNREAD_MS);
       return it;
     };
+    const preview = rendered(html);
+    const more = h("small.more", { hidden: true }, "There is more of it: scroll to its end.");
+    // Phones draw no scroll bar, and the box may end neatly between two lines.
+    const box = preview && preview.querySelector("pre");
+    const look = () => (more.hidden = box.scrollHeight - box.scrollTop - box.clientHeight < 4);
+    if (box) new ResizeObserver((box.onscroll = look)).observe(box);
     return h(
       "section.approval",
       { "aria-label": "Approval" },
       h("p", "Allow the agent to ", h("b", summary), "?"),
-      rendered(html),
+      preview,
+      more,
       h(
         "div.controls",
         answer("button.primary", "Allow once", "once"),
@@ -166,8 +181,9 @@ export class Composer {
   async #send(kind) {
     const text = this.#box.value;
     if (!text.trim() && !this.#attachments.files.length) return;
-    const [, name, rest] = text.match(/^\/(\S+)\s*(.*)/s) ?? [];
-    const isCommand = this.#commands.includes(name);
+    const [isCommand, name, rest = ""] = text.match(/^\/([\w-]+)(?:\s+(.*))?$/s) ?? [];
+    if (isCommand && !this.#commands.includes(name))
+      throw new Error(`There is no command /${name} here. To send it as text, put a space first.`);
     const files = isCommand ? [] : this.#attachments.take();
     this.#write("");
     this.#box.focus();

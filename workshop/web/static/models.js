@@ -25,9 +25,19 @@ export function modelMenu({ unset, onpick = () => {} }) {
     offer((chosen = model ?? ""));
     menu.value = chosen;
   };
-  menu.onchange = () => {
-    const before = chosen;
-    const typed = menu.value === OTHER ? prompt("A model, as provider/model[:effort]") : menu.value;
+  // Arrow keys change a closed menu at each press, so their choice waits for Enter or a Tab.
+  let isBrowsing = false;
+  menu.onkeydown = ({ key }) => {
+    isBrowsing = key !== "Enter";
+    if (!isBrowsing) pick();
+  };
+  menu.onpointerdown = () => void (isBrowsing = false);
+  menu.onchange = () => isBrowsing || pick();
+  menu.onblur = () => pick();
+  const pick = () => {
+    const [before, value] = [chosen, menu.value];
+    menu.value = before; // the dialog takes the focus, which comes here again
+    const typed = value === OTHER ? prompt("A model, as provider/model[:effort]") : value;
     menu.choose(typed?.trim() ?? before);
     if (chosen !== before) onpick(chosen);
   };

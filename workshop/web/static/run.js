@@ -48,6 +48,11 @@ class RunView {
       h("div.controls", this.#quietSwitch(), this.#cancel, this.#resume, this.#menu()),
     );
     this.element = h("div.run", header, this.transcript.element, this.composer.element);
+    const stopOnEscape = ({ key, target, isComposing }) => {
+      const isTaken = isComposing || target.closest("dialog, .menu, nav");
+      if (key === "Escape" && !isTaken) this.composer.stop();
+    };
+    addEventListener("keydown", stopOnEscape, { signal });
     addEventListener("runs", ({ detail }) => this.#compare(detail), { signal });
   }
 
@@ -172,7 +177,7 @@ class RunView {
       h("span", agent),
       tokens && h("span", `${tokens.toLocaleString("en")} tokens`),
       percent && h("span", `${percent}% of the window`),
-      parent && h("a", { href: `#/run/${parent}` }, "forked from"),
+      parent && h("a", { href: `#/run/${parent}` }, "the run it was forked from"),
     );
   }
 

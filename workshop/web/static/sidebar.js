@@ -4,6 +4,7 @@ import { get } from "./api.js";
 import { debounced, fill, h } from "./dom.js";
 
 const REFRESH_MS = 3000;
+const WAITS = { approval: "needs approval", input: "your turn" };
 const [search, list, note, drawer] = ["#search", "#runs", "#runs-note", "#drawer"].map((id) =>
   document.querySelector(id),
 );
@@ -40,7 +41,8 @@ function draw(runs) {
 
 function row(run) {
   const href = `#/run/${run.id}`;
-  const facts = [h("span.status", { "data-status": run.status }, run.status), h("span", run.agent)];
+  const status = WAITS[run.waits_for] ?? run.status;
+  const facts = [h("span.status", { "data-status": status }, status), h("span", run.agent)];
   return h(
     "li",
     h(

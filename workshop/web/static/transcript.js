@@ -5,7 +5,8 @@ import { button, fill, fragment, h } from "./dom.js";
 
 const NEAR_END_PX = 60;
 const MOST_OUTPUT_PIECES = 400;
-const endsRound = (kind) => /^(assistant_|round_(failed|stopped|dropped))/.test(kind);
+
+export const endsRound = (kind) => /^(assistant_|round_(failed|stopped|dropped))/.test(kind);
 
 export class Transcript {
   #list = h("div.cards");
