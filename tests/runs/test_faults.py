@@ -12,11 +12,12 @@ def change(workshop, statement):
     db.close()
 
 
+def small_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+
+
 def test_a_full_disk_is_named_and_the_run_goes_on_later(workshop, server):
     workshop.agent("for n = 1, 30 do models.infer(('x'):rep(20000) .. n) end return 'done'")
-
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
 
     command = [*COMMAND, "run", "test", "-n", "x", "--no-stdin"]
     full = subprocess.run(command, preexec_fn=small_disk, capture_output=True, text=True)
@@ -24,6 +25,16 @@ def test_a_full_disk_is_named_and_the_run_goes_on_later(workshop, server):
     assert 1 < len(server.requests) < 30
     assert workshop("resume", "x").out == "done\n"
     assert len(server.requests) <= 31
+
+
+def test_a_store_that_fills_the_disk_is_not_the_scripts_failure(workshop):
+    workshop.agent("for _ = 1, 5 do store.append('big', ('x'):rep(1000)) end")
+    big = workshop.write("store/big", "y" * (2**20 - 2500))
+    command = [*COMMAND, "run", "test", "-n", "x", "--no-stdin", "--store", "store"]
+    full = subprocess.run(command, preexec_fn=small_disk, capture_output=True, text=True)
+    assert full.returncode == 1 and "disk space" in full.stderr
+    assert workshop("resume", "x").code == 0
+    assert big.read_text().count("x") == 5000
 
 
 def test_a_damaged_database_is_left_as_it_is(workshop):

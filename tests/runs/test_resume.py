@@ -149,6 +149,17 @@ def test_a_name_makes_a_start_safe_to_repeat(workshop, server):
         assert done.code == 2 and "different run" in done.err
 
 
+def test_a_start_that_ctrl_c_cut_off_resumes_when_it_is_repeated(workshop, server):
+    server.script(Say("half", hang=True))
+    command = ("run", "chat", "hi", "-n", "my job", "--quiet")
+    process = workshop.start(*command)
+    wait_for(lambda: server.hanging)
+    process.send_signal(signal.SIGINT)
+    assert "workshop resume 'my job'" in workshop.finish(process).err
+    again = workshop(*command)
+    assert (again.code, again.out) == (0, "echo: hi\n")
+
+
 def test_a_failed_run_gives_its_status_again(workshop):
     workshop.agent("error('no')")
     first, second = workshop("run", "test", "-n", "x"), workshop("run", "test", "-n", "x")

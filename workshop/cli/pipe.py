@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+import shlex
 import sys
 from collections.abc import Callable
 
@@ -50,10 +51,13 @@ class Notes:
     def __init__(self, quiet: bool, verbose: bool) -> None:
         self._quiet, self._verbose = quiet, verbose
         self._last_failure = ""
+        self._name: str | None = None
         self._progress: dict[str, tuple[float, bool]] = {}
 
     def __call__(self, event: Event) -> None:
         match event["kind"]:
+            case "run_started":
+                self._name = event.get("name")
             case "warning":
                 tell(f"warning: {event['message']}")
             case "round_failed":
@@ -64,7 +68,8 @@ class Notes:
             case "run_finished" if event["error"] and event["error"] != self._last_failure:
                 complain(event["error"].replace(self._last_failure or "\0", "the round failed"))
             case "run_finished" if event["status"] in ("cancelled", "interrupted"):
-                tell(f"{event['status']}; to go on: workshop resume {event['run']}")
+                label = shlex.quote(self._name or event["run"])
+                tell(f"{event['status']}; to go on: workshop resume {label}")
             case "lua" if self._verbose:
                 tell(f"log: {event['message']}")
             case "progress":

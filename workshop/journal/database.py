@@ -25,7 +25,7 @@ _SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
 
 
 class JournalError(WorkshopError):
-    """The database can't be read or written."""
+    """What a run keeps can't be read or written. The run is left as a crash would leave it."""
 
 
 class Journal:

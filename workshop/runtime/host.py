@@ -60,7 +60,7 @@ class Host(Resources):
         earlier = self.journal.find(name)
         if earlier.settings.fingerprint != fingerprint:
             raise _name_taken(name)
-        if earlier.status in ("running", "interrupted") or earlier.outcome.get("paused"):
+        if earlier.status not in ("completed", "failed") or earlier.outcome.get("paused"):
             return self.resume(earlier.id, options)
         return self._finished(earlier, self.journal.entries(earlier.id), options, retell=True)
 

@@ -1,6 +1,7 @@
 """An agent's store: text files in a real folder, out of which no path leads."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
@@ -12,12 +13,14 @@ from typing import Any
 
 from workshop.errors import Failure, WorkshopError
 from workshop.files import read_limited, write_atomically
+from workshop.journal import JournalError
 from workshop.messages import Json
 from workshop.text import decode, one_line, size
 
 CHANGES = ("write", "append", "str_replace", "delete")
 
 _MOST_PATH_BYTES, _MOST_NAME_BYTES = 1024, 255
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DEVICE = re.compile(r"(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)", re.I)
 _DRAFT = re.compile(r"\.workshop-[0-9a-f]+\.tmp")  # left by a write that was killed
 
@@ -70,6 +73,11 @@ class Store:
             with self._locked():
                 self._change(path, args, intent, intend)
         except OSError as error:
+            if error.errno in _DISK_FULL:  # no answer is recorded, so a resume tries again
+                raise JournalError(
+                    f"can't write {self._folder / name}: {error.strerror}. "
+                    "Free some disk space, then `workshop resume`"
+                ) from None
             raise _failure(action, name, error.strerror) from None
         except WorkshopError as error:
             if type(error) is not WorkshopError:  # the journal's, not this operation's
