@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import pytest
@@ -64,7 +65,8 @@ def test_a_projects_provider_waits_for_trust(workshop, server):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"), [("res", "resume"), ("run deb", "debate"), ("show tr", "trip")]
+    ("typed", "offered"),
+    [("res", "resume"), ("run deb", "debate"), ("check ra", "ralph"), ("replay tr", "trip")],
 )
 def test_a_shell_completes_commands_agents_and_runs(workshop, typed, offered):
     workshop("run", "chat", "hi", "-n", "trip")
@@ -77,3 +79,17 @@ def test_a_shell_completes_commands_agents_and_runs(workshop, typed, offered):
     assert subprocess.run(
         ["bash", "-c", script], capture_output=True, text=True
     ).stdout.split() == [offered]
+
+
+def test_near_misses_get_the_right_advice(workshop):
+    workshop.write("agents/fenced.md", "# Fenced\n```\nreturn 1\n```\n")
+    assert "ok, as a chat" in workshop("check", "fenced").out
+    assert "workshop run fenced" in workshop("fenced").err
+    assert "did you mean '--help'" in workshop("help").err
+    assert "did you mean 'agents/fenced.md'" in workshop("run", "agents/fenced").err
+    workshop.agent("models.loop('hi')", front="model: lab/m")
+    assert "models.use" in workshop("run", "test").err
+    workshop.agent("models.loop('hi')")
+    assert "must be a table, not string" in workshop("run", "test").err
+    workshop.configure('[web]\nallow_hosts = ["http://localhost:3000"]')
+    assert re.search(r"workshop.toml:\d+: web.allow_hosts .* bare hosts", workshop("agents").err)

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -268,12 +269,12 @@ def test_a_terminated_run_is_interrupted(workshop, server):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_stdout_that_cannot_be_written_is_an_error(workshop):
+@pytest.mark.parametrize("command", ["run chat hi --no-stdin", "export x", "agents"])
+def test_stdout_that_cannot_be_written_is_an_error(workshop, command):
+    workshop("run", "chat", "hi", "-n", "x")
     with open("/dev/full", "w") as full:
-        done = subprocess.run(
-            [*COMMAND, "run", "chat", "hi", "--no-stdin"], stdout=full, stderr=subprocess.PIPE
-        )
-    assert done.returncode == 1 and b"No space" in done.stderr
+        done = subprocess.run([*COMMAND, *command.split()], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1 and re.fullmatch(b"error: .*No space.*\n", done.stderr)
 
 
 @pytest.mark.parametrize(

@@ -213,7 +213,7 @@ def test_over_http(monkeypatch):
             await using.call("die")
         serve()
         assert await using.call("pid") == str(children[1].pid)
-        with pytest.raises(ToolError, match=r"could not start.*404"):
+        with pytest.raises(ToolError, match=r"at its url.*404"):
             await Using(url=f"{url}/wrong").call("pid")
         (await using.begin("hang")).cancel()
 

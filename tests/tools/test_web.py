@@ -155,6 +155,11 @@ def test_an_article_comes_as_markdown(site):
     assert "extraction: raw-html" in whole and "[Shop]" in whole and "tracker" not in whole
 
 
+def test_an_article_keeps_its_short_lists(site):
+    html = f"<article><p>{'A long sentence, of several words. ' * 20}</p><ul><li>Linux</li></ul>"
+    assert site.fetch(site.put("/a", html, "text/html")).endswith("\n\n- Linux")
+
+
 @pytest.mark.parametrize("html", ["<p>Hi</p>", "Hi", "<div>" * 200 + "Hi"], ids=len)
 def test_a_page_with_no_article_comes_whole(site, html):
     assert site.fetch(site.put("/a", html, "text/html")).endswith("raw-html\n\nHi")

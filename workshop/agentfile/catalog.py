@@ -93,6 +93,8 @@ class Catalog:
         hint = did_you_mean(lowered.get(wanted.lower(), wanted[:80]), listed)
         if wanted.lower() in lowered:
             hint = f"; did you mean '{lowered[wanted.lower()]}'?"
+        if paths and os.path.isfile(self._config.workspace / f"{name}.md"):
+            hint = f"; did you mean '{one_line(name)}.md'?"
         hint = hint or "; `workshop agents` lists them"
         raise WorkshopError(f"there is no agent named '{one_line(name)}'{hint}")
 

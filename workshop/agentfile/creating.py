@@ -41,7 +41,11 @@ def _write_new(path: Path, text: str) -> None:
         for taken in os.listdir(path.parent):
             if _folded(taken) == _folded(path.name):
                 raise WorkshopError(f"{path.with_name(taken)} exists already; pick another name")
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
+        path.touch(exist_ok=False)
+        try:
+            path.write_text(text, "utf-8")
+        except OSError:
+            path.unlink()
+            raise
     except OSError as error:
         raise WorkshopError(f"can't write {path}: {error.strerror}") from None

@@ -137,6 +137,8 @@ class _Reader:
             hint = did_you_mean(key[:80], known) or "; the keys are " + ", ".join(known)
             if self.lenient and key in SCRIPT_KEYS and key != "models":
                 hint = "; it needs a lua block to act on"
+            elif key == "model" and known is SCRIPT_KEYS:
+                hint = "; in a file with Lua, pick one with models.use(ID) or -m"
             verdict = "is ignored" if self.lenient else "is unknown"
             self.complain(keys[key].line, f"the key '{one_line(key)}' in {what} {verdict}{hint}")
         for key in required:

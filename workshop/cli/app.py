@@ -2,12 +2,13 @@
 
 import importlib
 import io
+import shlex
 import sys
 
 import click
 
 from workshop.cli.console import complain
-from workshop.errors import CANCELLED, COMPLETED, WorkshopError, did_you_mean
+from workshop.errors import CANCELLED, COMPLETED, FAILED, WorkshopError, did_you_mean
 
 # A command's module is imported only when it is run.
 COMMANDS = {
@@ -50,9 +51,16 @@ class Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
-            hint = did_you_mean(args[0], COMMANDS) or "; to ask something: workshop run chat TEXT"
-            ctx.fail(f"there is no command '{args[0]}'{hint}")
+            ctx.fail(f"there is no command '{args[0]}'{_advice(args[0])}")
         return super().resolve_command(ctx, args)
+
+
+def _advice(word: str) -> str:
+    from workshop.cli.completing import agent_names
+
+    if word in agent_names() or word.lower().endswith(".md"):
+        return f"; to run that agent: workshop run {shlex.quote(word)}"
+    return did_you_mean(word, [*COMMANDS, "--help"]) or "; to ask something: workshop run chat TEXT"
 
 
 @click.group(
@@ -81,6 +89,8 @@ def run_command_line() -> int:
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
         code = workshop.main(prog_name="workshop", standalone_mode=False)
+        if sys.stdout:
+            sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -89,6 +99,9 @@ def run_command_line() -> int:
         return error.exit_code
     except (KeyboardInterrupt, click.Abort):
         return CANCELLED
-    except SystemExit:  # how click ends a completion, and when the reader of a pipe has gone
+    except (SystemExit, BrokenPipeError):  # a completion has ended, or a pipe's reader has gone
         return COMPLETED
+    except OSError as error:  # such as a full disk behind stdout
+        complain(f"{error.filename or 'the command failed'}: {error.strerror or error}")
+        return FAILED
     return code if isinstance(code, int) else COMPLETED

@@ -7,6 +7,7 @@ import shlex
 import click
 
 from workshop.agentfile import Agent, Arg, Catalog, creating
+from workshop.cli import completing
 from workshop.cli.console import complain, settings
 from workshop.errors import COMPLETED, COULD_NOT_START, WorkshopError
 from workshop.runtime.hints import DEFINITIONS
@@ -15,7 +16,13 @@ from workshop.text import printable
 
 @click.command("new")
 @click.argument("name")
-@click.option("--from", "original", metavar="AGENT", help="Copy this agent: a name or a path.")
+@click.option(
+    "--from",
+    "original",
+    metavar="AGENT",
+    shell_complete=completing.agents,
+    help="Copy this agent: a name or a path.",
+)
 def new_command(name: str, original: str | None) -> None:
     """Write a new agent into this project."""
     name = creating.clean_name(name)
@@ -32,7 +39,7 @@ def new_command(name: str, original: str | None) -> None:
 
 
 @click.command("check", epilog=f"\b\nLua definitions for your editor:\n{DEFINITIONS}")
-@click.argument("agents", metavar="[AGENT]...", nargs=-1)
+@click.argument("agents", metavar="[AGENT]...", nargs=-1, shell_complete=completing.agents)
 def check_command(agents: tuple[str, ...]) -> int:
     """Find faults in agents without running them.
 
@@ -50,10 +57,15 @@ def check_command(agents: tuple[str, ...]) -> int:
             continue
         faults, warnings = check.examine(entry.load)
         lines = [re.sub(r":\d+: ", r"\g<0>warning: ", warning, count=1) for warning in warnings]
-        lines += [str(fault) for fault in faults] or [f"{entry.file}: ok"]
+        lines += [str(fault) for fault in faults] or [f"{entry.file}: {_verdict(entry.load())}"]
         print(printable("\n".join(lines)))
         status = COULD_NOT_START if faults else status
     return status
+
+
+def _verdict(agent: Agent) -> str:
+    is_code_meant = agent.system and re.search(r"^\s*(```|~~~)", agent.system, re.M)
+    return "ok, as a chat: none of its fences is a top-level ```lua" if is_code_meant else "ok"
 
 
 class RunCommand(click.Command):

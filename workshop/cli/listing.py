@@ -102,5 +102,5 @@ def tools_command(as_json: bool) -> None:
 @click.command("trust")
 def trust_command() -> None:
     """Let this project's providers, servers, tools and permissions take effect."""
-    for line in config.trust(config.load()):
-        print(printable(line))
+    lines = config.trust(config.load())
+    print(printable("\n  ".join(["Trusted, until any of this changes:", *lines])))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from workshop.cli import completing
 from workshop.cli.console import with_host
 from workshop.journal.recording import Recording
 from workshop.runtime import Host, prepare
@@ -12,8 +13,13 @@ from workshop.text import counted
 
 
 @click.command("replay")
-@click.argument("source", metavar="RUN|FILE")
-@click.option("--agent", metavar="AGENT", help="Run this agent as it is today.")
+@click.argument("source", metavar="RUN|FILE", shell_complete=completing.runs_or_files)
+@click.option(
+    "--agent",
+    metavar="AGENT",
+    shell_complete=completing.agents,
+    help="Run this agent as it is today.",
+)
 def replay_command(source: str, agent: str | None) -> None:
     """Check an agent against a recorded run, with no model and no side effect."""
 

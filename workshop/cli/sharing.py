@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import click
 
+from workshop.cli import completing
 from workshop.cli.console import complain, settings
 from workshop.errors import COMPLETED, FAILED, WorkshopError
 from workshop.sharing.installer import Installer
@@ -33,7 +34,7 @@ def _with_installer(yes: bool, work: Callable[[Installer], None]) -> int:
 
 
 @click.command("get")
-@click.argument("source")
+@click.argument("source", type=click.Path(readable=False))
 @yes_option
 def get_command(source: str, yes: bool) -> int:
     """Install agents from GitHub, a git repository or a file.
@@ -45,7 +46,7 @@ def get_command(source: str, yes: bool) -> int:
 
 
 @click.command("update")
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=completing.agents)
 @yes_option
 def update_command(name: str | None, yes: bool) -> int:
     """Bring installed agents up to date, except those that are pinned."""
@@ -53,7 +54,7 @@ def update_command(name: str | None, yes: bool) -> int:
 
 
 @click.command("remove")
-@click.argument("name")
+@click.argument("name", shell_complete=completing.agents)
 @yes_option
 def remove_command(name: str, yes: bool) -> int:
     """Remove one of your agents. Its store stays."""

@@ -35,10 +35,18 @@ def _is_url(value: Any) -> bool:
     return is_one_word and is_web_address(value.strip())
 
 
-def _texts(example: str) -> Rule:
+def _is_host(value: Any) -> bool:
+    return _is_text(value) and not re.search(r"[/@*]|\S\s+\S", value)
+
+
+def _url(example: str) -> Rule:
+    return Rule(f'an address such as "{example}"', _is_url)
+
+
+def _texts(example: str, accepts: Callable[[Any], bool] = _is_text) -> Rule:
     return Rule(
         f"a list such as {example}",
-        lambda value: isinstance(value, list) and all(map(_is_text, value)),
+        lambda value: isinstance(value, list) and all(map(accepts, value)),
     )
 
 
@@ -51,7 +59,6 @@ def _one_of(*words: str) -> Rule:
 
 _STRING = Rule("text in quotes", lambda value: isinstance(value, str))
 _MODEL = Rule('a model such as "ollama/qwen3:8b"', _is_text)
-_URL = Rule('an address such as "http://127.0.0.1:8080/v1"', _is_url)
 _COUNT = Rule(
     "a whole number above 0, without quotes", lambda value: type(value) is int and 0 < value < 2**62
 )
@@ -71,7 +78,7 @@ SCHEMA: dict[str, Any] = {
     "providers": {
         ANY: {
             "api": _one_of("openai-chat", "openai-responses", "anthropic"),
-            "base_url": _URL,
+            "base_url": _url("http://127.0.0.1:8080/v1"),
             "api_key_env": _VARIABLE,
             "context": _COUNT,
         }
@@ -87,16 +94,16 @@ SCHEMA: dict[str, Any] = {
     "mcp": {
         ANY: {
             "command": _texts('["mcp-server-time", "--verbose"]'),
-            "url": _URL,
+            "url": _url("https://example.com/mcp"),
             "env": {ANY: _STRING},
             "headers": {ANY: _STRING},
         }
     },
     "permissions": {"allow": _texts('["edit", "time.*"]')},
     "web": {
-        "allow_hosts": _texts('["wiki.internal"]'),
+        "allow_hosts": _texts('["wiki.internal", "localhost:3000"], of bare hosts', _is_host),
         "search": _one_of("searxng", "brave"),
-        "search_url": _URL,
+        "search_url": _url("https://search.example.com"),
         "api_key_env": _VARIABLE,
     },
 }

@@ -52,7 +52,8 @@ def check(url: "URL", allow_hosts: Collection[str]) -> None:
     if not url.scheme or (url.scheme in ("http", "https") and not url.host):
         raise ToolError("that is not a whole URL; write one like https://example.com/page")
     if url.scheme != "https" and not (exempt and url.scheme == "http"):
-        raise Unfetched(f"the scheme must be https, not {url.scheme}")
+        advice = f"; {EXEMPTING}" if url.scheme == "http" else ""
+        raise Unfetched(f"the scheme must be https, not {url.scheme}{advice}")
     if url.userinfo:
         raise ToolError("a URL may not hold a user name or password")
     if not 0 < port(url) < 2**16:

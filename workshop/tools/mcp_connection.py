@@ -40,6 +40,7 @@ class Connection:
     def __init__(self, name: str, config: McpConfig, log: Path) -> None:
         self.listing: list[types.Tool] = []
         self._title = f"the MCP server '{name}'"
+        self._failed_to = "could not be used at its url" if config.url else "could not start"
         self._config = config
         self._log = log
         self._log_start: int | None = None
@@ -58,7 +59,7 @@ class Connection:
     async def started(self) -> None:
         await self._settled.wait()
         if not self._client:
-            raise ToolError(self._report(f"could not start: {self._fault}"))
+            raise ToolError(self._report(f"{self._failed_to}: {self._fault}"))
 
     async def call(self, tool: str, arguments: Json) -> types.CallToolResult:
         assert self._client
@@ -119,7 +120,9 @@ class Connection:
     def _http_client(self) -> httpx2.AsyncClient:
         async def note(response: httpx2.Response) -> None:  # the SDK's errors omit the status
             if response.request.method == "POST":
-                self._refusal = f" (HTTP {response.status_code})" if response.is_error else ""
+                status = response.status_code
+                advice = "; check its headers" if status in (401, 403) else ""
+                self._refusal = f" (HTTP {status}{advice})" if response.is_error else ""
 
         headers = {name: v.strip() for name, v in self._expanded(self._config.headers).items()}
         for name, value in headers.items():
@@ -160,7 +163,8 @@ class Connection:
             if not self._config.url:
                 return "its process ended"
             error = error.__cause__ or error
-        return one_line(self._hidden(str(error) or type(error).__name__), 1000) + self._refusal
+        words = one_line(self._hidden(str(error) or type(error).__name__), 1000)
+        return words.removesuffix(".") + self._refusal
 
     def _report(self, what: str) -> str:
         tail = ""

@@ -28,7 +28,7 @@ def extract(html: str, url: str, is_raw: bool) -> tuple[str, str, bool]:
     is_cut, html = len(html) > LONGEST_HTML, html[:LONGEST_HTML]
     if not is_raw:
         with suppress(Unparseable):
-            document = Document(html)
+            document = Document(html, min_text_length=1)  # or it drops short lists and tables
             article = _markdown(document.summary(html_partial=True), url)
             if len(article.encode()) >= SHORTEST_ARTICLE:
                 title = document.short_title()

@@ -74,7 +74,7 @@ def _key(config: WebConfig) -> str:
         return ""
     key = os.environ.get(config.api_key_env, "").strip()
     if not re.fullmatch(r"[!-~]+", key):
-        raise ToolError(f"set {config.api_key_env} to the key of the search service, and no more")
+        raise ToolError(f"set {config.api_key_env} to the search service's key, with no spaces")
     return key
 
 

@@ -209,7 +209,7 @@ local function new_loop(handle, list, options)
 end
 
 function api.loop(handle, list, compactor, options)
-  if type(handle) == 'table' and not models.is_handle(handle) then
+  if (list == nil or type(handle) == 'table') and not models.is_handle(handle) then
     handle, list, compactor, options = nil, handle, list, compactor
   end
   if type(compactor) == 'table' then compactor, options = nil, compactor end
