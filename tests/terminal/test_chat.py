@@ -1,7 +1,10 @@
 import base64
+import os
 import stat
+import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from support.server import Fail, Say
@@ -21,7 +24,7 @@ from support.terminal import (
     Terminal,
     said,
 )
-from support.workshop import wait_for
+from support.workshop import COMMAND, wait_for
 
 
 def test_a_turn_is_drawn_once_and_ctrl_d_leaves(chat, server):
@@ -241,6 +244,25 @@ def test_closing_the_window_ends_the_process(chat, server):
     chat.expect("Once upon").process.ptyproc.fileobj.close()
     wait_for(lambda: not chat.process.isalive())
     assert chat.process.exitstatus == 129
+
+
+def test_a_screen_that_cannot_be_drawn_on_raises_nothing(workshop, server):
+    (keys, stdin), (screen, stdout) = os.openpty(), os.openpty()
+    process = subprocess.Popen(COMMAND, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
+    try:
+        while "›".encode() not in os.read(screen, 2**16):
+            pass
+        os.close(screen)
+        for count in (1, 2):
+            time.sleep(0.3)  # for a frame to fail
+            os.write(keys, b"hi\r")
+            wait_for(lambda count=count: len(server.requests) == count)
+        process.terminate()
+        assert process.communicate(timeout=30)[1] == b"" and process.returncode in (129, 143)
+    finally:
+        process.kill()
+        for descriptor in (keys, stdin, stdout):
+            os.close(descriptor)
 
 
 def test_an_agent_adds_commands_and_speakers(workshop):

@@ -89,7 +89,7 @@ def run_command_line() -> int:
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
         code = workshop.main(prog_name="workshop", standalone_mode=False)
-        if sys.stdout:
+        if sys.stdout and not code:  # output that was lost is no success
             sys.stdout.flush()
     except click.ClickException as error:
         error.show()

@@ -1,6 +1,8 @@
 """Rows and keys, as prompt_toolkit wants them."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -9,7 +11,7 @@ from prompt_toolkit.application import Application, get_app
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import ANSI, StyleAndTextTuples, to_formatted_text
 from prompt_toolkit.layout import AnyContainer, Dimension, FormattedTextControl, Layout, Window
-from prompt_toolkit.output import ColorDepth, create_output
+from prompt_toolkit.output import ColorDepth
 from prompt_toolkit.output.vt100 import Vt100_Output
 
 from workshop.terminal.theme import Row
@@ -18,11 +20,17 @@ from workshop.terminal.theme import Row
 escape_alone = Condition(lambda: not get_app().key_processor.input_queue)
 
 
+class _Output(Vt100_Output):
+    def flush(self) -> None:
+        # A closed window sends SIGHUP. An error here would leave prompt_toolkit waiting for Enter.
+        with contextlib.suppress(OSError):
+            super().flush()
+
+
 def application(root: AnyContainer, **settings: Any) -> Application[None]:
     """An application that takes only the rows it needs, and leaves none behind."""
-    output = create_output()
-    if isinstance(output, Vt100_Output):
-        output.enable_cpr = False
+    output = _Output.from_pty(sys.stdout, os.environ.get("TERM"))
+    output.enable_cpr = False
     app: Application[None] = Application(
         Layout(root),
         output=output,
