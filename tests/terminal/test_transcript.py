@@ -74,7 +74,7 @@ def test_a_tool_shows_its_output_live_and_its_result_in_brief():
     view("tool_output", tool_call_id="1", text="a\nb\x1b[2J\n")
     assert "bash ls n=2\n  a\n  b\n" in view.live
     view("tool_result", tool_call_id="1", ok=True, content="\n".join("abcdefghij"))
-    assert view.text == "● bash ls n=2\n  … 6 earlier lines\n  g\n  h\n  i\n  j"
+    assert view.text == "\n  ".join(["● bash ls n=2", "… 2 earlier lines", *"cdefghij"])
     view("tool_result", tool_call_id="2", alias="read", ok=True, content="\n".join("abcdefghij"))
     assert view.text.endswith("● read \n  a\n  b\n  c\n  d\n  … 6 more lines")
 

@@ -99,6 +99,7 @@ def test_approving_and_steering_on_a_phone(page, panel, server, workshop):
     expect(page.get_by_label("Approval")).to_contain_text("a.txt")
     assert not (workshop.project / "a.txt").exists()
     assert page.locator("main").evaluate("it => it.scrollWidth") == 375
+    expect(page.get_by_role("button", name="Steer")).to_be_in_viewport(ratio=1)
     say(page, "and be brief")
     expect(page.locator(".waiting")).to_contain_text("and be brief")
     press(page, "Allow once")

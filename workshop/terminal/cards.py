@@ -103,7 +103,7 @@ def tool(call: Event, outcome: Event, width: int) -> list[Row]:
 def _excerpt(text: str, width: int, ok: bool, *, from_end: bool) -> list[Row]:
     """A few lines of a result. How a command went is at the end of its output."""
     lines = text.strip("\n").splitlines()
-    most = _RESULT_LINES if ok else 2 * _RESULT_LINES
+    most = _RESULT_LINES if ok and not from_end else 2 * _RESULT_LINES
     left_out = len(lines) - most if len(lines) > most + 1 else 0
     rows = []
     for line in lines[left_out:] if from_end else lines[: len(lines) - left_out]:

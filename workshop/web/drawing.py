@@ -8,7 +8,7 @@ from workshop.events import Event
 from workshop.messages import Json
 from workshop.reports.figures import cost
 from workshop.reports.markup import code_block, to_html
-from workshop.text import visible
+from workshop.text import one_line, visible
 
 _MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
 _MOST_TAIL = 2_000
@@ -27,7 +27,9 @@ def drawn(event: Event) -> Event:
         case "approval_requested":
             preview = visible(event.get("preview") or "")
             html = preview and code_block(preview, event.get("language") or "")
-            return event | {"html": html, "summary": visible(event["summary"])}
+            shortened = f"run {one_line(event.get('preview') or '')}"  # of a command that follows
+            summary = event["summary"].replace(shortened, "run this", 1 if preview else 0)
+            return event | {"html": html, "summary": visible(summary)}
         case "run_finished" if event.get("result"):
             is_repeat = event["result"].strip() == (event.get("last_reply") or "").strip()
             return event | {"html": "" if is_repeat else _answer(event["result"])}
