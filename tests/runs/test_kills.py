@@ -106,7 +106,7 @@ def test_kills_change_nothing(workshop, server, script):
             time.sleep(chance.random() / 100)
             process.kill()
             kills += workshop.finish(process).code == -9
-            time.sleep(0.05)  # a request that was already on the wire
+            server.drain()
             sent = Counter(request.last for request in server.requests)
             assert not settled & set(sent) and set(sent.values()) <= {1}
             settled = answered_rounds(journal, journal.named(name))

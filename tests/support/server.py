@@ -6,11 +6,13 @@ import json
 import select
 import socket
 import threading
+import urllib.request
 from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support.wires import WIRES, Refusal, check
+from support.workshop import wait_for
 
 HANG_UP = object()  # as a reply: close the connection without a word
 
@@ -107,6 +109,11 @@ class ModelServer:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
+    def drain(self):
+        """Wait until all that a client sent before it died has been read."""
+        urllib.request.urlopen(f"{self.url}/v1/models").close()  # accepted after any of theirs
+        wait_for(lambda: not self._connections)
+
     def _reply_to(self, request):
         with self._lock:
             self.requests.append(request)
@@ -122,6 +129,14 @@ class _Http(ThreadingHTTPServer):
         self.socket.bind(self.server_address)
         self.server_address = self.socket.getsockname()
 
+    def process_request(self, connection, address):
+        self.owner._connections.add(connection)
+        super().process_request(connection, address)
+
+    def close_request(self, connection):
+        super().close_request(connection)
+        self.owner._connections.discard(connection)
+
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -132,10 +147,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def handle(self):
         self.owner = self.server.owner
-        self.owner._connections.add(self.connection)
         with contextlib.suppress(ConnectionError):
             super().handle()
-        self.owner._connections.discard(self.connection)
 
     def do_GET(self):
         path = self.path.partition("?")[0]

@@ -123,10 +123,11 @@ def test_narrowing_the_window_redraws_only_the_input(chat):
 def test_nothing_is_written_while_idle(chat):
     chat.send("hello")
     chat.expect("echo: hello").prompt()
-    for _ in range(3):
-        chat.read(0.1)
-    before = chat.raw
-    chat.read(0.6)
+    for _ in range(4):  # the turn's last frames may come late
+        before = chat.raw
+        chat.read(1)
+        if chat.raw == before:
+            break
     assert chat.raw == before
 
 

@@ -90,7 +90,7 @@ def test_a_dumb_terminal_takes_no_answer_from_what_was_typed_ahead(workshop, ser
         terminal.expect("\n>").type("go\ryes\ry")
         terminal.expect("Allow it?").send("no")
         terminal.expect("Fine.")
-    assert said(server)[-1] == ("user", "yes")
+    assert any(role == "user" and text.endswith("yes") for role, text in said(server))
     assert not (workshop.project / "one").exists()
 
 

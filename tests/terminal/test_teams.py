@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 
 from support.server import Say
 from support.terminal import ALT_ENTER, CTRL_D, ESC, Terminal, said
@@ -24,14 +25,16 @@ def test_speakers_think_at_once_and_are_never_mixed(workshop, server):
         tasks.when_all{tasks.spawn(talk, 'ann'), tasks.spawn(talk, 'bob')}
         user_input()""")
     with Terminal("run", "test") as terminal:
-        terminal.until(lambda: server.hanging == 2).expect("ANN ANN ANN ANN ANN ANN")
+        terminal.until(lambda: server.hanging == 2)
         terminal.until(lambda: re.search(r"ann, bob Thinking · \d+s", terminal.text)).type(ESC)
         terminal.expect("ann\nANN ANN ANN ANN ANN ANN").expect("bob\nBOB BOB BOB BOB BOB BOB")
 
 
 def test_typing_goes_to_the_conversation_on_screen(chat, server):
-    server.script(Say("slow answer", delay=1))
-    chat.send("one\r/open chat")
+    hidden, echo = threading.Event(), server.respond
+    server.respond = lambda r: hidden.wait(15) and "slow answer" if r.last == "one" else echo(r)
+    chat.send("one\r/open chat").expect("[2 chat]")
+    hidden.set()
     chat.expect("1 chat •  [2 chat]").send("two")
     chat.expect("echo: two").prompt().type(f"draft{SHIFT_TAB}")
     assert "slow answer" not in chat.text

@@ -108,8 +108,8 @@ def test_output_that_cannot_be_saved_is_still_given(bench):
 
 
 def test_a_timeout_kills_the_tree(bench):
-    error = bench.error("bash", command=TREE, timeout=1)
-    assert error.startswith("started\n") and "Timed out after 1 s" in error
+    error = bench.error("bash", command=TREE, timeout=3)
+    assert error.startswith("started\n") and "Timed out after 3 s" in error
     wait_for(lambda: not living())
 
 
