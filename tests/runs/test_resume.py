@@ -320,6 +320,19 @@ def test_a_retry_repeats_nothing_of_the_tasks_beside_it(workshop, server):
     assert [request.last for request in server.requests] == ["a", "b", "a"]
 
 
+@pytest.mark.parametrize(("between", "result"), [("", "true"), ("store.write('a', '')", "false")])
+def test_an_outage_is_taken_back_for_every_task_unless_work_followed(
+    workshop, server, between, result
+):
+    workshop.agent(f"""
+        local _, ok = tasks.when_any{{ tasks.spawn(models.infer, 'earlier') }} {between}
+        models.infer('later')
+        return ok""")
+    server.script(Fail(400, "down"), Fail(400, "down"))
+    assert workshop("run", "test", "-n", "x").code == 1
+    assert workshop("resume", "x").out == f"{result}\n"
+
+
 def test_new_text_never_rewinds_past_work_that_is_not_finished(workshop):
     workshop.agent("user_input() store.append('log', 'x') error('later')")
     workshop("run", "test", "-n", "x")

@@ -121,7 +121,22 @@ def _retry_point(entries: Sequence[Entry], request: int | None) -> int | None:
     failure = next((entry for entry in answers if entry.request == request), None)
     if failure and (stop := failure.data().get("stop")):
         return next(entry.seq for entry in answers if entry.data().get("stop") == stop)
-    return failure.seq if failure else None
+    return _first_of_outage(entries, failure).seq if failure else None
+
+
+def _first_of_outage(entries: Sequence[Entry], failure: Entry) -> Entry:
+    """A provider that is down fails several tasks, and any of them may be first to end the run."""
+    ops = ("round", "input", "steering", "store")
+    matters = {request["id"] for op in ops for request in requests_for(entries, op)}
+    first = failure
+    for entry in reversed(entries):
+        is_done = entry.kind == "intent" or (entry.kind == "answer" and entry.request in matters)
+        if is_done and entry.seq < failure.seq and not entry.superseded:
+            kind = entry.data().get("error", {}).get("kind")
+            if kind != "internal" or entry.task == failure.task:
+                break
+            first = entry
+    return first
 
 
 def resume_point(
