@@ -119,6 +119,13 @@ def test_the_keyboard_meets_no_surprises(page, panel, server):
     expect(page.locator(".approval .more")).to_be_visible()
     page.locator(".approval pre").evaluate("it => it.scrollTop = it.scrollHeight")
     expect(page.locator(".approval .more")).to_be_hidden()
+    page.get_by_text("More", exact=True).click()
+    page.get_by_role("button", name="Prompt").press("Escape")
+    expect(page.locator(".menu[open]")).to_have_count(0)
+    for key in ("End", "Escape"):
+        page.get_by_label("Model").press(key)
+    expect(page.get_by_label("Model")).to_have_value("lab/m")
+    assert panel.get("runs")["runs"][0]["waits_for"] == "approval"
     page.get_by_role("button", name="Prompt").press("Escape")
     expect(page.locator("nav .status")).to_have_text("your turn")
 

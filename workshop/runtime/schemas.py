@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import operator
 import re
 import signal
 from collections.abc import Iterator
@@ -57,15 +58,18 @@ def _validator(text: str) -> Any:
 
 
 def problems_of(value: Any, schema: Json) -> list[str]:
+    return [
+        one_line(f"{'.'.join(map(str, it.path))}: " * bool(it.path) + _short(it), 300)
+        for it in _errors(value, schema, _MOST_PROBLEMS)
+    ]
+
+
+def _errors(value: Any, schema: Json, most: int = 1000) -> list[Any]:
     import jsonschema  # noqa: F401 (before the clock starts)
 
     try:
         with _time_limit():
-            errors = _validator(json.dumps(schema)).iter_errors(value)
-            return [
-                one_line(f"{'.'.join(map(str, it.path))}: " * bool(it.path) + _short(it), 300)
-                for it in itertools.islice(errors, _MOST_PROBLEMS)
-            ]
+            return list(itertools.islice(_validator(json.dumps(schema)).iter_errors(value), most))
     except Failure:
         raise
     except Exception as error:  # a $ref that leads nowhere, a pattern too large to compile
@@ -97,16 +101,15 @@ def _short(error: Any) -> str:
 
 
 def as_meant(value: Any, schema: Json) -> Any:
-    """Models write null for an optional field that they mean to leave out."""
-    lean = _without_nulls(value)
-    is_better = lean != value and problems_of(value, schema) and not problems_of(lean, schema)
-    return lean if is_better else value
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_nulls(it) for name, it in value.items() if it is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    """Models write null for a field that they mean to leave out. One that may be null stays."""
+    if "null" not in (text := json.dumps(value)):
+        return value
+    value = json.loads(text)
+    for error in _errors(value, schema):
+        if error.instance is None and error.path and isinstance(error.path[-1], str):
+            *within, name = error.path
+            functools.reduce(operator.getitem, within, value).pop(name, None)
+    return value
 
 
 def argument_problem(arguments: Any, schema: Json) -> str | None:

@@ -105,6 +105,15 @@ local outlines = setmetatable({}, { __mode = 'k' })
 
 local function new_outline() return { notes = {}, bytes = 0, spans = json.array{}, spanned = 0 } end
 
+local function check_for_a_gap(list)
+  local count = #list
+  for key in next, tables.contents(list) do
+    if type(key) == 'number' and key > count then
+      errors.misuse('messages[%d] is missing, though later records are there', count + 1)
+    end
+  end
+end
+
 -- Each round tells whether a list was found `edited` since the round before. A run that is catching
 -- up then need not look where nothing was found, which would cost the square of a chat's length.
 local round_count, found_edit = 0, nil
@@ -115,9 +124,7 @@ local function outline_of(list)
   then
     outline, found_edit = nil, true
   end
-  if not outline and not pcall(json.is_array, list) then
-    errors.misuse('messages[%d]: a list has only the keys 1..n, with no gap', #list + 1)
-  end
+  if not outline then check_for_a_gap(list) end
   outline = outline or new_outline()
   outlines[list] = outline
   local notes = outline.notes

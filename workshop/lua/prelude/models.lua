@@ -91,14 +91,17 @@ function models.default(label, description)
   end
   roles[label] = roles[label]
     or { description = errors.check(description, 'string', 'the description') }
-  roles[label].declared = roles[label].declared or description ~= nil
+  roles[label].declared_in_lua = roles[label].declared_in_lua or description ~= nil
   agent.default = agent.default or models.get(label)
   return agent.default
 end
 
 function models.bind_globals(scope)
   for label, role in next, scope.chain.agent.program.roles do
-    if role.declared then rawset(scope.env, label, models.get(label)) end
+    local is_free = rawget(scope.env, label) == nil and label ~= 'prose' and label ~= 'argv'
+    if role.declared or role.declared_in_lua and is_free then
+      rawset(scope.env, label, models.get(label))
+    end
   end
 end
 

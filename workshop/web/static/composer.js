@@ -182,8 +182,10 @@ export class Composer {
     const text = this.#box.value;
     if (!text.trim() && !this.#attachments.files.length) return;
     const [isCommand, name, rest = ""] = text.match(/^\/([\w-]+)(?:\s+(.*))?$/s) ?? [];
-    if (isCommand && !this.#commands.includes(name))
-      throw new Error(`There is no command /${name} here. To send it as text, put a space first.`);
+    if (isCommand && !(this.#isLive && this.#commands.includes(name))) {
+      const why = this.#isLive ? `There is no command /${name} here` : "Commands need a live run";
+      throw new Error(`${why}. To send it as text, put a space first.`);
+    }
     const files = isCommand ? [] : this.#attachments.take();
     this.#write("");
     this.#box.focus();

@@ -27,9 +27,13 @@ export function modelMenu({ unset, onpick = () => {} }) {
   };
   // Arrow keys change a closed menu at each press, so their choice waits for Enter or a Tab.
   let isBrowsing = false;
-  menu.onkeydown = ({ key }) => {
-    isBrowsing = key !== "Enter";
-    if (!isBrowsing) pick();
+  menu.onkeydown = (event) => {
+    if (event.key === "Enter") pick();
+    if (event.key === "Escape" && menu.value !== chosen) {
+      menu.value = chosen;
+      event.stopPropagation();
+    }
+    isBrowsing = !(event.altKey || [" ", "Enter", "F4"].includes(event.key)); // these open it
   };
   menu.onpointerdown = () => void (isBrowsing = false);
   menu.onchange = () => isBrowsing || pick();

@@ -48,11 +48,14 @@ class RunView {
       h("div.controls", this.#quietSwitch(), this.#cancel, this.#resume, this.#menu()),
     );
     this.element = h("div.run", header, this.transcript.element, this.composer.element);
-    const stopOnEscape = ({ key, target, isComposing }) => {
-      const isTaken = isComposing || target.closest("dialog, .menu, nav");
-      if (key === "Escape" && !isTaken) this.composer.stop();
+    const onEscape = ({ key, target, isComposing }) => {
+      if (key !== "Escape" || isComposing || target.closest("dialog, nav")) return;
+      const menu = this.element.querySelector(".menu[open]");
+      if (!menu) return this.composer.stop();
+      menu.open = false;
+      menu.firstChild.focus();
     };
-    addEventListener("keydown", stopOnEscape, { signal });
+    addEventListener("keydown", onEscape, { signal });
     addEventListener("runs", ({ detail }) => this.#compare(detail), { signal });
   }
 
@@ -202,11 +205,6 @@ class RunView {
       ),
     );
     const close = () => void (menu.open = false);
-    menu.onkeydown = ({ key }) => {
-      if (key !== "Escape") return;
-      close();
-      menu.firstChild.focus();
-    };
     addEventListener("click", ({ target }) => menu.firstChild === target || close(), {
       signal: this.signal,
     });
