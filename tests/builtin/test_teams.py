@@ -7,6 +7,9 @@ from support.play import play
 from support.server import Fail, Say
 from support.workshop import wait_for
 
+from workshop.providers import SMALL_MODEL
+from workshop.providers.endpoints import has_local_extra
+
 ROLES = {"advocate": "lab/a", "challenger": "lab/b", "chair": "lab/c"}
 SIDES = {"first": "lab/one", "second": "lab/two"}
 CONTEST = Path(__file__).parents[2] / "agents/contest.md"
@@ -56,6 +59,17 @@ def test_an_invalid_chair_is_asked_again_and_never_heard(server):
     assert [request.model for request in server.requests] == list("abccabcc")
     assert "'dance' is not one of" in server.requests[3].last
     assert "dance" not in json.dumps(server.requests[4].body)
+
+
+@pytest.mark.skipif(not has_local_extra(), reason="the `local` extra is not installed")
+@pytest.mark.timeout(600)
+def test_a_real_model_in_the_chair_is_held_to_the_schema(server):
+    server.script("Tabs let each reader choose a width.", "Spaces look the same everywhere.")
+    played = play("debate", "Tabs or spaces", args={"rounds": 1}, roles={"chair": SMALL_MODEL})
+    said = json.loads(played.result)["direction"]
+    assert said.keys() == {"action", "assessment", "focus"}
+    assert said["action"] in ("continue", "conclude", "unresolved")
+    assert played.of_kind("assistant_reply")[-1]["model"] == SMALL_MODEL
 
 
 def test_debate_survives_a_kill_in_round_two(workshop, server):

@@ -37,6 +37,18 @@ def test_it_answers_in_silence_and_says_once_what_it_is_for(small, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_the_first_reply_of_a_new_user_makes_sense():
+    with Models(SMALL_MODEL) as models:
+        text = models.ask("Name three planets.", max_tokens=40).text
+    assert any(planet in text for planet in ("Mercury", "Venus", "Earth", "Mars", "Jupiter"))
+
+
+def test_a_model_is_sampled_as_its_makers_say(tmp_path):
+    settings = {"temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": 2}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    assert weights.sampling(tmp_path) == {"temperature": 0.6, "top_k": 20}
+
+
 def test_a_schema_is_held_even_with_keywords_that_the_engine_lacks(small):
     fields = {"city": {"enum": ["Paris", "Rome"], "not": {"const": "Oslo"}}}
     schema = {"type": "object", "properties": fields, "required": ["city"]}

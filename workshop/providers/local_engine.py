@@ -37,6 +37,7 @@ def main(name: str) -> None:
 
         plain: Any = mistralrs.Which.Plain
         runner = mistralrs.Runner(which=plain(model_id=str(folder)))
+        sampling = weights.sampling(folder)
         send({"loaded": {"tools": weights.has_tools(folder)}})
     except (Exception, KeyboardInterrupt) as error:
         told = isinstance(error, WorkshopError)
@@ -45,7 +46,7 @@ def main(name: str) -> None:
     while True:
         if request := inbox.get():
             try:
-                for chunk in _generate(runner, request):
+                for chunk in _generate(runner, request, sampling):
                     if not inbox.empty():
                         break
                     send({"round": request["round"], **_as_json(chunk)})
@@ -61,7 +62,7 @@ def _listen(inbox: "queue.SimpleQueue[Json]") -> None:
     os._exit(0)  # the host is gone
 
 
-def _generate(runner: Any, request: Json) -> Iterator[Any]:
+def _generate(runner: Any, request: Json, sampling: Json) -> Iterator[Any]:
     import mistralrs
 
     options: Json = {
@@ -69,9 +70,11 @@ def _generate(runner: Any, request: Json) -> Iterator[Any]:
         "stream": True,
         "messages": request["messages"],
         "max_tokens": request["max_tokens"] or DEFAULT_MAX_TOKENS,
-        "temperature": request["temperature"],
         "enable_thinking": request["thinking"],
+        **sampling,
     }
+    if request["temperature"] is not None:
+        options["temperature"] = request["temperature"]
     if request["tools"]:
         options["tool_schemas"] = [json.dumps(tool) for tool in request["tools"]]
         options["tool_choice"] = mistralrs.ToolChoice.Auto

@@ -8,6 +8,9 @@ from typing import Any
 from workshop.errors import WorkshopError
 
 _WANTED = (".safetensors", ".json", ".jinja")
+_SAMPLING = ("temperature", "top_p", "top_k", "repetition_penalty")
+# The engine's own default draws from the whole vocabulary, which makes a small model babble.
+_CAUTIOUS = {"temperature": 0.2, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
 def find(name: str) -> Path | None:
@@ -38,6 +41,12 @@ def has_tools(folder: Path) -> bool:
     if separate.exists():
         return "tools" in separate.read_text("utf-8")
     return "tools" in str(_read(folder / "tokenizer_config.json").get("chat_template"))
+
+
+def sampling(folder: Path) -> dict[str, float]:
+    """What the model's makers recommend, if they do."""
+    config = _read(folder / "generation_config.json")
+    return {name: config[name] for name in _SAMPLING if config.get(name) is not None} or _CAUTIOUS
 
 
 def download(name: str, progress: Callable[[int, int], None]) -> Path:
