@@ -32,7 +32,7 @@ RECORDED = {
     "tool_result": f"{_CALL} content trusted ok diff",
     "task_started": "task target input item index var",
     "task_succeeded": "task",
-    "task_failed": "task",
+    "task_failed": "task error",
     "task_cancelled": "task",
     "task_abandoned": "task reason",
     "lua": "message",

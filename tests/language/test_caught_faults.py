@@ -25,3 +25,18 @@ def test_a_fault_that_passes_through_two_loops_is_shown_once(lua):
     inner = f"function() models.loop({HI}, {{ max_token = 5 }}) end"
     played = lua(f"pcall(models.loop, {HI}, {{ before_round = {inner} }})")
     assert len(played.of_kind("round_failed")) == 1
+
+
+def test_a_failure_that_nothing_waited_for_is_told(lua):
+    played = lua("""
+        local function fail(why) error(why) end
+        local lost, taken = tasks.spawn(fail, 'lost'), tasks.spawn(fail, 'taken')
+        local waved_away = tasks.spawn(fail, 'waved away')
+        tasks.when_all{ taken }
+        tasks.cancel(waved_away)
+    """)
+    assert played.status == "completed"
+    assert played.of_kind("task_failed")[0]["error"] == "agents/test.md:7: lost"
+    assert [event["message"] for event in played.of_kind("warning")] == [
+        "task 0.0 failed, and nothing waited for it: agents/test.md:7: lost"
+    ]

@@ -401,3 +401,17 @@ def test_a_stop_is_taken_back_for_every_task_and_no_command_runs_twice(workshop)
     assert played.status == "cancelled"
     assert workshop("resume", played.run, "--allow", "bash").out == "unknownunknown\n"
     assert sorted((workshop.project / "log").read_text().split()) == ["a", "b"]
+
+
+def test_a_deadlock_behind_a_failed_round_can_be_resumed(workshop, server):
+    workshop.agent("""
+        local replies = tasks.channel()
+        local worker = tasks.spawn(function() replies:send(models.infer('hi')) end)
+        local reply = replies:receive()
+        tasks.when_all{ worker }
+        return reply
+    """)
+    server.script(Fail(400, "not now"), "Now.")
+    failed = workshop("run", "test", "-n", "x")
+    assert failed.code == 1 and "not now" in failed.err and "deadlock" in failed.err
+    assert workshop("resume", "x").out == "Now.\n"

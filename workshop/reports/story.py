@@ -191,7 +191,8 @@ def _items(event: Event, task: str, number: int | None) -> Iterator[Item]:
         case "task_started":
             yield Item("notice", f"task {event['task']} started", notes=(event["target"],))
         case "task_failed" | "task_cancelled" | "task_abandoned" as kind:
-            yield Item("notice", kind.replace("_", " "), notes=(event.get("reason", ""),))
+            why = event.get("error") or event.get("reason", "")
+            yield Item("notice", kind.replace("_", " "), notes=(one_line(why, 300),))
 
 
 def _ending(run: RunRecord) -> Iterator[Item]:

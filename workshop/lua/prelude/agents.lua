@@ -61,6 +61,7 @@ function agents.run(name, text, options)
     name = errors.check(name, 'string', 'the name of an agent'), text = text,
     args = options.args and json.copy(errors.check(options.args, 'table', 'args')), model = model,
   })
+  if program.store:find('^run/') then program.store = program.store .. '-' .. chain.id end
   local body = agents.adopt(chain, parent.run, program)
   local agent = chain.agent
   agent.is_sub_agent, agent.text = true, text

@@ -1,5 +1,6 @@
 -- Chains and the tasks that they own: ids, depth, starting and ending.
 local errors = require 'errors'
+local message_of = require('stdlib').message_of
 local scheduler = require 'scheduler'
 local tables = require 'tables'
 
@@ -13,11 +14,11 @@ function chains.next_id(parent)
   return parent.id .. '.' .. parent.children - 1
 end
 
--- `live` and `owned` hold its tasks by id; `held_back` are those that wait for a free place.
+-- `owned`, `live` and `unheard` hold its tasks by id; `held_back` wait for a free place.
 function chains.new(id, agent)
   return {
     id = id, agent = agent, depth = 0, children = 0, entries = 0,
-    owned = {}, live = {}, held_back = tables.queue(), started = 0,
+    owned = {}, live = {}, unheard = {}, held_back = tables.queue(), started = 0,
   }
 end
 
@@ -32,12 +33,17 @@ function chains.child()
   return chain
 end
 
-function chains.live_tasks(chain)
+local function oldest_first(tasks_by_id)
   local tasks = {}
-  for _, task in next, chain.live do tasks[#tasks + 1] = task end
+  for _, task in next, tasks_by_id do tasks[#tasks + 1] = task end
   table.sort(tasks, function(a, b) return a.number < b.number end)
   return tasks
 end
+
+function chains.live_tasks(chain) return oldest_first(chain.live) end
+
+-- The tasks whose failure their owner has neither collected nor, by a cancel, waved away.
+function chains.unheard_failures(chain) return oldest_first(chain.unheard) end
 
 local function ids_of(tasks)
   for at, task in ipairs(tasks) do tasks[at] = task.id end
@@ -102,6 +108,7 @@ end
 
 -- With a reason, the task is abandoned by its owner's end rather than cancelled.
 function chains.cancel(task, reason)
+  task.owner.unheard[task.id] = nil
   if task.state ~= 'running' then return end
   drop_work(task, 'its owner was cancelled')
   local state = reason and 'abandoned' or 'cancelled'
@@ -123,6 +130,10 @@ function chains.run(chain, body, ...)
   local left = chains.live_ids(chain)
   chains.abandon_tasks(chain, ok and 'its owner ended' or 'its owner failed')
   if not ok then error(result, 0) end
+  for _, failed in ipairs(chains.unheard_failures(chain)) do
+    local message = ('task %s failed, and nothing waited for it: %s'):format(failed.id, failed.why)
+    scheduler.emit('warning', { message = message })
+  end
   if left[1] then
     local message = "'%s' ended while its tasks %s were live; wait for them with tasks.when_all, "
       .. 'or cancel them'
@@ -141,9 +152,22 @@ function chains.task(chain, target, body, on_end)
 end
 
 local function finish_task(task, ok, result)
-  scheduler.emit(ok and 'task_succeeded' or 'task_failed', { task = task.id }, task)
-  if not ok then result = errors.caught(result) end
+  if not ok then
+    result, task.owner.unheard[task.id] = errors.caught(result), task
+    task.why = message_of(result)
+    local place = task.trace and rawequal(task.trace.fault, result) and task.trace.places[1]
+    if place and not task.why:find(':%d+: ') then task.why = place .. ': ' .. task.why end
+  end
+  local kind = ok and 'task_succeeded' or 'task_failed'
+  scheduler.emit(kind, { task = task.id, error = task.why }, task)
   settle(task, 'done', ok, result)
+end
+
+-- Takes a task's result, or its error, from it.
+function chains.collect(task)
+  local result = task.result
+  task.consumed, task.result, task.owner.unheard[task.id] = true, nil, nil
+  return result
 end
 
 -- `details` go into the task_started event.
@@ -171,7 +195,7 @@ end
 -- Raises a task's error here, with the lines where it arose.
 function chains.reraise(task)
   scheduler.task.trace = task.trace
-  error(task.result, 0)
+  error(chains.collect(task), 0)
 end
 
 -- Calls the author's `body`. If it fails, the task remembers the author's lines of that moment.

@@ -51,7 +51,7 @@ function errors.check_name(name, what)
 end
 
 -- `known` lists the allowed keys with spaces between them.
-function errors.check_options(options, known, what)
+function errors.check_options(options, known, what, advice)
   if options == nil then return {} end
   local unknown = {}
   for key in pairs(errors.check(options, 'table', 'the options of ' .. what)) do
@@ -62,7 +62,8 @@ function errors.check_options(options, known, what)
   end
   if unknown[1] then
     table.sort(unknown)
-    errors.misuse("%s has no option '%s'; it takes %s", what, unknown[1], (known:gsub(' ', ', ')))
+    errors.misuse("%s has no option '%s'; it takes %s%s", what, unknown[1],
+      (known:gsub(' ', ', ')), advice or '')
   end
   return options
 end

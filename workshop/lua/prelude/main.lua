@@ -63,10 +63,27 @@ local function finish(task, ok, value)
   })
 end
 
-local function waiting_tasks(task, names)
-  names[#names + 1] = ("%s (in '%s')"):format(task.id, task.section)
-  for _, child in ipairs(chains.children_of(task)) do waiting_tasks(child, names) end
-  return names
+local function with_descendants(task, all)
+  all[#all + 1] = task
+  for _, child in ipairs(chains.children_of(task)) do with_descendants(child, all) end
+  return all
+end
+
+-- The likely cause is a task that failed before it could send. A resume may try that one again.
+local function end_in_deadlock()
+  local names, failed = {}, nil
+  for at, task in ipairs(with_descendants(main, {})) do
+    names[at] = ("%s (in '%s')"):format(task.id, task.section)
+    local chain = task.chain
+    while chain and not failed do
+      failed, chain = chains.unheard_failures(chain)[1], chain.caller
+    end
+  end
+  local message = 'deadlock: every task waits for another: ' .. table.concat(names, ', ')
+  if not failed then return finish(main, false, message) end
+  message = ('%s\n  task %s had failed: %s'):format(message, failed.id, failed.why)
+  local fault = { kind = errors.kind(failed.result) or 'lua', message = message }
+  finish(main, false, errors.new(fault, errors.cause(failed.result)))
 end
 
 local function start(run)
@@ -79,8 +96,5 @@ end
 -- One step: take the start (request 0) or an answer, then run until every task waits.
 return function(request, text)
   if request == 0 then start(json.decode(text)) else scheduler.answer(request, text) end
-  if not scheduler.run() and main.state == 'running' then
-    local names = table.concat(waiting_tasks(main, {}), ', ')
-    finish(main, false, 'deadlock: every task waits for another: ' .. names)
-  end
+  if not scheduler.run() and main.state == 'running' then end_in_deadlock() end
 end

@@ -11,8 +11,11 @@ local TYPES = {
 
 local function schema_of(name, field, closed)
   if type(field) == 'string' then field = { field } end
-  errors.check_options(field, '1 2 type description optional enum items fields max_length',
-    ("the shape of '%s'"):format(name))
+  local what = ("the shape of '%s'"):format(name)
+  local named = tables.copy(tables.contents(errors.check(field, 'table', what)))
+  named[1], named[2] = nil, nil
+  errors.check_options(named, 'type description optional enum items fields max_length', what,
+    '; an object within it is written { fields = { ... } }')
   local kind = field.type or field[1] or field.items and 'array' or field.fields and 'object'
     or type(field.enum) == 'table' and type(field.enum[1]) or 'string'
   if not TYPES[kind] then

@@ -59,12 +59,6 @@ local function check_unconsumed(task)
   end
 end
 
-local function deliver(task)
-  local result = task.result
-  task.consumed, task.result = true, nil
-  return result
-end
-
 -- Returns the tasks to watch, or nil when the wait is over.
 local function until_any(members)
   return function()
@@ -109,7 +103,7 @@ end
 
 function tasks.when_any(set, options)
   for _, task in ipairs((wait('tasks.when_any', set, options, until_any))) do
-    if task.state ~= 'running' then return { task = task.id }, task.ok, deliver(task) end
+    if task.state ~= 'running' then return { task = task.id }, task.ok, chains.collect(task) end
   end
   return nil
 end
@@ -123,7 +117,7 @@ function tasks.when_all(set, options)
     end
   end
   for at, task in ipairs(members) do
-    if results[at] then deliver(task) end
+    if results[at] then chains.collect(task) end
   end
   return results, timed_out
 end
@@ -196,7 +190,10 @@ function tasks.channel()
     wake_next()
   end
 
-  function channel.receive()
+  function channel.receive(_, options)
+    if options ~= nil then
+      errors.misuse('receive takes no arguments; for a timeout, spawn it and use tasks.when_any')
+    end
     while true do
       local value = values:pop()
       if value ~= nil or closed then return value end
@@ -233,6 +230,7 @@ local function result_of(arm, member)
   local text = arm.result
   if not arm.ok then
     if errors.kind(arm.result) ~= 'tool_loop_exhausted' then chains.reraise(arm) end
+    chains.collect(arm)
     text = '## ' .. json.text(member) .. '\n\nUNKNOWN\n\n(section incomplete: tool loop exhausted)'
   end
   return arm_result{ text = text, ok = arm.ok, item = member, exhausted = not arm.ok }

@@ -52,6 +52,7 @@ export class Cards {
       case "task_started":
         return quietIf(true, notice(`Task ${event.task} started`));
       case "task_failed":
+        return quietIf(true, notice(`Task ${event.task} failed: ${event.error ?? ""}`));
       case "task_cancelled":
       case "task_abandoned":
         return quietIf(true, notice(`Task ${event.task} ${event.kind.slice("task_".length)}`));
