@@ -62,7 +62,7 @@ LIVE = {
     "status": "text",
     "usage": "total_tokens context_tokens window",
     "commands": "commands",  # the agent's own: [{name, description}]
-    "input_requested": "",  # the agent waits for the operator
+    "input_requested": "within_turn",  # the agent, or one of its tools, waits for the operator
     "input_taken": "",  # and now it no longer does
     "typed_ahead": "steering queued",  # messages that were sent and are not yet taken
     "typed_back": "text",  # what was untaken when the turn was stopped

@@ -56,6 +56,15 @@ def test_it_fixes_a_failing_test(workshop, server):
     assert server.requests[0].tools == ["read", "write", "edit", "ls", "find", "grep", "bash"]
 
 
+def test_arguments_are_offered_and_recalled_in_their_natural_order(server):
+    server.script(call("edit", path="a", old_text="b", new_text="c"), "Done.")
+    play("coder", "Go")
+    body, order = server.requests[1].body, ["path", "old_text", "new_text"]
+    assert list(body["tools"][2]["function"]["parameters"]["properties"]) == order
+    recalled = body["messages"][2]["tool_calls"][0]["function"]["arguments"]
+    assert list(json.loads(recalled)) == order
+
+
 def test_the_prompt_has_the_projects_instructions_from_the_root_down(workshop, server, monkeypatch):
     (workshop.project.parent / "AGENTS.md").write_text("above the repository")
     (workshop.project / ".git").mkdir()
@@ -70,10 +79,10 @@ def test_the_prompt_has_the_projects_instructions_from_the_root_down(workshop, s
     assert "above the" not in prompt and "passed over" not in prompt
 
 
-def reading_for_ever(workshop, server, rounds, summary="The gist."):
-    """Each round adds about 250 tokens, and the server counts them honestly."""
+def reading_for_ever(workshop, server, rounds, summary="The gist.", words=200):
+    """Each round adds a token and a quarter a word, and the server counts them honestly."""
     server.models["m"] = 6000
-    workshop.write("part.txt", "word " * 200)
+    workshop.write("part.txt", "word " * words)
 
     def respond(request):
         size = len(json.dumps(request.messages)) // 4
@@ -98,6 +107,22 @@ def test_it_crosses_the_window_three_times(workshop, server):
         assert "The gist." in after.messages[1]["content"] and len(after.messages) == 14
     assert "The gist." in server.requests[summaries[1]].last
     assert workshop("show", played.run, "--json").out.count('"tool_result"') == 45
+
+
+def test_large_records_are_not_summarised_in_every_round(workshop, server):
+    reading_for_ever(workshop, server, 14, words=700)
+    assert play("coder", "Read on").last_reply == "Done."
+    assert 3 <= sum(map(is_summary, server.requests)) <= 5
+
+
+def test_results_that_overflow_on_their_own_are_cut(workshop, server):
+    server.models["m"] = 6000
+    workshop.write("part.txt", "word " * 2000)
+    server.script(Say(calls=[("read", {"path": "part.txt"})] * 8), "Done.")
+    played = play("coder", "Read them")
+    assert played.last_reply == "Done." and played.of_kind("round_failed") == []
+    assert all("[cut to fit]" in it["content"] for it in server.requests[1].messages[3:])
+    assert len(played.of_kind("tool_result")[0]["content"]) >= 10000
 
 
 def test_a_failed_summary_changes_nothing(workshop, server):
@@ -161,7 +186,8 @@ def test_a_stop_during_a_command_kills_it_and_the_chat_goes_on(workshop, server)
 
     played = play("coder", "Go", on_event=operator, attended=True, allow=("bash",))
     assert played.last_reply == "echo: hi"
-    assert "Stopped" in server.requests[-1].messages[-2]["content"]
+    told = server.requests[-1].messages[-2]["content"]
+    assert told == f"{children[0]}\n\n[Stopped by the operator.]"
     state = ["ps", "-o", "stat=", "-p", str(children[0])]
     wait_for(lambda: subprocess.run(state, capture_output=True).stdout.strip()[:1] in (b"", b"Z"))
 

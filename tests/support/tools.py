@@ -32,6 +32,9 @@ class Bench:
         if self.refuses:
             raise ToolError(f"refused to {approval.summary}")
 
+    def leave(self, text):
+        self.left = text
+
     def output(self, text):
         self.shown.append(text)
 

@@ -13,7 +13,7 @@ from workshop.runtime import schemas
 from workshop.runtime.attachments import Images
 from workshop.runtime.permissions import Permissions
 from workshop.runtime.recorder import Recorder
-from workshop.runtime.requests import Answer, Asked, without_none
+from workshop.runtime.requests import Answer, Asked, stopped, without_none
 from workshop.runtime.resources import Resources
 from workshop.tools.base import Approval, Tool, ToolError
 from workshop.tools.instructions import instructions
@@ -124,6 +124,10 @@ class Call(Struct):
     def output(self, text: str) -> None:
         call, text = self.asked.args.get("call", ""), self.without_keys(text)
         self.effects.recorder.emit("tool_output", self.asked, tool_call_id=call, text=text)
+
+    def leave(self, text: str) -> None:
+        if text.strip():
+            self.asked.when_stopped = lambda: Answer(error=stopped(output=text.rstrip()))
 
     def image(self, name: str, media_type: str, data: bytes) -> str:
         return self.effects.images.marker(name, media_type, data)

@@ -75,7 +75,7 @@ class Inbox:
     async def _wait(self, asked: Asked) -> None:
         self._is_asking = True
         try:
-            self._recorder.emit("input_requested", asked)
+            self._recorder.emit("input_requested", asked, within_turn=not asked.is_between_turns)
             while self._is_open and not self._letters:
                 self._changed.clear()
                 await self._changed.wait()

@@ -108,11 +108,12 @@ def inputs(entries: Sequence[Entry]) -> list[tuple[int, str | None]]:
     """The seq and text of each answer to user_input(); no text where input had run out."""
     asking = {request["id"] for request in requests_for(entries, "input")}
     answers = (
-        (entry.seq, entry.data().get("value", {}))
+        (entry.seq, entry.data().get("value"))
         for entry in entries
         if entry.kind == "answer" and entry.request in asking and not entry.superseded
     )
-    return [(seq, value.get("text")) for seq, value in answers if "command" not in value]
+    said = ((seq, value) for seq, value in answers if value is not None)  # else it was stopped
+    return [(seq, value.get("text")) for seq, value in said if "command" not in value]
 
 
 def _retry_point(entries: Sequence[Entry], request: int | None) -> int | None:

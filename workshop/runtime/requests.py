@@ -9,6 +9,8 @@ from workshop.errors import Failure
 from workshop.journal import Entry, to_json
 from workshop.messages import Json
 
+_STOPPABLE = ("round", "tool", "sleep", "tools", "model", "input")
+
 
 def without_none(**fields: Any) -> Json:
     """Lua reads a missing field as nil, but a null one as json.null."""
@@ -46,6 +48,14 @@ class Asked(Struct):
     # A handler sets these if it has something to say or to put right.
     when_stopped: Callable[[], Answer] = lambda: Answer(error=stopped())
     when_unanswered: Callable[[str], None] = lambda reason: None
+
+    @property
+    def is_between_turns(self) -> bool:
+        return self.op == "input" and not self.args.get("within_turn")
+
+    @property
+    def is_stoppable(self) -> bool:
+        return self.op in _STOPPABLE and not self.is_between_turns
 
     @property
     def signature(self) -> str:

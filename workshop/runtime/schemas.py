@@ -7,7 +7,7 @@ import json
 import operator
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from workshop.errors import Failure
@@ -26,7 +26,17 @@ def normalised(schema: Any) -> Json:
     """Lua writes an empty array and an empty object alike; the keyword tells which is meant."""
     if not isinstance(schema, dict):
         raise Failure("lua", "a schema must be a table with names, such as { type = 'object' }")
-    return {key: _member(key, value) for key, value in schema.items()}
+    members = {key: _member(key, value) for key, value in schema.items()}
+    properties, required = members.get("properties"), members.get("required")
+    if isinstance(properties, dict) and isinstance(required, list):
+        members["properties"] = in_order(properties, required)
+    return members
+
+
+def in_order(fields: Json, names: Iterable[Any]) -> Json:
+    """Lua sorts names, but a model writes them as it is shown them: `old_text`, then `new_text`."""
+    first = (name for name in names if isinstance(name, str) and name in fields)
+    return dict.fromkeys(first) | fields
 
 
 def _member(key: str, value: Any) -> Any:

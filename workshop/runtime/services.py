@@ -23,8 +23,6 @@ from workshop.runtime.rounds import Rounds
 from workshop.runtime.transcript import Transcript
 from workshop.runtime.verdict import Verdict
 
-STOPPABLE = ("round", "tool", "sleep", "tools", "model")
-
 
 class Services:
     def __init__(

@@ -13,7 +13,7 @@ from workshop.messages import Json
 from workshop.runtime.past import Past
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Answer, Asked
-from workshop.runtime.services import STOPPABLE, Services
+from workshop.runtime.services import Services
 from workshop.runtime.verdict import failed
 
 _CLEAN_UP_SECONDS = 0.8
@@ -159,10 +159,10 @@ class Stepper:
     def _start_requests(self) -> None:
         if self._stop_wanted:
             self._stop_wanted, self._stop = False, self._recorder.seq
-            self._to_stop = {asked.task for asked in self._open.values() if asked.op != "input"}
+            self._to_stop = {it.task for it in self._open.values() if not it.is_between_turns}
             for request, worker in self._workers.items():
                 asked = self._open.get(request)
-                if asked and asked.op in STOPPABLE and worker.cancel():
+                if asked and asked.is_stoppable and worker.cancel():
                     self._to_stop.discard(asked.task)
         unstarted, self._unstarted = self._unstarted, []
         for asked in unstarted:
@@ -171,11 +171,11 @@ class Stepper:
 
     def _start(self, asked: Asked) -> None:
         run, services = self._recorder.run, self._services
-        if asked.op == "input":
+        if asked.is_between_turns:
             self._to_stop.discard(asked.task)
         if landed := self._past.take_landed(asked):
             self._ready[asked.id] = lambda: landed
-        elif asked.op in STOPPABLE and asked.task in self._to_stop:
+        elif asked.is_stoppable and asked.task in self._to_stop:
             self._to_stop.discard(asked.task)
             self._ready[asked.id] = asked.when_stopped
         elif asked.op in services.immediate:
@@ -221,7 +221,7 @@ class Stepper:
         except Failure as failure:
             answer = Answer(error=failure)
         asked, self._held = self._open.pop(request), None
-        if asked.op == "input":
+        if asked.is_between_turns:
             self._to_stop.clear()  # a new turn
         body = answer.as_json()
         if answer.error and answer.error.kind == "stopped":

@@ -10,7 +10,7 @@ from workshop.journal import to_json
 from workshop.messages import Image, Json, Message, Native, ToolCall, ToolSpec
 from workshop.runtime.attachments import Images
 from workshop.runtime.history import History, Spans, refuse
-from workshop.runtime.schemas import normalised
+from workshop.runtime.schemas import in_order, normalised
 
 _MOST_HISTORIES = 128
 
@@ -54,13 +54,14 @@ class Transcript:
         added = self._added(history.spans, spans) if history else None
         if history is None or added is None:
             history, added = History(), self._expand(spans)
+        tools = list(map(_spec, self._expand(args.get("tools", ()))))
         for record in added:
-            history.add(record.message or self._read(record, history.count + 1), record.bytes)
+            message = record.message or self._read(record, history.count + 1, tools)
+            history.add(message, record.bytes)
         messages = history.sendable(args.get("schema"))
         history.spans, self._histories[key] = spans, history
         if len(self._histories) > _MOST_HISTORIES:
             del self._histories[next(iter(self._histories))]
-        tools = list(map(_spec, self._expand(args.get("tools", ()))))
         return Prompt(messages, tools, history.call_ids, history.bytes // 4 + 4 * len(messages))
 
     def _added(self, old: Spans, new: Spans) -> list[_Record] | None:
@@ -79,7 +80,7 @@ class Transcript:
                 number = record.after
         return records[::-1]
 
-    def _read(self, record: _Record, at: int) -> Message:
+    def _read(self, record: _Record, at: int, tools: list[ToolSpec]) -> Message:
         role, calls = record.data.get("role"), record.data.get("tool_calls")
         if role not in ("system", "user", "assistant", "tool"):
             refuse(at, f"the role must be system, user, assistant or tool, not {role!r}")
@@ -95,9 +96,8 @@ class Transcript:
                 for part in parts
                 for piece in (self._images.expand(part) if isinstance(part, str) else [part])
             ]
-        message = Message(
-            role, tuple(parts), _calls(calls, at), call_id, _native(record.data.get("native"))
-        )
+        native = _native(record.data.get("native"))
+        message = Message(role, tuple(parts), _calls(calls, at, tools), call_id, native)
         record.bytes = len((message.text + (to_json(calls) if calls else "")).encode())
         record.message = message
         return message
@@ -128,7 +128,7 @@ def _parts(content: Any, at: int) -> list[str | Image]:
     return parts
 
 
-def _calls(calls: Any, at: int) -> tuple[ToolCall, ...]:
+def _calls(calls: Any, at: int, tools: list[ToolSpec]) -> tuple[ToolCall, ...]:
     if calls and not isinstance(calls, list):
         refuse(at, "tool_calls must be an array of {id, name, arguments}")
     read = []
@@ -138,6 +138,9 @@ def _calls(calls: Any, at: int) -> tuple[ToolCall, ...]:
                 arguments = call.get("arguments", {})
                 if not isinstance(arguments, dict):
                     refuse(at, f"the arguments of call '{call_id}' must be a table with names")
+                schema = next((tool.parameters for tool in tools if tool.name == name), {})
+                names = schema.get("properties")
+                arguments = in_order(arguments, names) if isinstance(names, dict) else arguments
                 read.append(ToolCall(call_id, name, arguments))
             case _:
                 refuse(at, "each tool call needs an id and a name")

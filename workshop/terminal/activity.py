@@ -29,6 +29,7 @@ class Activity:
     def __init__(self) -> None:
         self.calls: dict[str, Event] = {}
         self.waiting = False  # for the operator
+        self._within_turn = False  # it is a tool that waits, so the turn can be stopped
         self._finished = False
         self._asking = False  # for an approval
         self._since = time.monotonic()
@@ -40,12 +41,14 @@ class Activity:
 
     @property
     def busy(self) -> bool:
-        return not self._finished and bool(not self.waiting or self._rounds or self.calls)
+        return not self._finished and bool(
+            not self.waiting or self._within_turn or self._rounds or self.calls
+        )
 
     def apply(self, event: Event) -> None:
         match event["kind"]:
             case "input_requested":
-                self.waiting = True
+                self.waiting, self._within_turn = True, event.get("within_turn", False)
                 self._progress.clear()
             case "input_taken":
                 self.waiting, self._since = False, time.monotonic()
@@ -94,7 +97,9 @@ class Activity:
         speakers = {event["speaker"] for event in self._rounds.values() if event.get("speaker")}
         names = ", ".join(map(name, sorted(speakers)[:_MOST]))
         doing = self._status or ("Thinking" if self._rounds else "Working")
-        if (wait := max(self._retry_at.values(), default=0) - now) > 0:
+        if self.waiting and self._within_turn:
+            doing = "Waiting for your answer"
+        elif (wait := max(self._retry_at.values(), default=0) - now) > 0:
             doing = f"Trying again in {math.ceil(wait)}s"
         elif (elapsed := int(now - self._since)) > 0:
             doing += f" · {elapsed // 60}m {elapsed % 60}s" if elapsed >= 60 else f" · {elapsed}s"

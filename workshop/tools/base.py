@@ -67,6 +67,9 @@ class Context(Protocol):
     def output(self, text: str) -> None:
         """Show the operator output as it comes."""
 
+    def leave(self, text: str) -> None:
+        """Of a call that is being stopped: what the model gets in place of a result."""
+
     def image(self, name: str, media_type: str, data: bytes) -> str:
         """A marker to put in the result's text, which the model gets as the picture."""
 

@@ -28,6 +28,9 @@ async def bash(arguments: Json, context: Context) -> Result:
     capture = Capture(context)
     try:
         code = await _run(command, seconds, capture, context)
+    except asyncio.CancelledError:
+        context.leave(capture.finish())
+        raise
     finally:
         capture.close()
     output = capture.finish()

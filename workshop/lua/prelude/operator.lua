@@ -48,8 +48,9 @@ function operator.user_input(...)
     agent.text = nil
     return text or UNAVAILABLE, text ~= nil
   end
+  local within_turn = scheduler.task.scope.handlers[scheduler.task] -- a tool or a command asks
   while true do
-    local input = scheduler.ask('input', {}, 'user_input')
+    local input = scheduler.ask('input', { within_turn = within_turn }, 'user_input')
     if not input.command then return input.text or UNAVAILABLE, input.text ~= nil end
     run_command(input.command, input.argument)
   end

@@ -225,6 +225,7 @@ function tools.run(tool, call, context)
   if not ok then result = errors.caught(result) end
   local was_stopped = not ok and errors.kind(result) == 'stopped'
   local text = ok and result.text or (was_stopped and '' or 'Error: ') .. message_of(result)
+  if was_stopped and result.output then text = ('%s\n\n[%s]'):format(result.output, text) end
   local trusted = not (tool and tool.untrusted) or call.problem ~= nil or was_stopped
   if not trusted then text = untrusted(text) end
   emit(ok and 'tool_call_succeeded' or 'tool_call_failed', {})

@@ -23,6 +23,7 @@ export class Composer {
   #commands = [];
   #thinking = new Map(); // speakers, by round
   #isAsked = false;
+  #isWithinTurn = false; // it is a tool that asks
   #status = "";
 
   /** `actions` has post(body), and resume(text, uploads) for a run that is not live. */
@@ -90,6 +91,7 @@ export class Composer {
       case "input_requested":
       case "input_taken":
         this.#isAsked = event.kind === "input_requested";
+        this.#isWithinTurn = event.within_turn;
         break;
       case "round_started":
         if (event.speaker) this.#thinking.set(event.round, event.speaker);
@@ -139,7 +141,7 @@ export class Composer {
     this.#box.hidden = isMute && !this.#box.value; // what was never taken can still be copied
     this.element.hidden = this.#box.hidden && !this.run.can_resume;
     this.#rebinding.hidden = this.#isLive || !this.#roles.length;
-    this.#stop.hidden = !isBusy;
+    this.#stop.hidden = !(isBusy || (this.#isAsked && this.#isWithinTurn));
     this.#queue.hidden = !isBusy || !this.run.takes_input;
     this.#submit.textContent = isBusy ? "Steer" : "Send";
     this.#box.placeholder = isBusy
