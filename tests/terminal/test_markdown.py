@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
+from workshop.reports.markup import to_html
 from workshop.terminal import stream as streaming
 from workshop.terminal.markdown import render
 from workshop.terminal.stream import MarkdownStream
@@ -115,3 +116,9 @@ def test_a_table_too_wide_for_the_window_loses_nothing():
     cells = [f"column{n}" for n in range(12)]
     table = f"|{'|'.join(cells)}|\n{'|-' * 12}|\n|{'|'.join(cells).upper()}|"
     assert plain(table) == [f"{cell}: {cell.upper()}" for cell in cells]
+
+
+def test_a_python_name_keeps_its_underscores():
+    source = "See src/__init__.py and __Notes__."
+    assert printable(render(source, 80)[0]) == "See src/__init__.py and Notes."
+    assert to_html(source) == "<p>See src/__init__.py and <strong>Notes</strong>.</p>\n"

@@ -17,6 +17,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from workshop.reports.dunders import keep_dunders
 from workshop.text import printable
 
 STYLE = Path(__file__).with_suffix(".css")
@@ -74,3 +75,4 @@ class _Parser(MarkdownIt):
 
 
 _PARSER = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer)
+_PARSER.use(keep_dunders)

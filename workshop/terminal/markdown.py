@@ -15,6 +15,7 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
+from workshop.reports.dunders import keep_dunders
 from workshop.terminal.highlight import highlight
 from workshop.terminal.theme import ACCENT, GREY, TEAL, Row, paint
 
@@ -26,7 +27,7 @@ def _parser(depth: int) -> MarkdownIt:
 
 
 _BLOCKS = _parser(100).disable("inline")
-_INLINE = _parser(8)  # a run of brackets costs its length times this
+_INLINE = _parser(8).use(keep_dunders)  # a run of brackets costs its length times the depth
 _CONSOLE = Console(file=io.StringIO(), markup=False, emoji=False, highlight=False, width=80)
 _EMPHASIS = {"strong": "bold", "em": "italic", "s": "strike", "link": f"underline color({ACCENT})"}
 _NARROWEST = 8
