@@ -39,11 +39,14 @@ def test_agents_are_listed_and_called(workshop, server):
     workshop.agent("if if", "broken")
     workshop.agent("error('no luck')", "fails")
     workshop.agent("pcall(tools.call, 'bash', {command = 'touch made'})", "shell")
+    workshop.agent("return 'au lait'", "my café")
     server.script("Hello.")
 
     async def work(client):
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
         assert "broken" not in tools
+        (cafe,) = (name for name in tools if re.fullmatch(r"my_cafe_\w{8}", name))
+        assert texts(await client.call_tool(cafe, {})) == ["au lait"]
         assert tools["up"].input_schema["required"] == ["count", "input"]
         loud = await client.call_tool("up", {"count": 2, "input": "hi"})
         assert texts(loud) == ['{"count":2}', "HI"]

@@ -65,8 +65,8 @@ class AgentServer:
             about = agent.description or f"Run the agent {entry.name}"
             if agent.output:
                 about += f"\nReturns {agent.output.path}: {agent.output.description}"
-            schema = signature.schema(agent)
-            tools.append(types.Tool(name=entry.name, description=about, input_schema=schema))
+            name, schema = signature.tool_name(entry.name), signature.schema(agent)
+            tools.append(types.Tool(name=name, description=about, input_schema=schema))
         return types.ListToolsResult(tools=tools)
 
     async def _call(
@@ -86,7 +86,10 @@ class AgentServer:
         texts = (value for value in arguments.values() if isinstance(value, str))
         if any(len(text.encode(errors="replace")) > limit for text in texts):
             raise WorkshopError(f"an argument is over the limit of {size(limit)}; use a part of it")
-        start, opening = signature.launch(prepare.load(self._host.catalog.find(name)), arguments)
+        catalog = self._host.catalog
+        stems = {signature.tool_name(entry.name): entry.name for entry in catalog.entries()}
+        agent = prepare.load(catalog.find(stems.get(name, name)))
+        start, opening = signature.launch(agent, arguments)
         return await self._host.start(start, self._options, opening)
 
     async def _follow(self, run: Run, answer: Answer, context: Context) -> Event:
