@@ -23,6 +23,7 @@ def faults(code, front="promptforge: 0"):
         ("store:read('a')", "write store.read"),
         ("return os.time()", "time.now"),
         ("return sys.wen", "'sys.when'"),
+        ("return args.topic", "argv.topic"),
         ("input.ask()", "user-input"),
         ("jump('## next')", "did you mean '## Next'?"),
         ("call 'Child'", "did you mean '### Child'?"),
@@ -109,3 +110,9 @@ def test_a_character_that_lua_cannot_read_is_named():
         "Lua can't read the no-break space (U+00A0) here; retype it in ASCII",
     )
     assert "U+001B" in syntax_error("\x1bLua", 1)[1]
+
+
+def test_a_misspelt_argument_is_a_warning(workshop):
+    workshop.agent("return argv.topic .. argv.topc", front="args:\n  topic: {type: string}")
+    done = workshop("check", "test")
+    assert done.code == 0 and "argv.topc is not declared; did you mean 'argv.topic'?" in done.out

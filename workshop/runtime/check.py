@@ -163,6 +163,8 @@ class _Script:
         if use.name == "input" and use.joint:
             if all(it.ref != prepare.USER_INPUT for it in self.agent.capabilities):
                 return "input needs `plugins: [user-input]` in the frontmatter; or use user_input()"
+        elif use.name == "args" and use.joint == "." and not use.is_called:
+            return f"args is the input as text; a declared argument is argv.{use.member}"
         elif use.path == "tools.allow_tasks":
             return "tools.allow_tasks is not supported; offer a tool that calls agents.run"
         elif use.path in _TAKE_A_TARGET and use.literal is not None:
@@ -208,14 +210,19 @@ class _Script:
         return f"section '{shown}' not found{hint}"
 
     def warnings(self) -> Iterator[Fault]:
-        agent = self.agent
+        agent, args = self.agent, self.agent.args or {}
         bound, _, gaps = prepare.bind_tools(agent)
         for alias, path in agent.tools.items():
             if alias not in bound and not gaps:
                 message = f"there is no tool {path}, so '{alias}' is unbound; check its last part"
                 yield Fault(agent.file, _alias_line(alias, agent), message)
-        # Only a warning, since a Python tool may have the name.
+        # Only warnings, since a Python tool may have the name, and `call` may bring another argv.
         for use in (use for code in self.code.values() for use in code.uses):
+            is_unknown = use.name == "argv" and not (
+                use.member in args or use.member in self.members
+            )
+            if is_unknown and (hint := hints.nearest(use.member, args, "argv.")):
+                yield Fault(agent.file, use.line, f"{use.path} is not declared{hint}")
             name = use.literal if use.path in _TAKE_A_TOOL else None
             if name and name not in agent.tools and (hint := hints.nearest(name, agent.tools)):
                 yield Fault(agent.file, use.line, f"'{one_line(name)}' is not an alias{hint}")
