@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 PIPELINE = """
 ---
 input: {path: in/draft.md, description: A draft}
@@ -26,6 +29,13 @@ def test_input_output_roles_and_args_at_the_command_line(workshop, server):
         assert workshop(*command, *flags).code == 0
         assert server.requests[-1].model == model
         assert (workshop.project / "out.md").read_text() == review
+
+
+def test_an_output_that_nothing_collects_is_pointed_to(workshop):
+    workshop.write("agents/review.md", PIPELINE)
+    done = workshop("run", "review", "--input", workshop.write("draft.txt", "Owls."))
+    place = re.search("the output is in (.*);", done.err)[1]
+    assert Path(place).read_text() == "echo: Be kind: Owls."
 
 
 def test_a_missing_input_is_refused_before_anything_runs(workshop, server):

@@ -161,6 +161,49 @@ def test_the_model_menu_is_searched_and_counts_from_the_next_turn(chat, server):
     assert server.requests[-1].model == "big-two"
 
 
+def test_enter_in_the_model_menu_waits_for_the_list(chat, server):
+    entered = threading.Event()
+
+    class Slow(dict):
+        def items(self):
+            entered.wait(15)
+            return super().items()
+
+    chat.send("hi")
+    chat.expect("echo: hi").prompt()  # the first list has come
+    server.models = Slow(small=8192)
+    chat.send("/model")
+    chat.expect("Looking").type(f"sma{ENTER}")
+    chat.expect("Model › sma")
+    entered.set()
+    chat.expect("chat · lab/small")
+
+
+def test_the_question_of_a_tool_can_be_answered_or_stopped(workshop, server):
+    workshop.agent(
+        """
+        tools.add{ name = 'ask', description = 'Ask.', run = function() return (user_input()) end }
+        local talk = messages.new()
+        while true do pcall(models.loop, talk:user((input.ask()))) end
+    """,
+        front="plugins: [user-input]",
+    )
+    server.script(*[Say(calls=[("ask", {})])] * 2)
+    with Terminal("run", "test") as terminal:
+        terminal.prompt().send("go")
+        terminal.expect("Waiting for your answer").send("blue")
+        terminal.until(lambda: len(server.requests) == 2).expect("● ask")
+        terminal.expect("Waiting for your answer").type(ESC)
+        terminal.expect("Stopped").prompt().send("on")
+        terminal.expect("echo: on")
+    assert server.requests[1].last == "blue"
+
+
+def test_a_line_that_begins_with_a_folder_is_a_message(chat):
+    chat.send("/usr is full")
+    chat.expect("echo: /usr is full")
+
+
 def test_a_model_picked_during_a_turn_is_not_shown_with_the_old_window(chat, server):
     picked = threading.Event()
     server.models["big"] = 200_000

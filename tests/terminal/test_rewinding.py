@@ -1,5 +1,12 @@
+import contextlib
+import signal
+import threading
+
 from support.server import Say
 from support.terminal import CTRL_D, CTRL_U, ENTER, Terminal, said
+from support.workshop import wait_for
+
+from workshop.runtime.past import Past
 
 
 def talk(terminal, *messages):
@@ -32,6 +39,33 @@ def test_retry_uses_the_model_now_selected_even_during_a_turn(workshop, server):
         chat.expect("echo: two").expect("chat · lab/other")
     assert said(server) == [("user", "one"), ("assistant", "echo: one"), ("user", "two")]
     assert server.requests[-1].model == "other"
+
+
+def test_retry_keeps_the_steering(chat, workshop, server):
+    steered = threading.Event()
+    server.respond = lambda request: steered.wait(15) and f"echo: {request.last}"
+    chat.send("a task")
+    chat.until(lambda: server.requests).send("use tabs")
+    chat.until(lambda: untaken(workshop))
+    steered.set()
+    chat.expect("echo: use tabs").prompt().send("/retry")
+    chat.until(lambda: len(server.requests) == 3)
+    assert asked(server) == ["a task\n\nuse tabs"]
+
+
+def test_what_a_kill_left_untaken_is_shown_once(chat, workshop, server):
+    server.script(Say("Hmm", hang=True))
+    chat.send("a task")
+    chat.expect("Hmm").send("use tabs")
+    chat.until(lambda: untaken(workshop)).process.kill(signal.SIGKILL)
+    wait_for(lambda: not chat.process.isalive())
+    assert "send it again if you want it: use tabs" in workshop("-c").err
+    assert "use tabs" not in workshop("-c", "more").err
+
+
+def untaken(workshop):
+    with contextlib.closing(workshop.journal()) as journal:
+        return Past.read(journal.entries(journal.runs()[0].id)).untaken()
 
 
 def test_fork_by_number_and_by_menu(chat, server):

@@ -261,3 +261,15 @@ def test_files_go_with_the_next_message_and_stay_if_it_is_refused(page, panel, s
     say(page, "again")
     expect(page.locator(".turn").last).to_contain_text("echo: again")
     assert server.requests[-1].last == 'again\n\n<file name="more.txt">\npasted\n</file>'
+
+
+def test_an_output_file_is_shown_and_offered(page, panel, workshop):
+    front = "output: {path: out/résumé.md, description: A report}"
+    workshop.agent("store.write('out/résumé.md', '**Done** <b>')", front=front)
+    page.goto(panel.url)
+    page.get_by_role("link", name="test").click()
+    press(page, "Start")
+    expect(page.locator(".result strong")).to_have_text("Done")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    assert download.value.path().read_text() == "**Done** <b>"

@@ -70,6 +70,8 @@ class Notes:
             case "run_finished" if event["status"] in ("cancelled", "interrupted"):
                 label = shlex.quote(self._name or event["run"])
                 tell(f"{event['status']}; to go on: workshop resume {label}")
+            case "run_finished" if event.get("output") and not self._quiet:
+                tell(f"the output is in {event['output']}; --output FILE chooses a place")
             case "lua" if self._verbose:
                 tell(f"log: {event['message']}")
             case "progress":

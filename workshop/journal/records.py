@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     start    what Lua is started with: the agent, its arguments, the seed
     source   the text of an agent file
     opening  messages that the launcher gave, for the agent to ask for
+    untaken  messages that the operator has sent and the agent has not taken, as of now
     image    an attached picture, which messages name by its hash
     request, cancel, event    what Lua sent
     intent   written before a side effect of `request`
@@ -102,7 +103,7 @@ class RunRecord(Struct):
     tokens: int = 0
     title: str = ""
     parent: str | None = None  # the run that it was forked from
-    # Of a finished run: result, last_reply, error, exit_code, and the request that is to be
+    # Of a finished run: the fields of its last event, and the request that is to be
     # asked again (`retry`) if it ended on a failure that may pass.
     outcome: Json = {}
 
@@ -111,6 +112,6 @@ class RunRecord(Struct):
         return self.name or self.id
 
     def finished_event(self) -> Json:
-        told = ("result", "last_reply", "error", "exit_code")
+        told = ("result", "last_reply", "output", "error", "exit_code")
         fields = {name: self.outcome.get(name) for name in told}
         return {"kind": "run_finished", "run": self.id, "status": self.status, **fields}

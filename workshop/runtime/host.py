@@ -103,6 +103,8 @@ class Host(Resources):
                 self._adjust(record, options)
                 run = Run(self, record, lock, past, options)
                 run.open_with(replace(mail, messages=[*past.unread_opening(), *mail.messages]))
+                for text in past.untaken():
+                    run.warn(f"the agent never got this, so send it again if you want it: {text}")
                 return run
         except BaseException:
             lock.release()

@@ -5,6 +5,7 @@ from collections import deque
 
 from msgspec import Struct
 
+from workshop.journal import to_json
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Answer, Asked
 
@@ -25,6 +26,7 @@ class Inbox:
         self._turn = asyncio.Lock()  # tasks that ask at once are answered in order
         self._is_asking = self._has_given = False
         self.had_nothing = False  # when it was first asked
+        self.is_leaving = False  # an interrupted run's record keeps what was not taken
         self._shown: tuple[list[str], list[str]] = ([], [])
 
     @property
@@ -99,4 +101,6 @@ class Inbox:
         ]
         if (steering, queued) != self._shown:
             self._shown = (steering, queued)
+            if not self.is_leaving:
+                self._recorder.add("untaken", to_json({"messages": steering + queued}))
             self._recorder.emit("typed_ahead", steering=steering, queued=queued)

@@ -97,6 +97,13 @@ class Past(Struct):
         taken = sum(text is not None and seq > opening.seq for seq, text in inputs(self.kept))
         return list(opening.data()["messages"][taken:])
 
+    def untaken(self) -> list[str]:
+        """What the operator had sent, and the agent not taken, when the last process ended."""
+        for entry in reversed(self.kept):
+            if entry.kind in ("untaken", "opening"):
+                return list(entry.data()["messages"]) if entry.kind == "untaken" else []
+        return []
+
 
 def requests_for(entries: Sequence[Entry], op: str) -> Iterator[Json]:
     mark = f'"op":"{op}"'  # spares most entries their parsing

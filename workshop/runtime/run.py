@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -36,6 +37,13 @@ def collect_output(host: Resources, run: RunRecord) -> None:
             raise WorkshopError(
                 f"can't write {target}: {error.strerror}; it is in {kept}"
             ) from None
+
+
+def _uncollected_output(host: Resources, run: RunRecord) -> str | None:
+    name = run.settings.output_name
+    if name and not run.settings.output and os.path.isfile(path := host.store_folder(run) / name):
+        return str(path)
+    return None
 
 
 class Run:
@@ -117,6 +125,7 @@ class Run:
                 self._services.permissions.refuse_from_now_on()
 
     def _interrupt(self, exit_code: int) -> None:
+        self._inbox.is_leaving = True
         self._end_early({"status": "interrupted", "exit_code": exit_code})
 
     async def finish(self) -> Event:
@@ -163,6 +172,7 @@ class Run:
             outcome = self._stepping.result()
             if outcome["status"] == "completed":
                 collect_output(self._host, record)
+                outcome["output"] = _uncollected_output(self._host, record)
                 self._warn_about_input(outcome)
             return outcome
         except WorkshopError as error:

@@ -35,7 +35,7 @@ class Conversation:
         self.transcript = transcript
         self.agent = run.record.agent
         self.model = run.record.settings.model
-        self.said: list[str] = []  # the message that began each turn
+        self.said: list[str] = []  # in each turn: its message, and any steering
         self.usage: Event = {}
         self.commands: dict[str, str] = {}  # the agent's own, with their descriptions
         self.steering: list[str] = []
@@ -106,7 +106,9 @@ class Conversation:
         self.post(Post("cancel"))
 
     def _recall(self, history: list[Event]) -> None:
-        self.said = [event["text"] for event in history if recap.is_message(event)]
+        for event in history:
+            if event["kind"] == "user_input":
+                self._note_said(event)
         events, is_cut = recap.recent(history)
         if is_cut:
             count = len(self.said) - sum(map(recap.is_message, events))
@@ -117,6 +119,13 @@ class Conversation:
             self.transcript.apply(event, is_past=True)
         if used := recap.context_tokens(history):
             self.usage = {"context_tokens": used}
+
+    def _note_said(self, event: Event) -> None:
+        if recap.is_message(event):
+            self.said.append(event["text"])
+            self._has_new_model = False
+        elif self.said:
+            self.said[-1] += f"\n\n{event['text']}"
 
     def _hand_back(self, text: str) -> None:
         self.handed_back.append(text)
@@ -136,9 +145,8 @@ class Conversation:
                 self._has_new_model = True
             case "input_requested" | "input_taken":
                 self.ready, self.unsent = event["kind"] == "input_requested", ""
-            case "user_input" if recap.is_message(event):
-                self.said.append(event["text"])
-                self._has_new_model = False
+            case "user_input":
+                self._note_said(event)
             case "run_finished":
                 untaken = "\n".join(self.steering + self.queued)
                 if untaken and event["status"] == "running":  # we only stopped following it

@@ -79,6 +79,7 @@ class Menu:
     def __init__(self) -> None:
         self._title = ""
         self._items: Sequence[Item] | None = None  # None while they load
+        self._is_entered = False  # before they had loaded
         self._selected = 0
         self._answer: asyncio.Future[str | None] | None = None
         self._query = Buffer(multiline=False, on_text_changed=lambda _: self._select(0))
@@ -91,7 +92,7 @@ class Menu:
 
     async def choose(self, title: str, items: Items, current: str = "") -> str | None:
         app = get_app()
-        self._title, self._items = title, None
+        self._title, self._items, self._is_entered = title, None, False
         self._query.reset()
         answer: asyncio.Future[str | None] = asyncio.Future()
         self._answer = answer
@@ -110,8 +111,19 @@ class Menu:
     async def _load(self, items: Items, current: str) -> None:
         self._items = items if isinstance(items, Sequence) else await items
         values = [item.value for item in self._matches()]
-        self._select(values.index(current) if current in values else 0)
+        self._select(values.index(current) if current in values and not self._query.text else 0)
+        if self._is_entered:
+            self._accept()
         get_app().invalidate()
+
+    def _accept(self) -> None:
+        typed = self._query.text.strip()
+        if self._items is None:
+            self._is_entered = bool(typed)  # it may be a part of a name that is still to come
+        elif matches := self._matches():
+            self._close(matches[self._selected].value)
+        elif typed:
+            self._close(typed)
 
     def _matches(self) -> list[Item]:
         return matching(self._items or (), self._query.text)
@@ -148,12 +160,7 @@ class Menu:
             for name in names:
                 keys.add(name)(move)
 
-        @keys.add("enter")
-        def accept(_: KeyPressEvent) -> None:
-            if matches := self._matches():
-                self._close(matches[self._selected].value)
-            elif typed := self._query.text.strip():
-                self._close(typed)
+        keys.add("enter")(lambda _: self._accept())
 
         @keys.add("escape", eager=escape_alone)
         @keys.add("c-c")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import shlex
 from collections.abc import Callable
@@ -66,8 +67,11 @@ class Session:
         `asked` is the approval that was in view when the line was begun. It can answer no other.
         """
         async with self._in_order:
+            command = _COMMAND.fullmatch(line.rstrip())
+            if command and command[2] and self._is_a_path(command[1]):
+                command = None
             try:
-                if command := _COMMAND.fullmatch(line.rstrip()):
+                if command:
                     await self._command(command[1], command[2] or "")
                 elif asked and not queue and (answer := approval_answer(line)):
                     if asked is self.conversation.request:
@@ -232,6 +236,11 @@ class Session:
             files = tuple(conversation.attachments)
             conversation.post(Post("queue" if queue else "message", text, files=files))
             conversation.attachments.clear()
+
+    def _is_a_path(self, typed: str) -> bool:
+        """As in "/tmp is full"."""
+        is_command = any(name.startswith(typed) for name in self.commands())
+        return not is_command and os.path.exists(f"/{typed}")
 
     async def _command(self, typed: str, text: str) -> None:
         known = self.commands()

@@ -141,6 +141,8 @@ class Transcript:
         result, error = event.get("result"), event.get("error")
         if result not in (None, "") and str(result).strip() != self.last_reply.strip():
             self._add(cards.result, result)
+        if output := event.get("output"):
+            self._add(cards.note, f"The output is in {output}")
         if event["status"] == "cancelled":
             self._add(cards.note, error or "Cancelled.", alert=True)
         elif error and error != self._last_failure:

@@ -36,6 +36,13 @@ def drawn(event: Event) -> Event:
     return event
 
 
+def drawn_file(name: str, text: str) -> str:
+    """Its start: the page offers the whole as a download."""
+    suffix = name.rpartition(".")[2].lower()
+    start = text if len(text) <= _MOST_MARKDOWN else f"{text[:_MOST_MARKDOWN]}\n\n[…]"
+    return to_html(start) if suffix == "md" else code_block(start, suffix)
+
+
 def _answer(text: str) -> str:
     if text.startswith(("{", "[")):
         try:

@@ -1,10 +1,12 @@
 """The routes that start, read and steer runs. No run lives in this process."""
 
 import asyncio
+import contextlib
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 from weakref import WeakValueDictionary
 
 from pydantic import Field
@@ -24,7 +26,7 @@ from workshop.runtime.detached import detach
 from workshop.runtime.past import inputs, resume_point
 from workshop.text import printable, well_formed
 from workshop.web.bodies import Body, Reply, number_in
-from workshop.web.drawing import drawn
+from workshop.web.drawing import drawn, drawn_file
 from workshop.web.feed import Feeds, history
 from workshop.web.uploads import WithUploads, as_files
 
@@ -80,6 +82,7 @@ class Runs:
             Route("/runs/{run}/live", self.live),
             Route("/runs/{run}/rounds/{round:int}", self.prompt),
             Route("/runs/{run}/export/{format}", self.export),
+            Route("/runs/{run}/output", self.output),
             Route("/runs/{run}/post", self.post, methods=["POST"]),
             Route("/runs/{run}/cancel", self.cancel, methods=["POST"]),
             Route("/runs/{run}/resume", self.can_resume),
@@ -96,6 +99,10 @@ class Runs:
     async def describe(self, request: Request) -> Response:
         run = self._run(request)
         ending = None if run.status == "running" else drawn(run.finished_event())
+        if ending and run.status == "completed" and (name := run.settings.output_name):
+            with contextlib.suppress(WorkshopError):  # the agent wrote none
+                text = await asyncio.to_thread(self._host.output, run)
+                ending["file"] = {"name": name, "html": drawn_file(name, text or "")}
         more = {"roles": run.settings.roles, "takes_input": run.settings.takes_input}
         return Reply(listing.summary(run) | more | {"ending": ending})
 
@@ -123,11 +130,14 @@ class Runs:
         run, form = self._run(request), request.path_params["format"]
         lines = await asyncio.to_thread(list, exports.lines(self._host, run, form))
         name = f"{run.id}.{exports.SUFFIXES[form]}"
-        return Response(
-            well_formed("".join(f"{line}\n" for line in lines)),
-            headers={"Content-Disposition": f'attachment; filename="{name}"'},
-            media_type="application/octet-stream",
-        )
+        return _download(name, "".join(f"{line}\n" for line in lines))
+
+    async def output(self, request: Request) -> Response:
+        run = self._run(request)
+        if not (name := run.settings.output_name):
+            raise WorkshopError(f"{run.agent} declares no output file")
+        text = await asyncio.to_thread(self._host.output, run)
+        return _download(Path(name).name, text or "")
 
     async def post(self, request: Request) -> Response:
         body = await Posting.of(request, self._limit)
@@ -197,3 +207,8 @@ class Runs:
 
     def _run(self, request: Request) -> RunRecord:
         return self._journal.find(request.path_params["run"])
+
+
+def _download(name: str, text: str) -> Response:
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"}
+    return Response(well_formed(text), headers=headers, media_type="application/octet-stream")

@@ -116,10 +116,13 @@ export class Cards {
   }
 }
 
-export function ending({ status, error, html }) {
+/** `address` is where the agent's output file can be had. */
+export function ending({ status, error, html, file }, address) {
+  const download = h("a", { href: address, download: "" }, "Download");
   return h(
     "div.ending",
     html && h("article.result", h("header", h("b", "Result")), rendered(html)),
+    file && h("article.result", h("header", h("b", file.name), download), rendered(file.html)),
     error && notice(error, "fault"),
     notice(status === "interrupted" ? "Interrupted: the run's process is gone" : `Run ${status}`),
   );

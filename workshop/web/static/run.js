@@ -146,7 +146,7 @@ class RunView {
   }
 
   async #showEnding() {
-    this.transcript.append(ending(this.run.ending));
+    this.transcript.append(ending(this.run.ending, `api/${this.path}/output`));
     Object.assign(this.run, await get(`${this.path}/resume`, this.signal));
     this.composer.reset();
     this.#draw();
