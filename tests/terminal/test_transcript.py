@@ -1,5 +1,6 @@
 from rich.cells import cell_len
 
+from workshop.terminal import cards
 from workshop.terminal.transcript import Transcript
 from workshop.text import printable
 
@@ -118,3 +119,8 @@ def test_logs_are_for_verbose_runs_and_a_result_ends_the_run():
         view("print", text="**as is**")
         view("run_finished", status="completed", result='{"a": 1}')
         assert view.text == "a log\n" * verbose + '**as is**\n\n  {\n    "a": 1\n  }'
+
+
+def test_a_long_line_of_a_diff_is_folded_behind_its_sign():
+    rows = cards.diff("-old\n+" + "new-" * 5 + "\n ", 10)
+    assert list(map(printable, rows)) == ["-old", "+new-new-n", "…ew-new-ne", "…w-", " "]

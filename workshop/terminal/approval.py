@@ -16,7 +16,7 @@ _TALL = 8
 def card(request: Event, width: int) -> list[Row]:
     """All of what is asked for, never shortened: the operator answers for it."""
     preview = visible(request.get("preview") or "")
-    body = cards.diff(preview) if request.get("language") == "diff" else cards.plain(preview, width)
+    body = (cards.diff if request.get("language") == "diff" else cards.plain)(preview, width - 2)
     title = _title(request)
     if preview and title.endswith(f" {preview}"):
         title = title.removesuffix(preview) + "this"

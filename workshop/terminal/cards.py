@@ -88,11 +88,11 @@ def tool(call: Event, outcome: Event, width: int) -> list[Row]:
     ok = outcome.get("ok", True)
     title = paint("● ", GREEN) if ok else paint("✗ ", RED, bold=True)
     if outcome.get("diff") and outcome.get("previewed"):
-        marks = [printable(row)[:1] for row in diff(outcome["diff"])]
+        marks = [line[:1] for line in _diff_lines(outcome["diff"])]
         added, removed = marks.count("+"), marks.count("-")
         body = [paint(f"+{added} ", GREEN) + paint(f"-{removed}", RED)]
     elif outcome.get("diff"):
-        body = _first(diff(outcome["diff"]), _DIFF_LINES)
+        body = _first(diff(outcome["diff"], width - 2), _DIFF_LINES)
     else:
         is_command = "command" in (call.get("arguments") or {})
         body = _excerpt(str(outcome.get("content") or ""), width - 2, ok, from_end=is_command)
@@ -117,11 +117,22 @@ def _excerpt(text: str, width: int, ok: bool, *, from_end: bool) -> list[Row]:
     return [*rows, paint(f"… {left_out} more lines", GREY)]
 
 
-def diff(text: str) -> list[Row]:
+def diff(text: str, width: int) -> list[Row]:
+    """A long line is folded behind the column of signs, so that none of it can pass for one."""
+    from rich.cells import chop_cells
+
+    rows = []
+    for line in _diff_lines(text):
+        sign, colour = line[:1], {"+": GREEN, "-": RED}.get(line[:1], GREY)
+        first, *rest = chop_cells(printable(line[1:]).expandtabs(4), max(width - 1, 8)) or [""]
+        rows += [paint(sign + first, colour), *(paint(f"…{piece}", colour) for piece in rest)]
+    return rows
+
+
+def _diff_lines(text: str) -> list[str]:
     lines = text.rstrip("\n").split("\n")
-    if len(lines) > 2 and lines[0].startswith("--- ") and lines[1].startswith("+++ "):
-        del lines[:2]
-    return [paint(line, {"+": GREEN, "-": RED}.get(line[:1], GREY)) for line in lines]
+    has_header = len(lines) > 2 and lines[0].startswith("--- ") and lines[1].startswith("+++ ")
+    return lines[2:] if has_header else lines
 
 
 def clip(line: str, width: int) -> str:
