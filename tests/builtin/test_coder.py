@@ -4,9 +4,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.play import play
+from support.play import drive, play
 from support.server import Fail, Say
 from support.workshop import wait_for
+
+from workshop.runtime import Opening, Options
 
 TEST = "python -B -m unittest -q"
 
@@ -63,6 +65,20 @@ def test_arguments_are_offered_and_recalled_in_their_natural_order(server):
     assert list(body["tools"][2]["function"]["parameters"]["properties"]) == order
     recalled = body["messages"][2]["tool_calls"][0]["function"]["arguments"]
     assert list(json.loads(recalled)) == order
+
+
+def test_a_fork_recalls_a_call_as_its_parent_did(lua, server):
+    server.script(call("edit", path="a", old_text="b", new_text="c"))
+    parent = lua(
+        """
+        local talk = messages.new()
+        models.loop(talk:user((user_input())), { tools = { 'edit' } })
+        models.loop(talk:user((user_input())), { tools = {} })
+        """,
+        *("one", "two"),
+    )
+    drive(lambda host: host.fork(parent.run, 2, Options(), Opening("two")))
+    assert server.requests[3].body["messages"] == server.requests[2].body["messages"]
 
 
 def test_the_prompt_has_the_projects_instructions_from_the_root_down(workshop, server, monkeypatch):

@@ -40,3 +40,12 @@ def test_a_failure_that_nothing_waited_for_is_told(lua):
     assert [event["message"] for event in played.of_kind("warning")] == [
         "task 0.0 failed, and nothing waited for it: agents/test.md:7: lost"
     ]
+
+
+def test_a_stop_that_leads_to_a_deadlock_cancels_and_says_both(lua, server):
+    played = lua(
+        "tasks.spawn(function() print('asleep') time.sleep(100) end) tasks.channel():receive()",
+        on_event=lambda event, post: event["kind"] == "print" and post("stop"),
+    )
+    assert played.status == "cancelled" and played.of_kind("warning") == []
+    assert "deadlock" in played.error and "Stopped by the operator" in played.error

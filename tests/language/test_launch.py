@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -36,6 +37,8 @@ def test_an_output_that_nothing_collects_is_pointed_to(workshop):
     done = workshop("run", "review", "--input", workshop.write("draft.txt", "Owls."))
     place = re.search("the output is in (.*);", done.err)[1]
     assert Path(place).read_text() == "echo: Be kind: Owls."
+    run = json.loads(workshop("runs", "--json").out)[0]["id"]
+    assert workshop("resume", run, "--output", "got.md").err == ""
 
 
 def test_a_missing_input_is_refused_before_anything_runs(workshop, server):

@@ -210,19 +210,24 @@ class _Script:
         return f"section '{shown}' not found{hint}"
 
     def warnings(self) -> Iterator[Fault]:
-        agent, args = self.agent, self.agent.args or {}
+        agent = self.agent
         bound, _, gaps = prepare.bind_tools(agent)
         for alias, path in agent.tools.items():
             if alias not in bound and not gaps:
                 message = f"there is no tool {path}, so '{alias}' is unbound; check its last part"
                 yield Fault(agent.file, _alias_line(alias, agent), message)
-        # Only warnings, since a Python tool may have the name, and `call` may bring another argv.
-        for use in (use for code in self.code.values() for use in code.uses):
-            is_unknown = use.name == "argv" and not (
-                use.member in args or use.member in self.members
-            )
-            if is_unknown and (hint := hints.nearest(use.member, args, "argv.")):
-                yield Fault(agent.file, use.line, f"{use.path} is not declared{hint}")
-            name = use.literal if use.path in _TAKE_A_TOOL else None
-            if name and name not in agent.tools and (hint := hints.nearest(name, agent.tools)):
-                yield Fault(agent.file, use.line, f"'{one_line(name)}' is not an alias{hint}")
+        for code in self.code.values():
+            for use in code.uses:
+                if use.name not in code.locals and (doubt := self._doubt(use)):
+                    yield Fault(agent.file, use.line, doubt)
+
+    def _doubt(self, use: Use) -> str | None:
+        """No fault, since a Python tool may have the name, and `call` may bring another argv."""
+        tools, args = self.agent.tools, self.agent.args or {}
+        if use.name == "argv" and use.member not in args and use.member not in self.members:
+            hint = hints.nearest(use.member, args, "argv.")
+            return hint and f"{use.path} is not declared{hint}"
+        if use.path in _TAKE_A_TOOL and use.literal and use.literal not in tools:
+            hint = hints.nearest(use.literal, tools)
+            return hint and f"'{one_line(use.literal)}' is not an alias{hint}"
+        return None

@@ -195,7 +195,8 @@ class Host(Resources):
             collect_output(self, record)
         events = [entry for entry in entries if entry.is_event and not entry.superseded]
         earlier = [entry for entry in events[:-1] if retell and not _is_finish(entry)]
-        return FinishedRun(record, [entry.event(record.id) for entry in (*earlier, events[-1])])
+        end = events[-1].event(record.id) | ({"output": None} if options.output else {})
+        return FinishedRun(record, [*(entry.event(record.id) for entry in earlier), end])
 
     def _adjust(self, record: RunRecord, options: Options) -> None:
         """Apply the flags of a resume or a fork."""

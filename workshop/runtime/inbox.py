@@ -8,6 +8,9 @@ from msgspec import Struct
 from workshop.journal import to_json
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Answer, Asked
+from workshop.text import one_line
+
+_MOST_KEPT = 1000  # characters of a message that is still waiting, for after a crash
 
 
 class Letter(Struct, frozen=True):
@@ -102,5 +105,6 @@ class Inbox:
         if (steering, queued) != self._shown:
             self._shown = (steering, queued)
             if not self.is_leaving:
-                self._recorder.add("untaken", to_json({"messages": steering + queued}))
+                starts = [one_line(text, _MOST_KEPT) for text in steering + queued]
+                self._recorder.add("untaken", to_json({"messages": starts}))
             self._recorder.emit("typed_ahead", steering=steering, queued=queued)

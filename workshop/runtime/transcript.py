@@ -18,6 +18,7 @@ _MOST_HISTORIES = 128
 class _Record(Struct):
     after: int
     data: Json
+    tools: "dict[str, _Record]"  # the latest of each name when it was sent, in any process
     message: Message | None = None
     spec: ToolSpec | None = None
     bytes: int = 0
@@ -35,12 +36,16 @@ class Transcript:
 
     def __init__(self, images: Images) -> None:
         self._images = images
-        self._records = [_Record(0, {})]
+        self._records = [_Record(0, {}, {})]
         self._histories: dict[int | None, History] = {}  # by conversation, the latest last
 
     def take(self, args: Json) -> None:
         """Every round must come through here once, in order, whether or not it is sent."""
-        self._records += (_Record(new.get("after", 0), new["record"]) for new in args["new"])
+        for new in args["new"]:
+            record = _Record(new.get("after", 0), new["record"], self._records[-1].tools)
+            if "parameters" in record.data:
+                record.tools = record.tools | {str(record.data.get("name")): record}
+            self._records.append(record)
 
     def records(self, spans: Spans) -> list[Json]:
         return [record.data for record in self._expand(spans)]
@@ -54,14 +59,13 @@ class Transcript:
         added = self._added(history.spans, spans) if history else None
         if history is None or added is None:
             history, added = History(), self._expand(spans)
-        tools = list(map(_spec, self._expand(args.get("tools", ()))))
         for record in added:
-            message = record.message or self._read(record, history.count + 1, tools)
-            history.add(message, record.bytes)
+            history.add(record.message or self._read(record, history.count + 1), record.bytes)
         messages = history.sendable(args.get("schema"))
         history.spans, self._histories[key] = spans, history
         if len(self._histories) > _MOST_HISTORIES:
             del self._histories[next(iter(self._histories))]
+        tools = list(map(_spec, self._expand(args.get("tools", ()))))
         return Prompt(messages, tools, history.call_ids, history.bytes // 4 + 4 * len(messages))
 
     def _added(self, old: Spans, new: Spans) -> list[_Record] | None:
@@ -80,7 +84,7 @@ class Transcript:
                 number = record.after
         return records[::-1]
 
-    def _read(self, record: _Record, at: int, tools: list[ToolSpec]) -> Message:
+    def _read(self, record: _Record, at: int) -> Message:
         role, calls = record.data.get("role"), record.data.get("tool_calls")
         if role not in ("system", "user", "assistant", "tool"):
             refuse(at, f"the role must be system, user, assistant or tool, not {role!r}")
@@ -97,7 +101,7 @@ class Transcript:
                 for piece in (self._images.expand(part) if isinstance(part, str) else [part])
             ]
         native = _native(record.data.get("native"))
-        message = Message(role, tuple(parts), _calls(calls, at, tools), call_id, native)
+        message = Message(role, tuple(parts), _calls(calls, at, record.tools), call_id, native)
         record.bytes = len((message.text + (to_json(calls) if calls else "")).encode())
         record.message = message
         return message
@@ -128,7 +132,7 @@ def _parts(content: Any, at: int) -> list[str | Image]:
     return parts
 
 
-def _calls(calls: Any, at: int, tools: list[ToolSpec]) -> tuple[ToolCall, ...]:
+def _calls(calls: Any, at: int, tools: dict[str, _Record]) -> tuple[ToolCall, ...]:
     if calls and not isinstance(calls, list):
         refuse(at, "tool_calls must be an array of {id, name, arguments}")
     read = []
@@ -138,8 +142,7 @@ def _calls(calls: Any, at: int, tools: list[ToolSpec]) -> tuple[ToolCall, ...]:
                 arguments = call.get("arguments", {})
                 if not isinstance(arguments, dict):
                     refuse(at, f"the arguments of call '{call_id}' must be a table with names")
-                schema = next((tool.parameters for tool in tools if tool.name == name), {})
-                names = schema.get("properties")
+                names = name in tools and _spec(tools[name]).parameters["properties"]
                 arguments = in_order(arguments, names) if isinstance(names, dict) else arguments
                 read.append(ToolCall(call_id, name, arguments))
             case _:

@@ -7,6 +7,7 @@ from workshop.events import Event
 from workshop.messages import Json
 from workshop.providers import NO_MODEL
 from workshop.runtime.hints import for_error
+from workshop.runtime.requests import stopped
 
 # Failures that lie with the world rather than the script, so that a resume asks again.
 _MAY_PASS = ("internal", "stopped", "empty_model_reply", "context_exhausted", "invalid_reply")
@@ -72,7 +73,8 @@ class Verdict:
         if error := end.get("error"):
             retry = end.get("cause") if error["kind"] in _MAY_PASS else None
             if error["kind"] == "stopped":
-                return cancelled(retry=retry)
+                is_plain = error["message"] == str(stopped())  # else it led to a deadlock
+                return cancelled(retry=retry, error=None if is_plain else describe(error))
             return failed(describe(error), retry=retry)
         is_silent = self._failure and not self._attended and not self.has_output
         if "result" not in end and (self.is_stalled or is_silent):

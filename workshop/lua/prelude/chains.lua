@@ -100,8 +100,17 @@ local function drop_work(task, reason)
   end
 end
 
+local function warn_of_failures(chain)
+  for _, task in ipairs(chains.unheard_failures(chain)) do
+    local message = ('task %s failed, and nothing waited for it: %s'):format(task.id, task.why)
+    local is_news = errors.kind(task.result) ~= 'stopped'
+    if is_news then scheduler.emit('warning', { message = message }) end
+  end
+end
+
 -- Ends a task where it stands, as if it had returned nothing.
 function chains.complete(task)
+  warn_of_failures(task.chain)
   drop_work(task, 'its owner ended')
   task:on_end(true, nil)
 end
@@ -130,10 +139,7 @@ function chains.run(chain, body, ...)
   local left = chains.live_ids(chain)
   chains.abandon_tasks(chain, ok and 'its owner ended' or 'its owner failed')
   if not ok then error(result, 0) end
-  for _, failed in ipairs(chains.unheard_failures(chain)) do
-    local message = ('task %s failed, and nothing waited for it: %s'):format(failed.id, failed.why)
-    scheduler.emit('warning', { message = message })
-  end
+  warn_of_failures(chain)
   if left[1] then
     local message = "'%s' ended while its tasks %s were live; wait for them with tasks.when_all, "
       .. 'or cancel them'

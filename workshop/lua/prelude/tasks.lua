@@ -190,9 +190,10 @@ function tasks.channel()
     wake_next()
   end
 
-  function channel.receive(_, options)
-    if options ~= nil then
-      errors.misuse('receive takes no arguments; for a timeout, spawn it and use tasks.when_any')
+  -- As an iterator, it is passed the value that it gave before.
+  function channel.receive(_, given)
+    if type(given) == 'table' and next(given) == 'timeout' and not next(given, 'timeout') then
+      errors.misuse('receive has no timeout; spawn it, and wait with tasks.when_any')
     end
     while true do
       local value = values:pop()
