@@ -11,6 +11,7 @@ from workshop import threads
 from workshop.config.values import Config
 from workshop.errors import WorkshopError
 from workshop.messages import Reply
+from workshop.providers import pictures
 from workshop.providers.base import (
     Choice,
     Listener,
@@ -42,6 +43,7 @@ class Providers:
         self._endpoints = endpoints(config)
         self._open: dict[str, Provider] = {}
         self._picked: set[str] = set()
+        self._refused_pictures: set[str] = set()  # models that have
         self._preloads: set[asyncio.Task[None]] = set()
 
     def resolve(
@@ -91,6 +93,8 @@ class Providers:
     async def round(self, request: Request, listener: Listener) -> Reply:
         attempt = 0
         while True:
+            if request.model.id in self._refused_pictures:
+                request = pictures.without_withdrawn(request)
             try:
                 provider = await self._provider(request.model.provider)
                 return await provider.round(request, listener)
@@ -98,6 +102,10 @@ class Providers:
                 message = self._describe(request.model.id, error)
                 if isinstance(error, Overflow):
                     raise Overflow(message) from None
+                if isinstance(error, ProviderError) and pictures.withdraw(request, str(error)):
+                    self._refused_pictures.add(request.model.id)
+                    listener.warning(f"{message}; going on without the pictures")
+                    continue
                 attempt += 1
                 if not (isinstance(error, ProviderError) and error.passing):
                     raise ProviderError(message) from None

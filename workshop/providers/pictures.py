@@ -1,0 +1,30 @@
+"""Going on without pictures that a model refuses, which would otherwise fail every later round."""
+
+import re
+
+from msgspec.structs import replace
+
+from workshop.messages import Image, Message
+from workshop.providers.base import Request
+
+_FAULT = r"support|valid|exceed|decode|process"
+_REFUSAL = re.compile(rf"({_FAULT}).{{0,60}}image|image.{{0,60}}({_FAULT})|multimodal", re.I)
+_NOTE = "[A picture is left out here, since this model refused it.]"
+
+
+def withdraw(request: Request, complaint: str) -> bool:
+    """False if that can't help. Those of the user's latest message stay: they are the question."""
+    messages = request.messages[:-1] if request.messages[-1].role == "user" else request.messages
+    shown = [it for it in messages if any(isinstance(part, Image) for part in it.parts)]
+    if not (shown and _REFUSAL.search(complaint)):
+        return False
+    for message in shown:
+        parts = tuple(_NOTE if isinstance(part, Image) else part for part in message.parts)
+        message.encoded[_NOTE, request.model.id] = replace(message, parts=parts, encoded={})
+    return True
+
+
+def without_withdrawn(request: Request) -> Request:
+    key = _NOTE, request.model.id
+    messages: list[Message] = [message.encoded.get(key, message) for message in request.messages]
+    return replace(request, messages=messages)
