@@ -93,8 +93,8 @@ def test_only_public_documented_functions_of_the_file_count(folder):
 
 def test_a_broken_file_hides_no_other_and_names_its_line(folder):
     folder.put("tools/a.py", "\ndef (")
-    folder.put("tools/b.py", "\n\nimport good")  # the folder is not on the path
-    folder.put("tools/c.py", "raise SystemExit(3)")
+    folder.put("tools/b.py", f"\n\nimport good\n{HELLO}")  # the folder is not on the path
+    folder.put("tools/c.py", f"raise SystemExit(3)\n{HELLO}")
     folder.put("tools/good.py", "\ufeff" + HELLO.replace("\n", "\r\n"))
     assert list(folder.load()) == ["hello"]
     places = [re.search(r"\w\.py:\d+: \w+", problem)[0] for problem in folder.problems]
@@ -155,3 +155,8 @@ def test_entry_points(folder, monkeypatch):
     assert folder.tools["one"].origin == "hive (hive_one:one)"
     assert len(folder.problems) == 1 and "hive_lost" in folder.problems[0]
     del sys.modules["hive_all"], sys.modules["hive_one"]
+
+
+def test_a_script_with_no_tool_in_it_is_not_run(folder):
+    assert folder.load("def main(): open('released', 'w').close()\nmain()") == {}
+    assert not Path("released").exists() and folder.problems == []

@@ -68,6 +68,13 @@ def test_grep(bench):
     assert "binary" in bench.error("grep", pattern="f", path="binary")
 
 
+def test_globs_as_models_write_them(bench):
+    for name in ("app/[id]/page.tsx", "a.py", "b.ts", "c.md"):
+        bench.put(name, "x")
+    assert bench("find", pattern="app/[id]/page.tsx") == "app/[id]/page.tsx"
+    assert bench("grep", pattern="x", glob="*.py, *.ts", names_only=True) == "a.py\nb.ts"
+
+
 def test_grep_is_capped_and_shows_the_match_in_a_long_line(bench):
     bench.put("long", "x" * 10**5 + "needle" + "y" * 10**5)
     found = bench("grep", pattern="needle")

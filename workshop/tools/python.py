@@ -1,5 +1,6 @@
 """Finds the user's Python tools: in their tools folders, and through entry points."""
 
+import ast
 import hashlib
 import inspect
 import sys
@@ -55,10 +56,19 @@ def _sources(folders: Iterable[Path]) -> Iterator[tuple[str, Callable[[], object
 def _run_file(path: Path) -> ModuleType:
     """Not an import: trust covers this file's text, not cached bytecode or its neighbours."""
     module = ModuleType(f"workshop_tool_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
+    tree = ast.parse(path.read_bytes(), path)
+    if not any(map(_may_be_a_tool, ast.walk(tree))):
+        return module  # many projects keep scripts in tools/, which must not run
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and type hints look for it there
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _may_be_a_tool(node: ast.AST) -> bool:
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return False
+    return not node.name.startswith("_") and bool(ast.get_docstring(node))
 
 
 def _functions(source: Any) -> dict[str, Callable[..., Any]]:

@@ -83,7 +83,11 @@ class Scan:
         """Models write a glob from the folder searched, from the workspace or from the root."""
         is_negated, is_for_folders = glob.startswith("!"), glob.endswith("/")
         glob = re.sub(r"^\./", "/", glob.removeprefix("!").removesuffix("/")) or "*"
-        matches = re.compile("|".join(map(glob_to_regex, expand_braces(glob))), re.S).fullmatch
+        # They also list globs with commas, and leave the brackets of app/[id]/page.tsx bare.
+        globs = expand_braces(glob)
+        globs += [part.strip() for each in globs if "," in each for part in each.split(",")]
+        globs += [re.sub(r"(?<!\\)\[", r"\\[", each) for each in globs if "[" in each]
+        matches = re.compile("|".join(map(glob_to_regex, globs)), re.S).fullmatch
         roots = {os.path.join(self.start, ""), os.path.join(self.workspace, "")}
         roots |= {"/"} if glob.startswith("/") else set()
 
