@@ -35,6 +35,16 @@ def test_runs_are_listed_latest_first_and_searched(workshop):
     assert "no run has" in workshop("runs", 'heron "otter* OR (').err
 
 
+def test_a_search_finds_a_title_and_words_that_no_space_parts(workshop):
+    workshop.agent("return 'done'", front="args:\n  topic: {type: string}")
+    titled = play("test", args={"topic": "green tea"})
+    unspaced = play("chat", "hi", "東京の天気はどうですか")
+    for word, played in (("Tea", titled), ("天気", unspaced)):
+        assert [run["id"] for run in json.loads(workshop("runs", word, "--json").out)] == [
+            played.run
+        ]
+
+
 def test_the_table_fits_any_terminal(workshop):
     run = play("chat", "日本語の長い題 " * 20, name="a long name " * 9 + "\N{OTTER}").run
     runs = workshop.journal().runs()

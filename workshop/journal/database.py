@@ -19,6 +19,7 @@ from workshop.journal.records import FORMAT, FROM_LUA, Entry, RunRecord, Setting
 
 _BUSY_SECONDS = 60
 _SEQS = 2**32
+_UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"  # Thai to Chinese
 _COLUMNS = "id name agent workspace library settings started updated status tokens title parent"
 _FIELDS = (*_COLUMNS.split(), "outcome")
 _SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
@@ -97,11 +98,15 @@ class Journal:
         tests, values = ["1"], list[Any]()
         for word in words.split():
             said = " ".join(f'"{part}"*' for part in re.findall(r"[^\W_]+", word)) or '""'
+            among = f"SELECT rowid / {_SEQS} FROM words WHERE words MATCH ?"
+            if re.search(_UNSPACED, word):  # the index can't tell where its words begin
+                among, said = f"SELECT key / {_SEQS} FROM said WHERE instr(text, ?)", word
             tests.append(
-                f"(key IN (SELECT rowid / {_SEQS} FROM words WHERE words MATCH ?)"
-                " OR instr(lower(id || ' ' || agent || ' ' || coalesce(name, '')), lower(?)))"
+                f"(key IN ({among})"
+                " OR instr(lower(id || ' ' || agent || ' ' || coalesce(name, '')), lower(?))"
+                " OR instr(lower(' ' || title), lower(' ' || ?)))"
             )
-            values += [said, word]
+            values += [said, word, word]
         if workspace is not None:
             tests.append("workspace = ?")
             values.append(workspace)
