@@ -141,6 +141,36 @@ def test_results_that_overflow_on_their_own_are_cut(workshop, server):
     assert len(played.of_kind("tool_result")[0]["content"]) >= 10000
 
 
+@pytest.mark.parametrize("stump", ["", "The user asked to"])
+def test_a_summary_that_reasoning_crowds_out_is_asked_for_again(server, stump):
+    overflow, cut = Fail(400, "maximum context length"), Say(stump, thinking="Hm", finish="length")
+    server.script(*["ok"] * 8, overflow, cut, "The gist.", "Fits.")
+    assert play("coder", *"abcdefghi").last_reply == "Fits."
+    assert server.requests[-2].body["chat_template_kwargs"] == {"enable_thinking": False}
+    assert server.requests[-1].messages[1]["content"].endswith("so far:\n\nThe gist.")
+
+
+def test_a_summary_is_no_success(workshop, server):
+    reading_for_ever(workshop, server, 45)
+    reading = server.respond
+    server.respond = lambda request: (
+        Fail(400, "no credit") if any(map(is_summary, server.requests[:-1])) else reading(request)
+    )
+    played = play("coder", "Read on")
+    assert played.exit_code == 1 and "no credit" in played.error
+
+
+def test_a_picture_that_is_refused_blocks_nothing(workshop, server):
+    (workshop.project / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    refusal = Fail(400, "this model does not support image input")
+    server.script(call("read", path="a.png"), refusal, call("ls"), "I can't see it.")
+    played = play("coder", "Look")
+    assert played.last_reply == "I can't see it."
+    assert "without the pictures" in played.of_kind("warning")[0]["message"]
+    assert ["image_url" in str(it.body) for it in server.requests] == [False, True, False, False]
+    assert "picture is left out" in server.requests[2].last
+
+
 def test_a_failed_summary_changes_nothing(workshop, server):
     reading_for_ever(workshop, server, 15, summary=Fail(400, "no summaries"))
     assert play("coder", "Read on").last_reply == "Done."

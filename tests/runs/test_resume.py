@@ -144,6 +144,7 @@ def test_a_name_makes_a_start_safe_to_repeat(workshop, server):
     assert workshop("run", "test", "-n", "job", "in", "--quiet").out == "36\n"
     again = workshop("run", "test", "-n", "job", "in")
     assert (again.code, again.out, len(server.requests)) == (0, "did 1\ndid 2\ndid 3\n36\n", 4)
+    assert "another name" in workshop("run", "test", "-n", "job", "in", "-m", "lab/new").err
     for different in (["test", "other"], ["chat", "in"]):
         done = workshop("run", *different, "-n", "job")
         assert done.code == 2 and "different run" in done.err

@@ -176,6 +176,7 @@ function store.glob(pattern) end
 ---@field content string|table[]
 ---@field tool_calls? ToolCall[]
 ---@field tool_call_id? string
+---@field cut_off? boolean
 
 ---@class Messages
 ---@field [integer] Message
@@ -219,6 +220,7 @@ function messages.new() end
 ---@field quiet? boolean
 ---@field workspace? Worktree|string
 ---@field before_round? fun(list: Messages, size: {tokens: integer, window: integer?})
+---@field thinking? boolean
 ---@field max_rounds? integer
 ---@field max_tokens? integer
 ---@field compactor? Compactor

@@ -62,7 +62,11 @@ class Host(Resources):
             raise _name_taken(name)
         if earlier.status not in ("completed", "failed") or earlier.outcome.get("paused"):
             return self.resume(earlier.id, options)
-        return self._finished(earlier, self.journal.entries(earlier.id), options, retell=True)
+        finished = self._finished(earlier, self.journal.entries(earlier.id), options, retell=True)
+        model = earlier.settings.model
+        if options.model and str(self.providers.resolve(options.model, model)) != model:
+            finished.warn(f"run {name} has finished, on {model}; another model needs another name")
+        return finished
 
     async def restart(self, record: RunRecord, options: Options) -> Run:
         """A new run of the same agent's file as it is now, with the same arguments."""

@@ -259,6 +259,11 @@ class FinishedRun:
     def post(self, post: Post) -> None:
         pass
 
+    def warn(self, message: str) -> None:
+        *earlier, end = self._events
+        where = {name: end[name] for name in ("execution", "section", "provenance", "time")}
+        self._events = [*earlier, {"kind": "warning", "message": message, **where}, end]
+
     async def finish(self) -> Event:
         for event in self._events:
             for listener in self._listeners:

@@ -44,6 +44,7 @@ class Verdict:
         self._has_succeeded = False
         self._is_reply_old = False
         self.has_output = False  # in this process
+        self._has_spoken = False  # to the user, and not only in a quiet round
         self.lacked_a_model = False
         self.last_reply: str | None = None
 
@@ -59,6 +60,7 @@ class Verdict:
             self._failure = event
         elif kind in ("assistant_reply", "print", "say"):
             self.has_output = True
+            self._has_spoken |= event.get("shown", True)
         elif kind == "user_input" and self._is_reply_old:
             self.last_reply = None  # it must not pass for the answer to this
 
@@ -76,7 +78,9 @@ class Verdict:
                 is_plain = error["message"] == str(stopped())  # else it led to a deadlock
                 return cancelled(retry=retry, error=None if is_plain else describe(error))
             return failed(describe(error), retry=retry)
-        is_silent = self._failure and not self._attended and not self.has_output
+        # What a quiet round gave, such as a summary, does not make up for a reply that failed.
+        has_said = self._has_spoken if (self._failure or {}).get("shown") else self.has_output
+        is_silent = self._failure and not self._attended and not has_said
         if "result" not in end and (self.is_stalled or is_silent):
             failure = self._failure or {"message": NO_MODEL}
             return failed(failure["message"], retry=failure.get("round"))

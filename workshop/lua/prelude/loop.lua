@@ -13,7 +13,7 @@ local tools = require 'tools'
 local api = { get = models.get, use = models.use, default = models.default }
 
 local OPTIONS = 'expect schema repairs tools report speaker quiet workspace before_round '
-  .. 'max_rounds max_tokens compactor'
+  .. 'max_rounds max_tokens thinking compactor'
 
 function api.infer(handle, text)
   if text == nil and not models.is_handle(handle) then handle, text = nil, handle end
@@ -170,7 +170,10 @@ local function run(loop)
     elseif reply.problems or loop.report_tool then
       ask_again(loop, reply, reply.problems or { 'the report tool was not called' })
     else
-      table.insert(loop.list, { role = 'assistant', content = reply.text, native = reply.native })
+      table.insert(loop.list, {
+        role = 'assistant', content = reply.text, native = reply.native,
+        cut_off = reply.finish_reason == 'length' or nil,
+      })
       if not loop.quiet then scheduler.task.chain.agent.last_reply = reply.text end
       if not take_steering(loop) then return data.without_nulls(reply.value) end
       rounds, loop.corrections = 0, {}
@@ -184,6 +187,7 @@ local function new_loop(handle, list, options)
   local loop = tables.copy(errors.check_options(options, OPTIONS, 'models.loop'))
   for name, kind in tables.pairs{
     speaker = 'string', workspace = 'string', before_round = 'function', compactor = 'function',
+    thinking = 'boolean',
   } do
     if name == 'workspace' and type(loop[name]) == 'table' then loop[name] = loop[name].path end
     if loop[name] ~= nil then errors.check(loop[name], kind, name) end
@@ -191,6 +195,7 @@ local function new_loop(handle, list, options)
   loop.task, loop.choice, loop.corrections = scheduler.task, models.choose(handle), {}
   loop.list = errors.check(list, 'table', 'the list of models.loop')
   loop.choice.max_tokens = models.check_max_tokens(loop.max_tokens) or loop.choice.max_tokens
+  if loop.thinking ~= nil then loop.choice.thinking = loop.thinking end
   loop.max_rounds = errors.check_integer(
     loop.max_rounds or loop.task.chain.agent.program.max_tool_iterations, 1, 1000, 'max_rounds')
   loop.repairs = errors.check_integer(loop.repairs or 1, 0, 100, 'repairs')
