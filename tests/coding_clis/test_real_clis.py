@@ -199,6 +199,20 @@ def test_a_failure_is_reported_and_not_retried(workshop, server, cli):
     assert not done.of_kind("round_retry")
 
 
+def test_a_handover_cuts_old_results(workshop, server, cli):
+    workshop.write("part.txt", "some words to fill a line\n" * 1500)
+    server.script(*[Say(calls=[("read", {"path": "part.txt"})])] * 30, "Read.", "Fixed.")
+    assert workshop("run", "coder", "-n", "x", "-m", "lab/big", "Study").code == 0
+    assert workshop("resume", "x", "-m", cli.model, "Fix it").out == "Fixed.\n"
+    assert 100_000 < len(sent(server.requests[-1])) < 350_000
+
+
+def test_a_prompt_that_is_too_long_is_an_overflow(server, lua, cli):
+    server.respond = lambda request: Fail(400, "prompt is too long: 300000 tokens > 200000 maximum")
+    played = lua("return select(2, pcall(models.infer, 'hi')).kind", model=cli.model)
+    assert played.result == "context_exhausted"
+
+
 def test_a_missing_login_says_what_to_run(workshop, cli, monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     monkeypatch.delenv("OPENAI_API_KEY")

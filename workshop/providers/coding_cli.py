@@ -16,12 +16,14 @@ from msgspec.structs import replace
 
 from workshop.config.values import Limits
 from workshop.messages import Image, Json, Message, Native, Reply, ToolCall, Usage
+from workshop.providers import faults
 from workshop.providers.base import (
     Action,
     Child,
     Listener,
     ModelInfo,
     ModelName,
+    Overflow,
     ProviderError,
     Request,
     Workplace,
@@ -31,7 +33,8 @@ from workshop.providers.endpoints import Endpoint
 
 Parts = Sequence[str | Image]
 
-_MOST_WAITING = 8  # processes kept between rounds; each takes hundreds of megabytes
+_WHOLE_RESULTS = 100_000  # characters of the latest results of Lua's tools, in a handover
+_MOST_WAITING = 4  # processes kept between rounds; each takes hundreds of megabytes
 _REMEMBERED, _SHOWN = 2000, 50_000  # characters of a tool's result
 _UNFINISHED = "This had not finished, so its outcome is unknown."
 _HANDOVER = (
@@ -241,10 +244,12 @@ class CodingCli:
         session = session or self.session(self._endpoint.program, request, listener)
         try:
             reply = await session.round(request, listener, self._lost.pop(key, []))
-        except BaseException:
+        except BaseException as error:
             session.close()
             if session.steps:
                 self._lost[key] = session.steps
+            if isinstance(error, ProviderError) and faults.is_overflow(str(error)):
+                raise Overflow(str(error)) from None
             raise
         if other := self._sessions.pop(key, None):
             other.close()
@@ -283,6 +288,11 @@ def _opening(messages: Sequence[Message], lost: list[Json]) -> Iterator[str | Im
     last = said.pop().parts if said[-1].role == "user" and not lost else ()
     if said:
         lines = [line for message in said for line in _record(message)]
+        room = _WHOLE_RESULTS
+        for line in reversed(lines):
+            if line["role"] == "tool":
+                line["text"] = _clipped(line["text"], max(room, _REMEMBERED))
+                room -= len(line["text"])
         lines += [{"role": "assistant", "before it was interrupted": lost}] if lost else []
         yield "\n".join([_HANDOVER, *(dump(line).decode() for line in lines)])
         yield from (part for message in said for part in message.parts if isinstance(part, Image))

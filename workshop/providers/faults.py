@@ -13,10 +13,14 @@ _OVERFLOW = re.compile(
     r"prompt is too long|input is too long|context_length_exceeded|exceed_context_size"
     r"|maximum (context|prompt) length|exceeds? (the )?(available |model's )?context"
     r"|input token count.{0,40}exceeds|greater than the context length"
-    r"|prompt sequence length is greater|request_too_large",
+    r"|prompt sequence length is greater|request_too_large|input exceeds the maximum length",
     re.IGNORECASE,
 )
 _PASSING = re.compile(r"overloaded|rate.?limit|server.?error|api_error|time.?out|unavailable", re.I)
+
+
+def is_overflow(complaint: str) -> bool:
+    return bool(_OVERFLOW.search(complaint))
 
 
 def from_status(status: int, body: str, headers: Mapping[str, str], key_variable: str) -> Failure:
@@ -26,7 +30,7 @@ def from_status(status: int, body: str, headers: Mapping[str, str], key_variable
         title = re.search(r"<title>([^<]*)", body, re.IGNORECASE)
         words, codes = title[1] if title else body, ""
     message = f"{words.strip() or 'the server gave no reason'} (HTTP {status})"
-    if status != 429 and _OVERFLOW.search(f"{words} {codes}"):
+    if status != 429 and is_overflow(f"{words} {codes}"):
         return Overflow(message)
     if status in (400, 422):
         return Rejected(message)
@@ -47,7 +51,7 @@ def from_status(status: int, body: str, headers: Mapping[str, str], key_variable
 def from_event(event: Any) -> Failure:
     """An error that came in a reply whose status was 200."""
     words, codes = _read(event)
-    if _OVERFLOW.search(f"{words} {codes}"):
+    if is_overflow(f"{words} {codes}"):
         return Overflow(words)
     passing = _PASSING.search(f"{words} {codes}") or re.search(r"\b(429|5\d\d)\b", codes)
     return ProviderError(words, passing=bool(passing))
