@@ -197,6 +197,8 @@ def test_ralph_forgives_a_round_and_ends_on_the_check(server):
 
 def test_ralph_without_a_check_does_every_round(server):
     assert ralph(rounds=2).result == "All 2 rounds are done."
+    server.script(Fail(400, "hiccup"))
+    assert ralph(rounds=2).result == "All 2 rounds are done, of which 1 failed."
 
 
 @pytest.mark.parametrize(
@@ -245,7 +247,8 @@ def test_contest_leaves_two_branches_and_the_checkout_as_it_was(workshop, server
             assert "+by l" in request.last and "+by r" in request.last
             return '{"winner": "right", "why": "Neater."}'
         write = ("write", {"path": "a.txt", "content": f"by {request.model}"})
-        return Say(calls=[write]) if len(request.messages) == 2 else "Done."
+        lock = ("write", {"path": "A.lock", "content": "pinned\n" * 9000})
+        return Say(calls=[lock, write]) if len(request.messages) == 2 else "Done."
 
     server.respond = respond
     played = play(CONTEST, "Change it", roles={"left": "lab/l", "right": "lab/r"}, allow=("write",))
@@ -256,6 +259,12 @@ def test_contest_leaves_two_branches_and_the_checkout_as_it_was(workshop, server
     assert (workshop.project / "a.txt").read_text() == "my unsaved work"
     speakers = {event["speaker"] for event in played.of_kind("assistant_tool_calls")}
     assert speakers == {"left", "right"}
+    assert "uncommitted changes" in played.of_kind("warning")[0]["message"]
+    assert git("worktree", "list").count("detached") == 2
+    (by_hand,) = workshop.home.glob("**/worktrees/left/a.txt")
+    by_hand.write_text("by hand")
+    assert "not committed" in workshop("forget", played.run).err
+    by_hand.write_text("by l")
     workshop("forget", played.run)
     assert len(git("worktree", "list").splitlines()) == 1
     assert git("show", f"{played.result}:a.txt") == "by r"
@@ -278,6 +287,25 @@ def test_a_contest_that_a_provider_failed_is_resumed(workshop, server):
     assert failed.code == 1 and "--allow" not in failed.err
     done = workshop("resume", "x", "-m", "lab/m", "--allow", "write", "--quiet")
     assert done.out.endswith("/left\n"), done.err
+
+
+def test_a_worktree_takes_its_branch_again_when_a_chat_goes_on(workshop):
+    for command in ("init", "commit --allow-empty -m start"):
+        git(*command.split())
+    workshop.agent(
+        """
+        local tree = workspace.worktree('w')
+        while true do
+          local name = input.ask()
+          tools.call('write', { path = tree.path .. '/' .. name, content = '' })
+          tree:commit(name)
+        end
+    """,
+        front="plugins: [user-input]",
+    )
+    run = play("test", "one", allow=("write",)).run
+    assert workshop("resume", run, "two", "--allow", "write").code == 0
+    assert git("ls-tree", "--name-only", f"workshop/{run}/w") == "one\ntwo\n"
 
 
 def test_a_worktree_needs_approval_and_a_repository(lua):

@@ -17,7 +17,7 @@ from workshop.runtime.requests import Answer, Asked, stopped, without_none
 from workshop.runtime.resources import Resources
 from workshop.tools.base import Approval, Tool, ToolError
 from workshop.tools.instructions import instructions
-from workshop.tools.worktrees import Worktree
+from workshop.tools.worktrees import Worktree, has_changes
 
 UNKNOWN_OUTCOME = (
     "Workshop was interrupted during this call, so its outcome is unknown: it may have done all, "
@@ -70,12 +70,16 @@ class Effects(Struct):
     async def worktree(self, asked: Asked) -> Answer:
         """These may safely be done again after a crash, so they record no intent."""
         run, args = self.recorder.run, asked.args
-        place = self.host.run_folder(run) / "worktrees" / args["name"]
+        place = self.host.worktrees_folder(run) / args["name"]
         tree = Worktree(Path(run.workspace), place, f"workshop/{run.id}/{args['name']}")
         if args["action"] == "add":
             summary = f"make a git worktree on the new branch {tree.branch}"
             await self.permissions.require(asked, Approval("worktree", summary))
-            return Answer({"path": str(await tree.add()), "branch": tree.branch})
+            answer = Answer({"path": str(await tree.add()), "branch": tree.branch})
+            if await has_changes(tree.workspace):
+                message = f"the worktree '{args['name']}' lacks your uncommitted changes"
+                answer.events.append({"kind": "warning", "message": message})
+            return answer
         if not place.is_dir():
             raise ToolError(f"this run has no worktree '{args['name']}'; a fork must make its own")
         return Answer(await (tree.commit(args["message"]) if "message" in args else tree.diff()))

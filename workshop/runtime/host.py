@@ -166,10 +166,9 @@ class Host(Resources):
         record = self.journal.find(reference)
         lock = self.journal.own(record.id, record.label)
         try:
+            await worktrees.check_removable(self.worktrees_folder(record))
             self.journal.forget(record)
-            await worktrees.remove_all(
-                Path(record.workspace), self.run_folder(record) / "worktrees"
-            )
+            await worktrees.remove_all(Path(record.workspace), self.worktrees_folder(record))
             shutil.rmtree(self.run_folder(record), ignore_errors=True)
         finally:
             lock.release()

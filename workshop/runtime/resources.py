@@ -55,6 +55,9 @@ class Resources:
     def run_folder(self, run: RunRecord) -> Path:
         return self.config.data / "runs" / run.id
 
+    def worktrees_folder(self, run: RunRecord) -> Path:
+        return self.run_folder(run) / "worktrees"
+
     def store_folder(self, run: RunRecord, key: str | None = None) -> Path:
         """`key` is a sub-agent's, from `store_key`; without one, the run's own agent's."""
         key = key or run.settings.store

@@ -23,6 +23,7 @@ from workshop.runtime.resources import Resources
 from workshop.runtime.services import Services
 from workshop.runtime.stepper import Stepper
 from workshop.runtime.verdict import cancelled, failed
+from workshop.tools import worktrees
 
 STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a request
 
@@ -171,6 +172,7 @@ class Run:
                 return self._cut_short
             outcome = self._stepping.result()
             if outcome["status"] == "completed":
+                await worktrees.release_all(self._host.worktrees_folder(record))
                 collect_output(self._host, record)
                 outcome["output"] = _uncollected_output(self._host, record)
                 self._warn_about_input(outcome)

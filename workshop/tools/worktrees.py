@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import os
+import shlex
 from pathlib import Path
 
 from msgspec import Struct
 
+from workshop.errors import WorkshopError
 from workshop.text import decode
 from workshop.tools.base import ToolError
 
@@ -29,6 +31,26 @@ async def git(folder: Path, *arguments: str, check: bool = True) -> str:
     if process.returncode and check:
         raise ToolError(f"git failed in {folder}: {decode(err or out)[0].strip()}")
     return decode(out)[0].removesuffix("\n")
+
+
+async def has_changes(folder: Path) -> bool:
+    return bool(await git(folder, "status", "--porcelain", check=False))
+
+
+async def release_all(folder: Path) -> None:
+    """Let go of the branches of the worktrees in `folder`, or git will check none of them out."""
+    for place in folder.glob("*/.git"):
+        with contextlib.suppress(ToolError):
+            await git(place.parent, "checkout", "--detach")
+
+
+async def check_removable(folder: Path) -> None:
+    for place in folder.glob("*/.git"):
+        if await has_changes(place.parent):
+            raise WorkshopError(
+                f"its worktree has work that is not committed; save that, or drop it with: "
+                f"git worktree remove --force {shlex.quote(str(place.parent))}"
+            )
 
 
 async def remove_all(workspace: Path, folder: Path) -> None:
@@ -60,8 +82,10 @@ class Worktree(Struct, frozen=True):
         return folder
 
     async def commit(self, message: str) -> str:
+        if not await git(self.place, "branch", "--show-current"):  # it was released
+            await git(self.place, "checkout", self.branch)
         await git(self.place, "add", "--all")
-        if await git(self.place, "status", "--porcelain"):
+        if await has_changes(self.place):
             has_author = await git(self.place, "config", "user.email", check=False)
             author = () if has_author else ("-c", "user.name=Workshop", "-c", "user.email=<>")
             await git(self.place, *author, "commit", "--no-gpg-sign", "-m", message or "Work")
