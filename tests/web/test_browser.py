@@ -265,7 +265,9 @@ def test_files_go_with_the_next_message_and_stay_if_it_is_refused(page, panel, s
 
 def test_an_output_file_is_shown_and_offered(page, panel, workshop):
     front = "output: {path: out/résumé.md, description: A report}"
-    workshop.agent("store.write('out/résumé.md', '**Done** <b>')", front=front)
+    workshop.agent(
+        "store.write('out/résumé.md', '**Done** <b>') return '**Done** <b>'", front=front
+    )
     page.goto(panel.url)
     page.get_by_role("link", name="test").click()
     press(page, "Start")

@@ -36,11 +36,13 @@ def drawn(event: Event) -> Event:
     return event
 
 
-def drawn_file(name: str, text: str) -> str:
-    """Its start: the page offers the whole as a download."""
+def with_file(ending: Event, name: str, text: str) -> Event:
+    """Adds the start of the run's output file, in place of a result that says the same."""
     suffix = name.rpartition(".")[2].lower()
     start = text if len(text) <= _MOST_MARKDOWN else f"{text[:_MOST_MARKDOWN]}\n\n[…]"
-    return to_html(start) if suffix == "md" else code_block(start, suffix)
+    file = {"name": name, "html": to_html(start) if suffix == "md" else code_block(start, suffix)}
+    is_repeat = text.strip() == (ending.get("result") or "").strip()
+    return ending | {"file": file} | ({"html": ""} if is_repeat else {})
 
 
 def _answer(text: str) -> str:

@@ -26,7 +26,7 @@ from workshop.runtime.detached import detach
 from workshop.runtime.past import inputs, resume_point
 from workshop.text import printable, well_formed
 from workshop.web.bodies import Body, Reply, number_in
-from workshop.web.drawing import drawn, drawn_file
+from workshop.web.drawing import drawn, with_file
 from workshop.web.feed import Feeds, history
 from workshop.web.uploads import WithUploads, as_files
 
@@ -102,7 +102,7 @@ class Runs:
         if ending and run.status == "completed" and (name := run.settings.output_name):
             with contextlib.suppress(WorkshopError):  # the agent wrote none
                 text = await asyncio.to_thread(self._host.output, run)
-                ending["file"] = {"name": name, "html": drawn_file(name, text or "")}
+                ending = with_file(ending, name, text or "")
         more = {"roles": run.settings.roles, "takes_input": run.settings.takes_input}
         return Reply(listing.summary(run) | more | {"ending": ending})
 
