@@ -163,12 +163,20 @@ def test_a_summary_is_no_success(workshop, server):
 def test_a_picture_that_is_refused_blocks_nothing(workshop, server):
     (workshop.project / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     refusal = Fail(400, "this model does not support image input")
-    server.script(call("read", path="a.png"), refusal, call("ls"), "I can't see it.")
+    busy = Fail(429, "rate limit exceeded for images", {"retry-after": "0"})
+    server.script(call("read", path="a.png"), busy, refusal, call("ls"), "I can't see it.")
     played = play("coder", "Look")
     assert played.last_reply == "I can't see it."
     assert "without the pictures" in played.of_kind("warning")[0]["message"]
-    assert ["image_url" in str(it.body) for it in server.requests] == [False, True, False, False]
-    assert "picture is left out" in server.requests[2].last
+    assert [at for at, it in enumerate(server.requests) if "image_url" in str(it.body)] == [1, 2]
+    assert "picture is left out" in server.requests[3].last
+
+
+def test_a_picture_that_is_the_question_is_never_left_out(workshop, server):
+    (workshop.project / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    server.script(Fail(400, "this model does not support image input"))
+    done = workshop("run", "coder", "What is it?", "-a", "a.png")
+    assert done.code == 1 and "choose another model" in done.err
 
 
 def test_a_failed_summary_changes_nothing(workshop, server):

@@ -289,7 +289,7 @@ def test_a_contest_that_a_provider_failed_is_resumed(workshop, server):
     assert done.out.endswith("/left\n"), done.err
 
 
-def test_a_worktree_takes_its_branch_again_when_a_chat_goes_on(workshop):
+def test_a_worktree_keeps_its_branch_when_a_chat_goes_on(workshop):
     for command in ("init", "commit --allow-empty -m start"):
         git(*command.split())
     workshop.agent(
@@ -306,6 +306,8 @@ def test_a_worktree_takes_its_branch_again_when_a_chat_goes_on(workshop):
     run = play("test", "one", allow=("write",)).run
     assert workshop("resume", run, "two", "--allow", "write").code == 0
     assert git("ls-tree", "--name-only", f"workshop/{run}/w") == "one\ntwo\n"
+    (workshop.project / ".git").rename(workshop.project / "moved")
+    assert "save what you need" in workshop("forget", run).err
 
 
 def test_a_worktree_needs_approval_and_a_repository(lua):

@@ -1,6 +1,7 @@
 """A chat wraps its loop in pcall, which must not hide the author's slips."""
 
 import pytest
+from support.server import Fail
 
 HI = "messages.new():user('hi')"
 
@@ -49,3 +50,9 @@ def test_a_stop_that_leads_to_a_deadlock_cancels_and_says_both(lua, server):
     )
     assert played.status == "cancelled" and played.of_kind("warning") == []
     assert "deadlock" in played.error and "Stopped by the operator" in played.error
+
+
+def test_a_quiet_fallback_makes_up_for_a_failed_reply(lua, server):
+    server.script(Fail(400, "not now"))
+    played = lua("pcall(models.loop, messages.new():user('a')) store.write('o', models.infer('b'))")
+    assert played.status == "completed"

@@ -73,6 +73,8 @@ def test_globs_as_models_write_them(bench):
         bench.put(name, "x")
     assert bench("find", pattern="app/[id]/page.tsx") == "app/[id]/page.tsx"
     assert bench("grep", pattern="x", glob="*.py, *.ts", names_only=True) == "a.py\nb.ts"
+    assert bench("grep", pattern="x", glob="!*.py, !*.ts*", names_only=True) == "c.md"
+    assert bench("find", pattern="*,*").startswith("(no matches)")
 
 
 def test_grep_is_capped_and_shows_the_match_in_a_long_line(bench):

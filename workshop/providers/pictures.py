@@ -5,23 +5,32 @@ import re
 from msgspec.structs import replace
 
 from workshop.messages import Image, Message
-from workshop.providers.base import Request
+from workshop.providers.base import ProviderError, Request
 
 _FAULT = r"support|valid|exceed|decode|process"
 _REFUSAL = re.compile(rf"({_FAULT}).{{0,60}}image|image.{{0,60}}({_FAULT})|multimodal", re.I)
 _NOTE = "[A picture is left out here, since this model refused it.]"
 
 
-def withdraw(request: Request, complaint: str) -> bool:
-    """False if that can't help. Those of the user's latest message stay: they are the question."""
-    messages = request.messages[:-1] if request.messages[-1].role == "user" else request.messages
-    shown = [it for it in messages if any(isinstance(part, Image) for part in it.parts)]
-    if not (shown and _REFUSAL.search(complaint)):
+def are_refused(request: Request, error: Exception) -> bool:
+    if not (isinstance(error, ProviderError) and _REFUSAL.search(str(error))):
         return False
+    is_final = not error.passing or "support" in str(error)  # some say so with status 500
+    return is_final and any(map(_has_picture, request.messages))
+
+
+def _has_picture(message: Message) -> bool:
+    return any(isinstance(part, Image) for part in message.parts)
+
+
+def withdraw(request: Request) -> bool:
+    """False if there are none. Those of the user's latest message stay: they are the question."""
+    messages = request.messages[:-1] if request.messages[-1].role == "user" else request.messages
+    shown = list(filter(_has_picture, messages))
     for message in shown:
         parts = tuple(_NOTE if isinstance(part, Image) else part for part in message.parts)
         message.encoded[_NOTE, request.model.id] = replace(message, parts=parts, encoded={})
-    return True
+    return bool(shown)
 
 
 def without_withdrawn(request: Request) -> Request:

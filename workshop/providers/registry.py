@@ -102,7 +102,10 @@ class Providers:
                 message = self._describe(request.model.id, error)
                 if isinstance(error, Overflow):
                     raise Overflow(message) from None
-                if isinstance(error, ProviderError) and pictures.withdraw(request, str(error)):
+                if pictures.are_refused(request, error):
+                    if not pictures.withdraw(request):
+                        advice = "choose another model, or take the picture back with /undo"
+                        raise ProviderError(f"{message}; {advice}") from None
                     self._refused_pictures.add(request.model.id)
                     listener.warning(f"{message}; going on without the pictures")
                     continue

@@ -172,7 +172,8 @@ class Run:
                 return self._cut_short
             outcome = self._stepping.result()
             if outcome["status"] == "completed":
-                await worktrees.release_all(self._host.worktrees_folder(record))
+                if not record.settings.takes_input:  # else it may yet go on, and commit more
+                    await worktrees.release_all(self._host.worktrees_folder(record))
                 collect_output(self._host, record)
                 outcome["output"] = _uncollected_output(self._host, record)
                 self._warn_about_input(outcome)

@@ -45,6 +45,7 @@ class Verdict:
         self._is_reply_old = False
         self.has_output = False  # in this process
         self._has_spoken = False  # to the user, and not only in a quiet round
+        self._has_answer = False  # a quiet round before a reply that fails is none
         self.lacked_a_model = False
         self.last_reply: str | None = None
 
@@ -58,8 +59,9 @@ class Verdict:
             return
         if kind == "round_failed":
             self._failure = event
+            self._has_answer &= self._has_spoken or not event["shown"]
         elif kind in ("assistant_reply", "print", "say"):
-            self.has_output = True
+            self.has_output = self._has_answer = True
             self._has_spoken |= event.get("shown", True)
         elif kind == "user_input" and self._is_reply_old:
             self.last_reply = None  # it must not pass for the answer to this
@@ -78,9 +80,7 @@ class Verdict:
                 is_plain = error["message"] == str(stopped())  # else it led to a deadlock
                 return cancelled(retry=retry, error=None if is_plain else describe(error))
             return failed(describe(error), retry=retry)
-        # What a quiet round gave, such as a summary, does not make up for a reply that failed.
-        has_said = self._has_spoken if (self._failure or {}).get("shown") else self.has_output
-        is_silent = self._failure and not self._attended and not has_said
+        is_silent = self._failure and not self._attended and not self._has_answer
         if "result" not in end and (self.is_stalled or is_silent):
             failure = self._failure or {"message": NO_MODEL}
             return failed(failure["message"], retry=failure.get("round"))

@@ -34,7 +34,7 @@ async def git(folder: Path, *arguments: str, check: bool = True) -> str:
 
 
 async def has_changes(folder: Path) -> bool:
-    return bool(await git(folder, "status", "--porcelain", check=False))
+    return bool(await git(folder, "status", "--porcelain", "--untracked-files=normal"))
 
 
 async def release_all(folder: Path) -> None:
@@ -45,11 +45,16 @@ async def release_all(folder: Path) -> None:
 
 
 async def check_removable(folder: Path) -> None:
-    for place in folder.glob("*/.git"):
-        if await has_changes(place.parent):
+    for place in (link.parent for link in folder.glob("*/.git")):
+        try:
+            is_dirty = await has_changes(place)
+        except ToolError:
+            advice = "save what you need from it, and delete that folder"
+            raise WorkshopError(f"git can't read the run's worktree {place}; {advice}") from None
+        if is_dirty:
             raise WorkshopError(
-                f"its worktree has work that is not committed; save that, or drop it with: "
-                f"git worktree remove --force {shlex.quote(str(place.parent))}"
+                "the run's worktree has work that is not committed; commit it, or drop it with: "
+                f"git worktree remove --force {shlex.quote(str(place))}"
             )
 
 
@@ -82,8 +87,6 @@ class Worktree(Struct, frozen=True):
         return folder
 
     async def commit(self, message: str) -> str:
-        if not await git(self.place, "branch", "--show-current"):  # it was released
-            await git(self.place, "checkout", self.branch)
         await git(self.place, "add", "--all")
         if await has_changes(self.place):
             has_author = await git(self.place, "config", "user.email", check=False)
