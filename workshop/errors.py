@@ -13,6 +13,10 @@ class WorkshopError(Exception):
     exit_code = COULD_NOT_START
 
 
+class Pause(WorkshopError):
+    """Ends a run without its script hearing of it, so that a resume can go on once it is mended."""
+
+
 class Failure(WorkshopError):
     """A request of a running script failed. Lua receives `kind`, `message` and the fields."""
 

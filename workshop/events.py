@@ -16,7 +16,7 @@ _CALL = "turn tool_call_id alias speaker shown"
 # Kept in the journal.
 RECORDED = {
     "run_started": "run agent name model workspace resumed",
-    "run_finished": "run status result last_reply output error exit_code",
+    "run_finished": "run status result last_reply output error exit_code resume",
     "section_started": "",
     "section_finished": "",
     "user_input": "text steering",

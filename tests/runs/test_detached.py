@@ -137,3 +137,16 @@ def test_the_workspace_cannot_stand_in_for_a_module(workshop):
     workshop.write("pickle.py", "open('ran', 'w')")
     subprocess.run(["workshop", "run", "chat", "hi", "--detach", "--no-stdin"], check=True)
     assert not os.path.exists("ran")
+
+
+def test_a_suspended_run_is_said_not_to_answer(workshop, server, monkeypatch):
+    server.script(Say("...", hang=True))
+    process = workshop.start("run", "chat", "hi", "-n", "x")
+    wait_for(lambda: server.hanging)
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    with monkeypatch.context() as patch, pytest.raises(WorkshopError, match="suspended"):
+        patch.setattr(follower, "_PATIENCE_SECONDS", 0.2)
+        asyncio.run(follower.cancel(workshop.journal(), workshop.journal().find("x")))
+    process.kill()
+    workshop.finish(process)

@@ -416,3 +416,41 @@ def test_a_deadlock_behind_a_failed_round_can_be_resumed(workshop, server):
     failed = workshop("run", "test", "-n", "x")
     assert failed.code == 1 and "not now" in failed.err and "deadlock" in failed.err
     assert workshop("resume", "x").out == "Now.\n"
+
+
+WRITER = "models.infer('a') models.infer('b') tools.call('write', {path = 'made', content = ''})"
+
+
+def test_the_hints_to_resume_work_as_given(workshop, server):
+    workshop.agent(WRITER)
+    spent = workshop("run", "test", "-n", "my job", "--allow", "write", "--budget", "1")
+    assert "workshop resume 'my job' --allow write --budget MORE" in spent.err
+    server.script(Fail(400, "not now"))
+    failed = workshop("resume", "my job", "--allow", "write", "--budget", "100")
+    assert failed.err.endswith("to go on: workshop resume 'my job' --allow write\n")
+    assert "refused" in workshop("resume", "my job").err
+    assert workshop("resume", "my job", "--allow", "write").code == 0
+    assert (workshop.project / "made").exists() and len(server.requests) == 3
+
+
+def test_a_run_whose_folder_has_moved_waits_for_it(workshop, server):
+    front = "output: {path: o, description: O}"
+    workshop.agent(f"{WRITER} store.write('o', 'text') return models.infer('c')", front=front)
+    flags, old = ("--allow", "write"), workshop.project
+    workshop("run", "test", "-n", "x", "--budget", "1", "--output", "out", *flags)
+    workshop.project = new = old.rename(old.with_name("moved"))
+    assert "is gone; put it back" in workshop("resume", "x", "--budget", "30", *flags).err
+    old.symlink_to(new)
+    assert "budget" in workshop("resume", "x", *flags).err and (new / "made").exists()
+    old.unlink()
+    assert "give --output again" in workshop("resume", "x", "--budget", "99").err
+    assert workshop("resume", "x", "--output", "out").code == 0
+    assert (new / "out").read_text() == "text" and not old.exists()
+
+
+def test_a_sub_agent_stays_as_it_was_at_its_first_call(workshop):
+    workshop.agent("while select(2, user_input()) do print(agents.run('helper')) end")
+    helper = workshop.agent("return 'old'", "helper")
+    run = play("test", "one").run
+    helper.unlink()
+    assert workshop("resume", run, "two").out == "old\n"

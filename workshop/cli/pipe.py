@@ -3,7 +3,6 @@
 import asyncio
 import io
 import os
-import shlex
 import sys
 from collections.abc import Callable
 
@@ -51,13 +50,10 @@ class Notes:
     def __init__(self, quiet: bool, verbose: bool) -> None:
         self._quiet, self._verbose = quiet, verbose
         self._last_failure = ""
-        self._name: str | None = None
         self._progress: dict[str, tuple[float, bool]] = {}
 
     def __call__(self, event: Event) -> None:
         match event["kind"]:
-            case "run_started":
-                self._name = event.get("name")
             case "warning":
                 tell(f"warning: {event['message']}")
             case "round_failed":
@@ -65,13 +61,8 @@ class Notes:
                 complain(event["message"])
             case "round_retry":
                 tell(f"{event['message']}; trying again in {event['seconds']:.3g} s")
-            case "run_finished" if event["error"] and event["error"] != self._last_failure:
-                complain(event["error"].replace(self._last_failure or "\0", "the round failed"))
-            case "run_finished" if event["status"] in ("cancelled", "interrupted"):
-                label = shlex.quote(self._name or event["run"])
-                tell(f"{event['status']}; to go on: workshop resume {label}")
-            case "run_finished" if event.get("output") and not self._quiet:
-                tell(f"the output is in {event['output']}; --output FILE chooses a place")
+            case "run_finished":
+                self._finish(event)
             case "lua" if self._verbose:
                 tell(f"log: {event['message']}")
             case "progress":
@@ -84,6 +75,15 @@ class Notes:
                 tell(f"· {event['alias']} failed: {one_line(reason.removeprefix('Error: '), 200)}")
             case "round_dropped" if event["text"] and not self._quiet:
                 tell(f"a reply was not accepted: {event['reason']}")
+
+    def _finish(self, event: Event) -> None:
+        error, resume = event["error"] or "", event.get("resume")
+        if error and error != self._last_failure:
+            complain(error.replace(self._last_failure or "\0", "the round failed"))
+        if resume and "workshop resume" not in error:
+            tell(f"{event['status']}; to go on: {resume}")
+        if event.get("output") and not self._quiet:
+            tell(f"the output is in {event['output']}; --output FILE chooses a place")
 
     def _show_progress(self, event: Event) -> None:
         label, done, total = event["label"], event["done"], event["total"]

@@ -1,6 +1,8 @@
 """What the journal holds, as plain values. docs/runs.md describes the format."""
 
 import json
+import shlex
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -114,4 +116,12 @@ class RunRecord(Struct):
     def finished_event(self) -> Json:
         told = ("result", "last_reply", "output", "error", "exit_code")
         fields = {name: self.outcome.get(name) for name in told}
+        is_cut_short = self.status in ("interrupted", "cancelled")
+        can_go_on = is_cut_short or self.outcome.get("retry") or self.outcome.get("paused")
+        fields["resume"] = self.resume_command(self.outcome.get("allow", ())) if can_go_on else None
         return {"kind": "run_finished", "run": self.id, "status": self.status, **fields}
+
+    def resume_command(self, allow: Iterable[str]) -> str:
+        """Permissions end with the process that was given them, so it gives them again."""
+        flags = (word for tool in allow for word in ("--allow", tool))
+        return shlex.join(["workshop", "resume", self.label, *flags])

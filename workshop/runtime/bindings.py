@@ -44,4 +44,7 @@ class Bindings:
         try:
             return self._providers.resolve(name, self.selected, by_agent=not is_the_users)
         except WorkshopError as error:
-            raise Failure("internal", str(error)) from None
+            is_bound = args.get("model") in self._settings.roles
+            flag = f"--role {args['model']}=MODEL" if is_bound else "-m MODEL"
+            advice = f"; {flag} chooses another" if is_the_users else ""
+            raise Failure("internal", f"{error}{advice}") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from workshop.errors import Failure, WorkshopError
+from workshop.errors import Failure, Pause, WorkshopError
 from workshop.messages import Json
 from workshop.runtime import schemas
 from workshop.runtime.attachments import Images
@@ -93,7 +93,9 @@ class Call(Struct):
 
     @property
     def folder(self) -> Path:
-        folder = Path(self.effects.recorder.run.workspace, self.asked.args.get("workspace", ""))
+        if not os.path.isdir(own := self.effects.recorder.run.workspace):
+            raise Pause(f"the run's folder {own} is gone; put it back, or a link to where it is")
+        folder = Path(own, self.asked.args.get("workspace", ""))
         if not os.path.isdir(folder):
             raise Failure("tool", f"the workspace {folder} is not a folder")
         return folder

@@ -13,6 +13,7 @@ from workshop.errors import COMPLETED, FAILED, WorkshopError
 from workshop.events import LIVE, Event, Post
 from workshop.journal import Journal, RunRecord, to_json
 from workshop.journal.records import as_event
+from workshop.messages import Json
 from workshop.runtime.broadcast import MOST_LINE_BYTES, address
 from workshop.runtime.recorder import Recorder, now
 from workshop.runtime.verdict import cancelled
@@ -87,7 +88,7 @@ class Follower:
             self.record.outcome = {"error": error, "exit_code": FAILED}
 
     async def _hear(self, reader: asyncio.StreamReader) -> None:
-        greeting = json.loads(await reader.readuntil())
+        greeting = await _greeting(reader, self.record)
         self.attended = greeting["attended"]
         self._catch_up(greeting["seq"])
         for event in greeting["now"]:
@@ -127,7 +128,8 @@ async def send(journal: Journal, run: RunRecord, post: Post) -> None:
     """Post to a run in any process. Raises if it refuses, or is not running."""
     if streams := await _connect(journal, run.id):
         reader, writer = streams
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, EOFError):
+            await _greeting(reader, run)
             writer.write(_encoded(post))
             async for line in reader:
                 if line.startswith(b'{"refused"'):
@@ -183,6 +185,15 @@ async def _connect(journal: Journal, run: str) -> _Streams | None:
                 raise WorkshopError(f"run {record.label} does not answer: {error}") from None
         await asyncio.sleep(_RETRY_SECONDS)
     return None
+
+
+async def _greeting(reader: asyncio.StreamReader, run: RunRecord) -> Json:
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            return dict(json.loads(await reader.readuntil()))
+    except TimeoutError:
+        advice = "if Ctrl-Z has suspended it, bring it back with fg"
+        raise WorkshopError(f"run {run.label} does not answer; {advice}") from None
 
 
 def _encoded(post: Post) -> bytes:

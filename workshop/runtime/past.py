@@ -28,6 +28,7 @@ class Past(Struct):
     landed: dict[str, deque[Answer]] = {}
     waited: float = 0  # seconds since the cut, which no timer counts
     images: dict[str, str] = {}
+    sub_agents: dict[str, Json] = {}
     last_seq: int = 0
 
     @classmethod
@@ -58,6 +59,8 @@ class Past(Struct):
             self.intents[entry.request] = entry.data()
         elif entry.kind == "image":
             self.images.update(entry.data())
+        elif entry.kind == "source" and "name" in (source := entry.data()):
+            self.sub_agents[source["name"]] = source
         if entry.kind in ("answer", "cancel"):
             self.closed.add(entry.request)
 

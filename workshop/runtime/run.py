@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from workshop.errors import FAILED, WorkshopError
+from workshop.errors import FAILED, Pause, WorkshopError
 from workshop.events import Event, Post
 from workshop.files import write_atomically
 from workshop.journal import JournalError, RunLock, RunRecord, to_json
@@ -31,13 +31,13 @@ STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a r
 def collect_output(host: Resources, run: RunRecord) -> None:
     """Copy the agent's output file to where --output said."""
     if (name := run.settings.output_name) and (target := run.settings.output):
+        kept = host.store_folder(run) / name
+        if Path(target).is_relative_to(run.workspace) and not os.path.isdir(run.workspace):
+            raise Pause(f"{run.workspace} is gone, so give --output again; the file is in {kept}")
         try:
             write_atomically(Path(target), (host.output(run) or "").encode())
         except OSError as error:
-            kept = host.store_folder(run) / name
-            raise WorkshopError(
-                f"can't write {target}: {error.strerror}; it is in {kept}"
-            ) from None
+            raise Pause(f"can't write {target}: {error.strerror}; it is in {kept}") from None
 
 
 def _uncollected_output(host: Resources, run: RunRecord) -> str | None:
@@ -63,6 +63,7 @@ class Run:
         bindings = Bindings(host.providers, record.settings)
         self._services = Services(host, recorder, options, self._inbox, bindings)
         self._services.images.urls |= past.images
+        self._services.sub_agents |= past.sub_agents
         self._stepper: Stepper | None = None
         self._stepping: asyncio.Future[Json] | None = None
         self._cut_short: Json | None = None
@@ -135,6 +136,7 @@ class Run:
             async with self._broadcast.serving(self._host.journal, self.id, self.warn):
                 outcome = await self._run()
             outcome["last_reply"] = self._services.verdict.last_reply
+            outcome["allow"] = self._options.allow
             if self._recorder.is_live:
                 try:
                     return self._recorder.conclude(outcome, self._lock)
@@ -181,7 +183,7 @@ class Run:
         except WorkshopError as error:
             if isinstance(error, JournalError):
                 self._recorder.discard()
-            return failed(str(error), exit_code=FAILED)
+            return failed(str(error), exit_code=FAILED, paused=isinstance(error, Pause))
 
     def _warn_about_input(self, outcome: Json) -> None:
         agent, inbox = self.record.agent, self._inbox

@@ -5,9 +5,10 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from workshop.agentfile import build_args
+from workshop.agentfile import build_args, parse
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import to_json
+from workshop.messages import Json
 from workshop.providers import NO_MODEL
 from workshop.runtime import prepare, schemas
 from workshop.runtime.attachments import Images
@@ -34,7 +35,7 @@ class Services:
         bindings: Bindings,
     ) -> None:
         self._host, self._recorder, self._run = host, recorder, recorder.run
-        self._options = options
+        self.options = options
         self.inbox, self.bindings = inbox, bindings
         self.verdict = Verdict(options.attended)
         self.images = Images()
@@ -43,7 +44,7 @@ class Services:
         self.permissions = Permissions(recorder, options, host.config.allow if is_here else ())
         effects = Effects(host, recorder, self.permissions, self.images)
         self.rounds = rounds = Rounds(effects, bindings, self.transcript)
-        self._sources: set[tuple[str, str]] = set()  # of the sub-agents so far
+        self.sub_agents: dict[str, Json] = {}  # by name, each as it was at its first call
 
         # Done at the moment when Lua is given the answer, so they happen in the journal's order.
         self.immediate: dict[str, Callable[[Asked], Answer]] = {
@@ -90,7 +91,7 @@ class Services:
         events = []
         if model is None and self._run.settings.reads_selection:
             self.verdict.lacked_a_model = True
-            if self._options.attended:
+            if self.options.attended:
                 events.append({"kind": "warning", "message": NO_MODEL})
         state = without_none(selected_model=model, workspace_root=self._run.workspace)
         return Answer(state, events=events)
@@ -103,27 +104,33 @@ class Services:
 
     async def _agent(self, asked: Asked) -> Answer:
         args, settings, host = asked.args, self._run.settings, self._host
+        is_new, warnings = args["name"] not in self.sub_agents, list[str]()
         try:
-            entry = host.catalog.find(args["name"])
-            agent = prepare.load(entry)
+            if is_new:
+                self._pin(args["name"], warnings)
+            pinned = self.sub_agents[args["name"]]
+            agent = parse(pinned["source"].encode(), pinned["file"])
             if agent.input:
                 raise WorkshopError(f"it needs the input file {agent.input.path}")
             text = build_args(agent, args.get("args") or {}, args.get("text", ""))
-            warnings = prepare.announcements(agent, entry)
             own_model = prepare.own_model(agent, host.providers, settings.model, warnings)
             model = str(self.bindings.resolve(args)) if "model" in args else settings.model
             program = await prepare.prepare(host, agent, text, settings.roles, model, warnings)
         except WorkshopError as error:
             raise Failure("lua", f"agents.run('{args['name']}'): {error}") from None
+        program |= without_none(store=pinned["store"], model=own_model)
+        events = [{"kind": "warning", "message": text} for text in warnings if is_new]
+        return Answer(program, events=events)
+
+    def _pin(self, name: str, warnings: list[str]) -> None:
+        entry = self._host.catalog.find(name)
+        agent = prepare.load(entry)
+        warnings += prepare.announcements(agent, entry)
         # Tasks share one VM, so the run is only as trustworthy as the least of its agents.
-        settings.trusted &= entry.trusted
-        if (agent.file, agent.source) in self._sources:
-            warnings.clear()
-        else:
-            self._sources.add((agent.file, agent.source))
-            self._recorder.add("source", to_json({"file": agent.file, "source": agent.source}))
-        program |= without_none(store=prepare.store_key(agent, entry), model=own_model)
-        return Answer(program, events=[{"kind": "warning", "message": text} for text in warnings])
+        self._run.settings.trusted &= entry.trusted
+        store = prepare.store_key(agent, entry)
+        pinned = {"name": name, "file": agent.file, "source": agent.source, "store": store}
+        self.sub_agents[name] = self._recorder.add("source", to_json(pinned)).data()
 
 
 async def _sleep(asked: Asked) -> Answer:

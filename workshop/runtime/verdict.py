@@ -75,7 +75,7 @@ class Verdict:
     def of(self, end: Json) -> Json:
         """`end` is what Lua sent last."""
         if error := end.get("error"):
-            retry = end.get("cause") if error["kind"] in _MAY_PASS else None
+            retry = end.get("cause") if error["kind"] in _MAY_PASS or error.get("denied") else None
             if error["kind"] == "stopped":
                 is_plain = error["message"] == str(stopped())  # else it led to a deadlock
                 return cancelled(retry=retry, error=None if is_plain else describe(error))

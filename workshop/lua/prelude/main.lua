@@ -58,6 +58,7 @@ local function finish(task, ok, value)
     cause = errors.cause(fault),
     error = {
       kind = tostring(errors.kind(fault) or 'lua'), message = message_of(fault),
+      denied = errors.kind(fault) and fault.denied == true or nil,
       places = json.array(trace and trace.places or {}),
     },
   })
