@@ -12,11 +12,13 @@ from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry, Journal, RunRecord
 from workshop.runtime import drafts, prepare
 from workshop.runtime.attachments import Mail
+from workshop.runtime.finished import FinishedRun
 from workshop.runtime.launch import Fork, Launch, Opening, Options, Resume, Start
+from workshop.runtime.output import collect_output
 from workshop.runtime.past import Past, fork_point, inputs, resume_point
 from workshop.runtime.recorder import now
 from workshop.runtime.resources import Resources
-from workshop.runtime.run import FinishedRun, Run, collect_output
+from workshop.runtime.run import Run
 from workshop.runtime.store import CHANGES
 from workshop.tools import worktrees
 

@@ -2,13 +2,10 @@
 
 import asyncio
 import contextlib
-import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 
 from workshop.errors import FAILED, Pause, WorkshopError
 from workshop.events import Event, Post
-from workshop.files import write_atomically
 from workshop.journal import JournalError, RunLock, RunRecord, to_json
 from workshop.lua import Vm
 from workshop.messages import Json
@@ -17,6 +14,7 @@ from workshop.runtime.bindings import Bindings
 from workshop.runtime.broadcast import Broadcast
 from workshop.runtime.inbox import Inbox, Letter
 from workshop.runtime.launch import Options
+from workshop.runtime.output import collect_output, uncollected_output
 from workshop.runtime.past import Past
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.resources import Resources
@@ -26,25 +24,6 @@ from workshop.runtime.verdict import cancelled, failed
 from workshop.tools import worktrees
 
 STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a request
-
-
-def collect_output(host: Resources, run: RunRecord) -> None:
-    """Copy the agent's output file to where --output said."""
-    if (name := run.settings.output_name) and (target := run.settings.output):
-        kept = host.store_folder(run) / name
-        if Path(target).is_relative_to(run.workspace) and not os.path.isdir(run.workspace):
-            raise Pause(f"{run.workspace} is gone, so give --output again; the file is in {kept}")
-        try:
-            write_atomically(Path(target), (host.output(run) or "").encode())
-        except OSError as error:
-            raise Pause(f"can't write {target}: {error.strerror}; it is in {kept}") from None
-
-
-def _uncollected_output(host: Resources, run: RunRecord) -> str | None:
-    name = run.settings.output_name
-    if name and not run.settings.output and os.path.isfile(path := host.store_folder(run) / name):
-        return str(path)
-    return None
 
 
 class Run:
@@ -177,7 +156,7 @@ class Run:
                 if not record.settings.takes_input:  # else it may yet go on, and commit more
                     await worktrees.release_all(self._host.worktrees_folder(record))
                 collect_output(self._host, record)
-                outcome["output"] = _uncollected_output(self._host, record)
+                outcome["output"] = uncollected_output(self._host, record)
                 self._warn_about_input(outcome)
             return outcome
         except WorkshopError as error:
@@ -244,33 +223,3 @@ class Run:
         self._cut_short = self._cut_short or outcome
         if self._stepping:
             self._stepping.cancel()
-
-
-class FinishedRun:
-    """A run with nothing more to do, which tells again how it went."""
-
-    def __init__(self, record: RunRecord, events: Sequence[Event]) -> None:
-        self.record = record
-        self._events = events
-        self._listeners: list[Callable[[Event], None]] = []
-
-    @property
-    def id(self) -> str:
-        return self.record.id
-
-    def listen(self, listener: Callable[[Event], None]) -> None:
-        self._listeners.append(listener)
-
-    def post(self, post: Post) -> None:
-        pass
-
-    def warn(self, message: str) -> None:
-        *earlier, end = self._events
-        where = {name: end[name] for name in ("execution", "section", "provenance", "time")}
-        self._events = [*earlier, {"kind": "warning", "message": message, **where}, end]
-
-    async def finish(self) -> Event:
-        for event in self._events:
-            for listener in self._listeners:
-                listener(event)
-        return self._events[-1]

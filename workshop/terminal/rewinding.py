@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from workshop.errors import WorkshopError
 from workshop.events import Event
 from workshop.runtime import Opening, Options
-from workshop.runtime.run import FinishedRun
+from workshop.runtime.finished import FinishedRun
 from workshop.terminal import cards
 from workshop.terminal.menu import Item
 from workshop.terminal.theme import GREY, Row, hang, is_dumb, paint
