@@ -263,8 +263,10 @@ def test_contest_leaves_two_branches_and_the_checkout_as_it_was(workshop, server
     assert git("worktree", "list").count("detached") == 2
     (by_hand,) = workshop.home.glob("**/worktrees/left/a.txt")
     by_hand.write_text("by hand")
-    assert "not committed" in workshop("forget", played.run).err
-    by_hand.write_text("by l")
+    assert "on no branch" in workshop("forget", played.run).err
+    git("-C", by_hand.parent, "commit", "-am", "By hand")
+    assert "on no branch" in workshop("forget", played.run).err
+    git("-C", by_hand.parent, "branch", "mine")
     workshop("forget", played.run)
     assert len(git("worktree", "list").splitlines()) == 1
     assert git("show", f"{played.result}:a.txt") == "by r"

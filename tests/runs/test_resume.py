@@ -418,25 +418,36 @@ def test_a_deadlock_behind_a_failed_round_can_be_resumed(workshop, server):
     assert workshop("resume", "x").out == "Now.\n"
 
 
-WRITER = "models.infer('a') models.infer('b') tools.call('write', {path = 'made', content = ''})"
+WRITER = "models.infer('a') models.infer('b') tools.call('bash', {command = ': > made'})"
 
 
 def test_the_hints_to_resume_work_as_given(workshop, server):
     workshop.agent(WRITER)
-    spent = workshop("run", "test", "-n", "my job", "--allow", "write", "--budget", "1")
-    assert "workshop resume 'my job' --allow write --budget MORE" in spent.err
+    spent = workshop("run", "test", "-n", "my job", "--allow", "bash", "--budget", "1")
+    assert "workshop resume 'my job' --allow bash --budget 16" in spent.err
     server.script(Fail(400, "not now"))
-    failed = workshop("resume", "my job", "--allow", "write", "--budget", "100")
-    assert failed.err.endswith("to go on: workshop resume 'my job' --allow write\n")
-    assert "refused" in workshop("resume", "my job").err
-    assert workshop("resume", "my job", "--allow", "write").code == 0
+    failed = workshop("resume", "my job", "--allow", "bash", "--budget", "100")
+    assert failed.err.endswith("to go on: workshop resume 'my job' --allow bash\n")
+    assert workshop("resume", "my job").err.endswith("workshop resume 'my job' --allow bash\n")
+    assert workshop("resume", "my job", "--allow", "bash").code == 0
     assert (workshop.project / "made").exists() and len(server.requests) == 3
+
+
+def test_a_refusal_is_not_asked_again_if_that_would_repeat_a_command(workshop):
+    workshop.agent("""
+        local _, refusal = pcall(tools.call, 'write', {path = 'made', content = ''})
+        tools.call('bash', {command = 'echo once >> log'})
+        error(refusal)
+    """)
+    assert "to go on" not in workshop("run", "test", "-n", "x", "--allow", "bash").err
+    assert workshop("resume", "x", "--allow", "all").code == 1
+    assert (workshop.project / "log").read_text() == "once\n"
 
 
 def test_a_run_whose_folder_has_moved_waits_for_it(workshop, server):
     front = "output: {path: o, description: O}"
     workshop.agent(f"{WRITER} store.write('o', 'text') return models.infer('c')", front=front)
-    flags, old = ("--allow", "write"), workshop.project
+    flags, old = ("--allow", "bash"), workshop.project
     workshop("run", "test", "-n", "x", "--budget", "1", "--output", "out", *flags)
     workshop.project = new = old.rename(old.with_name("moved"))
     assert "is gone; put it back" in workshop("resume", "x", "--budget", "30", *flags).err

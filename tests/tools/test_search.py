@@ -74,6 +74,7 @@ def test_globs_as_models_write_them(bench):
     assert bench("find", pattern="app/[id]/page.tsx") == "app/[id]/page.tsx"
     assert bench("grep", pattern="x", glob="*.py, *.ts", names_only=True) == "a.py\nb.ts"
     assert bench("grep", pattern="x", glob="!*.py, !*.ts*", names_only=True) == "c.md"
+    assert bench("grep", pattern="x", glob="app/**, !*.md", names_only=True) == "app/[id]/page.tsx"
     assert bench("find", pattern="*,*").startswith("(no matches)")
 
 

@@ -122,6 +122,8 @@ class RunRecord(Struct):
         return {"kind": "run_finished", "run": self.id, "status": self.status, **fields}
 
     def resume_command(self, allow: Iterable[str]) -> str:
-        """Permissions end with the process that was given them, so it gives them again."""
-        flags = (word for tool in allow for word in ("--allow", tool))
+        """It gives the permissions again, and as many tokens again if those are spent."""
+        flags = [word for tool in allow for word in ("--allow", tool)]
+        if (budget := self.settings.budget) and self.tokens >= budget:
+            flags += ["--budget", str(self.tokens + budget)]
         return shlex.join(["workshop", "resume", self.label, *flags])

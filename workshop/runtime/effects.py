@@ -71,7 +71,7 @@ class Effects(Struct):
         """These may safely be done again after a crash, so they record no intent."""
         run, args = self.recorder.run, asked.args
         place = self.host.worktrees_folder(run) / args["name"]
-        tree = Worktree(Path(run.workspace), place, f"workshop/{run.id}/{args['name']}")
+        tree = Worktree(Call(self, asked).folder, place, f"workshop/{run.id}/{args['name']}")
         if args["action"] == "add":
             summary = f"make a git worktree on the new branch {tree.branch}"
             await self.permissions.require(asked, Approval("worktree", summary))

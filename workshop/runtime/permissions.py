@@ -55,6 +55,7 @@ class Permissions:
         self._question: tuple[str, asyncio.Future[str]] | None = None
         self._count = 0
         self._told: set[str] = set()
+        self.last_lacked: list[str] = []  # what nobody was there to approve
 
     async def require(self, asked: Asked, approval: Approval) -> None:
         if not self._missing(approval):
@@ -64,7 +65,7 @@ class Permissions:
                 return
             if not self._can_ask:
                 self._tell_of_the_flag(asked, approval, missing)
-                why = _NOBODY
+                why, self.last_lacked = _NOBODY, missing
             elif (answer := await self._ask(asked, approval)) != "no":
                 self._granted.update(missing if answer == "run" else ())
                 return

@@ -115,7 +115,8 @@ class Run:
             async with self._broadcast.serving(self._host.journal, self.id, self.warn):
                 outcome = await self._run()
             outcome["last_reply"] = self._services.verdict.last_reply
-            outcome["allow"] = self._options.allow
+            lacked = self._services.permissions.last_lacked if outcome.get("refused") else ()
+            outcome["allow"] = [*self._options.allow, *lacked]
             if self._recorder.is_live:
                 try:
                     return self._recorder.conclude(outcome, self._lock)

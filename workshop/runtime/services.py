@@ -106,9 +106,7 @@ class Services:
         args, settings, host = asked.args, self._run.settings, self._host
         is_new, warnings = args["name"] not in self.sub_agents, list[str]()
         try:
-            if is_new:
-                self._pin(args["name"], warnings)
-            pinned = self.sub_agents[args["name"]]
+            pinned = self.sub_agents.get(args["name"]) or self._find(args["name"], warnings)
             agent = parse(pinned["source"].encode(), pinned["file"])
             if agent.input:
                 raise WorkshopError(f"it needs the input file {agent.input.path}")
@@ -118,19 +116,20 @@ class Services:
             program = await prepare.prepare(host, agent, text, settings.roles, model, warnings)
         except WorkshopError as error:
             raise Failure("lua", f"agents.run('{args['name']}'): {error}") from None
+        if is_new:
+            self.sub_agents[args["name"]] = self._recorder.add("source", to_json(pinned)).data()
         program |= without_none(store=pinned["store"], model=own_model)
         events = [{"kind": "warning", "message": text} for text in warnings if is_new]
         return Answer(program, events=events)
 
-    def _pin(self, name: str, warnings: list[str]) -> None:
+    def _find(self, name: str, warnings: list[str]) -> Json:
         entry = self._host.catalog.find(name)
         agent = prepare.load(entry)
         warnings += prepare.announcements(agent, entry)
         # Tasks share one VM, so the run is only as trustworthy as the least of its agents.
         self._run.settings.trusted &= entry.trusted
         store = prepare.store_key(agent, entry)
-        pinned = {"name": name, "file": agent.file, "source": agent.source, "store": store}
-        self.sub_agents[name] = self._recorder.add("source", to_json(pinned)).data()
+        return {"name": name, "file": agent.file, "source": agent.source, "store": store}
 
 
 async def _sleep(asked: Asked) -> Answer:

@@ -59,7 +59,7 @@ class Stepper:
                 run = self._recorder.run
                 return failed(
                     f"the budget of {run.settings.budget:,} tokens is spent ({run.tokens:,} used); "
-                    f"go on with: {run.resume_command(self._services.options.allow)} --budget MORE",
+                    f"go on with: {run.resume_command(self._services.options.allow)}",
                     paused=True,
                 )
             else:

@@ -42,7 +42,7 @@ class Verdict:
         self._attended = attended
         self._failure: Event | None = None
         self._has_succeeded = False
-        self._is_reply_old = False
+        self._is_reply_old = self._last_tool_failed = False
         self.has_output = False  # in this process
         self._has_spoken = False  # to the user, and not only in a quiet round
         self._has_answer = False  # a quiet round before a reply that fails is none
@@ -63,6 +63,8 @@ class Verdict:
         elif kind in ("assistant_reply", "print", "say"):
             self.has_output = self._has_answer = True
             self._has_spoken |= event.get("shown", True)
+        elif kind == "tool_result":
+            self._last_tool_failed = not event["ok"]
         elif kind == "user_input" and self._is_reply_old:
             self.last_reply = None  # it must not pass for the answer to this
 
@@ -75,11 +77,13 @@ class Verdict:
     def of(self, end: Json) -> Json:
         """`end` is what Lua sent last."""
         if error := end.get("error"):
-            retry = end.get("cause") if error["kind"] in _MAY_PASS or error.get("denied") else None
+            # Asking again after a refusal would also repeat any tool that has run since.
+            is_refusal = error.get("denied") and self._last_tool_failed
+            retry = end.get("cause") if error["kind"] in _MAY_PASS or is_refusal else None
             if error["kind"] == "stopped":
                 is_plain = error["message"] == str(stopped())  # else it led to a deadlock
                 return cancelled(retry=retry, error=None if is_plain else describe(error))
-            return failed(describe(error), retry=retry)
+            return failed(describe(error), retry=retry, refused=bool(is_refusal))
         is_silent = self._failure and not self._attended and not self._has_answer
         if "result" not in end and (self.is_stalled or is_silent):
             failure = self._failure or {"message": NO_MODEL}

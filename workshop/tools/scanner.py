@@ -85,8 +85,8 @@ class Scan:
         glob = re.sub(r"^\./", "/", glob.removeprefix("!").removesuffix("/")) or "*"
         # They also list globs with commas, and leave the brackets of app/[id]/page.tsx bare.
         globs = expand_braces(glob)
-        listed = (part.strip(" !") for each in globs if "," in each for part in each.split(","))
-        globs += [part for part in listed if "." in part]
+        listed = (part.strip() for each in globs if "," in each for part in each.split(","))
+        globs += [it.removeprefix("!") if is_negated else it for it in listed if it.strip("*")]
         globs += [re.sub(r"(?<!\\)\[", r"\\[", each) for each in globs if "[" in each]
         matches = re.compile("|".join(map(glob_to_regex, globs)), re.S).fullmatch
         roots = {os.path.join(self.start, ""), os.path.join(self.workspace, "")}

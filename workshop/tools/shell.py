@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 from asyncio.subprocess import DEVNULL
+from pathlib import Path
 
 from workshop.messages import Json
 from workshop.text import one_line, size, well_formed
@@ -24,10 +25,11 @@ async def bash(arguments: Json, context: Context) -> Result:
         raise ToolError("a command can't hold a NUL character; use printf '\\0'")
     if len(command.encode()) > MAX_COMMAND_BYTES:
         raise ToolError(f"the command is over {size(MAX_COMMAND_BYTES)}; put its text in a file")
+    folder = context.folder  # if it is gone, that is found before anything is intended
     await context.approve(Approval("bash", f"run {one_line(command)}", command, "bash"))
     capture = Capture(context)
     try:
-        code = await _run(command, seconds, capture, context)
+        code = await _run(command, seconds, folder, capture, context)
     except asyncio.CancelledError:
         context.leave(capture.finish())
         raise
@@ -43,10 +45,12 @@ async def bash(arguments: Json, context: Context) -> Result:
     raise ToolError(f"{output.rstrip()}\n\n[{ending}]", exit_code=code)
 
 
-async def _run(command: str, seconds: float, capture: Capture, context: Context) -> int | None:
+async def _run(
+    command: str, seconds: float, folder: Path, capture: Capture, context: Context
+) -> int | None:
     """The exit code, or None if time ran out."""
     loop, closed = asyncio.get_running_loop(), asyncio.Event()
-    environment = context.environment | _NO_PROMPTS | {"PWD": str(context.folder)}
+    environment = context.environment | _NO_PROMPTS | {"PWD": str(folder)}
     reading, writing = os.pipe()
 
     def take_output() -> None:
@@ -62,7 +66,7 @@ async def _run(command: str, seconds: float, capture: Capture, context: Context)
                 *("keeper", [shutil.which("bash") or "/bin/sh", "-c", command], environment),
                 stdout=writing,
                 stderr=writing,
-                cwd=context.folder,
+                cwd=folder,
                 env=environment,
             )
         finally:

@@ -47,13 +47,14 @@ async def release_all(folder: Path) -> None:
 async def check_removable(folder: Path) -> None:
     for place in (link.parent for link in folder.glob("*/.git")):
         try:
-            is_dirty = await has_changes(place)
+            branches = await git(place, "for-each-ref", "--contains", "HEAD", "refs/heads")
+            is_unsaved = await has_changes(place) or not branches
         except ToolError:
             advice = "save what you need from it, and delete that folder"
             raise WorkshopError(f"git can't read the run's worktree {place}; {advice}") from None
-        if is_dirty:
+        if is_unsaved:
             raise WorkshopError(
-                "the run's worktree has work that is not committed; commit it, or drop it with: "
+                "the run's worktree has work that is on no branch; commit it to one, or drop it: "
                 f"git worktree remove --force {shlex.quote(str(place))}"
             )
 
