@@ -83,7 +83,7 @@ def test_ctrl_c_gets_out_of_an_endless_loop(workshop):
     workshop.agent("user_input() print('spinning') pcall(function() while true do end end)")
     with Terminal("run", "test") as terminal:
         terminal.prompt().send("go")
-        terminal.expect("Esc stops").type(CTRL_C)
+        terminal.expect("spinning").type(CTRL_C)
         assert terminal.finish() == 130
 
 

@@ -230,6 +230,8 @@ def test_a_page_notices_a_crash_and_a_resume_from_elsewhere(page, panel, server,
     expect(page.locator(".bar .status")).to_have_text("interrupted")
     assert workshop("resume", "mine").code == 0
     expect(page.locator(".turn .prose")).to_have_text(["A whole reply."])
+    expect(page.locator(".bar .status")).to_have_text("completed")
+    expect(page.get_by_placeholder("Resume with a message")).to_be_visible()
     say(page, "And more")
     expect(page.locator(".turn").last).to_contain_text("echo: And more")
 
