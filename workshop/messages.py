@@ -42,6 +42,10 @@ class Message(Struct, frozen=True, eq=False):
     encoded: dict[object, Any] = {}
 
     @property
+    def has_picture(self) -> bool:
+        return any(isinstance(part, Image) for part in self.parts)
+
+    @property
     def text(self) -> str:
         return "\n\n".join(part for part in self.parts if isinstance(part, str))
 

@@ -33,7 +33,7 @@ class Bench:
             raise ToolError(f"refused to {approval.summary}")
 
     def leave(self, text):
-        self.left = text
+        pass
 
     def output(self, text):
         self.shown.append(text)

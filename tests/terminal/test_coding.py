@@ -72,7 +72,7 @@ def test_a_stop_during_a_command_hands_the_steering_back(coder, server):
     coder.expect("42nd").send("left")
     coder.expect("steering: left").type(ESC)
     coder.prompt("left").send(f"{CTRL_U}/compact")
-    coder.expect("Too little to summarise")
+    coder.expect("Too little to summarise.")
 
 
 def test_afk_refuses_approvals_and_ends_the_run(coder, workshop, server):

@@ -23,7 +23,7 @@ def parts(encoder: Encoder, message: Message) -> list[Json]:
 
 def records(encoder: Encoder, message: Message) -> list[Json]:
     record: Json = {"role": message.role, "content": message.text}
-    if message.role == "user" and any(isinstance(part, Image) for part in message.parts):
+    if message.role == "user" and message.has_picture:
         record["content"] = parts(encoder, message)
     elif message.role == "tool":
         record["tool_call_id"] = call_id(message.tool_call_id)

@@ -11,7 +11,7 @@ from typing import IO
 from msgspec.structs import replace
 
 from workshop.config.values import Limits
-from workshop.messages import Image, Json, Message, Reply
+from workshop.messages import Json, Message, Reply
 from workshop.providers import faults, weights
 from workshop.providers.base import Listener, ModelInfo, ModelName, ProviderError, Request
 from workshop.providers.chat_format import ChatDraft, records
@@ -84,7 +84,7 @@ class Adapter:
         model = request.model.id
         if model == SMALL_MODEL:
             self._warn(listener, f"{model} is a tiny model for trying things; expect poor answers")
-        if any(isinstance(part, Image) for message in request.messages for part in message.parts):
+        if any(message.has_picture for message in request.messages):
             self._warn(listener, f"{model} reads only text, so images are left out")
         async with self._turn:
             engine = await self._start(request.model.name)

@@ -149,7 +149,7 @@ def _items(encoder: Encoder, message: Message) -> list[Json]:
     if message.role == "assistant":
         return [_output(encoder, piece, fields) for piece, fields in encoder.in_order(message)]
     content: str | list[Json] = message.text
-    if any(isinstance(part, Image) for part in message.parts):
+    if message.has_picture:
         content = [
             {"type": "input_image", "image_url": part.url, "detail": "auto"}
             if isinstance(part, Image)

@@ -16,17 +16,13 @@ def are_refused(request: Request, error: Exception) -> bool:
     if not (isinstance(error, ProviderError) and _REFUSAL.search(str(error))):
         return False
     is_final = not error.passing or "not support" in str(error)  # some say so with status 500
-    return is_final and any(map(_has_picture, request.messages))
-
-
-def _has_picture(message: Message) -> bool:
-    return any(isinstance(part, Image) for part in message.parts)
+    return is_final and any(message.has_picture for message in request.messages)
 
 
 def withdraw(request: Request) -> bool:
     """False if there are none. Those of the user's latest message stay: they are the question."""
     messages = request.messages[:-1] if request.messages[-1].role == "user" else request.messages
-    shown = list(filter(_has_picture, messages))
+    shown = [message for message in messages if message.has_picture]
     for message in shown:
         parts = tuple(_NOTE if isinstance(part, Image) else part for part in message.parts)
         message.encoded[_NOTE, request.model.id] = replace(message, parts=parts, encoded={})

@@ -144,11 +144,11 @@ async def waits_for(journal: Journal, run: RunRecord) -> str | None:
     """What a running run wants of a person: approval or input. None if it is slow to say."""
     if run.status != "running":
         return None
-    with contextlib.suppress(OSError, ValueError, WorkshopError):
+    with contextlib.suppress(OSError, EOFError, ValueError, WorkshopError):
         async with asyncio.timeout(_GLANCE_SECONDS):
             if streams := await _connect(journal, run.id):
                 with contextlib.closing(streams[1]):
-                    greeting = json.loads(await streams[0].readline())
+                    greeting = await _greeting(streams[0], run)
                 kinds = {event["kind"] for event in greeting["now"]}
                 for wanted in ("approval", "input") if greeting["attended"] else ():
                     if f"{wanted}_requested" in kinds:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from workshop.errors import Failure
-from workshop.messages import Image, Json, Message
+from workshop.messages import Json, Message
 
 Spans = Sequence[Sequence[int]]
 
@@ -58,7 +58,7 @@ class History:
             if at != self._systems:
                 refuse(at, "system records must come first")
             for place, system in enumerate([*self._merged, message] if at > 1 else (), at - 1):
-                if any(isinstance(part, Image) for part in system.parts):
+                if system.has_picture:
                     refuse(place, "with several system records, each must be plain text")
         for call in message.tool_calls:
             if call.id in self.call_ids:

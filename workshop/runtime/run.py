@@ -115,7 +115,7 @@ class Run:
             async with self._broadcast.serving(self._host.journal, self.id, self.warn):
                 outcome = await self._run()
             outcome["last_reply"] = self._services.verdict.last_reply
-            lacked = self._services.permissions.last_lacked if outcome.get("refused") else ()
+            lacked = self._services.permissions.last_lacked if outcome.pop("refused", False) else ()
             outcome["allow"] = [*self._options.allow, *lacked]
             if self._recorder.is_live:
                 try:

@@ -157,11 +157,16 @@ function chains.task(chain, target, body, on_end)
   }
 end
 
+-- The author's lines at which `fault` arose, if it is the one that the task last traced.
+function chains.places_of(task, fault)
+  return task.trace and rawequal(task.trace.fault, fault) and task.trace.places
+end
+
 local function finish_task(task, ok, result)
   if not ok then
     result, task.owner.unheard[task.id] = errors.caught(result), task
     task.why = message_of(result)
-    local place = task.trace and rawequal(task.trace.fault, result) and task.trace.places[1]
+    local place = (chains.places_of(task, result) or {})[1]
     if place and not task.why:find(':%d+: ') then task.why = place .. ': ' .. task.why end
   end
   local kind = ok and 'task_succeeded' or 'task_failed'
@@ -209,7 +214,7 @@ function chains.traced(body, ...)
   local task = scheduler.task
   return xpcall(body, function(fault)
     fault = errors.caught(fault)
-    if not (task.trace and rawequal(task.trace.fault, fault)) then
+    if not chains.places_of(task, fault) then
       task.trace = { fault = fault, places = errors.places(12) }
     end
     return fault

@@ -53,13 +53,12 @@ local function finish(task, ok, value)
     return scheduler.send('end', { result = value, place = value and task.returned_at })
   end
   local fault = errors.caught(value)
-  local trace = task.trace and rawequal(task.trace.fault, value) and task.trace
   scheduler.send('end', {
     cause = errors.cause(fault),
     error = {
       kind = tostring(errors.kind(fault) or 'lua'), message = message_of(fault),
       denied = errors.kind(fault) and fault.denied == true or nil,
-      places = json.array(trace and trace.places or {}),
+      places = json.array(chains.places_of(task, value) or {}),
     },
   })
 end
