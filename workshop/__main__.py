@@ -1,3 +1,3 @@
-from workshop.cli import main
+from workshop.frontends.cli import main
 
 main()

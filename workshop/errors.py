@@ -1,16 +1,69 @@
 """Faults that a person can act on. Each is shown as its message, never as a traceback."""
 
 import difflib
+import enum
+import shlex
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
 
 COMPLETED, FAILED, COULD_NOT_START, CANCELLED = 0, 1, 2, 130
 
 
+class Code(enum.StrEnum):
+    """What went wrong, for a program to decide by. The wording of a message may change."""
+
+    INVALID = "invalid"  # a flag, a setting, a file or a message can't be used as it is
+    NO_SUCH_AGENT = "no_such_agent"
+    BROKEN_AGENT = "broken_agent"
+    BAD_ARGUMENTS = "bad_arguments"
+    NO_MODEL = "no_model"
+    NO_SUCH_RUN = "no_such_run"
+    NAME_TAKEN = "name_taken"
+    RUN_IS_LIVE = "run_is_live"
+    RUN_HAS_ENDED = "run_has_ended"
+    PROCESS_GONE = "process_gone"
+    JOURNAL = "journal"
+    DIVERGED = "diverged"
+    BUDGET_SPENT = "budget_spent"
+    FOLDER_GONE = "folder_gone"
+    OUTPUT = "output"
+    PROVIDER = "provider"
+    REFUSED = "refused"  # a tool call was not permitted
+    SCRIPT = "script"
+
+
+class Remedy(Struct, frozen=True, omit_defaults=True):
+    """The step that leads on from a fault. Each front end offers it in its own way."""
+
+    action: Literal["resume", "attach", "forget"]
+    run: str  # its name, or else its id
+    allow: tuple[str, ...] = ()
+    budget: int | None = None
+
+    @property
+    def command(self) -> str:
+        """The remedy as a line for a shell."""
+        words = ["workshop", self.action, self.run]
+        words += [word for tool in self.allow for word in ("--allow", tool)]
+        words += ["--budget", str(self.budget)] if self.budget else []
+        return shlex.join(words)
+
+
 class WorkshopError(Exception):
-    """Something in the command, a setting or a file that keeps work from starting."""
+    """Something in the command, a setting or a file keeps work from starting or going on."""
 
     exit_code = COULD_NOT_START
+    code = Code.INVALID
+
+    def __init__(
+        self, message: str, *, code: Code | None = None, remedy: Remedy | None = None
+    ) -> None:
+        super().__init__(f"{message}; try: {remedy.command}" if remedy else message)
+        self.message = message  # without the remedy, for a front end that words it otherwise
+        self.code = code or self.code
+        self.remedy = remedy
 
 
 class Pause(WorkshopError):
@@ -21,6 +74,7 @@ class Failure(WorkshopError):
     """A request of a running script failed. Lua receives `kind`, `message` and the fields."""
 
     exit_code = FAILED
+    code = Code.SCRIPT
 
     def __init__(self, kind: str, message: str, **fields: Any) -> None:
         super().__init__(message)

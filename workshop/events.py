@@ -1,113 +1,331 @@
-"""All that passes between a run and a front end: events come out, posts go in."""
+"""What a run tells its front ends. `as_json` gives the form that `--json` and the journal use."""
 
-from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal
 
+import msgspec
 from msgspec import Struct
 
-# A JSON object: `kind`, `execution` (the run), `section`, `provenance` ({task, seq}), `time`
-# (Unix seconds) and the fields of its kind. A field that has no value may be absent.
-Event = dict[str, Any]
+from workshop.errors import Code, Remedy, WorkshopError
+from workshop.messages import Json
 
-# `round` numbers a request to a model. `shown` is false for `infer` and for quiet loops.
-_ROUND = "round turn model speaker shown"
-_CALL = "turn tool_call_id alias speaker shown"
+MAIN_TASK = "0"
 
-# Kept in the journal.
-RECORDED = {
-    "run_started": "run agent name model workspace resumed",
-    "run_finished": "run status result last_reply output error exit_code resume",
-    "section_started": "",
-    "section_finished": "",
-    "user_input": "text steering",
-    "thinking": f"{_ROUND} text",
-    "assistant_reply": f"{_ROUND} text finish_reason origin metrics",
-    "assistant_tool_calls": f"{_ROUND} text calls metrics",
-    "round_failed": f"{_ROUND} message",
-    "round_stopped": f"{_ROUND} text",  # by the operator; the text stays in the conversation
-    "round_dropped": f"{_ROUND} text reason",  # the text was not accepted
-    "tool_call_started": f"{_CALL} arguments",
-    "tool_call_succeeded": _CALL,
-    "tool_call_failed": _CALL,
-    "tool_result": f"{_CALL} content trusted ok diff",
-    "task_started": "task target input item index var",
-    "task_succeeded": "task",
-    "task_failed": "task error",
-    "task_cancelled": "task",
-    "task_abandoned": "task reason",
-    "lua": "message",
-    "print": "text",
-    "say": "speaker text",
-    "warning": "message",
-    "model_selected": "model",
-}
-
-# Each round_started is followed by one of these.
-ROUND_ENDS = (
-    "assistant_reply",
-    "assistant_tool_calls",
-    "round_failed",
-    "round_stopped",
-    "round_dropped",
-)
-
-# Seen only while the run is live.
-LIVE = {
-    "round_started": f"{_ROUND} tentative",  # the reply has yet to be checked against a schema
-    "text_delta": "round text",
-    "thinking_delta": "round text",
-    "round_retry": "round attempt seconds message",  # the round's text so far is void
-    "tool_output": "tool_call_id text",
-    "progress": "label done total",  # a download or a fanout; over when done reaches total
-    "status": "text",
-    "usage": "total_tokens context_tokens window",
-    "commands": "commands",  # the agent's own: [{name, description}]
-    "input_requested": "within_turn",  # the agent, or one of its tools, waits for the operator
-    "input_taken": "",  # and now it no longer does
-    "typed_ahead": "steering queued",  # messages that were sent and are not yet taken
-    "typed_back": "text",  # what was untaken when the turn was stopped
-    "approval_requested": "approval tool summary preview language",
-    "approval_answered": "approval answer",
-}
-
-_ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
+Status = Literal["running", "interrupted", "completed", "failed", "cancelled"]
 
 
-def approval_answer(typed: str) -> str | None:
-    """The answer to an approval that a typed line stands for, if any."""
-    return _ANSWERS.get(typed.strip().lower())
+class Provenance(Struct, frozen=True):
+    task: str
+    seq: int  # the event's place in its run
 
 
-class Post(Struct, frozen=True):
-    """Something that the operator does.
+class Event(Struct, tag_field="kind", kw_only=True, omit_defaults=True):
+    """The fields that every event has. A field at its default is left out of the JSON."""
 
-    message    `text`, with the files in `files`; during a turn it steers that turn
-    queue      the same, but held until the agent next asks for input
-    command    the agent's own command `name`, with `text`
-    model      select the model `text`
-    approval   answer the approval `name` with `text`: once, run or no
-    stop       stop the turn
-    cancel     cancel the run
-    end_input  no more input will come, and so every approval is refused
-    """
+    is_recorded: ClassVar[bool] = True  # the others are seen only while the run is live
 
-    kind: Literal["message", "queue", "command", "model", "approval", "stop", "cancel", "end_input"]
-    text: str = ""
-    name: str = ""
-    files: tuple[str, ...] = ()
-
-
-class Link(Protocol):
-    """A front end's hold on a run."""
+    execution: str = ""  # the run's id
+    section: str = ""
+    provenance: Provenance = Provenance(MAIN_TASK, 0)
+    time: float = 0  # in Unix seconds
 
     @property
-    def id(self) -> str: ...
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
 
-    def listen(self, listener: Callable[[Event], None]) -> None:
-        """Call `listener` with each new event. It must not block."""
+    def as_json(self) -> Json:
+        provenance = {"task": self.provenance.task, "seq": self.provenance.seq}
+        where = {"execution": self.execution, "provenance": provenance, "time": self.time}
+        return self.as_body() | where
 
-    def post(self, post: Post) -> None:
-        """Raises WorkshopError for a post that can't be taken, such as a missing file."""
+    def as_body(self) -> Json:
+        """The JSON without the fields that a journal entry has as columns."""
+        body: Json = msgspec.to_builtins(self)
+        for name in ("execution", "provenance", "time"):
+            body.pop(name, None)
+        return body | {"section": self.section}
 
-    async def finish(self) -> Event:
-        """Let the run go on to its end, and return its run_finished event."""
+
+class LiveEvent(Event):
+    is_recorded = False
+
+
+# The run
+
+
+class RunStarted(Event, tag="run_started"):
+    """A process has taken the run, whether it is new or resumed."""
+
+    run: str
+    agent: str
+    name: str | None
+    model: str | None
+    workspace: str
+    resumed: bool
+
+
+class RunFinished(Event, tag="run_finished"):
+    """The last event that any listener hears. The status is `running` if it only left."""
+
+    run: str
+    status: Status
+    result: str | None
+    last_reply: str | None
+    output: str | None  # where the declared output file is, if it was not copied
+    error: str | None
+    exit_code: int | None
+    resume: str | None  # the remedy as a command
+    value: Any = None  # the table that the agent returned; `result` is its JSON
+    code: Code | None = None
+    remedy: Remedy | None = None
+
+
+class SectionStarted(Event, tag="section_started"):
+    pass
+
+
+class SectionFinished(Event, tag="section_finished"):
+    pass
+
+
+class ModelSelected(Event, tag="model_selected"):
+    model: str
+
+
+class Warned(Event, tag="warning"):
+    message: str
+
+
+class UsageChanged(LiveEvent, tag="usage"):
+    total_tokens: int
+    context_tokens: int | None = None  # of a shown round
+    window: int | None = None
+
+
+# What a script shows
+
+
+class Printed(Event, tag="print"):
+    text: str
+
+
+class Said(Event, tag="say"):
+    speaker: str
+    text: str
+
+
+class Logged(Event, tag="lua"):
+    message: str
+
+
+class StatusChanged(LiveEvent, tag="status"):
+    text: str
+
+
+class Progress(LiveEvent, tag="progress"):
+    """A download or a fanout has advanced. It is over when `done` reaches `total`."""
+
+    label: str
+    done: int
+    total: int
+
+
+class CommandsChanged(LiveEvent, tag="commands"):
+    commands: list[dict[str, str]]  # the agent's own, each with a name and a description
+
+
+# Model rounds
+
+
+class RoundEvent(Event, kw_only=True):
+    turn: int
+    shown: bool  # false for `infer` and for quiet loops
+    round: int | None = None  # numbers the request; a loop can also fail between its rounds
+    model: str | None = None
+    speaker: str | None = None
+
+
+class RoundStarted(RoundEvent, tag="round_started"):
+    is_recorded = False
+
+    tentative: bool  # the reply has yet to be checked against a schema
+
+
+class TextDelta(LiveEvent, tag="text_delta"):
+    round: int
+    text: str
+
+
+class ThinkingDelta(LiveEvent, tag="thinking_delta"):
+    round: int
+    text: str
+
+
+class RoundRetry(LiveEvent, tag="round_retry"):
+    """The round will be sent again, so its text so far is void."""
+
+    round: int
+    attempt: int
+    seconds: float
+    message: str
+
+
+class Thinking(RoundEvent, tag="thinking"):
+    text: str
+
+
+class RoundEnded(RoundEvent):
+    """Each `RoundStarted` is followed by one of the five kinds below."""
+
+
+class AssistantReply(RoundEnded, tag="assistant_reply"):
+    text: str
+    finish_reason: str
+    origin: str
+    metrics: Json
+
+
+class AssistantToolCalls(RoundEnded, tag="assistant_tool_calls"):
+    text: str
+    calls: list[Json]
+    metrics: Json
+
+
+class RoundFailed(RoundEnded, tag="round_failed"):
+    message: str
+
+
+class RoundStopped(RoundEnded, tag="round_stopped"):
+    """The operator stopped the round. Its text stays in the conversation."""
+
+    text: str
+
+
+class RoundDropped(RoundEnded, tag="round_dropped"):
+    """The round's text was not accepted."""
+
+    text: str
+    reason: str
+
+
+# Tool calls
+
+
+class ToolEvent(Event, kw_only=True):
+    turn: int
+    tool_call_id: str
+    alias: str
+    shown: bool
+    speaker: str | None = None
+
+
+class ToolCallStarted(ToolEvent, tag="tool_call_started"):
+    arguments: Any
+
+
+class ToolOutput(LiveEvent, tag="tool_output"):
+    tool_call_id: str
+    text: str
+
+
+class ToolCallSucceeded(ToolEvent, tag="tool_call_succeeded"):
+    pass
+
+
+class ToolCallFailed(ToolEvent, tag="tool_call_failed"):
+    pass
+
+
+class ToolResult(ToolEvent, tag="tool_result"):
+    content: str
+    trusted: bool
+    ok: bool
+    diff: str | None = None
+
+
+# Tasks
+
+
+class TaskStarted(Event, tag="task_started"):
+    task: str
+    target: str
+    input: str | None = None
+    item: Any = msgspec.UNSET  # a fanout's member, which may be null
+    index: int | None = None
+    var: Any = None
+
+
+class TaskEnded(Event):
+    task: str
+
+
+class TaskSucceeded(TaskEnded, tag="task_succeeded"):
+    pass
+
+
+class TaskFailed(TaskEnded, tag="task_failed"):
+    error: str
+
+
+class TaskCancelled(TaskEnded, tag="task_cancelled"):
+    pass
+
+
+class TaskAbandoned(TaskEnded, tag="task_abandoned"):
+    reason: str
+
+
+# The operator
+
+
+class UserInput(Event, tag="user_input"):
+    text: str
+    steering: bool = False  # typed during a turn, where it otherwise begins one
+
+
+class InputRequested(LiveEvent, tag="input_requested"):
+    within_turn: bool  # it is a tool or a command that waits for the operator
+
+
+class InputTaken(LiveEvent, tag="input_taken"):
+    pass
+
+
+class TypedAhead(LiveEvent, tag="typed_ahead"):
+    """These messages were sent and are not yet taken."""
+
+    steering: list[str]
+    queued: list[str]
+
+
+class TypedBack(LiveEvent, tag="typed_back"):
+    """This text was still untaken when the turn was stopped, so it goes back to the operator."""
+
+    text: str
+
+
+class ApprovalRequested(LiveEvent, tag="approval_requested"):
+    approval: str  # the name that the answer must give
+    tool: str
+    summary: str
+    preview: str
+    language: str
+
+
+class ApprovalAnswered(LiveEvent, tag="approval_answered"):
+    approval: str
+    answer: str
+
+
+def _concrete(base: type[Event]) -> list[type[Event]]:
+    kinds = base.__subclasses__()
+    return [leaf for kind in kinds for leaf in _concrete(kind)] if kinds else [base]
+
+
+KINDS = {str(kind.__struct_config__.tag): kind for kind in _concrete(Event)}
+
+
+def from_json(data: Json) -> Event:
+    try:
+        return msgspec.convert(data, KINDS[data["kind"]])
+    except (KeyError, TypeError, msgspec.ValidationError) as error:
+        raise WorkshopError(f"an event of this run is damaged ({error})") from None

@@ -76,7 +76,7 @@ def test_quiet_gives_the_last_reply_if_there_is_no_result(workshop):
 
 
 def test_json_is_one_event_a_line(workshop):
-    from workshop.events import LIVE, RECORDED
+    from workshop.json_events import LIVE, RECORDED
 
     events = workshop("run", "chat", "hi", "--json").events
     assert events[0]["kind"] == "run_started"

@@ -20,7 +20,7 @@ from support.server import Fail, Say
 from support.workshop import wait_for
 
 from workshop.errors import WorkshopError
-from workshop.events import Post
+from workshop.json_events import Post
 from workshop.runtime import follower
 
 SEEDS = int(os.environ.get("WORKSHOP_TEST_SEEDS", "2"))

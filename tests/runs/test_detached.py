@@ -10,7 +10,7 @@ from support.server import Say
 from support.workshop import wait_for
 
 from workshop.errors import WorkshopError
-from workshop.events import Post
+from workshop.json_events import Post
 from workshop.runtime import follower
 from workshop.runtime.broadcast import address
 

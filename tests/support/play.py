@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from workshop import config
-from workshop.events import Post
+from workshop.json_events import Post
 from workshop.runtime import Host, Opening, Options, Start
 
 

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
+from workshop.frontends.terminal import stream as streaming
+from workshop.frontends.terminal.markdown import render
+from workshop.frontends.terminal.stream import MarkdownStream
 from workshop.reports.markup import to_html
-from workshop.terminal import stream as streaming
-from workshop.terminal.markdown import render
-from workshop.terminal.stream import MarkdownStream
 from workshop.text import printable
 
 CODE = "".join(f'def f{n}():\n    """One\n\n    two."""\n    return {n}\n\n' for n in range(6))

@@ -1,7 +1,7 @@
 from rich.cells import cell_len
 
-from workshop.terminal import cards
-from workshop.terminal.transcript import Transcript
+from workshop.frontends.terminal import cards
+from workshop.frontends.terminal.transcript import Transcript
 from workshop.text import printable
 
 

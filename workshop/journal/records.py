@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 from workshop.errors import WorkshopError
-from workshop.events import Event
+from workshop.json_events import Event
 from workshop.messages import Json
 from workshop.text import well_formed
 

@@ -8,8 +8,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from workshop.events import Event
 from workshop.journal import Entry, RunRecord
+from workshop.json_events import Event
 from workshop.messages import Image, Json
 from workshop.reports.figures import cost, iso
 from workshop.runtime.attachments import Images

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 
 from msgspec import Struct
 
-from workshop.events import Event
 from workshop.journal import Entry, RunRecord
+from workshop.json_events import Event
 from workshop.messages import Json
 from workshop.reports.story import MAIN_TASK
 from workshop.text import one_line

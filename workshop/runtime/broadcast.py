@@ -14,8 +14,8 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from workshop.errors import WorkshopError
-from workshop.events import ROUND_ENDS, Event, Post
 from workshop.journal import Journal, to_json
+from workshop.json_events import ROUND_ENDS, Event, Post
 
 MOST_LINE_BYTES = 2**28
 _MOST_UNSENT_BYTES = 2**26  # a follower further behind is dropped, and catches up from the journal

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workshop import config
 from workshop.errors import WorkshopError
-from workshop.events import Event
+from workshop.json_events import Event
 from workshop.runtime.host import Host, config_for
 from workshop.runtime.launch import Launch, Opening, Options
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from workshop.events import Event, Post
 from workshop.journal import RunRecord
+from workshop.json_events import Event, Post
 
 
 class FinishedRun:

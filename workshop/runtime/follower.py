@@ -10,9 +10,9 @@ from collections.abc import Callable
 from msgspec.structs import asdict, replace
 
 from workshop.errors import COMPLETED, FAILED, WorkshopError
-from workshop.events import LIVE, Event, Post
 from workshop.journal import Journal, RunRecord, to_json
 from workshop.journal.records import as_event
+from workshop.json_events import LIVE, Event, Post
 from workshop.messages import Json
 from workshop.runtime.broadcast import MOST_LINE_BYTES, address
 from workshop.runtime.recorder import Recorder, now

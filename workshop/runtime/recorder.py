@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Iterable
 
-from workshop.events import LIVE, Event
 from workshop.journal import Entry, Journal, RunLock, RunRecord, to_json
 from workshop.journal.records import FROM_LUA, as_event
+from workshop.json_events import LIVE, Event
 from workshop.messages import Json
 from workshop.runtime.requests import Asked
 

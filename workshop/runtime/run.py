@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable
 
 from workshop.errors import FAILED, Pause, WorkshopError
-from workshop.events import Event, Post
 from workshop.journal import JournalError, RunLock, RunRecord, to_json
+from workshop.json_events import Event, Post
 from workshop.lua import Vm
 from workshop.messages import Json
 from workshop.runtime.attachments import Mail, title_of

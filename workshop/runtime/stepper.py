@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Sequence
 
 from workshop.errors import Failure, WorkshopError
-from workshop.events import LIVE
 from workshop.journal import to_json
+from workshop.json_events import LIVE
 from workshop.lua.vm import Output, Step, Vm
 from workshop.messages import Json
 from workshop.runtime.past import Past

@@ -3,7 +3,7 @@
 import re
 
 from workshop.errors import CANCELLED, COMPLETED, COULD_NOT_START, FAILED
-from workshop.events import Event
+from workshop.json_events import Event
 from workshop.messages import Json
 from workshop.providers import NO_MODEL
 from workshop.runtime.hints import for_error

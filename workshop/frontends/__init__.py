@@ -1,0 +1,1 @@
+"""The front ends. Each draws a run's events and posts what the operator does."""

@@ -1,0 +1,106 @@
+"""The commands that say what there is: agents, models and tools; and trust."""
+
+import click
+from msgspec.structs import asdict
+
+from workshop import config
+from workshop.agentfile import Entry
+from workshop.errors import WorkshopError
+from workshop.frontends.cli.console import json_option, json_text, print_table, tell, with_host
+from workshop.messages import Json
+from workshop.providers import NO_MODEL
+from workshop.runtime import Host, prepare
+from workshop.text import one_line, printable
+
+
+def _describe(host: Host, entry: Entry) -> Json:
+    about: Json = {"name": entry.name, "origin": entry.origin, "path": str(entry.path)}
+    try:
+        agent = prepare.load(entry)
+    except WorkshopError as error:
+        return about | {"description": "", "store": None, "error": str(error)}
+    store = host.config.data / prepare.store_key(agent, entry) if agent.store == "agent" else None
+    return about | {"description": agent.description, "store": store and str(store), "error": None}
+
+
+@click.command("agents")
+@json_option
+def agents_command(as_json: bool) -> None:
+    """List the agents."""
+
+    async def work(host: Host) -> None:
+        agents = [_describe(host, entry) for entry in host.catalog.entries()]
+        if as_json:
+            print(json_text(agents, indent=2))
+            return
+        print_table(
+            [
+                (
+                    it["name"],
+                    it["origin"],
+                    "(broken)" if it["error"] else one_line(it["description"]),
+                )
+                for it in agents
+            ]
+        )
+        for agent in agents:
+            if agent["error"]:
+                tell(agent["error"])
+
+    with_host(work)
+
+
+@click.command("models")
+@json_option
+def models_command(as_json: bool) -> None:
+    """List the models of the providers that are set up."""
+
+    async def work(host: Host) -> None:
+        models, problems = await host.providers.catalog()
+        selected = host.config.model or host.providers.default_model()
+        if as_json:
+            print(
+                json_text([asdict(it) | {"selected": it.id == selected} for it in models], indent=2)
+            )
+        else:
+            print_table(
+                [
+                    (
+                        f"{'*' if it.id == selected else ' '} {it.id}",
+                        f"{it.context:,}" if it.context else "",
+                        it.note,
+                    )
+                    for it in models
+                ]
+            )
+        for problem in problems:
+            tell(f"warning: {problem}")
+        if not models and not problems:
+            tell(NO_MODEL)
+
+    with_host(work)
+
+
+@click.command("tools")
+@json_option
+def tools_command(as_json: bool) -> None:
+    """List the built-in, Python and MCP tools."""
+
+    async def work(host: Host) -> None:
+        tools, problems = await host.toolbox.everything()
+        if as_json:
+            fields = ("name", "description", "parameters", "origin", "untrusted")
+            print(json_text([{key: getattr(it, key) for key in fields} for it in tools], indent=2))
+        else:
+            print_table([(it.name, it.origin, one_line(it.description, 70)) for it in tools])
+        for problem in problems:
+            tell(f"warning: {problem}")
+
+    with_host(work)
+
+
+@click.command("trust")
+def trust_command() -> None:
+    """Let this project's providers, servers, tools and permissions take effect."""
+    lines = config.trust(config.load())
+    print(printable("\n  ".join(["Trusted, until any of this changes:", *lines])))

@@ -1,0 +1,138 @@
+"""The commands that read recorded runs, and the one that erases them."""
+
+import contextlib
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from workshop.errors import WorkshopError
+from workshop.files import write_atomically
+from workshop.frontends.cli import completing
+from workshop.frontends.cli.console import json_option, json_text, settings, tell, with_host
+from workshop.journal import Entry, Journal
+from workshop.text import printable
+
+if TYPE_CHECKING:
+    from workshop.runtime import Host
+
+_FORMAT_OF_SUFFIX = {".html": "html", ".htm": "html", ".jsonl": "jsonl", ".json": "trace"}
+
+
+@click.command("runs")
+@click.argument("words", nargs=-1)
+@json_option
+def runs_command(words: tuple[str, ...], as_json: bool) -> None:
+    """List the runs, or those in which all of WORDS were said."""
+    from workshop.reports import listing
+
+    with contextlib.closing(Journal(settings().data)) as journal:
+        runs = journal.runs(printable(" ".join(words)))
+    if as_json:
+        print(json_text([listing.summary(run) for run in runs], indent=2))
+    elif runs:
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+        _print(listing.table(runs, time.time(), width))
+    else:
+        tell("no run has all of those words" if words else "there are no runs yet")
+
+
+@click.command("show")
+@click.argument("run", shell_complete=completing.runs)
+@click.option("--prompts", "as_prompts", is_flag=True, help="Show what each round sent.")
+@json_option
+def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
+    """Show a run's transcript."""
+    from workshop.reports import listing, plain, prompts
+    from workshop.reports.story import Story
+
+    async def work(host: "Host") -> tuple[Story, list[Entry]]:
+        record = host.journal.find(run)
+        entries = host.journal.entries(record.id, superseded=True)
+        return Story.of(record, entries, host.store_folder(record)), entries
+
+    story, entries = with_host(work)
+    if as_prompts and as_json:
+        _print(_json_array(prompts.prompts(entries)))
+    elif as_prompts:
+        _print(plain.header(story))
+        _print(f"\n{prompts.as_text(prompt)}" for prompt in prompts.prompts(entries))
+    elif as_json:
+        kept = [entry for entry in entries if not entry.superseded]
+        details = {
+            "store": str(story.store),
+            "result": story.run.outcome.get("result"),
+            "error": story.run.outcome.get("error"),
+            "superseded": len(entries) - len(kept),
+            "events": [entry.event(story.run.id) for entry in kept if entry.is_event],
+        }
+        print(json_text(listing.summary(story.run) | details, indent=2))
+    else:
+        _print(plain.lines(story))
+
+
+@click.command("export")
+@click.argument("run", shell_complete=completing.runs)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["md", "html", "jsonl", "trace"], case_sensitive=False),
+    help="By default, what the name of FILE suggests, or md.",
+)
+@click.option(
+    "-o", "--output", metavar="FILE", type=click.Path(path_type=Path), help="Instead of stdout."
+)
+def export_command(run: str, form: str | None, output: Path | None) -> None:
+    """Write a run as Markdown, a web page, a recording or a trace."""
+    form = form or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "md")
+
+    async def work(host: "Host") -> Iterable[str]:
+        from workshop.reports import exports
+
+        return exports.lines(host, host.journal.find(run), form)
+
+    lines = with_host(work)
+    if output and str(output) != "-":
+        _save(output, "".join(f"{line}\n" for line in lines).encode())
+    else:
+        _print(map(printable, lines) if sys.stdout.isatty() else lines)
+
+
+@click.command("forget")
+@click.argument("run", shell_complete=completing.runs)
+def forget_command(run: str) -> None:
+    """Erase a run for good."""
+
+    async def work(host: "Host") -> None:
+        tell(f"forgot run {(await host.forget(run)).label}")
+
+    with_host(work)
+
+
+def _print(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line)
+    sys.stdout.flush()  # here, where a reader that has left is not an error
+
+
+def _json_array(values: Iterable[object]) -> Iterator[str]:
+    yield "["
+    for at, value in enumerate(values):
+        yield f"{',' if at else ' '}{json_text(value)}"
+    yield "]"
+
+
+def _save(path: Path, data: bytes) -> None:
+    try:
+        if path.exists() and not path.is_file():  # a device or a pipe is not ours to replace
+            path.write_bytes(data)
+            return
+        with contextlib.suppress(FileNotFoundError):
+            path.chmod(0o600)
+        write_atomically(path, data, 0o600)
+    except OSError as error:
+        raise WorkshopError(f"can't write {path}: {error.strerror}; try another path") from None

@@ -1,0 +1,165 @@
+"""The commands that set a run going: chat, run, resume and fork."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from workshop.errors import WorkshopError
+from workshop.frontends.cli import completing
+from workshop.frontends.cli.authoring import RunCommand
+from workshop.frontends.cli.console import hosted, with_host
+from workshop.frontends.cli.session import Flags, Session
+from workshop.runtime import Fork, Host, Resume, Start
+from workshop.runtime.host import config_for
+
+
+def _pairs(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> dict[str, str]:
+    pairs = {}
+    for value in values:
+        name, equals, rest = value.partition("=")
+        if not equals or not name.strip():
+            raise click.BadParameter(f"'{value}' should be {option.metavar}")
+        pairs[name.strip()] = rest
+    return pairs
+
+
+_FILE = click.Path(path_type=Path, dir_okay=False)
+_FOLDER = click.Path(path_type=Path, file_okay=False)
+_RUN_OPTIONS = [
+    click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort]."),
+    click.option(
+        "--role",
+        "roles",
+        metavar="LABEL=MODEL",
+        multiple=True,
+        callback=_pairs,
+        help="Bind a role to a model.",
+    ),
+    click.option(
+        "-n", "--name", metavar="NAME", help="Name the run. Repeating the start is then safe."
+    ),
+    click.option(
+        "-a",
+        "--attach",
+        "files",
+        type=_FILE,
+        multiple=True,
+        help="Attach a text file or a picture.",
+    ),
+    click.option(
+        "-i", "--interactive", is_flag=True, help="Go on at the terminal after TEXT or piped input."
+    ),
+    click.option("--each-line", is_flag=True, help="Each line of stdin is one message."),
+    click.option("--no-stdin", is_flag=True, help="Don't read stdin."),
+    click.option("--json", "as_json", is_flag=True, help="Write one JSON event a line."),
+    click.option("--quiet", is_flag=True, help="Write only the result, or else the last reply."),
+    click.option("--verbose", is_flag=True, help="Show what the agent logs."),
+    click.option("--detach", is_flag=True, help="Run in a process of its own, and print its id."),
+    click.option("--allow", metavar="TOOL|all", multiple=True, help="Approve a tool in advance."),
+    click.option("--store", type=_FOLDER, metavar="DIR", help="The folder of the agent's store."),
+    click.option("--input", type=_FILE, help="The file that the agent declares as its input."),
+    click.option(
+        "--output", type=_FILE, help="Where to put the file that it declares as its output."
+    ),
+    click.option(
+        "--budget",
+        type=click.IntRange(min=1),
+        metavar="TOKENS",
+        help="Stop when this many are spent.",
+    ),
+]
+
+
+def run_options(command: Callable[..., int]) -> Callable[..., int]:
+    for option in reversed(_RUN_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _start(agent: str, args: dict[str, object], flags: Flags) -> int:
+    async def work(host: Host) -> int:
+        session = Session(host, flags)
+        await session.ask_for_a_model_once(agent)
+        start = Start(agent, is_path_allowed=True, args=args, name=flags.name, input=flags.input)
+        return await session.launch(start)
+
+    return with_host(work)
+
+
+def _refuse_for_old_runs(flags: Flags, *names: str) -> None:
+    for name in names:
+        if getattr(flags, name):
+            raise click.UsageError(f"--{name} was fixed when the run started")
+
+
+def _resume(reference: str | None, flags: Flags, *, latest: bool = False) -> int:
+    async def work(host: Host) -> int:
+        run = reference or (_latest(host) if latest else await _pick(host))
+        if run is None:
+            raise click.Abort
+        return await _go_on(host, Resume(run), flags)
+
+    return with_host(work)
+
+
+async def _go_on(host: Host, launch: Resume | Fork, flags: Flags) -> int:
+    own = config_for(launch, host.config)
+    return await hosted(own, lambda host: Session(host, flags).launch(launch))
+
+
+def _latest(host: Host) -> str:
+    for run in host.journal.runs(workspace=str(host.config.workspace), limit=1):
+        return run.id
+    raise WorkshopError("no run has started in this folder; `workshop runs` lists all of them")
+
+
+async def _pick(host: Host) -> str | None:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        raise WorkshopError("name the run to resume; `workshop runs` lists them")
+    from workshop.frontends.terminal.picker import pick_run
+
+    return await pick_run(host)
+
+
+def chat(model: str | None, again: bool) -> int:
+    flags = Flags(model=model)
+    return _resume(None, flags, latest=True) if again else _start("chat", {}, flags)
+
+
+@click.command("run", cls=RunCommand)
+@click.argument("agent", shell_complete=completing.agents)
+@click.argument("text", nargs=-1)
+@click.option(
+    "--arg", "args", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="Give an argument."
+)
+@run_options
+def run_command(agent: str, args: dict[str, object], **flags: Any) -> int:
+    """Run an agent: a name, or the path of a .md file."""
+    return _start(agent, args, Flags(**flags))
+
+
+@click.command("resume")
+@click.argument("run", required=False, shell_complete=completing.runs)
+@click.argument("text", nargs=-1)
+@run_options
+def resume_command(run: str | None, **given: Any) -> int:
+    """Go on with a run from where it stopped."""
+    _refuse_for_old_runs(flags := Flags(**given), "name", "input")
+    return _resume(run, flags)
+
+
+@click.command("fork")
+@click.argument("run", shell_complete=completing.runs)
+@click.argument("text", nargs=-1)
+@click.option("--at", type=int, required=True, metavar="N", help="The first message to leave out.")
+@run_options
+def fork_command(run: str, at: int, **given: Any) -> int:
+    """Make a new run from just before another's Nth message."""
+    _refuse_for_old_runs(flags := Flags(**given), "input")
+
+    return with_host(lambda host: _go_on(host, Fork(run, at, flags.name), flags))

@@ -1,0 +1,112 @@
+"""Piped input: all of it at the start, or a line whenever the agent asks."""
+
+import asyncio
+import codecs
+import contextlib
+import os
+import select
+import sys
+import threading
+from collections.abc import Iterator
+
+from workshop.errors import WorkshopError
+from workshop.frontends.cli.console import tell
+from workshop.json_events import Event, Link, Post, approval_answer
+from workshop.runtime.attachments import too_long
+from workshop.text import decode, visible
+
+PATIENCE = 1.0  # seconds
+
+
+def is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def _as_text(data: bytes) -> str:
+    text, was_guessed = decode(data)
+    if was_guessed:
+        tell("warning: the piped input is not UTF-8; its other bytes were read as Windows-1252")
+    return text
+
+
+def read_all(limit: int) -> str:
+    data = bytearray()
+    if not select.select([0], [], [], PATIENCE)[0]:
+        tell("waiting for input on stdin; if none is coming, use --no-stdin")
+    while chunk := os.read(0, 2**16):
+        data += chunk
+        if len(data) > limit:
+            raise too_long("the piped input", limit)
+    return _as_text(bytes(data))
+
+
+def lines(limit: int) -> Iterator[str]:
+    """The lines of stdin that are not blank, without their ends."""
+    stream = sys.stdin.buffer
+    while data := stream.readline(limit + 2):
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            data += stream.read(limit)  # a byte 10 is not a line end here
+        if len(data.rstrip(b"\r\n")) > limit:
+            raise too_long("the piped input", limit)
+        for line in _as_text(data).split("\n"):
+            if line.strip():
+                yield line.removesuffix("\r")
+
+
+class LineFeeder:
+    """Answers a run from stdin. With `prompts`, a person is there, who is told what is wanted."""
+
+    def __init__(self, run: Link, limit: int, *, prompts: bool) -> None:
+        self.error: WorkshopError | None = None
+        self._run, self._lines, self._prompts = run, lines(limit), prompts
+        self._approval: str | None = None
+        self._is_reading = False
+        self._loop = asyncio.get_running_loop()
+        run.listen(self._watch)
+
+    def _watch(self, event: Event) -> None:
+        if event["kind"] == "approval_answered":
+            self._approval = None
+            return
+        if event["kind"] == "approval_requested":
+            self._approval = event["approval"]
+            tell(
+                visible(f"{event['preview']}\n{event['summary']}? y: once, a: for this run, n: no")
+            )
+        elif event["kind"] != "input_requested":
+            return
+        elif self._prompts:
+            tell("(type a line, or Ctrl-D to end)")
+        if not self._is_reading:
+            self._is_reading = True
+            # A daemon: a read that nothing answers must not keep the process alive.
+            threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        try:
+            line = next(self._lines, None)
+        except WorkshopError as error:
+            self.error, line = error, None
+        with contextlib.suppress(RuntimeError):  # the run is over
+            self._loop.call_soon_threadsafe(self._post, line)
+
+    def _post(self, line: str | None) -> None:
+        self._is_reading = False
+        if line is None:
+            self._run.post(Post("end_input"))
+        elif self._approval:
+            self._run.post(Post("approval", approval_answer(line) or "no", self._approval))
+        else:
+            self._run.post(Post("queue", line))
+
+
+def reopen_terminal() -> bool:
+    """Make the controlling terminal stdin, after piped input has been read."""
+    try:
+        terminal = os.open("/dev/tty", os.O_RDWR)
+    except OSError:
+        return False
+    os.dup2(terminal, 0)
+    os.close(terminal)
+    sys.stdin = open(0, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+    return True

@@ -1,0 +1,125 @@
+"""The MCP server: every listed agent is a tool, and every call is a run."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+from mcp import types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from workshop.errors import CANCELLED, WorkshopError
+from workshop.frontends.mcp import signature
+from workshop.frontends.mcp.answer import Answer, result
+from workshop.json_events import Event, Post
+from workshop.runtime import Host, prepare
+from workshop.runtime.launch import Options
+from workshop.runtime.run import Run
+from workshop.text import size
+
+Context = ServerRequestContext[Any]
+
+
+class AgentServer:
+    def __init__(self, host: Host, options: Options, tell: Callable[[str], None]) -> None:
+        self._host, self._options, self._tell = host, options, tell
+        self._runs: set[asyncio.Task[Event]] = set()
+        self._stopping: asyncio.Task[None] | None = None
+
+    async def serve(self) -> None:
+        """Until the client goes."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        server: Server[Any] = Server(
+            "workshop",
+            on_list_tools=self._list,
+            on_call_tool=self._call,
+        )
+        relayed, incoming = anyio.create_memory_object_stream[Any]()
+        try:
+            async with stdio_server() as (reader, writer), asyncio.TaskGroup() as tasks:
+                options = server.create_initialization_options()
+                tasks.create_task(server.run(incoming, writer, options))
+                # The SDK cancels calls at the end of input just as it does on request. Seeing
+                # the end first is what tells the two apart.
+                async with relayed:
+                    async for message in reader:
+                        await relayed.send(message)
+                    await self._interrupt_runs(CANCELLED)
+        except* (BrokenPipeError, anyio.BrokenResourceError):
+            await self._interrupt_runs(CANCELLED)
+
+    async def _list(
+        self, context: Context, params: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        tools = []
+        for entry in self._host.catalog.entries():
+            try:
+                agent = prepare.load(entry)
+            except WorkshopError as error:
+                self._tell(f"leaving out {entry.name}: {str(error).splitlines()[0]}")
+                continue
+            about = agent.description or f"Run the agent {entry.name}"
+            if agent.output:
+                about += f"\nReturns {agent.output.path}: {agent.output.description}"
+            name, schema = signature.tool_name(entry.name), signature.schema(agent)
+            tools.append(types.Tool(name=name, description=about, input_schema=schema))
+        return types.ListToolsResult(tools=tools)
+
+    async def _call(
+        self, context: Context, params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        try:
+            run = await self._start(params.name, params.arguments or {})
+            answer = Answer()
+            finished = await self._follow(run, answer, context)
+            is_complete = finished["status"] == "completed"
+            return answer.of(finished, self._host.output(run.record) if is_complete else None)
+        except WorkshopError as error:
+            return result(str(error), is_error=True)
+
+    async def _start(self, name: str, arguments: dict[str, Any]) -> Run:
+        limit = self._host.config.limits.text_bytes
+        texts = (value for value in arguments.values() if isinstance(value, str))
+        if any(len(text.encode(errors="replace")) > limit for text in texts):
+            raise WorkshopError(f"an argument is over the limit of {size(limit)}; use a part of it")
+        catalog = self._host.catalog
+        stems = {signature.tool_name(entry.name): entry.name for entry in catalog.entries()}
+        agent = prepare.load(catalog.find(stems.get(name, name)))
+        start, opening = signature.launch(agent, arguments)
+        return await self._host.start(start, self._options, opening)
+
+    async def _follow(self, run: Run, answer: Answer, context: Context) -> Event:
+        run.listen(answer)
+        # In a task of its own, the run can record its end after the call has been cancelled.
+        running = asyncio.create_task(run.finish())
+        self._runs.add(running)
+        running.add_done_callback(self._runs.discard)
+        running.add_done_callback(lambda _: answer.steps.put_nowait(None))
+        try:
+            count = 0
+            while (step := await answer.steps.get()) is not None:
+                count += 1
+                await context.session.report_progress(count, message=step)
+            return running.result()
+        finally:
+            run.post(Post("cancel"))  # nothing to a run that is over
+
+    async def _interrupt_runs(self, exit_code: int) -> None:
+        await asyncio.sleep(0)  # lets a run that was just created begin, so that it hears
+        self._host.interrupt(exit_code)
+        if self._runs:
+            await asyncio.wait(self._runs)
+
+    def _on_signal(self, number: int) -> None:
+        self._stopping = self._stopping or asyncio.create_task(self._stop(128 + number))
+
+    async def _stop(self, exit_code: int) -> None:
+        try:
+            await self._interrupt_runs(exit_code)
+            await self._host.close()
+        finally:
+            os._exit(exit_code)  # the SDK's thread that reads stdin can't be woken

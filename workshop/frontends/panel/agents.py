@@ -1,0 +1,135 @@
+"""The routes that list models and agents, and edit agents. An agent is named, never a path."""
+
+import asyncio
+import hashlib
+
+from msgspec.structs import asdict
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from workshop.agentfile import Entry, creating
+from workshop.errors import WorkshopError
+from workshop.files import read_limited, write_atomically
+from workshop.frontends.panel.bodies import Body, Reply
+from workshop.messages import Json
+from workshop.providers import NO_MODEL
+from workshop.runtime import Host, check
+from workshop.text import decode, size
+
+
+class Creating(Body):
+    name: str
+    original: str | None = None
+
+
+class Checking(Body):
+    source: str
+
+
+class Saving(Checking):
+    version: str  # of the file as it was opened
+
+
+class Agents:
+    def __init__(self, host: Host) -> None:
+        self._host, self._catalog = host, host.catalog
+        self._limit = host.config.limits.text_bytes
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/models", self.models),
+            Route("/agents", self.listing),
+            Route("/agents", self.create, methods=["POST"]),
+            Route("/agents/{name}", self.read),
+            Route("/agents/{name}", self.save, methods=["POST"]),
+            Route("/agents/{name}/check", self.check, methods=["POST"]),
+        ]
+
+    async def models(self, request: Request) -> Response:
+        config, providers = self._host.config, self._host.providers
+        models, problems = await providers.catalog()
+        selected = config.model or providers.default_model()
+        return Reply(
+            {
+                "models": [model.id for model in models],
+                "selected": selected,
+                "roles": config.roles,
+                "problems": problems or ([] if selected or models else [NO_MODEL]),
+            }
+        )
+
+    async def listing(self, request: Request) -> Response:
+        agents = await asyncio.to_thread(list, map(_form, self._catalog.entries()))
+        return Reply({"agents": agents, "workspace": str(self._host.config.workspace)})
+
+    async def create(self, request: Request) -> Response:
+        body = await Creating.of(request, self._limit)
+        original = self._catalog.find(body.original) if body.original else None
+        name = creating.clean_name(body.name)
+        creating.create(self._host.config, name, original)
+        return Reply({"name": name})
+
+    async def read(self, request: Request) -> Response:
+        return Reply(_opened(self._entry(request)))
+
+    async def check(self, request: Request) -> Response:
+        body, entry = await Checking.of(request, self._limit), self._entry(request)
+        faults = await asyncio.to_thread(check.faults, _encoded(body.source, entry), entry.file)
+        return Reply({"faults": [asdict(fault) for fault in faults]})
+
+    async def save(self, request: Request) -> Response:
+        body, entry = await Saving.of(request, self._limit), self._entry(request)
+        old = read_limited(entry.path, entry.max_bytes)
+        source = body.source.replace("\n", "\r\n") if b"\r\n" in old else body.source
+        data, path = _encoded(source, entry), entry.path
+        if _version(old) != body.version and old != data:
+            why = f"{entry.file} has changed since you opened it; copy your text, then reload"
+            return Reply({"error": why}, 409)
+        if entry.origin == "builtin":
+            path = self._host.config.project_agents / path.name
+        try:
+            write_atomically(path, data)
+        except OSError as error:
+            raise WorkshopError(f"can't write {path}: {error.strerror}") from None
+        return Reply(_opened(self._entry(request)))
+
+    def _entry(self, request: Request) -> Entry:
+        return self._catalog.find(request.path_params["name"])
+
+
+def _form(entry: Entry) -> Json:
+    about = {"name": entry.name, "origin": entry.origin}
+    try:
+        agent = entry.load()
+    except WorkshopError as error:
+        return about | {"error": str(error)}
+    return about | {
+        "description": agent.description,
+        # Lists, since a JavaScript object may reorder its keys.
+        "args": agent.args and [{"name": name, **asdict(arg)} for name, arg in agent.args.items()],
+        "roles": [{"name": name, **asdict(role)} for name, role in agent.roles.items()],
+        "input": agent.input and asdict(agent.input),
+        "model": agent.model,
+    }
+
+
+def _opened(entry: Entry) -> Json:
+    data = read_limited(entry.path, entry.max_bytes)
+    return {
+        "name": entry.name,
+        "origin": entry.origin,
+        "file": entry.file,
+        "source": decode(data)[0].replace("\r\n", "\n"),
+        "version": _version(data),
+    }
+
+
+def _encoded(source: str, entry: Entry) -> bytes:
+    if len(data := source.encode()) > entry.max_bytes:
+        raise WorkshopError(f"an agent's file may have up to {size(entry.max_bytes)}; shorten it")
+    return data
+
+
+def _version(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

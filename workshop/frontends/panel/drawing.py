@@ -1,0 +1,112 @@
+"""Adds to an event what the page can't work out alone. `html` is the only markup it is sent."""
+
+import json
+import re
+from html import escape
+
+from workshop.json_events import Event
+from workshop.messages import Json
+from workshop.reports.figures import cost
+from workshop.reports.markup import code_block, to_html
+from workshop.text import one_line, visible
+
+_MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
+_MOST_TAIL = 2_000
+_FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})(.*)")
+
+
+def drawn(event: Event) -> Event:
+    match event["kind"]:
+        case "assistant_reply" | "assistant_tool_calls":
+            html = _answer(event.get("text") or "")
+            return event | {"html": html, "cost": cost(event.get("metrics", {}))}
+        case "say" | "round_stopped" | "round_dropped" | "thinking":
+            return event | {"html": _prose(event.get("text") or "")}
+        case "tool_result" if event.get("diff"):
+            return event | {"html": code_block(event["diff"], "diff")}
+        case "approval_requested":
+            preview = visible(event.get("preview") or "")
+            html = preview and code_block(preview, event.get("language") or "")
+            shortened = f"run {one_line(event.get('preview') or '')}"  # of a command that follows
+            summary = event["summary"].replace(shortened, "run this", 1 if preview else 0)
+            return event | {"html": html, "summary": visible(summary)}
+        case "run_finished" if event.get("result"):
+            is_repeat = event["result"].strip() == (event.get("last_reply") or "").strip()
+            return event | {"html": "" if is_repeat else _answer(event["result"])}
+    return event
+
+
+def with_file(ending: Event, name: str, text: str) -> Event:
+    """Adds the start of the run's output file, in place of a result that says the same."""
+    suffix = name.rpartition(".")[2].lower()
+    start = text if len(text) <= _MOST_MARKDOWN else f"{text[:_MOST_MARKDOWN]}\n\n[…]"
+    file = {"name": name, "html": to_html(start) if suffix == "md" else code_block(start, suffix)}
+    is_repeat = text.strip() == (ending.get("result") or "").strip()
+    return ending | {"file": file} | ({"html": ""} if is_repeat else {})
+
+
+def _answer(text: str) -> str:
+    if text.startswith(("{", "[")):
+        try:
+            return code_block(json.dumps(json.loads(text), indent=2, ensure_ascii=False), "json")
+        except (ValueError, RecursionError):
+            pass
+    return _prose(text)
+
+
+def _prose(text: str) -> str:
+    return to_html(text) if len(text) <= _MOST_MARKDOWN else f"<pre>{escape(text)}</pre>"
+
+
+class Draft:
+    """A reply that is still arriving, drawn at a cost that doesn't grow with its length.
+
+    Blocks that have ended are rendered once. Only the open one is rendered again, and once that
+    is long, the rest of it is sent as plain text.
+    """
+
+    def __init__(self) -> None:
+        self._ended: list[str] = []  # lines that no update has had yet
+        self._open: list[str] = []  # whole lines of the open block
+        self._line: list[str] = []  # pieces of its last line
+        self._unsent: list[str] = []
+        self._size = 0  # of the open block
+        self._is_plain = False
+        self._fence = ""
+
+    def add(self, text: str) -> None:
+        for piece in text.splitlines(keepends=True):
+            follows_blank = self._open and not self._line and self._open[-1].isspace()
+            if follows_blank and not self._fence and not piece[0].isspace():
+                self._ended += self._open
+                self._open, self._unsent, self._size, self._is_plain = [], [], 0, False
+            self._line.append(piece)
+            self._unsent.append(piece)
+            self._size += len(piece)
+            if piece.endswith("\n"):
+                self._end_line()
+
+    def update(self) -> Json:
+        """`ended` follows the earlier ones, `open` replaces the last, and `plain` is appended."""
+        ended, unsent = "".join(self._ended), "".join(self._unsent)
+        self._ended, self._unsent = [], []
+        if self._is_plain:
+            return {"plain": unsent}
+        text = "".join([*self._open, *self._line])
+        self._is_plain = self._size > _MOST_TAIL
+        cut = (text.rfind("\n", 0, _MOST_TAIL) + 1 or _MOST_TAIL) if self._is_plain else len(text)
+        return {
+            "ended": _prose(ended),
+            "open": _prose(text[:cut]),
+            "plain": text[cut:],
+            "is_code": bool(self._fence),
+        }
+
+    def _end_line(self) -> None:
+        self._open.append(line := "".join(self._line))
+        self._line = []
+        if found := _FENCE.match(line):
+            if not self._fence:
+                self._fence = found[1]
+            elif found[1].startswith(self._fence) and not found[2].strip():
+                self._fence = ""

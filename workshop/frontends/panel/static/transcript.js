@@ -1,0 +1,173 @@
+// A run's cards in order: those that are recorded, and the replies that are still arriving.
+
+import { Cards, folded, notice } from "./cards.js";
+import { button, fill, fragment, h } from "./dom.js";
+
+const NEAR_END_PX = 60;
+const MOST_OUTPUT_PIECES = 400;
+
+export const endsRound = (kind) => /^(assistant_|round_(failed|stopped|dropped))/.test(kind);
+
+export class Transcript {
+  #list = h("div.cards");
+  #earlier = h("div.earlier");
+  #scroller = h("div.scroller", { tabIndex: 0, role: "region", "aria-label": "Transcript" });
+  #latest = button("button.latest", "↓ Latest", () => this.toEnd());
+  #drafts = new Map(); // by round
+  #calls = new Map();
+  #outputs = new Map(); // of the calls that are under way, by id
+  #spoken = new Map(); // each speaker's last quiet round
+  #follows = true;
+
+  /** `actions` has pageBefore(seq), and what the cards need. */
+  constructor(actions) {
+    this.actions = actions;
+    this.cards = new Cards(actions);
+    this.element = h("div.transcript", this.#scroller, this.#latest);
+    const column = h("div.column", this.#earlier, this.#list);
+    const scroller = this.#scroller;
+    scroller.append(column);
+    this.#latest.hidden = true;
+    let top = 0;
+    scroller.onscroll = () => {
+      const isNearEnd =
+        scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
+      this.#follows = isNearEnd || (this.#follows && scroller.scrollTop >= top);
+      this.#latest.hidden = this.#follows;
+      top = scroller.scrollTop;
+    };
+    // A card that the reader unfolds should stay where it is.
+    column.onclick = ({ target }) => void (target.closest("summary") && (this.#follows = false));
+    const resizing = new ResizeObserver(() => this.#follows && this.toEnd());
+    [column, scroller].forEach((it) => resizing.observe(it));
+  }
+
+  toEnd() {
+    this.#follows = true;
+    this.#scroller.scrollTop = this.#scroller.scrollHeight;
+  }
+
+  /** Put a page of history above what is shown. */
+  prepend({ events, earlier }) {
+    const spoken = this.#list.firstChild ? new Map() : this.#spoken;
+    const fromEnd = this.#scroller.scrollHeight - this.#scroller.scrollTop;
+    this.#list.prepend(...events.map((event) => this.#card(event, spoken)).filter(Boolean));
+    const more = async () => {
+      this.#follows = false;
+      this.prepend(await this.actions.pageBefore(earlier));
+      (this.#earlier.querySelector("button") ?? this.#scroller).focus({ preventScroll: true });
+    };
+    fill(
+      this.#earlier,
+      earlier && ["Earlier turns are not shown.", button("button", "Show earlier", more)],
+    );
+    this.#scroller.scrollTop = this.#scroller.scrollHeight - fromEnd;
+  }
+
+  append(card) {
+    if (card) this.#list.append(card);
+  }
+
+  apply(event) {
+    const draft = this.#drafts.get(event.round);
+    switch (event.kind) {
+      case "round_started":
+        this.#drafts.set(event.round, new Draft(this.cards, event));
+        return this.append(this.#drafts.get(event.round).card);
+      case "draft":
+        return draft?.grow(event);
+      case "thinking_delta":
+        return draft?.think(event.text);
+      case "round_retry":
+        return draft?.startOver(`${event.message} Trying again in ${Math.ceil(event.seconds)} s.`);
+      case "tool_output":
+        return this.#showOutput(event);
+    }
+    const card = this.#card(event, this.#spoken);
+    if (!draft) return this.append(card);
+    if (card) draft.card.before(card);
+    if (endsRound(event.kind)) {
+      draft.card.remove();
+      this.#drafts.delete(event.round);
+    }
+  }
+
+  /** A new connection tells again of all that is under way. */
+  dropDrafts() {
+    for (const draft of this.#drafts.values()) draft.card.remove();
+    this.#drafts.clear();
+  }
+
+  #card(event, spoken) {
+    if (event.kind === "tool_call_started" || event.kind === "tool_result")
+      return this.#call(event);
+    if (event.kind.startsWith("assistant_") && !event.shown) spoken.set(event.speaker, event);
+    return this.cards.of(event, event.speaker && spoken.get(event.speaker));
+  }
+
+  // The halves of a call come in either order, since history is read backwards.
+  #call(event) {
+    const key = JSON.stringify([event.provenance.task, event.turn, event.tool_call_id]);
+    const half = this.#calls.get(key);
+    const isPair = half && half.event.kind !== event.kind;
+    const card = isPair ? half.card : h("details.fold.tool");
+    this.cards.tool(card, { ...(isPair && half.event), ...event });
+    if (isPair) this.#calls.delete(key);
+    else this.#calls.set(key, { card, event });
+    if (event.kind === "tool_call_started" && !isPair) this.#outputs.set(event.tool_call_id, card);
+    else this.#outputs.delete(event.tool_call_id);
+    return !isPair && card;
+  }
+
+  #showOutput({ tool_call_id, text }) {
+    const card = this.#outputs.get(tool_call_id);
+    if (!card) return;
+    const output = card.querySelector(".output");
+    card.open ||= !output.firstChild;
+    output.append(text);
+    if (output.childNodes.length > MOST_OUTPUT_PIECES) output.firstChild.remove();
+  }
+}
+
+// The server renders each block once (panel/drawing.py), so only the last is ever replaced.
+class Draft {
+  #thought = h("div.plain-text");
+  #fold = folded("Reasoning", this.#thought);
+  #ended = h("div.prose", { dir: "auto" });
+  #open = h("div.prose", { dir: "auto" });
+  #plain = h("div.plain-text");
+
+  constructor(cards, event) {
+    this.#fold.hidden = true;
+    this.card = cards.turn(event, this.#fold, this.#ended, this.#open, this.#plain);
+  }
+
+  think(text) {
+    this.#fold.hidden = false;
+    extend(this.#thought, text);
+  }
+
+  grow({ ended, open, plain, is_code }) {
+    if (open !== undefined) {
+      this.#ended.append(fragment(ended));
+      fill(this.#open, fragment(open));
+      fill(this.#plain);
+      this.#plain.classList.toggle("code", is_code);
+    }
+    if (plain) extend(this.#plain, plain);
+  }
+
+  startOver(why) {
+    [this.#thought, this.#ended, this.#open, this.#plain].forEach((part) => fill(part));
+    this.card.before(notice(why, "warning"));
+  }
+}
+
+// In short blocks, since a browser lays out all of a block again when text is added to it.
+function extend(element, text) {
+  const cut = text.lastIndexOf("\n") + 1;
+  const last = element.lastChild ?? element.appendChild(h("div"));
+  last.append(text.slice(0, cut));
+  const isFull = cut || last.childNodes.length > 1000;
+  (isFull ? element.appendChild(h("div")) : last).append(text.slice(cut));
+}

@@ -1,0 +1,41 @@
+"""Files that a page sends with a message."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pydantic import Base64Bytes, Field
+
+from workshop.errors import WorkshopError
+from workshop.frontends.panel.bodies import Body
+
+
+class Upload(Body):
+    name: str = Field(pattern=r"^[^/\x00]{1,255}$")
+    data: Base64Bytes
+
+
+class WithUploads(Body):
+    uploads: list[Upload] = Field(default_factory=list, max_length=50)
+
+
+@contextlib.contextmanager
+def as_files(uploads: Sequence[Upload]) -> Iterator[tuple[str, ...]]:
+    """A run takes attachments by path, so each is a private file until the run has read it."""
+    if not uploads:
+        yield ()
+        return
+    with tempfile.TemporaryDirectory(prefix="workshop-") as folder:
+        paths = [Path(folder, str(at), upload.name) for at, upload in enumerate(uploads)]
+        for path, upload in zip(paths, uploads, strict=True):
+            try:
+                path.parent.mkdir()
+                path.write_bytes(upload.data)
+            except OSError as error:
+                raise WorkshopError(f"can't attach {upload.name}: {error.strerror}") from None
+        try:
+            yield tuple(map(str, paths))
+        except WorkshopError as error:
+            raise WorkshopError(re.sub(rf"{re.escape(folder)}/\d+/", "", str(error))) from None

@@ -1,0 +1,154 @@
+"""How each finished thing looks: a message, a tool call, a warning."""
+
+import json
+import re
+from typing import Any
+
+from workshop.frontends.terminal.theme import ACCENT, AMBER, GREEN, GREY, RED, Row, hang, paint
+from workshop.json_events import Event
+from workshop.text import one_line, printable
+
+PROMPT = "› "
+_FILE = re.compile(r'^<file name="(.*)">$', re.MULTILINE)
+_SUBJECTS = ("command", "pattern", "query", "url", "path")
+_RESULT_LINES = 4
+_MESSAGE_LINES = 20
+_DIFF_LINES = 60
+
+
+def welcome(hint: str, width: int) -> list[Row]:
+    return ["", f"{paint('Workshop', ACCENT, bold=True)} {paint(f'· {hint}', GREY)}"]
+
+
+def divider(title: str, width: int) -> list[Row]:
+    return ["", paint(f"── {title} ──", GREY)]
+
+
+def message(text: str, width: int) -> list[Row]:
+    """The start of it, and the names of the files that were put at its end."""
+    typed, *files = _FILE.split(text) if text.endswith("\n</file>") else [text]
+    lines = typed.strip("\n").split("\n")
+    start = "\n".join(clip(line, _MESSAGE_LINES * width) for line in lines[:_MESSAGE_LINES])
+    rows = hang(paint(PROMPT, ACCENT, bold=True), start, width, bold=True)
+    if (more := len(lines) - _MESSAGE_LINES) > 0:
+        rows.append(paint(f"  … {more} more line{'s' * (more > 1)}", GREY))
+    return rows + [paint(f"  attached: {name}", GREY) for name in files[::2]]
+
+
+def plain(text: str, width: int) -> list[Row]:
+    return [paint(line) for line in text.split("\n")]
+
+
+def note(text: str, width: int) -> list[Row]:
+    return hang("", text, width, GREY)
+
+
+def warning(text: str, width: int) -> list[Row]:
+    return hang(paint("! ", AMBER, bold=True), text, width, AMBER)
+
+
+def error(text: str, width: int) -> list[Row]:
+    return hang(paint("✗ ", RED, bold=True), text, width, RED)
+
+
+def markdown(text: str, width: int) -> list[Row]:
+    from workshop.frontends.terminal.markdown import render
+
+    return render(printable(text), width)
+
+
+def result(value: Any, width: int) -> list[Row]:
+    """What a run returned: prose, or data."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.startswith(("{", "[")) else value
+        except (ValueError, RecursionError):
+            return plain(value, width)
+    if isinstance(value, str):
+        return markdown(value, width)
+    return markdown(f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```", width)
+
+
+def call_title(call: Event, width: int, *, brief: bool = False) -> Row:
+    """A tool's name and arguments, on one row."""
+    name = one_line(call.get("alias") or "tool", 40)
+    arguments = call.get("arguments") or {}
+    # Arguments come sorted by name, so the subject has to be moved to the front.
+    subject = next((key for key in _SUBJECTS if key in arguments), None)
+    if subject:
+        arguments = {subject: arguments[subject], **({} if brief else arguments)}
+    words = " ".join(
+        f"{_brief(key)}={_brief(value)}" if number or not isinstance(value, str) else _brief(value)
+        for number, (key, value) in enumerate(arguments.items())
+    )
+    return f"{paint(name, bold=True)} {paint(clip(words, max(width - len(name) - 1, 8)))}"
+
+
+def tool(call: Event, outcome: Event, width: int) -> list[Row]:
+    ok = outcome.get("ok", True)
+    title = paint("● ", GREEN) if ok else paint("✗ ", RED, bold=True)
+    if outcome.get("diff") and outcome.get("previewed"):
+        marks = [line[:1] for line in _diff_lines(outcome["diff"])]
+        added, removed = marks.count("+"), marks.count("-")
+        body = [paint(f"+{added} ", GREEN) + paint(f"-{removed}", RED)]
+    elif outcome.get("diff"):
+        body = _first(diff(outcome["diff"], width - 2), _DIFF_LINES)
+    else:
+        is_command = "command" in (call.get("arguments") or {})
+        body = _excerpt(str(outcome.get("content") or ""), width - 2, ok, from_end=is_command)
+    title += call_title(call, width - 2, brief=bool(outcome.get("diff")))
+    return [title, *(f"  {row}" for row in body)]
+
+
+def _excerpt(text: str, width: int, ok: bool, *, from_end: bool) -> list[Row]:
+    """A few lines of a result. How a command went is at the end of its output."""
+    lines = text.strip("\n").splitlines()
+    most = _RESULT_LINES if ok and not from_end else 2 * _RESULT_LINES
+    left_out = len(lines) - most if len(lines) > most + 1 else 0
+    rows = []
+    for line in lines[left_out:] if from_end else lines[: len(lines) - left_out]:
+        is_wrapped = not ok and not left_out  # a short error is worth reading whole
+        shown = clip(line, width * (most if is_wrapped else 1))
+        rows += hang("", shown, width, RED) if is_wrapped else [paint(shown, GREY if ok else RED)]
+    if not left_out:
+        return rows
+    if from_end:
+        return [paint(f"… {left_out} earlier lines", GREY), *rows]
+    return [*rows, paint(f"… {left_out} more lines", GREY)]
+
+
+def diff(text: str, width: int) -> list[Row]:
+    """A long line is folded behind the column of signs, so that none of it can pass for one."""
+    from rich.cells import chop_cells
+
+    rows = []
+    for line in _diff_lines(text):
+        sign, colour = line[:1], {"+": GREEN, "-": RED}.get(line[:1], GREY)
+        first, *rest = chop_cells(printable(line[1:]).expandtabs(4), max(width - 1, 8)) or [""]
+        rows += [paint(sign + first, colour), *(paint(f"…{piece}", colour) for piece in rest)]
+    return rows
+
+
+def _diff_lines(text: str) -> list[str]:
+    lines = text.rstrip("\n").split("\n")
+    has_header = len(lines) > 2 and lines[0].startswith("--- ") and lines[1].startswith("+++ ")
+    return lines[2:] if has_header else lines
+
+
+def clip(line: str, width: int) -> str:
+    line = printable(line[: width * 8]).expandtabs(4)
+    if line.isascii():
+        return line if len(line) <= width else line[: width - 1] + "…"
+    from rich.cells import cell_len, set_cell_size
+
+    return line if cell_len(line) <= width else set_cell_size(line, width - 1) + "…"
+
+
+def _first(rows: list[Row], count: int) -> list[Row]:
+    if len(rows) <= count + 1:
+        return rows
+    return [*rows[:count], paint(f"… {len(rows) - count} more lines", GREY)]
+
+
+def _brief(value: Any) -> str:
+    return one_line(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 200)

@@ -1,0 +1,185 @@
+"""The input line: its text, history and keys."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.filters import Condition, has_completions, has_focus
+from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.input.ansi_escape_sequences import ANSI_SEQUENCES
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
+from prompt_toolkit.layout import BufferControl, Dimension, Window
+from prompt_toolkit.layout.processors import TabsProcessor
+from prompt_toolkit.widgets import SearchToolbar
+
+from workshop.frontends.terminal.approval import Question
+from workshop.frontends.terminal.cards import PROMPT
+from workshop.frontends.terminal.completion import Suggestions
+from workshop.frontends.terminal.session import TWICE, Session
+from workshop.frontends.terminal.theme import ACCENT, paint
+from workshop.frontends.terminal.widgets import escape_alone, fragments
+from workshop.json_events import Event, Post, approval_answer
+from workshop.text import well_formed
+
+_TALLEST = 10
+
+# The two ways in which terminals report Shift-Enter.
+ANSI_SEQUENCES["\x1b[13;2u"] = ANSI_SEQUENCES["\x1b[27;2;13~"] = Keys.ControlJ
+
+
+class _PrivateHistory(FileHistory):
+    """Readable by the user alone. A disk that refuses it doesn't stop the chat."""
+
+    def load_history_strings(self) -> Iterable[str]:
+        try:
+            return super().load_history_strings()
+        except OSError:
+            return []
+
+    def store_string(self, string: str) -> None:
+        with contextlib.suppress(OSError):
+            Path(os.fsdecode(self.filename)).parent.mkdir(0o700, parents=True, exist_ok=True)
+            os.close(os.open(self.filename, os.O_CREAT | os.O_WRONLY, 0o600))
+            super().store_string(well_formed(string))
+
+
+class Editor:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._interrupted = 0.0
+        self.question = Question()
+        self.asked: Event | None = None  # the approval that was open when this text was begun
+        self._was_empty = True
+        self.buffer: Buffer = Buffer(
+            history=_PrivateHistory(session.host.config.data / "history"),
+            completer=Suggestions(session),
+            complete_while_typing=Condition(lambda: self.buffer.text.startswith("/")),
+            tempfile_suffix=".md",
+            on_text_changed=self._note_beginning,
+        )
+        self.search = SearchToolbar(backward_search_prompt="Search: ", ignore_case=True)
+        control = BufferControl(
+            self.buffer,
+            [TabsProcessor(char1=" ", char2=" ")],
+            search_buffer_control=self.search.control,
+            preview_search=True,
+            key_bindings=self._keys(),
+        )
+        self.window = Window(
+            control,
+            height=Dimension(min=1, max=_TALLEST),
+            wrap_lines=True,
+            dont_extend_height=True,
+            get_line_prefix=_margin,
+        )
+
+    @property
+    def just_interrupted(self) -> bool:
+        return time.monotonic() - self._interrupted < TWICE
+
+    def take_back(self, text: str) -> None:
+        """Put `text` before whatever has been typed since."""
+        self.buffer.text = "\n".join(filter(None, (text, self.buffer.text)))
+        self.buffer.cursor_position = len(self.buffer.text)
+        self.asked = None
+
+    def _note_beginning(self, buffer: Buffer) -> None:
+        if self._was_empty:
+            self.asked = self.question.open
+        self._was_empty = not buffer.text
+
+    def _clear(self) -> None:
+        self.buffer.reset(append_to_history=bool(self.buffer.text.strip()))  # Up brings it back
+        self.asked, self._was_empty = None, True
+
+    def _submit(self, event: KeyPressEvent, *, queue: bool) -> None:
+        line, asked = well_formed(self.buffer.text), self.asked
+        if asked and approval_answer(line):
+            self.buffer.text = ""  # an answer is not worth recalling
+        self._clear()
+        event.app.create_background_task(self._session.submit(line, queue=queue, asked=asked))
+
+    def _keys(self) -> KeyBindings:
+        keys, buffer, session = KeyBindings(), self.buffer, self._session
+
+        @keys.add("enter")
+        def send(event: KeyPressEvent) -> None:
+            if buffer.document.text_before_cursor.endswith("\\"):
+                buffer.delete_before_cursor()
+                buffer.insert_text("\n")
+            elif _is_choosing(buffer) and not buffer.text.startswith("/"):
+                buffer.complete_state = None
+            else:
+                self._submit(event, queue=False)
+
+        @keys.add("escape", "enter")
+        def queue(event: KeyPressEvent) -> None:
+            self._submit(event, queue=True)
+
+        @keys.add("c-j")
+        def new_line(_: KeyPressEvent) -> None:
+            buffer.insert_text("\n")
+
+        @keys.add("tab")
+        def complete(_: KeyPressEvent) -> None:
+            state = buffer.complete_state
+            if not state:
+                buffer.start_completion(insert_common_part=True)
+            elif len(state.completions) > 1:
+                buffer.complete_next()
+            elif state.completions:
+                buffer.apply_completion(state.completions[0])
+                if buffer.text[1:] in session.commands():
+                    buffer.insert_text(" ")
+
+        @keys.add("s-tab", filter=~has_completions)
+        def cycle(event: KeyPressEvent) -> None:
+            draft, buffer.text = buffer.text, ""
+            self._clear()
+            event.app.create_background_task(session.cycle(draft))
+
+        @keys.add("c-g")
+        @keys.add("c-x", "c-e")
+        def open_editor(_: KeyPressEvent) -> None:
+            buffer.open_in_editor()
+
+        @keys.add("c-z")
+        def suspend(event: KeyPressEvent) -> None:
+            event.app.suspend_to_background()
+
+        @keys.add("escape", eager=escape_alone)
+        def stop(_: KeyPressEvent) -> None:
+            if has_completions():
+                buffer.cancel_completion()
+            elif session.conversation.busy:
+                session.conversation.post(Post("stop"))
+
+        @keys.add("c-c")
+        @keys.add("<sigint>")
+        def interrupt(_: KeyPressEvent) -> None:
+            if self.just_interrupted:
+                session.cancel()
+            elif session.conversation.busy:
+                session.conversation.post(Post("stop"))
+            else:
+                self._clear()
+            self._interrupted = time.monotonic()
+
+        @keys.add("c-d", filter=has_focus(buffer) & Condition(lambda: not buffer.text))
+        def leave(event: KeyPressEvent) -> None:
+            event.app.create_background_task(session.leave())
+
+        return keys
+
+
+def _is_choosing(buffer: Buffer) -> bool:
+    return bool(buffer.complete_state and buffer.complete_state.current_completion)
+
+
+def _margin(line: int, wraps: int) -> StyleAndTextTuples:
+    return fragments("  " if line or wraps else paint(PROMPT, ACCENT, bold=True))

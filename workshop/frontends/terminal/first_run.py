@@ -1,0 +1,57 @@
+"""Asking a new user for a model, once."""
+
+import shutil
+from collections.abc import Callable
+
+from workshop.config import save_model
+from workshop.errors import WorkshopError
+from workshop.frontends.terminal import cards, menu, plain
+from workshop.frontends.terminal.commands import model_items
+from workshop.frontends.terminal.menu import Item
+from workshop.frontends.terminal.theme import Row, is_dumb
+from workshop.runtime import Host
+
+_WELCOME = (
+    "Choose a model to start with; /model changes it later. To use a hosted one that isn't "
+    "listed, set its key, such as ANTHROPIC_API_KEY or OPENAI_API_KEY, and start again."
+)
+
+
+async def choose_model(host: Host) -> str | None:
+    """The model that the user picked, now saved; None if they declined."""
+    _say(cards.plain, "")
+    _say(cards.note, _WELCOME)
+    _say(cards.plain, "")
+    choose = plain.choose if is_dumb() else menu.choose_alone
+    choices = [Item(c.model_or_provider, c.hint, c.label) for c in host.providers.choices()]
+    while picked := await choose("Model", choices, ""):
+        try:
+            name = picked if "/" in picked else await _from_provider(host, picked, choose)
+            if name:
+                model = str(host.providers.resolve(name))
+                _save(host, model)
+                return model
+        except WorkshopError as error:
+            _say(cards.error, str(error))
+            _say(cards.plain, "")
+    return None
+
+
+async def _from_provider(host: Host, provider: str, choose: menu.Chooser) -> str | None:
+    models, problems = await host.providers.catalog(provider)
+    if problems:
+        raise WorkshopError("\n".join(problems))
+    name = await choose(provider, model_items(models), "")
+    return name and f"{provider}/{name.removeprefix(f'{provider}/')}"
+
+
+def _save(host: Host, model: str) -> None:
+    try:
+        save_model(host.config, model)
+        _say(cards.note, f"Saved {model} in {host.config.user_file}")
+    except WorkshopError as error:
+        _say(cards.warning, str(error))
+
+
+def _say(look: Callable[[str, int], list[Row]], text: str) -> None:
+    print(*look(text, shutil.get_terminal_size().columns - 1), sep="\n", flush=True)

@@ -1,0 +1,192 @@
+"""The attended terminal: scrollback above, and the live rows, input and status line below."""
+
+import asyncio
+import importlib
+import os
+import signal
+
+from prompt_toolkit.application import Application
+from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
+
+from workshop.frontends.terminal import approval, tabs
+from workshop.frontends.terminal.activity import TICK
+from workshop.frontends.terminal.conversation import Attended, Conversation
+from workshop.frontends.terminal.editor import Editor
+from workshop.frontends.terminal.menu import Item, Menu, listing
+from workshop.frontends.terminal.reflow import Reflow
+from workshop.frontends.terminal.session import Session
+from workshop.frontends.terminal.theme import (
+    AMBER,
+    FRAME,
+    GREY,
+    HOLD,
+    RED,
+    SHOW,
+    Row,
+    paint,
+    tokens,
+)
+from workshop.frontends.terminal.widgets import application, rows_window, screen_width
+from workshop.json_events import Event
+from workshop.runtime import Host, Options
+from workshop.text import one_line
+
+_MOST_PINNED = 5
+_MOST_A_FRAME = 1500  # characters of a reply
+
+
+class Screen:
+    def __init__(self, host: Host, run: Attended, options: Options, *, verbose: bool) -> None:
+        self._timer: asyncio.TimerHandle | None = None
+        self._above: list[Row] = []
+        self._below: list[Row] = []
+        self._reflow = Reflow()
+        self._menu = menu = Menu()
+        self._session = Session(
+            host, run, options, verbose=verbose, choose=menu.choose, changed=self._draw_soon
+        )
+        self._editor = editor = Editor(self._session)
+        typing = HSplit([editor.window, rows_window(lambda: self._below), editor.search])
+        root = HSplit(
+            [
+                rows_window(lambda: self._above),
+                ConditionalContainer(typing, ~menu.is_open),
+                menu.container,
+            ],
+            align=VerticalAlign.TOP,
+        )
+        self._app = application(root, before_render=self._prepare, after_render=self._drawn)
+        self._app.layout.focus(editor.window)
+
+    async def run(self) -> Event:
+        finishing = asyncio.ensure_future(self._session.finish())
+
+        def close(_: object) -> None:
+            if self._app.is_running and not self._app.is_done:
+                self._app.exit()
+
+        try:
+            await self._app.run_async(pre_run=lambda: finishing.add_done_callback(close))
+            rows = self._session.final_rows(self._app.output.get_size().columns - 1)
+            print(*rows, "", sep="\n", flush=True)
+        except (EOFError, OSError):  # the terminal is gone
+            self._session.host.interrupt(128 + signal.SIGHUP)
+        finally:
+            if self._timer:
+                self._timer.cancel()
+        return await finishing
+
+    def _draw_soon(self, delay: float = FRAME) -> None:
+        loop = asyncio.get_running_loop()
+        if self._timer and self._timer.when() <= loop.time() + delay:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = loop.call_later(delay, self._draw)
+
+    def _draw(self) -> None:
+        self._timer = None
+        self._app.invalidate()
+
+    def _prepare(self, app: Application[None]) -> None:
+        """Move what is final to the scrollback, and work out the rest of this frame."""
+        conversation, width = self._session.conversation, screen_width()
+        rows = self._session.final_rows(width, _MOST_A_FRAME)
+        while conversation.handed_back:
+            self._editor.take_back(conversation.handed_back.pop())
+        everyone = self._session.conversations
+        others = tabs.rows(everyone, conversation, width)
+        self._below = [
+            paint("─" * width, GREY),
+            *(self._completions(width) or [self._status(width), *others]),
+        ]
+        above = [
+            *conversation.transcript.live(width, "Esc stops"),
+            "",
+            *_pinned(conversation, width),
+            *(
+                paint(f"? {each.agent} asks for approval · /switch {number}", AMBER)
+                for number, each in enumerate(everyone, 1)
+                if each.request and each is not conversation
+            ),
+            *self._ask(conversation, width),
+        ]
+        height = app.output.get_size().rows
+        typed = self._editor.window.preferred_height(width + 1, height).preferred
+        room = height - (Menu.TALLEST if self._menu.is_open() else typed + len(self._below))
+        self._above = above[-max(room - 1, 1) :]
+
+        app.output.write_raw(HOLD)
+        self._reflow.erase_leftovers(app)
+        # Left to itself, prompt_toolkit never gives back a row that it once took.
+        last = app.renderer.last_rendered_screen
+        needed = app.layout.container.preferred_height(width + 1, height).preferred
+        if rows or (last and last.height > needed):
+            app.renderer.erase()
+            app.output.enable_bracketed_paste()  # erasing turned it off
+            app.output.write_raw("".join(f"{row}\r\n" for row in rows))
+        if conversation.transcript.scroll.is_behind:
+            self._draw_soon(0.001)
+        elif any(each.busy or each.request for each in everyone) or self._editor.just_interrupted:
+            self._draw_soon(TICK)
+
+    def _drawn(self, app: Application[None]) -> None:
+        app.output.write_raw(SHOW)
+        app.output.flush()
+        self._reflow.note_frame(app)
+        if app.render_counter == 1:
+            load = importlib.import_module  # while the user types
+            asyncio.get_running_loop().run_in_executor(
+                None, load, "workshop.frontends.terminal.stream"
+            )
+
+    def _ask(self, conversation: Conversation, width: int) -> list[Row]:
+        editor = self._editor
+        is_covered = conversation.transcript.scroll.is_behind or self._menu.is_open()
+        editor.question.show(request := None if is_covered else conversation.request)
+        if not request:
+            return []
+        hint = approval.HINT if editor.question.open else ""
+        if editor.buffer.text and editor.asked is not request:
+            hint = "To answer, first send or clear what you were typing."
+        return approval.pinned(request, width, hint)
+
+    def _completions(self, width: int) -> list[Row]:
+        if not (state := self._editor.buffer.complete_state):
+            return []
+        items = [Item(each.display_text, each.display_meta_text) for each in state.completions]
+        return listing(items, state.complete_index, width)
+
+    def _status(self, width: int) -> Row:
+        conversation = self._session.conversation
+        if self._editor.just_interrupted:
+            return paint("Press Ctrl-C again to cancel the run and leave", GREY)
+        if not conversation.has_started:
+            return ""
+        usage = conversation.usage
+        who = f"{conversation.agent} · {conversation.model or 'no model'}"
+        who += " · ending" if conversation.is_ending else ""
+        full, colour = "", GREY
+        if (window := usage.get("window")) and (used := usage.get("context_tokens")):
+            full = f"{used / window:.0%} of {tokens(window)}"
+            colour = RED if used > 0.9 * window else AMBER if used > 0.7 * window else GREY
+        spent = f"{tokens(total)} tokens" if (total := usage.get("total_tokens")) else ""
+        spent += " · " if spent and full else ""
+        if len(who + spent + full) + 2 > width:
+            spent = ""
+        room = width - len(spent + full)
+        return paint(one_line(who, max(room - 2, 8)).ljust(room) + spent, GREY) + paint(
+            full, colour
+        )
+
+
+def _pinned(conversation: Conversation, width: int) -> list[Row]:
+    """What waits to be taken."""
+    lines = [
+        *(f"steering: {text}" for text in conversation.steering),
+        *(f"queued: {text}" for text in conversation.queued),
+        *(f"attached: {os.path.basename(path)}" for path in conversation.attachments),
+    ]
+    if len(lines) > _MOST_PINNED:
+        lines[_MOST_PINNED - 1 :] = [f"and {len(lines) - _MOST_PINNED + 1} more"]
+    return [paint(f"  {one_line(line, width - 2)}", GREY) for line in lines]

@@ -1,0 +1,69 @@
+"""An unattended run, drawn on a terminal."""
+
+import asyncio
+import shutil
+import sys
+
+from workshop.frontends.terminal.activity import TICK
+from workshop.frontends.terminal.theme import FRAME, HOLD, SHOW, Row, is_dumb
+from workshop.frontends.terminal.transcript import Transcript
+from workshop.json_events import Event, Link
+from workshop.text import printable
+
+
+async def watch(run: Link, *, verbose: bool) -> Event:
+    transcript = Transcript(verbose=verbose, echo=False)
+    printer = Printer(transcript, animated=not is_dumb())
+
+    def on_event(event: Event) -> None:
+        transcript.apply(event)
+        printer.draw_soon()
+
+    run.listen(on_event)
+    try:
+        return await run.finish()
+    finally:
+        printer.draw(last=True)
+
+
+class Printer:
+    """Writes a transcript where there is no input line."""
+
+    def __init__(self, transcript: Transcript, *, animated: bool) -> None:
+        self._transcript = transcript
+        self._animated = animated
+        self._live: list[Row] = []
+        self._timer: asyncio.TimerHandle | None = None
+
+    def draw_soon(self, delay: float = FRAME) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(delay, self.draw)
+
+    def draw(self, *, last: bool = False) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        columns, lines = shutil.get_terminal_size()
+        width = columns - 1
+        final = self._transcript.scroll.take(width)
+        live = self._transcript.live(width) if self._animated and not last else []
+        live = live[-max(lines - 1, 1) :]
+        if final or live != self._live:
+            self._write(final, live)
+        if self._animated and not last and self._transcript.activity.busy:
+            self.draw_soon(TICK)
+
+    def _write(self, final: list[tuple[Row, bool]], live: list[Row]) -> None:
+        if self._live:
+            sys.stdout.write(f"{HOLD}\r\x1b[{len(self._live)}A\x1b[J")
+        for row, alert in final:
+            if alert:
+                sys.stdout.flush()
+                print(row if sys.stderr.isatty() else printable(row), file=sys.stderr, flush=True)
+            else:
+                sys.stdout.write(row + "\n")
+        if live:
+            # With wrapping off, each row takes one line, so they can be counted and erased.
+            sys.stdout.write("\x1b[?7l" + "\n".join(live) + "\n\x1b[?7h")
+        sys.stdout.write(SHOW if self._live else "")
+        sys.stdout.flush()
+        self._live = live
