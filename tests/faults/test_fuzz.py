@@ -26,7 +26,7 @@ from workshop.config.values import MIB, ProviderConfig
 from workshop.errors import WorkshopError
 from workshop.journal.recording import Recording
 from workshop.providers import Providers, registry
-from workshop.providers.draft import ThinkSplitter
+from workshop.providers.reply_builder import ThinkSplitter
 from workshop.runtime import check, schemas
 from workshop.runtime.replay import replay
 

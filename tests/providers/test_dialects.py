@@ -12,7 +12,7 @@ from support.server import Fail, Raw, Say
 from workshop.config.values import Limits
 from workshop.messages import ToolSpec
 from workshop.providers.base import Overflow, ProviderError
-from workshop.providers.draft import ThinkSplitter
+from workshop.providers.reply_builder import ThinkSplitter
 from workshop.providers.schemas import closed, for_openai
 
 TOOL = ToolSpec("f", "", {})

@@ -7,9 +7,10 @@ from support.models import Models, result, said
 from support.server import Raw
 
 from workshop.messages import Reply, ToolCall, ToolSpec
-from workshop.providers import SMALL_MODEL, weights
+from workshop.providers import SMALL_MODEL
 from workshop.providers.base import Overflow, ProviderError
 from workshop.providers.endpoints import has_local_extra
+from workshop.providers.local import weights
 
 pytestmark = [
     pytest.mark.skipif(not has_local_extra(), reason="the `local` extra is not installed"),

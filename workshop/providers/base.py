@@ -57,7 +57,7 @@ class Child(Struct, frozen=True):
     kill: Callable[[], None]  # along with all that it started
 
 
-class Workplace(Protocol):
+class ProviderContext(Protocol):
     """The user's machine, for a model that has tools of its own."""
 
     @property
@@ -87,7 +87,7 @@ class Request(Struct, frozen=True):
     max_tokens: int | None = None
     thinking: bool | None = None
     conversation: str = ""  # the same for every round of one message list
-    workplace: Workplace | None = None
+    context: ProviderContext | None = None
 
     @property
     def wants_thinking(self) -> bool | None:
@@ -120,12 +120,12 @@ class ProviderError(Failure):
     """A round failed. The message is the provider's own and never holds a key."""
 
     def __init__(
-        self, message: str, *, passing: bool = False, wait: float | None = None, retries: int = 4
+        self, message: str, *, retryable: bool = False, wait: float | None = None, retries: int = 4
     ) -> None:
         super().__init__("internal", message)
-        self.passing = passing  # worth another try
+        self.retryable = retryable  # worth another try
         self.wait = wait  # seconds, where the server named them
-        self.retries = retries  # how many further tries a passing fault deserves
+        self.retries = retries  # how many further tries a retryable fault deserves
 
 
 class Rejected(ProviderError):

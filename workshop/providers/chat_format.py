@@ -5,8 +5,8 @@ from typing import Any
 from workshop.messages import Image, Json, Message, Usage
 from workshop.providers import faults
 from workshop.providers.base import ProviderError
-from workshop.providers.draft import Draft, OpenCall, extend, joined, tokens
 from workshop.providers.encoding import Encoder, call_id, dump
+from workshop.providers.reply_builder import OpenCall, ReplyBuilder, extend, joined, tokens
 
 _FINISHES = {"content_filter": "refusal", "max_tokens": "length", "model_length": "length"}
 
@@ -43,7 +43,7 @@ def records(encoder: Encoder, message: Message) -> list[Json]:
     return [record]
 
 
-class ChatDraft(Draft):
+class ChatReplyBuilder(ReplyBuilder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._by_index: dict[Any, OpenCall] = {}
@@ -65,7 +65,9 @@ class ChatDraft(Draft):
             self._delta(choice.get("delta") or choice.get("message") or {})
             if reason := choice.get("finish_reason"):
                 if reason in ("error", "abort", "insufficient_system_resource"):
-                    raise ProviderError(f"the server gave up on the reply ({reason})", passing=True)
+                    raise ProviderError(
+                        f"the server gave up on the reply ({reason})", retryable=True
+                    )
                 self.finish = "refusal" if self._refused else _FINISHES.get(reason, reason)
         return False  # usage may still follow
 

@@ -26,12 +26,12 @@ NO_MODEL = f"""No model is set up. Any one of these gives you one:
   - for a model that needs no server, {INSTALL_LOCAL}"""
 
 MODULES = {
-    "anthropic": "anthropic_messages",
-    "openai-responses": "openai_responses",
-    "openai-chat": "openai_chat",
-    "local": "local",
-    "claude-code": "claude_code",
-    "codex": "codex",
+    "anthropic": "http.anthropic_messages",
+    "openai-responses": "http.openai_responses",
+    "openai-chat": "http.openai_chat",
+    "local": "local.adapter",
+    "claude-code": "coding_cli.claude_code",
+    "codex": "coding_cli.codex",
 }
 # The command of each coding CLI, and its npm package.
 CODING_CLIS = {

@@ -16,7 +16,9 @@ _OVERFLOW = re.compile(
     r"|prompt sequence length is greater|request_too_large|input exceeds the maximum length",
     re.IGNORECASE,
 )
-_PASSING = re.compile(r"overloaded|rate.?limit|server.?error|api_error|time.?out|unavailable", re.I)
+_RETRYABLE = re.compile(
+    r"overloaded|rate.?limit|server.?error|api_error|time.?out|unavailable", re.I
+)
 
 
 def is_overflow(complaint: str) -> bool:
@@ -42,9 +44,11 @@ def from_status(status: int, body: str, headers: Mapping[str, str], key_variable
         message += "; check the address and the model's name (`workshop models` lists them)"
     elif 300 <= status < 400:
         message = f"the server redirects to {headers.get('location')}; correct the base_url"
-    passing = status in (408, 409, 429) or (status >= 500 and status != 501)
+    retryable = status in (408, 409, 429) or (status >= 500 and status != 501)
     return ProviderError(
-        message, passing=passing and "insufficient_quota" not in codes, wait=_retry_after(headers)
+        message,
+        retryable=retryable and "insufficient_quota" not in codes,
+        wait=_retry_after(headers),
     )
 
 
@@ -53,8 +57,8 @@ def from_event(event: Any) -> Failure:
     words, codes = _read(event)
     if is_overflow(f"{words} {codes}"):
         return Overflow(words)
-    passing = _PASSING.search(f"{words} {codes}") or re.search(r"\b(429|5\d\d)\b", codes)
-    return ProviderError(words, passing=bool(passing))
+    retryable = _RETRYABLE.search(f"{words} {codes}") or re.search(r"\b(429|5\d\d)\b", codes)
+    return ProviderError(words, retryable=bool(retryable))
 
 
 def _read(error: Any) -> tuple[str, str]:

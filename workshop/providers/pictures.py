@@ -15,7 +15,7 @@ _NOTE = "[A picture is left out here, since this model refused it.]"
 def are_refused(request: Request, error: Exception) -> bool:
     if not (isinstance(error, ProviderError) and _REFUSAL.search(str(error))):
         return False
-    is_final = not error.passing or "not support" in str(error)  # some say so with status 500
+    is_final = not error.retryable or "not support" in str(error)  # some say so with status 500
     return is_final and any(message.has_picture for message in request.messages)
 
 

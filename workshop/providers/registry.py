@@ -110,7 +110,7 @@ class Providers:
                     listener.warning(f"{message}; going on without the pictures")
                     continue
                 attempt += 1
-                if not (isinstance(error, ProviderError) and error.passing):
+                if not (isinstance(error, ProviderError) and error.retryable):
                     raise ProviderError(message) from None
                 if attempt > error.retries:
                     raise ProviderError(message) from None

@@ -181,7 +181,7 @@ class Rounds:
             args.get("max_tokens"),
             args.get("thinking"),
             conversation=f"{self._recorder.run.id}-{args['conversation']}",
-            workplace=RoundWorkplace(Call(self._effects, asked), self.children),
+            context=RoundWorkplace(Call(self._effects, asked), self.children),
         )
         reply = await self._providers.round(request, stream)
         stream.open()

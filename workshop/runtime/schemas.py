@@ -12,7 +12,7 @@ from typing import Any
 
 from workshop.errors import Failure
 from workshop.messages import Json
-from workshop.providers.draft import read_value
+from workshop.providers.reply_builder import read_value
 from workshop.text import one_line
 
 _LISTS = {"required", "enum", "anyOf", "allOf", "oneOf", "prefixItems"}

@@ -11,7 +11,7 @@ from typing import Any
 
 from workshop.errors import WorkshopError
 from workshop.messages import Json
-from workshop.providers import weights
+from workshop.providers.local import weights
 
 DEFAULT_MAX_TOKENS = 4096  # small models can repeat themselves without end
 

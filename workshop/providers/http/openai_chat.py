@@ -9,17 +9,17 @@ import httpx2
 from workshop.errors import Failure
 from workshop.messages import Json, Message, Reply
 from workshop.providers.base import Listener, Overflow, Request
-from workshop.providers.chat_format import ChatDraft, parts, records
-from workshop.providers.draft import Draft
+from workshop.providers.chat_format import ChatReplyBuilder, parts, records
 from workshop.providers.encoding import Encoder, dump, with_list
-from workshop.providers.remote import Remote
+from workshop.providers.http.adapter import HttpAdapter
+from workshop.providers.reply_builder import ReplyBuilder
 from workshop.providers.schemas import for_openai
 
 _IMAGES_NOTE = dump({"type": "text", "text": "The images from the tool results above:"})
 
 
-class Adapter(Remote):
-    draft = ChatDraft
+class Adapter(HttpAdapter):
+    builder = ChatReplyBuilder
     optional = (
         *("stream_options", "response_format", "reasoning_effort", "chat_template_kwargs"),
         *("temperature", "cache_control", "prompt_cache_key"),
@@ -84,8 +84,8 @@ class Adapter(Remote):
             headers={"content-type": "application/json"},
         )
 
-    async def read(self, response: httpx2.Response, draft: Draft) -> None:
-        await super().read(response, draft)
+    async def read(self, response: httpx2.Response, builder: ReplyBuilder) -> None:
+        await super().read(response, builder)
         if self.endpoint.name == "lmstudio" and not response.num_bytes_downloaded:
             raise Overflow("the server sent nothing, as it does when the conversation is too long")
 

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from workshop.config.values import Limits
 from workshop.messages import Json, Message, Reply
-from workshop.providers import faults, weights
+from workshop.providers import faults
 from workshop.providers.base import Listener, ModelInfo, ModelName, ProviderError, Request
-from workshop.providers.chat_format import ChatDraft, records
-from workshop.providers.draft import event_limit
+from workshop.providers.chat_format import ChatReplyBuilder, records
 from workshop.providers.encoding import Encoder, with_list
 from workshop.providers.endpoints import EMBEDDED, SMALL_MODEL, Endpoint
+from workshop.providers.local import weights
+from workshop.providers.reply_builder import event_limit
 from workshop.providers.schemas import closed
 
 
@@ -34,7 +35,7 @@ class Engine:
         log = tempfile.TemporaryFile()  # noqa: SIM115
         process = await asyncio.create_subprocess_exec(
             # -P: nothing in the working directory may stand in for a module.
-            *(sys.executable, "-P", "-m", "workshop.providers.local_engine", name),
+            *(sys.executable, "-P", "-m", "workshop.providers.local.engine", name),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=log,
@@ -93,22 +94,22 @@ class Adapter:
                 self._warn(listener, f"{model} cannot use tools: its template has none")
                 request = replace(request, tools=())
             encoder = Encoder(request)
-            draft = ChatDraft(encoder, listener, self._limits.text_bytes)
+            builder = ChatReplyBuilder(encoder, listener, self._limits.text_bytes)
             engine.rounds += 1
             history = (encoder.once(message, _text_records) for message in request.messages)
             engine.send(with_list(_fields(encoder, engine.rounds), "messages", history))
             try:
-                while draft.finish is None:
+                while builder.finish is None:
                     event = await engine.receive()
                     if event["round"] != engine.rounds:
                         continue  # the tail of a round that was stopped
                     if "error" in event:
                         raise faults.from_event(event)
-                    draft.take(event)
+                    builder.take(event)
             finally:
-                if draft.finish is None:
+                if builder.finish is None:
                     engine.send(b"{}")  # any new line ends the round under way
-            return draft.reply()
+            return builder.reply()
 
     async def _start(self, name: str) -> Engine:
         engine = self._engine

@@ -24,9 +24,9 @@ from workshop.providers.base import (
     ModelInfo,
     ModelName,
     Overflow,
+    ProviderContext,
     ProviderError,
     Request,
-    Workplace,
 )
 from workshop.providers.encoding import Encoder, dump
 from workshop.providers.endpoints import Endpoint
@@ -122,7 +122,7 @@ class Session(ABC):
 
     def count(self, usage: Usage) -> None:
         """One request of the CLI's. The latest tells how long the conversation is."""
-        self.workplace.spend((self.usage.prompt_tokens or 0) + (self.usage.completion_tokens or 0))
+        self.context.spend((self.usage.prompt_tokens or 0) + (self.usage.completion_tokens or 0))
         self.usage = usage
 
     def new_paragraph(self) -> None:
@@ -156,9 +156,9 @@ class Session(ABC):
     # Its own tools
 
     @property
-    def workplace(self) -> Workplace:
-        assert self.request.workplace
-        return self.request.workplace
+    def context(self) -> ProviderContext:
+        assert self.request.context
+        return self.request.context
 
     def start_tool(self, call: str, name: str, arguments: Json) -> None:
         so_far, own_id = self.reply("tool_calls"), _new_id()
@@ -168,12 +168,12 @@ class Session(ABC):
         self.listener.tool_started(ToolCall(own_id, name, arguments), so_far)
 
     def short_path(self, path: str) -> str:
-        folder = self.workplace.folder
+        folder = self.context.folder
         return str(Path(path).relative_to(folder)) if Path(path).is_relative_to(folder) else path
 
     async def refusal(self, call: str, actions: Sequence[Action]) -> str | None:
         for action in actions:
-            if refusal := await self.workplace.refusal(action):
+            if refusal := await self.context.refusal(action):
                 return refusal
         self.approved.add(call)
         return None
@@ -199,7 +199,7 @@ class Session(ABC):
         return bool(self._child and not self._child.input.is_closing())
 
     async def start(self, arguments: list[str], keys: Sequence[str], **variables: str) -> None:
-        self._child = await self.workplace.start([self.program, *arguments], keys, **variables)
+        self._child = await self.context.start([self.program, *arguments], keys, **variables)
         self._reading_errors = asyncio.create_task(self._read_errors(self._child))
 
     async def _read_errors(self, child: Child) -> None:
@@ -278,7 +278,7 @@ def _content(message: Message) -> object:
 
 def _settings(request: Request) -> tuple[object, ...]:
     """What a process is given once, at its start."""
-    folder = request.workplace and request.workplace.folder
+    folder = request.context and request.context.folder
     return request.model, list(request.tools), request.schema, request.thinking, folder
 
 

@@ -16,9 +16,9 @@ from workshop.config.values import Limits
 from workshop.messages import Json, Reply
 from workshop.providers import faults
 from workshop.providers.base import Listener, ModelInfo, ModelName, ProviderError, Rejected, Request
-from workshop.providers.draft import Draft, event_limit, tokens
 from workshop.providers.encoding import Encoder, dump
 from workshop.providers.endpoints import Endpoint
+from workshop.providers.reply_builder import ReplyBuilder, event_limit, tokens
 from workshop.text import well_formed
 
 LIST_SECONDS = 4
@@ -30,8 +30,8 @@ _PROTOCOL_HEADERS = {"host", "accept", "accept-encoding", "connection", "user-ag
 _PROTOCOL_HEADERS |= {"content-type", "content-length", "anthropic-version"}
 
 
-class Remote:
-    draft: ClassVar[type[Draft]]
+class HttpAdapter:
+    builder: ClassVar[type[ReplyBuilder]]
     optional: ClassVar[tuple[str, ...]]  # fields that a round can do without, if they are refused
 
     def __init__(self, endpoint: Endpoint, limits: Limits) -> None:
@@ -68,19 +68,19 @@ class Remote:
                 if mark in self._refused:
                     _remove(fields, path)
                     self.warn(listener, f"{request.model.id} refused `{path}`; going on without it")
-            draft = self.draft(encoder, listener, self.limits.text_bytes)
+            builder = self.builder(encoder, listener, self.limits.text_bytes)
             try:
                 with self._network():
-                    await self._exchange(fields, encoder, draft)
+                    await self._exchange(fields, encoder, builder)
                 try:
-                    return draft.reply()
+                    return builder.reply()
                 except _MISREAD as error:
                     raise _garbled(str(error)) from None
             except Rejected as error:
                 if not self.adapt(str(error), fields, encoder):
                     raise
 
-    async def _exchange(self, fields: Json, encoder: Encoder, draft: Draft) -> None:
+    async def _exchange(self, fields: Json, encoder: Encoder, builder: ReplyBuilder) -> None:
         async with contextlib.AsyncExitStack() as stack:
             try:
                 response = await stack.enter_async_context(self.post(fields, encoder))
@@ -89,7 +89,7 @@ class Remote:
                 if not isinstance(_cause(error), httpx2.RemoteProtocolError | httpx2.ReadError):
                     raise
                 response = await stack.enter_async_context(self.post(fields, encoder))
-            await self.read(response, draft)
+            await self.read(response, builder)
 
     def adapt(self, complaint: str, fields: Json, encoder: Encoder) -> bool:
         """Change the request so that the server may take it. False if there is no such change."""
@@ -111,7 +111,7 @@ class Remote:
                 marks[path] = dump([fields["model"], path, holder[name]])
         return marks
 
-    async def read(self, response: httpx2.Response, draft: Draft) -> None:
+    async def read(self, response: httpx2.Response, builder: ReplyBuilder) -> None:
         kind = response.headers.get("content-type", "").lower()
         if "html" in kind:
             raise ProviderError(
@@ -120,13 +120,13 @@ class Remote:
         limit = event_limit(self.limits.text_bytes)
         if "json" in kind:  # an error, or a server that does not stream
             if body := await _body(response, limit):
-                _take(draft, body)
+                _take(builder, body)
             return
         response.headers["content-type"] = "text/event-stream"
         events: Any = aiter(httpx2.EventSource(response, limit))
         async with contextlib.aclosing(events):
             async for event in events:
-                if event.data.strip() == "[DONE]" or (event.data and _take(draft, event.data)):
+                if event.data.strip() == "[DONE]" or (event.data and _take(builder, event.data)):
                     break
             await _drain(events)
 
@@ -233,17 +233,17 @@ class Remote:
             if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
                 reason = str(error) or "timed out"
                 message = f"cannot connect to {address} ({reason}); is the server running?"
-                raise ProviderError(message, passing=True, retries=2) from None
+                raise ProviderError(message, retryable=True, retries=2) from None
             if isinstance(error, httpx2.TimeoutException):
                 message = f"{address} sent nothing for {self.limits.idle_seconds:g} s"
-                raise ProviderError(message, passing=True, retries=1) from None
+                raise ProviderError(message, retryable=True, retries=1) from None
             if isinstance(error, httpx2.SSEError):
                 raise ProviderError(f"the reply is larger than the limit: {error}") from None
             if isinstance(error, httpx2.RequestError):
                 message = (
                     f"the connection to {address} broke ({str(error) or type(error).__name__})"
                 )
-                raise ProviderError(message, passing=True) from None
+                raise ProviderError(message, retryable=True) from None
             raise error from None
 
 
@@ -253,18 +253,18 @@ def _cause(error: Exception) -> BaseException:
     return error.__cause__ if wrapped and error.__cause__ else error
 
 
-def _take(draft: Draft, data: str) -> bool:
+def _take(builder: ReplyBuilder, data: str) -> bool:
     try:
         event = json.loads(data)
         if event.get("error") or event.get("type") == "error":
             raise faults.from_event(event)
-        return draft.take(event)
+        return builder.take(event)
     except _MISREAD:
         raise _garbled(data) from None
 
 
 def _garbled(detail: str) -> ProviderError:
-    return ProviderError(f"the reply is garbled: {detail}", passing=True, retries=2)
+    return ProviderError(f"the reply is garbled: {detail}", retryable=True, retries=2)
 
 
 async def _drain(events: AsyncIterator[Any]) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from workshop.messages import Image, Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
-from workshop.providers.coding_cli import CodingCli, Parts, Session
+from workshop.providers.coding_cli.adapter import CodingCli, Parts, Session
 from workshop.providers.encoding import anthropic_block
 
 _SERVER = "workshop"
@@ -167,16 +167,14 @@ class _Session(Session):
         for field in ("command", "url", "query"):
             if field in arguments and tool in ("bash", "fetch", "search"):
                 return [Action(tool, arguments[field], arguments[field])]
-        folder = self.workplace.folder
+        folder = self.context.folder
         given = arguments.get("path" if tool in ("find", "grep") else "file_path") or "."
         path = os.path.normpath(folder / os.path.expanduser(given.strip()))  # as the CLI reads it
         names, preview = [self.short_path(path)], ""
         if tool == "write":
-            preview = self.workplace.diff(names[0], arguments["content"])
+            preview = self.context.diff(names[0], arguments["content"])
         elif tool == "edit":
-            preview = self.workplace.diff(
-                names[0], arguments["new_string"], arguments["old_string"]
-            )
+            preview = self.context.diff(names[0], arguments["new_string"], arguments["old_string"])
             preview += "(at every place where it occurs)\n" if arguments.get("replace_all") else ""
         elif tool == "find":  # a pattern may lead out of the folder
             pattern = os.path.expanduser(arguments["pattern"])

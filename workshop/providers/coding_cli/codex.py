@@ -6,7 +6,7 @@ from typing import Any
 
 from workshop.messages import Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
-from workshop.providers.coding_cli import CodingCli, Parts, Session
+from workshop.providers.coding_cli.adapter import CodingCli, Parts, Session
 from workshop.providers.schemas import for_openai
 
 _KEYS = ("OPENAI_API_KEY", "CODEX_API_KEY")
@@ -29,7 +29,7 @@ class _Session(Session):
     models = ("default",)
 
     async def open(self) -> None:
-        request, folder = self.request, self.workplace.folder
+        request, folder = self.request, self.context.folder
         self._items: dict[str, Json] = {}  # those under way
         self._actions: dict[str, list[Action]] = {}
         self._refusals: dict[str, str] = {}
@@ -82,7 +82,7 @@ class _Session(Session):
         listed = "\n".join(text for text in texts if "prefix_rule" in text)
         action = Action("bash", "whatever your Codex rules allow", listed)
         self._has_rules = bool(listed)
-        return not (listed and await self.workplace.refusal(action))
+        return not (listed and await self.context.refusal(action))
 
     async def _ask(self, method: str, **parameters: Any) -> Json:
         self.send(id=method, method=method, params=parameters)
@@ -161,7 +161,7 @@ class _Session(Session):
         name, kind = self.short_path(change["path"]), change["kind"]
         if kind["type"] != "update":
             content = change["diff"] if kind["type"] == "add" else ""
-            preview = self.workplace.diff(name, content)
+            preview = self.context.diff(name, content)
             preview += "(the file is deleted)\n" if kind["type"] == "delete" else ""
             return [Action("write", name, preview, is_path=True)]
         actions = [Action("edit", name, f"--- {name}\n+++ {name}\n{change['diff']}", is_path=True)]

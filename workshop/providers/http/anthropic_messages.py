@@ -12,17 +12,17 @@ from msgspec.structs import replace
 from workshop.config.values import Limits
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers.base import EFFORTS, Listener, ModelInfo, ProviderError, Request
-from workshop.providers.draft import Draft, OpenCall, extend, joined, tokens
 from workshop.providers.encoding import Encoder, anthropic_block, call_id, dump, with_list
 from workshop.providers.endpoints import Endpoint
-from workshop.providers.remote import Remote
+from workshop.providers.http.adapter import HttpAdapter
+from workshop.providers.reply_builder import OpenCall, ReplyBuilder, extend, joined, tokens
 from workshop.providers.schemas import closed
 
 _FINISHES = {"max_tokens": "length", "model_context_window_exceeded": "length"}
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 
 
-class MessagesDraft(Draft):
+class MessagesReplyBuilder(ReplyBuilder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._layout: dict[int, Json] = {}
@@ -43,7 +43,7 @@ class MessagesDraft(Draft):
                 self._count_tokens(event.get("usage"))
             case "message_stop":
                 if self._stop == "pause_turn":
-                    raise ProviderError("the model paused its turn", passing=True, wait=0)
+                    raise ProviderError("the model paused its turn", retryable=True, wait=0)
                 if self._stop == "schema_enforcement_failed":
                     self.calls.clear()
                 self.finish = _FINISHES.get(self._stop, self._stop)
@@ -98,8 +98,8 @@ class MessagesDraft(Draft):
         return layout if any(map(signed, layout)) else None
 
 
-class Adapter(Remote):
-    draft = MessagesDraft
+class Adapter(HttpAdapter):
+    builder = MessagesReplyBuilder
     optional = ("output_config.format", "output_config.effort", "cache_control")
 
     def __init__(self, endpoint: Endpoint, limits: Limits) -> None:

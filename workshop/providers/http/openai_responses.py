@@ -11,14 +11,14 @@ from workshop.config.values import Limits
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers import faults
 from workshop.providers.base import Listener
-from workshop.providers.draft import Draft, OpenCall, tokens
 from workshop.providers.encoding import Encoder, call_id, dump, with_list
 from workshop.providers.endpoints import Endpoint
-from workshop.providers.remote import Remote
+from workshop.providers.http.adapter import HttpAdapter
+from workshop.providers.reply_builder import OpenCall, ReplyBuilder, tokens
 from workshop.providers.schemas import for_openai
 
 
-class ResponsesDraft(Draft):
+class ResponsesReplyBuilder(ReplyBuilder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._layout: list[Json] = []
@@ -87,8 +87,8 @@ class ResponsesDraft(Draft):
         return self._layout if needed else None
 
 
-class Adapter(Remote):
-    draft = ResponsesDraft
+class Adapter(HttpAdapter):
+    builder = ResponsesReplyBuilder
     optional = (
         *("reasoning.summary", "reasoning.effort", "text.format"),
         *("temperature", "prompt_cache_key", "include"),

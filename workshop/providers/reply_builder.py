@@ -67,7 +67,7 @@ class _Channel:
         return self.pieces[-1]
 
 
-class Draft:
+class ReplyBuilder:
     """Each wire's subclass feeds its events in through `take`."""
 
     def __init__(self, encoder: Encoder, listener: Listener, limit: int) -> None:
@@ -107,7 +107,7 @@ class Draft:
 
     def reply(self) -> Reply:
         if self.finish is None:
-            raise ProviderError("the reply ended before it was complete", passing=True)
+            raise ProviderError("the reply ended before it was complete", retryable=True)
         self._show(*self._splitter.feed("", last=True), last=True)
         calls = () if self.finish == "refusal" else tuple(map(self._close, self.calls))
         finish = self.finish

@@ -1,0 +1,1 @@
+"""Models that a server offers over HTTP, with one module for each wire protocol."""

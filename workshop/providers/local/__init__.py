@@ -1,0 +1,1 @@
+"""Embedded models, which run on this machine without a server."""
