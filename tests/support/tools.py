@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from workshop.tools import files, search, shell
 from workshop.tools.base import ToolError
+from workshop.tools.files import read_write, search
+from workshop.tools.shell import bash
 
-TOOLS = {tool.name: tool for tool in (*files.TOOLS, *search.TOOLS, *shell.TOOLS)}
+TOOLS = {tool.name: tool for tool in (*read_write.TOOLS, *search.TOOLS, *bash.TOOLS)}
 
 
 class Bench:

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.tools import Bench
 
-from workshop.tools import diffs
-from workshop.tools.capping import MAX_BYTES
-from workshop.tools.textfile import TextFile
+from workshop.tools.files import diffs
+from workshop.tools.files.textfile import TextFile
+from workshop.tools.output_limits import MAX_BYTES
 
 FORMS = {
     "plain": str.encode,

@@ -13,9 +13,9 @@ import pytest
 from support.tools import Bench
 
 from workshop.config.values import McpConfig
-from workshop.tools import mcp_connection
 from workshop.tools.base import ToolError
-from workshop.tools.mcp import Servers
+from workshop.tools.mcp import connection
+from workshop.tools.mcp.servers import Servers
 
 SERVER = """
 import asyncio, base64, os, socket, sys, time
@@ -163,7 +163,7 @@ def test_a_stop_or_a_timeout_leaves_it_usable_and_closing_ends_even_a_hung_one(m
         starting.cancel()
         pid = await using.call("pid")
         with monkeypatch.context() as patch, pytest.raises(ToolError, match="no answer"):
-            patch.setattr(mcp_connection, "CALL_SECONDS", 0.1)
+            patch.setattr(connection, "CALL_SECONDS", 0.1)
             await using.call("wait")
         using.put("calls")
         (await using.begin("wait")).cancel()
@@ -189,7 +189,7 @@ def test_a_server_that_cannot_start(command, env, reason):
 
 
 def test_a_server_that_never_answers_is_ended(monkeypatch):
-    monkeypatch.setattr(mcp_connection, "START_SECONDS", 0.5)
+    monkeypatch.setattr(connection, "START_SECONDS", 0.5)
     using = Using("sh", "-c", "echo $$ > pid; exec sleep 600")
     with pytest.raises(ToolError, match="no answer"):
         using.run(using.call("pid"))

@@ -10,8 +10,8 @@ from support.tools import Bench
 from support.workshop import wait_for
 
 from workshop.tools.base import ToolError
-from workshop.tools.capping import MAX_BYTES
-from workshop.tools.capture import MAX_SAVED_BYTES
+from workshop.tools.output_limits import MAX_BYTES
+from workshop.tools.shell.capture import MAX_SAVED_BYTES
 
 DAEMON = "import os, time; os.setsid(); print(os.getpid(), flush=True); time.sleep(60)"
 # A plain child, one that ignores TERM, one in its own group and an orphan in its own session.

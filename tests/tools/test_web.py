@@ -17,8 +17,10 @@ from httpx2 import URL
 from support.tools import Bench
 
 from workshop.config.values import MIB, WebConfig
-from workshop.tools import addresses, web, web_fetch
+from workshop.tools import web
 from workshop.tools.base import ToolError
+from workshop.tools.web import addresses
+from workshop.tools.web import fetch as web_fetch
 
 PROSE = "Bees keep the hive warm in winter by shivering, and they take turns at the edge. " * 6
 ARTICLE = f"""<html><head><title>Bees</title><script>var tracker = 1</script></head><body>

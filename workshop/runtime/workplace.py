@@ -30,7 +30,7 @@ class Children:
             # The keeper's own stdin is its lifeline, so the command is fed through another pipe.
             fed = ["/bin/sh", "-c", f'exec "$@" </dev/fd/{reading}', "sh", *command]
             keeper = await children.start(
-                *("keeper", fed, environment | {"PWD": str(folder)}),
+                *("shell.reaper", fed, environment | {"PWD": str(folder)}),
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 pass_fds=[reading],
@@ -95,7 +95,7 @@ class RoundWorkplace:
         return None
 
     def diff(self, name: str, new: str, old: str | None = None) -> str:
-        from workshop.tools import diffs
+        from workshop.tools.files import diffs
 
         if old is None:
             return diffs.of_writing(name, self.folder / name, new)

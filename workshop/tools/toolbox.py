@@ -6,8 +6,11 @@ from functools import cached_property
 
 from workshop.config.values import Config
 from workshop.errors import did_you_mean
-from workshop.tools import files, mcp, python, search, shell, web
+from workshop.tools import python, web
 from workshop.tools.base import Tool, ToolError
+from workshop.tools.files import read_write, search
+from workshop.tools.mcp.servers import Servers
+from workshop.tools.shell import bash
 
 
 class NoSuchTool(ToolError):
@@ -17,12 +20,12 @@ class NoSuchTool(ToolError):
 class Toolbox:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._servers = mcp.Servers(config.mcp, config.data / "logs")
+        self._servers = Servers(config.mcp, config.data / "logs")
         self._python: asyncio.Future[tuple[list[Tool], list[str]]] | None = None
 
     @cached_property
     def _built_in(self) -> dict[str, Tool]:
-        tools = [*files.TOOLS, *search.TOOLS, *shell.TOOLS, *web.tools(self._config.web)]
+        tools = [*read_write.TOOLS, *search.TOOLS, *bash.TOOLS, *web.tools(self._config.web)]
         return {tool.name: tool for tool in tools}
 
     async def find(self, name: str) -> list[Tool]:

@@ -39,21 +39,21 @@ _SEARCH = parameters(
 
 
 def tools(config: WebConfig) -> list[Tool]:
-    async def fetch(arguments: Json, context: Context) -> Result:
-        await preload("workshop.tools.web_fetch")
-        from workshop.tools import web_fetch
+    async def run_fetch(arguments: Json, context: Context) -> Result:
+        await preload("workshop.tools.web.fetch")
+        from workshop.tools.web.fetch import fetch
 
-        return Result(await web_fetch.fetch(config, arguments, context))
+        return Result(await fetch(config, arguments, context))
 
-    async def search(arguments: Json, context: Context) -> Result:
-        await preload("workshop.tools.web_search")
-        from workshop.tools import web_search
+    async def run_search(arguments: Json, context: Context) -> Result:
+        await preload("workshop.tools.web.search")
+        from workshop.tools.web.search import search
 
-        return Result(await web_search.search(config, arguments, context))
+        return Result(await search(config, arguments, context))
 
     reading = "Read a web page as Markdown, or a text, JSON or XML document as it is."
     searching = "Search the web. Gives the title, URL and description of each result."
     return [
-        Tool("fetch", reading, _FETCH, fetch, untrusted=True),
-        Tool("search", searching, _SEARCH, search, untrusted=True),
+        Tool("fetch", reading, _FETCH, run_fetch, untrusted=True),
+        Tool("search", searching, _SEARCH, run_search, untrusted=True),
     ]

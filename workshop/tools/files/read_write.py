@@ -9,11 +9,11 @@ from collections.abc import Callable
 from workshop.files import image_type, write_atomically
 from workshop.messages import Json
 from workshop.text import KEY_MARK, size, well_formed
-from workshop.tools import diffs
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
-from workshop.tools.capping import MAX_BYTES, MAX_IMAGE_BYTES, MAX_LINES, count_lines, head
-from workshop.tools.paths import Place
-from workshop.tools.textfile import TextFile, as_text, open_regular, with_lf
+from workshop.tools.files import diffs
+from workshop.tools.files.paths import Place
+from workshop.tools.files.textfile import TextFile, as_text, open_regular, with_lf
+from workshop.tools.output_limits import MAX_BYTES, MAX_IMAGE_BYTES, MAX_LINES, count_lines, head
 
 MAX_FILE_BYTES = 8 * 2**20  # to change a file, or to count its lines
 _BLOCK = 2**20

@@ -8,8 +8,8 @@ import mcp_types as types
 from workshop.files import image_type
 from workshop.text import size
 from workshop.tools.base import Context
-from workshop.tools.capping import MAX_IMAGE_BYTES
-from workshop.tools.overflow import capped
+from workshop.tools.long_output import capped
+from workshop.tools.output_limits import MAX_IMAGE_BYTES
 
 
 def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:

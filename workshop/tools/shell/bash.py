@@ -10,8 +10,8 @@ from workshop.messages import Json
 from workshop.text import one_line, size, well_formed
 from workshop.tools import children
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
-from workshop.tools.capping import MAX_BYTES, MAX_LINES
-from workshop.tools.capture import Capture
+from workshop.tools.output_limits import MAX_BYTES, MAX_LINES
+from workshop.tools.shell.capture import Capture
 
 DEFAULT_SECONDS = 120
 MAX_COMMAND_BYTES = 2**17 - 1  # Linux's limit for one argument
@@ -62,8 +62,8 @@ async def _run(
 
     try:
         try:
-            keeper = await children.start(
-                *("keeper", [shutil.which("bash") or "/bin/sh", "-c", command], environment),
+            reaper = await children.start(
+                *("shell.reaper", [shutil.which("bash") or "/bin/sh", "-c", command], environment),
                 stdout=writing,
                 stderr=writing,
                 cwd=folder,
@@ -72,19 +72,19 @@ async def _run(
         finally:
             os.close(writing)
         loop.add_reader(reading, take_output)
-        ended = asyncio.ensure_future(keeper.wait())
+        ended = asyncio.ensure_future(reaper.wait())
         try:
             in_time, _ = await asyncio.wait([ended], timeout=seconds)
         finally:
-            assert keeper.stdin
-            keeper.stdin.close()
+            assert reaper.stdin
+            reaper.stdin.close()
             await asyncio.wait([ended], timeout=_CLEANUP_SECONDS)
         try:
             await asyncio.wait_for(closed.wait(), _LINGER_SECONDS)
         except TimeoutError:
             loop.remove_reader(reading)
             await _discard_later_output(reading, context)
-        return keeper.returncode if in_time else None
+        return reaper.returncode if in_time else None
     finally:
         loop.remove_reader(reading)
         os.close(reading)

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from workshop.tools.capping import MAX_BYTES, MAX_LINES
-from workshop.tools.textfile import as_text, open_regular, with_lf
-from workshop.tools.walking import Walk, expand_braces, glob_to_regex, without_posix_classes
+from workshop.tools.files.textfile import as_text, open_regular, with_lf
+from workshop.tools.files.walk import Walk, expand_braces, glob_to_regex, without_posix_classes
+from workshop.tools.output_limits import MAX_BYTES, MAX_LINES
 
 _BLOCK = 2**22
 _LINE_WIDTH = 500

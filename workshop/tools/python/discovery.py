@@ -12,7 +12,7 @@ from typing import Any
 
 from workshop.threads import importing
 from workshop.tools.base import Tool
-from workshop.tools.printing import diverted
+from workshop.tools.python.printing import diverted
 
 
 def load(folders: Iterable[Path]) -> tuple[list[Tool], list[str]]:
@@ -21,7 +21,7 @@ def load(folders: Iterable[Path]) -> tuple[list[Tool], list[str]]:
     problems: list[str] = []
     for origin, source in _sources(folders):
         with importing, diverted(lambda text: None):
-            from workshop.tools.python_function import as_tool, describe
+            from workshop.tools.python.function_tool import as_tool, describe
 
             try:
                 functions = _functions(source())

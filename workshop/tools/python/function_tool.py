@@ -19,8 +19,8 @@ from workshop.messages import Json
 from workshop.text import well_formed
 from workshop.threads import on_thread
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError
-from workshop.tools.overflow import capped
-from workshop.tools.printing import diverted
+from workshop.tools.long_output import capped
+from workshop.tools.python.printing import diverted
 
 
 class _PlainSchema(GenerateJsonSchema):

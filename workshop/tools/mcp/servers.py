@@ -12,7 +12,7 @@ from workshop.tools.base import Approval, Context, Result, Tool, ToolError
 if TYPE_CHECKING:
     import mcp_types
 
-    from workshop.tools.mcp_connection import Connection
+    from workshop.tools.mcp.connection import Connection
 
 
 class Servers:
@@ -31,8 +31,8 @@ class Servers:
 
     async def _connected(self, server: str) -> "Connection":
         if server not in self._connections:
-            await preload("workshop.tools.mcp_connection")
-        from workshop.tools.mcp_connection import Connection
+            await preload("workshop.tools.mcp.connection")
+        from workshop.tools.mcp.connection import Connection
 
         if self._is_closed:
             raise ToolError(f"the MCP server '{server}' was not started: Workshop is closing")
@@ -47,11 +47,11 @@ class Servers:
         name = f"{server}.{listed.name}"
 
         async def run(arguments: Json, context: Context) -> Result:
-            from workshop.tools import mcp_content
+            from workshop.tools.mcp import content
 
             await context.approve(Approval.of_call(name, arguments))
             reply = await (await self._connected(server)).call(listed.name, arguments)
-            text = mcp_content.as_text(reply, name, context)
+            text = content.as_text(reply, name, context)
             if reply.is_error:
                 raise ToolError(text)
             return Result(text)

@@ -12,9 +12,9 @@ from workshop.config.values import MIB, WebConfig
 from workshop.messages import Json
 from workshop.text import decode, one_line, size, well_formed
 from workshop.threads import on_thread, preload
-from workshop.tools import addresses
-from workshop.tools.addresses import Unfetched
 from workshop.tools.base import Approval, Context, ToolError
+from workshop.tools.web import addresses
+from workshop.tools.web.addresses import Unfetched
 
 MAX_CHARS, MAX_BYTES, MAX_REDIRECTS = 40_000, 8 * MIB, 5
 CONNECT_SECONDS, TOTAL_SECONDS = 5, 20
@@ -159,12 +159,12 @@ async def _content(page: Page, is_raw: bool) -> tuple[str, str, bool]:
     """How the text was got, the text, and whether some is left out."""
     if page.kind != "html":
         return "plain", await on_thread(_decoded, page.body, page.charset), page.is_cut
-    await preload("workshop.tools.web_article")
-    from workshop.tools import web_article
+    await preload("workshop.tools.web.article")
+    from workshop.tools.web import article
 
-    charset = page.charset or web_article.declared_charset(page.body)
+    charset = page.charset or article.declared_charset(page.body)
     html = await on_thread(_decoded, page.body, charset)
-    return await on_thread(web_article.extract, html, str(page.url), is_raw)
+    return await on_thread(article.extract, html, str(page.url), is_raw)
 
 
 def _decoded(body: bytes, charset: str | None) -> str:

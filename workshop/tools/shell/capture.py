@@ -8,7 +8,7 @@ from pathlib import Path
 
 from workshop.text import printable, size
 from workshop.tools.base import Context
-from workshop.tools.capping import MAX_BYTES, count_lines, tail
+from workshop.tools.output_limits import MAX_BYTES, count_lines, tail
 
 MAX_SAVED_BYTES = 64 * 2**20
 _KEPT = 4 * MAX_BYTES  # more than the model gets, since colours and progress bars will go

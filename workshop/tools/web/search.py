@@ -15,7 +15,7 @@ from workshop.messages import Json
 from workshop.text import KEY_MARK, one_line, size, well_formed
 from workshop.threads import on_thread
 from workshop.tools.base import Approval, Context, ToolError
-from workshop.tools.web_fetch import HEADERS, network_fault, read_up_to
+from workshop.tools.web.fetch import HEADERS, network_fault, read_up_to
 
 BRAVE_URL = "https://api.search.brave.com/res/v1/web/search"
 TOTAL_SECONDS, MAX_BYTES, USUAL_COUNT = 30, 256 * 1024, 10

@@ -5,7 +5,7 @@ import os
 from workshop.files import write_atomically
 from workshop.text import size
 from workshop.tools.base import Context
-from workshop.tools.capping import head
+from workshop.tools.output_limits import head
 
 
 def capped(text: str, context: Context) -> str:

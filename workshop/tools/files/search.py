@@ -9,7 +9,7 @@ from functools import partial
 from workshop.messages import Json
 from workshop.tools import children
 from workshop.tools.base import Context, Result, Tool, ToolError, parameters
-from workshop.tools.paths import Place
+from workshop.tools.files.paths import Place
 
 MAX_SECONDS = 60
 GREP_LINES = 200
@@ -22,7 +22,7 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
     if tool == "grep":
         arguments = {"limit": GREP_LINES} | arguments
     process = await children.start(
-        "scanner",
+        "files.scanner",
         *(tool, str(place.real), os.path.realpath(context.folder), arguments, MAX_SECONDS),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from workshop.tools.textfile import open_regular
+from workshop.tools.files.textfile import open_regular
 
 _GLOB_PART = re.compile(
     r"(?P<folders>(?<![^/])(?:\*\*+/)+)|(?P<all>(?<![^/])\*\*+$)|(?P<star>\*+)|(?P<one>\?)"

@@ -1,0 +1,1 @@
+"""The file tools: read, write, edit, ls, find and grep."""

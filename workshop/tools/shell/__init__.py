@@ -1,0 +1,1 @@
+"""The bash tool, and the processes that it starts."""
