@@ -62,6 +62,7 @@ class RunState(Struct):
     ended_call: OpenCall | None = None
     ended_round: OpenRound | None = None
     _latest: dict[type[Event], Event] = {}
+    _is_model_new: bool = False  # it was selected after the turn under way began
 
     @classmethod
     def of(cls, history: Iterable[Event]) -> "RunState":
@@ -110,19 +111,21 @@ class RunState(Struct):
                     del self.progress[event.label]
             case events.RunStarted():
                 self.started, self.finished, self.model = event, None, event.model
+                self._is_model_new = False
             case events.RunFinished():
                 self.finished, self.input_request = event, None
                 self.rounds, self.approvals, self.commands = {}, {}, {}
             case events.ModelSelected():
-                self.model, self.window = event.model, None
+                self.model, self.window, self._is_model_new = event.model, None, True
             case events.UsageChanged():
                 self.total_tokens, self._latest[events.UsageChanged] = event.total_tokens, event
                 if event.context_tokens is not None:  # a quiet round leaves the window as it was
-                    self.context_tokens, self.window = event.context_tokens, event.window
+                    self.context_tokens = event.context_tokens
+                    self.window = None if self._is_model_new else event.window
             case events.StatusChanged():
                 self.status_text, self._latest[events.StatusChanged] = event.text, event
             case events.CommandsChanged():
-                self.commands = {it["name"]: it["description"] for it in event.commands}
+                self.commands = {it["name"]: it.get("description", "") for it in event.commands}
                 self._latest[events.CommandsChanged] = event
             case _:
                 self._apply_operator(event)
@@ -140,6 +143,7 @@ class RunState(Struct):
         match event:
             case events.UserInput() if not event.steering:
                 self.messages.append(event.text)
+                self._is_model_new = False
             case events.UserInput() if self.messages:
                 self.messages[-1] += f"\n\n{event.text}"
             case events.InputRequested():
@@ -149,6 +153,9 @@ class RunState(Struct):
             case events.TypedAhead():
                 self.steering, self.queued = event.steering, event.queued
                 self._latest[events.TypedAhead] = event
+            case events.TypedBack():
+                self.steering, self.queued = [], []
+                self._latest.pop(events.TypedAhead, None)
             case events.ApprovalRequested():
                 self.approvals[event.approval] = event
             case events.ApprovalAnswered():

@@ -150,7 +150,7 @@ def _draws(flags: Flags) -> bool:
 async def _chat(host: Host, run: "Run | Follower", options: Options, flags: Flags) -> int:
     from workshop.frontends.terminal.chat import chat
 
-    return int((await chat(host, run, options, verbose=flags.verbose))["exit_code"])
+    return (await chat(host, run, options, verbose=flags.verbose)).exit_code or COMPLETED
 
 
 async def _show(run: Link, flags: Flags, leave: Callable[[], None]) -> int:
@@ -159,7 +159,7 @@ async def _show(run: Link, flags: Flags, leave: Callable[[], None]) -> int:
     if _draws(flags):
         from workshop.frontends.terminal.watch import watch
 
-        return int((await watch(run, verbose=flags.verbose))["exit_code"])
+        return (await watch(run, verbose=flags.verbose)).exit_code or COMPLETED
     out = Stdout(on_closed=leave)
     show = JsonLines(out) if flags.as_json else PlainText(out, flags.quiet, flags.verbose)
     run.listen(lambda event: None if out.fault else show(event))

@@ -2,21 +2,21 @@
 
 import time
 
+from workshop.events import ApprovalRequested
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.theme import AMBER, GREY, Row, hang, paint
-from workshop.json_events import Event
 from workshop.text import one_line, visible
 
 HINT = "Allow it? y: once · a: for this run · n: no"
 _VERDICTS = {"once": "Allowed once", "run": "Allowed for this run", "no": "Not allowed"}
 _SETTLING = 0.4  # seconds in which a key can't yet be a reaction to what has appeared
-_TALL = 8
+_TALL_PREVIEW = 8
 
 
-def card(request: Event, width: int) -> list[Row]:
-    """All of what is asked for, never shortened: the operator answers for it."""
-    preview = visible(request.get("preview") or "")
-    body = (cards.diff if request.get("language") == "diff" else cards.plain)(preview, width - 2)
+def card(request: ApprovalRequested, width: int) -> list[Row]:
+    """Draw the whole request. It is never shortened, because the operator answers for it."""
+    preview = visible(request.preview)
+    body = (cards.diff if request.language == "diff" else cards.plain)(preview, width - 2)
     title = _title(request)
     if preview and title.endswith(f" {preview}"):
         title = title.removesuffix(preview) + "this"
@@ -28,30 +28,30 @@ def verdict(answer: str, width: int) -> list[Row]:
     return [paint(f"  {_VERDICTS[answer]}", GREY)]
 
 
-def pinned(request: Event, width: int, hint: str) -> list[Row]:
-    """The reminder above the input, since the card may have scrolled away."""
-    lines = (request.get("preview") or "").rstrip("\n").count("\n") + 1
-    size = f" ({lines} lines above)" if lines > _TALL else ""
+def pinned(request: ApprovalRequested, width: int, hint: str) -> list[Row]:
+    """Draw a reminder above the input, since the card may have scrolled away."""
+    lines = request.preview.rstrip("\n").count("\n") + 1
+    size = f" ({lines} lines above)" if lines > _TALL_PREVIEW else ""
     title = one_line(_title(request), max(width - 2 - len(size), 8)) + size
     return [paint(f"? {title}", AMBER, bold=True), *hang("  ", hint, width, AMBER)]
 
 
-def _title(request: Event) -> str:
-    tool, summary = request.get("tool") or "", request.get("summary") or ""
+def _title(request: ApprovalRequested) -> str:
+    tool, summary = request.tool, request.summary
     title = summary if summary.partition(" ")[0] == tool else f"{tool}: {summary}"
     return visible(title).replace("\n", "\\n")
 
 
-class Question:
-    """The request on screen. It takes an answer only after there was time to notice it."""
+class ApprovalPrompt:
+    """The request on screen takes an answer only after there was time to notice it."""
 
     def __init__(self) -> None:
-        self._request: Event | None = None
+        self._request: ApprovalRequested | None = None
         self._since = 0.0
-        self.open: Event | None = None
+        self.answerable: ApprovalRequested | None = None
 
-    def show(self, request: Event | None) -> None:
+    def show(self, request: ApprovalRequested | None) -> None:
         """Call this for each frame."""
         if request is not self._request:
             self._request, self._since = request, time.monotonic()
-        self.open = request if time.monotonic() - self._since >= _SETTLING else None
+        self.answerable = request if time.monotonic() - self._since >= _SETTLING else None

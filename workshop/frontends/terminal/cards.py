@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
+from workshop.events import ToolResult
 from workshop.frontends.terminal.theme import ACCENT, AMBER, GREEN, GREY, RED, Row, hang, paint
-from workshop.json_events import Event
 from workshop.text import one_line, printable
 
 PROMPT = "› "
@@ -25,7 +25,7 @@ def divider(title: str, width: int) -> list[Row]:
 
 
 def message(text: str, width: int) -> list[Row]:
-    """The start of it, and the names of the files that were put at its end."""
+    """Draw the start of a message, and the names of the files that were put at its end."""
     typed, *files = _FILE.split(text) if text.endswith("\n</file>") else [text]
     lines = typed.strip("\n").split("\n")
     start = "\n".join(clip(line, _MESSAGE_LINES * width) for line in lines[:_MESSAGE_LINES])
@@ -58,7 +58,7 @@ def markdown(text: str, width: int) -> list[Row]:
 
 
 def result(value: Any, width: int) -> list[Row]:
-    """What a run returned: prose, or data."""
+    """Draw what a run returned, which may be prose or data."""
     if isinstance(value, str):
         try:
             value = json.loads(value) if value.startswith(("{", "[")) else value
@@ -69,10 +69,10 @@ def result(value: Any, width: int) -> list[Row]:
     return markdown(f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```", width)
 
 
-def call_title(call: Event, width: int, *, brief: bool = False) -> Row:
-    """A tool's name and arguments, on one row."""
-    name = one_line(call.get("alias") or "tool", 40)
-    arguments = call.get("arguments") or {}
+def call_title(alias: str, arguments: Any, width: int, *, brief: bool = False) -> Row:
+    """Fit a tool's name and arguments on one row."""
+    name = one_line(alias or "tool", 40)
+    arguments = arguments or {}
     # Arguments come sorted by name, so the subject has to be moved to the front.
     subject = next((key for key in _SUBJECTS if key in arguments), None)
     if subject:
@@ -84,24 +84,25 @@ def call_title(call: Event, width: int, *, brief: bool = False) -> Row:
     return f"{paint(name, bold=True)} {paint(clip(words, max(width - len(name) - 1, 8)))}"
 
 
-def tool(call: Event, outcome: Event, width: int) -> list[Row]:
-    ok = outcome.get("ok", True)
+def tool(outcome: ToolResult, width: int, *, arguments: Any, was_previewed: bool) -> list[Row]:
+    """Draw a finished call. A diff that its approval has just shown is only counted."""
+    ok = outcome.ok
     title = paint("● ", GREEN) if ok else paint("✗ ", RED, bold=True)
-    if outcome.get("diff") and outcome.get("previewed"):
-        marks = [line[:1] for line in _diff_lines(outcome["diff"])]
+    if outcome.diff and was_previewed:
+        marks = [line[:1] for line in _diff_lines(outcome.diff)]
         added, removed = marks.count("+"), marks.count("-")
         body = [paint(f"+{added} ", GREEN) + paint(f"-{removed}", RED)]
-    elif outcome.get("diff"):
-        body = _first(diff(outcome["diff"], width - 2), _DIFF_LINES)
+    elif outcome.diff:
+        body = _first(diff(outcome.diff, width - 2), _DIFF_LINES)
     else:
-        is_command = "command" in (call.get("arguments") or {})
-        body = _excerpt(str(outcome.get("content") or ""), width - 2, ok, from_end=is_command)
-    title += call_title(call, width - 2, brief=bool(outcome.get("diff")))
+        is_command = "command" in (arguments or {})
+        body = _excerpt(outcome.content, width - 2, ok, from_end=is_command)
+    title += call_title(outcome.alias, arguments, width - 2, brief=bool(outcome.diff))
     return [title, *(f"  {row}" for row in body)]
 
 
 def _excerpt(text: str, width: int, ok: bool, *, from_end: bool) -> list[Row]:
-    """A few lines of a result. How a command went is at the end of its output."""
+    """Draw a few lines of a result. How a command went is at the end of its output."""
     lines = text.strip("\n").splitlines()
     most = _RESULT_LINES if ok and not from_end else 2 * _RESULT_LINES
     left_out = len(lines) - most if len(lines) > most + 1 else 0

@@ -21,7 +21,7 @@ _PROGRAMS = (
 
 
 async def copy(text: str) -> str:
-    """Returns what to tell the user."""
+    """Copy `text`, and return what to tell the user."""
     data = printable(text).encode()  # it may well be pasted into a terminal
     # Over SSH, the clipboard that the user means is the terminal's.
     if "SSH_TTY" not in os.environ and await asyncio.to_thread(_through_program, data):

@@ -7,16 +7,16 @@ from collections.abc import AsyncGenerator, Iterable
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
-from workshop.frontends.terminal.commands import agent_items, model_items
+from workshop.frontends.terminal.commands import COMMANDS, descriptions
 from workshop.frontends.terminal.menu import Item, matching
-from workshop.frontends.terminal.session import Session
+from workshop.frontends.terminal.tabs import Tabs
 
 _MOST_PATHS = 500
 
 
 class Suggestions(Completer):
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, tabs: Tabs) -> None:
+        self._tabs = tabs
 
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
         raise NotImplementedError("model lists need the asynchronous form")
@@ -29,23 +29,17 @@ class Suggestions(Completer):
             yield Completion(item.value, -len(typed), item.name, item.detail)
 
     async def _offer(self, text: str, asked: bool) -> tuple[str, list[Item]]:
-        """The end of `text` that is to be replaced, and what could replace it."""
+        """Return the end of `text` that is to be replaced, and what could replace it."""
         if re.fullmatch(r"/[\w-]*", text):
-            commands = [Item(f"/{name}", about) for name, about in self._session.commands().items()]
+            commands = [Item(f"/{name}", about) for name, about in descriptions(self._tabs).items()]
             if found := [item for item in commands if item.value.startswith(text.lower())]:
                 return text, found
-        command, space, rest = text.partition(" ")
-        if space and command == "/model":
-            models, _ = await self._session.models()
-            return rest, matching(model_items(models), rest)
-        if space and command in ("/agent", "/open"):
-            return rest, matching(agent_items(self._session), rest)
-        if space and command == "/resume":
-            from workshop.frontends.terminal.picker import run_items
-
-            return rest, matching(run_items(self._session.host), rest)
-        if space and command == "/attach" and (found := _paths(rest)):
-            return rest, found
+        name, space, rest = text.partition(" ")
+        if space and name.startswith("/") and (command := COMMANDS.get(name[1:])):
+            if command.choices:
+                return rest, matching(await command.choices(self._tabs), rest)
+            if command.takes_path and (found := _paths(rest)):
+                return rest, found
         word = re.split(r"[\s\"'`(@]", text[-1000:])[-1]
         return word, _paths(word) if asked else []
 

@@ -1,174 +1,158 @@
-"""All that the terminal knows of one attended run."""
+"""One attended run in the terminal: its view, and what the user has yet to send to it."""
 
 import asyncio
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from msgspec.structs import replace
 
+from workshop import events
+from workshop.events import Event
 from workshop.frontends.terminal import cards, recap
+from workshop.frontends.terminal.handle import RunHandle
+from workshop.frontends.terminal.run_view import RunView
+from workshop.frontends.terminal.scroll import Card
 from workshop.frontends.terminal.theme import Row
-from workshop.frontends.terminal.transcript import Transcript
 from workshop.journal import RunRecord
-from workshop.json_events import Event, Link, Post
+from workshop.json_events import Link, Post
+from workshop.messages import Json
 from workshop.runtime import Options
 from workshop.runtime.follower import Follower
 from workshop.text import counted
 
 
 class Attended(Link, Protocol):
-    """All that a conversation needs of its run, in this process or another."""
+    """A conversation needs only this of its run, whether it is in this process or another."""
 
     @property
     def record(self) -> RunRecord: ...
 
-    def history(self) -> list[Event]: ...
+    def history(self) -> list[Json]: ...
 
 
 class Conversation:
     def __init__(
-        self, run: Attended, options: Options, transcript: Transcript, changed: Callable[[], None]
+        self,
+        run: Attended,
+        options: Options,
+        heading: Callable[[int], list[Row]],
+        changed: Callable[[], None],
+        *,
+        verbose: bool,
+        echo: bool,
     ) -> None:
+        handle = RunHandle(run, run.history())
         self.record = run.record
+        self.state = handle.state
         self.options = options  # for the runs that follow from this one
-        self.transcript = transcript
-        self.agent = run.record.agent
-        self.model = run.record.settings.model
-        self.said: list[str] = []  # in each turn: its message, and any steering
-        self.usage: Event = {}
-        self.commands: dict[str, str] = {}  # the agent's own, with their descriptions
-        self.steering: list[str] = []
-        self.queued: list[str] = []
+        self.view = RunView(self.state, verbose=verbose, echo=echo)
         self.handed_back: list[str] = []  # text for the editor
         self.unsent = ""  # handed back just now, and lost if the terminal closes
-        self.approvals: dict[str, Event] = {}
         self.attachments: list[str] = []  # for the next message
-        self.ready = False  # the agent waits, and nothing has been sent to it yet
-        self.request_drawn: Event | None = None
-        self.has_started = False
-        self.stays = False  # open, when its run has ended
+        self.drawn_approval: events.ApprovalRequested | None = None
+        self.known_windows: dict[str | None, int | None] = {}  # looked up, by model
+        self.stays_open = False  # when its run has ended
         self.is_ending = False  # at the operator's wish
         self._is_abandoned = False
-        self._has_new_model = False  # which the turn under way does not use
+        self._answered_request: events.InputRequested | None = None
         self._run = run
         self._changed = changed
-        self._recall(run.history())
-        run.listen(self._apply)
-        self.finished = asyncio.ensure_future(run.finish())
+        self.view.scroll.add(Card(heading, once=True))
+        self._draw_recap(handle.history())
+        handle.listen(self._on_event)
+        self.finished = asyncio.ensure_future(handle.finish())
 
     @property
-    def busy(self) -> bool:
-        return self.transcript.activity.busy
+    def agent(self) -> str:
+        return self.record.agent
 
     @property
-    def request(self) -> Event | None:
-        """The approval that is to be answered next."""
-        return next(iter(self.approvals.values()), None)
+    def model(self) -> str | None:
+        return self.state.model if self.state.started else self.record.settings.model
+
+    @property
+    def window(self) -> int | None:
+        """The model's context window is this many tokens, if that is known."""
+        return self.state.window or self.known_windows.get(self.model)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.state.is_busy
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the agent waits for input, and nothing has been sent to it yet."""
+        request = self.state.input_request
+        return request is not None and request is not self._answered_request
 
     @property
     def is_parked(self) -> bool:
-        """Its run has ended, and it waits for a command."""
-        return self.stays and self.finished.done()
+        """Whether its run has ended, and it waits for a command."""
+        return self.stays_open and self.finished.done()
 
     @property
     def can_resume(self) -> bool:
         """Whether this run, now finished, has anything to go on with."""
-        end = self.finished.result()
-        if end["status"] in ("cancelled", "interrupted"):
-            return bool(self.said or self.usage)
-        if end["status"] == "completed" and self.is_ending:
-            return bool(self.said)
+        status, state = self.finished.result().status, self.state
+        if status in ("cancelled", "interrupted"):
+            return bool(state.messages or state.total_tokens or state.context_tokens)
+        if status == "completed" and self.is_ending:
+            return bool(state.messages)
         return bool(self.record.outcome.get("paused") or self.record.outcome.get("retry"))
 
     def take_rows(self, width: int, most: int | None = None) -> list[Row]:
-        rows = [row for row, _ in self.transcript.scroll.take(width, most)]
-        self.request_drawn = self.request
+        rows = [row for row, _ in self.view.scroll.take(width, most)]
+        self.drawn_approval = self.state.approval
         return rows
 
     def post(self, post: Post) -> None:
         if not self.finished.done():
             self._run.post(post)
-            self.ready &= post.kind not in ("message", "queue", "end_input")
+            if post.kind in ("message", "queue", "end_input"):
+                self._answered_request = self.state.input_request
             self.is_ending |= post.kind in ("end_input", "cancel")
 
     def end(self) -> None:
         if isinstance(self._run, Follower):
             return self._run.detach()  # its own process goes on
-        if self.busy:
+        if self.is_busy:
             self.post(Post("stop"))
         self.post(Post("end_input"))
 
     def abandon(self) -> None:
         """Cancel quietly. The agent's closing code must not act on what is being taken back."""
         self._is_abandoned = True
-        self.post(Post("stop"))  # for the untaken messages
+        self.post(Post("stop"))  # this hands back the untaken messages
         self.post(Post("cancel"))
 
-    def _recall(self, history: list[Event]) -> None:
-        for event in history:
-            if event["kind"] == "user_input":
-                self._note_said(event)
-        events, is_cut = recap.recent(history)
+    def _draw_recap(self, history: Sequence[Event]) -> None:
+        recent, is_cut = recap.recent(history)
         if is_cut:
-            count = len(self.said) - sum(map(recap.is_message, events))
+            count = len(self.state.messages) - sum(map(recap.begins_turn, recent))
             what = counted(count, "earlier turn") if count else "The start"
             show = f"workshop show {shlex.quote(self.record.label)}"
-            self.transcript.tell(cards.note, f"{what} left out; to read it all: {show}")
-        for event in events:
-            self.transcript.apply(event, is_past=True)
-        if used := recap.context_tokens(history):
-            self.usage = {"context_tokens": used}
-
-    def _note_said(self, event: Event) -> None:
-        if recap.is_message(event):
-            self.said.append(event["text"])
-            self._has_new_model = False
-        elif self.said:
-            self.said[-1] += f"\n\n{event['text']}"
+            self.view.tell(cards.note, f"{what} left out; to read it all: {show}")
+        self.view.draw_earlier([*recent, *self.state.live_events()])
 
     def _hand_back(self, text: str) -> None:
         self.handed_back.append(text)
         self.unsent = text
 
-    def _apply(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if not self._is_abandoned:
-            self.transcript.apply(event)
-        match event["kind"]:
-            case "run_started":
-                self.agent, self.model = event["agent"], event.get("model")
-                self.has_started = True
-            case "model_selected":
-                self.model = event["model"]
-                self.options = replace(self.options, model=self.model)
-                self.usage = {**self.usage, "window": None}  # it was the last model's
-                self._has_new_model = True
-            case "input_requested" | "input_taken":
-                self.ready, self.unsent = event["kind"] == "input_requested", ""
-            case "user_input":
-                self._note_said(event)
-            case "run_finished":
-                untaken = "\n".join(self.steering + self.queued)
-                if untaken and event["status"] == "running":  # we only stopped following it
-                    self.transcript.tell(cards.note, f"The agent will still get: {untaken}")
+            self.view.draw(event)
+        match event:
+            case events.ModelSelected():
+                self.options = replace(self.options, model=event.model)
+            case events.InputRequested() | events.InputTaken():
+                self.unsent = ""
+            case events.TypedBack():
+                self._hand_back(event.text)
+            case events.RunFinished():
+                untaken = "\n".join(self.state.steering + self.state.queued)
+                if untaken and event.status == "running":  # we only stopped following it
+                    self.view.tell(cards.note, f"The agent will still get: {untaken}")
                 elif untaken:
                     self._hand_back(untaken)
-                self.steering, self.queued, self.commands = [], [], {}
-                self.approvals.clear()
-            case "usage":
-                self.usage = {**self.usage, **event}  # a hidden round leaves the window as it was
-                if self._has_new_model:
-                    self.usage["window"] = None
-            case "commands":
-                self.commands = {c["name"]: c.get("description", "") for c in event["commands"]}
-            case "typed_ahead":
-                self.steering = list(event.get("steering", ()))
-                self.queued = list(event.get("queued", ()))
-            case "typed_back":
-                self.steering, self.queued = [], []
-                self._hand_back(event["text"])
-            case "approval_requested":
-                self.approvals[event["approval"]] = event
-            case "approval_answered":
-                self.approvals.pop(event["approval"], None)
         self._changed()

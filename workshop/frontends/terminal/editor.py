@@ -17,13 +17,16 @@ from prompt_toolkit.layout import BufferControl, Dimension, Window
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
-from workshop.frontends.terminal.approval import Question
+from workshop.events import ApprovalRequested
+from workshop.frontends.terminal.approval import ApprovalPrompt
 from workshop.frontends.terminal.cards import PROMPT
+from workshop.frontends.terminal.commands import descriptions
 from workshop.frontends.terminal.completion import Suggestions
-from workshop.frontends.terminal.session import TWICE, Session
+from workshop.frontends.terminal.dispatch import submit
+from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
 from workshop.frontends.terminal.theme import ACCENT, paint
 from workshop.frontends.terminal.widgets import escape_alone, fragments
-from workshop.json_events import Event, Post, approval_answer
+from workshop.json_events import Post, approval_answer
 from workshop.text import well_formed
 
 _TALLEST = 10
@@ -33,7 +36,7 @@ ANSI_SEQUENCES["\x1b[13;2u"] = ANSI_SEQUENCES["\x1b[27;2;13~"] = Keys.ControlJ
 
 
 class _PrivateHistory(FileHistory):
-    """Readable by the user alone. A disk that refuses it doesn't stop the chat."""
+    """Only the user can read this history. A disk that refuses it doesn't stop the chat."""
 
     def load_history_strings(self) -> Iterable[str]:
         try:
@@ -49,15 +52,15 @@ class _PrivateHistory(FileHistory):
 
 
 class Editor:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, tabs: Tabs) -> None:
+        self._tabs = tabs
         self._interrupted = 0.0
-        self.question = Question()
-        self.asked: Event | None = None  # the approval that was open when this text was begun
+        self.approval_prompt = ApprovalPrompt()
+        self.asked: ApprovalRequested | None = None  # what was open when this text was begun
         self._was_empty = True
         self.buffer: Buffer = Buffer(
-            history=_PrivateHistory(session.host.config.data / "history"),
-            completer=Suggestions(session),
+            history=_PrivateHistory(tabs.host.config.data / "history"),
+            completer=Suggestions(tabs),
             complete_while_typing=Condition(lambda: self.buffer.text.startswith("/")),
             tempfile_suffix=".md",
             on_text_changed=self._note_beginning,
@@ -80,7 +83,7 @@ class Editor:
 
     @property
     def just_interrupted(self) -> bool:
-        return time.monotonic() - self._interrupted < TWICE
+        return time.monotonic() - self._interrupted < DOUBLE_PRESS
 
     def take_back(self, text: str) -> None:
         """Put `text` before whatever has been typed since."""
@@ -90,7 +93,7 @@ class Editor:
 
     def _note_beginning(self, buffer: Buffer) -> None:
         if self._was_empty:
-            self.asked = self.question.open
+            self.asked = self.approval_prompt.answerable
         self._was_empty = not buffer.text
 
     def _clear(self) -> None:
@@ -102,10 +105,10 @@ class Editor:
         if asked and approval_answer(line):
             self.buffer.text = ""  # an answer is not worth recalling
         self._clear()
-        event.app.create_background_task(self._session.submit(line, queue=queue, asked=asked))
+        event.app.create_background_task(submit(self._tabs, line, queue=queue, asked=asked))
 
     def _keys(self) -> KeyBindings:
-        keys, buffer, session = KeyBindings(), self.buffer, self._session
+        keys, buffer, tabs = KeyBindings(), self.buffer, self._tabs
 
         @keys.add("enter")
         def send(event: KeyPressEvent) -> None:
@@ -134,14 +137,14 @@ class Editor:
                 buffer.complete_next()
             elif state.completions:
                 buffer.apply_completion(state.completions[0])
-                if buffer.text[1:] in session.commands():
+                if buffer.text[1:] in descriptions(tabs):
                     buffer.insert_text(" ")
 
         @keys.add("s-tab", filter=~has_completions)
         def cycle(event: KeyPressEvent) -> None:
             draft, buffer.text = buffer.text, ""
             self._clear()
-            event.app.create_background_task(session.cycle(draft))
+            event.app.create_background_task(tabs.cycle(draft))
 
         @keys.add("c-g")
         @keys.add("c-x", "c-e")
@@ -156,23 +159,23 @@ class Editor:
         def stop(_: KeyPressEvent) -> None:
             if has_completions():
                 buffer.cancel_completion()
-            elif session.conversation.busy:
-                session.conversation.post(Post("stop"))
+            elif tabs.current.is_busy:
+                tabs.current.post(Post("stop"))
 
         @keys.add("c-c")
         @keys.add("<sigint>")
         def interrupt(_: KeyPressEvent) -> None:
             if self.just_interrupted:
-                session.cancel()
-            elif session.conversation.busy:
-                session.conversation.post(Post("stop"))
+                tabs.cancel()
+            elif tabs.current.is_busy:
+                tabs.current.post(Post("stop"))
             else:
                 self._clear()
             self._interrupted = time.monotonic()
 
         @keys.add("c-d", filter=has_focus(buffer) & Condition(lambda: not buffer.text))
         def leave(event: KeyPressEvent) -> None:
-            event.app.create_background_task(session.leave())
+            event.app.create_background_task(tabs.leave())
 
         return keys
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from workshop.config import save_model
 from workshop.errors import WorkshopError
-from workshop.frontends.terminal import cards, menu, plain
-from workshop.frontends.terminal.commands import model_items
+from workshop.frontends.terminal import cards, line_input, menu
+from workshop.frontends.terminal.commands.models import model_items
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.theme import Row, is_dumb
 from workshop.runtime import Host
@@ -18,11 +18,11 @@ _WELCOME = (
 
 
 async def choose_model(host: Host) -> str | None:
-    """The model that the user picked, now saved; None if they declined."""
+    """Ask for a model and save it. The result is None if the user declines."""
     _say(cards.plain, "")
     _say(cards.note, _WELCOME)
     _say(cards.plain, "")
-    choose = plain.choose if is_dumb() else menu.choose_alone
+    choose = line_input.choose if is_dumb() else menu.choose_alone
     choices = [Item(c.model_or_provider, c.hint, c.label) for c in host.providers.choices()]
     while picked := await choose("Model", choices, ""):
         try:

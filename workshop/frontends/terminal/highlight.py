@@ -46,7 +46,7 @@ def highlight(code: str, language: str) -> Text:
 
 
 def settled_lines(code: str, language: str) -> int:
-    """How many lines can be split off `code` without parting a string or a comment."""
+    """Count the lines that can be split off `code` without parting a string or a comment."""
     lines = settled = 0
     for kind, piece in _tokens(code, language):
         lines += piece.count("\n")

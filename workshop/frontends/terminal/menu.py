@@ -42,7 +42,7 @@ Chooser = Callable[[str, Items, str], Awaitable[str | None]]
 
 
 def matching(items: Sequence[Item], query: str) -> list[Item]:
-    """The items that hold every word of `query`, the closest names first."""
+    """Return the items that hold every word of `query`, the closest names first."""
     query = query.lower().strip()
 
     def distance(item: Item) -> tuple[bool, ...]:
@@ -55,7 +55,7 @@ def matching(items: Sequence[Item], query: str) -> list[Item]:
 
 
 def listing(items: Sequence[Item], selected: int | None, width: int) -> list[Row]:
-    """The part of a list around its selected item."""
+    """Draw the part of a list around its selected item."""
     top = max(0, min((selected or 0) - _VISIBLE // 2, len(items) - _VISIBLE))
     visible = items[top : top + _VISIBLE]
     column = min(max((len(item.name) for item in visible), default=0), width - 2)

@@ -5,7 +5,7 @@ import os
 import time
 
 from workshop.errors import WorkshopError
-from workshop.frontends.terminal import menu, plain
+from workshop.frontends.terminal import line_input, menu
 from workshop.frontends.terminal.menu import Chooser, Item
 from workshop.frontends.terminal.theme import is_dumb
 from workshop.journal import RunRecord
@@ -17,8 +17,8 @@ _MOST = 500
 
 
 async def pick_run(host: Host) -> str | None:
-    """The id of the run that the user picks from a menu; None if they decline."""
-    return await choose_run(host, plain.choose if is_dumb() else menu.choose_alone)
+    """Return the id of the run that the user picks from a menu, or None if they decline."""
+    return await choose_run(host, line_input.choose if is_dumb() else menu.choose_alone)
 
 
 async def choose_run(host: Host, choose: Chooser, but: str = "") -> str | None:
@@ -35,7 +35,7 @@ async def choose_run(host: Host, choose: Chooser, but: str = "") -> str | None:
 
 
 def run_items(host: Host, words: str = "") -> list[Item]:
-    """This folder's runs, then the others, each with the latest first."""
+    """List this folder's runs and then the others, each with the latest first."""
     here = str(host.config.workspace)
     runs = [run for run in host.journal.runs(words, limit=_MOST) if not _is_blank(run)]
     runs.sort(key=lambda run: run.workspace != here)
@@ -43,7 +43,7 @@ def run_items(host: Host, words: str = "") -> list[Item]:
 
 
 def _is_blank(run: RunRecord) -> bool:
-    """Opened, and left without a word."""
+    """Whether the run was opened and then left without a word."""
     did_something = run.title or run.name or run.tokens or run.outcome.get("result")
     return run.status == "completed" and not did_something
 

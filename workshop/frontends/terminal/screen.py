@@ -8,13 +8,14 @@ import signal
 from prompt_toolkit.application import Application
 from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
-from workshop.frontends.terminal import approval, tabs
+from workshop.events import RunFinished
+from workshop.frontends.terminal import approval, tab_bar
 from workshop.frontends.terminal.activity import TICK
 from workshop.frontends.terminal.conversation import Attended, Conversation
 from workshop.frontends.terminal.editor import Editor
 from workshop.frontends.terminal.menu import Item, Menu, listing
 from workshop.frontends.terminal.reflow import Reflow
-from workshop.frontends.terminal.session import Session
+from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import (
     AMBER,
     FRAME,
@@ -27,7 +28,6 @@ from workshop.frontends.terminal.theme import (
     tokens,
 )
 from workshop.frontends.terminal.widgets import application, rows_window, screen_width
-from workshop.json_events import Event
 from workshop.runtime import Host, Options
 from workshop.text import one_line
 
@@ -42,10 +42,10 @@ class Screen:
         self._below: list[Row] = []
         self._reflow = Reflow()
         self._menu = menu = Menu()
-        self._session = Session(
+        self._tabs = Tabs(
             host, run, options, verbose=verbose, choose=menu.choose, changed=self._draw_soon
         )
-        self._editor = editor = Editor(self._session)
+        self._editor = editor = Editor(self._tabs)
         typing = HSplit([editor.window, rows_window(lambda: self._below), editor.search])
         root = HSplit(
             [
@@ -58,8 +58,8 @@ class Screen:
         self._app = application(root, before_render=self._prepare, after_render=self._drawn)
         self._app.layout.focus(editor.window)
 
-    async def run(self) -> Event:
-        finishing = asyncio.ensure_future(self._session.finish())
+    async def run(self) -> RunFinished:
+        finishing = asyncio.ensure_future(self._tabs.finish())
 
         def close(_: object) -> None:
             if self._app.is_running and not self._app.is_done:
@@ -67,10 +67,10 @@ class Screen:
 
         try:
             await self._app.run_async(pre_run=lambda: finishing.add_done_callback(close))
-            rows = self._session.final_rows(self._app.output.get_size().columns - 1)
+            rows = self._tabs.final_rows(self._app.output.get_size().columns - 1)
             print(*rows, "", sep="\n", flush=True)
         except (EOFError, OSError):  # the terminal is gone
-            self._session.host.interrupt(128 + signal.SIGHUP)
+            self._tabs.host.interrupt(128 + signal.SIGHUP)
         finally:
             if self._timer:
                 self._timer.cancel()
@@ -90,24 +90,24 @@ class Screen:
 
     def _prepare(self, app: Application[None]) -> None:
         """Move what is final to the scrollback, and work out the rest of this frame."""
-        conversation, width = self._session.conversation, screen_width()
-        rows = self._session.final_rows(width, _MOST_A_FRAME)
+        conversation, width = self._tabs.current, screen_width()
+        rows = self._tabs.final_rows(width, _MOST_A_FRAME)
         while conversation.handed_back:
             self._editor.take_back(conversation.handed_back.pop())
-        everyone = self._session.conversations
-        others = tabs.rows(everyone, conversation, width)
+        everyone = self._tabs.conversations
+        others = tab_bar.rows(everyone, conversation, width)
         self._below = [
             paint("─" * width, GREY),
             *(self._completions(width) or [self._status(width), *others]),
         ]
         above = [
-            *conversation.transcript.live(width, "Esc stops"),
+            *conversation.view.live_rows(width, "Esc stops"),
             "",
             *_pinned(conversation, width),
             *(
                 paint(f"? {each.agent} asks for approval · /switch {number}", AMBER)
                 for number, each in enumerate(everyone, 1)
-                if each.request and each is not conversation
+                if each.state.approval and each is not conversation
             ),
             *self._ask(conversation, width),
         ]
@@ -125,9 +125,12 @@ class Screen:
             app.renderer.erase()
             app.output.enable_bracketed_paste()  # erasing turned it off
             app.output.write_raw("".join(f"{row}\r\n" for row in rows))
-        if conversation.transcript.scroll.is_behind:
+        if conversation.view.scroll.is_behind:
             self._draw_soon(0.001)
-        elif any(each.busy or each.request for each in everyone) or self._editor.just_interrupted:
+        elif (
+            any(each.is_busy or each.state.approval for each in everyone)
+            or self._editor.just_interrupted
+        ):
             self._draw_soon(TICK)
 
     def _drawn(self, app: Application[None]) -> None:
@@ -142,11 +145,12 @@ class Screen:
 
     def _ask(self, conversation: Conversation, width: int) -> list[Row]:
         editor = self._editor
-        is_covered = conversation.transcript.scroll.is_behind or self._menu.is_open()
-        editor.question.show(request := None if is_covered else conversation.request)
+        is_covered = conversation.view.scroll.is_behind or self._menu.is_open()
+        request = None if is_covered else conversation.state.approval
+        editor.approval_prompt.show(request)
         if not request:
             return []
-        hint = approval.HINT if editor.question.open else ""
+        hint = approval.HINT if editor.approval_prompt.answerable else ""
         if editor.buffer.text and editor.asked is not request:
             hint = "To answer, first send or clear what you were typing."
         return approval.pinned(request, width, hint)
@@ -158,19 +162,19 @@ class Screen:
         return listing(items, state.complete_index, width)
 
     def _status(self, width: int) -> Row:
-        conversation = self._session.conversation
+        conversation = self._tabs.current
         if self._editor.just_interrupted:
             return paint("Press Ctrl-C again to cancel the run and leave", GREY)
-        if not conversation.has_started:
+        state = conversation.state
+        if not state.started:
             return ""
-        usage = conversation.usage
         who = f"{conversation.agent} · {conversation.model or 'no model'}"
         who += " · ending" if conversation.is_ending else ""
         full, colour = "", GREY
-        if (window := usage.get("window")) and (used := usage.get("context_tokens")):
+        if (window := conversation.window) and (used := state.context_tokens):
             full = f"{used / window:.0%} of {tokens(window)}"
             colour = RED if used > 0.9 * window else AMBER if used > 0.7 * window else GREY
-        spent = f"{tokens(total)} tokens" if (total := usage.get("total_tokens")) else ""
+        spent = f"{tokens(total)} tokens" if (total := state.total_tokens) else ""
         spent += " · " if spent and full else ""
         if len(who + spent + full) + 2 > width:
             spent = ""
@@ -181,12 +185,12 @@ class Screen:
 
 
 def _pinned(conversation: Conversation, width: int) -> list[Row]:
-    """What waits to be taken."""
-    lines = [
-        *(f"steering: {text}" for text in conversation.steering),
-        *(f"queued: {text}" for text in conversation.queued),
-        *(f"attached: {os.path.basename(path)}" for path in conversation.attachments),
-    ]
+    """List the messages and files that the agent has yet to take."""
+    state, lines = conversation.state, list[str]()
+    if not state.finished:  # at its end they went back to the editor
+        lines += [f"steering: {text}" for text in state.steering]
+        lines += [f"queued: {text}" for text in state.queued]
+    lines += [f"attached: {os.path.basename(path)}" for path in conversation.attachments]
     if len(lines) > _MOST_PINNED:
         lines[_MOST_PINNED - 1 :] = [f"and {len(lines) - _MOST_PINNED + 1} more"]
     return [paint(f"  {one_line(line, width - 2)}", GREY) for line in lines]

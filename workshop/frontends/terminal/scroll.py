@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Card(Struct):
-    """Something that is complete."""
+    """A card is complete when it is added."""
 
     draw: Callable[[int], list[Row]]  # given the width
     speaker: str | None = None
@@ -28,7 +28,7 @@ class Card(Struct):
 
 
 class Passage(Struct):
-    """A reply or its reasoning, which grows until it is closed."""
+    """A passage is a reply or its reasoning, and grows until it is closed."""
 
     speaker: str | None = None
     faint: bool = False
@@ -82,7 +82,7 @@ class Scroll:
         return isinstance(first, Passage) and bool(first.unread)
 
     def take(self, width: int, most: int | None = None) -> list[tuple[Row, bool]]:
-        """The rows that have become final, and for each whether it belongs to an alert.
+        """Take the rows that have become final, each with whether it belongs to an alert.
 
         No more than `most` characters of a reply are read, so that a burst doesn't hold up keys.
         """
@@ -104,7 +104,7 @@ class Scroll:
         return taken
 
     def tail(self, width: int) -> list[Row]:
-        """The unfinished end of the reply that has the floor. Call `take` first."""
+        """Draw the unfinished end of the first reply. Call `take` first."""
         entry = self._entries[0] if self._entries else None
         if isinstance(entry, Passage) and (rows := entry.tail(width)):
             return self._introduced(entry, rows)

@@ -1,32 +1,201 @@
-"""The open conversations, as the status line shows them."""
+"""The conversations that are open in the terminal, of which one is on screen."""
 
-from collections.abc import Sequence
+import asyncio
+import contextlib
+import shlex
+from collections.abc import Callable
+from functools import partial
 
-from workshop.frontends.terminal.activity import spinner_frame
-from workshop.frontends.terminal.conversation import Conversation
-from workshop.frontends.terminal.theme import ACCENT, AMBER, GREEN, GREY, Row, paint
-from workshop.text import one_line, printable
+from msgspec.structs import replace
 
-_HINT = "Shift-Tab switches"
+from workshop.errors import WorkshopError
+from workshop.events import RunFinished
+from workshop.frontends.terminal import approval, cards
+from workshop.frontends.terminal.conversation import Attended, Conversation
+from workshop.frontends.terminal.menu import Chooser
+from workshop.frontends.terminal.run_view import Renderer
+from workshop.frontends.terminal.theme import Row
+from workshop.json_events import Post
+from workshop.providers.base import ModelInfo
+from workshop.runtime import Host, Options
 
-
-def rows(conversations: Sequence[Conversation], shown: Conversation, width: int) -> list[Row]:
-    if len(conversations) < 2:
-        return []
-    room = max(width // len(conversations) - 6, 2)
-    tabs = []
-    for number, each in enumerate(conversations, 1):
-        name = f"{number} {one_line(each.agent, room)}"
-        hidden = paint(name, GREY) + _mark(each)
-        tabs.append(paint(f"[{name}]", ACCENT, bold=True) if each is shown else hidden)
-    row = "  ".join(tabs)
-    left = width - len(printable(row))
-    return [row + paint(_HINT.rjust(left), GREY) if left > len(_HINT) + 1 else row]
+DOUBLE_PRESS = 1.0  # seconds within which a second Ctrl-C cancels the run
+AFTER_THE_END = "/reload starts it again, /agent starts another, and Ctrl-D closes it."
 
 
-def _mark(hidden: Conversation) -> Row:
-    if hidden.request:
-        return paint(" ?", AMBER, bold=True)
-    if hidden.busy:
-        return paint(f" {spinner_frame()}", ACCENT)
-    return paint(" •", GREEN) if hidden.transcript.scroll.has_unread else ""
+class Tabs:
+    def __init__(
+        self,
+        host: Host,
+        run: Attended,
+        options: Options,
+        *,
+        verbose: bool,
+        choose: Chooser,
+        changed: Callable[[], None],
+        echo: bool = True,
+    ) -> None:
+        self.host = host
+        self.choose = choose
+        self.changed = changed
+        self._verbose = verbose
+        self._echo = echo
+        self._undrawn: list[Callable[[int], list[Row]]] = []  # before the conversation's own
+        self._models: asyncio.Future[tuple[list[ModelInfo], list[str]]] | None = None
+        self._look_ups: set[asyncio.Task[None]] = set()
+        self.input_lock = asyncio.Lock()  # a line typed just after /new is for the new run
+        self._exit_code = 0  # of a signal
+        self._replaced: Conversation | None = None
+        self._last_end: asyncio.Future[RunFinished] = asyncio.Future()
+        self.current = self._open(run, options, cards.welcome, "/help for commands and keys")
+        self.conversations = [self.current]  # the one on screen, and the hidden ones
+
+    async def finish(self) -> RunFinished:
+        """Wait until the last conversation is closed."""
+        self.host.interrupts["terminal"] = self._interrupt  # there may be no run to hear of it
+        try:
+            return await self._last_end
+        finally:
+            del self.host.interrupts["terminal"]
+            for task in self._look_ups:
+                task.cancel()
+
+    async def leave(self) -> None:
+        async with self.input_lock:
+            self.close(self.current)
+
+    async def cycle(self, draft: str) -> None:
+        """Show the next conversation. What was being typed stays with this one."""
+        async with self.input_lock:
+            self.current.handed_back.append(draft)
+            self.show(self.after(self.current))
+
+    def after(self, conversation: Conversation) -> Conversation:
+        following = self.conversations.index(conversation) + 1
+        return self.conversations[following % len(self.conversations)]
+
+    def show(self, conversation: Conversation) -> None:
+        if conversation is not self.current:
+            self.current, seen = conversation, list(conversation.view.scroll.recent)
+            title = f"{self.conversations.index(conversation) + 1} {conversation.agent}"
+            self._undrawn.append(lambda width: cards.divider(title, width) + seen)
+            if (request := conversation.state.approval) and request is conversation.drawn_approval:
+                conversation.view.tell(approval.card, request, once=True)
+        self.changed()
+
+    def add(self, run: Attended, options: Options) -> None:
+        """Put `run` on screen, and let the others go on out of sight."""
+        self.current.stays_open = not self.current.is_ending
+        title = f"{len(self.conversations) + 1} {run.record.agent}"
+        self.current = self._open(run, options, cards.divider, title)
+        self.current.stays_open = True
+        self.conversations.append(self.current)
+
+    def cancel(self) -> None:
+        self.close(self.current, cancel=True)
+
+    def close(self, conversation: Conversation, *, cancel: bool = False) -> None:
+        """End a conversation's run, and then close its tab."""
+        conversation.stays_open = False
+        if conversation.finished.done():
+            self._on_finished(conversation)
+        elif cancel:
+            conversation.post(Post("cancel"))
+        else:
+            conversation.end()
+
+    def final_rows(self, width: int, most: int | None = None) -> list[Row]:
+        """Take what has become ready for the scrollback. `most` is as for `Scroll.take`."""
+        rows = [row for draw in self._undrawn for row in draw(width)]
+        self._undrawn.clear()
+        return rows + self.current.take_rows(width, most)
+
+    async def models(self, *, fresh: bool = False) -> tuple[list[ModelInfo], list[str]]:
+        """Return the models on offer, and why some providers gave no list."""
+        if self._models is None or (fresh and self._models.done()):
+            self._models = asyncio.ensure_future(self.host.providers.catalog())
+        return await asyncio.shield(self._models)
+
+    async def replace(
+        self, run: Attended, options: Options, title: str, *, abandon: bool = False
+    ) -> None:
+        """End the run on screen, and only then let `run` go, so that it is the folder's latest."""
+        self._replaced = old = self.current
+        if abandon:
+            old.abandon()
+        else:
+            old.end()
+        await asyncio.wait([old.finished])
+        self._undrawn.append(old.take_rows)
+        self.current = self._open(run, options, cards.divider, title)
+        self.conversations = [self.current if c is old else c for c in self.conversations]
+        self.current.stays_open = True
+        self.current.handed_back = old.handed_back
+
+    def _open(self, run: Attended, options: Options, render: Renderer, title: str) -> Conversation:
+        heading = partial(render, title)
+        conversation = Conversation(
+            run, options, heading, self.changed, verbose=self._verbose, echo=self._echo
+        )
+        conversation.finished.add_done_callback(lambda _: self._on_finished(conversation))
+        if conversation.state.context_tokens:
+            self._look_ups.add(task := asyncio.create_task(self._find_window(conversation)))
+            task.add_done_callback(self._look_ups.discard)
+        return conversation
+
+    async def _find_window(self, conversation: Conversation) -> None:
+        """Look up the context window, which the journal lacks and no round has told yet."""
+        providers = self.host.providers
+        with contextlib.suppress(WorkshopError):
+            if model := conversation.model:
+                info = await providers.info(providers.resolve(model))
+                conversation.known_windows[model] = info.context
+                self.changed()
+
+    def _on_finished(self, conversation: Conversation) -> None:
+        is_open = conversation in self.conversations and conversation is not self._replaced
+        if self._last_end.done() or not is_open:
+            return
+        if fault := conversation.finished.exception():
+            return self._last_end.set_exception(fault)
+        end, tell = conversation.finished.result(), conversation.view.tell
+        if conversation.stays_open:
+            tell(cards.note, f"{conversation.agent} has ended. {AFTER_THE_END}")
+        else:
+            if conversation.unsent:
+                tell(cards.note, f"Not sent: {conversation.unsent}")
+            label = shlex.quote(conversation.record.label)
+            if end.status == "running":
+                tell(cards.note, f"It is still running. To return: workshop attach {label}")
+            elif conversation.can_resume:
+                tell(cards.note, f"To continue: workshop resume {label}")
+            if len(self.conversations) == 1:
+                self._last_end.set_result(replace(end, exit_code=self._exit_code or end.exit_code))
+            else:
+                self._remove(conversation)
+        self.changed()
+
+    def _remove(self, conversation: Conversation) -> None:
+        """Close one of several tabs. Nothing that it said goes unseen."""
+        shown = self.current
+        if shown is conversation:
+            shown = self.after(conversation)
+        else:
+            goes_on = conversation.finished.result().status == "running"
+            title = f"{conversation.agent} {'goes on' if goes_on else 'has ended'}"
+            self._undrawn.append(partial(cards.divider, title))
+        self._undrawn.append(conversation.take_rows)
+        self.conversations.remove(conversation)
+        if not shown.stays_open and not shown.is_busy:  # it is about to close too
+            self.current = shown
+        else:
+            self.current = conversation  # whose rows now stand last
+            self.show(shown)
+
+    def _interrupt(self, exit_code: int) -> None:
+        """Close every tab, because a signal is ending every run."""
+        self._exit_code, self._replaced = exit_code, None
+        for conversation in list(self.conversations):
+            conversation.stays_open = False
+            if conversation.finished.done():
+                self._on_finished(conversation)

@@ -43,7 +43,7 @@ def paint(
 def hang(
     mark: Row, text: str, width: int, colour: int | None = None, *, bold: bool = False
 ) -> list[Row]:
-    """Plain `text`, wrapped, with `mark` before its first row and the others lined up below."""
+    """Wrap plain `text`, with `mark` before its first row and the others lined up below."""
     indent = len(printable(mark))
     room = max(width - indent, 8)
     lines = [
@@ -61,7 +61,7 @@ def _wrap(line: str, room: int) -> list[str]:
 
 
 def tokens(count: int) -> str:
-    """A number of tokens at a glance."""
+    """Shorten a number of tokens, as in 12.5k."""
     for unit, scale in (("M", 10**6), ("k", 10**3)):
         if count >= scale * 0.9995:
             return f"{count / scale:.3g}{unit}"

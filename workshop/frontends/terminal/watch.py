@@ -4,33 +4,38 @@ import asyncio
 import shutil
 import sys
 
+from workshop.events import Event, RunFinished
 from workshop.frontends.terminal.activity import TICK
+from workshop.frontends.terminal.handle import RunHandle
+from workshop.frontends.terminal.run_view import RunView
 from workshop.frontends.terminal.theme import FRAME, HOLD, SHOW, Row, is_dumb
-from workshop.frontends.terminal.transcript import Transcript
-from workshop.json_events import Event, Link
+from workshop.json_events import Link
+from workshop.state import RunState
 from workshop.text import printable
 
 
-async def watch(run: Link, *, verbose: bool) -> Event:
-    transcript = Transcript(verbose=verbose, echo=False)
-    printer = Printer(transcript, animated=not is_dumb())
+async def watch(run: Link, *, verbose: bool) -> RunFinished:
+    handle = RunHandle(run)
+    view = RunView(handle.state, verbose=verbose, echo=False)
+    printer = Printer(view, handle.state, animated=not is_dumb())
 
     def on_event(event: Event) -> None:
-        transcript.apply(event)
+        view.draw(event)
         printer.draw_soon()
 
-    run.listen(on_event)
+    handle.listen(on_event)
     try:
-        return await run.finish()
+        return await handle.finish()
     finally:
         printer.draw(last=True)
 
 
 class Printer:
-    """Writes a transcript where there is no input line."""
+    """A printer writes a run's view where there is no input line."""
 
-    def __init__(self, transcript: Transcript, *, animated: bool) -> None:
-        self._transcript = transcript
+    def __init__(self, view: RunView, state: RunState, *, animated: bool) -> None:
+        self._view = view
+        self._state = state
         self._animated = animated
         self._live: list[Row] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -44,12 +49,12 @@ class Printer:
             self._timer = None
         columns, lines = shutil.get_terminal_size()
         width = columns - 1
-        final = self._transcript.scroll.take(width)
-        live = self._transcript.live(width) if self._animated and not last else []
+        final = self._view.scroll.take(width)
+        live = self._view.live_rows(width) if self._animated and not last else []
         live = live[-max(lines - 1, 1) :]
         if final or live != self._live:
             self._write(final, live)
-        if self._animated and not last and self._transcript.activity.busy:
+        if self._animated and not last and self._state.is_busy:
             self.draw_soon(TICK)
 
     def _write(self, final: list[tuple[Row, bool]], live: list[Row]) -> None:

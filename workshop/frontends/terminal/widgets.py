@@ -28,7 +28,7 @@ class _Output(Vt100_Output):
 
 
 def application(root: AnyContainer, **settings: Any) -> Application[None]:
-    """An application that takes only the rows it needs, and leaves none behind."""
+    """Make an application that takes only the rows it needs, and leaves none behind."""
     output = _Output.from_pty(sys.stdout, os.environ.get("TERM"))
     output.enable_cpr = False
     app: Application[None] = Application(
@@ -57,7 +57,7 @@ def fragments(row: Row) -> StyleAndTextTuples:
 
 
 def rows_window(rows: Callable[[], list[Row]]) -> Window:
-    """Shows `rows()`, and takes no room when there are none."""
+    """Make a window that shows `rows()`, and takes no room when there are none."""
 
     def text() -> StyleAndTextTuples:
         return [piece for row in rows() for piece in (*fragments(row), ("", "\n"))][:-1]

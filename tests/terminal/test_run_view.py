@@ -1,18 +1,37 @@
+import time
+
 from rich.cells import cell_len
 
+from workshop import events
 from workshop.frontends.terminal import cards
-from workshop.frontends.terminal.transcript import Transcript
+from workshop.frontends.terminal.run_view import RunView
+from workshop.state import RunState
 from workshop.text import printable
+
+# Each test names only the fields that matter to it.
+OTHER_FIELDS = {
+    **dict.fromkeys(["run", "alias", "finish_reason", "origin", "language"], ""),
+    **dict.fromkeys(["last_reply", "output", "error", "exit_code", "resume"]),
+    "turn": 1,
+    "shown": True,
+    "tentative": False,
+    "metrics": {},
+    "trusted": True,
+    "ok": True,
+}
 
 
 class View:
     def __init__(self, verbose=False):
-        self.transcript = Transcript(verbose=verbose, echo=True)
+        self.state = RunState()
+        self.view = RunView(self.state, verbose=verbose, echo=True)
         self.rows = []
 
     def __call__(self, kind, **fields):
-        self.transcript.apply({"kind": kind, **fields})
-        self.rows += [row for row, _ in self.transcript.scroll.take(60)]
+        event = events.from_json({**OTHER_FIELDS, "kind": kind, "time": time.time(), **fields})
+        self.state.apply(event)
+        self.view.draw(event)
+        self.rows += [row for row, _ in self.view.scroll.take(60)]
 
     @property
     def text(self):
@@ -20,7 +39,7 @@ class View:
 
     @property
     def live(self):
-        return printable("\n".join(self.transcript.live(60)))
+        return printable("\n".join(self.view.live_rows(60)))
 
 
 def test_concurrent_replies_never_mix():
@@ -58,6 +77,17 @@ def test_reasoning_is_shown_once_and_a_reply_that_never_streamed_is_shown():
     assert view.text == "hmm\n\nyes"
 
 
+def test_a_view_that_is_opened_during_a_reply_draws_all_of_it():
+    view = View()
+    view("round_started", round=1)
+    view("text_delta", round=1, text="Hel")
+    view.view = RunView(view.state, verbose=False, echo=True)
+    view.view.draw_earlier(view.state.live_events())
+    view("text_delta", round=1, text="lo")
+    view("assistant_reply", round=1, text="Hello")
+    assert view.text == "Hello"
+
+
 def test_a_retry_says_that_the_text_so_far_is_void():
     view = View()
     view("round_started", round=1)
@@ -74,7 +104,7 @@ def test_a_tool_shows_its_output_live_and_its_result_in_brief():
     view("tool_call_started", tool_call_id="1", alias="bash", arguments={"command": "ls", "n": 2})
     view("tool_output", tool_call_id="1", text="a\nb\x1b[2J\n")
     assert "bash ls n=2\n  a\n  b\n" in view.live
-    view("tool_result", tool_call_id="1", ok=True, content="\n".join("abcdefghij"))
+    view("tool_result", tool_call_id="1", alias="bash", ok=True, content="\n".join("abcdefghij"))
     assert view.text == "\n  ".join(["● bash ls n=2", "… 2 earlier lines", *"cdefghij"])
     view("tool_result", tool_call_id="2", alias="read", ok=True, content="\n".join("abcdefghij"))
     assert view.text.endswith("● read \n  a\n  b\n  c\n  d\n  … 6 more lines")
@@ -83,7 +113,13 @@ def test_a_tool_shows_its_output_live_and_its_result_in_brief():
 def test_a_failed_command_shows_its_end_and_wide_characters_fit():
     view = View()
     view("tool_call_started", tool_call_id="1", alias="bash", arguments={"command": "語" * 80})
-    view("tool_result", tool_call_id="1", ok=False, content=f"{'語' * 80}\n" * 30 + "1 failed")
+    view(
+        "tool_result",
+        tool_call_id="1",
+        alias="bash",
+        ok=False,
+        content=f"{'語' * 80}\n" * 30 + "1 failed",
+    )
     assert view.text.endswith("\n  1 failed")
     assert max(map(cell_len, view.text.split("\n"))) == 60
 

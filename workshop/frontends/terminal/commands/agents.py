@@ -1,0 +1,84 @@
+"""The commands that start conversations, and move between them."""
+
+import os
+import re
+
+from msgspec.structs import replace
+
+from workshop.errors import WorkshopError
+from workshop.frontends.terminal.menu import Item
+from workshop.frontends.terminal.tabs import Tabs
+from workshop.runtime import Opening, Options, Run, Start
+
+_ARGUMENT = re.compile(r"""--(arg|role)\s+([^\s=]+)=(?:"([^"]*)"|'([^']*)'|(\S*))\s*""")
+
+
+async def start_instead(tabs: Tabs, text: str) -> None:
+    if started := await _start(tabs, text):
+        run, options = started
+        await tabs.replace(run, options, f"New conversation with {run.record.agent}")
+
+
+async def start_beside(tabs: Tabs, text: str) -> None:
+    if started := await _start(tabs, text):
+        tabs.add(*started)
+
+
+async def switch(tabs: Tabs, which: str) -> None:
+    if len(tabs.conversations) == 1:
+        raise WorkshopError("This is the only conversation; /open AGENT starts another")
+    if not which:
+        return tabs.show(tabs.after(tabs.current))
+    for number, conversation in enumerate(tabs.conversations, 1):
+        if which in (str(number), conversation.agent):
+            return tabs.show(conversation)
+    raise WorkshopError(f"/switch takes a number from 1 to {len(tabs.conversations)}")
+
+
+async def restart(title: str, tabs: Tabs, _: str) -> None:
+    old = tabs.current
+    run = await tabs.host.restart(old.record, replace(old.options, model=old.model))
+    await tabs.replace(run, old.options, f"{title} {run.record.agent}")
+
+
+async def choices(tabs: Tabs) -> list[Item]:
+    items = []
+    for entry in tabs.host.catalog.entries():
+        try:
+            items.append(Item(entry.name, entry.load().description))
+        except WorkshopError as error:
+            items.append(Item(entry.name, f"broken: {error}"))
+    return items
+
+
+async def _start(tabs: Tabs, text: str) -> tuple[Run, Options] | None:
+    """Start a run of the agent that `text` names, or of one from a menu."""
+    current = tabs.current
+    line = text or await tabs.choose("Agent", await choices(tabs), current.agent)
+    if not line:
+        return None
+    start, roles, opening = _parse_launch(
+        line, {entry.name for entry in tabs.host.catalog.entries()}
+    )
+    # The other flags were meant for the first agent.
+    options = replace(current.options, roles=roles, store=None, output=None)
+    return await tabs.host.start(start, options, opening), options
+
+
+def _parse_launch(line: str, names: set[str]) -> tuple[Start, dict[str, str], Opening]:
+    """Read AGENT [--arg|--role NAME=VALUE]... [TEXT]. The name or path may hold spaces."""
+    ends = [word.end() for word in re.finditer(r"\S+", line[:1000])] or [len(line)]
+    known = (n for n in ends[::-1] if line[:n] in names or _is_agent_file(line[:n]))
+    end = next(known, ends[0])
+    agent, rest = line[:end], line[end:].strip()
+    args, roles = dict[str, object](), dict[str, str]()
+    while pair := _ARGUMENT.search(rest):
+        (args if pair[1] == "arg" else roles)[pair[2]] = pair[3] or pair[4] or pair[5] or ""
+        rest = (rest[: pair.start()] + rest[pair.end() :]).strip()
+    if flag := re.match(r"--?[a-z][\w-]*", rest):
+        raise WorkshopError(f"{flag[0]} can't be read here; try --arg or --role, with NAME=VALUE")
+    return Start(os.path.expanduser(agent), is_path_allowed=True, args=args), roles, Opening(rest)
+
+
+def _is_agent_file(path: str) -> bool:
+    return path.lower().endswith(".md") and os.path.isfile(os.path.expanduser(path))

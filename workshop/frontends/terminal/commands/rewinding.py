@@ -1,0 +1,110 @@
+"""The commands that go back: to an earlier run, or to an earlier point of this one."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from workshop.errors import WorkshopError
+from workshop.events import RunFinished
+from workshop.frontends.terminal import cards
+from workshop.frontends.terminal.handle import RunHandle
+from workshop.frontends.terminal.menu import Item
+from workshop.frontends.terminal.picker import choose_run, run_items
+from workshop.frontends.terminal.tabs import Tabs
+from workshop.frontends.terminal.theme import GREY, Row, hang, is_dumb, paint
+from workshop.runtime import Opening, Options
+from workshop.runtime.finished import FinishedRun
+from workshop.text import one_line
+
+_MOST_LISTED = 15
+
+
+async def resume(tabs: Tabs, reference: str | None) -> None:
+    host, current = tabs.host, tabs.current
+    reference = reference or await choose_run(host, tabs.choose, but=current.record.id)
+    if not reference:
+        return
+    record = host.journal.find(reference)
+    for conversation in tabs.conversations:
+        if conversation.record.id == record.id and not conversation.finished.done():
+            if conversation is current:
+                raise WorkshopError("That run is the one on screen")
+            return tabs.show(conversation)
+    options = Options(attended=True, allow=current.options.allow)
+    run = host.resume(record.id, options)
+    if isinstance(run, FinishedRun):
+        current.view.tell(partial(_ending, record.label), await RunHandle(run).finish())
+    else:
+        await tabs.replace(run, options, f"Resumed {record.agent} {record.label}")
+
+
+async def run_choices(tabs: Tabs) -> list[Item]:
+    return run_items(tabs.host)
+
+
+def _ending(label: str, end: RunFinished, width: int) -> list[Row]:
+    rows = cards.note(f"Run {label} has {end.status} and takes no more input.", width)
+    if end.error:
+        return [*rows, "", *cards.error(end.error, width)]
+    result = end.result or end.last_reply
+    return [*rows, "", *cards.result(result, width)] if result else rows
+
+
+async def runs(tabs: Tabs, words: str) -> None:
+    tell = tabs.current.view.tell
+    if items := run_items(tabs.host, words):
+        tell(_listing, items)
+    else:
+        tell(cards.note, f"No run mentions '{words}'." if words else "There are no runs yet.")
+
+
+def _listing(items: list[Item], width: int) -> list[Row]:
+    rows = []
+    for item in items[:_MOST_LISTED]:
+        about = item.detail.removesuffix(f" · {item.value}")
+        rows += hang(paint(f"{item.value}  ", GREY), f"{item.name} · {about}", width)
+    more = "`workshop runs` lists them all, and " * (len(items) > _MOST_LISTED)
+    return [*rows, "", *cards.note(f"{more}/resume ID goes on with one.", width)]
+
+
+async def undo(tabs: Tabs, _: str) -> None:
+    at = _last_message(tabs, "undo")
+    await _fork(tabs, at, f"Undid message {at}")
+
+
+async def retry(tabs: Tabs, _: str) -> None:
+    at = _last_message(tabs, "retry")
+    await _fork(tabs, at, f"Trying message {at} again", send=True)
+
+
+async def fork(tabs: Tabs, number: str | None) -> None:
+    said = tabs.current.state.messages
+    end = len(said) + 1
+    if not number:
+        labels = enumerate([*map(one_line, said), "The end: keep every message"], 1)
+        if is_dumb():  # whose menus number their items
+            items = [Item(str(n), label=label) for n, label in labels]
+        else:
+            items = [Item(str(n), label=f"{n}. " * (n < end) + label) for n, label in labels][::-1]
+        if not (number := await tabs.choose("Fork before", items, "")):
+            return
+    if not (number.isdecimal() and len(number) < 10 and 1 <= (at := int(number)) <= end):
+        raise WorkshopError(f"/fork takes a number from 1 to {end}; without one it lists them")
+    await _fork(tabs, at, "Forked" if at == end else f"Forked before message {at}")
+
+
+def _last_message(tabs: Tabs, verb: str) -> int:
+    if not tabs.current.state.messages:
+        raise WorkshopError(f"There is no message to {verb}")
+    return len(tabs.current.state.messages)
+
+
+async def _fork(tabs: Tabs, at: int, title: str, *, send: bool = False) -> None:
+    """Branch off before message `at`, which is sent again or else handed to the editor."""
+    parent = tabs.current
+    text = "".join(parent.state.messages[at - 1 : at])
+    options = replace(parent.options, model=None)  # the record has the one now selected
+    run = tabs.host.fork(parent.record.id, at, options, Opening(text if send else ""))
+    await tabs.replace(run, parent.options, title, abandon=True)
+    if text and not send:
+        tabs.current.handed_back.insert(0, text)

@@ -1,0 +1,72 @@
+"""What a line of input does: it runs a command, answers an approval, or is sent as a message."""
+
+import os
+import re
+
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.events import ApprovalRequested
+from workshop.frontends.terminal import cards
+from workshop.frontends.terminal.commands import COMMANDS, descriptions
+from workshop.frontends.terminal.conversation import Conversation
+from workshop.frontends.terminal.tabs import AFTER_THE_END, Tabs
+from workshop.json_events import Post, approval_answer
+
+# A line such as "/etc/hosts is wrong" is a message.
+_COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
+
+
+async def submit(
+    tabs: Tabs, line: str, *, queue: bool = False, asked: ApprovalRequested | None = None
+) -> None:
+    """Act on a line. If that fails, say why and hand the line back.
+
+    `asked` is the approval that was in view when the line was begun. It can answer no other.
+    """
+    async with tabs.input_lock:
+        command = _COMMAND.fullmatch(line.rstrip())
+        if command and command[2] and _is_a_path(tabs, command[1]):
+            command = None
+        try:
+            if command:
+                await _run_command(tabs, command[1], command[2] or "")
+            elif asked and not queue and (answer := approval_answer(line)):
+                if asked is tabs.current.state.approval:
+                    tabs.current.post(Post("approval", answer, name=asked.approval))
+            else:
+                _send(tabs.current, line, queue=queue)
+        except WorkshopError as error:
+            tabs.current.view.tell(cards.error, str(error))
+            if not command or command[2]:
+                tabs.current.handed_back.append(line)
+    tabs.changed()
+
+
+def _send(conversation: Conversation, text: str, *, queue: bool) -> None:
+    if text.strip() or conversation.attachments:
+        if conversation.finished.done():
+            raise WorkshopError(f"This run has ended. {AFTER_THE_END}")
+        files = tuple(conversation.attachments)
+        conversation.post(Post("queue" if queue else "message", text, files=files))
+        conversation.attachments.clear()
+
+
+def _is_a_path(tabs: Tabs, typed: str) -> bool:
+    """Whether the word after the slash names a folder, as in "/tmp is full"."""
+    is_command = any(name.startswith(typed) for name in descriptions(tabs))
+    return not is_command and os.path.exists(f"/{typed}")
+
+
+async def _run_command(tabs: Tabs, typed: str, text: str) -> None:
+    known = descriptions(tabs)
+    matches = [name for name in known if name.lower() == typed.lower()] or [
+        name for name in known if name.lower().startswith(typed.lower())
+    ]
+    if typed.lower() == "exit" and not matches:
+        matches = ["quit"]
+    if len(matches) != 1:
+        advice = did_you_mean(typed, matches or known) or "; /help lists them"
+        raise WorkshopError(f"There is no command /{typed}{advice}")
+    if matches[0] in tabs.current.state.commands:
+        tabs.current.post(Post("command", text, name=matches[0]))
+    else:
+        await COMMANDS[matches[0]].run(tabs, text)

@@ -1,0 +1,49 @@
+"""Prompts and menus for a terminal that can't move its cursor."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+
+from workshop.frontends.terminal.menu import Items
+from workshop.text import decode, one_line
+
+
+def write(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal is gone, and reading will find that out
+        print(text, end="", flush=True)
+
+
+async def until_typed_or(woken: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_reader(sys.stdin, woken.set)
+    try:
+        await woken.wait()
+    finally:
+        loop.remove_reader(sys.stdin)
+
+
+async def read_line(prompt: str) -> str | None:
+    """Read a line, or None at the end of input. A line that ends in a backslash goes on."""
+    write(prompt)
+    try:
+        await until_typed_or(asyncio.Event())
+        data = os.read(sys.stdin.fileno(), 2**16)
+    except OSError:
+        return None
+    line = decode(data)[0].rstrip("\r\n")
+    if line.endswith("\\"):
+        return f"{line[:-1]}\n{await read_line('  ') or ''}"
+    return line if data else None
+
+
+async def choose(title: str, items: Items, current: str = "") -> str | None:
+    items = items if isinstance(items, Sequence) else await items
+    for number, item in enumerate(items, 1):
+        print(f"{number:3}. {one_line(f'{item.name} - {item.detail}'.removesuffix(' - '), 200)}")
+    numbered = {str(number): item.value for number, item in enumerate(items, 1)}
+    while True:
+        answer = (await read_line(f"{title} (a number or a name): ") or "").strip()
+        if answer in numbered or not (answer.isdecimal() and len(answer) < 4):
+            return numbered.get(answer, answer) or None

@@ -1,0 +1,82 @@
+"""The chat on a terminal that can't move its cursor: one line after another."""
+
+import asyncio
+import select
+import shutil
+import signal
+import sys
+import termios
+import time
+
+from workshop.events import RunFinished
+from workshop.frontends.terminal import approval, cards
+from workshop.frontends.terminal.conversation import Attended
+from workshop.frontends.terminal.dispatch import submit
+from workshop.frontends.terminal.line_input import choose, read_line, until_typed_or, write
+from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
+from workshop.frontends.terminal.theme import FRAME
+from workshop.json_events import Post
+from workshop.runtime import Host, Options
+
+
+class PlainScreen:
+    def __init__(self, host: Host, run: Attended, options: Options, *, verbose: bool) -> None:
+        self._changed = asyncio.Event()
+        self._interrupted = 0.0
+        self._tabs = Tabs(
+            host, run, options, verbose=verbose, choose=choose, changed=self._draw, echo=False
+        )
+
+    async def run(self) -> RunFinished:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._interrupt)
+        reading = asyncio.ensure_future(self._read())
+        try:
+            return await self._tabs.finish()
+        finally:
+            reading.cancel()
+            loop.remove_signal_handler(signal.SIGINT)
+
+    async def _read(self) -> None:
+        while True:
+            conversation = self._tabs.current
+            self._changed.clear()
+            asked = conversation.state.approval
+            if conversation.is_ending and not conversation.is_parked:
+                await self._changed.wait()  # or a closed terminal would be read for ever
+                continue
+            if select.select([sys.stdin], [], [], 0)[0]:
+                asked, prompt = None, ""  # a line that was typed ahead is a message
+            elif asked:
+                termios.tcflush(sys.stdin, termios.TCIFLUSH)  # nor may half of one be an answer
+                prompt = f"\n{approval.HINT}\n> "
+            elif conversation.is_ready or conversation.is_parked:
+                prompt = "\n> "
+            else:
+                await until_typed_or(self._changed)
+                continue
+            if (line := await read_line(prompt)) is None:
+                write("\n")
+                await self._tabs.leave()
+            else:
+                await submit(self._tabs, line, asked=asked)
+            await asyncio.sleep(FRAME)  # for the run to take it
+
+    def _draw(self) -> None:
+        conversation = self._tabs.current
+        while conversation.handed_back:  # there is no editor to put it in
+            conversation.unsent = ""
+            conversation.view.tell(cards.note, f"Not sent: {conversation.handed_back.pop()}")
+        rows = self._tabs.final_rows(shutil.get_terminal_size().columns - 1)
+        write("".join(f"{row}\n" for row in rows))
+        self._changed.set()
+
+    def _interrupt(self) -> None:
+        conversation = self._tabs.current
+        if time.monotonic() - self._interrupted < DOUBLE_PRESS:
+            self._tabs.cancel()
+        elif conversation.is_busy:
+            conversation.post(Post("stop"))
+        else:
+            write("\nPress Ctrl-D to leave.\n> ")
+        self._interrupted = time.monotonic()

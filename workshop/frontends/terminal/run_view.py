@@ -1,0 +1,173 @@
+"""A run's events as rows: those that are final, and the few that are still changing."""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from workshop import events
+from workshop.events import Event
+from workshop.frontends.terminal import activity, approval, cards
+from workshop.frontends.terminal.scroll import Card, Passage, Scroll
+from workshop.frontends.terminal.theme import Row
+from workshop.state import RunState
+
+# A function that draws its first argument at the given width, as those in `cards` do.
+Renderer = Callable[[Any, int], list[Row]]
+
+
+class _RoundOnScreen(Struct):
+    """This is how much of a round has been drawn, so that its end does not repeat it."""
+
+    speaker: str | None
+    passage: Passage | None = None
+    has_thinking: bool = False
+    has_answer: bool = False
+
+    def close(self) -> None:
+        if self.passage:
+            self.passage.closed = True
+        self.passage = None
+
+
+class RunView:
+    """A view remembers only what it has drawn. How the run stands is read from its state."""
+
+    def __init__(self, state: RunState, *, verbose: bool, echo: bool) -> None:
+        self.scroll = Scroll()
+        self.drawn_reply = ""  # the latest one; a result that repeats it is left out
+        self._drawn_failure = ""  # and so is an error that repeats this
+        self._drawn_preview = ""  # and a diff that repeats the latest approval's
+        self._state = state
+        self._verbose = verbose
+        self._echo = echo  # whether the user's messages are drawn
+        self._rounds: dict[int | None, _RoundOnScreen] = {}
+        self._turn_began = time.monotonic()
+
+    def draw(self, event: Event) -> None:
+        """Draw a new event, which the run's state already includes."""
+        self._draw(event, self._state)
+
+    def draw_earlier(self, earlier: Iterable[Event]) -> None:
+        """Draw events from before this view was opened, each with the state that it led to."""
+        state = RunState()
+        for event in earlier:
+            state.apply(event)
+            if isinstance(event, events.UserInput):  # it was not typed on this screen
+                self._add(cards.message, event.text)
+            else:
+                self._draw(event, state)
+
+    def tell(self, render: Renderer, content: Any, **traits: Any) -> None:
+        """Show something at once, ahead of any reply that is still arriving."""
+        self.scroll.interject(Card(partial(render, content), **traits))
+
+    def live_rows(self, width: int, hint: str = "") -> list[Row]:
+        seconds = time.monotonic() - self._turn_began
+        doing = activity.rows(self._state, seconds, width, self.scroll.name, hint)
+        return self.scroll.tail(width) + (["", *doing] if doing else [])
+
+    def _draw(self, event: Event, state: RunState) -> None:
+        match event:
+            case events.TextDelta() | events.ThinkingDelta():
+                self._draw_delta(event, state)
+            case events.Thinking(shown=True):
+                drawn = self._round(event)
+                if not (drawn.has_thinking or drawn.has_answer):
+                    self._extend(drawn, event.text, is_thinking=True)
+            case events.RoundRetry():
+                self._draw_retry(event)
+            case events.RoundEnded():
+                self._draw_round_end(event, state)
+            case events.ToolResult(shown=True):
+                arguments = state.ended_call and state.ended_call.started.arguments
+                was_previewed = event.diff == self._drawn_preview
+                render = partial(cards.tool, arguments=arguments, was_previewed=was_previewed)
+                self._add(render, event, speaker=event.speaker)
+            case events.UserInput() if self._echo and event.text:
+                self._add(cards.message, event.text)
+            case events.InputTaken():
+                self._turn_began = time.monotonic()
+            case events.ApprovalRequested():
+                self._drawn_preview = event.preview
+                self.tell(approval.card, event, once=True)
+            case events.ApprovalAnswered():
+                self.tell(approval.verdict, event.answer, joins=True, once=True)
+            case events.Printed():
+                self._add(cards.plain, event.text, run_on=True)
+            case events.Said():
+                self._add(cards.markdown, event.text, speaker=event.speaker)
+            case events.Logged() if self._verbose:
+                self._add(cards.note, event.message, alert=True, run_on=True)
+            case events.Warned():
+                self._add(cards.warning, event.message, alert=True)
+            case events.ModelSelected():
+                self.tell(cards.note, f"Model: {event.model}")
+            case events.RunFinished():
+                self._draw_run_end(event)
+
+    def _add(self, render: Renderer, content: Any, **traits: Any) -> None:
+        self.scroll.add(Card(partial(render, content), **traits))
+
+    def _round(self, event: events.RoundEvent) -> _RoundOnScreen:
+        return self._rounds.setdefault(event.round, _RoundOnScreen(event.speaker))
+
+    def _extend(self, drawn: _RoundOnScreen, text: str, *, is_thinking: bool) -> None:
+        if not drawn.passage or drawn.passage.faint != is_thinking:
+            if not text.strip():
+                return
+            drawn.close()
+            drawn.passage = Passage(drawn.speaker, faint=is_thinking)
+            drawn.has_thinking |= is_thinking
+            drawn.has_answer |= not is_thinking
+            self.scroll.add(drawn.passage)
+        drawn.passage.unread += text
+
+    def _draw_delta(self, delta: events.TextDelta | events.ThinkingDelta, state: RunState) -> None:
+        arriving = state.rounds.get(delta.round)
+        is_thinking = isinstance(delta, events.ThinkingDelta)
+        # A tentative answer is data, which is drawn only once it has been accepted.
+        if arriving and arriving.started.shown and (is_thinking or not arriving.started.tentative):
+            self._extend(self._round(arriving.started), delta.text, is_thinking=is_thinking)
+
+    def _draw_retry(self, event: events.RoundRetry) -> None:
+        news = f"{event.message.rstrip('.')}. Trying again in {event.seconds:.3g}s."
+        if drawn := self._rounds.pop(event.round, None):
+            drawn.close()
+            if drawn.has_thinking or drawn.has_answer:
+                news += " The reply will start over."
+        self._add(cards.warning, news, alert=True)
+
+    def _draw_round_end(self, event: events.RoundEnded, state: RunState) -> None:
+        drawn = self._rounds.pop(event.round, None) or _RoundOnScreen(event.speaker)
+        if isinstance(event, events.RoundFailed):
+            self._drawn_failure = event.message
+            self._add(cards.error, event.message, speaker=event.speaker, alert=True)
+        elif event.shown:
+            text = getattr(event, "text", "")
+            is_data = state.ended_round and state.ended_round.started.tentative
+            if is_data and isinstance(event, events.AssistantReply):
+                self._add(cards.result, text, speaker=event.speaker)
+            elif not drawn.has_answer:
+                self._extend(drawn, text, is_thinking=False)
+            if isinstance(event, events.RoundStopped):
+                self._add(cards.note, "Stopped.", alert=True)
+            if isinstance(event, events.RoundDropped):
+                self._add(cards.note, f"Not accepted: {event.reason}", alert=True)
+            elif text.strip():
+                self.drawn_reply = text
+        drawn.close()
+
+    def _draw_run_end(self, end: events.RunFinished) -> None:
+        for drawn in self._rounds.values():
+            drawn.close()
+        if end.result and end.result.strip() != self.drawn_reply.strip():
+            self._add(cards.result, end.result)
+        if end.output:
+            self._add(cards.note, f"The output is in {end.output}")
+        if end.status == "cancelled":
+            self._add(cards.note, end.error or "Cancelled.", alert=True)
+        elif end.error and end.error != self._drawn_failure:
+            self._add(cards.error, end.error, alert=True)
