@@ -6,6 +6,7 @@ import py_compile
 import re
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
@@ -130,7 +131,15 @@ def test_a_refused_call_does_not_run(folder):
 
 
 def test_a_blocked_function_holds_up_neither_a_stop_nor_our_own_output(folder, capsys):
-    folder.load('import time\ndef block():\n "Block."\n print("in")\n time.sleep(600)')
+    released, threads, streams = threading.Event(), [], (sys.stdout, sys.stderr)
+
+    def block():
+        threads.append(threading.current_thread())
+        print("in")
+        released.wait()
+        print("after the stop")
+
+    folder.tools = {"block": python.tools_from([block])[0]}
 
     async def stopping():
         call = asyncio.create_task(folder.start("block"))
@@ -142,6 +151,9 @@ def test_a_blocked_function_holds_up_neither_a_stop_nor_our_own_output(folder, c
         return call.cancelled()
 
     assert asyncio.run(stopping()) and capsys.readouterr().out == "ours\n"
+    released.set()
+    threads[0].join()
+    assert (sys.stdout, sys.stderr) == streams and capsys.readouterr().out == ""
 
 
 def test_entry_points(folder, monkeypatch):

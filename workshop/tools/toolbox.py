@@ -6,11 +6,10 @@ from functools import cached_property
 
 from workshop.config.values import Config
 from workshop.errors import did_you_mean
-from workshop.tools import python, web
+from workshop.tools import python
 from workshop.tools.base import Tool, ToolError
-from workshop.tools.files import read_write, search
+from workshop.tools.built_in import built_in_tools
 from workshop.tools.mcp.servers import Servers
-from workshop.tools.shell import bash
 
 
 class NoSuchTool(ToolError):
@@ -25,8 +24,7 @@ class Toolbox:
 
     @cached_property
     def _built_in(self) -> dict[str, Tool]:
-        tools = [*read_write.TOOLS, *search.TOOLS, *bash.TOOLS, *web.tools(self._config.web)]
-        return {tool.name: tool for tool in tools}
+        return built_in_tools(self._config.web)
 
     async def find(self, name: str) -> list[Tool]:
         """The tool of this name, or those of an MCP server that match, as in `time.*`."""

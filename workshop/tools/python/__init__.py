@@ -1,5 +1,6 @@
-"""Python functions as tools."""
+"""Python functions as tools, found in files and packages or passed in by a program."""
 
 from workshop.tools.python.discovery import load
+from workshop.tools.python.passed import tools_from
 
-__all__ = ["load"]
+__all__ = ["load", "tools_from"]

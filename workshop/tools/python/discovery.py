@@ -13,6 +13,7 @@ from typing import Any
 from workshop.threads import importing
 from workshop.tools.base import Tool
 from workshop.tools.python.printing import diverted
+from workshop.tools.python.signatures import MissingHint
 
 
 def load(folders: Iterable[Path]) -> tuple[list[Tool], list[str]]:
@@ -34,6 +35,8 @@ def load(folders: Iterable[Path]) -> tuple[list[Tool], list[str]]:
                 except Exception as error:
                     line = inspect.unwrap(function).__code__.co_firstlineno
                     reason = str(error).partition("\n")[0]
+                    if isinstance(error, MissingHint):
+                        reason += ", or start the function's name with '_'"
                     problems.append(f"{origin}:{line}: {name} is not a tool: {reason}")
                     continue
                 if name in tools:

@@ -1,4 +1,8 @@
-"""Makes a tool of a typed function with a docstring."""
+"""Makes a tool of a typed function.
+
+This is the one use of pydantic: users' hints may be its models and `Field`s, which msgspec can't
+read. The module is imported only when there is a function to describe.
+"""
 
 import asyncio
 import inspect
@@ -7,7 +11,7 @@ import re
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_args, get_origin
 
 import docstring_parser
 import pydantic
@@ -21,6 +25,7 @@ from workshop.threads import on_thread
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError
 from workshop.tools.long_output import capped
 from workshop.tools.python.printing import diverted
+from workshop.tools.python.signatures import definition_of, docstring_of, signature_of
 
 
 class _PlainSchema(GenerateJsonSchema):
@@ -34,16 +39,17 @@ class _PlainSchema(GenerateJsonSchema):
 def as_tool(name: str, function: Callable[..., Any], origin: str) -> Tool:
     if not re.fullmatch(r"\w{1,64}", name, re.ASCII):
         raise TypeError("models take only names of up to 64 ASCII letters, digits and '_'")
-    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
-    model = _arguments_model(function, {p.arg_name: p.description for p in docstring.params})
+    docstring = docstring_parser.parse(docstring_of(function))
+    signature = signature_of(function)
+    model = _arguments_model(signature, {p.arg_name: p.description for p in docstring.params})
     schema = model.model_json_schema(schema_generator=_PlainSchema)
     del schema["title"]
-    file = inspect.unwrap(function).__code__.co_filename
+    file = definition_of(function).__code__.co_filename
 
     async def run(arguments: Json, context: Context) -> Result:
         await context.approve(Approval.of_call(name, arguments, is_users_own=True))
         try:
-            result = await _perform(function, _bind(function, model, arguments), context, file)
+            result = await _perform(function, _bind(signature, model, arguments), context, file)
         except ToolError as error:
             raise ToolError(capped(well_formed(str(error)), context), **error.fields) from None
         return Result(capped(result.text, context), result.structured)
@@ -52,16 +58,11 @@ def as_tool(name: str, function: Callable[..., Any], origin: str) -> Tool:
 
 
 def _arguments_model(
-    function: Callable[..., Any], notes: dict[str, str | None]
+    signature: inspect.Signature, notes: dict[str, str | None]
 ) -> type[pydantic.BaseModel]:
-    hints = get_type_hints(function, include_extras=True)
     fields: dict[str, Any] = {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        if name not in hints:
-            raise TypeError(f"give '{name}' a type hint, or start the function's name with '_'")
-        hint, default = hints[name], parameter.default
+    for name, parameter in signature.parameters.items():
+        hint, default = parameter.annotation, parameter.default
         extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
         described = [extra.description for extra in extras if isinstance(extra, FieldInfo)]
         written = [extra for extra in extras if isinstance(extra, str)]
@@ -76,7 +77,7 @@ def _arguments_model(
 
 
 def _bind(
-    function: Callable[..., Any], model: type[pydantic.BaseModel], arguments: Json
+    signature: inspect.Signature, model: type[pydantic.BaseModel], arguments: Json
 ) -> inspect.BoundArguments:
     """The arguments as the types that were hinted: a date, an enum's member, a dataclass."""
     try:
@@ -84,7 +85,7 @@ def _bind(
     except pydantic.ValidationError as error:
         faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         raise ToolError("; ".join(faults)) from None
-    bound = inspect.signature(function).bind_partial()
+    bound = signature.bind_partial()
     bound.arguments.update((field.removeprefix("p_"), value) for field, value in values)
     return bound
 
@@ -102,18 +103,21 @@ async def _perform(
 
     def call() -> Any:
         try:
-            value = function(*bound.args, **bound.kwargs)
-            return value if inspect.isawaitable(value) else _result(value)
+            with diverted(show):  # The thread may go on printing after the call has been stopped.
+                value = function(*bound.args, **bound.kwargs)
+                return value if inspect.isawaitable(value) else _result(value)
         except BaseException as error:  # caught here, since a future can't carry StopIteration
             raise _failure(error, file) from None
 
     try:
+        if inspect.iscoroutinefunction(function):
+            outcome = function(*bound.args, **bound.kwargs)
+        else:
+            outcome = await on_thread(call)
+        if isinstance(outcome, Result):
+            return outcome
         with diverted(show):
-            if inspect.iscoroutinefunction(function):
-                outcome = function(*bound.args, **bound.kwargs)
-            else:
-                outcome = await on_thread(call)
-            return outcome if isinstance(outcome, Result) else _result(await outcome)
+            return _result(await outcome)
     except BaseException as error:
         if task and task.cancelling():
             raise

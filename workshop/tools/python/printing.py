@@ -1,24 +1,66 @@
-"""Keeps what a Python tool prints off the real streams, while other tasks go on using them."""
+"""Keeps what a Python tool prints off the real streams, while other code goes on using them.
+
+`sys.stdout` and `sys.stderr` are replaced only while some tool is running.
+"""
 
 import codecs
 import io
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TextIO
 
+_STREAMS = ("stdout", "stderr")
 _diversion: ContextVar[TextIO | None] = ContextVar("diversion", default=None)
 
 
-class _Switch:
+class _Proxy:
     """Stands in for a standard stream, and is that stream to all but a tool's task and thread."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, original: TextIO) -> None:
+        self.original = original
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(_diversion.get() or self._stream, name)
+        return getattr(_diversion.get() or self.original, name)
+
+
+class _Proxies:
+    """Puts proxies in place for the first tool, and the originals back after the last."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tools_running = 0
+        # CPython's print() only borrows sys.stdout, so freeing a proxy while another thread
+        # prints through it can crash the process. Proxies are therefore kept and reused.
+        self._recent: deque[_Proxy] = deque(maxlen=16)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._tools_running += 1
+            for name in _STREAMS:
+                if not isinstance(stream := getattr(sys, name), _Proxy | None):
+                    setattr(sys, name, self._proxy_for(stream))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._tools_running -= 1
+            for name in _STREAMS:
+                # A stream that the program has set in the meantime stays.
+                if not self._tools_running and isinstance(proxy := getattr(sys, name), _Proxy):
+                    setattr(sys, name, proxy.original)
+
+    def _proxy_for(self, stream: TextIO) -> _Proxy:
+        for proxy in self._recent:
+            if proxy.original is stream:
+                return proxy
+        self._recent.append(_Proxy(stream))
+        return self._recent[-1]
+
+
+_proxies = _Proxies()
 
 
 class _Sink(io.BytesIO):
@@ -33,14 +75,12 @@ class _Sink(io.BytesIO):
 
 @contextmanager
 def diverted(show: Callable[[str], None]) -> Iterator[None]:
-    # The switches stay in place: a tool that was stopped may go on printing.
-    for name in ("stdout", "stderr"):
-        if not isinstance(stream := getattr(sys, name), _Switch | None):
-            setattr(sys, name, _Switch(stream))
+    """Pass to `show` whatever the current task or thread prints."""
     sink = io.TextIOWrapper(_Sink(show), "utf-8", "replace", line_buffering=True)
     token = _diversion.set(sink)
     try:
-        yield
+        with _proxies:
+            yield
     finally:
         _diversion.reset(token)
         if not sink.closed:
