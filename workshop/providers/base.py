@@ -1,4 +1,4 @@
-"""What the host asks of a provider, whatever its wire protocol."""
+"""The interface between the host and a provider, whatever its wire protocol."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
@@ -7,13 +7,15 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from workshop.errors import Failure
+from workshop.errors import Code, Failure
 from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ModelName(Struct, frozen=True):
+    """A model's full name, which is written `provider/name[:effort]`."""
+
     provider: str
     name: str
     effort: str | None = None
@@ -27,8 +29,10 @@ class ModelName(Struct, frozen=True):
 
 
 class ModelInfo(Struct, frozen=True):
+    """What a provider tells about one of its models."""
+
     id: str  # provider/name
-    context: int | None = None
+    context: int | None = None  # the window, in tokens
     thinks: str | None = None  # always, never or optional, where that is known
     note: str = ""
 
@@ -51,33 +55,38 @@ class Action(Struct, frozen=True):
 
 
 class Child(Struct, frozen=True):
+    """A process that was started for a provider."""
+
     input: asyncio.WriteTransport
     output: asyncio.StreamReader
     errors: asyncio.StreamReader
-    kill: Callable[[], None]  # along with all that it started
+    kill: Callable[[], None]  # This also ends all that the process started.
 
 
 class ProviderContext(Protocol):
-    """The user's machine, for a model that has tools of its own."""
+    """What a run lends to a model with tools of its own: a folder, processes and approvals."""
 
     @property
     def folder(self) -> Path: ...
 
     async def start(self, command: list[str], keys: Iterable[str], **variables: str) -> Child:
-        """A process in `folder` that ends with the run. It gets no keys but the named ones."""
+        """Start a process in `folder` that ends with the run. It gets only the named keys."""
 
     async def refusal(self, action: Action) -> str | None:
-        """Call this before acting. Once it allows a side effect, the round is never repeated."""
+        """Ask for permission before acting, and return the reason if it is refused.
+
+        Once a side effect has been allowed, the round is never repeated.
+        """
 
     def diff(self, name: str, new: str, old: str | None = None) -> str:
-        """A change as the operator is shown it. Without `old`, it is to all of the file `name`."""
+        """Show a change for the operator. Without `old`, `new` replaces the whole file."""
 
     def spend(self, tokens: int) -> None:
-        """Count tokens that no reply tells of against the run's budget."""
+        """Charge the run's budget for tokens that no reply will report."""
 
 
 class Request(Struct, frozen=True):
-    """One round. The messages are checked and merged: no blanks, every call has its result."""
+    """What one round asks of a model. No message is blank, and every call has its result."""
 
     model: ModelName
     messages: Sequence[Message]
@@ -91,14 +100,14 @@ class Request(Struct, frozen=True):
 
     @property
     def wants_thinking(self) -> bool | None:
-        """As the script says, or else the model's effort. None leaves it to the model."""
+        """The script decides, or else the model's effort does. None leaves it to the model."""
         if self.thinking is None and self.model.effort:
             return self.model.effort != "none"
         return self.thinking
 
 
 class Listener(Protocol):
-    """Told of a round while it is under way."""
+    """Hears of a round while it is under way. An exception from it ends the round."""
 
     def text(self, delta: str) -> None: ...
 
@@ -119,13 +128,15 @@ class Listener(Protocol):
 class ProviderError(Failure):
     """A round failed. The message is the provider's own and never holds a key."""
 
+    code = Code.PROVIDER
+
     def __init__(
         self, message: str, *, retryable: bool = False, wait: float | None = None, retries: int = 4
     ) -> None:
         super().__init__("internal", message)
-        self.retryable = retryable  # worth another try
+        self.retryable = retryable
         self.wait = wait  # seconds, where the server named them
-        self.retries = retries  # how many further tries a retryable fault deserves
+        self.retries = retries  # the most further tries, if it is retryable
 
 
 class Rejected(ProviderError):
@@ -135,18 +146,26 @@ class Rejected(ProviderError):
 class Overflow(Failure):
     """The conversation does not fit the model's window."""
 
+    code = Code.PROVIDER
+
     def __init__(self, message: str, reason: str = "provider") -> None:
         super().__init__("context_exhausted", message, reason=reason)
 
 
 class Provider(Protocol):
+    """One way to reach models. Each protocol's module has a class `Adapter` that fits this."""
+
     async def round(self, request: Request, listener: Listener) -> Reply:
-        """One try. Cancelling the task ends it."""
+        """Make one try, since the caller does the retrying. Cancelling the task ends it."""
 
-    async def models(self) -> list[ModelInfo]: ...
+    async def models(self) -> list[ModelInfo]:
+        """List the models that are on offer now."""
 
-    async def info(self, model: ModelName) -> ModelInfo: ...
+    async def info(self, model: ModelName) -> ModelInfo:
+        """Describe one model. This is called before every round, so it should be cached."""
 
-    async def preload(self, model: ModelName) -> None: ...
+    async def preload(self, model: ModelName) -> None:
+        """Do ahead of time whatever would delay the first round."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Release every connection and process."""

@@ -1,16 +1,14 @@
-"""What every wire does to a request: fit names and ids, and encode each message only once."""
+"""Encodes a request for any protocol: names and ids are fitted, and messages are cached."""
 
 import json
-import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from workshop.messages import Image, Json, Message, ToolCall, ToolSpec
+from workshop.names import plain_name
 from workshop.providers.base import Request
 from workshop.text import well_formed
 
-_UNFIT = re.compile(r"[^A-Za-z0-9_-]")
 _WITHDRAWN = "native withdrawn"
 
 
@@ -19,17 +17,17 @@ def dump(value: Any) -> bytes:
 
 
 def dump_each(values: Iterable[Any]) -> bytes:
-    """The inside of a JSON array."""
+    """Encode `values` as the inside of a JSON array."""
     return dump(list(values))[1:-1]
 
 
 def with_list(fields: Json, name: str, items: Iterable[bytes]) -> bytes:
-    """`fields` as JSON, with one more: a list of items that are encoded already."""
+    """Encode `fields` with one more field, a list of items that are already encoded."""
     return b'%s,"%s":[%s]}' % (dump(fields)[:-1], name.encode(), b",".join(filter(None, items)))
 
 
 def anthropic_block(part: str | Image) -> Json:
-    """For the Messages API, and for Claude Code, which must not load its SDK."""
+    """Make a block for the Messages API. It is here so that Claude Code needs no SDK."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not part.url.startswith("data:"):
@@ -40,37 +38,34 @@ def anthropic_block(part: str | Image) -> Json:
 
 
 def call_id(given: str) -> str:
-    return given if 0 < len(given) <= 40 and not _UNFIT.search(given) else _marked(given, 40)
+    """Fit a call's id, which may be another provider's, to the strictest protocol."""
+    return plain_name(given, 40)
 
 
-def _marked(text: str, length: int) -> str:
-    return f"{_UNFIT.sub('_', text)[: length - 9]}_{zlib.crc32(dump(text)):08x}"
-
-
-def _plain(name: str) -> str:
-    return _UNFIT.sub("_", name) if 0 < len(name) <= 64 else _marked(name, 64)
+def _readable(name: str) -> str:
+    return plain_name(name, distinct=False)
 
 
 class Encoder:
-    """One request's view of its tools and history."""
+    """Encodes one request's tools and history, and maps tools' names to the wire and back."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._own = {
-            tool.name: tool.name for tool in request.tools if _plain(tool.name) == tool.name
+        self._own_names = {
+            tool.name: tool.name for tool in request.tools if _readable(tool.name) == tool.name
         }
         self._clashes: dict[str, str] = {}
-        for name in sorted({tool.name for tool in request.tools} - set(self._own)):
-            if _plain(name) in self._own:
-                self._clashes[name] = _marked(name, 64)
-            self._own[self.wire_name(name)] = name
-        self._key = f"{request.model.id} {self._clashes}"
+        for name in sorted({tool.name for tool in request.tools} - set(self._own_names)):
+            if _readable(name) in self._own_names:
+                self._clashes[name] = plain_name(name)
+            self._own_names[self.wire_name(name)] = name
+        self._cache_key = f"{request.model.id} {self._clashes}"
 
     def wire_name(self, name: str) -> str:
-        return self._clashes.get(name) or _plain(name)
+        return self._clashes.get(name) or _readable(name)
 
     def own_name(self, wire_name: str) -> str:
-        return self._own.get(wire_name, wire_name)
+        return self._own_names.get(wire_name, wire_name)
 
     def tool(self, tool: ToolSpec, schema_field: str = "parameters") -> Json:
         schema = {"type": "object", **tool.parameters}
@@ -83,14 +78,15 @@ class Encoder:
         return {"name": self.wire_name(call.name), "arguments": dump(call.arguments).decode()}
 
     def once(self, message: Message, encode: Callable[["Encoder", Message], list[Json]]) -> bytes:
-        key = self._key, encode
+        """Encode `message` with `encode`, and keep the result on it for later rounds."""
+        key = self._cache_key, encode
         encoded: bytes | None = message.encoded.get(key)
         if encoded is None:
             encoded = message.encoded[key] = dump_each(encode(self, message))
         return encoded
 
     def native(self, message: Message) -> Any:
-        """What this model asked to get back with `message`, if it was this model's."""
+        """Return the data that this model asked to get back with `message`, if it wrote it."""
         native = message.native
         if not native or native.model != self.request.model.id or _WITHDRAWN in message.encoded:
             return None
@@ -100,7 +96,7 @@ class Encoder:
             return None
 
     def withdraw_native(self) -> bool:
-        """Send these messages without their native data from now on. False if they had none."""
+        """Send these messages without native data from now on. Return whether any had some."""
         signed = [message for message in self.request.messages if self.native(message)]
         for message in signed:
             message.encoded.clear()
@@ -108,15 +104,16 @@ class Encoder:
         return bool(signed)
 
     def in_order(self, message: Message) -> Iterator[tuple[str | ToolCall | None, Json]]:
-        """A reply's text and calls, each with its native fields, among its native blocks (None).
+        """Yield a reply's text and calls in their first order, each with its native fields.
 
-        The layout holds only places, so an edited record is sent as it is now.
+        A native block, such as signed reasoning, comes as None with its fields. The layout holds
+        only positions, so an edited message is sent as it is now.
         """
         layout = self.native(message)
         layout = layout if isinstance(layout, list) else []
         text, calls = message.text, list(message.tool_calls)
         lengths = [slot["text"] for slot in layout if "text" in slot]
-        held: list[Json] = []  # reasoning is refused unless something follows it
+        held: list[Json] = []  # Reasoning is refused unless something follows it.
         if not lengths:
             at = next((at for at, slot in enumerate(layout) if "call" in slot), len(layout))
             layout.insert(at, {"text": 0, "fields": {}})

@@ -1,4 +1,4 @@
-"""The host's one door to every model: names, retries, lists and windows."""
+"""Resolves models' names, opens their providers and retries their rounds."""
 
 import asyncio
 import contextlib
@@ -31,29 +31,39 @@ from workshop.providers.endpoints import (
     endpoints,
     has_local_extra,
 )
+from workshop.providers.listening import GuardedListener, ListenerFailed
 from workshop.providers.naming import parse
-from workshop.text import KEY_MARK, one_line
+from workshop.secrets import Secrets
+from workshop.text import one_line
 
 LONGEST_WAIT = 600
+_jitter = random.SystemRandom()  # The shared generator is the embedding program's to seed.
 
 
 class Providers:
+    """Every model that one configuration can reach.
+
+    An instance belongs to the event loop that first uses it, and shares nothing with any other.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._endpoints = endpoints(config)
+        variables = [each.key_variable for each in (*PRESETS, *self._endpoints.values())]
+        self.secrets = Secrets([*variables, config.web.api_key_env])
         self._open: dict[str, Provider] = {}
         self._picked: set[str] = set()
-        self._refused_pictures: set[str] = set()  # models that have
+        self._models_refusing_pictures: set[str] = set()
         self._preloads: set[asyncio.Task[None]] = set()
 
     def resolve(
         self, name: str, selected: ModelName | str | None = None, *, by_agent: bool = False
     ) -> ModelName:
-        """A name that comes from an agent's file, not from the user, can't pick a new server."""
+        """Find the model that `name` means. An agent's file can't pick a server for the user."""
         self._config.require_trust(name)
         provider = str(selected or self._config.model or "").partition("/")[0]
         model = parse(name, self._endpoints, provider if provider in self._endpoints else None)
-        if by_agent and not self._is_the_users(model, str(selected)):
+        if by_agent and not self._was_chosen_by_user(model, str(selected)):
             raise WorkshopError(
                 f"the agent asks for {model.id}, which you have not set up; "
                 "name it with -m, --role or in workshop.toml if you want it used"
@@ -62,9 +72,9 @@ class Providers:
         self._picked.add(model.id)
         return model
 
-    def _is_the_users(self, model: ModelName, selected: str) -> bool:
+    def _was_chosen_by_user(self, model: ModelName, selected: str) -> bool:
         named = {*self._picked, selected, self._config.model or "", *self._config.roles.values()}
-        if model.provider == "local":  # each of its models is a download
+        if model.provider == "local":  # Each of its models is a download.
             return model.id == SMALL_MODEL or bool({model.id, str(model)} & named)
         is_named = any(name.startswith(f"{model.provider}/") for name in named)
         return is_named or self._endpoints[model.provider].set_up
@@ -76,6 +86,7 @@ class Providers:
         return SMALL_MODEL if has_local_extra() else None
 
     def choices(self) -> list[Choice]:
+        """List what the first-run menu offers, with what is ready to use first."""
         ready: list[Choice] = []
         servers: list[Choice] = []
         for each in self._endpoints.values():
@@ -91,9 +102,20 @@ class Providers:
         return ready + (embedded if has_local_extra() else []) + servers
 
     async def round(self, request: Request, listener: Listener) -> Reply:
+        """Get the model's reply, retrying where that may help.
+
+        A failure is a `ProviderError` or an `Overflow`. What `listener` raises passes unchanged.
+        """
+        try:
+            return await self._round_with_retries(request, GuardedListener(listener))
+        except ListenerFailed as failed:
+            error = failed.error
+        raise error  # Outside the handler, it is not chained to its wrapper.
+
+    async def _round_with_retries(self, request: Request, listener: Listener) -> Reply:
         attempt = 0
         while True:
-            if request.model.id in self._refused_pictures:
+            if request.model.id in self._models_refusing_pictures:
                 request = pictures.without_withdrawn(request)
             try:
                 provider = await self._provider(request.model.provider)
@@ -103,24 +125,22 @@ class Providers:
                 if isinstance(error, Overflow):
                     raise Overflow(message) from None
                 if pictures.are_refused(request, error):
-                    if not pictures.withdraw(request):
-                        advice = "choose another model, or take the picture back with /undo"
-                        raise ProviderError(f"{message}; {advice}") from None
-                    self._refused_pictures.add(request.model.id)
-                    listener.warning(f"{message}; going on without the pictures")
+                    self._withdraw_pictures(request, listener, message)
                     continue
                 attempt += 1
-                if not (isinstance(error, ProviderError) and error.retryable):
-                    raise ProviderError(message) from None
-                if attempt > error.retries:
-                    raise ProviderError(message) from None
-                wait = _backoff(attempt) if error.wait is None else error.wait
-                if wait > LONGEST_WAIT:
-                    raise ProviderError(f"{message} (try again in {wait / 60:.0f} min)") from None
+                wait = _retry_delay(error, attempt, message)
             listener.retrying(attempt, wait, message)
             await asyncio.sleep(wait)
 
+    def _withdraw_pictures(self, request: Request, listener: Listener, complaint: str) -> None:
+        if not pictures.withdraw(request):
+            advice = "choose another model, or take the picture back with /undo"
+            raise ProviderError(f"{complaint}; {advice}") from None
+        self._models_refusing_pictures.add(request.model.id)
+        listener.warning(f"{complaint}; going on without the pictures")
+
     async def info(self, model: ModelName) -> ModelInfo:
+        """Return what is known of `model`. A server that can't be asked is no error."""
         with contextlib.suppress(Exception):
             if context := self._endpoints[model.provider].context:
                 return ModelInfo(model.id, context)
@@ -128,7 +148,7 @@ class Providers:
         return ModelInfo(model.id)
 
     async def catalog(self, provider: str | None = None) -> tuple[list[ModelInfo], list[str]]:
-        """The models of `provider`, or of all that are set up, named or picked; and what failed."""
+        """List the models of `provider`, or of every provider in use, and any failures."""
         named = [*self._picked, self._config.model or "", *self._config.roles.values()]
         wanted = {name.partition("/")[0] for name in named if "/" in name}
         if has_local_extra():
@@ -152,7 +172,7 @@ class Providers:
         """Get ready for `model` in the background. Call it on the loop."""
 
         async def prepare() -> None:
-            with contextlib.suppress(Exception):  # the first round meets the fault and tells of it
+            with contextlib.suppress(Exception):  # The first round will report the fault.
                 await (await self._provider(model.provider)).preload(model)
 
         task = asyncio.create_task(prepare())
@@ -166,17 +186,8 @@ class Providers:
         opened, self._open = self._open, {}
         await asyncio.gather(*(each.close() for each in opened.values()), return_exceptions=True)
 
-    def key_variables(self) -> set[str]:
-        return {endpoint.key_variable for endpoint in (*PRESETS, *self._endpoints.values())}
-
-    def without_keys(self, text: str) -> str:
-        for endpoint in self._endpoints.values():
-            # Servers that want no key are given stand-ins such as "x", which are no secret.
-            if len(endpoint.key) >= 6 and endpoint.key != endpoint.name:
-                text = text.replace(endpoint.key, KEY_MARK)
-        return text
-
     async def _provider(self, name: str) -> Provider:
+        self.secrets.refresh()  # The embedding program may have set a key since the last request.
         if name not in self._open:
             if name not in self._endpoints:
                 raise WorkshopError(f"there is no provider '{name}'; add it to workshop.toml")
@@ -188,13 +199,24 @@ class Providers:
         return self._open[name]
 
     def _describe(self, subject: str, error: Exception) -> str:
+        """Put `error` on one line, without keys or the password of a URL."""
         message = str(error)
         if not isinstance(error, WorkshopError):
             message = f"the request failed ({type(error).__name__}: {error})"
-        message = re.sub(r"(?<=://)[^/\s@]+@", "", self.without_keys(message)[:8000])
+        message = re.sub(r"(?<=://)[^/\s@]+@", "", self.secrets.hide(message)[:8000])
         return one_line(f"{subject}: {message}", 800)
 
 
+def _retry_delay(error: Exception, attempt: int, message: str) -> float:
+    """Return the seconds to wait before the next try, or raise if there is to be none."""
+    if not (isinstance(error, ProviderError) and error.retryable) or attempt > error.retries:
+        raise ProviderError(message) from None
+    wait = _backoff(attempt) if error.wait is None else error.wait
+    if wait > LONGEST_WAIT:
+        raise ProviderError(f"{message} (try again in {wait / 60:.0f} min)") from None
+    return wait
+
+
 def _backoff(attempt: int) -> float:
-    """Doubling from half a second, spread so that tasks which failed together come back apart."""
-    return round(2.0 ** (attempt - 2) * random.uniform(0.8, 1.2), 1)
+    """The wait doubles from half a second. Jitter parts the tasks that failed together."""
+    return round(2.0 ** (attempt - 2) * _jitter.uniform(0.8, 1.2), 1)

@@ -1,6 +1,5 @@
 """What all the runs of one process share."""
 
-import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +11,9 @@ from workshop.errors import Failure, WorkshopError
 from workshop.journal import Journal, RunRecord
 from workshop.providers import Providers
 from workshop.runtime.store import Store
-from workshop.text import KEY_MARK
 
 if TYPE_CHECKING:
     from workshop.tools.toolbox import Toolbox
-
-_SHORTEST_KEY = 12  # stand-ins such as "none" are no secret, and turn up in ordinary text
 
 
 class Resources:
@@ -39,18 +35,11 @@ class Resources:
 
         return Toolbox(self.config)
 
-    def secret_variables(self) -> set[str]:
-        return {*self.providers.key_variables(), self.config.web.api_key_env or ""}
+    def secret_variables(self) -> frozenset[str]:
+        return self.providers.secrets.variables
 
     def without_keys(self, text: str) -> str:
-        for key in self._keys:
-            text = text.replace(key, KEY_MARK)
-        return text
-
-    @cached_property
-    def _keys(self) -> list[str]:
-        values = (os.environ.get(name, "").strip() for name in self.secret_variables())
-        return [value for value in values if len(value) >= _SHORTEST_KEY]
+        return self.providers.secrets.hide(text)
 
     def run_folder(self, run: RunRecord) -> Path:
         return self.config.data / "runs" / run.id

@@ -15,6 +15,7 @@ from workshop.errors import CANCELLED, WorkshopError
 from workshop.frontends.mcp import signature
 from workshop.frontends.mcp.answer import Answer, result
 from workshop.json_events import Event, Post
+from workshop.names import plain_name
 from workshop.runtime import Host, prepare
 from workshop.runtime.launch import Options
 from workshop.runtime.run import Run
@@ -65,7 +66,7 @@ class AgentServer:
             about = agent.description or f"Run the agent {entry.name}"
             if agent.output:
                 about += f"\nReturns {agent.output.path}: {agent.output.description}"
-            name, schema = signature.tool_name(entry.name), signature.schema(agent)
+            name, schema = plain_name(entry.name), signature.schema(agent)
             tools.append(types.Tool(name=name, description=about, input_schema=schema))
         return types.ListToolsResult(tools=tools)
 
@@ -87,7 +88,7 @@ class AgentServer:
         if any(len(text.encode(errors="replace")) > limit for text in texts):
             raise WorkshopError(f"an argument is over the limit of {size(limit)}; use a part of it")
         catalog = self._host.catalog
-        stems = {signature.tool_name(entry.name): entry.name for entry in catalog.entries()}
+        stems = {plain_name(entry.name): entry.name for entry in catalog.entries()}
         agent = prepare.load(catalog.find(stems.get(name, name)))
         start, opening = signature.launch(agent, arguments)
         return await self._host.start(start, self._options, opening)

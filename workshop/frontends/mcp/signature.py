@@ -1,9 +1,5 @@
 """An agent's args as a tool's schema, and a tool's arguments as the start of a run."""
 
-import re
-import unicodedata
-import zlib
-
 from workshop.agentfile import Agent
 from workshop.agentfile.agent import Arg
 from workshop.errors import WorkshopError
@@ -13,15 +9,6 @@ from workshop.runtime.requests import without_none
 from workshop.text import one_line, well_formed
 
 TEXT = "text"
-
-
-def tool_name(stem: str) -> str:
-    """Model APIs refuse other characters, and with them all of a client's tools."""
-    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", stem):
-        return stem
-    plain = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
-    checksum = zlib.crc32(stem.encode(errors="replace"))
-    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', plain)[:55]}_{checksum:08x}"
 
 
 def schema(agent: Agent) -> Json:

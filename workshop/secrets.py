@@ -1,0 +1,43 @@
+"""Keeps the user's keys out of child processes, messages and the journal."""
+
+import os
+from collections.abc import Iterable
+
+from workshop.text import KEY_MARK
+
+_SHORTEST_KEY = 6
+_LONGEST_PLACEHOLDER = 11
+
+
+class Secrets:
+    """The keys in some environment variables.
+
+    A server that wants no key is often given a placeholder, such as `none` or `lm-studio`, which
+    also turns up in ordinary text. So a value counts as a key only if it has at least twelve
+    characters, or at least six with both a letter and a digit among them.
+    """
+
+    def __init__(self, variables: Iterable[str | None]) -> None:
+        self.variables = frozenset(filter(None, variables))  # No child process inherits these.
+        self._keys: list[str] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the variables again. A key that has been replaced stays hidden."""
+        values = (os.environ.get(name, "").strip() for name in self.variables)
+        keys = {*self._keys, *filter(_is_key, values)}
+        # The longest goes first, or a key that holds another would be hidden only in part.
+        self._keys = sorted(keys, key=len, reverse=True)
+
+    def hide(self, text: str) -> str:
+        """Return `text` with a mark in place of each key."""
+        for key in self._keys:
+            text = text.replace(key, KEY_MARK)
+        return text
+
+
+def _is_key(value: str) -> bool:
+    if len(value) > _LONGEST_PLACEHOLDER:
+        return True
+    is_mixed = any(map(str.isalpha, value)) and any(map(str.isdigit, value))
+    return is_mixed and len(value) >= _SHORTEST_KEY
