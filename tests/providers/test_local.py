@@ -78,7 +78,7 @@ def test_a_cached_model_makes_no_hub_request(small, server, monkeypatch):
 
 def test_a_folder_whose_template_has_tools_is_sent_them(small, tmp_path):
     small.ask(max_tokens=1)
-    for file in weights.find(SMALL_MODEL.removeprefix("local/")).iterdir():
+    for file in weights.find(SMALL_MODEL.removeprefix("local/"), tmp_path).iterdir():
         if file.name != "tokenizer_config.json":
             (tmp_path / file.name).symlink_to(file)
         else:

@@ -1,4 +1,4 @@
-"""The messages and chunks of Chat Completions, which the embedded engine uses too."""
+"""Writes the messages and reads the chunks of Chat Completions, for HTTP and embedded models."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ from workshop.messages import Image, Json, Message, Usage
 from workshop.providers import faults
 from workshop.providers.base import ProviderError
 from workshop.providers.encoding import Encoder, call_id, dump
-from workshop.providers.reply_builder import OpenCall, ReplyBuilder, extend, joined, tokens
+from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined, token_count
 
 _FINISHES = {"content_filter": "refusal", "max_tokens": "length", "model_length": "length"}
 
 
-def parts(encoder: Encoder, message: Message) -> list[Json]:
+def content_parts(encoder: Encoder, message: Message) -> list[Json]:
     return [
         {"type": "image_url", "image_url": {"url": part.url}}
         if isinstance(part, Image)
@@ -21,17 +21,17 @@ def parts(encoder: Encoder, message: Message) -> list[Json]:
     ]
 
 
-def records(encoder: Encoder, message: Message) -> list[Json]:
+def chat_messages(encoder: Encoder, message: Message) -> list[Json]:
     record: Json = {"role": message.role, "content": message.text}
     if message.role == "user" and message.has_picture:
-        record["content"] = parts(encoder, message)
+        record["content"] = content_parts(encoder, message)
     elif message.role == "tool":
         record["tool_call_id"] = call_id(message.tool_call_id)
     elif message.role == "assistant":
         native = encoder.native(message)
         native = native if isinstance(native, dict) else {}
-        if encoder.request.model.provider == "deepseek":
-            record["reasoning_content"] = ""  # demanded even of turns that it did not write
+        if encoder.quirks.wants_reasoning_back:
+            record["reasoning_content"] = ""  # Even another model's turns need the field.
         record |= native.get("fields", {})
         extras = iter(native.get("calls", ()))
         if message.tool_calls:
@@ -44,20 +44,22 @@ def records(encoder: Encoder, message: Message) -> list[Json]:
 
 
 class ChatReplyBuilder(ReplyBuilder):
+    """Reads the chunks of Chat Completions, or a whole reply that was not streamed."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._by_index: dict[Any, OpenCall] = {}
+        self._by_index: dict[Any, PartialCall] = {}
         self._reasoning: list[str] = []
         self._details: list[Json] = []
         self._refused = False
 
-    def take(self, event: Json) -> bool:
+    def feed(self, event: Json) -> bool:
         if usage := event.get("usage"):
             self.usage = Usage(
-                tokens(usage, "prompt_tokens"),
-                tokens(usage, "completion_tokens"),
-                tokens(usage, "prompt_tokens_details", "cached_tokens"),
-                tokens(usage, "completion_tokens_details", "reasoning_tokens"),
+                token_count(usage, "prompt_tokens"),
+                token_count(usage, "completion_tokens"),
+                token_count(usage, "prompt_tokens_details", "cached_tokens"),
+                token_count(usage, "completion_tokens_details", "reasoning_tokens"),
             )
         for choice in (event.get("choices") or [])[:1]:
             if choice.get("error"):
@@ -69,7 +71,7 @@ class ChatReplyBuilder(ReplyBuilder):
                         f"the server gave up on the reply ({reason})", retryable=True
                     )
                 self.finish = "refusal" if self._refused else _FINISHES.get(reason, reason)
-        return False  # usage may still follow
+        return False  # The usage may still follow.
 
     def _delta(self, delta: Json) -> None:
         if delta.get("reasoning_content") is not None:
@@ -77,8 +79,8 @@ class ChatReplyBuilder(ReplyBuilder):
         self.thinking(shown := delta.get("reasoning_content") or delta.get("reasoning") or "")
         for detail in delta.get("reasoning_details") or ():
             for name in ("text", "summary", "data"):
-                if detail.get(name) != shown:  # which is counted already
-                    self.count(detail.get(name) or "")
+                if detail.get(name) != shown:  # What was shown is counted already.
+                    self.count_bytes(detail.get(name) or "")
             self._detail(detail)
         content = delta.get("content") or ""
         pieces: list[Json] = [{"text": content}] if isinstance(content, str) else content
@@ -112,20 +114,19 @@ class ChatReplyBuilder(ReplyBuilder):
         if call is None and self.calls and not name and (index is None or not given):
             call = self.calls[-1]
         if call is None or _starts_another(call, given, name):
-            call = OpenCall()
+            call = PartialCall()
             self.calls.append(call)
         self._by_index[index] = call
-        call.id, call.name = call.id or self.count(given), call.name or self.count(name)
+        call.id, call.name = call.id or self.count_bytes(given), call.name or self.count_bytes(name)
         if arguments is not None:
             text = arguments if isinstance(arguments, str) else dump(arguments).decode()
-            call.arguments.append(self.count(text))
+            call.arguments.append(self.count_bytes(text))
         if piece.get("extra_content"):  # Gemini's thought signature
             call.fields["extra_content"] = piece["extra_content"]
 
     def native(self) -> Json | None:
         fields: Json = {}
-        deepseek = self._encoder.request.model.provider == "deepseek"
-        if self._reasoning and (self.calls or deepseek):
+        if self._reasoning and (self.calls or self._encoder.quirks.wants_reasoning_back):
             fields["reasoning_content"] = "".join(self._reasoning)
         if self._details:
             fields["reasoning_details"] = list(map(joined, self._details))
@@ -133,7 +134,7 @@ class ChatReplyBuilder(ReplyBuilder):
         return {"fields": fields, "calls": extras} if fields or any(extras) else None
 
 
-def _starts_another(call: OpenCall, given: str, name: str) -> bool:
+def _starts_another(call: PartialCall, given: str, name: str) -> bool:
     """An index may be missing or always 0, so a new id decides; without ids, a second name."""
     if given and call.id:
         return given != call.id

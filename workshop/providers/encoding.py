@@ -7,6 +7,7 @@ from typing import Any
 from workshop.messages import Image, Json, Message, ToolCall, ToolSpec
 from workshop.names import plain_name
 from workshop.providers.base import Request
+from workshop.providers.quirks import Quirks
 from workshop.text import well_formed
 
 _WITHDRAWN = "native withdrawn"
@@ -49,8 +50,8 @@ def _readable(name: str) -> str:
 class Encoder:
     """Encodes one request's tools and history, and maps tools' names to the wire and back."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, quirks: Quirks | None = None) -> None:
+        self.request, self.quirks = request, quirks or Quirks()
         self._own_names = {
             tool.name: tool.name for tool in request.tools if _readable(tool.name) == tool.name
         }

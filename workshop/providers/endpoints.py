@@ -1,8 +1,9 @@
-"""Where each provider is and which key it gets: the presets, the environment, the settings."""
+"""Says where each provider is and which key it gets, from presets, environment and settings."""
 
 import os
 import shutil
 from importlib.util import find_spec
+from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from workshop.config.schema import is_web_address
 from workshop.config.values import Config
 from workshop.errors import WorkshopError
+from workshop.providers.quirks import Quirks
 
 SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL_MODEL = "local/Qwen/Qwen3-1.7B"
@@ -25,6 +27,7 @@ NO_MODEL = f"""No model is set up. Any one of these gives you one:
   - use a coding CLI that you are logged in to: -m claude-code or -m codex
   - for a model that needs no server, {INSTALL_LOCAL}"""
 
+# The module that holds each protocol's `Adapter`.
 MODULES = {
     "anthropic": "http.anthropic_messages",
     "openai-responses": "http.openai_responses",
@@ -41,6 +44,8 @@ CODING_CLIS = {
 
 
 class Endpoint(Struct, frozen=True):
+    """All that sets one provider apart from the others that speak its protocol."""
+
     name: str
     url: str = ""
     key_variable: str = ""
@@ -48,12 +53,18 @@ class Endpoint(Struct, frozen=True):
     api: str = "openai-chat"
     label: str = ""
     needs_key: bool = False
-    configured: bool = False  # the user gave it a table or an address
+    other_key_variable: str = ""  # It is used when `key_variable` is not set.
+    url_variable: str = ""
+    host_variable: str = ""  # Unlike a URL, it may leave out the scheme, the port and the path.
+    model_pattern: str = ""  # A bare model name that starts like this is this vendor's.
+    own_models_only: bool = False  # It is no gateway to other vendors' models.
+    quirks: Quirks = Quirks()
+    configured: bool = False  # The user gave it a table or an address.
     context: int | None = None
 
     @property
     def key(self) -> str:
-        return os.environ.get(self.key_variable, "").strip() if self.key_variable else ""
+        return _variable(self.key_variable)
 
     @property
     def set_up(self) -> bool:
@@ -65,12 +76,12 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def address(self) -> str:
-        """The host and port, without any password that the URL holds."""
+        """The address is the host and port, without any password that the URL holds."""
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
     @property
     def program(self) -> str:
-        """Where its coding CLI is installed, if it is."""
+        """This is the path of its coding CLI, or empty if that is not installed."""
         found = shutil.which(CODING_CLIS[self.api][0])
         return os.path.abspath(found) if found else ""
 
@@ -104,30 +115,91 @@ class Endpoint(Struct, frozen=True):
             )
 
 
-def _hosted(label: str, url: str, model: str, api: str = "openai-chat") -> Endpoint:
+def _hosted(label: str, url: str, default_model: str, **fields: Any) -> Endpoint:
     variable = f"{label.upper()}_API_KEY"
-    return Endpoint(label.lower(), url, variable, model, api, label, needs_key=True)
+    return Endpoint(
+        label.lower(), url, variable, default_model, label=label, needs_key=True, **fields
+    )
 
 
 PRESETS = (
-    _hosted("Anthropic", "https://api.anthropic.com", "claude-sonnet-5-6", "anthropic"),
-    _hosted("OpenAI", "https://api.openai.com/v1", "gpt-6.2-sol", "openai-responses"),
-    _hosted("OpenRouter", "https://openrouter.ai/api/v1", "openrouter/auto"),
-    _hosted("DeepSeek", "https://api.deepseek.com/v1", "deepseek-chat"),
     _hosted(
-        "Gemini", "https://generativelanguage.googleapis.com/v1beta/openai", "gemini-flash-latest"
+        "Anthropic",
+        "https://api.anthropic.com",
+        "claude-sonnet-5-6",
+        api="anthropic",
+        other_key_variable="ANTHROPIC_AUTH_TOKEN",
+        url_variable="ANTHROPIC_BASE_URL",
+        model_pattern="claude-",
+        own_models_only=True,
+        quirks=Quirks(vendor="anthropic"),
     ),
-    Endpoint("ollama", "http://127.0.0.1:11434/v1", label="Ollama"),
-    Endpoint("lmstudio", "http://127.0.0.1:1234/v1", "LM_API_TOKEN", label="LM Studio"),
+    _hosted(
+        "OpenAI",
+        "https://api.openai.com/v1",
+        "gpt-6.2-sol",
+        api="openai-responses",
+        url_variable="OPENAI_BASE_URL",
+        model_pattern="gpt-(?!oss)",
+        own_models_only=True,
+        quirks=Quirks(vendor="openai", thinking_switch="reasoning_effort"),
+    ),
+    _hosted(
+        "OpenRouter",
+        "https://openrouter.ai/api/v1",
+        "openrouter/auto",
+        quirks=Quirks(thinking_switch="reasoning", cache_control_for=("anthropic/",)),
+    ),
+    _hosted(
+        "DeepSeek",
+        "https://api.deepseek.com/v1",
+        "deepseek-chat",
+        quirks=Quirks(thinking_switch="thinking", wants_reasoning_back=True),
+    ),
+    _hosted(
+        "Gemini",
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        "gemini-flash-latest",
+        quirks=Quirks(thinking_switch="reasoning_effort", listed_prefix="models/"),
+    ),
+    Endpoint(
+        "ollama",
+        "http://127.0.0.1:11434/v1",
+        label="Ollama",
+        host_variable="OLLAMA_HOST",
+        quirks=Quirks(thinking_switch="reasoning_effort", loaded_models_page="/api/ps"),
+    ),
+    Endpoint(
+        "lmstudio",
+        "http://127.0.0.1:1234/v1",
+        "LM_API_TOKEN",
+        label="LM Studio",
+        quirks=Quirks(
+            thinking_switch="reasoning_effort",
+            loaded_models_page="/api/v1/models",
+            silent_on_overflow=True,
+        ),
+    ),
     Endpoint("llamacpp", "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", label="llama.cpp"),
     Endpoint("vllm", "http://127.0.0.1:8000/v1", "VLLM_API_KEY", label="vLLM"),
-    Endpoint("local", default_model=SMALL_MODEL.removeprefix("local/"), api="local"),
+    Endpoint(
+        "local", default_model=SMALL_MODEL.removeprefix("local/"), api="local", own_models_only=True
+    ),
     Endpoint("claude-code", default_model="default", api="claude-code", label="Claude Code"),
     Endpoint("codex", default_model="default", api="codex", label="Codex"),
 )
+# These go with the host, whatever the provider that points at it is called.
+_HOST_QUIRKS: dict[str, dict[str, Any]] = {
+    "api.openai.com": {
+        "max_tokens_field": "max_completion_tokens",
+        "strict_schemas": True,
+        "takes_cache_key": True,
+    },
+}
 
 
 def endpoints(config: Config) -> dict[str, Endpoint]:
+    """Return every provider by name. Settings override the environment, and that the presets."""
     found = {preset.name: _from_environment(preset) for preset in PRESETS}
     for name, table in config.providers.items():
         endpoint = _moved(found.get(name, Endpoint(name, label=name)), table.base_url)
@@ -139,7 +211,7 @@ def endpoints(config: Config) -> dict[str, Endpoint]:
             context=table.context,
             configured=True,
         )
-    return found
+    return {name: _with_host_quirks(endpoint) for name, endpoint in found.items()}
 
 
 def has_local_extra() -> bool:
@@ -147,18 +219,28 @@ def has_local_extra() -> bool:
 
 
 def _from_environment(preset: Endpoint) -> Endpoint:
-    if preset.name == "anthropic" and not preset.key and os.environ.get("ANTHROPIC_AUTH_TOKEN"):
-        preset = replace(preset, key_variable="ANTHROPIC_AUTH_TOKEN")
-    if preset.name in ("anthropic", "openai"):
-        return _moved(preset, os.environ.get(f"{preset.name.upper()}_BASE_URL"))
-    if preset.name == "ollama" and (host := os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")):
+    if not preset.key and _variable(preset.other_key_variable):
+        preset = replace(preset, key_variable=preset.other_key_variable)
+    if host := _variable(preset.host_variable).rstrip("/"):
         if "://" not in host:
-            host = f"http://{host}" if host.rpartition(":")[2].isdigit() else f"http://{host}:11434"
+            has_port = host.rpartition(":")[2].isdigit()
+            host = f"http://{host}" if has_port else f"http://{host}:{urlsplit(preset.url).port}"
         return _moved(preset, host.removesuffix("/v1") + "/v1")
-    return preset
+    return _moved(preset, _variable(preset.url_variable))
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip() if name else ""
+
+
+def _with_host_quirks(endpoint: Endpoint) -> Endpoint:
+    if is_web_address(endpoint.url) and (quirks := _HOST_QUIRKS.get(endpoint.host)):
+        return replace(endpoint, quirks=replace(endpoint.quirks, **quirks))
+    return endpoint
 
 
 def _moved(endpoint: Endpoint, url: str | None) -> Endpoint:
+    """Point `endpoint` at another server, which may need no key and may not speak Responses."""
     url = (url or "").strip().rstrip("/")
     if not url or url == endpoint.url:
         return endpoint

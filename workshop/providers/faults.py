@@ -1,4 +1,4 @@
-"""What a server's complaint means: too long, worth another try, or final."""
+"""Sorts a server's complaints into overflows, retryable errors and final ones."""
 
 import json
 import re
@@ -26,6 +26,7 @@ def is_overflow(complaint: str) -> bool:
 
 
 def from_status(status: int, body: str, headers: Mapping[str, str], key_variable: str) -> Failure:
+    """Make the error for a response whose status is not a success."""
     try:
         words, codes = _read(json.loads(body))
     except ValueError:
@@ -53,7 +54,7 @@ def from_status(status: int, body: str, headers: Mapping[str, str], key_variable
 
 
 def from_event(event: Any) -> Failure:
-    """An error that came in a reply whose status was 200."""
+    """Make the error for a fault that came inside a response whose status was 200."""
     words, codes = _read(event)
     if is_overflow(f"{words} {codes}"):
         return Overflow(words)
@@ -62,7 +63,7 @@ def from_event(event: Any) -> Failure:
 
 
 def _read(error: Any) -> tuple[str, str]:
-    """The message and the codes, from any of the shapes that servers use."""
+    """Return the message and the codes, from any of the shapes that servers use."""
     if isinstance(error, list) and error:
         error = error[0]
     if isinstance(error, dict):
@@ -71,7 +72,7 @@ def _read(error: Any) -> tuple[str, str]:
         return str(error), ""
     words = str(error.get("message") or error.get("detail") or json.dumps(error))
     if isinstance(more := error.get("metadata"), dict) and more.get("raw"):
-        words += f": {more['raw']}"  # OpenRouter keeps the upstream's words here
+        words += f": {more['raw']}"  # OpenRouter keeps the upstream's words here.
     if error.get("param") and str(error["param"]) not in words:
         words += f" [{error['param']}]"
     return words, f"{error.get('type')} {error.get('code')}"

@@ -1,4 +1,6 @@
-"""From what a person typed to `provider/model[:effort]`."""
+"""Turns what a person typed into `provider/model[:effort]`."""
+
+import re
 
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.providers.base import EFFORTS, ModelName
@@ -6,7 +8,7 @@ from workshop.providers.endpoints import Endpoint
 
 
 def parse(text: str, known: dict[str, Endpoint], selected: str | None) -> ModelName:
-    """`selected` is the selected model's provider."""
+    """Read a model's name. A bare one may belong to `selected`, the selected model's provider."""
     name, colon, effort = (part.strip() for part in text.rpartition(":"))
     if not colon or effort.lower() not in EFFORTS:
         name, effort = text.strip(), ""
@@ -29,17 +31,14 @@ def parse(text: str, known: dict[str, Endpoint], selected: str | None) -> ModelN
 
 
 def _provider_of(name: str, known: dict[str, Endpoint], selected: str | None) -> str:
-    vendor = None
-    if name.startswith("claude-"):
-        vendor = "anthropic"
-    elif name.startswith("gpt-") and not name.startswith("gpt-oss"):
-        vendor = "openai"
+    vendors = (each for each in known.values() if each.model_pattern)
+    vendor = next((each.name for each in vendors if re.match(each.model_pattern, name)), None)
     set_up = [endpoint.name for endpoint in known.values() if endpoint.set_up]
     likely = selected or (set_up[0] if len(set_up) == 1 else None)
     if vendor:
         # A gateway may serve any vendor's models, but one vendor never serves the other's.
-        closed = likely in ("anthropic", "openai", "local") and not known[likely].configured
-        if vendor in set_up or closed or not likely:
+        is_gateway = likely and (known[likely].configured or not known[likely].own_models_only)
+        if vendor in set_up or not is_gateway:
             return vendor
     if likely:
         return likely

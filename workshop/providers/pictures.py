@@ -1,4 +1,4 @@
-"""Going on without pictures that a model refuses, which would otherwise fail every later round."""
+"""Leaves out pictures that a model refuses, which would otherwise fail every later round."""
 
 import re
 
@@ -15,12 +15,15 @@ _NOTE = "[A picture is left out here, since this model refused it.]"
 def are_refused(request: Request, error: Exception) -> bool:
     if not (isinstance(error, ProviderError) and _REFUSAL.search(str(error))):
         return False
-    is_final = not error.retryable or "not support" in str(error)  # some say so with status 500
+    is_final = not error.retryable or "not support" in str(error)  # Some send status 500.
     return is_final and any(message.has_picture for message in request.messages)
 
 
 def withdraw(request: Request) -> bool:
-    """False if there are none. Those of the user's latest message stay: they are the question."""
+    """Mark the pictures as left out for this model, and return whether there were any.
+
+    Those in the user's latest message stay, because they are the question.
+    """
     messages = request.messages[:-1] if request.messages[-1].role == "user" else request.messages
     shown = [message for message in messages if message.has_picture]
     for message in shown:

@@ -74,7 +74,7 @@ class Providers:
 
     def _was_chosen_by_user(self, model: ModelName, selected: str) -> bool:
         named = {*self._picked, selected, self._config.model or "", *self._config.roles.values()}
-        if model.provider == "local":  # Each of its models is a download.
+        if self._endpoints[model.provider].api == "local":  # Each of its models is a download.
             return model.id == SMALL_MODEL or bool({model.id, str(model)} & named)
         is_named = any(name.startswith(f"{model.provider}/") for name in named)
         return is_named or self._endpoints[model.provider].set_up
@@ -195,7 +195,7 @@ class Providers:
             endpoint.check()
             module = await threads.preload(f"workshop.providers.{MODULES[endpoint.api]}")
             if name not in self._open:
-                self._open[name] = module.Adapter(endpoint, self._config.limits)
+                self._open[name] = module.Adapter(endpoint, self._config)
         return self._open[name]
 
     def _describe(self, subject: str, error: Exception) -> str:

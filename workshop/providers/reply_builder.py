@@ -1,7 +1,8 @@
-"""A reply while it streams in, whatever the wire."""
+"""Builds a reply from the events that stream in, whatever the protocol."""
 
 import json
 import sys
+from abc import ABC, abstractmethod
 from typing import Any
 
 from msgspec import Struct
@@ -12,11 +13,13 @@ from workshop.providers.encoding import Encoder, dump
 from workshop.text import one_line, size, well_formed
 
 OPEN, CLOSE = "<think>", "</think>"
-MOST_DEPTH = 100  # Lua takes 128 levels, and a value reaches it inside others
-MOST_TOKENS = 2**40
+MAX_DEPTH = 100  # Lua takes 128 levels, and a value reaches it inside others.
+MAX_TOKENS = 2**40
 
 
-class OpenCall(Struct):
+class PartialCall(Struct):
+    """A tool call whose arguments are still arriving."""
+
     id: str = ""
     name: str = ""
     arguments: list[str] = []
@@ -24,14 +27,14 @@ class OpenCall(Struct):
 
 
 class ThinkSplitter:
-    """Parts a leading <think> block from the answer. Later tags are the answer's own words."""
+    """Separates a leading <think> block from the answer. Later tags are the answer's own words."""
 
     def __init__(self) -> None:
         self._state = "start"
         self._held = ""
 
     def feed(self, delta: str, last: bool = False) -> tuple[str, str]:
-        """The thinking and the text that are now certain."""
+        """Take a piece, and return the thinking and the text that are now certain."""
         rest, self._held, thinking = self._held + delta, "", ""
         if self._state == "start":
             start = rest.lstrip()
@@ -52,8 +55,8 @@ class ThinkSplitter:
         return thinking, rest
 
 
-class _Channel:
-    """Text that arrives in pieces, which may part the halves of a surrogate pair."""
+class _TextBuffer:
+    """Collects text that arrives in pieces, which may split the halves of a surrogate pair."""
 
     def __init__(self) -> None:
         self.pieces: list[str] = []
@@ -67,37 +70,38 @@ class _Channel:
         return self.pieces[-1]
 
 
-class ReplyBuilder:
-    """Each wire's subclass feeds its events in through `take`."""
+class ReplyBuilder(ABC):
+    """Collects one reply and streams it to the listener. A subclass reads one protocol."""
 
     def __init__(self, encoder: Encoder, listener: Listener, limit: int) -> None:
-        self.calls: list[OpenCall] = []
+        self.calls: list[PartialCall] = []
         self.finish: str | None = None
         self.usage = Usage()
         self._encoder, self._listener, self._limit = encoder, listener, limit
         self._size = 0
         self._splitter = ThinkSplitter()
-        self._text, self._thinking = _Channel(), _Channel()
+        self._text, self._thinking = _TextBuffer(), _TextBuffer()
 
-    def take(self, event: Json) -> bool:
-        """Read one event. True if it was the last."""
-        raise NotImplementedError
+    @abstractmethod
+    def feed(self, event: Json) -> bool:
+        """Read one event, and return whether it was the last."""
 
+    @abstractmethod
     def native(self) -> Any:
-        """What the model needs back with this reply, as JSON data."""
-        raise NotImplementedError
+        """Return the JSON data that the model needs back with this reply, if there is any."""
 
-    def count(self, piece: str) -> str:
+    def count_bytes(self, piece: str) -> str:
+        """Count `piece` towards the limit on a reply's size, and return it."""
         self._size += len(piece.encode("utf-8", "replace"))
         if self._size > self._limit:
             raise ProviderError(f"the reply is larger than the limit of {size(self._limit)}")
         return piece
 
     def text(self, delta: str) -> None:
-        self._show(*self._splitter.feed(self.count(delta)))
+        self._show(*self._splitter.feed(self.count_bytes(delta)))
 
     def thinking(self, delta: str) -> None:
-        self._show(self.count(delta), "")
+        self._show(self.count_bytes(delta), "")
 
     def _show(self, thinking: str, text: str, last: bool = False) -> None:
         if thinking := self._thinking.add(thinking, last):
@@ -105,11 +109,12 @@ class ReplyBuilder:
         if text := self._text.add(text, last):
             self._listener.text(text)
 
-    def reply(self) -> Reply:
+    def build(self) -> Reply:
+        """Return the whole reply, once the events have ended."""
         if self.finish is None:
             raise ProviderError("the reply ended before it was complete", retryable=True)
         self._show(*self._splitter.feed("", last=True), last=True)
-        calls = () if self.finish == "refusal" else tuple(map(self._close, self.calls))
+        calls = () if self.finish == "refusal" else tuple(map(self._complete_call, self.calls))
         finish = self.finish
         if finish not in ("length", "refusal"):
             finish = "tool_calls" if calls else "stop"
@@ -119,7 +124,7 @@ class ReplyBuilder:
         text, thinking = "".join(self._text.pieces), "".join(self._thinking.pieces)
         return Reply(text, thinking, calls, finish, self.usage, native)
 
-    def _close(self, call: OpenCall) -> ToolCall:
+    def _complete_call(self, call: PartialCall) -> ToolCall:
         raw = "".join(call.arguments).strip()
         arguments, problem = {}, None
         try:
@@ -154,25 +159,25 @@ def joined(block: Json) -> Json:
 
 
 def event_limit(text_bytes: int) -> int:
-    """The size of an event that holds a whole reply. JSON may spell a byte with six."""
+    """Return the size of an event that holds a whole reply. JSON may spell a byte with six."""
     return 6 * text_bytes + 2**20
 
 
-def tokens(counts: Any, *path: str) -> int | None:
-    """The count at `path`, if the server gave one."""
+def token_count(counts: Any, *path: str) -> int | None:
+    """Return the count at `path`, if the server gave one."""
     for name in path:
         counts = counts.get(name) if isinstance(counts, dict) else None
-    return counts if type(counts) is int and 0 <= counts < MOST_TOKENS else None
+    return counts if type(counts) is int and 0 <= counts < MAX_TOKENS else None
 
 
 def read_value(text: str) -> Any:
-    """JSON that a model wrote. Raises ValueError unless it can be recorded and sent back."""
+    """Parse JSON that a model wrote. Raise ValueError unless it can be recorded and sent back."""
     return json.loads(dump(_checked(json.loads(text))))
 
 
 def _checked(value: Any, depth: int = 0) -> Any:
-    if depth > MOST_DEPTH:
-        raise ValueError(f"it nests over {MOST_DEPTH} deep")
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests over {MAX_DEPTH} deep")
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             _checked(member, depth + 1)

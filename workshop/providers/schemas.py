@@ -1,4 +1,4 @@
-"""A reply's JSON Schema, cut down to what hosted providers can enforce.
+"""Cuts a reply's JSON Schema down to what hosted providers can enforce.
 
 Bounds and patterns are left out: the host checks every reply against the whole schema.
 """
@@ -8,8 +8,8 @@ from typing import Any
 from workshop.messages import Json
 
 _KEPT = ("type", "description", "enum", "const")
-_BEYOND = ("allOf", "prefixItems", "patternProperties", "$dynamicRef")
-_MOST_NODES = 2000
+_UNSUPPORTED = ("allOf", "prefixItems", "patternProperties", "$dynamicRef")
+_MAX_NODES = 2000
 
 
 class _Inexpressible(Exception):
@@ -17,13 +17,13 @@ class _Inexpressible(Exception):
 
 
 def closed(schema: Json, *, all_required: bool = False) -> Json | None:
-    """`schema` with every object closed and references filled in, or None if it cannot be."""
+    """Close every object of `schema` and fill in its references. Return None if that fails."""
     nodes = 0
 
     def convert(node: Any, inside: tuple[str, ...]) -> Json:
         nonlocal nodes
         nodes += 1
-        if not isinstance(node, dict) or nodes > _MOST_NODES or any(w in node for w in _BEYOND):
+        if not isinstance(node, dict) or nodes > _MAX_NODES or any(w in node for w in _UNSUPPORTED):
             raise _Inexpressible
         if reference := node.get("$ref"):
             if reference in inside:
@@ -57,7 +57,7 @@ def closed(schema: Json, *, all_required: bool = False) -> Json | None:
 
 
 def for_openai(schema: Json) -> Json | None:
-    """The named format that both of OpenAI's wires take: strict where that loses no answers."""
+    """Make the format that both of OpenAI's protocols take. It is strict if no answer is lost."""
     if schema.get("type") != "object":
         return None
     strict = closed(schema, all_required=True)

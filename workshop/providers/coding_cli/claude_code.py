@@ -1,4 +1,4 @@
-"""Claude Code, over its stream-json protocol. MCP and approvals travel on the same two pipes."""
+"""Speaks Claude Code's stream-json protocol. MCP and approvals travel on the same two pipes."""
 
 import json
 import os
@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from workshop.messages import Image, Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
-from workshop.providers.coding_cli.adapter import CodingCli, Parts, Session
+from workshop.providers.coding_cli.adapter import CliAdapter
+from workshop.providers.coding_cli.process import CliProcess, Parts
 from workshop.providers.encoding import anthropic_block
 
 _SERVER = "workshop"
 _LUA_TOOL = f"mcp__{_SERVER}__"
-# Its only tools, each with the permission that it needs.
+# It gets only these tools, each with the permission that it needs.
 _TOOLS = {
     "Bash": "bash",
     "Read": "read",
@@ -49,13 +50,13 @@ _FLAGS = [
 _DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 
 
-class _Session(Session):
+class ClaudeCodeProcess(CliProcess):
     name, login = "Claude Code", "claude auth login"
     models = ("default", "opus", "sonnet", "haiku")
 
     async def open(self) -> None:
         request, flags, variables = self.request, list(_FLAGS), dict(_VARIABLES)
-        self._calls: dict[str, Json] = {}  # of its own tools, announced but not yet begun
+        self._calls: dict[str, Json] = {}  # These are announced but not yet begun.
         self._diffs: dict[str, str] = {}
         if request.model.name != "default":
             flags.append(f"--model={request.model.name}")
@@ -69,7 +70,7 @@ class _Session(Session):
         greeting = {"subtype": "initialize", "appendSystemPrompt": self.system}
         self.send(type="control_request", request_id="initialize", request=greeting)
 
-    def say(self, parts: Parts) -> None:
+    def begin_turn(self, parts: Parts) -> None:
         message = {"role": "user", "content": [anthropic_block(part) for part in parts if part]}
         # As composed text it is sent as it is: `@path` would otherwise read a file, unasked.
         self.send(type="user", message=message, client_composed=True)
@@ -82,8 +83,8 @@ class _Session(Session):
                 return self._serve(message["request_id"], request["message"])
             case {"type": "control_request", "request": {"subtype": "can_use_tool"} as request}:
                 self._respond(message["request_id"], await self._decide(request))
-            case {"type": "control_request", "request_id": asker}:
-                refusal = {"subtype": "error", "request_id": asker, "error": "not supported"}
+            case {"type": "control_request", "request_id": request_id}:
+                refusal = {"subtype": "error", "request_id": request_id, "error": "not supported"}
                 self.send(type="control_response", response=refusal)
             case {"type": "assistant", "error": "authentication_failed"}:
                 raise self.not_logged_in()
@@ -114,25 +115,27 @@ class _Session(Session):
                 self.new_paragraph()
                 cached = usage.get("cache_read_input_tokens") or 0
                 written = usage.get("cache_creation_input_tokens") or 0
-                self.count(Usage(usage.get("input_tokens", 0) + written + cached, 0, cached))
+                self.record_usage(Usage(usage.get("input_tokens", 0) + written + cached, 0, cached))
             case {"type": "message_delta", "usage": {"output_tokens": count}}:
                 self.usage = replace(self.usage, completion_tokens=count)
 
-    def _respond(self, asker: str, response: Json) -> None:
-        answer = {"subtype": "success", "request_id": asker, "response": response}
+    def _respond(self, request_id: str, response: Json) -> None:
+        answer = {"subtype": "success", "request_id": request_id, "response": response}
         self.send(type="control_response", response=answer)
 
-    def _serve(self, asker: str, request: Json) -> Reply | None:
+    def _serve(self, request_id: str, request: Json) -> Reply | None:
         def answer(**result: Any) -> None:
             response = {"jsonrpc": "2.0", "id": request.get("id"), "result": result}
-            self._respond(asker, {"mcp_response": response})
+            self._respond(request_id, {"mcp_response": response})
 
         match request:
             case {"method": "initialize", "params": {"protocolVersion": version}}:
                 server = {"name": _SERVER, "version": "1"}
                 answer(protocolVersion=version, capabilities={"tools": {}}, serverInfo=server)
             case {"method": "tools/list"}:
-                answer(tools=[self.names.tool(tool, "inputSchema") for tool in self.request.tools])
+                answer(
+                    tools=[self.encoder.tool(tool, "inputSchema") for tool in self.request.tools]
+                )
             case {"method": "tools/call", "params": call}:
                 return self.call_lua(
                     call["name"],
@@ -176,7 +179,7 @@ class _Session(Session):
         elif tool == "edit":
             preview = self.context.diff(names[0], arguments["new_string"], arguments["old_string"])
             preview += "(at every place where it occurs)\n" if arguments.get("replace_all") else ""
-        elif tool == "find":  # a pattern may lead out of the folder
+        elif tool == "find":  # A pattern may lead out of the folder.
             pattern = os.path.expanduser(arguments["pattern"])
             names.append(self.short_path(os.path.join(path, pattern)))
         return [Action(tool, name, preview, is_path=True) for name in names]
@@ -199,5 +202,5 @@ def _mcp_block(part: str | Image) -> Json:
     return {"type": "text", "text": part if isinstance(part, str) else part.url}
 
 
-class Adapter(CodingCli):
-    session = _Session
+class Adapter(CliAdapter):
+    process_type = ClaudeCodeProcess

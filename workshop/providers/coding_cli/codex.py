@@ -1,4 +1,4 @@
-"""Codex, over the JSON-RPC of its app server, which asks before each command and each patch."""
+"""Speaks the JSON-RPC of Codex's app server, which asks before each command and each patch."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import Any
 
 from workshop.messages import Json, Reply, Usage
 from workshop.providers.base import Action, ProviderError
-from workshop.providers.coding_cli.adapter import CodingCli, Parts, Session
+from workshop.providers.coding_cli.adapter import CliAdapter
+from workshop.providers.coding_cli.process import CliProcess, Parts
 from workshop.providers.schemas import for_openai
 
 _KEYS = ("OPENAI_API_KEY", "CODEX_API_KEY")
@@ -21,10 +22,10 @@ _SETTINGS: Json = {f"features.{name}": False for name in _FEATURES_OFF.split()} 
     "project_doc_max_bytes": 0,
     "skills.include_instructions": False,
 }
-_LUA_TOOL = "workshop_"  # so that no name clashes with one of its own
+_LUA_TOOL = "workshop_"  # The prefix keeps a name from clashing with one of Codex's own.
 
 
-class _Session(Session):
+class CodexProcess(CliProcess):
     name, login = "Codex", "codex login"
     models = ("default",)
 
@@ -39,19 +40,19 @@ class _Session(Session):
             str(each) for start in (folder, folder.resolve()) for each in (start, *start.parents)
         }
         quoted = (json.dumps(place, ensure_ascii=False) for place in sorted(places))
-        distrust = ",".join(f'{place}={{trust_level="untrusted"}}' for place in quoted)
+        untrusted = ",".join(f'{place}={{trust_level="untrusted"}}' for place in quoted)
         flags = [f"--config={name}={json.dumps(value)}" for name, value in _SETTINGS.items()]
-        await self.start(["app-server", *flags, f"--config=projects={{{distrust}}}"], _KEYS)
+        await self.start(["app-server", *flags, f"--config=projects={{{untrusted}}}"], _KEYS)
 
         client = {"name": "workshop", "version": "1"}
-        server = await self._ask(
+        server = await self._request(
             "initialize", clientInfo=client, capabilities={"experimentalApi": True}
         )
         self.send(method="initialized")
-        account = await self._ask("account/read")
+        account = await self._request("account/read")
         if account["requiresOpenaiAuth"] and not account["account"]:
             raise self.not_logged_in()
-        settings = (await self._ask("config/read", cwd=str(folder)))["config"]
+        settings = (await self._request("config/read", cwd=str(folder)))["config"]
         hidden = (settings.get("shell_environment_policy") or {}).get("exclude") or []
         overrides: Json = {
             "mcp_servers": {name: {"enabled": False} for name in settings.get("mcp_servers") or ()},
@@ -59,8 +60,8 @@ class _Session(Session):
         }
         if not await self._may_have_a_shell(Path(server["codexHome"], "rules")):
             overrides["features.shell_tool"] = False
-        tools = [self.names.tool(tool, "inputSchema") for tool in request.tools]
-        started = await self._ask(
+        tools = [self.encoder.tool(tool, "inputSchema") for tool in request.tools]
+        started = await self._request(
             "thread/start",
             model=None if request.model.name == "default" else request.model.name,
             cwd=str(folder),
@@ -77,14 +78,14 @@ class _Session(Session):
         self._thread = started["thread"]["id"]
 
     async def _may_have_a_shell(self, rules: Path) -> bool:
-        """What the user's own rules allow, Codex runs without asking. So ask for it beforehand."""
+        """Ask beforehand for what the user's own rules allow, since Codex runs that unasked."""
         texts = (file.read_text(errors="replace") for file in sorted(rules.glob("*.rules")))
         listed = "\n".join(text for text in texts if "prefix_rule" in text)
         action = Action("bash", "whatever your Codex rules allow", listed)
         self._has_rules = bool(listed)
         return not (listed and await self.context.refusal(action))
 
-    async def _ask(self, method: str, **parameters: Any) -> Json:
+    async def _request(self, method: str, **parameters: Any) -> Json:
         self.send(id=method, method=method, params=parameters)
         while (message := await self.receive()).get("id") != method:
             pass
@@ -92,7 +93,7 @@ class _Session(Session):
         result: Json = message["result"]
         return result
 
-    def say(self, parts: Parts) -> None:
+    def begin_turn(self, parts: Parts) -> None:
         request = self.request
         shape = for_openai(request.schema) if request.schema else None
         turn = {
@@ -132,7 +133,7 @@ class _Session(Session):
                 )
             case "thread/tokenUsage/updated", {"tokenUsage": {"last": last}}:
                 fields = "inputTokens", "outputTokens", "cachedInputTokens", "reasoningOutputTokens"
-                self.count(Usage(*map(last.get, fields)))
+                self.record_usage(Usage(*map(last.get, fields)))
             case "error", {"willRetry": True, "error": error}:
                 self._retries += 1
                 self.retrying(self._retries, 0, error.get("additionalDetails") or error["message"])
@@ -172,7 +173,7 @@ class _Session(Session):
 
     async def _decide(self, asked: Json) -> str:
         call = asked["itemId"]
-        if call not in self.running and call in self._items:  # a Lua call ended its round
+        if call not in self.running and call in self._items:  # A Lua call ended its round.
             self._begin(self._items[call])
         if command := asked.get("command"):
             where = self.short_path(asked.get("cwd") or ".")
@@ -207,5 +208,5 @@ def _result(parts: Parts) -> Json:
     return {"success": True, "contentItems": items}
 
 
-class Adapter(CodingCli):
-    session = _Session
+class Adapter(CliAdapter):
+    process_type = CodexProcess

@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""Speaks Anthropic's Messages."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
@@ -9,13 +9,13 @@ import anthropic
 import httpx2
 from msgspec.structs import replace
 
-from workshop.config.values import Limits
+from workshop.config.values import Config
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers.base import EFFORTS, Listener, ModelInfo, ProviderError, Request
 from workshop.providers.encoding import Encoder, anthropic_block, call_id, dump, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
-from workshop.providers.reply_builder import OpenCall, ReplyBuilder, extend, joined, tokens
+from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined, token_count
 from workshop.providers.schemas import closed
 
 _FINISHES = {"max_tokens": "length", "model_context_window_exceeded": "length"}
@@ -26,21 +26,21 @@ class MessagesReplyBuilder(ReplyBuilder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._layout: dict[int, Json] = {}
-        self._open: dict[int, OpenCall] = {}
+        self._open: dict[int, PartialCall] = {}
         self._counts: dict[str, int] = {}
         self._stop = "end_turn"
 
-    def take(self, event: Json) -> bool:
+    def feed(self, event: Json) -> bool:
         match event.get("type"):
             case "message_start":
-                self._count_tokens(event["message"].get("usage"))
+                self._update_usage(event["message"].get("usage"))
             case "content_block_start":
                 self._start(event["index"], event["content_block"])
             case "content_block_delta":
                 self._delta(event["index"], event["delta"])
             case "message_delta":
                 self._stop = event["delta"].get("stop_reason") or self._stop
-                self._count_tokens(event.get("usage"))
+                self._update_usage(event.get("usage"))
             case "message_stop":
                 if self._stop == "pause_turn":
                     raise ProviderError("the model paused its turn", retryable=True, wait=0)
@@ -52,13 +52,13 @@ class MessagesReplyBuilder(ReplyBuilder):
 
     def _start(self, index: int, block: Json) -> None:
         if block["type"] == "tool_use":
-            whole = [self.count(dump(block["input"]).decode())] if block.get("input") else []
-            self._open[index] = OpenCall(block.get("id") or "", block["name"], whole)
+            whole = [self.count_bytes(dump(block["input"]).decode())] if block.get("input") else []
+            self._open[index] = PartialCall(block.get("id") or "", block["name"], whole)
             self.calls.append(self._open[index])
             self._layout[index] = {"call": True, "fields": {}}
         elif block["type"] in ("thinking", "redacted_thinking"):
             self._layout[index] = {"fields": block}
-            self.count(block.get("data", ""))
+            self.count_bytes(block.get("data", ""))
             self.thinking(block.get("thinking", ""))
         elif block["type"] == "text":
             self._delta(index, {"type": "text_delta", "text": block.get("text", "")})
@@ -70,23 +70,23 @@ class MessagesReplyBuilder(ReplyBuilder):
                 slot["text"] += len(delta["text"])
                 self.text(delta["text"])
             case "input_json" if index in self._open:
-                self._open[index].arguments.append(self.count(delta["partial_json"]))
+                self._open[index].arguments.append(self.count_bytes(delta["partial_json"]))
             case "thinking" | "signature" as name:
                 extend(self._layout[index]["fields"], name, delta[name])
-                (self.thinking if name == "thinking" else self.count)(delta[name])
+                (self.thinking if name == "thinking" else self.count_bytes)(delta[name])
 
-    def _count_tokens(self, usage: Json | None) -> None:
+    def _update_usage(self, usage: Json | None) -> None:
         """Later counts replace earlier ones; the input comes in three parts."""
         counts = self._counts
         counts |= {
-            name: count for name in usage or {} if (count := tokens(usage, name)) is not None
+            name: count for name in usage or {} if (count := token_count(usage, name)) is not None
         }
         names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
         self.usage = Usage(
             sum(counts.get(name, 0) for name in names) if names[0] in counts else None,
             counts.get("output_tokens"),
             counts.get("cache_read_input_tokens"),
-            tokens(usage, "output_tokens_details", "thinking_tokens"),
+            token_count(usage, "output_tokens_details", "thinking_tokens"),
         )
 
     def native(self) -> list[Json] | None:
@@ -99,39 +99,42 @@ class MessagesReplyBuilder(ReplyBuilder):
 
 
 class Adapter(HttpAdapter):
-    builder = MessagesReplyBuilder
-    optional = ("output_config.format", "output_config.effort", "cache_control")
+    vendor = "anthropic"
+    reply_builder = MessagesReplyBuilder
+    optional_fields = ("output_config.format", "output_config.effort", "cache_control")
 
-    def __init__(self, endpoint: Endpoint, limits: Limits) -> None:
-        super().__init__(endpoint, limits)
+    def __init__(self, endpoint: Endpoint, config: Config) -> None:
+        super().__init__(endpoint, config)
         self._sdk = anthropic.AsyncAnthropic(
             api_key=endpoint.key or "none",
             base_url=endpoint.url.removesuffix("/v1"),
-            http_client=self.http,
-            timeout=self.timeout,
+            http_client=self.connection.client,
+            timeout=self.connection.client.timeout,
             max_retries=0,
         )
 
     async def fields(self, encoder: Encoder, listener: Listener) -> Json:
         request = encoder.request
-        entry = await self.entry(request.model.name)
-        most = request.max_tokens or min(tokens(entry, "max_tokens") or 8192, 64000)
-        fields: Json = {"model": request.model.name, "stream": True, "max_tokens": most}
+        entry = await self.model_list.entry(request.model.name)
+        max_tokens = request.max_tokens or min(token_count(entry, "max_tokens") or 8192, 64000)
+        fields: Json = {"model": request.model.name, "stream": True, "max_tokens": max_tokens}
         fields["cache_control"] = {"type": "ephemeral"}
         if system := "\n\n".join(m.text for m in request.messages if m.role == "system").strip():
             fields["system"] = system
         if request.tools:
             fields["tools"] = [encoder.tool(tool, "input_schema") for tool in request.tools]
-        if thinking := _thinking(request, entry, most):
+        if thinking := _thinking(request, entry, max_tokens):
             fields["thinking"] = thinking
         if effort := _effort(request.model.effort, entry):
             fields["output_config"] = {"effort": effort}
         schema = request.schema and closed(request.schema)
-        if schema and _can(entry, "structured_outputs") is not False:
+        if schema and _supports(entry, "structured_outputs") is not False:
             shape = {"type": "json_schema", "schema": schema}
             fields.setdefault("output_config", {})["format"] = shape
         if request.temperature is not None:
-            self.warn(listener, f"{request.model.id} takes no temperature; going on without it")
+            self.warnings.give(
+                listener, f"{request.model.id} takes no temperature; going on without it"
+            )
         return fields
 
     @asynccontextmanager
@@ -154,25 +157,28 @@ class Adapter(HttpAdapter):
 
     def describe(self, name: str, entry: Json) -> ModelInfo:
         thinks = None
-        if _can(entry, "thinking") is False:
+        if _supports(entry, "thinking") is False:
             thinks = "never"
-        elif _can(entry, "thinking"):
-            off = (_can(entry, "thinking", "types", kind) for kind in ("disabled", "between_tools"))
+        elif _supports(entry, "thinking"):
+            off = (
+                _supports(entry, "thinking", "types", kind)
+                for kind in ("disabled", "between_tools")
+            )
             thinks = "optional" if any(off) else "always"
         return replace(super().describe(name, entry), thinks=thinks)
 
 
-def _can(entry: Json, *path: str) -> bool | None:
-    """Whether the model list grants a capability; None where it is silent."""
+def _supports(entry: Json, *path: str) -> bool | None:
+    """Tell whether the model list grants a capability, or return None where it is silent."""
     node: Any = entry
     for name in ("capabilities", *path, "supported"):
         node = node.get(name) if isinstance(node, dict) else None
     return node if isinstance(node, bool) else None
 
 
-def _thinking(request: Request, entry: Json, most: int) -> Json | None:
+def _thinking(request: Request, entry: Json, max_tokens: int) -> Json | None:
     def takes(kind: str) -> bool:
-        return _can(entry, "thinking", "types", kind) is not False
+        return _supports(entry, "thinking", "types", kind) is not False
 
     effort = request.model.effort
     if request.thinking is False or effort == "none":
@@ -181,7 +187,7 @@ def _thinking(request: Request, entry: Json, most: int) -> Json | None:
         return None
     if takes("adaptive"):
         return {"type": "adaptive", "display": "summarized"}
-    budget = min(_BUDGETS.get(effort or "medium", 32000), most * 3 // 4)
+    budget = min(_BUDGETS.get(effort or "medium", 32000), max_tokens * 3 // 4)
     return (
         {"type": "enabled", "budget_tokens": budget}
         if takes("enabled") and budget >= 1024
@@ -190,18 +196,20 @@ def _thinking(request: Request, entry: Json, most: int) -> Json | None:
 
 
 def _effort(wanted: str | None, entry: Json) -> str | None:
-    """The model's level that is nearest to `wanted`."""
-    if wanted is None or wanted == "none" or _can(entry, "effort") is False:
+    """Return the model's level that is nearest to `wanted`."""
+    if wanted is None or wanted == "none" or _supports(entry, "effort") is False:
         return None
-    levels = [level for level in EFFORTS[2:] if _can(entry, "effort", level)] or EFFORTS[2:]
+    levels = [level for level in EFFORTS[2:] if _supports(entry, "effort", level)] or EFFORTS[2:]
     return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted)))
 
 
 def _turns(encoder: Encoder) -> Iterator[bytes]:
-    spoken = (message for message in encoder.request.messages if message.role != "system")
-    for ours, messages in groupby(spoken, lambda message: message.role == "assistant"):
+    conversation = (message for message in encoder.request.messages if message.role != "system")
+    for is_assistant, messages in groupby(
+        conversation, lambda message: message.role == "assistant"
+    ):
         blocks = b",".join(filter(None, [encoder.once(message, _blocks) for message in messages]))
-        yield b'{"role":"%s","content":[%s]}' % (b"assistant" if ours else b"user", blocks)
+        yield b'{"role":"%s","content":[%s]}' % (b"assistant" if is_assistant else b"user", blocks)
 
 
 def _blocks(encoder: Encoder, message: Message) -> list[Json]:

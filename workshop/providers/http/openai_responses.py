@@ -1,4 +1,4 @@
-"""OpenAI's Responses. Nothing is stored on the server, so every round replays its items."""
+"""Speaks OpenAI's Responses. Nothing is stored on the server, so every round replays its items."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,14 +7,14 @@ from typing import Any
 import httpx2
 import openai
 
-from workshop.config.values import Limits
+from workshop.config.values import Config
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers import faults
 from workshop.providers.base import Listener
 from workshop.providers.encoding import Encoder, call_id, dump, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
-from workshop.providers.reply_builder import OpenCall, ReplyBuilder, tokens
+from workshop.providers.reply_builder import PartialCall, ReplyBuilder, token_count
 from workshop.providers.schemas import for_openai
 
 
@@ -22,10 +22,10 @@ class ResponsesReplyBuilder(ReplyBuilder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._layout: list[Json] = []
-        self._streamed = False  # the text of the item under way
+        self._streamed = False  # The text of the current item has come in deltas.
         self._refused = False
 
-    def take(self, event: Json) -> bool:
+    def feed(self, event: Json) -> bool:
         match event.get("type", "").removeprefix("response."):
             case "output_text.delta" | "refusal.delta" as kind:
                 self._streamed = True
@@ -36,7 +36,7 @@ class ResponsesReplyBuilder(ReplyBuilder):
             case "reasoning_summary_part.added" if event.get("summary_index"):
                 self.thinking("\n\n")
             case "function_call_arguments.delta":
-                self.count(event["delta"])
+                self.count_bytes(event["delta"])
             case "output_item.done":
                 self._item(event["item"])
             case "failed":
@@ -58,23 +58,23 @@ class ResponsesReplyBuilder(ReplyBuilder):
             self._layout.append({"text": len(text), "fields": fields})
         elif item["type"] == "function_call":
             self.calls.append(
-                OpenCall(item.get("call_id") or "", item["name"], [item["arguments"]])
+                PartialCall(item.get("call_id") or "", item["name"], [item["arguments"]])
             )
             self._layout.append({"call": True, "fields": fields})
         elif item.get("encrypted_content"):
-            self.count(dump(item).decode())
+            self.count_bytes(dump(item).decode())
             self._layout.append({"fields": item})
 
     def _end(self, response: Json, complete: bool) -> None:
         usage = response.get("usage")
         self.usage = Usage(
-            tokens(usage, "input_tokens"),
-            tokens(usage, "output_tokens"),
-            tokens(usage, "input_tokens_details", "cached_tokens"),
-            tokens(usage, "output_tokens_details", "reasoning_tokens"),
+            token_count(usage, "input_tokens"),
+            token_count(usage, "output_tokens"),
+            token_count(usage, "input_tokens_details", "cached_tokens"),
+            token_count(usage, "output_tokens_details", "reasoning_tokens"),
         )
         reason = (response.get("incomplete_details") or {}).get("reason")
-        limit = self._encoder.request.max_tokens  # llama.cpp calls a reply at the limit complete
+        limit = self._encoder.request.max_tokens  # llama.cpp calls a reply at the limit complete.
         if self._refused or reason == "content_filter":
             self.finish = "refusal"
         elif not complete or (limit and (self.usage.completion_tokens or 0) >= limit):
@@ -88,19 +88,20 @@ class ResponsesReplyBuilder(ReplyBuilder):
 
 
 class Adapter(HttpAdapter):
-    builder = ResponsesReplyBuilder
-    optional = (
+    vendor = "openai"
+    reply_builder = ResponsesReplyBuilder
+    optional_fields = (
         *("reasoning.summary", "reasoning.effort", "text.format"),
         *("temperature", "prompt_cache_key", "include"),
     )
 
-    def __init__(self, endpoint: Endpoint, limits: Limits) -> None:
-        super().__init__(endpoint, limits)
+    def __init__(self, endpoint: Endpoint, config: Config) -> None:
+        super().__init__(endpoint, config)
         self._sdk = openai.AsyncOpenAI(
             api_key=endpoint.key or "none",
             base_url=endpoint.url,
-            http_client=self.http,
-            timeout=self.timeout,
+            http_client=self.connection.client,
+            timeout=self.connection.client.timeout,
             max_retries=0,
         )
 

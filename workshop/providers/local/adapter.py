@@ -1,4 +1,4 @@
-"""Embedded models. The engine blocks, logs to stdout and can crash, so it gets a child process."""
+"""Runs embedded models in a child, since the engine blocks, logs to stdout and can crash."""
 
 import asyncio
 import contextlib
@@ -6,24 +6,27 @@ import json
 import os
 import sys
 import tempfile
+from pathlib import Path
 from typing import IO
 
 from msgspec.structs import replace
 
-from workshop.config.values import Limits
+from workshop import threads
+from workshop.config.values import Config
 from workshop.messages import Json, Message, Reply
 from workshop.providers import faults
 from workshop.providers.base import Listener, ModelInfo, ModelName, ProviderError, Request
-from workshop.providers.chat_format import ChatReplyBuilder, records
+from workshop.providers.chat_format import ChatReplyBuilder, chat_messages
 from workshop.providers.encoding import Encoder, with_list
 from workshop.providers.endpoints import EMBEDDED, SMALL_MODEL, Endpoint
+from workshop.providers.listening import Warnings
 from workshop.providers.local import weights
 from workshop.providers.reply_builder import event_limit
 from workshop.providers.schemas import closed
 
 
-class Engine:
-    """One model in one child, which takes a request a line and answers in numbered lines."""
+class EngineProcess:
+    """A child process with one model. It reads a request a line, and answers in numbered lines."""
 
     def __init__(self, name: str, process: asyncio.subprocess.Process, log: IO[bytes]) -> None:
         self.name, self.process, self._log = name, process, log
@@ -31,17 +34,17 @@ class Engine:
         self.rounds = 0
 
     @classmethod
-    async def start(cls, name: str, line_limit: int) -> "Engine":
+    async def start(cls, name: str, folder: Path, line_limit: int) -> "EngineProcess":
         log = tempfile.TemporaryFile()  # noqa: SIM115
         process = await asyncio.create_subprocess_exec(
             # -P: nothing in the working directory may stand in for a module.
-            *(sys.executable, "-P", "-m", "workshop.providers.local.engine", name),
+            *(sys.executable, "-P", "-m", "workshop.providers.local.engine", name, folder),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=log,
             env={**os.environ, "NO_COLOR": "1"},
             limit=line_limit,
-            start_new_session=True,  # Ctrl-C stops a turn, not the engine
+            start_new_session=True,  # Ctrl-C stops a turn, not the engine.
         )
         return cls(name, process, log)
 
@@ -65,7 +68,7 @@ class Engine:
         self._log.close()
         try:
             with contextlib.suppress(ProcessLookupError, TimeoutError):
-                self.process.terminate()  # lets a download remove its unfinished file
+                self.process.terminate()  # This lets a download remove its unfinished file.
                 await asyncio.wait_for(self.process.wait(), 0.5)
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -74,51 +77,54 @@ class Engine:
 
 
 class Adapter:
-    def __init__(self, endpoint: Endpoint, limits: Limits) -> None:
-        self._limits = limits
-        self._engine: Engine | None = None
-        self._turn = asyncio.Lock()  # rounds share the processor, so they take turns
-        self._warned: set[str] = set()
+    def __init__(self, endpoint: Endpoint, config: Config) -> None:
+        self._limits, self._folder = config.limits, config.workspace
+        self._engine: EngineProcess | None = None
+        self._lock = asyncio.Lock()  # Rounds share the processor, so they take turns.
+        self._warnings = Warnings()
         self._known: dict[str, ModelInfo] = {}
 
     async def round(self, request: Request, listener: Listener) -> Reply:
         model = request.model.id
         if model == SMALL_MODEL:
-            self._warn(listener, f"{model} is a tiny model for trying things; expect poor answers")
+            self._warnings.give(
+                listener, f"{model} is a tiny model for trying things; expect poor answers"
+            )
         if any(message.has_picture for message in request.messages):
-            self._warn(listener, f"{model} reads only text, so images are left out")
-        async with self._turn:
+            self._warnings.give(listener, f"{model} reads only text, so images are left out")
+        async with self._lock:
             engine = await self._start(request.model.name)
             loaded = await self._wait_until_loaded(engine, listener)
             if request.tools and not loaded["tools"]:
-                self._warn(listener, f"{model} cannot use tools: its template has none")
+                self._warnings.give(listener, f"{model} cannot use tools: its template has none")
                 request = replace(request, tools=())
             encoder = Encoder(request)
             builder = ChatReplyBuilder(encoder, listener, self._limits.text_bytes)
             engine.rounds += 1
-            history = (encoder.once(message, _text_records) for message in request.messages)
+            history = (encoder.once(message, _text_messages) for message in request.messages)
             engine.send(with_list(_fields(encoder, engine.rounds), "messages", history))
             try:
                 while builder.finish is None:
                     event = await engine.receive()
                     if event["round"] != engine.rounds:
-                        continue  # the tail of a round that was stopped
+                        continue  # This is the tail of a round that was stopped.
                     if "error" in event:
                         raise faults.from_event(event)
-                    builder.take(event)
+                    builder.feed(event)
             finally:
                 if builder.finish is None:
-                    engine.send(b"{}")  # any new line ends the round under way
-            return builder.reply()
+                    engine.send(b"{}")  # Any new line ends the round under way.
+            return builder.build()
 
-    async def _start(self, name: str) -> Engine:
+    async def _start(self, name: str) -> EngineProcess:
         engine = self._engine
         if not engine or engine.name != name or engine.process.returncode is not None:
             await self.close()
-            engine = self._engine = await Engine.start(name, event_limit(self._limits.text_bytes))
+            line_limit = event_limit(self._limits.text_bytes)
+            engine = self._engine = await EngineProcess.start(name, self._folder, line_limit)
         return engine
 
-    async def _wait_until_loaded(self, engine: Engine, listener: Listener) -> Json:
+    async def _wait_until_loaded(self, engine: EngineProcess, listener: Listener) -> Json:
         try:
             while engine.loaded is None:
                 event = await engine.receive()
@@ -128,20 +134,20 @@ class Adapter:
                     listener.progress(f"Downloading {engine.name}", event["done"], event["total"])
                 engine.loaded = event.get("loaded")
         except BaseException:
-            await self.close()  # a download must not outlive the turn that asked for it
+            await self.close()  # A download must not outlive the turn that asked for it.
             raise
         return engine.loaded
 
     async def preload(self, model: ModelName) -> None:
-        """Only what is on disk: a download waits for a round, where its progress is seen."""
-        if await asyncio.to_thread(weights.find, model.name):
-            async with self._turn:
+        """Load a model that is on disk. A download waits for a round, which shows its progress."""
+        if await threads.on_thread(weights.find, model.name, self._folder):
+            async with self._lock:
                 await self._start(model.name)
 
     async def info(self, model: ModelName) -> ModelInfo:
         if model.id in self._known:
             return self._known[model.id]
-        window = await asyncio.to_thread(weights.window, model.name)
+        window = await threads.on_thread(weights.window, model.name, self._folder)
         info = ModelInfo(model.id, window, note=EMBEDDED.get(model.id, ""))
         return self._known.setdefault(model.id, info) if window else info
 
@@ -154,14 +160,9 @@ class Adapter:
         if engine:
             await engine.stop()
 
-    def _warn(self, listener: Listener, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            listener.warning(message)
 
-
-def _text_records(encoder: Encoder, message: Message) -> list[Json]:
-    return records(encoder, replace(message, parts=(message.text,), native=None))
+def _text_messages(encoder: Encoder, message: Message) -> list[Json]:
+    return chat_messages(encoder, replace(message, parts=(message.text,), native=None))
 
 
 def _fields(encoder: Encoder, number: int) -> Json:

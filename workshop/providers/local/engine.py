@@ -1,4 +1,7 @@
-"""The child process of an embedded model: JSON lines in, Chat Completions chunks out."""
+"""Runs one embedded model: it reads requests as JSON lines and writes Chat Completions chunks.
+
+This is a process of its own, so it is free to take over its stdout and its signals.
+"""
 
 import json
 import os
@@ -7,18 +10,19 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from workshop.errors import WorkshopError
 from workshop.messages import Json
 from workshop.providers.local import weights
 
-DEFAULT_MAX_TOKENS = 4096  # small models can repeat themselves without end
+DEFAULT_MAX_TOKENS = 4096  # Small models can repeat themselves without end.
 
 
-def main(name: str) -> None:
+def main(name: str, workspace: Path) -> None:
     out = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # native code logs to stdout
+    os.dup2(2, 1)  # Native code logs to stdout.
 
     def send(event: Json) -> None:
         print(json.dumps(event), file=out, flush=True)
@@ -28,7 +32,7 @@ def main(name: str) -> None:
     step = "download"
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        folder = weights.find(name) or weights.download(
+        folder = weights.find(name, workspace) or weights.download(
             name, lambda done, total: send({"done": done, "total": total})
         )
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -40,8 +44,8 @@ def main(name: str) -> None:
         sampling = weights.sampling(folder)
         send({"loaded": {"tools": weights.has_tools(folder)}})
     except (Exception, KeyboardInterrupt) as error:
-        told = isinstance(error, WorkshopError)
-        send({"error": str(error) if told else f"could not {step} the model: {error}"})
+        is_ours = isinstance(error, WorkshopError)
+        send({"error": str(error) if is_ours else f"could not {step} the model: {error}"})
         os._exit(1)
     while True:
         if request := inbox.get():
@@ -50,7 +54,7 @@ def main(name: str) -> None:
                     if not inbox.empty():
                         break
                     send({"round": request["round"], **_as_json(chunk)})
-                else:  # read only if no chunk carried a finish reason
+                else:  # The host reads this only if no chunk carried a finish reason.
                     send({"round": request["round"], "error": "the reply ended early"})
             except Exception as error:
                 send({"round": request["round"], "error": str(error)})
@@ -59,7 +63,7 @@ def main(name: str) -> None:
 def _listen(inbox: "queue.SimpleQueue[Json]") -> None:
     for line in sys.stdin.buffer:
         inbox.put(json.loads(line))
-    os._exit(0)  # the host is gone
+    os._exit(0)  # The host is gone.
 
 
 def _generate(runner: Any, request: Json, sampling: Json) -> Iterator[Any]:
@@ -111,4 +115,4 @@ def _as_json(chunk: Any) -> Json:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,10 +1,11 @@
-"""An embedded model's files: in a folder, in the hub's cache, or still to be downloaded."""
+"""Finds an embedded model's files in a folder or in the hub's cache, or downloads them."""
 
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from workshop import threads
 from workshop.errors import WorkshopError
 
 _WANTED = (".safetensors", ".json", ".jinja")
@@ -13,11 +14,12 @@ _SAMPLING = ("temperature", "top_p", "top_k", "repetition_penalty")
 _CAUTIOUS = {"temperature": 0.2, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
-def find(name: str) -> Path | None:
-    """The model's folder, if all of it is on this machine. Makes no request."""
-    if (folder := Path(name).expanduser()).is_dir():
+def find(name: str, workspace: Path) -> Path | None:
+    """Return the model's folder if all of it is on this machine, without making a request."""
+    if (folder := workspace / Path(name).expanduser()).is_dir():
         return folder.resolve()
-    from huggingface_hub import try_to_load_from_cache
+    with threads.importing:
+        from huggingface_hub import try_to_load_from_cache
 
     try:
         config = try_to_load_from_cache(name, "config.json")
@@ -31,8 +33,8 @@ def find(name: str) -> Path | None:
     return folder if all((folder / each).exists() for each in needed) else None
 
 
-def window(name: str) -> int | None:
-    folder = find(name)
+def window(name: str, workspace: Path) -> int | None:
+    folder = find(name, workspace)
     return _read(folder / "config.json").get("max_position_embeddings") if folder else None
 
 
@@ -44,7 +46,7 @@ def has_tools(folder: Path) -> bool:
 
 
 def sampling(folder: Path) -> dict[str, float]:
-    """What the model's makers recommend, if they do."""
+    """Return the sampling that the model's makers recommend, or else a cautious one."""
     config = _read(folder / "generation_config.json")
     return {name: config[name] for name in _SAMPLING if config.get(name) is not None} or _CAUTIOUS
 

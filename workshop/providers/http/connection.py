@@ -1,0 +1,101 @@
+"""The HTTP client for one endpoint: its key, its timeouts, and its failures put into words."""
+
+import contextlib
+import ipaddress
+from collections.abc import Iterator
+from typing import Any
+
+import httpx2
+
+from workshop.providers import faults
+from workshop.providers.base import ProviderError
+from workshop.providers.endpoints import Endpoint
+
+_PROTOCOL_HEADERS = {"host", "accept", "accept-encoding", "connection", "user-agent"}
+_PROTOCOL_HEADERS |= {"content-type", "content-length", "anthropic-version", "authorization"}
+
+
+class Connection:
+    """Owns the client that requests go through, whether or not a vendor's SDK makes them."""
+
+    def __init__(self, endpoint: Endpoint, idle_seconds: float, vendor: str) -> None:
+        self._endpoint, self._idle_seconds = endpoint, idle_seconds
+        self._keeps_sdk_headers = endpoint.quirks.vendor == vendor
+        self.client = httpx2.AsyncClient(
+            # Loading the certificates costs time and memory that plain HTTP has no use for.
+            verify=endpoint.url.lower().startswith("https:") and httpx2.create_ssl_context(),
+            trust_env=not _is_loopback(endpoint.host),
+            timeout=httpx2.Timeout(idle_seconds, connect=5, pool=None),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=16),
+            event_hooks={"request": [self._authorize], "response": [self._check_status]},
+        )
+
+    async def get_json(self, url: str) -> Any:
+        return (await self.client.get(url)).json()
+
+    @contextlib.contextmanager
+    def explaining_faults(self) -> Iterator[None]:
+        """Turn a network fault into a `ProviderError` that says whether to retry."""
+        try:
+            yield
+        except Exception as raised:
+            error, address = _cause(raised), self._endpoint.address
+            if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
+                reason = str(error) or "timed out"
+                message = f"cannot connect to {address} ({reason}); is the server running?"
+                raise ProviderError(message, retryable=True, retries=2) from None
+            if isinstance(error, httpx2.TimeoutException):
+                message = f"{address} sent nothing for {self._idle_seconds:g} s"
+                raise ProviderError(message, retryable=True, retries=1) from None
+            if isinstance(error, httpx2.SSEError):
+                raise ProviderError(f"the reply is larger than the limit: {error}") from None
+            if isinstance(error, httpx2.RequestError):
+                reason = str(error) or type(error).__name__
+                message = f"the connection to {address} broke ({reason})"
+                raise ProviderError(message, retryable=True) from None
+            raise error from None
+
+    async def _authorize(self, request: httpx2.Request) -> None:
+        """Send this server its own key, and nothing that an SDK found for another."""
+        if not self._keeps_sdk_headers:
+            for name in set(request.headers) - _PROTOCOL_HEADERS:
+                del request.headers[name]
+        if key := self._endpoint.key:
+            request.headers["authorization"] = f"Bearer {key}"
+        elif not httpx2.URL(self._endpoint.url).userinfo:
+            request.headers.pop("authorization", None)
+
+    async def _check_status(self, response: httpx2.Response) -> None:
+        if not response.is_success:
+            body = await read_body(response, 2**16)
+            status, variable = response.status_code, self._endpoint.key_variable
+            raise faults.from_status(status, body, response.headers, variable)
+
+
+async def read_body(response: httpx2.Response, limit: int) -> str:
+    """Read the body as text, and stop once it is past `limit` bytes."""
+    data = bytearray()
+    async for chunk in response.aiter_bytes():
+        data += chunk
+        if len(data) > limit:
+            break
+    return data.decode("utf-8-sig", "replace").strip()
+
+
+def was_dropped(error: Exception) -> bool:
+    """Tell whether `error` means that the server closed the connection."""
+    return isinstance(_cause(error), httpx2.RemoteProtocolError | httpx2.ReadError)
+
+
+def _cause(error: Exception) -> BaseException:
+    """Return the real fault, which an SDK wraps in an error of its own."""
+    is_wrapped = type(error).__module__.startswith(("anthropic", "openai"))
+    return error.__cause__ if is_wrapped and error.__cause__ else error
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

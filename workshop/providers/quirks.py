@@ -1,0 +1,28 @@
+"""How a server departs from its protocol. Adapters read this, never a provider's name or URL."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# Each value names the field of Chat Completions that turns thinking on and off.
+ThinkingSwitch = Literal["chat_template_kwargs", "reasoning_effort", "reasoning", "thinking"]
+
+
+class Quirks(Struct, frozen=True, kw_only=True):
+    """The defaults suit a server of which nothing is known."""
+
+    # This vendor's SDK may add its own headers from the environment. No other server gets them.
+    vendor: str | None = None
+
+    # What a Chat Completions request holds
+    thinking_switch: ThinkingSwitch = "chat_template_kwargs"
+    max_tokens_field: str = "max_tokens"
+    strict_schemas: bool = False  # It takes OpenAI's subset of JSON Schema, even beside tools.
+    takes_cache_key: bool = False
+    cache_control_for: tuple[str, ...] = ()  # Models with these prefixes cache only when asked.
+    wants_reasoning_back: bool = False  # Every assistant message needs `reasoning_content`.
+
+    # What the server answers
+    silent_on_overflow: bool = False  # It sends an empty body when the conversation is too long.
+    listed_prefix: str = ""  # Its list puts this before each model's name.
+    loaded_models_page: Literal["/api/ps", "/api/v1/models"] | None = None  # It gives the windows.
