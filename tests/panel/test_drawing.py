@@ -1,11 +1,12 @@
 import pytest
 
-from workshop.frontends.panel.drawing import Draft, drawn
+from workshop.events import ApprovalRequested
+from workshop.frontends.panel.drawing import ReplyRenderer, drawn
 from workshop.reports.markup import to_html
 
 
 def updates(text, step):
-    draft = Draft()
+    draft = ReplyRenderer()
     for at in range(0, len(text), step):
         draft.add(text[at : at + step])
         yield draft.update()
@@ -30,5 +31,5 @@ def test_what_is_sent_grows_in_step_with_the_reply(start, part):
 
 def test_an_approval_hides_nothing():
     preview = "ls \x1b]; rm <a>\x07\u202e"
-    html = drawn({"kind": "approval_requested", "summary": "run", "preview": preview})["html"]
+    html = drawn(ApprovalRequested("1", "shell", "run", preview, ""))["html"]
     assert r"ls \x1b]; rm &lt;a&gt;\x07\u202e" in html

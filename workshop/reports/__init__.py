@@ -1,1 +1,1 @@
-"""A recorded run, written out for people: as text, Markdown, a page, a trace, or its prompts."""
+"""Writes out a recorded run as text, Markdown, a page, a trace, or its prompts."""

@@ -1,4 +1,4 @@
-"""The formats that a run can be exported in."""
+"""Exports a run in one of four formats."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from workshop.errors import WorkshopError
 from workshop.journal import Entry, RunRecord, to_json
 from workshop.journal.recording import Recording
 from workshop.reports import markdown, page, trace
-from workshop.reports.story import Story
+from workshop.reports.timeline import Timeline
 from workshop.runtime import Host
 
 SUFFIXES = {"md": "md", "html": "html", "jsonl": "jsonl", "trace": "json"}
@@ -26,4 +26,6 @@ def _report(run: RunRecord, entries: list[Entry], store: Path, form: str) -> Ite
     if form == "trace":
         yield to_json(trace.trace(run, entries))
     else:
-        yield from (page.lines if form == "html" else markdown.lines)(Story.of(run, entries, store))
+        yield from (page.lines if form == "html" else markdown.lines)(
+            Timeline.of(run, entries, store)
+        )

@@ -1,4 +1,4 @@
-"""Times and counts as people say them."""
+"""Writes times and counts as people say them."""
 
 from datetime import UTC, datetime
 
@@ -17,7 +17,7 @@ def age(seconds: float) -> str:
 
 
 def cost(metrics: Json) -> list[str]:
-    """The tokens and the time of a round, as far as they are known."""
+    """Describe the tokens and the time of a round, as far as they are known."""
     usage, said = metrics.get("usage", {}), []
     if "prompt_tokens" in usage:
         cached = f" ({usage['cached_tokens']:,} cached)" if usage.get("cached_tokens") else ""

@@ -1,4 +1,4 @@
-"""Runs as rows: for a table and for JSON."""
+"""Turns runs into rows, for a table or for JSON."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""A story as Markdown, in which nothing that was said can run, load, or leave its block."""
+"""Writes a timeline as Markdown in which nothing that was said can run, load or leave its block."""
 
 import re
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from markdown_it import MarkdownIt
 
 from workshop.messages import Json
 from workshop.reports.markup import is_safe_link
-from workshop.reports.story import Item, Story
+from workshop.reports.timeline import Item, Timeline
 
 
-class _Credulous(MarkdownIt):
+class _PermissiveParser(MarkdownIt):
     """Reads as the least careful viewer would."""
 
     def validateLink(self, url: str) -> bool:
@@ -18,14 +18,14 @@ class _Credulous(MarkdownIt):
 
 
 # A table's bars can split a code span, so viewers with and without tables see different markup.
-_VIEWERS = (_Credulous(), _Credulous().enable("table"))
+_VIEWERS = (_PermissiveParser(), _PermissiveParser().enable("table"))
 
 
-def lines(story: Story) -> Iterator[str]:
-    yield f"# {_literal(story.title)}\n"
-    for name, value in story.facts.items():
+def lines(timeline: Timeline) -> Iterator[str]:
+    yield f"# {_literal(timeline.title)}\n"
+    for name, value in timeline.facts.items():
         yield f"- **{name}:** {_literal(value)}"
-    for item in story.items:
+    for item in timeline.items:
         yield f"\n{_heading(item)}"
         if item.text:
             yield f"\n{_prose(item.text) if item.is_prose else _fenced(item.text, item.language)}"
@@ -48,7 +48,7 @@ def _fenced(text: str, language: str = "") -> str:
 
 
 def _prose(text: str) -> str:
-    """A quotation ends whatever is left open in it."""
+    """Quote the text, since a quotation ends whatever is left open in it."""
     quoted = "\n".join(f"> {line}" if line else ">" for line in text.split("\n"))
     return quoted if all(_is_inert(quoted, viewer) for viewer in _VIEWERS) else _fenced(text)
 

@@ -1,4 +1,4 @@
-"""Markdown from anyone, as HTML that runs nothing and loads nothing.
+"""Turns untrusted Markdown into HTML that runs nothing and loads nothing.
 
 The result has no `style` attributes, so it works under a strict content security policy. Code is
 marked with Pygments' short class names, and table cells with `left`, `center` or `right`.
@@ -55,7 +55,7 @@ class _Renderer(RendererHTML):
         return code_block(tokens[idx].content, language) + "\n"
 
     def image(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
-        """A link to the picture: loading it would tell its server what the address holds."""
+        """Link to the picture, since loading it would tell its server what the address holds."""
         token = tokens[idx]
         address, label = escape(str(token.attrs["src"])), escape(token.content or "untitled")
         return f'<a href="{address}" rel="{_REL}">[image: {label}]</a>'

@@ -1,23 +1,23 @@
-"""A story as plain text. What was said is indented, so it can't pass for a heading."""
+"""Writes a timeline as plain text. What was said is indented, so it can't pass for a heading."""
 
 from collections.abc import Iterator
 
-from workshop.reports.story import Item, Story
+from workshop.reports.timeline import Item, Timeline
 
 _ONE_LINERS = ("call", "tool_result", "print", "log", "warning")
 
 
-def lines(story: Story) -> Iterator[str]:
-    yield from header(story)
-    for item in story.items:
+def lines(timeline: Timeline) -> Iterator[str]:
+    yield from header(timeline)
+    for item in timeline.items:
         if item.kind not in ("tool_result", "diff"):
             yield ""
         yield from _item(item)
 
 
-def header(story: Story) -> Iterator[str]:
-    width = max(map(len, story.facts))
-    for name, value in story.facts.items():
+def header(timeline: Timeline) -> Iterator[str]:
+    width = max(map(len, timeline.facts))
+    for name, value in timeline.facts.items():
         yield f"{name:<{width}}  {value}"
 
 

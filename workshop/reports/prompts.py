@@ -1,10 +1,11 @@
-"""What each round sent, rebuilt by the code that built it for the provider."""
+"""Rebuilds what each round sent, with the code that built it for the provider."""
 
 import json
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict
 
+from workshop import events
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry
 from workshop.messages import Json, Message
@@ -16,28 +17,21 @@ from workshop.runtime.transcript import Transcript
 from workshop.text import one_line, printable
 
 _OPTIONS = ("temperature", "max_tokens", "thinking")
-_STATUSES = {
-    "assistant_reply": "answered",
-    "assistant_tool_calls": "answered",
-    "round_failed": "failed",
-    "round_stopped": "stopped",
-    "round_dropped": "dropped",
-}
 
 
 def prompt_of(entries: Sequence[Entry], round_id: int) -> Json:
-    """The prompt of the round that events name in their `round`."""
+    """Return the prompt of the round that events name in their `round`."""
     for prompt in prompts(entries, only=round_id):
         return prompt
     raise WorkshopError(f"this run has no round {round_id}; `show --prompts` lists its rounds")
 
 
 def prompts(entries: Sequence[Entry], only: int | None = None) -> Iterator[Json]:
-    """One at a time: together they grow with the square of a conversation's length."""
+    """Yield prompts singly, since together they grow with the square of a conversation's length."""
     entries = [entry for entry in entries if not entry.superseded]
     answers = {entry.request: entry for entry in entries if entry.kind == "answer"}
-    notes = (entry.data() for entry in entries if entry.kind == "note")
-    endings = {note["round"]: note for note in notes if note["kind"] in _STATUSES}
+    recorded = (events.from_json(entry.event("")) for entry in entries if entry.is_event)
+    endings = {event.round: event for event in recorded if isinstance(event, events.RoundEnded)}
     transcript = Transcript(images := Images())
     for entry in entries:
         if entry.kind == "image":
@@ -50,20 +44,34 @@ def prompts(entries: Sequence[Entry], only: int | None = None) -> Iterator[Json]
                     "task": entry.task,
                     "place": request.get("place"),
                     "started": iso(entry.time),
-                    **_outcome(args, answers.get(entry.request), endings.get(entry.request, {})),
+                    **_outcome(args, answers.get(entry.request), endings.get(entry.request)),
                     "options": {name: args[name] for name in _OPTIONS if name in args},
                     **_content(transcript, args),
                 }
 
 
-def _outcome(args: Json, answer: Entry | None, ending: Json) -> Json:
+def _outcome(args: Json, answer: Entry | None, ending: events.RoundEnded | None) -> Json:
     value = answer.data().get("value", {}) if answer else {}
+    status, error = _status_and_error(ending)
     return {
-        "model": ending.get("model") or args.get("model"),
-        "status": _STATUSES.get(ending.get("kind", ""), "failed") if answer else "unanswered",
-        "error": ending.get("message") or ending.get("reason"),
+        "model": (ending and ending.model) or args.get("model"),
+        "status": status if answer else "unanswered",
+        "error": error,
         "metrics": value.get("metrics", {}),
     }
+
+
+def _status_and_error(ending: events.RoundEnded | None) -> tuple[str, str | None]:
+    match ending:
+        case events.AssistantReply() | events.AssistantToolCalls():
+            return "answered", None
+        case events.RoundStopped():
+            return "stopped", None
+        case events.RoundDropped():
+            return "dropped", ending.reason
+        case events.RoundFailed():
+            return "failed", ending.message
+    return "failed", None
 
 
 def _content(transcript: Transcript, args: Json) -> Json:

@@ -1,17 +1,16 @@
-"""A run in the Chrome trace format: a track for each task, with slices that nest."""
+"""Writes a run in the Chrome trace format. Each task has a track, with slices that nest."""
 
 from collections.abc import Hashable, Sequence
 
 from msgspec import Struct
 
+from workshop import events
+from workshop.events import MAIN_TASK, Event
 from workshop.journal import Entry, RunRecord
-from workshop.json_events import Event
 from workshop.messages import Json
-from workshop.reports.story import MAIN_TASK
 from workshop.text import one_line
 
 _WAITS = {"input": "wait for input", "sleep": "sleep", "timer": "wait for tasks"}
-_TASK_ENDS = ("task_succeeded", "task_failed", "task_cancelled", "task_abandoned")
 
 
 class _Slice(Struct):
@@ -28,13 +27,13 @@ def trace(run: RunRecord, entries: Sequence[Entry]) -> Json:
         if not entry.superseded:
             tracer.read(entry)
     tracer.pause()
-    events = sorted(tracer.events, key=lambda event: event.get("ts", -1))
-    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"run": run.id}}
+    records = sorted(tracer.records, key=lambda record: record.get("ts", -1))
+    return {"traceEvents": records, "displayTimeUnit": "ms", "otherData": {"run": run.id}}
 
 
 class _Tracer:
     def __init__(self, run: RunRecord, origin: float) -> None:
-        self.events: list[Json] = []
+        self.records: list[Json] = []
         self._run, self._origin = run, origin
         self._now = 0
         self._tracks: dict[str, int] = {}
@@ -45,8 +44,8 @@ class _Tracer:
 
     def read(self, entry: Entry) -> None:
         if entry.is_event:
-            event = entry.event(self._run.id)
-            if event["kind"] == "run_started":
+            event = events.from_json(entry.event(self._run.id))
+            if isinstance(event, events.RunStarted):
                 self._start_process(entry.time)
             self._advance(entry.time)
             self._event(event, entry.task)
@@ -88,33 +87,36 @@ class _Tracer:
         self._askers[number] = task
 
     def _event(self, event: Event, task: str) -> None:
-        if event.get("round") in self._rounds and event.get("model"):
-            self._rounds[event["round"]]["model"] = event["model"]
-        section, call = ("section", event["section"]), ("tool", event.get("tool_call_id"))
-        match event["kind"]:
-            case "section_started":
-                self._begin(task, section, "section", event["section"], {})
-            case "section_finished":
-                self._end(task, section, {})
-            case "tool_call_started":
-                self._begin(task, call, "tool", event["alias"], {"call": event["tool_call_id"]})
-            case "tool_result":
-                self._end(task, call, {"ok": event["ok"]})
-            case "task_started":
-                self._track(event["task"], event["target"])
-                self._begin(event["task"], "task", "task", event["target"], {"parent": task})
-            case kind if kind in _TASK_ENDS:
-                self._end(event["task"], "task", {"outcome": kind.removeprefix("task_")})
-            case "lua" | "warning" | "user_input" as kind:
-                args = {"text": one_line(event.get("message") or event.get("text", ""), 200)}
-                name = "log" if kind == "lua" else kind
-                self._emit("i", name, task, cat="event", ts=self._tick(), s="t", args=args)
+        match event:
+            case events.RoundEvent(round=int(number), model=str(model)) if number in self._rounds:
+                self._rounds[number]["model"] = model
+            case events.SectionStarted():
+                self._begin(task, ("section", event.section), "section", event.section, {})
+            case events.SectionFinished():
+                self._end(task, ("section", event.section), {})
+            case events.ToolCallStarted(tool_call_id=call):
+                self._begin(task, ("tool", call), "tool", event.alias, {"call": call})
+            case events.ToolResult(tool_call_id=call):
+                self._end(task, ("tool", call), {"ok": event.ok})
+            case events.TaskStarted():
+                self._track(event.task, event.target)
+                self._begin(event.task, "task", "task", event.target, {"parent": task})
+            case events.TaskEnded():
+                self._end(event.task, "task", {"outcome": event.kind.removeprefix("task_")})
+            case events.Logged():
+                self._instant(task, "log", event.message)
+            case events.Warned(message=text) | events.UserInput(text=text):
+                self._instant(task, event.kind, text)
+
+    def _instant(self, task: str, name: str, text: str) -> None:
+        args = {"text": one_line(text, 200)}
+        self._emit("i", name, task, cat="event", ts=self._tick(), s="t", args=args)
 
     def _begin(self, task: str, key: Hashable, category: str, name: str, args: Json) -> None:
         self._stacks.setdefault(task, []).append(_Slice(key, category, name, args, self._tick()))
 
     def _end(self, task: str, key: Hashable, args: Json) -> None:
-        """Also ends the slices inside it that an error left open."""
+        """End a slice, and the slices inside it that an error left open."""
         stack = self._stacks.get(task, [])
         if any(piece.key == key for piece in stack):
             while (piece := stack.pop()).key != key:
@@ -137,7 +139,7 @@ class _Tracer:
 
     def _emit(self, phase: str, name: str, task: str, **fields: object) -> None:
         track = self._track(task)
-        self.events.append({"ph": phase, "name": name, "pid": 1, "tid": track, **fields})
+        self.records.append({"ph": phase, "name": name, "pid": 1, "tid": track, **fields})
 
     def _advance(self, time: float) -> None:
         self._now = max(self._now, round((time - self._origin) * 1000) * 1000)

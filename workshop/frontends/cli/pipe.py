@@ -1,4 +1,4 @@
-"""A run as plain text or JSON lines: what was said on stdout, all else on stderr."""
+"""Writes a run as plain text or JSON lines. What was said goes to stdout, the rest to stderr."""
 
 import asyncio
 import io
@@ -8,8 +8,10 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
+from workshop import events
+from workshop.events import Event
 from workshop.frontends.cli.console import complain, json_text, tell
-from workshop.json_events import Event
+from workshop.state import RunState
 from workshop.text import one_line, printable
 
 # A reply is held this long before it starts to flow, since what is written can't be taken back
@@ -35,71 +37,71 @@ class Stdout:
 
 
 class JsonLines:
-    def __init__(self, out: Stdout) -> None:
+    def __init__(self, out: Stdout, state: RunState) -> None:
         self._out = out
-        self._notes = Notes(quiet=True, verbose=False)
+        self._notes = Notes(state, quiet=True, verbose=False)
 
     def __call__(self, event: Event) -> None:
-        self._out.write(json_text(event) + "\n")
+        self._out.write(json_text(event.as_json()) + "\n")
         self._notes(event)
 
 
 class Notes:
-    """Progress, tool activity, warnings and errors."""
+    """Writes progress, tool activity, warnings and errors to stderr."""
 
-    def __init__(self, quiet: bool, verbose: bool) -> None:
-        self._quiet, self._verbose = quiet, verbose
-        self._last_failure = ""
+    def __init__(self, state: RunState, quiet: bool, verbose: bool) -> None:
+        self._state, self._quiet, self._verbose = state, quiet, verbose
+        # Each label has the time since which nothing was written of it, and whether anything was.
         self._progress: dict[str, tuple[float, bool]] = {}
 
     def __call__(self, event: Event) -> None:
-        match event["kind"]:
-            case "warning":
-                tell(f"warning: {event['message']}")
-            case "round_failed":
-                self._last_failure = event["message"]
-                complain(event["message"])
-            case "round_retry":
-                tell(f"{event['message']}; trying again in {event['seconds']:.3g} s")
-            case "run_finished":
+        match event:
+            case events.Warned():
+                tell(f"warning: {event.message}")
+            case events.RoundFailed():
+                complain(event.message)
+            case events.RoundRetry():
+                tell(f"{event.message}; trying again in {event.seconds:.3g} s")
+            case events.RunFinished():
                 self._finish(event)
-            case "lua" if self._verbose:
-                tell(f"log: {event['message']}")
-            case "progress":
+            case events.Logged() if self._verbose:
+                tell(f"log: {event.message}")
+            case events.Progress():
                 self._show_progress(event)
-            case "tool_call_started" if event["shown"] and not self._quiet:
-                tell(f"· {event['alias']} {one_line(json_text(event['arguments']), 100)}")
-            case "tool_result" if not event["ok"] and not self._quiet:
+            case events.ToolCallStarted() if event.shown and not self._quiet:
+                tell(f"· {event.alias} {one_line(json_text(event.arguments), 100)}")
+            case events.ToolResult() if not event.ok and not self._quiet:
                 # The last line says why, but for the tag that closes untrusted text.
-                reason = event["content"].rstrip().split("\n")[-1 if event["trusted"] else -2]
-                tell(f"· {event['alias']} failed: {one_line(reason.removeprefix('Error: '), 200)}")
-            case "round_dropped" if event["text"] and not self._quiet:
-                tell(f"a reply was not accepted: {event['reason']}")
+                reason = event.content.rstrip().split("\n")[-1 if event.trusted else -2]
+                tell(f"· {event.alias} failed: {one_line(reason.removeprefix('Error: '), 200)}")
+            case events.RoundDropped() if event.text and not self._quiet:
+                tell(f"a reply was not accepted: {event.reason}")
 
-    def _finish(self, event: Event) -> None:
-        error, resume = event["error"] or "", event.get("resume")
-        if error and error != self._last_failure:
-            complain(error.replace(self._last_failure or "\0", "the round failed"))
-        if resume and "workshop resume" not in error:
-            tell(f"{event['status']}; to go on: {resume}")
-        if event.get("output") and not self._quiet:
-            tell(f"the output is in {event['output']}; --output FILE chooses a place")
+    def _finish(self, event: events.RunFinished) -> None:
+        failure = self._state.last_failure
+        written = failure.message if failure else ""
+        if event.error and event.error != written:
+            complain(event.error.replace(written, "the round failed") if written else event.error)
+        if event.resume:
+            tell(f"{event.status}; to go on: {event.resume}")
+        if event.output and not self._quiet:
+            tell(f"the output is in {event.output}; --output FILE chooses a place")
 
-    def _show_progress(self, event: Event) -> None:
-        label, done, total = event["label"], event["done"], event["total"]
-        since, was_shown = self._progress.setdefault(label, (event["time"], False))
+    def _show_progress(self, event: events.Progress) -> None:
+        label, done, total = event.label, event.done, event.total
+        since, was_shown = self._progress.setdefault(label, (event.time, False))
         is_over = done >= total
-        if was_shown if is_over else event["time"] - since >= LONG_WORK_SECONDS:
+        if was_shown if is_over else event.time - since >= LONG_WORK_SECONDS:
             tell(f"{label}: {done} of {total}" if total < 10**6 else f"{label}: {done / total:.0%}")
-            self._progress[label] = (event["time"], True)
+            self._progress[label] = (event.time, True)
         if is_over:
             del self._progress[label]
 
 
-class _Flow(Struct):
-    """The one reply that is written as it arrives."""
+class _FlowingReply(Struct):
+    """Only one reply at a time is written as it arrives, and this is its progress."""
 
-    round: int
+    round: int | None
     label: str
     held: list[str]
     written: io.StringIO = field(default_factory=io.StringIO)
@@ -108,54 +110,62 @@ class _Flow(Struct):
 
 
 class PlainText:
-    def __init__(self, out: Stdout, quiet: bool, verbose: bool) -> None:
-        self._out, self._quiet = out, quiet
-        self._notes = Notes(quiet, verbose)
-        self._flow: _Flow | None = None
+    def __init__(self, out: Stdout, state: RunState, quiet: bool, verbose: bool) -> None:
+        self._out, self._state, self._quiet = out, state, quiet
+        self._notes = Notes(state, quiet, verbose)
+        self._flow: _FlowingReply | None = None
         self._behind: list[str] = []  # whole texts that wait for the flowing reply to end
-        self._last_reply: str | None = None
         self._has_written = False
         # Nobody watches a file fill, so it gets only what was accepted.
         self._may_flow = not quiet and not os.path.isfile("/dev/stdout")
 
     def __call__(self, event: Event) -> None:
-        flow = self._flow if self._flow and self._flow.round == event.get("round") else None
-        match event["kind"]:
-            case "round_started" if event["shown"] and not event["tentative"]:
+        flow = self._flow_of(event)
+        match event:
+            case events.RoundStarted() if event.shown and not event.tentative:
                 if self._may_flow and not self._flow:
-                    self._flow = _Flow(event["round"], _label(event), [])
-            case "text_delta" if flow:
-                self._add(flow, event["text"])
-            case "round_retry" if flow:
+                    self._flow = _FlowingReply(event.round, _label(event), [])
+            case events.TextDelta() if flow:
+                self._add(flow, event.text)
+            case events.RoundRetry() if flow:
                 self._end_flow(flow, None)
-            case "round_failed" | "round_dropped" | "round_stopped" if flow:
+            case events.RoundFailed() | events.RoundDropped() | events.RoundStopped() if flow:
                 self._end_flow(flow, None)
-            case "assistant_reply" | "assistant_tool_calls" if event["shown"] and not self._quiet:
-                self._last_reply = event["text"] or self._last_reply
+            case events.AssistantReply() | events.AssistantToolCalls() if (
+                event.shown and not self._quiet
+            ):
                 if flow:
-                    self._end_flow(flow, event["text"])
-                elif event["text"]:
-                    self._line(_label(event) + event["text"])
-            case "print" | "say" if not self._quiet:
-                self._line(_label(event) + event["text"])
-            case "run_finished":
+                    self._end_flow(flow, event.text)
+                elif event.text:
+                    self._line(_label(event) + event.text)
+            case events.Printed() if not self._quiet:
+                self._line(event.text)
+            case events.Said() if not self._quiet:
+                self._line(_label(event) + event.text)
+            case events.RunFinished():
                 self._finish(event)
         self._notes(event)
 
-    def _add(self, flow: _Flow, text: str) -> None:
+    def _flow_of(self, event: Event) -> _FlowingReply | None:
+        """Return the flowing reply if the event belongs to its round."""
+        if isinstance(event, events.TextDelta | events.RoundRetry | events.RoundEnded):
+            return self._flow if self._flow and self._flow.round == event.round else None
+        return None
+
+    def _add(self, flow: _FlowingReply, text: str) -> None:
         flow.held.append(text)
         if flow.is_open:
             self._release(flow)
         elif not flow.timer:
             flow.timer = asyncio.get_running_loop().call_later(HOLD_SECONDS, self._release, flow)
 
-    def _release(self, flow: _Flow) -> None:
+    def _release(self, flow: _FlowingReply) -> None:
         text = "".join(flow.held)
         self._write(text if flow.is_open else flow.label + text)
         flow.written.write(text)
         flow.held, flow.is_open = [], True
 
-    def _end_flow(self, flow: _Flow, accepted: str | None) -> None:
+    def _end_flow(self, flow: _FlowingReply, accepted: str | None) -> None:
         self._flow = None
         if flow.timer:
             flow.timer.cancel()
@@ -170,13 +180,14 @@ class PlainText:
         for text in behind:
             self._line(text)
 
-    def _finish(self, event: Event) -> None:
+    def _finish(self, event: events.RunFinished) -> None:
         if self._flow:
             self._end_flow(self._flow, None)
-        result = event["result"]
-        if result is None and event["status"] == "completed" and not self._has_written:
-            result = event["last_reply"]
-        if result and result.strip() != (self._last_reply or "").strip():
+        result = event.result
+        if result is None and event.status == "completed" and not self._has_written:
+            result = event.last_reply
+        written = None if self._quiet else self._state.last_reply
+        if result and result.strip() != (written or "").strip():
             self._line(result)
 
     def _line(self, text: str) -> None:
@@ -190,5 +201,5 @@ class PlainText:
         self._out.write(printable(text))
 
 
-def _label(event: Event) -> str:
-    return f"{event['speaker']}: " if event.get("speaker") else ""
+def _label(event: events.RoundEvent | events.Said) -> str:
+    return f"{event.speaker}: " if event.speaker else ""

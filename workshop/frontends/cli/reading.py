@@ -48,31 +48,31 @@ def runs_command(words: tuple[str, ...], as_json: bool) -> None:
 def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
     """Show a run's transcript."""
     from workshop.reports import listing, plain, prompts
-    from workshop.reports.story import Story
+    from workshop.reports.timeline import Timeline
 
-    async def work(host: "Host") -> tuple[Story, list[Entry]]:
+    async def work(host: "Host") -> tuple[Timeline, list[Entry]]:
         record = host.journal.find(run)
         entries = host.journal.entries(record.id, superseded=True)
-        return Story.of(record, entries, host.store_folder(record)), entries
+        return Timeline.of(record, entries, host.store_folder(record)), entries
 
-    story, entries = with_host(work)
+    timeline, entries = with_host(work)
     if as_prompts and as_json:
         _print(_json_array(prompts.prompts(entries)))
     elif as_prompts:
-        _print(plain.header(story))
+        _print(plain.header(timeline))
         _print(f"\n{prompts.as_text(prompt)}" for prompt in prompts.prompts(entries))
     elif as_json:
         kept = [entry for entry in entries if not entry.superseded]
         details = {
-            "store": str(story.store),
-            "result": story.run.outcome.get("result"),
-            "error": story.run.outcome.get("error"),
+            "store": str(timeline.store),
+            "result": timeline.run.outcome.get("result"),
+            "error": timeline.run.outcome.get("error"),
             "superseded": len(entries) - len(kept),
-            "events": [entry.event(story.run.id) for entry in kept if entry.is_event],
+            "events": [entry.event(timeline.run.id) for entry in kept if entry.is_event],
         }
-        print(json_text(listing.summary(story.run) | details, indent=2))
+        print(json_text(listing.summary(timeline.run) | details, indent=2))
     else:
-        _print(plain.lines(story))
+        _print(plain.lines(timeline))
 
 
 @click.command("export")

@@ -15,6 +15,7 @@ from workshop.errors import COMPLETED, Failure, WorkshopError
 from workshop.frontends.cli import stdin
 from workshop.frontends.cli.console import json_text, tell
 from workshop.frontends.cli.pipe import JsonLines, PlainText, Stdout
+from workshop.frontends.typed_link import TypedLink
 from workshop.json_events import Event, Link, Post
 from workshop.runtime import Host, Launch, Opening, Options, Run, prepare
 from workshop.text import decode
@@ -110,7 +111,7 @@ class Session:
 
         feeder = None
         if self.options.more_input or self.options.attended:
-            feeder = stdin.LineFeeder(run, self._limit, prompts=self.options.attended)
+            feeder = stdin.LineFeeder(TypedLink(run), self._limit, prompts=self.options.attended)
         code = await _show(run, flags, leave=lambda: run.post(Post("cancel")))
         if feeder and feeder.error:
             raise feeder.error
@@ -161,11 +162,16 @@ async def _show(run: Link, flags: Flags, leave: Callable[[], None]) -> int:
 
         return (await watch(run, verbose=flags.verbose)).exit_code or COMPLETED
     out = Stdout(on_closed=leave)
-    show = JsonLines(out) if flags.as_json else PlainText(out, flags.quiet, flags.verbose)
-    run.listen(lambda event: None if out.fault else show(event))
-    end = await run.finish()
+    link = TypedLink(run)
+    show = (
+        JsonLines(out, link.state)
+        if flags.as_json
+        else PlainText(out, link.state, flags.quiet, flags.verbose)
+    )
+    link.listen(lambda event: None if out.fault else show(event))
+    end = await link.finish()
     if isinstance(out.fault, BrokenPipeError):
         return COMPLETED  # the reader has all that it wants
     if out.fault:
         raise Failure("internal", f"can't write to stdout: {out.fault.strerror}")
-    return int(end["exit_code"])
+    return end.exit_code or COMPLETED

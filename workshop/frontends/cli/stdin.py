@@ -1,4 +1,4 @@
-"""Piped input: all of it at the start, or a line whenever the agent asks."""
+"""Reads piped input, either all of it at the start or a line whenever the agent asks."""
 
 import asyncio
 import codecs
@@ -9,9 +9,12 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from workshop import events
 from workshop.errors import WorkshopError
+from workshop.events import Event
 from workshop.frontends.cli.console import tell
-from workshop.json_events import Event, Link, Post, approval_answer
+from workshop.frontends.typed_link import TypedLink
+from workshop.json_events import Post, approval_answer
 from workshop.runtime.attachments import too_long
 from workshop.text import decode, visible
 
@@ -41,7 +44,7 @@ def read_all(limit: int) -> str:
 
 
 def lines(limit: int) -> Iterator[str]:
-    """The lines of stdin that are not blank, without their ends."""
+    """Yield the lines of stdin that are not blank, without their ends."""
     stream = sys.stdin.buffer
     while data := stream.readline(limit + 2):
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -56,30 +59,23 @@ def lines(limit: int) -> Iterator[str]:
 class LineFeeder:
     """Answers a run from stdin. With `prompts`, a person is there, who is told what is wanted."""
 
-    def __init__(self, run: Link, limit: int, *, prompts: bool) -> None:
+    def __init__(self, run: TypedLink, limit: int, *, prompts: bool) -> None:
         self.error: WorkshopError | None = None
         self._run, self._lines, self._prompts = run, lines(limit), prompts
-        self._approval: str | None = None
         self._is_reading = False
         self._loop = asyncio.get_running_loop()
         run.listen(self._watch)
 
     def _watch(self, event: Event) -> None:
-        if event["kind"] == "approval_answered":
-            self._approval = None
-            return
-        if event["kind"] == "approval_requested":
-            self._approval = event["approval"]
-            tell(
-                visible(f"{event['preview']}\n{event['summary']}? y: once, a: for this run, n: no")
-            )
-        elif event["kind"] != "input_requested":
+        if isinstance(event, events.ApprovalRequested):
+            tell(visible(f"{event.preview}\n{event.summary}? y: once, a: for this run, n: no"))
+        elif not isinstance(event, events.InputRequested):
             return
         elif self._prompts:
             tell("(type a line, or Ctrl-D to end)")
         if not self._is_reading:
             self._is_reading = True
-            # A daemon: a read that nothing answers must not keep the process alive.
+            # It is a daemon, since a read that nothing answers must not keep the process alive.
             threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
@@ -94,8 +90,8 @@ class LineFeeder:
         self._is_reading = False
         if line is None:
             self._run.post(Post("end_input"))
-        elif self._approval:
-            self._run.post(Post("approval", approval_answer(line) or "no", self._approval))
+        elif asked := self._run.state.approval:
+            self._run.post(Post("approval", approval_answer(line) or "no", asked.approval))
         else:
             self._run.post(Post("queue", line))
 

@@ -1,10 +1,11 @@
-"""What the caller hears of a run: its progress, and then its answer."""
+"""Turns a run's events into progress messages for the MCP client, and then into a tool result."""
 
 import asyncio
 
 from mcp.types import CallToolResult, TextContent
 
-from workshop.json_events import Event
+from workshop import events
+from workshop.events import Event
 from workshop.text import one_line, well_formed
 
 
@@ -15,8 +16,8 @@ def result(*texts: str, is_error: bool = False) -> CallToolResult:
     )
 
 
-class Answer:
-    """Listens to a run."""
+class ResultCollector:
+    """Listens to a run, and keeps what its tool result will need."""
 
     def __init__(self) -> None:
         self.steps: asyncio.Queue[str | None] = asyncio.Queue()  # None comes after the last
@@ -24,34 +25,37 @@ class Answer:
         self._warnings: list[str] = []
 
     def __call__(self, event: Event) -> None:
-        match event["kind"]:
-            case "assistant_reply" | "assistant_tool_calls" if event["shown"] and event["text"]:
+        match event:
+            case events.AssistantReply() | events.AssistantToolCalls() if (
+                event.shown and event.text
+            ):
                 self._hear(event)
-            case "print" | "say":
+            case events.Printed():
+                self._said.append(event.text)
+            case events.Said():
                 self._hear(event)
-            case "warning":
-                self._warnings.append(f"warning: {event['message']}")
-            case "run_started":
-                self.steps.put_nowait(f"run {event['run']}")
-            case "round_started":
-                self.steps.put_nowait(f"asking {event['model']}")
-            case "tool_call_started":
-                self.steps.put_nowait(f"calling {event['alias']}")
-            case "progress":
-                self.steps.put_nowait(f"{event['label']}: {event['done']} of {event['total']}")
-            case "status" if event.get("text"):
-                self.steps.put_nowait(one_line(event["text"]))
+            case events.Warned():
+                self._warnings.append(f"warning: {event.message}")
+            case events.RunStarted():
+                self.steps.put_nowait(f"run {event.run}")
+            case events.RoundStarted():
+                self.steps.put_nowait(f"asking {event.model}")
+            case events.ToolCallStarted():
+                self.steps.put_nowait(f"calling {event.alias}")
+            case events.Progress():
+                self.steps.put_nowait(f"{event.label}: {event.done} of {event.total}")
+            case events.StatusChanged() if event.text:
+                self.steps.put_nowait(one_line(event.text))
 
-    def of(self, finished: Event, output: str | None) -> CallToolResult:
-        if finished["status"] != "completed":
-            message = finished.get("error") or f"run {finished['run']} was {finished['status']}"
+    def tool_result(self, finished: events.RunFinished, output: str | None) -> CallToolResult:
+        if finished.status != "completed":
+            message = finished.error or f"run {finished.run} was {finished.status}"
             return result(message, *self._warnings, is_error=True)
-        text = finished.get("result")
+        text = finished.result
         if text is None:
-            text = "\n".join(self._said) or finished.get("last_reply")
+            text = "\n".join(self._said) or finished.last_reply
         texts = [it for it in dict.fromkeys((text, output)) if it] or [""]
         return result(*texts, *self._warnings)
 
-    def _hear(self, event: Event) -> None:
-        speaker = event.get("speaker")
-        self._said.append(f"{speaker}: {event['text']}" if speaker else event["text"])
+    def _hear(self, event: events.AssistantReply | events.AssistantToolCalls | events.Said) -> None:
+        self._said.append(f"{event.speaker}: {event.text}" if event.speaker else event.text)

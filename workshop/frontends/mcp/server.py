@@ -12,9 +12,11 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
 from workshop.errors import CANCELLED, WorkshopError
+from workshop.events import RunFinished
 from workshop.frontends.mcp import signature
-from workshop.frontends.mcp.answer import Answer, result
-from workshop.json_events import Event, Post
+from workshop.frontends.mcp.answer import ResultCollector, result
+from workshop.frontends.typed_link import TypedLink
+from workshop.json_events import Post
 from workshop.names import plain_name
 from workshop.runtime import Host, prepare
 from workshop.runtime.launch import Options
@@ -27,7 +29,7 @@ Context = ServerRequestContext[Any]
 class AgentServer:
     def __init__(self, host: Host, options: Options, tell: Callable[[str], None]) -> None:
         self._host, self._options, self._tell = host, options, tell
-        self._runs: set[asyncio.Task[Event]] = set()
+        self._runs: set[asyncio.Task[RunFinished]] = set()
         self._stopping: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
@@ -75,10 +77,12 @@ class AgentServer:
     ) -> types.CallToolResult:
         try:
             run = await self._start(params.name, params.arguments or {})
-            answer = Answer()
-            finished = await self._follow(run, answer, context)
-            is_complete = finished["status"] == "completed"
-            return answer.of(finished, self._host.output(run.record) if is_complete else None)
+            collector = ResultCollector()
+            finished = await self._follow(TypedLink(run), collector, context)
+            is_complete = finished.status == "completed"
+            return collector.tool_result(
+                finished, self._host.output(run.record) if is_complete else None
+            )
         except WorkshopError as error:
             return result(str(error), is_error=True)
 
@@ -93,16 +97,18 @@ class AgentServer:
         start, opening = signature.launch(agent, arguments)
         return await self._host.start(start, self._options, opening)
 
-    async def _follow(self, run: Run, answer: Answer, context: Context) -> Event:
-        run.listen(answer)
+    async def _follow(
+        self, run: TypedLink, collector: ResultCollector, context: Context
+    ) -> RunFinished:
+        run.listen(collector)
         # In a task of its own, the run can record its end after the call has been cancelled.
         running = asyncio.create_task(run.finish())
         self._runs.add(running)
         running.add_done_callback(self._runs.discard)
-        running.add_done_callback(lambda _: answer.steps.put_nowait(None))
+        running.add_done_callback(lambda _: collector.steps.put_nowait(None))
         try:
             count = 0
-            while (step := await answer.steps.get()) is not None:
+            while (step := await collector.steps.get()) is not None:
                 count += 1
                 await context.session.report_progress(count, message=step)
             return running.result()

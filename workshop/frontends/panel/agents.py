@@ -1,4 +1,4 @@
-"""The routes that list models and agents, and edit agents. An agent is named, never a path."""
+"""These routes list models and agents, and edit agents. An agent is named, never a path."""
 
 import asyncio
 import hashlib
@@ -18,16 +18,16 @@ from workshop.runtime import Host, check
 from workshop.text import decode, size
 
 
-class Creating(Body):
+class CreateBody(Body):
     name: str
     original: str | None = None
 
 
-class Checking(Body):
+class CheckBody(Body):
     source: str
 
 
-class Saving(Checking):
+class SaveBody(CheckBody):
     version: str  # of the file as it was opened
 
 
@@ -64,7 +64,7 @@ class Agents:
         return Reply({"agents": agents, "workspace": str(self._host.config.workspace)})
 
     async def create(self, request: Request) -> Response:
-        body = await Creating.of(request, self._limit)
+        body = await CreateBody.of(request, self._limit)
         original = self._catalog.find(body.original) if body.original else None
         name = creating.clean_name(body.name)
         creating.create(self._host.config, name, original)
@@ -74,12 +74,12 @@ class Agents:
         return Reply(_opened(self._entry(request)))
 
     async def check(self, request: Request) -> Response:
-        body, entry = await Checking.of(request, self._limit), self._entry(request)
+        body, entry = await CheckBody.of(request, self._limit), self._entry(request)
         faults = await asyncio.to_thread(check.faults, _encoded(body.source, entry), entry.file)
         return Reply({"faults": [asdict(fault) for fault in faults]})
 
     async def save(self, request: Request) -> Response:
-        body, entry = await Saving.of(request, self._limit), self._entry(request)
+        body, entry = await SaveBody.of(request, self._limit), self._entry(request)
         old = read_limited(entry.path, entry.max_bytes)
         source = body.source.replace("\n", "\r\n") if b"\r\n" in old else body.source
         data, path = _encoded(source, entry), entry.path

@@ -1,8 +1,9 @@
-"""JSON on its way in and out."""
+"""Reads the JSON of a request, and writes that of a reply."""
 
+import re
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
@@ -12,10 +13,8 @@ from workshop.runtime.attachments import too_long
 from workshop.text import one_line
 
 
-class Body(BaseModel):
-    """What a page may send. Any other field, such as `files`, is refused."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
+class Body(msgspec.Struct, forbid_unknown_fields=True):
+    """A subclass lists what a page may send. Any other field, such as `files`, is refused."""
 
     @classmethod
     async def of(cls, request: Request, limit: int) -> Self:
@@ -25,13 +24,15 @@ class Body(BaseModel):
                 data += chunk
                 if len(data) > limit:
                     raise too_long("the request", limit)
-            return cls.model_validate_json(data)
+            return msgspec.json.decode(data, type=cls)
         except ClientDisconnect:
             raise WorkshopError("the request was cut short; send it again") from None
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"])) or "body"
-            raise WorkshopError(one_line(f"the request's {place}: {first['msg']}", 200)) from None
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).partition(" - at `$")
+            place = ".".join(re.findall(r"\w+", path)) or "body"
+            raise WorkshopError(one_line(f"the request's {place}: {problem}", 200)) from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise WorkshopError(f"the request's body is not valid JSON: {error}") from None
 
 
 class Reply(JSONResponse):
@@ -40,7 +41,7 @@ class Reply(JSONResponse):
 
 
 def number_in(request: Request, name: str) -> int:
-    """A parameter of the query, or 0 without it."""
+    """Return a parameter of the query, or 0 without it."""
     text = request.query_params.get(name, "0")
     if not (text.isdecimal() and len(text) < 10):
         raise WorkshopError(f"{name} must be a whole number of up to nine digits")

@@ -4,7 +4,8 @@ import json
 import re
 from html import escape
 
-from workshop.json_events import Event
+from workshop import events
+from workshop.events import Event
 from workshop.messages import Json
 from workshop.reports.figures import cost
 from workshop.reports.markup import code_block, to_html
@@ -15,29 +16,32 @@ _MOST_TAIL = 2_000
 _FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})(.*)")
 
 
-def drawn(event: Event) -> Event:
-    match event["kind"]:
-        case "assistant_reply" | "assistant_tool_calls":
-            html = _answer(event.get("text") or "")
-            return event | {"html": html, "cost": cost(event.get("metrics", {}))}
-        case "say" | "round_stopped" | "round_dropped" | "thinking":
-            return event | {"html": _prose(event.get("text") or "")}
-        case "tool_result" if event.get("diff"):
-            return event | {"html": code_block(event["diff"], "diff")}
-        case "approval_requested":
-            preview = visible(event.get("preview") or "")
-            html = preview and code_block(preview, event.get("language") or "")
-            shortened = f"run {one_line(event.get('preview') or '')}"  # of a command that follows
-            summary = event["summary"].replace(shortened, "run this", 1 if preview else 0)
-            return event | {"html": html, "summary": visible(summary)}
-        case "run_finished" if event.get("result"):
-            is_repeat = event["result"].strip() == (event.get("last_reply") or "").strip()
-            return event | {"html": "" if is_repeat else _answer(event["result"])}
-    return event
+def drawn(event: Event) -> Json:
+    return event.as_json() | _additions(event)
 
 
-def with_file(ending: Event, name: str, text: str) -> Event:
-    """Adds the start of the run's output file, in place of a result that says the same."""
+def _additions(event: Event) -> Json:
+    match event:
+        case events.AssistantReply() | events.AssistantToolCalls():
+            return {"html": _reply_html(event.text), "cost": cost(event.metrics)}
+        case events.Said() | events.RoundStopped() | events.RoundDropped() | events.Thinking():
+            return {"html": _prose(event.text)}
+        case events.ToolResult() if event.diff:
+            return {"html": code_block(event.diff, "diff")}
+        case events.ApprovalRequested():
+            preview = visible(event.preview)
+            html = preview and code_block(preview, event.language)
+            shortened = f"run {one_line(event.preview)}"  # the whole command follows
+            summary = event.summary.replace(shortened, "run this", 1 if preview else 0)
+            return {"html": html, "summary": visible(summary)}
+        case events.RunFinished() if event.result:
+            is_repeat = event.result.strip() == (event.last_reply or "").strip()
+            return {"html": "" if is_repeat else _reply_html(event.result)}
+    return {}
+
+
+def with_file(ending: Json, name: str, text: str) -> Json:
+    """Add the start of the run's output file, in place of a result that says the same."""
     suffix = name.rpartition(".")[2].lower()
     start = text if len(text) <= _MOST_MARKDOWN else f"{text[:_MOST_MARKDOWN]}\n\n[…]"
     file = {"name": name, "html": to_html(start) if suffix == "md" else code_block(start, suffix)}
@@ -45,7 +49,7 @@ def with_file(ending: Event, name: str, text: str) -> Event:
     return ending | {"file": file} | ({"html": ""} if is_repeat else {})
 
 
-def _answer(text: str) -> str:
+def _reply_html(text: str) -> str:
     if text.startswith(("{", "[")):
         try:
             return code_block(json.dumps(json.loads(text), indent=2, ensure_ascii=False), "json")
@@ -58,8 +62,8 @@ def _prose(text: str) -> str:
     return to_html(text) if len(text) <= _MOST_MARKDOWN else f"<pre>{escape(text)}</pre>"
 
 
-class Draft:
-    """A reply that is still arriving, drawn at a cost that doesn't grow with its length.
+class ReplyRenderer:
+    """Draws a reply that is still arriving, at a cost that doesn't grow with its length.
 
     Blocks that have ended are rendered once. Only the open one is rendered again, and once that
     is long, the rest of it is sent as plain text.

@@ -1,34 +1,41 @@
-"""A run's events for the page: the past a page at a time, and the rest as it happens."""
+"""Sends a run's events to the page: the past a page at a time, and the rest as it happens."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 
+from workshop import events
 from workshop.errors import WorkshopError
-from workshop.frontends.panel.drawing import Draft, drawn
+from workshop.events import Event
+from workshop.frontends.panel.drawing import ReplyRenderer, drawn
+from workshop.frontends.typed_link import TypedLink
 from workshop.journal import Journal, RunRecord, to_json
-from workshop.json_events import RECORDED, Event
 from workshop.messages import Json
 from workshop.runtime.follower import Follower
+from workshop.state import RunState
 
 _PAGE_TURNS = 60
 _PAGE_EVENTS = 1500
 _BEAT_SECONDS = 0.04
-_TURNS = ("user_input", "assistant_reply", "assistant_tool_calls", "say", "print")
-_VOID_A_DRAFT = ("assistant_", "round_")
 
 
 def history(journal: Journal, run: str, before: int) -> Json:
-    """The latest events before a seq. `earlier` is the next page's `before`, if there is one."""
+    """Return the latest events before a seq. `earlier` is the next page's `before`, if any."""
     entries = journal.latest_events(run, before=before, limit=_PAGE_EVENTS + 1)
-    events, turns = list[Event](), 0
+    page, turns = list[Json](), 0
     for entry in entries[:_PAGE_EVENTS]:
-        event = entry.event(run)
-        turns += event["kind"] in _TURNS and event.get("shown", True)
+        event = events.from_json(entry.event(run))
+        turns += _is_turn(event)
         if turns > _PAGE_TURNS:  # so the first turn keeps what led to it, such as a quiet round
             break
-        events.append(drawn(event))
-    has_more = len(entries) > len(events)
-    return {"events": events[::-1], "earlier": entries[len(events) - 1].seq if has_more else None}
+        page.append(drawn(event))
+    has_more = len(entries) > len(page)
+    return {"events": page[::-1], "earlier": entries[len(page) - 1].seq if has_more else None}
+
+
+def _is_turn(event: Event) -> bool:
+    if isinstance(event, events.AssistantReply | events.AssistantToolCalls):
+        return event.shown
+    return isinstance(event, events.UserInput | events.Said | events.Printed)
 
 
 class Feeds:
@@ -37,23 +44,24 @@ class Feeds:
         self._followers: set[Follower] = set()
 
     async def lines(self, run: RunRecord, after: int) -> AsyncIterator[str]:
-        """JSON lines, each a list of the events of one beat."""
+        """Yield JSON lines, each a list of the events of one beat."""
         follower = Follower(self._journal, run, after)
+        link = TypedLink(follower)
         heard, has_news = list[Event](), asyncio.Event()
-        follower.listen(heard.append)
-        follower.listen(lambda _: has_news.set())
-        following = asyncio.ensure_future(follower.finish())
+        link.listen(heard.append)
+        link.listen(lambda _: has_news.set())
+        following = asyncio.ensure_future(link.finish())
         following.add_done_callback(lambda _: has_news.set())
         self._followers.add(follower)
         has_news.set()  # so that the page hears at once that it is connected
-        drafts: dict[int, Draft] = {}
+        beats = _BeatWriter(link.state)
         try:
             while heard or not following.done():
                 await has_news.wait()
                 has_news.clear()
-                events = list(_merged(heard, drafts))
+                items = list(beats.items(heard))
                 heard.clear()
-                yield to_json(events) + "\n"
+                yield to_json(items) + "\n"
                 await asyncio.sleep(_BEAT_SECONDS)
             following.result()
         except WorkshopError as error:
@@ -67,16 +75,49 @@ class Feeds:
             follower.detach()
 
 
-def _merged(events: list[Event], drafts: dict[int, Draft]) -> Iterator[Event]:
-    """The events drawn, with one `draft` for all the text that a round has added."""
-    grown = set()
-    for event in events:
-        if event["kind"] == "text_delta":
-            drafts.setdefault(event["round"], Draft()).add(event["text"])
-            grown.add(event["round"])
-            continue
-        if event["kind"].startswith(_VOID_A_DRAFT):
-            drafts.pop(event.get("round", 0), None)
-        yield drawn(event) | {"is_recorded": event["kind"] in RECORDED}
-    for round_id in grown & drafts.keys():
-        yield {"kind": "draft", "round": round_id, **drafts[round_id].update()}
+class _BeatWriter:
+    """Turns the events of each beat into the items that one page is sent."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._sent_state: Json = {}
+        self._replies: dict[int | None, ReplyRenderer] = {}
+
+    def items(self, heard: list[Event]) -> Iterator[Json]:
+        """Yield the state if it changed, the events, and a `draft` for each reply that grew."""
+        if heard and (state := _page_state(self._state)) != self._sent_state:
+            self._sent_state, approval = state, self._state.approval
+            yield {"kind": "state", **state, "approval": approval and drawn(approval)}
+        grown = set()
+        for event in heard:
+            if isinstance(event, events.TextDelta):
+                if event.round not in self._replies:
+                    self._replies[event.round] = ReplyRenderer()
+                self._replies[event.round].add(event.text)
+                grown.add(event.round)
+                continue
+            if isinstance(event, events.RoundStarted | events.RoundRetry | events.RoundEnded):
+                self._replies.pop(event.round, None)
+            yield drawn(event) | {"is_recorded": event.is_recorded}
+        for number in grown & self._replies.keys():
+            yield {"kind": "draft", "round": number, **self._replies[number].update()}
+
+
+def _page_state(state: RunState) -> Json:
+    """Pick out what the page's header and composer show."""
+    progress = [f"{it.label} {100 * it.done // it.total}%" for it in state.progress.values()]
+    speakers = {arriving.started.speaker for arriving in state.rounds.values()}
+    return {
+        "is_busy": state.is_busy,
+        "is_waiting": state.input_request is not None,
+        "approval": state.approval and state.approval.approval,
+        "steering": state.steering,
+        "queued": state.queued,
+        "commands": list(state.commands),
+        "speakers": sorted(filter(None, speakers)),
+        "status": progress[-1] if progress else state.status_text,
+        "model": state.model,
+        "total_tokens": state.total_tokens,
+        "context_tokens": state.context_tokens,
+        "window": state.window,
+    }

@@ -1,20 +1,21 @@
-"""The routes that start, read and steer runs. No run lives in this process."""
+"""These routes start, read and steer runs. No run lives in this process."""
 
 import asyncio
 import contextlib
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 from weakref import WeakValueDictionary
 
-from pydantic import Field
+from msgspec import Meta, field
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from workshop.errors import WorkshopError
+from workshop.events import from_json
 from workshop.frontends.panel.bodies import Body, Reply, number_in
 from workshop.frontends.panel.drawing import drawn, with_file
 from workshop.frontends.panel.feed import Feeds, history
@@ -33,8 +34,8 @@ from workshop.text import printable, well_formed
 _MOST_LISTED = 100
 
 
-class Keyed(Body):
-    key: str = Field(min_length=8, max_length=200)
+class KeyedBody(Body):
+    key: Annotated[str, Meta(min_length=8, max_length=200)]
 
     @property
     def run_id(self) -> str:
@@ -42,26 +43,26 @@ class Keyed(Body):
         return hashlib.sha256(self.key.encode()).hexdigest()[:12]
 
 
-class Starting(Keyed):
+class StartBody(KeyedBody):
     agent: str
     text: str = ""
-    args: dict[str, object] = Field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict)
     input: str | None = None
     model: str | None = None
-    roles: dict[str, str] = Field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
 
 
-class Forking(Keyed):
+class ForkBody(KeyedBody):
     before: int | None = None  # the seq of a message's event; without one, the fork has them all
 
 
-class Resuming(WithUploads):
+class ResumeBody(WithUploads):
     text: str = ""
     model: str | None = None
-    roles: dict[str, str] = Field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
 
 
-class Posting(WithUploads):
+class PostBody(WithUploads, kw_only=True):
     kind: Literal["message", "queue", "command", "model", "approval", "stop"]
     text: str = ""
     name: str = ""
@@ -98,7 +99,7 @@ class Runs:
 
     async def describe(self, request: Request) -> Response:
         run = self._run(request)
-        ending = None if run.status == "running" else drawn(run.finished_event())
+        ending = None if run.status == "running" else drawn(from_json(run.finished_event()))
         if ending and run.status == "completed" and (name := run.settings.output_name):
             with contextlib.suppress(WorkshopError):  # the agent wrote none
                 text = await asyncio.to_thread(self._host.output, run)
@@ -107,7 +108,7 @@ class Runs:
         return Reply(listing.summary(run) | more | {"ending": ending})
 
     async def can_resume(self, request: Request) -> Response:
-        """Apart from `describe`, since it reads the whole run."""
+        """This is kept apart from `describe`, since it reads the whole run."""
         run = self._run(request)
         point = resume_point(run, self._journal.entries(run.id), has_text=False, has_input=True)
         return Reply({"can_resume": run.status != "running" and point is not None})
@@ -140,7 +141,7 @@ class Runs:
         return _download(Path(name).name, text or "")
 
     async def post(self, request: Request) -> Response:
-        body = await Posting.of(request, self._limit)
+        body = await PostBody.of(request, self._limit)
         with as_files(body.uploads) as files:
             post = Post(body.kind, body.text, body.name, files)
             await follower.send(self._journal, self._run(request), post)
@@ -150,14 +151,14 @@ class Runs:
         return Reply(listing.summary(await follower.cancel(self._journal, self._run(request))))
 
     async def start(self, request: Request) -> Response:
-        body = await Starting.of(request, self._limit)
+        body = await StartBody.of(request, self._limit)
         start = Start(body.agent, args=body.args, input=body.input, id=body.run_id)
         options = Options(body.model, body.roles, attended=True)
         opening, workspace = Opening(body.text), self._host.config.workspace
         return await self._launch(body.run_id, start, options, opening, workspace, self._exists)
 
     async def fork(self, request: Request) -> Response:
-        body, run = await Forking.of(request, self._limit), self._run(request)
+        body, run = await ForkBody.of(request, self._limit), self._run(request)
         said = [seq for seq, text in inputs(self._journal.entries(run.id)) if text is not None]
         at = len(said) + 1 if body.before is None else sum(seq < body.before for seq in said)
         fork, options = Fork(run.id, at, id=body.run_id), Options(attended=True)
@@ -165,7 +166,7 @@ class Runs:
         return await self._launch(body.run_id, fork, options, Opening(), workspace, self._exists)
 
     async def resume(self, request: Request) -> Response:
-        body, run = await Resuming.of(request, self._limit), self._run(request)
+        body, run = await ResumeBody.of(request, self._limit), self._run(request)
 
         if body.uploads and not body.text.strip():
             raise WorkshopError("type a message to go with the files, or resume first")
@@ -187,7 +188,7 @@ class Runs:
         workspace: Path,
         is_done: Callable[[str], bool],
     ) -> Response:
-        """Once, however often it is asked for."""
+        """Launch the run once, however often it is asked for."""
         if not workspace.is_dir():
             raise WorkshopError(f"the run's folder {workspace} is gone; put it back to go on")
         async with self._launching.setdefault(run_id, asyncio.Lock()):

@@ -1,24 +1,25 @@
-"""Files that a page sends with a message."""
+"""Receives the files that a page sends with a message."""
 
 import contextlib
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Base64Bytes, Field
+from msgspec import Meta, field
 
 from workshop.errors import WorkshopError
 from workshop.frontends.panel.bodies import Body
 
 
 class Upload(Body):
-    name: str = Field(pattern=r"^[^/\x00]{1,255}$")
-    data: Base64Bytes
+    name: Annotated[str, Meta(pattern=r"^[^/\x00]{1,255}\Z")]
+    data: bytes  # JSON carries it as base64
 
 
 class WithUploads(Body):
-    uploads: list[Upload] = Field(default_factory=list, max_length=50)
+    uploads: Annotated[list[Upload], Meta(max_length=50)] = field(default_factory=list)
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import { Attachments, uploadsOf } from "./attachments.js";
 import { action, button, complain, fill, h, rendered } from "./dom.js";
 import { modelMenu } from "./models.js";
-import { endsRound } from "./transcript.js";
 
 const UNREAD_MS = 600; // so that a double click on one approval can't answer the next
+
+// This stands in until the live feed sends the run's state (panel/feed.py).
+const UNKNOWN_STATE = { is_busy: true, steering: [], queued: [], commands: [], speakers: [] };
 
 export const unsentKey = (id) => `unsent/${id}`;
 
@@ -20,11 +22,7 @@ export class Composer {
   #submit = h("button.primary");
   #rebinding = h("div.rebinding");
   #roles;
-  #commands = [];
-  #thinking = new Map(); // speakers, by round
-  #isAsked = false;
-  #isWithinTurn = false; // it is a tool that asks
-  #status = "";
+  #state = UNKNOWN_STATE;
 
   /** `actions` has post(body), and resume(text, uploads) for a run that is not live. */
   constructor(run, actions) {
@@ -76,80 +74,50 @@ export class Composer {
 
   /** Forget the live state. `status` is shown until the run tells of its own. */
   reset(status = "") {
-    [this.#approval, this.#waiting].forEach((part) => fill(part));
-    [this.#isAsked, this.#status] = [false, status];
-    this.#thinking.clear();
-    this.#draw();
+    this.show({ ...UNKNOWN_STATE, status });
   }
 
   stop() {
     if (!this.#stop.hidden) this.#stop.click();
   }
 
-  apply(event) {
-    switch (event.kind) {
-      case "input_requested":
-      case "input_taken":
-        this.#isAsked = event.kind === "input_requested";
-        this.#isWithinTurn = event.within_turn;
-        break;
-      case "round_started":
-        if (event.speaker) this.#thinking.set(event.round, event.speaker);
-        break;
-      case "status":
-        this.#status = event.text ?? "";
-        break;
-      case "progress":
-        this.#status =
-          event.done < event.total
-            ? `${event.label} ${Math.floor((100 * event.done) / event.total)}%`
-            : "";
-        break;
-      case "approval_requested":
-        fill(this.#approval, this.#question(event));
-        break;
-      case "approval_answered":
-        if (this.#approval.contains(document.activeElement)) this.#box.focus();
-        fill(this.#approval);
-        break;
-      case "commands":
-        this.#commands = Object.values(event.commands).map(({ name }) => name);
-        break;
-      case "model_selected":
-        return this.model.choose((this.run.model = event.model));
-      case "typed_back":
-        return this.#putBack(event.text);
-      case "typed_ahead":
-        return fill(
-          this.#waiting,
-          ["steering", "queued"].map((how) => event[how].map((text) => h("li", h("b", how), text))),
-        );
-      default:
-        if (!(endsRound(event.kind) && this.#thinking.delete(event.round))) return;
+  /** Show the state that the server sent. */
+  show(state) {
+    const { approval, model } = state;
+    // An approval that is drawn again would lose its focus and its scroll position.
+    if (approval?.approval !== this.#state.approval?.approval) {
+      if (this.#approval.contains(document.activeElement)) this.#box.focus();
+      fill(this.#approval, approval && this.#question(approval));
     }
+    if (model && model !== this.#state.model) this.model.choose((this.run.model = model));
+    fill(
+      this.#waiting,
+      ["steering", "queued"].map((how) => state[how].map((text) => h("li", h("b", how), text))),
+    );
+    this.#state = state;
     this.#draw();
   }
 
   #draw() {
-    const isBusy = this.#isLive && !this.#isAsked;
-    const commands = this.#commands.map((name) => `, /${name}`).join("");
-    const speakers = [...new Set(this.#thinking.values())].sort().join(", ");
-    const work = speakers ? `Thinking: ${speakers}` : "Working…";
-    const doing = this.#approval.firstChild ? "Waiting for your approval" : isBusy ? work : "";
+    const state = this.#state;
+    const isWorking = this.#isLive && !state.is_waiting;
+    const commands = state.commands.map((name) => `, /${name}`).join("");
+    const work = state.speakers.length ? `Thinking: ${state.speakers.join(", ")}` : "Working…";
+    const doing = state.approval ? "Waiting for your approval" : isWorking ? work : "";
     const isMute = !this.#isLive && !(this.run.takes_input && this.run.can_resume);
     this.#submit.hidden = this.#attachments.button.hidden = isMute;
     this.#box.hidden = isMute && !this.#box.value; // what was never taken can still be copied
     this.element.hidden = this.#box.hidden && !this.run.can_resume;
     this.#rebinding.hidden = this.#isLive || !this.#roles.length;
-    this.#stop.hidden = !(isBusy || (this.#isAsked && this.#isWithinTurn));
-    this.#queue.hidden = !isBusy || !this.run.takes_input;
-    this.#submit.textContent = isBusy ? "Steer" : "Send";
-    this.#box.placeholder = isBusy
+    this.#stop.hidden = !(this.#isLive && state.is_busy);
+    this.#queue.hidden = !isWorking || !this.run.takes_input;
+    this.#submit.textContent = isWorking ? "Steer" : "Send";
+    this.#box.placeholder = isWorking
       ? "Steer the turn"
       : this.#isLive
         ? `Message${commands}`
         : "Resume with a message";
-    this.#doing.textContent = this.#status || doing;
+    this.#doing.textContent = state.status || doing;
   }
 
   #question({ approval, summary, html }) {
@@ -184,7 +152,7 @@ export class Composer {
     const text = this.#box.value;
     if (!text.trim() && !this.#attachments.files.length) return;
     const [isCommand, name, rest = ""] = text.match(/^\/([\w-]+)(?:\s+(.*))?$/s) ?? [];
-    if (isCommand && !(this.#isLive && this.#commands.includes(name))) {
+    if (isCommand && !(this.#isLive && this.#state.commands.includes(name))) {
       const why = this.#isLive ? `There is no command /${name} here` : "Commands need a live run";
       throw new Error(`${why}. To send it as text, put a space first.`);
     }
@@ -196,7 +164,7 @@ export class Composer {
       const body = isCommand ? { kind: "command", name, text: rest } : { kind, text, uploads };
       await (this.#isLive ? this.actions.post(body) : this.actions.resume(text, uploads));
     } catch (error) {
-      this.#putBack(text);
+      this.putBack(text);
       this.#attachments.add(files);
       throw error;
     }
@@ -215,7 +183,7 @@ export class Composer {
     });
   }
 
-  #putBack(text) {
+  putBack(text) {
     this.#write([text, this.#box.value].filter(Boolean).join("\n"));
   }
 

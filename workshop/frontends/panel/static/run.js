@@ -26,7 +26,7 @@ class RunView {
   #resume = button("button.primary", "Resume", () => this.resume(""));
   #fork = button("button", "Fork", () => this.fork());
   #forkKey = crypto.randomUUID();
-  #usage = {};
+  #state = {}; // as the live feed last sent it
   #seq = 0; // of the last recorded event that is shown
   #isFollowing = false;
   #isResuming = false;
@@ -116,7 +116,8 @@ class RunView {
       for (const event of events) {
         if (event.kind === "lost") throw new Error(event.message);
         if (event.kind === "run_finished" && event.status !== "running") return this.#end();
-        if (event.kind !== "run_finished") this.#apply(event);
+        if (event.kind === "state") this.#showState(event);
+        else if (event.kind !== "run_finished") this.#apply(event);
       }
     }
     throw new Error("The panel's server has stopped; the run goes on.");
@@ -125,13 +126,15 @@ class RunView {
   #apply(event) {
     if (event.is_recorded) this.#seq = event.provenance.seq;
     this.transcript.apply(event);
-    this.composer.apply(event);
+    if (event.kind === "typed_back") this.composer.putBack(event.text);
     if (event.kind === "user_input" && !this.run.title) refreshRuns();
-    if (event.kind === "usage") {
-      Object.assign(this.#usage, event);
-      this.run.tokens = event.total_tokens ?? this.run.tokens;
-      this.#draw();
-    }
+  }
+
+  #showState(state) {
+    this.#state = state;
+    this.run.tokens = state.total_tokens || this.run.tokens;
+    this.composer.show(state);
+    this.#draw();
   }
 
   async #end() {
@@ -165,7 +168,7 @@ class RunView {
 
   #draw() {
     const { status, agent, tokens, parent, can_resume } = this.run;
-    const { context_tokens, window } = this.#usage;
+    const { context_tokens, window } = this.#state;
     const percent = window && Math.round((100 * context_tokens) / window);
     this.#title.textContent = this.#title.title = titleOf(this.run);
     const hadFocus = document.activeElement === this.#cancel;

@@ -6,7 +6,7 @@ import { button, fill, fragment, h } from "./dom.js";
 const NEAR_END_PX = 60;
 const MOST_OUTPUT_PIECES = 400;
 
-export const endsRound = (kind) => /^(assistant_|round_(failed|stopped|dropped))/.test(kind);
+const endsRound = (kind) => /^(assistant_|round_(failed|stopped|dropped))/.test(kind);
 
 export class Transcript {
   #list = h("div.cards");

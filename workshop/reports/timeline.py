@@ -1,4 +1,4 @@
-"""What happened in a run, as items that the text, Markdown and HTML writers only have to draw."""
+"""Lists what happened in a run, as items for the text, Markdown and HTML writers to draw."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,14 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from workshop import events
+from workshop.events import MAIN_TASK, Event
 from workshop.journal import Entry, RunRecord
-from workshop.json_events import Event
 from workshop.messages import Image, Json
 from workshop.reports.figures import cost, iso
 from workshop.runtime.attachments import Images
 from workshop.runtime.past import inputs, requests_for
 from workshop.text import counted, one_line, printable
-
-MAIN_TASK = "0"
 
 Kind = Literal[
     "section",
@@ -51,7 +50,7 @@ class Item(Struct, frozen=True):
 
     @property
     def aside(self) -> str:
-        """The notes, as they follow the title."""
+        """The notes take this form when they follow the title."""
         return f" ({', '.join(self.notes)})" if self.notes else ""
 
     @property
@@ -63,7 +62,7 @@ class Item(Struct, frozen=True):
         return {"call": "json", "diff": "diff"}.get(self.kind, "")
 
 
-class Story(Struct, frozen=True):
+class Timeline(Struct, frozen=True):
     """No text in it has control sequences, and all but an item's `text` is a single line."""
 
     run: RunRecord
@@ -73,9 +72,9 @@ class Story(Struct, frozen=True):
     items: list[Item]
 
     @classmethod
-    def of(cls, run: RunRecord, entries: Sequence[Entry], store: Path) -> "Story":
-        """`entries` may hold superseded ones, which are counted and not told."""
-        items = _Teller(run).tell([entry for entry in entries if not entry.superseded])
+    def of(cls, run: RunRecord, entries: Sequence[Entry], store: Path) -> "Timeline":
+        """`entries` may hold superseded ones, which are counted and not listed."""
+        items = _TimelineBuilder(run).build([entry for entry in entries if not entry.superseded])
         facts = {
             "run": run.id,
             "name": run.name,
@@ -94,7 +93,7 @@ class Story(Struct, frozen=True):
         return cls(run, store, _line(run.title or run.name or run.agent), known, items)
 
 
-class _Teller:
+class _TimelineBuilder:
     def __init__(self, run: RunRecord) -> None:
         self._run = run
         self._images = Images()
@@ -102,7 +101,7 @@ class _Teller:
         self._count = 0
         self._unstarted: dict[tuple[str, str], int] = {}  # a task's call, and the key of its item
 
-    def tell(self, entries: Sequence[Entry]) -> list[Item]:
+    def build(self, entries: Sequence[Entry]) -> list[Item]:
         said = (seq for seq, text in inputs(entries) if text is not None)
         numbers = {seq: number for number, seq in enumerate(said, 1)}
         asking, number = {request["id"] for request in requests_for(entries, "input")}, None
@@ -114,7 +113,7 @@ class _Teller:
                 if entry.request in asking and not number:
                     self._command(entry)
             elif entry.is_event:
-                self._event(entry.event(self._run.id), entry.task, number)
+                self._event(events.from_json(entry.event(self._run.id)), entry.task, number)
         for item in _ending(self._run):
             self._add(item)
         return list(self._items.values())
@@ -125,11 +124,11 @@ class _Teller:
             self._add(Item("user", "you", typed, ("command",)), answer.task)
 
     def _event(self, event: Event, task: str, number: int | None) -> None:
-        if event["kind"] == "tool_call_started":
-            self._items.pop(self._unstarted.pop((task, event["tool_call_id"]), 0), None)
+        if isinstance(event, events.ToolCallStarted):
+            self._items.pop(self._unstarted.pop((task, event.tool_call_id), 0), None)
         for item in _items(event, task, number):
             self._add(item, task)
-        for call in event.get("calls", ()):
+        for call in event.calls if isinstance(event, events.AssistantToolCalls) else ():
             item = Item("call", f"call {call['name']}", _json(call["arguments"]), ("asked for",))
             self._unstarted[task, call["id"]] = self._add(item, task)
 
@@ -148,51 +147,59 @@ class _Teller:
 
 
 def _items(event: Event, task: str, number: int | None) -> Iterator[Item]:
-    text, speaker = event.get("text", ""), event.get("speaker") or "assistant"
-    model = event.get("model") or ""
-    match event["kind"]:
-        case "section_started" if task == MAIN_TASK:
-            yield Item("section", event["section"])
-        case "user_input" if event.get("steering"):
-            yield Item("user", "you", text, ("steering",))
-        case "user_input":
-            yield Item("user", "you", text, number=number)
-        case "thinking":
-            yield Item("thinking", "reasoning", text, (event.get("speaker", ""),))
-        case "assistant_reply" | "assistant_tool_calls":
-            quiet = "" if event["shown"] else "quiet"
-            yield Item("reply", speaker, text, (model, quiet, *cost(event["metrics"])))
-        case "round_stopped":
-            yield Item("reply", speaker, text, (model, "stopped"))
-        case "round_dropped":
-            verdict = "not accepted" if text else "no reply"
-            yield Item("dropped", f"{speaker}, {verdict}", text, (model, event["reason"]))
-        case "round_failed":
-            yield Item("failure", "round failed", event["message"], (model,), failed=True)
-        case "tool_call_started":
-            yield Item("call", f"call {event['alias']}", _json(event["arguments"]))
-        case "tool_result":
-            label = f"{event['alias']} {'returned' if event['ok'] else 'failed'}"
-            yield Item("tool_result", label, event["content"], failed=not event["ok"])
-            if event.get("diff"):
-                yield Item("diff", f"{event['alias']} changed", event["diff"])
-        case "say":
-            yield Item("reply", speaker, text)
-        case "print":
-            yield Item("print", "print", text)
-        case "lua":
-            yield Item("log", "log", event["message"])
-        case "warning":
-            yield Item("warning", "warning", event["message"])
-        case "model_selected":
-            yield Item("notice", f"selected {model}")
-        case "run_started" if event["resumed"]:
-            yield Item("notice", "resumed", notes=(model,))
-        case "task_started":
-            yield Item("notice", f"task {event['task']} started", notes=(event["target"],))
-        case "task_failed" | "task_cancelled" | "task_abandoned" as kind:
-            why = event.get("error") or event.get("reason", "")
-            yield Item("notice", kind.replace("_", " "), notes=(one_line(why, 300),))
+    match event:
+        case events.RoundEvent():
+            yield from _round_items(event)
+        case events.SectionStarted() if task == MAIN_TASK:
+            yield Item("section", event.section)
+        case events.UserInput(steering=True):
+            yield Item("user", "you", event.text, ("steering",))
+        case events.UserInput():
+            yield Item("user", "you", event.text, number=number)
+        case events.ToolCallStarted():
+            yield Item("call", f"call {event.alias}", _json(event.arguments))
+        case events.ToolResult():
+            label = f"{event.alias} {'returned' if event.ok else 'failed'}"
+            yield Item("tool_result", label, event.content, failed=not event.ok)
+            if event.diff:
+                yield Item("diff", f"{event.alias} changed", event.diff)
+        case events.Said():
+            yield Item("reply", event.speaker or "assistant", event.text)
+        case events.Printed():
+            yield Item("print", "print", event.text)
+        case events.Logged():
+            yield Item("log", "log", event.message)
+        case events.Warned():
+            yield Item("warning", "warning", event.message)
+        case events.ModelSelected():
+            yield Item("notice", f"selected {event.model}")
+        case events.RunStarted(resumed=True):
+            yield Item("notice", "resumed", notes=(event.model or "",))
+        case events.TaskStarted():
+            yield Item("notice", f"task {event.task} started", notes=(event.target,))
+        case events.TaskFailed():
+            yield Item("notice", "task failed", notes=(one_line(event.error, 300),))
+        case events.TaskAbandoned():
+            yield Item("notice", "task abandoned", notes=(one_line(event.reason, 300),))
+        case events.TaskCancelled():
+            yield Item("notice", "task cancelled")
+
+
+def _round_items(event: events.RoundEvent) -> Iterator[Item]:
+    speaker, model = event.speaker or "assistant", event.model or ""
+    match event:
+        case events.Thinking():
+            yield Item("thinking", "reasoning", event.text, (event.speaker or "",))
+        case events.AssistantReply() | events.AssistantToolCalls():
+            quiet = "" if event.shown else "quiet"
+            yield Item("reply", speaker, event.text, (model, quiet, *cost(event.metrics)))
+        case events.RoundStopped():
+            yield Item("reply", speaker, event.text, (model, "stopped"))
+        case events.RoundDropped():
+            verdict = "not accepted" if event.text else "no reply"
+            yield Item("dropped", f"{speaker}, {verdict}", event.text, (model, event.reason))
+        case events.RoundFailed():
+            yield Item("failure", "round failed", event.message, (model,), failed=True)
 
 
 def _ending(run: RunRecord) -> Iterator[Item]:
