@@ -19,6 +19,11 @@ def test_a_draft_adds_up_to_the_whole(step):
     assert "".join(update["ended"] for update in sent) + sent[-1]["open"] == to_html(text)
 
 
+def test_a_list_with_spaced_items_is_never_sent_as_plain_text():
+    text = "".join(f"{number}. An item\n\n" for number in range(1, 400))
+    assert not any(update["plain"] for update in updates(text, 7))
+
+
 @pytest.mark.parametrize(
     ("start", "part"), [("", "word "), ("", "A paragraph.\n\n"), ("```\n", "code\n\n"), ("", "\n")]
 )

@@ -1,19 +1,18 @@
 """Adds to an event what the page can't work out alone. `html` is the only markup it is sent."""
 
 import json
-import re
 from html import escape
 
 from workshop import events
 from workshop.events import Event
 from workshop.messages import Json
+from workshop.reports.blocks import BlockSplitter
 from workshop.reports.figures import cost
 from workshop.reports.markup import code_block, to_html
 from workshop.text import one_line, visible
 
 _MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
 _MOST_TAIL = 2_000
-_FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})(.*)")
 
 
 def drawn(event: Event) -> Json:
@@ -70,47 +69,43 @@ class ReplyRenderer:
     """
 
     def __init__(self) -> None:
-        self._ended: list[str] = []  # lines that no update has had yet
+        self._splitter = BlockSplitter()
+        self._unsent: list[str] = []  # pieces that no update has had yet
         self._open: list[str] = []  # whole lines of the open block
         self._line: list[str] = []  # pieces of its last line
-        self._unsent: list[str] = []
-        self._size = 0  # of the open block
         self._is_plain = False
-        self._fence = ""
+        self._is_code = False
 
     def add(self, text: str) -> None:
-        for piece in text.splitlines(keepends=True):
-            follows_blank = self._open and not self._line and self._open[-1].isspace()
-            if follows_blank and not self._fence and not piece[0].isspace():
-                self._ended += self._open
-                self._open, self._unsent, self._size, self._is_plain = [], [], 0, False
-            self._line.append(piece)
-            self._unsent.append(piece)
-            self._size += len(piece)
-            if piece.endswith("\n"):
-                self._end_line()
+        self._unsent.append(text.replace("\r", ""))  # the parser would count it as a line's end
 
     def update(self) -> Json:
         """`ended` follows the earlier ones, `open` replaces the last, and `plain` is appended."""
-        ended, unsent = "".join(self._ended), "".join(self._unsent)
-        self._ended, self._unsent = [], []
+        unsent, self._unsent = "".join(self._unsent), []
+        if ended := self._take_ended(unsent):
+            self._is_plain = False
         if self._is_plain:
             return {"plain": unsent}
-        text = "".join([*self._open, *self._line])
-        self._is_plain = self._size > _MOST_TAIL
+        text = "\n".join([*self._open, "".join(self._line)])
+        self._is_plain = len(text) > _MOST_TAIL
         cut = (text.rfind("\n", 0, _MOST_TAIL) + 1 or _MOST_TAIL) if self._is_plain else len(text)
         return {
-            "ended": _prose(ended),
-            "open": _prose(text[:cut]),
+            "ended": ended and _prose(ended),
+            "open": text and _prose(text[:cut]),
             "plain": text[cut:],
-            "is_code": bool(self._fence),
+            "is_code": self._is_code,
         }
 
-    def _end_line(self) -> None:
-        self._open.append(line := "".join(self._line))
-        self._line = []
-        if found := _FENCE.match(line):
-            if not self._fence:
-                self._fence = found[1]
-            elif found[1].startswith(self._fence) and not found[2].strip():
-                self._fence = ""
+    def _take_ended(self, text: str) -> str:
+        """Add text to the open block, and take out the blocks that it has ended."""
+        self._line.append(text)
+        if "\n" not in text:
+            return ""
+        *lines, rest = "".join(self._line).split("\n")
+        split = self._splitter.advance([line[:_MOST_TAIL] for line in lines])
+        self._line, self._is_code = [rest], split.block.type == "fence"
+        if (count := split.standalone) is None:
+            self._open += lines
+            return ""
+        ended, self._open = [*self._open, *lines[:count]], lines[count:]
+        return "".join(f"{line}\n" for line in ended)

@@ -4,7 +4,6 @@ import io
 from collections.abc import Iterable
 from typing import Any
 
-from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode as Node
 from msgspec import Struct
 from rich import box
@@ -17,30 +16,13 @@ from rich.text import Text
 
 from workshop.frontends.terminal.highlight import highlight
 from workshop.frontends.terminal.theme import ACCENT, GREY, TEAL, Row, paint
+from workshop.reports.blocks import parse, parser, span
 from workshop.reports.dunders import keep_dunders
 
-
-def _parser(depth: int) -> MarkdownIt:
-    # HTML is shown as written. So are link definitions, which come too late for a stream.
-    parser = MarkdownIt("commonmark", {"html": False, "maxNesting": depth})
-    return parser.enable(["table", "strikethrough"]).disable("reference")
-
-
-_BLOCKS = _parser(100).disable("inline")
-_INLINE = _parser(8).use(keep_dunders)  # a run of brackets costs its length times the depth
+_INLINE = parser(8).use(keep_dunders)  # a run of brackets costs its length times the depth
 _CONSOLE = Console(file=io.StringIO(), markup=False, emoji=False, highlight=False, width=80)
 _EMPHASIS = {"strong": "bold", "em": "italic", "s": "strike", "link": f"underline color({ACCENT})"}
 _NARROWEST = 8
-
-
-def parse(source: str) -> Node:
-    """The blocks of `source`. Their text is left unparsed."""
-    return Node(_BLOCKS.parse(source))
-
-
-def span(node: Node) -> tuple[int, int]:
-    """The first line of a block, and the line after its last."""
-    return (0, 0) if node.is_root else node.map or (0, 0)
 
 
 def render(source: str, width: int, start: int = 0, *, faint: bool = False) -> list[Row]:
