@@ -3,21 +3,29 @@
 import asyncio
 import marshal
 import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 _BOOT = (
-    "import marshal, sys; sys.path.append(sys.argv[1]); "
-    "__import__(sys.argv[2], fromlist=['main']).main(*marshal.load(sys.stdin.buffer))"
+    "import marshal, sys; sys.path += sys.argv[2:]; "
+    "__import__(sys.argv[1], fromlist=['main']).main(*marshal.load(sys.stdin.buffer))"
 )
 
 
-async def start(module: str, *arguments: Any, **options: Any) -> asyncio.subprocess.Process:
-    """Calls the module's `main(*arguments)`. Its stdin stays open until we close it, or die."""
+async def start(
+    module: str, *arguments: Any, libraries: Sequence[str] = (), **options: Any
+) -> asyncio.subprocess.Process:
+    """Call the module's `main(*arguments)`. Its stdin stays open until we close it, or die.
+
+    It can import the standard library, this package and the packages named in `libraries`.
+    """
     process = await asyncio.create_subprocess_exec(
-        # Isolated, so that no file of the workspace is ever imported; without site, for speed.
+        # -I keeps it from importing a file of the workspace, and -S makes it start faster.
         *(sys.executable, "-I", "-S", "-X", "utf8", "-W", "ignore", "-c", _BOOT),
-        *(str(Path(__file__).parents[2]), f"{__package__}.{module}"),
+        f"{__package__}.{module}",
+        *(str(Path(__file__).parents[2]), *map(_folder_holding, libraries)),
         stdin=asyncio.subprocess.PIPE,
         start_new_session=True,
         **options,
@@ -25,3 +33,9 @@ async def start(module: str, *arguments: Any, **options: Any) -> asyncio.subproc
     assert process.stdin
     process.stdin.write(marshal.dumps(arguments))
     return process
+
+
+def _folder_holding(package: str) -> str:
+    spec = find_spec(package)
+    assert spec and spec.origin, f"{package} is not installed"
+    return str(Path(spec.origin).parents[1])

@@ -1,4 +1,4 @@
-"""The work of ls, find and grep. It has a process of its own: only a kill stops a regex."""
+"""Does the work of ls, find and grep, in a process of its own, since only a kill stops a regex."""
 
 import io
 import os
@@ -9,13 +9,25 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from workshop.tools.files.globs import BadGlob, matcher, readings
 from workshop.tools.files.textfile import as_text, open_regular, with_lf
-from workshop.tools.files.walk import Walk, expand_braces, glob_to_regex, without_posix_classes
+from workshop.tools.files.walk import Walk
 from workshop.tools.output_limits import MAX_BYTES, MAX_LINES
 
 _BLOCK = 2**22
 _LINE_WIDTH = 500
 _ROOM_FOR_NOTES = 400
+_POSIX_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "blank": r" \t",
+    "digit": "0-9",
+    "lower": "a-z",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r"\s",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
 
 
 class Scan:
@@ -40,7 +52,7 @@ class Scan:
         source = self.arguments["pattern"]
         source = re.escape(source) if self.arguments.get("literal") else source
         flags = re.I if self.arguments.get("ignore_case") else 0
-        pattern = re.compile(without_posix_classes(source), flags)
+        pattern = re.compile(_without_posix_classes(source), flags)
         if not os.path.isdir(self.start):
             with open_regular(self.start) as file:
                 if not (stream := as_text(file)):
@@ -81,14 +93,11 @@ class Scan:
 
     def _glob(self, glob: str) -> Callable[[os.DirEntry[str]], bool]:
         """Models write a glob from the folder searched, from the workspace or from the root."""
+        if not glob:
+            return lambda entry: True
         is_negated, is_for_folders = glob.startswith("!"), glob.endswith("/")
         glob = re.sub(r"^\./", "/", glob.removeprefix("!").removesuffix("/")) or "*"
-        # They also list globs with commas, and leave the brackets of app/[id]/page.tsx bare.
-        globs = expand_braces(glob)
-        listed = (part.strip() for each in globs if "," in each for part in each.split(","))
-        globs += [it.removeprefix("!") if is_negated else it for it in listed if it.strip("*")]
-        globs += [re.sub(r"(?<!\\)\[", r"\\[", each) for each in globs if "[" in each]
-        matches = re.compile("|".join(map(glob_to_regex, globs)), re.S).fullmatch
+        matches = matcher(readings(glob, is_negated))
         roots = {os.path.join(self.start, ""), os.path.join(self.workspace, "")}
         roots |= {"/"} if glob.startswith("/") else set()
 
@@ -96,12 +105,19 @@ class Scan:
             if is_for_folders and not entry.is_dir(follow_symlinks=False):
                 return is_negated
             path = entry.path
-            return is_negated != any(path.startswith(at) and matches(path, len(at)) for at in roots)
+            return is_negated != any(
+                path.startswith(at) and matches(path[len(at) :]) for at in roots
+            )
 
         return is_wanted
 
     def _name(self, path: str) -> str:
         return path.removeprefix(os.path.join(self.workspace, ""))
+
+
+def _without_posix_classes(pattern: str) -> str:
+    """Spell out classes such as `[[:digit:]]`, which Python would silently misread."""
+    return re.sub(r"\[:(\w+):\]", lambda name: _POSIX_CLASSES.get(name[1], name[0]), pattern)
 
 
 def _suffix(entry: os.DirEntry[str]) -> str:
@@ -143,5 +159,7 @@ def main(tool: str, start: str, workspace: str, arguments: dict[str, Any], secon
     except (re.error, OverflowError, RecursionError) as error:
         advice = "; escape it, or pass literal=true" if tool == "grep" else ""
         sys.exit(f"the pattern is not valid ({error}){advice}")
+    except BadGlob as error:
+        sys.exit(f"the glob is not valid ({error}); use * in their place")
     except OSError as error:
         sys.exit(error.strerror)

@@ -24,6 +24,7 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
     process = await children.start(
         "files.scanner",
         *(tool, str(place.real), os.path.realpath(context.folder), arguments, MAX_SECONDS),
+        libraries=("wcmatch", "bracex"),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
         env=context.environment,

@@ -1,4 +1,4 @@
-"""Globs, and a walk of a folder that leaves out what git would."""
+"""Walks a folder, leaving out what git would ignore."""
 
 import functools
 import os
@@ -8,55 +8,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from workshop.tools.files.globs import Matcher, matcher
 from workshop.tools.files.textfile import open_regular
-
-_GLOB_PART = re.compile(
-    r"(?P<folders>(?<![^/])(?:\*\*+/)+)|(?P<all>(?<![^/])\*\*+$)|(?P<star>\*+)|(?P<one>\?)"
-    r"|\[(?P<negated>[!^]?+)(?P<set>\]?+(?:\[:\w+:\]|\\.|[^\]])*)\]|\\?(?P<plain>.)",
-    re.S,
-)
-_WILDCARDS = {"folders": "(?:[^/]+/)*", "all": ".+", "star": "[^/]*", "one": "[^/]"}
-_POSIX_CLASSES = {
-    "alnum": "a-zA-Z0-9",
-    "alpha": "a-zA-Z",
-    "blank": r" \t",
-    "digit": "0-9",
-    "lower": "a-z",
-    "punct": r"!-/:-@\[-`{-~",
-    "space": r"\s",
-    "upper": "A-Z",
-    "xdigit": "0-9a-fA-F",
-}
-
-
-def without_posix_classes(pattern: str) -> str:
-    """Python would take `[[:digit:]]` for something else, and say nothing."""
-    return re.sub(r"\[:(\w+):\]", lambda name: _POSIX_CLASSES.get(name[1], name[0]), pattern)
-
-
-def glob_to_regex(glob: str) -> str:
-    """By git's rules: a glob with no slash matches a name at any depth."""
-
-    def translate(part: re.Match[str]) -> str:
-        if part.lastgroup == "set":
-            members = without_posix_classes(re.sub(r"\\([a-zA-Z0-9])", r"\1", part["set"]))
-            return f"(?!/)[{'^' * bool(part['negated'])}{members}]"
-        return _WILDCARDS.get(part.lastgroup or "") or re.escape(part["plain"])
-
-    anywhere = "" if "/" in glob else "(?:.*/)?"
-    return anywhere + _GLOB_PART.sub(translate, glob.removeprefix("/"))
-
-
-def expand_braces(glob: str) -> list[str]:
-    if not (group := re.search(r"(?<!\\)\{([^{}]*,[^{}]*)\}", glob)):
-        return [glob]
-    choices = (glob[: group.start()] + word + glob[group.end() :] for word in group[1].split(","))
-    return [expanded for choice in choices for expanded in expand_braces(choice)]
 
 
 class Rule(NamedTuple):
+    """One line of an ignore file."""
+
     prefix: int  # the length of its folder's path, with the slash
-    pattern: re.Pattern[str]
+    matches: Matcher
     is_for_folders: bool
     ignores: bool
 
@@ -74,8 +34,8 @@ def _read_rules(folder: str, name: str) -> Iterator[Rule]:
         line = line.rstrip(" ") + " " * bool(re.search(r"\\ +$", line))
         if line and not line.startswith("#"):
             with suppress(re.error):
-                pattern = re.compile(glob_to_regex(line.removeprefix("!").removesuffix("/")), re.S)
-                yield Rule(len(os.path.join(folder, "")), pattern, line[-1] == "/", line[0] != "!")
+                matches = matcher([line.removeprefix("!").removesuffix("/")])
+                yield Rule(len(os.path.join(folder, "")), matches, line[-1] == "/", line[0] != "!")
 
 
 def _is_repository(folder: str) -> bool:
@@ -84,7 +44,7 @@ def _is_repository(folder: str) -> bool:
 
 @functools.cache
 def _users_excludes() -> str:
-    """The file of rules that git applies to every repository."""
+    """Find the file of rules that git applies to every repository."""
     ask = ["git", "config", "--path", "core.excludesFile"]
     with suppress(OSError, subprocess.SubprocessError):
         named = subprocess.check_output(ask, cwd="/", stderr=subprocess.DEVNULL, timeout=2)
@@ -101,14 +61,14 @@ def _rules_in(folder: str, inherited: list[Rule]) -> list[Rule]:
 
 
 def _is_ignored(path: str, is_folder: bool, rules: list[Rule]) -> bool:
-    for prefix, pattern, is_for_folders, ignores in reversed(rules):
-        if (is_folder or not is_for_folders) and pattern.fullmatch(path, prefix):
+    for prefix, matches, is_for_folders, ignores in reversed(rules):
+        if (is_folder or not is_for_folders) and matches(path[prefix:]):
             return ignores
     return False
 
 
 def _rules_above(start: str, workspace: str) -> list[Rule]:
-    """From the repository's root down, or the workspace's if there is no repository."""
+    """Collect the rules from the repository's root down, or else from the workspace's."""
     upward = [start]
     while (parent := os.path.dirname(upward[-1])) != upward[-1]:
         upward.append(parent)
@@ -122,7 +82,7 @@ def _rules_above(start: str, workspace: str) -> list[Rule]:
 
 
 class Walk:
-    """Entries in the order of their names. No link is followed, and `.git` is never entered."""
+    """Yields entries in the order of their names. It follows no link and never enters `.git`."""
 
     def __init__(self, start: str, workspace: str, include_ignored: bool) -> None:
         self._start, self._workspace, self._include_ignored = start, workspace, include_ignored

@@ -1,0 +1,35 @@
+"""Globs as git reads them and as models write them. The matching itself is wcmatch's."""
+
+import re
+from collections.abc import Callable
+
+MAX_ALTERNATIVES = 10_000  # that the braces of one glob may stand for
+
+Matcher = Callable[[str], bool]
+
+
+class BadGlob(ValueError):
+    pass
+
+
+def matcher(globs: list[str]) -> Matcher:
+    """Match relative paths by git's rules: a glob with no slash matches a name at any depth."""
+    from wcmatch import glob  # A search that has no glob and no rule is spared the import.
+
+    anchored = [each.removeprefix("/") if "/" in each else f"**/{each}" for each in globs]
+    flags = glob.GLOBSTAR | glob.GLOBSTARLONG | glob.DOTGLOB | glob.FORCEUNIX
+    return glob.compile(anchored, flags=flags, limit=0).match
+
+
+def readings(glob: str, is_negated: bool) -> list[str]:
+    """List the plain globs that a model may have meant by this one."""
+    import bracex
+
+    try:
+        globs = bracex.expand(glob, keep_escapes=True, limit=MAX_ALTERNATIVES)
+    except bracex.ExpansionLimitException:
+        raise BadGlob(f"its braces stand for over {MAX_ALTERNATIVES} globs") from None
+    # Models list globs with commas, and leave the brackets of app/[id]/page.tsx bare.
+    listed = [part.strip() for each in globs if "," in each for part in each.split(",")]
+    globs += [each.removeprefix("!") if is_negated else each for each in listed if each.strip("*")]
+    return globs + [re.sub(r"(?<!\\)\[", r"\\[", each) for each in globs if "[" in each]
