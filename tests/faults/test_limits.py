@@ -11,7 +11,7 @@ from support.workshop import COMMAND
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 MIB = 2**20
 SLOW_PATTERN = """
-local schema = { properties = { a = { pattern = '^(a+)+$' } } }
+local schema = { properties = { a = { pattern = '^(a|a)+$' } } }
 tools.call({ name = 't', schema = schema, run = print }, { a = ('a'):rep(60) .. '!' })
 """
 

@@ -1,25 +1,23 @@
 """Checks values against the JSON Schemas of tools and replies."""
 
-import contextlib
 import functools
 import itertools
 import json
 import operator
 import re
-import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from workshop.errors import Failure
 from workshop.messages import Json
 from workshop.providers.reply_builder import read_value
+from workshop.runtime.schema_limits import limited, time_limit
 from workshop.text import one_line
 
 _LISTS = {"required", "enum", "anyOf", "allOf", "oneOf", "prefixItems"}
 _MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _FENCED = re.compile(r"```[a-zA-Z]*[ \t]*\r?\n(.*)```", re.S)
 _MOST_PROBLEMS = 5
-_MOST_CPU_SECONDS = 2
 
 
 def normalised(schema: Any) -> Json:
@@ -64,7 +62,22 @@ def _validator(text: str) -> Any:
     except jsonschema.SchemaError as error:
         raise Failure("lua", f"the schema is not valid: {one_line(error.message, 200)}") from None
     # With a registry of its own it fetches nothing that a `$ref` names.
-    return kind(schema, registry=referencing.Registry())
+    return limited(kind)(_without_dialects(schema), registry=referencing.Registry())
+
+
+def _without_dialects(schema: Any, is_map: bool = False) -> Any:
+    """At each `$schema`, jsonschema would change to its own class, which has no time limit."""
+    if isinstance(schema, list):
+        return list(map(_without_dialects, schema))
+    if not isinstance(schema, dict):
+        return schema
+    if is_map:  # Its keys are the author's names, not keywords.
+        return {name: _without_dialects(value) for name, value in schema.items()}
+    return {
+        key: value if key in ("enum", "const") else _without_dialects(value, key in _MAPS)
+        for key, value in schema.items()
+        if key != "$schema"
+    }
 
 
 def problems_of(value: Any, schema: Json) -> list[str]:
@@ -75,30 +88,17 @@ def problems_of(value: Any, schema: Json) -> list[str]:
 
 
 def _errors(value: Any, schema: Json, most: int = 1000) -> list[Any]:
-    import jsonschema  # noqa: F401 (before the clock starts)
-
     try:
-        with _time_limit():
-            return list(itertools.islice(_validator(json.dumps(schema)).iter_errors(value), most))
+        validator = _validator(json.dumps(schema))
+        with time_limit():
+            return list(itertools.islice(validator.iter_errors(value), most))
+    except TimeoutError:
+        message = "checking against the schema takes too long; simplify its patterns"
+        raise Failure("lua", message) from None
     except Failure:
         raise
     except Exception as error:  # a $ref that leads nowhere, a pattern too large to compile
         raise Failure("lua", f"the schema can't be used: {one_line(str(error), 200)}") from None
-
-
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    """A pattern can backtrack for hours with the interpreter locked. Only a signal reaches it."""
-
-    def give_up(*_: object) -> None:
-        raise Failure("lua", "checking against the schema takes too long; simplify its patterns")
-
-    signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def _short(error: Any) -> str:

@@ -19,7 +19,7 @@ class NoSuchTool(ToolError):
 class Toolbox:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._servers = Servers(config.mcp, config.data / "logs")
+        self._servers = Servers(config.mcp, config.data / "logs", config.workspace)
         self._python: asyncio.Future[tuple[list[Tool], list[str]]] | None = None
 
     @cached_property

@@ -1,11 +1,10 @@
-"""One life of one MCP server, from its start to its end."""
+"""Holds the connection to one MCP server, from its start to its end."""
 
 import asyncio
-import logging
 import math
 import os
 import re
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import TextIO
@@ -23,26 +22,24 @@ from workshop.messages import Json
 from workshop.text import decode, one_line, printable
 from workshop.threads import on_thread
 from workshop.tools.base import ToolError
+from workshop.tools.library_logs import quiet_logs
+from workshop.tools.mcp.shutdown import short_grace
 
 START_SECONDS, CALL_SECONDS, CLOSE_SECONDS = 60.0, 300.0, 2.0
 TAIL_BYTES, TAIL_LINES, SHORTEST_SECRET = 4096, 10, 8
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
-# The SDK would wait two seconds at each step, which the user feels on leaving.
-stdio.PROCESS_TERMINATION_TIMEOUT = stdio.FORCE_KILL_TIMEOUT = 0.5
-for _logger in ("mcp", "client"):  # with no handler, their tracebacks land on the terminal
-    logging.getLogger(_logger).addHandler(logging.NullHandler())
-
 
 class Connection:
     """The SDK must be entered and left by one task, so a task of our own holds it for callers."""
 
-    def __init__(self, name: str, config: McpConfig, log: Path) -> None:
+    def __init__(self, name: str, config: McpConfig, log: Path, folder: Path | None) -> None:
         self.listing: list[types.Tool] = []
         self._title = f"the MCP server '{name}'"
         self._failed_to = "could not be used at its url" if config.url else "could not start"
         self._config = config
         self._log = log
+        self._folder = folder
         self._log_start: int | None = None
         self._secrets: list[str] = []
         self._refusal = ""
@@ -64,7 +61,10 @@ class Connection:
     async def call(self, tool: str, arguments: Json) -> types.CallToolResult:
         assert self._client
         try:
-            return await self._client.call_tool(tool, arguments, read_timeout_seconds=CALL_SECONDS)
+            with quiet_logs():
+                return await self._client.call_tool(
+                    tool, arguments, read_timeout_seconds=CALL_SECONDS
+                )
         except exceptions.RequestTimeoutError:
             what = f"gave no answer in {CALL_SECONDS:g} s; the call may still take effect"
         except (exceptions.ConnectionClosedError, exceptions.SessionNotFoundError) as error:
@@ -86,13 +86,16 @@ class Connection:
 
     async def _own(self) -> None:
         try:
-            with self._life:
+            with quiet_logs(), self._life, ExitStack() as closing:
                 async with AsyncExitStack() as stack:
-                    client = await self._connect(stack)
-                    self.listing = await _list_tools(client)
-                    self._client, self._life.deadline = client, math.inf
-                    self._settled.set()
-                    await anyio.sleep_forever()
+                    try:
+                        client = await self._connect(stack)
+                        self.listing = await _list_tools(client)
+                        self._client, self._life.deadline = client, math.inf
+                        self._settled.set()
+                        await anyio.sleep_forever()
+                    finally:
+                        closing.enter_context(short_grace())
         except Exception as error:
             self._fault = self._reason(error)
         finally:
@@ -109,6 +112,7 @@ class Connection:
             parameters = StdioServerParameters(
                 command=os.path.expanduser(program),
                 args=arguments,
+                cwd=self._folder,
                 env=self._expanded(self._config.env),
             )
             transport = stdio.stdio_client(parameters, stack.enter_context(self._open_log()))
@@ -142,7 +146,7 @@ class Connection:
         return self._log.open("a")
 
     def _expanded(self, settings: dict[str, str]) -> dict[str, str]:
-        """With each `${NAME}` taken from the environment, so that no key need be in a file."""
+        """Take each `${NAME}` from the environment, so that no key need be in a file."""
 
         def variable(match: re.Match[str]) -> str:
             if match[1] not in os.environ:

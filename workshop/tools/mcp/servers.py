@@ -16,9 +16,12 @@ if TYPE_CHECKING:
 
 
 class Servers:
-    def __init__(self, configs: dict[str, McpConfig], logs: Path) -> None:
+    def __init__(
+        self, configs: dict[str, McpConfig], logs: Path, folder: Path | None = None
+    ) -> None:
         self._configs = configs
         self._logs = logs
+        self._folder = folder  # where a server's command runs
         self._connections: dict[str, Connection] = {}
         self._is_closed = False
 
@@ -39,7 +42,8 @@ class Servers:
         connection = self._connections.get(server)
         if not connection or connection.has_ended:
             log = self._logs / f"mcp-{server}.log"
-            connection = self._connections[server] = Connection(server, self._configs[server], log)
+            connection = Connection(server, self._configs[server], log, self._folder)
+            self._connections[server] = connection
         await connection.started()
         return connection
 

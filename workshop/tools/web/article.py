@@ -1,6 +1,5 @@
 """HTML as Markdown: the main article, or the whole page."""
 
-import logging
 import re
 from contextlib import suppress
 from urllib.parse import urljoin
@@ -11,11 +10,11 @@ from markdownify import MarkdownConverter
 from readability import Document
 from readability.readability import Unparseable
 
+from workshop.tools.library_logs import quiet_logs
+
 SHORTEST_ARTICLE = 100  # bytes
 LONGEST_HTML = 500_000  # characters converted; far more than it takes to fill a result
 _UNSEEN = re.compile(r"<(script|style)[\s>].*?(?:</\1\s*>|\Z)|<!--.*?(?:-->|\Z)", re.I | re.S)
-
-logging.getLogger("readability").addHandler(logging.NullHandler())
 
 
 def declared_charset(body: bytes) -> str | None:
@@ -23,11 +22,11 @@ def declared_charset(body: bytes) -> str | None:
 
 
 def extract(html: str, url: str, is_raw: bool) -> tuple[str, str, bool]:
-    """The mode, the Markdown, and whether the page was too long to convert in full."""
+    """Return the mode, the Markdown, and whether the page was too long to convert in full."""
     html = _UNSEEN.sub("", html)
     is_cut, html = len(html) > LONGEST_HTML, html[:LONGEST_HTML]
     if not is_raw:
-        with suppress(Unparseable):
+        with suppress(Unparseable), quiet_logs():
             document = Document(html, min_text_length=1)  # or it drops short lists and tables
             article = _markdown(document.summary(html_partial=True), url)
             if len(article.encode()) >= SHORTEST_ARTICLE:
