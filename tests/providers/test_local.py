@@ -99,6 +99,15 @@ def test_a_folder_without_a_model(name, words):
         models.ask()
 
 
+def test_a_folder_is_found_from_the_workspace_and_not_the_working_folder(tmp_path):
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "weights/config.json").write_text('{"max_position_embeddings": 77}')
+    with Models("local/./weights", workspace=tmp_path) as models:
+        assert models.info().context == 77
+        with pytest.raises(ProviderError, match="could not load"):
+            models.ask()
+
+
 def test_a_download_shows_progress_and_takes_only_what_is_needed(server, tmp_path, monkeypatch):
     files = {"config.json": b"{}", "model.safetensors": bytes(998), "onnx/config.json": b"{}"}
     commit = "a" * 40

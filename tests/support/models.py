@@ -12,8 +12,8 @@ from workshop.providers.base import Request
 APIS = ("openai-chat", "openai-responses", "anthropic")
 
 
-def config(**settings):
-    here = Path.cwd()
+def config(workspace=None, **settings):
+    here = workspace or Path.cwd()
     return Config(here / "workshop.toml", here, here, here, here, here, **settings)
 
 
