@@ -1,4 +1,4 @@
-"""Changing the user's workshop.toml, and leaving the rest of it as they wrote it."""
+"""Changes the user's workshop.toml, and leaves the rest of it as they wrote it."""
 
 from workshop.config.reading import read, read_text, tidied
 from workshop.config.values import Config

@@ -1,11 +1,14 @@
-"""Laying a project's settings over the user's."""
+"""Finds the settings files for a folder, and lays the project's over the user's."""
 
 import os
 from pathlib import Path
 
-from workshop.config.reading import FILE_NAME, Settings, read
+from msgspec import structs
+
+from workshop.config.reading import FILE_NAME, read
+from workshop.config.schema import Table, built, merged
 from workshop.config.trusting import GUARDED, Claims
-from workshop.config.values import Config, Limits, McpConfig, ProviderConfig, WebConfig
+from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
 from workshop.text import printable
 
@@ -30,16 +33,8 @@ def load(workspace: Path | None = None) -> Config:
         held = _models_of_own_providers(local)
         local = {key: value for key, value in local.items() if key not in GUARDED}
 
-    def merged(table: str) -> Settings:
-        return {**user.get(table, {}), **local.get(table, {})}
-
-    def both(table: str, key: str) -> list[str]:
-        return [word.strip() for file in (user, local) for word in file.get(table, {}).get(key, ())]
-
-    # A search service is replaced whole, like a provider: one's key never goes to the other.
-    services = [_trimmed(file.get("web", {}), without="allow_hosts") for file in (local, user)]
-    models = (os.environ.get("WORKSHOP_MODEL"), local.get("model"), user.get("model"))
     return Config(
+        **structs.asdict(_in_force(user, local)),
         user_file=user_file,
         user_agents=_agents_folder(home, user),
         data=data,
@@ -48,37 +43,36 @@ def load(workspace: Path | None = None) -> Config:
         project_file=project_file,
         project_agents=_agents_folder(project, local),
         project_trusted=trusted,
-        model=next((model.strip() for model in models if model and model.strip()), None),
-        providers={
-            name.lower(): ProviderConfig(**_trimmed(table))
-            for file in (user, local)
-            for name, table in file.get("providers", {}).items()
-        },
         held_models=held,
-        roles={label: model.strip() for label, model in merged("roles").items()},
-        limits=Limits(**merged("limits")),
-        mcp={
-            name: McpConfig(tuple(table.get("command", ())), **_trimmed(table, without="command"))
-            for name, table in merged("mcp").items()
-        },
-        allow=tuple(dict.fromkeys(both("permissions", "allow"))),
-        web=WebConfig(
-            tuple(dict.fromkeys(map(str.lower, both("web", "allow_hosts")))),
-            **(services[0] or services[1]),
-        ),
         tool_folders=(home / "tools", *([project / "tools"] if trusted and claims.tools else [])),
         notices=() if trusted else _notices(claims, bool(project_file), agreed is not None),
     )
 
 
-def _models_of_own_providers(settings: Settings) -> tuple[str, ...]:
+def _in_force(user: Table, project: Table) -> Settings:
+    # A search service is replaced whole, like a provider: one's key never goes to the other.
+    service = {"search", "search_url", "api_key_env"}
+    if service & project.get("web", {}).keys():
+        rest = {key: value for key, value in user.get("web", {}).items() if key not in service}
+        user = user | {"web": rest}
+    settings: Settings = built(merged(_lower_providers(user), _lower_providers(project)))
+    model = os.environ.get("WORKSHOP_MODEL", "").strip() or settings.model
+    return structs.replace(settings, model=model)
+
+
+def _lower_providers(table: Table) -> Table:
+    providers = table.get("providers", {})
+    return table | {"providers": {name.lower(): it for name, it in providers.items()}}
+
+
+def _models_of_own_providers(settings: Table) -> tuple[str, ...]:
     providers = {name.lower() for name in settings.get("providers", ())}
     models = map(str.strip, (settings.get("model", ""), *settings.get("roles", {}).values()))
     return tuple(model for model in models if model.partition("/")[0].lower() in providers)
 
 
 def _user_folders() -> tuple[Path, Path]:
-    """Where the user's settings are, and where their data is."""
+    """Return the folder of the user's settings, and that of their data."""
     if home := os.environ.get("WORKSHOP_HOME", "").strip():
         folder = Path(os.path.abspath(os.path.expanduser(home)))
         return folder, folder / "data"
@@ -96,15 +90,9 @@ def _project_file(workspace: Path, user_file: Path) -> Path | None:
     return None
 
 
-def _agents_folder(base: Path, settings: Settings) -> Path:
+def _agents_folder(base: Path, settings: Table) -> Path:
     path: str = settings.get("agents", {}).get("path", "agents")
     return base / os.path.expanduser(path.strip().replace("\\", "/"))
-
-
-def _trimmed(table: Settings, without: str = "") -> Settings:
-    values = {key: v.strip() if isinstance(v, str) else v for key, v in table.items()}
-    values |= {key: values[key].lower() for key in ("api", "search") if key in values}
-    return {key: value for key, value in values.items() if key != without}
 
 
 def _notices(claims: Claims, has_file: bool, was_trusted: bool) -> tuple[str, ...]:

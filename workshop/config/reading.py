@@ -1,13 +1,12 @@
-"""Reading one workshop.toml, with each fault traced to its line."""
+"""Reads one workshop.toml, and traces each fault to its line."""
 
 import re
 import stat
 import tomllib
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from workshop.config.schema import KeyPath, faults
+from workshop.config.schema import KeyPath, Table, faults
 from workshop.config.values import MIB
 from workshop.errors import WorkshopError
 from workshop.text import decode, size
@@ -16,8 +15,6 @@ FILE_NAME = "workshop.toml"
 MAX_BYTES = MIB // 4
 MOST_FAULTS = 20
 
-Settings = dict[str, Any]
-
 _KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
 _KEYED_LINE = re.compile(rf"\s*+(\[*)[ \t]*({_KEY}(?:[ \t]*\.[ \t]*{_KEY})*)[ \t]*[=\]]")
 _BEFORE_TEXT = re.compile(r"""^[^"'#\n]+""", re.M)
@@ -25,7 +22,7 @@ _LONG_PATH = re.compile(rf"^[ \t\[]*(?:{_KEY}[ \t]*\.[ \t]*){{32}}", re.M)
 
 
 def read_text(path: Path) -> str:
-    """The file's text with its own line ends, or nothing if there is no file."""
+    """Return the file's text with its own line ends, or nothing if there is no file."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise WorkshopError(f"{path}: this is not a regular file; rename or remove it")
@@ -41,13 +38,13 @@ def read_text(path: Path) -> str:
 
 
 def tidied(text: str) -> str:
-    """With LF line ends, and without the no-break spaces that come with pasting from a page."""
+    """Make line ends LF, and replace the no-break spaces that come with pasting from a page."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return _BEFORE_TEXT.sub(lambda start: start[0].replace("\xa0", " "), text)
 
 
-def read(path: Path) -> Settings:
-    """The file's checked settings."""
+def read(path: Path) -> Table:
+    """Parse and check the file, or raise an error that lists its faults."""
     text = tidied(read_text(path))
     try:
         if _LONG_PATH.search(text):  # tomllib takes quadratic time over these
@@ -82,7 +79,7 @@ def _explain(error: ValueError, text: str) -> str:
 
 
 def _key_lines(text: str) -> dict[KeyPath, int]:
-    """Where each key and table first appears, which tomllib does not tell."""
+    """Find the line where each key and table first appears, which tomllib does not tell."""
     lines: dict[KeyPath, int] = {}
     table: KeyPath = ()
     for number, line in enumerate(text.split("\n"), 1):

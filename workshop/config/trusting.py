@@ -1,4 +1,4 @@
-"""Which of a project's settings the user has agreed to. Agreement ends when they change."""
+"""Records which of a project's settings the user has agreed to, until those settings change."""
 
 import hashlib
 import json
@@ -8,24 +8,26 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from workshop.config.reading import Settings, read
-from workshop.config.values import Config
+from workshop.config.reading import read
+from workshop.config.schema import Table
+from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
 from workshop.text import printable
 
-GUARDED = ("providers", "limits", "mcp", "permissions", "web")
+_HARMLESS = ("model", "agents", "roles")
+GUARDED = tuple(key for key in Settings.__struct_fields__ if key not in _HARMLESS)
 
 
 class Claims(Struct, frozen=True):
     """All that a project asks for and may not have until it is trusted."""
 
     project: Path
-    tables: Settings
+    tables: Table
     tools: tuple[Path, ...]
 
     @classmethod
-    def of(cls, project: Path, settings: Settings, user_folder: Path) -> "Claims":
+    def of(cls, project: Path, settings: Table, user_folder: Path) -> "Claims":
         folder = project / "tools"
         is_users = os.path.realpath(folder) == os.path.realpath(user_folder / "tools")
         tools = () if is_users else tuple(sorted(filter(os.path.isfile, folder.glob("*.py"))))
@@ -39,7 +41,7 @@ class Claims(Struct, frozen=True):
         return hashlib.sha256(json.dumps([self.tables, code], sort_keys=True).encode()).hexdigest()
 
     def record(self, data: Path) -> Path:
-        """A file for each project, so that two commands at once cannot lose each other's."""
+        """Each project has its own file, so that two commands can't overwrite each other."""
         folder = os.fsencode(os.path.realpath(self.project))
         return data / "trusted" / hashlib.sha256(folder).hexdigest()
 
@@ -64,7 +66,7 @@ def trust(config: Config) -> list[str]:
 
 
 def _effects(claims: Claims) -> list[str]:
-    def listed(table: Settings) -> str:
+    def listed(table: Table) -> str:
         return ", ".join(f"{key} = {json.dumps(value)}" for key, value in table.items())
 
     tables = claims.tables
@@ -75,9 +77,11 @@ def _effects(claims: Claims) -> list[str]:
         action = server.get("url") or "runs " + shlex.join(server["command"])
         extras = ", ".join([*server.get("env", ()), *server.get("headers", ())])  # no secrets
         lines.append(f"MCP server {name}: {action}" + (f", setting {extras}" if extras else ""))
-    lines += [
-        f"{key}: {listed(tables[key])}" for key in ("permissions", "web", "limits") if key in tables
-    ]
+    first = ("permissions", "web")
+    for key in dict.fromkeys([*first, *GUARDED]):
+        if key in tables and key not in ("providers", "mcp"):
+            value = tables[key]
+            lines.append(f"{key}: {listed(value) if isinstance(value, dict) else value}")
     lines += [f"Python tools: tools/{tool.name}" for tool in claims.tools]
     return [*lines, f"agents in {claims.project} get your standing [permissions]"]
 

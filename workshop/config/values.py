@@ -1,51 +1,79 @@
-"""The settings in force, as plain values."""
+"""Declares every setting: its key, type, rule and default. To add a setting, add a field here.
+
+A struct is a table with fixed keys, and a dict is one whose keys the user chooses.
+"""
 
 from pathlib import Path
+from typing import Annotated
 
 from msgspec import Struct
 
+from workshop.config import rules
 from workshop.errors import WorkshopError
 
 MIB = 2**20
 
 
+class AgentsConfig(Struct, frozen=True):
+    path: Annotated[str, rules.text('a folder such as "agents"')] = "agents"
+
+
 class ProviderConfig(Struct, frozen=True):
     """A `[providers.x]` table. Under a preset's name, what is unset comes from the preset."""
 
-    api: str | None = None
-    base_url: str | None = None
-    api_key_env: str | None = None
-    context: int | None = None
+    api: Annotated[str | None, rules.one_of("openai-chat", "openai-responses", "anthropic")] = None
+    base_url: Annotated[str | None, rules.url("http://127.0.0.1:8080/v1")] = None
+    api_key_env: Annotated[str | None, rules.VARIABLE] = None
+    context: Annotated[int | None, rules.COUNT] = None
 
 
 class McpConfig(Struct, frozen=True):
     """An `[mcp.x]` table, which has either a command or a URL."""
 
-    command: tuple[str, ...] = ()
-    url: str | None = None
-    env: dict[str, str] = {}
-    headers: dict[str, str] = {}
+    command: Annotated[tuple[str, ...], rules.command_line('["mcp-server-time", "--verbose"]')] = ()
+    url: Annotated[str | None, rules.url("https://example.com/mcp")] = None
+    env: dict[str, Annotated[str, rules.ANY_TEXT]] = {}
+    headers: dict[str, Annotated[str, rules.ANY_TEXT]] = {}
 
-    def __repr__(self) -> str:  # the last two may hold keys
+    def __repr__(self) -> str:  # It omits env and headers, which may hold keys.
         return f"McpConfig({self.command or self.url})"
 
 
+class PermissionsConfig(Struct, frozen=True):
+    allow: Annotated[tuple[str, ...], rules.names('["edit", "time.*"]')] = ()
+
+
 class WebConfig(Struct, frozen=True):
-    allow_hosts: tuple[str, ...] = ()  # exempt from the address rules of fetch; in lower case
-    search: str | None = None  # searxng or brave
-    search_url: str | None = None
-    api_key_env: str | None = None
+    allow_hosts: Annotated[tuple[str, ...], rules.HOSTS] = ()  # exempt from fetch's address rules
+    search: Annotated[str | None, rules.one_of("searxng", "brave")] = None
+    search_url: Annotated[str | None, rules.url("https://search.example.com")] = None
+    api_key_env: Annotated[str | None, rules.VARIABLE] = None
 
 
 class Limits(Struct, frozen=True):
-    fanout_arms: int = 8
-    lua_heap_bytes: int = 64 * MIB
-    agent_file_bytes: int = MIB
-    text_bytes: int = 16 * MIB  # one reply, input message or store file
-    idle_seconds: float = 120  # between the chunks of a reply
+    fanout_arms: Annotated[int, rules.COUNT] = 8
+    lua_heap_bytes: Annotated[int, rules.COUNT] = 64 * MIB
+    agent_file_bytes: Annotated[int, rules.COUNT] = MIB
+    text_bytes: Annotated[int, rules.COUNT] = 16 * MIB  # one reply, input message or store file
+    idle_seconds: Annotated[float, rules.SECONDS] = 120  # between the chunks of a reply
 
 
-class Config(Struct, frozen=True):
+class Settings(Struct, frozen=True, kw_only=True):
+    """All that a workshop.toml may hold. A project needs trust for any key that is added here."""
+
+    model: Annotated[str | None, rules.MODEL] = None
+    agents: AgentsConfig = AgentsConfig()
+    providers: dict[str, ProviderConfig] = {}
+    roles: dict[str, Annotated[str, rules.MODEL]] = {}
+    limits: Limits = Limits()
+    mcp: dict[str, McpConfig] = {}
+    permissions: PermissionsConfig = PermissionsConfig()
+    web: WebConfig = WebConfig()
+
+
+class Config(Settings, frozen=True):
+    """The settings in force for one folder, and the places that they came from."""
+
     user_file: Path  # the user's workshop.toml, which need not exist
     user_agents: Path
     data: Path
@@ -53,17 +81,14 @@ class Config(Struct, frozen=True):
     project: Path  # the folder of the project's workshop.toml, else the working directory
     project_agents: Path
     project_trusted: bool = False
-    model: str | None = None  # WORKSHOP_MODEL, else the files
-    providers: dict[str, ProviderConfig] = {}
-    roles: dict[str, str] = {}
-    limits: Limits = Limits()
     notices: tuple[str, ...] = ()  # for stderr, such as settings that wait for `workshop trust`
-    mcp: dict[str, McpConfig] = {}
-    allow: tuple[str, ...] = ()  # [permissions]: the user's, then a trusted project's
-    web: WebConfig = WebConfig()
     tool_folders: tuple[Path, ...] = ()  # of Python tools: the user's, then a trusted project's
     project_file: Path | None = None
     held_models: tuple[str, ...] = ()  # those a project names on providers that wait for trust
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        return self.permissions.allow
 
     def require_trust(self, model: str) -> None:
         """Refuse a held model. A provider of the same name is not the one that was meant."""

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
-from workshop.config.schema import is_web_address
+from workshop.config.rules import is_web_address
 from workshop.config.values import Config
 from workshop.errors import WorkshopError
 from workshop.providers.quirks import Quirks

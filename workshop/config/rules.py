@@ -1,0 +1,95 @@
+"""The rules that a setting can be declared with: what each accepts, and how it is tidied."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+
+class Rule(Struct, frozen=True):
+    wanted: str  # completes the message "KEY must be ..."
+    accepts: Callable[[Any], object]
+    clean: Callable[[Any], Any] = lambda value: value  # gives the form that the program uses
+    adds_up: bool = False  # a project's list extends the user's, and does not replace it
+
+
+def is_web_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and "\0" not in value
+
+
+def _is_url(value: Any) -> bool:
+    is_one_word = _is_text(value) and len(value.split()) == 1 and value.strip().isprintable()
+    return is_one_word and is_web_address(value.strip())
+
+
+def _is_host(value: Any) -> bool:
+    return _is_text(value) and not re.search(r"[/@*]|\S\s+\S", value)
+
+
+def _is_variable(value: Any) -> bool:
+    return _is_text(value) and bool(re.fullmatch(r"[A-Za-z_]\w*", value.strip()))
+
+
+def _is_list_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(accepts, value))
+
+
+def _folded(word: str) -> str:
+    return word.strip().lower()
+
+
+def text(wanted: str) -> Rule:
+    return Rule(wanted, _is_text, str.strip)
+
+
+def url(example: str) -> Rule:
+    return Rule(f'an address such as "{example}"', _is_url, str.strip)
+
+
+def one_of(*words: str) -> Rule:
+    wanted = "one of " + ", ".join(f'"{word}"' for word in words)
+    return Rule(wanted, lambda value: _is_text(value) and _folded(value) in words, _folded)
+
+
+def command_line(example: str) -> Rule:
+    return Rule(f"a list such as {example}", _is_list_of(_is_text), tuple)
+
+
+def names(example: str) -> Rule:
+    return Rule(
+        f"a list such as {example}",
+        _is_list_of(_is_text),
+        lambda values: tuple(dict.fromkeys(map(str.strip, values))),
+        adds_up=True,
+    )
+
+
+HOSTS = Rule(
+    'a list such as ["wiki.internal", "localhost:3000"], of bare hosts',
+    _is_list_of(_is_host),
+    lambda values: tuple(dict.fromkeys(map(_folded, values))),
+    adds_up=True,
+)
+COUNT = Rule(
+    "a whole number above 0, without quotes", lambda value: type(value) is int and 0 < value < 2**62
+)
+SECONDS = Rule(
+    "a number of seconds above 0", lambda value: type(value) in (int, float) and 0 < value < 2**31
+)
+MODEL = text('a model such as "ollama/qwen3:8b"')
+VARIABLE = Rule(
+    'the name of an environment variable such as "LAB_KEY", not the key itself',
+    _is_variable,
+    str.strip,
+)
+ANY_TEXT = Rule("text in quotes", lambda value: isinstance(value, str))
