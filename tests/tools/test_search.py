@@ -78,6 +78,15 @@ def test_globs_as_models_write_them(bench):
     assert bench("find", pattern="*,*").startswith("(no matches)")
 
 
+def test_malformed_and_explosive_globs(bench):
+    for name in ("a", "d/b", "f{1..2}"):
+        bench.put(name)
+    bench.put(".gitignore", "a\\\nd//b\n[z-a]\n[\n/\n!\n")
+    assert bench("find", pattern="[ab]") == "a\nd/b"
+    assert bench("find", pattern="f{1..2}") == "f{1..2}"
+    assert "over 10000 globs" in bench.error("find", pattern="{a,b}" * 40)
+
+
 def test_grep_is_capped_and_shows_the_match_in_a_long_line(bench):
     bench.put("long", "x" * 10**5 + "needle" + "y" * 10**5)
     found = bench("grep", pattern="needle")

@@ -128,7 +128,7 @@ def argument_problem(arguments: Any, schema: Json) -> str | None:
 
 
 def read_reply(text: str, schema: Json) -> tuple[Any, list[str]]:
-    """The value in a reply, which may be in a code fence, and what is wrong with it."""
+    """Return the value in a reply, which may be in a code fence, and what is wrong with it."""
     fenced = None if text.lstrip().startswith(("{", "[")) else _FENCED.search(text)
     try:
         value = read_value(fenced[1] if fenced else text)

@@ -1,4 +1,4 @@
-"""What a host tool is, and what it may ask of the run that calls it."""
+"""Defines what a host tool is, and what it may ask of the run that calls it."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -37,7 +37,7 @@ class Approval(Struct, frozen=True):
 
     @classmethod
     def of_call(cls, tool: str, arguments: Json, *, is_users_own: bool = False) -> "Approval":
-        """For a tool of which only the name and the arguments are known."""
+        """Describe a call of which only the name and the arguments are known."""
         preview = json.dumps(arguments, indent=2, ensure_ascii=False)
         return cls(tool, f"call {tool}", preview, "json", is_users_own=is_users_own)
 
@@ -53,13 +53,13 @@ class Context(Protocol):
 
     @property
     def environment(self) -> dict[str, str]:
-        """For a child process: ours, without the keys."""
+        """A child process gets this environment, which is ours without the keys."""
 
     def without_keys(self, text: str) -> str:
-        """`text` as the agent would get it, with `KEY_MARK` in place of each key."""
+        """Return `text` as the agent would get it, with `KEY_MARK` in place of each key."""
 
     def is_inside(self, path: Path) -> bool:
-        """Whether `path`, with its links resolved, is where the run may read without asking."""
+        """Say whether `path`, with its links resolved, is where the run may read without asking."""
 
     async def approve(self, approval: Approval) -> None:
         """Call this just before acting. It raises a ToolError if the answer is no."""
@@ -68,10 +68,10 @@ class Context(Protocol):
         """Show the operator output as it comes."""
 
     def leave(self, text: str) -> None:
-        """Of a call that is being stopped: what the model gets in place of a result."""
+        """Set what the model gets in place of a result, when the call is being stopped."""
 
     def image(self, name: str, media_type: str, data: bytes) -> str:
-        """A marker to put in the result's text, which the model gets as the picture."""
+        """Return a marker to put in the result's text, which the model gets as the picture."""
 
 
 class Tool(Struct, frozen=True):
@@ -84,6 +84,6 @@ class Tool(Struct, frozen=True):
 
 
 def parameters(*required: str, **properties: Json) -> Json:
-    """The schema of a tool that takes these arguments and no others."""
+    """Build the schema of a tool that takes these arguments and no others."""
     schema = {"type": "object", "properties": properties, "required": list(required)}
     return schema | {"additionalProperties": False}

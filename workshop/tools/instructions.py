@@ -1,4 +1,4 @@
-"""What a repository tells the agents that work in it."""
+"""Reads the instructions that a repository gives to the agents that work in it."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ _MOST_INSTRUCTION_BYTES = 2**20
 
 
 def instructions(workspace: Path) -> str:
-    """Each folder's file, from the repository's root down. Outside one, the workspace's own."""
+    """Read each folder's file from the repository's root down, or else the workspace's own."""
     workspace = workspace.resolve()
     upward = [workspace, *workspace.parents]
     root = next((folder for folder in upward if os.path.exists(folder / ".git")), workspace)

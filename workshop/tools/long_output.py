@@ -1,4 +1,4 @@
-"""A result that is too long for the model: its start is returned, and the whole is saved."""
+"""Cuts a result that is too long for the model, and saves the whole of it in a file."""
 
 import os
 

@@ -1,11 +1,11 @@
-"""How much of a tool's output the model gets."""
+"""Limits how much of a tool's output the model gets."""
 
 MAX_LINES, MAX_BYTES = 2000, 50 * 1024
 MAX_IMAGE_BYTES = 15 * 2**18  # 5 MiB as base64, past which providers refuse the whole request
 
 
 def head(text: str, lines: int = MAX_LINES) -> str:
-    """The first whole lines that fit, or the start of the first line if even that doesn't."""
+    """Keep the first whole lines that fit, or the start of the first line if even that doesn't."""
     kept = text[:MAX_BYTES].encode()[:MAX_BYTES].decode(errors="ignore")
     *whole, rest = kept.split("\n", lines)
     if len(whole) == lines or (whole and kept != text):
@@ -14,7 +14,7 @@ def head(text: str, lines: int = MAX_LINES) -> str:
 
 
 def tail(text: str) -> str:
-    """The last whole lines that fit, or the end of the last line if even that doesn't."""
+    """Keep the last whole lines that fit, or the end of the last line if even that doesn't."""
     kept = text[-MAX_BYTES:].encode()[-MAX_BYTES:].decode(errors="ignore")
     rest, *whole = kept.removesuffix("\n").rsplit("\n", MAX_LINES)
     if len(whole) == MAX_LINES or (whole and kept != text):

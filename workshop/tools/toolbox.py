@@ -27,7 +27,7 @@ class Toolbox:
         return built_in_tools(self._config.web)
 
     async def find(self, name: str) -> list[Tool]:
-        """The tool of this name, or those of an MCP server that match, as in `time.*`."""
+        """Find the tool of this name, or those of an MCP server that match, as in `time.*`."""
         if name in self._built_in:
             return [self._built_in[name]]
         server = name.partition(".")[0]
@@ -48,7 +48,7 @@ class Toolbox:
         raise NoSuchTool("\n".join([f"there is no tool '{name}'{hint}", *problems]))
 
     async def everything(self) -> tuple[list[Tool], list[str]]:
-        """All the tools, and why some could not be had. This starts every MCP server."""
+        """List all the tools, and why some failed to load. This starts every MCP server."""
         own, problems = await self._python_tools()
         tools, problems = [*self._built_in.values(), *own], list(problems)
         listings = (self._servers.tools(server) for server in self._config.mcp)

@@ -72,7 +72,7 @@ class Worktree(Struct, frozen=True):
     branch: str
 
     async def add(self) -> Path:
-        """Make it if need be. Returns the folder in it that stands for the workspace."""
+        """Make it if need be, and return the folder in it that stands for the workspace."""
         if not await git(self.workspace, "rev-parse", "--verify", "--quiet", "HEAD", check=False):
             raise ToolError(
                 f"a worktree needs a git repository with a commit, and {self.workspace} is in none"
@@ -96,7 +96,7 @@ class Worktree(Struct, frozen=True):
         return self.branch
 
     async def diff(self) -> str:
-        """All that has changed since the worktree was made, committed or not."""
+        """Return all that has changed since the worktree was made, committed or not."""
         await git(self.place, "add", "--all")
         return await git(self.place, "diff", "--cached", "--no-ext-diff", await self._base())
 

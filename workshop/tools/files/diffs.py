@@ -1,4 +1,4 @@
-"""Unified diffs for the operator, quick and readable however large the file."""
+"""Makes unified diffs for the operator, which are quick and readable however large the file."""
 
 import difflib
 import re
@@ -15,7 +15,7 @@ _MOST_COMPARISONS = 4_000_000  # difflib's time can grow with the product of the
 
 
 def of_writing(name: str, path: Path, new: str) -> str:
-    """For a write that another program makes, to a file of any size or none."""
+    """Preview a write that another program makes. The file may be huge or missing."""
     try:
         with open_regular(path) as file:
             old = file.read(_LARGEST_READ)

@@ -29,6 +29,8 @@ def readings(glob: str, is_negated: bool) -> list[str]:
         globs = bracex.expand(glob, keep_escapes=True, limit=MAX_ALTERNATIVES)
     except bracex.ExpansionLimitException:
         raise BadGlob(f"its braces stand for over {MAX_ALTERNATIVES} globs") from None
+    if ".." in glob:  # Braces such as {1..3} may be a range, or part of a name.
+        globs.append(glob)
     # Models list globs with commas, and leave the brackets of app/[id]/page.tsx bare.
     listed = [part.strip() for each in globs if "," in each for part in each.split(",")]
     globs += [each.removeprefix("!") if is_negated else each for each in listed if each.strip("*")]

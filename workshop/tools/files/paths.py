@@ -1,4 +1,4 @@
-"""The paths that a model names: where they lead, and who must agree to a look."""
+"""Resolves the paths that a model names, and asks before one outside the workspace is read."""
 
 import os
 from collections.abc import Iterator

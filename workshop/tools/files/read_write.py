@@ -51,7 +51,7 @@ async def read(arguments: Json, context: Context) -> Result:
 
 
 async def _skip_to(line: int, stream: io.TextIOWrapper, name: str) -> str:
-    """Reads up to `line`, and returns what was read from there on."""
+    """Read up to `line`, and return what was read from there on."""
     passed, is_mid_line = 0, False
     while block := stream.read(_BLOCK):
         ends = block.count("\n")
@@ -142,7 +142,7 @@ def _why_not(text: str, wanted: str) -> str:
 async def _change(
     tool: str, place: Place, make: Callable[[bytes | None], bytes], context: Context
 ) -> tuple[bytes | None, bytes, str]:
-    """Asks with the diff, then writes. Gives the old bytes, the new ones and the diff."""
+    """Ask with the diff, then write. Return the old bytes, the new ones and the diff."""
     summary = f"{tool} {place.name}"
     label = str(place.real) if place.is_outside else os.path.relpath(place.real, context.folder)
     try:
@@ -172,7 +172,7 @@ async def _change(
 
 
 def _load(place: Place) -> bytes | None:
-    """The bytes of a file that may be changed, or None if there is no file yet."""
+    """Read a file that may be changed, or None if there is no file yet."""
     try:
         with open_regular(place.real) as file:
             data = file.read(MAX_FILE_BYTES + 1)

@@ -33,7 +33,7 @@ def is_binary(data: bytes) -> bool:
 
 
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper | None:
-    """`file` decoded as it is read, or None if it is binary."""
+    """Wrap `file` so that it is decoded as it is read, or return None if it is binary."""
     start = file.peek(_SNIFFED)
     if is_binary(start):
         return None
@@ -47,7 +47,7 @@ def with_lf(text: str) -> str:
 
 
 def shared_ends(old: str, new: str) -> tuple[int, int]:
-    """How many characters the two have in common at the start, and after that at the end."""
+    """Count the characters that the two share at the start, and after that at the end."""
     start = _shared_start(old, new)
     return start, _shared_start(old[start:][::-1], new[start:][::-1])
 
@@ -81,7 +81,7 @@ class TextFile:
 
     @cached_property
     def text(self) -> str:
-        """What `read` shows."""
+        """Return the text that `read` shows."""
         try:
             self.exact.encode()
         except UnicodeEncodeError:
@@ -89,7 +89,7 @@ class TextFile:
         return with_lf(self.exact)
 
     def with_change(self, start: int, end: int, new: str) -> bytes:
-        """The file with `new` for `text[start:end]`. What is the same in both keeps its bytes."""
+        """Put `new` in place of `text[start:end]`. What is the same in both keeps its bytes."""
         before, after = shared_ends(self.text[start:end], new)
         new = new[before : len(new) - after]
         start, end = self._exact_place(start + before), self._exact_place(end - after)
@@ -105,7 +105,7 @@ class TextFile:
         return self._encode(self.exact[:start] + self._spell(new) + self.exact[end:])
 
     def with_content(self, content: str) -> bytes:
-        """New content in this file's encoding, and with CRLF if all its lines had that."""
+        """Encode new content in this file's encoding, and with CRLF if all its lines had that."""
         if "\r" not in content and 0 < self.exact.count("\r\n") == self.exact.count("\n"):
             content = content.replace("\n", "\r\n")
         try:
@@ -114,7 +114,7 @@ class TextFile:
             return content.encode()
 
     def _exact_place(self, place: int) -> int:
-        """Where `text[place]` is in `exact`."""
+        """Find where `text[place]` is in `exact`."""
         rest_of_file = self.exact.split("\n", self.text.count("\n", 0, place))[-1]
         column = place - self.text.rfind("\n", 0, place) - 1
         return len(self.exact) - len(rest_of_file) + column

@@ -21,6 +21,11 @@ class Rule(NamedTuple):
     ignores: bool
 
 
+def _is_malformed(line: str) -> bool:
+    """Git matches nothing by an empty segment or a dangling backslash, which wcmatch forgives."""
+    return "//" in line or line.replace("\\\\", "").endswith("\\")
+
+
 def _read_rules(folder: str, name: str) -> Iterator[Rule]:
     path = os.path.join(folder, name)
     if name == ".gitignore" and os.path.islink(path):  # as git does
@@ -32,7 +37,7 @@ def _read_rules(folder: str, name: str) -> Iterator[Rule]:
         return
     for line in text.splitlines():
         line = line.rstrip(" ") + " " * bool(re.search(r"\\ +$", line))
-        if line and not line.startswith("#"):
+        if line and not line.startswith("#") and not _is_malformed(line):
             with suppress(re.error):
                 matches = matcher([line.removeprefix("!").removesuffix("/")])
                 yield Rule(len(os.path.join(folder, "")), matches, line[-1] == "/", line[0] != "!")

@@ -1,4 +1,4 @@
-"""The result of an MCP call, as text and pictures for a model."""
+"""Turns the result of an MCP call into text and pictures for a model."""
 
 import base64
 import json

@@ -17,7 +17,7 @@ from workshop.tools.python.signatures import MissingHint
 
 
 def load(folders: Iterable[Path]) -> tuple[list[Tool], list[str]]:
-    """The tools, and what kept others from loading. Of two with one name, the later is kept."""
+    """Return the tools, and why others failed to load. Of two with one name, the later wins."""
     tools: dict[str, Tool] = {}
     problems: list[str] = []
     for origin, source in _sources(folders):
@@ -57,7 +57,7 @@ def _sources(folders: Iterable[Path]) -> Iterator[tuple[str, Callable[[], object
 
 
 def _run_file(path: Path) -> ModuleType:
-    """Not an import: trust covers this file's text, not cached bytecode or its neighbours."""
+    """Run the source without importing it: trust covers neither bytecode nor other files."""
     module = ModuleType(f"workshop_tool_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     tree = ast.parse(path.read_bytes(), path)
     if not any(map(_may_be_a_tool, ast.walk(tree))):

@@ -79,7 +79,7 @@ def _arguments_model(
 def _bind(
     signature: inspect.Signature, model: type[pydantic.BaseModel], arguments: Json
 ) -> inspect.BoundArguments:
-    """The arguments as the types that were hinted: a date, an enum's member, a dataclass."""
+    """Convert the arguments to the hinted types, such as a date or a dataclass."""
     try:
         values = model.model_validate(arguments)
     except pydantic.ValidationError as error:
@@ -142,7 +142,7 @@ def _failure(error: BaseException, file: str) -> ToolError:
 
 
 def describe(error: BaseException, file: str) -> str:
-    """An exception on one line, with the last line of `file` that it came through."""
+    """Put an exception on one line, with the last line of `file` that it came through."""
     frames = traceback.walk_tb(error.__traceback__)
     lines = [line for frame, line in frames if frame.f_code.co_filename == file]
     message = str(error)

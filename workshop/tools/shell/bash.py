@@ -48,7 +48,7 @@ async def bash(arguments: Json, context: Context) -> Result:
 async def _run(
     command: str, seconds: float, folder: Path, capture: Capture, context: Context
 ) -> int | None:
-    """The exit code, or None if time ran out."""
+    """Run the command, and return its exit code, or None if time ran out."""
     loop, closed = asyncio.get_running_loop(), asyncio.Event()
     environment = context.environment | _NO_PROMPTS | {"PWD": str(folder)}
     reading, writing = os.pipe()

@@ -1,4 +1,4 @@
-"""A command's output: shown as it comes, its end kept for the model, the whole saved if long."""
+"""Shows a command's output as it comes, keeps its end for the model, and saves it if it is long."""
 
 import asyncio
 import codecs
@@ -43,7 +43,7 @@ class Capture:
             self._show()
 
     def finish(self) -> str:
-        """What the model gets."""
+        """Stop capturing, and return the text that the model gets."""
         self.add(b"")
         self.close()
         lines = self._kept.split("\n")  # of each, what a terminal would be left showing

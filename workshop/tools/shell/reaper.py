@@ -1,4 +1,4 @@
-"""The parent of one shell command. When its stdin closes, it kills all that the command started.
+"""Runs one command as its child, and kills all that the command started when stdin closes.
 
 Workshop holds the other end, so a timeout, a stop and Workshop's own death all look the same here.
 """
@@ -62,7 +62,7 @@ def _reap() -> dict[int, int]:
 
 
 def _kill_tree(shell: int) -> None:
-    """First a moment to tidy up, in which git, for one, removes its lock."""
+    """Send SIGTERM before SIGKILL, so that a program such as git can remove its lock."""
     began = time.monotonic()
     tree = _family({os.getpid()})
     _send(signal.SIGTERM, tree | {-shell})
@@ -82,7 +82,7 @@ def _send(number: int, targets: set[int]) -> None:
 
 
 def _family(roots: set[int]) -> set[int]:
-    """Those of `roots` that still exist and their descendants, but for this process."""
+    """Find those of `roots` that still exist and their descendants, except this process."""
     parents = _parents()
     found = roots & parents.keys()
     while more := {pid for pid, parent in parents.items() if parent in found} - found:

@@ -1,4 +1,4 @@
-"""Where `fetch` may go. These rules keep a page or a model from steering it into a private net."""
+"""Decides where `fetch` may go, so that no page or model can steer it into a private network."""
 
 import re
 from collections.abc import Collection
@@ -22,7 +22,7 @@ _SPECIAL = tuple(
 
 
 class Unfetched(Exception):
-    """Why there is no page. The model gets this as an ordinary result."""
+    """This says why there is no page. The model gets this as an ordinary result."""
 
 
 def is_public(text: str) -> bool:
@@ -47,7 +47,7 @@ def is_exempt(url: "URL", allow_hosts: Collection[str]) -> bool:
 
 
 def check(url: "URL", allow_hosts: Collection[str]) -> None:
-    """The rules that need no look-up."""
+    """Apply the rules that need no look-up."""
     exempt = is_exempt(url, allow_hosts)
     if not url.scheme or (url.scheme in ("http", "https") and not url.host):
         raise ToolError("that is not a whole URL; write one like https://example.com/page")
@@ -67,7 +67,7 @@ def check(url: "URL", allow_hosts: Collection[str]) -> None:
 
 
 def permitted(url: "URL", found: list[str], allow_hosts: Collection[str]) -> list[str]:
-    """Those of the host's addresses that may be connected to."""
+    """Return those of the host's addresses that may be connected to."""
     kept = found if is_exempt(url, allow_hosts) else list(filter(is_public, found))
     if not kept:
         raise ToolError(f"{url.host} has no public address; {EXEMPTING}")

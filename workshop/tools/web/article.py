@@ -1,4 +1,4 @@
-"""HTML as Markdown: the main article, or the whole page."""
+"""Converts the main article of an HTML page, or the whole page, to Markdown."""
 
 import re
 from contextlib import suppress

@@ -70,7 +70,7 @@ def network_fault(error: httpx2.HTTPError) -> str:
 
 
 async def read_up_to(response: httpx2.Response, limit: int) -> tuple[bytes, bool]:
-    """The body, and whether there was more. It is inflated a piece at a time, so a bomb is safe."""
+    """Return the body, and whether there was more. Inflating it in pieces defuses a bomb."""
     body = bytearray()
     async for piece in response.aiter_bytes():
         body += piece
@@ -156,7 +156,7 @@ def _kind(media_type: str) -> str:
 
 
 async def _content(page: Page, is_raw: bool) -> tuple[str, str, bool]:
-    """How the text was got, the text, and whether some is left out."""
+    """Return the extraction mode, the text, and whether some is left out."""
     if page.kind != "html":
         return "plain", await on_thread(_decoded, page.body, page.charset), page.is_cut
     await preload("workshop.tools.web.article")
