@@ -69,6 +69,8 @@ class WorkshopError(Exception):
 class Pause(WorkshopError):
     """Ends a run without its script hearing of it, so that a resume can go on once it is mended."""
 
+    exit_code = FAILED
+
 
 class Failure(WorkshopError):
     """A request of a running script failed. Lua receives `kind`, `message` and the fields."""

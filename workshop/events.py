@@ -78,6 +78,13 @@ class RunFinished(Event, tag="run_finished"):
     code: Code | None = None
     remedy: Remedy | None = None
 
+    @property
+    def text(self) -> str:
+        """The agent's result, or else the last reply of a run that has completed."""
+        if self.result is None and self.status == "completed":
+            return self.last_reply or ""
+        return self.result or ""
+
 
 class SectionStarted(Event, tag="section_started"):
     pass

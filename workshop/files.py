@@ -42,6 +42,13 @@ def read_limited(path: Path, limit: int) -> bytes:
     return data
 
 
+def too_long(what: str, limit: int) -> WorkshopError:
+    return WorkshopError(
+        f"{what} is over the limit of {size(limit)}; send a part of it, "
+        "or raise text_bytes under [limits] in workshop.toml"
+    )
+
+
 def image_type(data: bytes) -> str | None:
     """The media type of a picture in one of the formats that models take."""
     return next((name for name, start in _PICTURES.items() if re.match(start, data, re.S)), None)

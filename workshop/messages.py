@@ -8,6 +8,11 @@ Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 
 
+def without_none(**fields: Any) -> Json:
+    """Lua reads a missing field as nil, but a null one as json.null."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class Image(Struct, frozen=True):
     url: str  # an address, or a `data:` URL in base64
 

@@ -44,6 +44,9 @@ class RunState(Struct):
     last_failure: events.RoundFailed | None = None
 
     total_tokens: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
     context_tokens: int | None = None  # what the latest shown round took of the window
     window: int | None = None
 
@@ -134,10 +137,14 @@ class RunState(Struct):
         self.ended_round = self.rounds.pop(event.round, None)
         if isinstance(event, events.RoundFailed):
             self.last_failure = event
-        elif isinstance(event, events.AssistantReply | events.AssistantToolCalls) and event.shown:
-            self.last_reply = event.text or self.last_reply
-            used = event.metrics.get("usage", {}).get("total_tokens")
-            self.context_tokens = used or self.context_tokens
+        elif isinstance(event, events.AssistantReply | events.AssistantToolCalls):
+            usage = event.metrics.get("usage", {})
+            self.input_tokens += usage.get("prompt_tokens", 0)
+            self.output_tokens += usage.get("completion_tokens", 0)
+            self.cached_tokens += usage.get("cached_tokens", 0)
+            if event.shown:
+                self.last_reply = event.text or self.last_reply
+                self.context_tokens = usage.get("total_tokens") or self.context_tokens
 
     def _apply_operator(self, event: Event) -> None:
         match event:

@@ -1,7 +1,9 @@
 """Text on its way in from files and pipes, and on its way out to a terminal."""
 
 import codecs
+import json
 import re
+from typing import Any
 
 KEY_MARK = "[key]"  # what stands where a key was taken out
 
@@ -10,6 +12,7 @@ _SEQUENCES = re.compile(
     r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles, links, the clipboard
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 )
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -40,6 +43,10 @@ def well_formed(text: str) -> str:
     if not _SURROGATES.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def to_json(value: Any) -> str:
+    return well_formed(_encode(value))
 
 
 def printable(text: str) -> str:

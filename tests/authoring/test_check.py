@@ -2,7 +2,7 @@
 
 import pytest
 
-from workshop.runtime import check, hints
+from workshop.agentfile import check, hints
 
 REST = "### Child\n```lua\nreturn\n```\n### Items\n- a\n## Next\n### Nephew\n"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.play import play
 
-from workshop.runtime import check, hints
+from workshop.agentfile import check, hints
 
 ROOT = Path(__file__).parents[2]
 REVIEW = ROOT / "agents/review.md"

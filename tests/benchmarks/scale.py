@@ -7,8 +7,8 @@ from common import WORKSHOP, cost, scratch
 from support.play import drive
 from support.server import Say
 
+from workshop.launch import Opening, Options, Start
 from workshop.messages import Reply, Usage
-from workshop.runtime import Opening, Options, Start
 
 QUESTION, ANSWER = "question {} " + "word " * 20, "answer {} " + "word " * 100
 
@@ -19,10 +19,10 @@ def record_chat(turns):
     async def answer(request, listener):
         return Reply(ANSWER.format(len(request.messages)), usage=Usage(10, 5))
 
-    def launch(host):
-        host.providers.round = answer
+    def launch(engine):
+        engine.providers.round = answer
         lines = tuple(QUESTION.format(turn) for turn in range(turns))
-        return host.start(Start("chat", name="long"), Options(), Opening(lines=lines))
+        return engine.open(Start("chat", name="long"), Options(), Opening(lines=lines))
 
     drive(launch)
 

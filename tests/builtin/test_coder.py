@@ -8,7 +8,7 @@ from support.play import drive, play
 from support.server import Fail, Say
 from support.workshop import wait_for
 
-from workshop.runtime import Opening, Options
+from workshop.launch import Fork, Opening, Options
 
 TEST = "python -B -m unittest -q"
 
@@ -77,7 +77,7 @@ def test_a_fork_recalls_a_call_as_its_parent_did(lua, server):
         """,
         *("one", "two"),
     )
-    drive(lambda host: host.fork(parent.run, 2, Options(), Opening("two")))
+    drive(lambda engine: engine.open(Fork(parent.run, 2), Options(), Opening("two")))
     assert server.requests[3].body["messages"] == server.requests[2].body["messages"]
 
 

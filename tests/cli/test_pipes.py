@@ -76,7 +76,7 @@ def test_quiet_gives_the_last_reply_if_there_is_no_result(workshop):
 
 
 def test_json_is_one_event_a_line(workshop):
-    from workshop.json_events import LIVE, RECORDED
+    from workshop.events import KINDS
 
     events = workshop("run", "chat", "hi", "--json").events
     assert events[0]["kind"] == "run_started"
@@ -87,7 +87,7 @@ def test_json_is_one_event_a_line(workshop):
     assert seqs == sorted(set(seqs))
     for event in events:
         own = set(event) - {"kind", "execution", "section", "provenance", "time"}
-        assert own <= set((LIVE | RECORDED)[event["kind"]].split()), event
+        assert own <= set(KINDS[event["kind"]].__struct_fields__), event
         assert event["provenance"]["task"] == "0"
 
 

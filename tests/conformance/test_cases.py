@@ -17,8 +17,8 @@ from support.server import Fail, Say
 
 from workshop import config
 from workshop.journal.recording import Recording
-from workshop.runtime import Options
-from workshop.runtime.replay import replay
+from workshop.launch import Options, Resume
+from workshop.runtime.resume.replay import replay
 
 HERE = Path(__file__).parent
 
@@ -94,6 +94,6 @@ def test_case(path, workshop, server, tmp_path):
     if "operator" not in case:
         cut = start("cut", cancelling_at(len(played.events) // 2))
         if cut.status == "cancelled":
-            check_end(drive(lambda host: host.resume(cut.run, Options())), case)
+            check_end(drive(lambda engine: engine.open(Resume(cut.run), Options())), case)
         else:
             check_end(cut, case)

@@ -21,14 +21,14 @@ from support.server import Raw, Say
 from support.wires import write_anthropic, write_chat, write_responses
 
 from workshop import config
-from workshop.agentfile import parse
+from workshop.agentfile import check, parse
 from workshop.config.values import MIB, ProviderConfig
 from workshop.errors import WorkshopError
 from workshop.journal.recording import Recording
 from workshop.providers import Providers, registry
 from workshop.providers.reply_builder import ThinkSplitter
-from workshop.runtime import check, schemas
-from workshop.runtime.replay import replay
+from workshop.runtime import schemas
+from workshop.runtime.resume.replay import replay
 
 ROOT = Path(__file__).parents[2]
 TIMES = int(os.environ.get("WORKSHOP_TEST_FUZZ", 1))

@@ -19,9 +19,9 @@ import pytest
 from support.server import Fail, Say
 from support.workshop import wait_for
 
+from workshop.engine import follower
 from workshop.errors import WorkshopError
-from workshop.json_events import Post
-from workshop.runtime import follower
+from workshop.posts import Post
 
 SEEDS = int(os.environ.get("WORKSHOP_TEST_SEEDS", "2"))
 MODELS = ["lab/m", "lab/other", "messages/m", "responses/m"]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from support.play import play
 
-from workshop.journal import RunRecord, Settings
 from workshop.journal.recording import Recording
+from workshop.records import RunRecord, Settings
 from workshop.reports import markdown
 from workshop.reports.markup import to_html
 from workshop.reports.timeline import Item, Timeline

@@ -7,8 +7,8 @@ from support.server import Say
 from support.workshop import wait_for
 
 from workshop.errors import WorkshopError
+from workshop.launch import Fork, Opening, Options, Resume
 from workshop.reports.prompts import prompt_of, prompts
-from workshop.runtime import Opening, Options
 
 
 def test_the_transcript_tells_everything_in_order(workshop, busy):
@@ -63,7 +63,7 @@ def test_numbers_are_those_of_fork_and_leave_out_steering(workshop, server):
         ("[2] you", "two"),
         ("[3] you", "three"),
     ]
-    fork = drive(lambda host: host.fork(parent, 3, Options(), Opening("other"))).run
+    fork = drive(lambda engine: engine.open(Fork(parent, 3), Options(), Opening("other"))).run
     out = workshop("show", fork).out
     assert re.findall(said, out, re.M)[2:] == [("[2] you", "two"), ("[3] you", "other")]
     assert re.search(f"parent +{parent}", out)
@@ -79,7 +79,7 @@ def test_stopped_text(workshop, server):
 def test_what_a_resume_superseded_is_counted_and_not_shown(workshop, lua):
     run = lua("while select(2, user_input()) do end print(models.infer('bye'))", "one").run
     assert "set aside" not in workshop("show", run).out
-    drive(lambda host: host.resume(run, Options(), Opening("two")))
+    drive(lambda engine: engine.open(Resume(run), Options(), Opening("two")))
     out = workshop("show", run).out
     assert re.search(r"superseded +a resume set aside \d+ of \d+ entries, with 1 round\n", out)
     assert out.count("print: echo: bye") == 1

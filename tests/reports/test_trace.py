@@ -3,7 +3,7 @@ import json
 from support.play import drive, play
 from support.server import Say
 
-from workshop.runtime import Opening, Options
+from workshop.launch import Opening, Options, Resume
 
 AGENT = """
 ---
@@ -68,7 +68,7 @@ def test_each_task_has_a_track_of_nested_slices(workshop, server):
 
 def test_the_time_between_processes_is_empty(workshop):
     run = play("chat", "one").run
-    drive(lambda host: host.resume(run, Options(), Opening("two")))
+    drive(lambda engine: engine.open(Resume(run), Options(), Opening("two")))
     tracks, _ = paths(workshop, run)
     turn = [f"Conversation{it}" for it in ("", "/wait for input", "/round", "/wait for input")]
     assert tracks == {"main": turn * 2}

@@ -9,9 +9,9 @@ import pytest
 from support.server import Say
 from support.workshop import wait_for
 
+from workshop.engine import follower
 from workshop.errors import WorkshopError
-from workshop.json_events import Post
-from workshop.runtime import follower
+from workshop.posts import Post
 from workshop.runtime.broadcast import address
 
 TWO_ROUNDS = """

@@ -8,7 +8,7 @@ from support.play import drive, play
 from support.server import Fail, Say
 from support.workshop import wait_for
 
-from workshop.runtime import Opening, Options
+from workshop.launch import Fork, Opening, Options, Resume
 
 COUNT = """
 local total = 0
@@ -234,8 +234,14 @@ def test_a_fork_rebuilds_the_runs_store(lua):
     """
     first = lua(code, "a", "b", "c", front="store: run")
     assert first.result == "abc"
-    assert drive(lambda host: host.fork(first.run, 3, Options(), Opening("X"))).result == "abX"
-    assert drive(lambda host: host.resume(first.run, Options(), Opening("d"))).result == "abcd"
+    assert (
+        drive(lambda engine: engine.open(Fork(first.run, 3), Options(), Opening("X"))).result
+        == "abX"
+    )
+    assert (
+        drive(lambda engine: engine.open(Resume(first.run), Options(), Opening("d"))).result
+        == "abcd"
+    )
 
 
 def test_a_picture_is_still_there_after_a_resume(workshop, server):

@@ -1,11 +1,11 @@
-"""Runs an agent in the test's own process: the real host and VM, without the cost of a launch."""
+"""Runs an agent in the test's own process: the real engine and VM, without the cost of a launch."""
 
 import asyncio
 from dataclasses import dataclass
 
-from workshop import config
-from workshop.json_events import Post
-from workshop.runtime import Host, Opening, Options, Start
+from workshop.engine import Engine
+from workshop.launch import Opening, Options, Start
+from workshop.posts import Post
 
 
 @dataclass
@@ -24,21 +24,24 @@ class Played:
 
 
 def drive(launch, on_event=None):
-    """`launch(host)` gives a run. `on_event(event, post)` plays the operator."""
+    """`launch(engine)` gives a run. `on_event(event, post)` plays the operator."""
 
     async def hosted():
-        host = Host(config.load())
+        engine = Engine()
         try:
-            run = launch(host)
-            run = await run if asyncio.iscoroutine(run) else run
+            run = await launch(engine)
             events = []
-            run.listen(events.append)
-            if on_event:
-                run.listen(lambda event: on_event(event, lambda *a, **k: run.post(Post(*a, **k))))
+
+            def hear(event):
+                events.append(event.as_json())
+                if on_event:
+                    on_event(events[-1], lambda *args, **fields: run.post(Post(*args, **fields)))
+
+            run.listen(hear)
             await run.finish()
             return Played(events)
         finally:
-            await host.close()
+            await engine.close()
 
     return asyncio.run(hosted())
 
@@ -46,4 +49,4 @@ def drive(launch, on_event=None):
 def play(agent="test", *messages, on_event=None, args=None, name=None, **options):
     start = Start(str(agent), is_path_allowed=True, args=args or {}, name=name)
     opening = Opening(*messages[:1], lines=messages[1:])
-    return drive(lambda host: host.start(start, Options(**options), opening), on_event)
+    return drive(lambda engine: engine.open(start, Options(**options), opening), on_event)

@@ -4,7 +4,7 @@ import pytest
 from support.play import drive, play
 from support.server import Say
 
-from workshop.runtime import Opening, Options
+from workshop.launch import Opening, Options, Resume
 
 WRITE = "return pcall(tools.call, 'write', { path = '%s', content = 'x' }) and 'written'"
 STANDING = '[permissions]\nallow = ["write"]'
@@ -75,7 +75,7 @@ def test_approvals_end_with_the_process(lua):
         while select(2, user_input()) do print((pcall(tools.call, 'bash', { command = ':' }))) end
     """
     first = lua(code, "a", **answering("run"))
-    later = drive(lambda host: host.resume(first.run, Options(), Opening("b")))
+    later = drive(lambda engine: engine.open(Resume(first.run), Options(), Opening("b")))
     assert (first.printed, later.printed) == (["true"], ["false"])
 
 

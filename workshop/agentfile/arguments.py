@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from workshop.agentfile.agent import Agent
-from workshop.errors import WorkshopError, did_you_mean
+from workshop.errors import Code, WorkshopError, did_you_mean
 from workshop.text import one_line, well_formed
 
 TYPES = {
@@ -85,7 +85,7 @@ def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
             about = f" ({one_line(arg.description)})" if arg.description else ""
             problems.append(f"{agent.stem} needs the arg '{name}'{about}; add {usage}")
     if problems:
-        raise WorkshopError("\n".join(problems))
+        raise WorkshopError("\n".join(problems), code=Code.BAD_ARGUMENTS)
     return well_formed(json.dumps(values, ensure_ascii=False, separators=(",", ":")))
 
 

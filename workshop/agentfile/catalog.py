@@ -13,7 +13,7 @@ from workshop.agentfile.cache import parse_once
 from workshop.agentfile.faults import AgentFileError, Fault
 from workshop.agentfile.parser import parse, stem_of
 from workshop.config.values import Config
-from workshop.errors import WorkshopError, did_you_mean
+from workshop.errors import Code, WorkshopError, did_you_mean
 from workshop.text import one_line, size, well_formed
 
 Origin = Literal["project", "user", "builtin", "path"]
@@ -88,7 +88,9 @@ class Catalog:
                 if os.path.lexists(path):
                     return self._entry(path, "path")
             hint = did_you_mean(stem_of(name), listed)
-            raise WorkshopError(f"there is no file {one_line(name, 200)}{hint}")
+            raise WorkshopError(
+                f"there is no file {one_line(name, 200)}{hint}", code=Code.NO_SUCH_AGENT
+            )
         lowered = {known.lower(): known for known in listed}
         hint = did_you_mean(lowered.get(wanted.lower(), wanted[:80]), listed)
         if wanted.lower() in lowered:
@@ -96,7 +98,9 @@ class Catalog:
         if paths and os.path.isfile(self._config.workspace / f"{name}.md"):
             hint = f"; did you mean '{one_line(name)}.md'?"
         hint = hint or "; `workshop agents` lists them"
-        raise WorkshopError(f"there is no agent named '{one_line(name)}'{hint}")
+        raise WorkshopError(
+            f"there is no agent named '{one_line(name)}'{hint}", code=Code.NO_SUCH_AGENT
+        )
 
     def _entry(self, path: Path, origin: Origin, shadows: bool = False) -> Entry:
         config = self._config

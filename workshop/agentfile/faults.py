@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from workshop.agentfile.agent import Agent
-from workshop.errors import WorkshopError
+from workshop.errors import Code, WorkshopError
 
 MOST_FAULTS = 200
 
@@ -21,6 +21,8 @@ class Fault(Struct, frozen=True):
 
 class AgentFileError(WorkshopError):
     """`partial` is as much of the agent as could be read, so a checker can go on to its Lua."""
+
+    code = Code.BROKEN_AGENT
 
     def __init__(self, faults: Iterable[Fault], partial: Agent | None = None) -> None:
         self.faults = sorted(faults, key=lambda fault: fault.line)

@@ -1,16 +1,7 @@
 """Runs in SQLite: a row for each run, and its log of entries in one order."""
 
 from workshop.journal.database import Journal, JournalError
+from workshop.journal.entries import FORMAT, FROM_LUA, Entry
 from workshop.journal.lock import RunLock
-from workshop.journal.records import FORMAT, Entry, RunRecord, Settings, to_json
 
-__all__ = [
-    "FORMAT",
-    "Entry",
-    "Journal",
-    "JournalError",
-    "RunLock",
-    "RunRecord",
-    "Settings",
-    "to_json",
-]
+__all__ = ["FORMAT", "FROM_LUA", "Entry", "Journal", "JournalError", "RunLock"]

@@ -11,11 +11,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict
+import msgspec
+from msgspec import to_builtins
 
-from workshop.errors import WorkshopError, did_you_mean
+from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
+from workshop.journal.entries import FORMAT, FROM_LUA, Entry
 from workshop.journal.lock import RunLock, is_held
-from workshop.journal.records import FORMAT, FROM_LUA, Entry, RunRecord, Settings, to_json
+from workshop.records import RunRecord
+from workshop.text import to_json
 
 _BUSY_SECONDS = 60
 _SEQS = 2**32
@@ -27,6 +30,8 @@ _SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
 
 class JournalError(WorkshopError):
     """What a run keeps can't be read or written. The run is left as a crash would leave it."""
+
+    code = Code.JOURNAL
 
 
 class Journal:
@@ -68,17 +73,20 @@ class Journal:
                     "UPDATE runs SET settings = ?, updated = ?, status = ?, tokens = ?, title = ?,"
                     " outcome = ? WHERE id = ?",
                     [
-                        *(to_json(asdict(run.settings)), run.updated, run.status, run.tokens),
-                        *(run.title, to_json(run.outcome), run.id),
+                        *(_stored(run.settings), run.updated, run.status, run.tokens),
+                        *(run.title, _stored(run.outcome), run.id),
                     ],
                 )
 
     def named(self, name: str) -> RunRecord | None:
         return next(iter(self._select("WHERE name = ?", name)), None)
 
+    def with_id(self, run: str) -> RunRecord | None:
+        return next(iter(self._select("WHERE id = ?", run)), None)
+
     def find(self, reference: str) -> RunRecord:
         """The run with this name, or whose id starts so."""
-        if run := self.named(reference):
+        if run := self.named(reference) or self.with_id(reference):
             return run
         start = reference.strip().lower()
         runs = self._select("WHERE substr(id, 1, ?) = ? LIMIT 6", len(start), start)
@@ -89,7 +97,7 @@ class Journal:
             raise WorkshopError(f"'{reference}' is the start of several runs ({ids}); give more")
         names = [run.name for run in self.runs(limit=500) if run.name]
         hint = did_you_mean(reference, names) or "; `workshop runs` lists them"
-        raise WorkshopError(f"there is no run '{reference}'{hint}")
+        raise WorkshopError(f"there is no run '{reference}'{hint}", code=Code.NO_SUCH_RUN)
 
     def runs(
         self, words: str = "", *, workspace: str | None = None, limit: int = -1
@@ -157,7 +165,9 @@ class Journal:
             lock = RunLock.take(self.live / f"{run}.lock")
         if not lock:
             raise WorkshopError(
-                f"run {label} is live in another process; try: workshop attach {label}"
+                f"run {label} is live in another process",
+                code=Code.RUN_IS_LIVE,
+                remedy=Remedy("attach", label),
             )
         return lock
 
@@ -215,7 +225,7 @@ class Journal:
         try:
             self._connection = self._connection or self._connect()
             yield self._connection
-        except (sqlite3.Error, OSError, json.JSONDecodeError) as error:
+        except (sqlite3.Error, OSError, json.JSONDecodeError, msgspec.MsgspecError) as error:
             raise JournalError(self._explain(error)) from error
 
     def _connect(self) -> sqlite3.Connection:
@@ -224,7 +234,9 @@ class Journal:
         # SQLite gives its other files the mode of this one.
         with contextlib.suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-        db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
+        db = sqlite3.connect(
+            self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
         if _format_of(db) == 0:
             self._create_tables(db)
         if (found := _format_of(db)) > FORMAT:
@@ -264,16 +276,16 @@ def _format_of(db: sqlite3.Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
+def _stored(value: msgspec.Struct) -> str:
+    return to_json(to_builtins(value))
+
+
 def _row(run: RunRecord) -> list[Any]:
-    values = asdict(run) | {
-        "settings": to_json(asdict(run.settings)),
-        "outcome": to_json(run.outcome),
-    }
-    return [values[name] for name in _FIELDS]
+    nested = {"settings": _stored(run.settings), "outcome": _stored(run.outcome)}
+    return [nested.get(name) or getattr(run, name) for name in _FIELDS]
 
 
 def _record(row: Sequence[Any]) -> RunRecord:
     values = dict(zip(_FIELDS, row, strict=True))
-    values["settings"] = Settings.from_json(json.loads(values["settings"]))
-    values["outcome"] = json.loads(values["outcome"])
-    return RunRecord(**values)
+    nested = {name: json.loads(values[name]) for name in ("settings", "outcome")}
+    return msgspec.convert(values | nested, RunRecord)

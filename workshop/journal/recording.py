@@ -3,19 +3,17 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct, ValidationError, convert, to_builtins
 
 from workshop.errors import WorkshopError
 from workshop.files import read_limited
 from workshop.journal.database import Journal
-from workshop.journal.records import FORMAT, Entry, RunRecord, Settings, to_json
-from workshop.text import decode
+from workshop.journal.entries import FORMAT, Entry
+from workshop.records import RunRecord
+from workshop.text import decode, to_json
 
 MOST_BYTES = 256 * 2**20
-
-_ENTRY_TYPES = (int, str, int, str, int | float, str)
 
 
 class Recording(Struct, frozen=True):
@@ -47,24 +45,16 @@ class Recording(Struct, frozen=True):
                     f"{path} has format {header['format']}, and this Workshop reads up to "
                     f"{FORMAT}; upgrade Workshop"
                 )
-            run = RunRecord(**header["run"] | {"settings": Settings(**header["run"]["settings"])})
-            library = header["library"]
-            _expect([run.outcome, run.status, run.settings.roles], (dict, str, dict))
-            _expect([*library, *library.values()], (str,) * 2 * len(library))
+            run = convert(header["run"], RunRecord)
+            library = convert(header["library"], dict[str, str])
             entries = []
             for number, line in numbered:  # noqa: B007 (the error names the line)
                 data = json.loads(line)
                 values = [*(data[name] for name in Entry._fields[:5]), to_json(data["body"])]
-                _expect(values, _ENTRY_TYPES)
-                entries.append(Entry._make([*values, False]))
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+                entries.append(convert(values, Entry))
+        except (ValueError, TypeError, KeyError, ValidationError, RecursionError):
             raise WorkshopError(
                 f"{path}:{number}: this is not a line of a recording; "
                 "make one with: workshop export RUN --format jsonl"
             ) from None
         return cls(run, library, entries)
-
-
-def _expect(values: list[Any], types: tuple[Any, ...]) -> None:
-    if not all(map(isinstance, values, types)):
-        raise TypeError

@@ -28,6 +28,7 @@ READ_EVERY = 0.05  # seconds, during a long step
 Step = tuple[int, str]  # a request's id and its answer; id 0 starts the run
 Output = tuple[str, str]  # request, cancel, event or end, and its JSON
 _Job = tuple[Sequence[Step], Future[str]]  # steps, and the fault that ends them if any
+_stack_size_lock = threading.Lock()  # The size is a setting of the whole process.
 
 
 @functools.cache
@@ -80,10 +81,11 @@ class Vm:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._outputs: deque[Output] = deque()
         self._closed = False
-        usual = threading.stack_size(STACK_BYTES)
-        # A daemon, because a script that is stuck in a C function can only be abandoned.
-        threading.Thread(target=self._work, args=(modules, heap_bytes), daemon=True).start()
-        threading.stack_size(usual)
+        with _stack_size_lock:
+            usual = threading.stack_size(STACK_BYTES)
+            # A daemon, because a script that is stuck in a C function can only be abandoned.
+            threading.Thread(target=self._work, args=(modules, heap_bytes), daemon=True).start()
+            threading.stack_size(usual)
 
     async def run(self, steps: Sequence[Step], read: Callable[[list[Output]], None]) -> None:
         """Take the steps in order, handing what Lua sends to `read` as it comes."""

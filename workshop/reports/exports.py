@@ -3,29 +3,27 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from workshop.engine import Engine, RunLog
 from workshop.errors import WorkshopError
-from workshop.journal import Entry, RunRecord, to_json
-from workshop.journal.recording import Recording
+from workshop.records import RunRecord
 from workshop.reports import markdown, page, trace
 from workshop.reports.timeline import Timeline
-from workshop.runtime import Host
+from workshop.text import to_json
 
 SUFFIXES = {"md": "md", "html": "html", "jsonl": "jsonl", "trace": "json"}
 
 
-def lines(host: Host, run: RunRecord, form: str) -> Iterable[str]:
+def lines(engine: Engine, run: RunRecord, form: str) -> Iterable[str]:
     """The journal is read at once. The rest happens as lines are taken, on any thread."""
     if form not in SUFFIXES:
         raise WorkshopError(f"the formats are {', '.join(SUFFIXES)}")
     if form == "jsonl":
-        return Recording.of(host.journal, run).lines()
-    return _report(run, host.journal.entries(run.id, superseded=True), host.store_folder(run), form)
+        return engine.recording(run).lines()
+    return _report(run, engine.log(run), engine.store_folder(run), form)
 
 
-def _report(run: RunRecord, entries: list[Entry], store: Path, form: str) -> Iterator[str]:
+def _report(run: RunRecord, log: RunLog, store: Path, form: str) -> Iterator[str]:
     if form == "trace":
-        yield to_json(trace.trace(run, entries))
+        yield to_json(trace.trace(run, log))
     else:
-        yield from (page.lines if form == "html" else markdown.lines)(
-            Timeline.of(run, entries, store)
-        )
+        yield from (page.lines if form == "html" else markdown.lines)(Timeline.of(run, log, store))

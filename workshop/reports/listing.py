@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from workshop.journal import RunRecord
 from workshop.messages import Json
+from workshop.records import RunRecord
 from workshop.reports.figures import age, iso
 from workshop.text import one_line
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict
 
 from workshop import events
+from workshop.engine import RunLog
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry
 from workshop.messages import Json, Message
@@ -13,7 +14,7 @@ from workshop.reports.figures import cost, iso
 from workshop.reports.plain import indented
 from workshop.runtime import schemas
 from workshop.runtime.attachments import Images
-from workshop.runtime.transcript import Transcript
+from workshop.runtime.message_log import MessageLog
 from workshop.text import one_line, printable
 
 _OPTIONS = ("temperature", "max_tokens", "thinking")
@@ -28,25 +29,26 @@ def prompt_of(entries: Sequence[Entry], round_id: int) -> Json:
 
 def prompts(entries: Sequence[Entry], only: int | None = None) -> Iterator[Json]:
     """Yield prompts singly, since together they grow with the square of a conversation's length."""
-    entries = [entry for entry in entries if not entry.superseded]
+    log = RunLog("", entries)
+    entries, rounds = log.entries, {request.id: request for request in log.rounds()}
     answers = {entry.request: entry for entry in entries if entry.kind == "answer"}
-    recorded = (events.from_json(entry.event("")) for entry in entries if entry.is_event)
+    recorded = (entry.event("") for entry in entries if entry.is_event)
     endings = {event.round: event for event in recorded if isinstance(event, events.RoundEnded)}
-    transcript = Transcript(images := Images())
+    message_log = MessageLog(images := Images())
     for entry in entries:
         if entry.kind == "image":
             images.urls |= entry.data()
-        elif entry.kind == "request" and (request := entry.data())["op"] == "round":
-            transcript.take(args := request["args"])
+        elif entry.kind == "request" and (request := rounds.get(entry.request)):
+            message_log.take(args := request.args)
             if only in (None, entry.request):
                 yield {
                     "round": entry.request,
                     "task": entry.task,
-                    "place": request.get("place"),
+                    "place": request.place,
                     "started": iso(entry.time),
                     **_outcome(args, answers.get(entry.request), endings.get(entry.request)),
                     "options": {name: args[name] for name in _OPTIONS if name in args},
-                    **_content(transcript, args),
+                    **_content(message_log, args),
                 }
 
 
@@ -74,13 +76,13 @@ def _status_and_error(ending: events.RoundEnded | None) -> tuple[str, str | None
     return "failed", None
 
 
-def _content(transcript: Transcript, args: Json) -> Json:
+def _content(message_log: MessageLog, args: Json) -> Json:
     try:
-        prompt = transcript.prompt(args)
+        prompt = message_log.prompt(args)
         schema = schemas.normalised(args["schema"]) if "schema" in args else None
     except Failure as failure:
         nothing: Json = {"schema": None, "tools": [], "messages": []}
-        records = transcript.records(args["messages"])
+        records = message_log.records(args["messages"])
         return nothing | {"status": "invalid", "error": str(failure), "records": records}
     return {
         "schema": schema,

@@ -9,12 +9,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from workshop import events
+from workshop.engine import RunLog
 from workshop.events import MAIN_TASK, Event
-from workshop.journal import Entry, RunRecord
+from workshop.journal import Entry
 from workshop.messages import Image, Json
+from workshop.records import RunRecord
 from workshop.reports.figures import cost, iso
 from workshop.runtime.attachments import Images
-from workshop.runtime.past import inputs, requests_for
 from workshop.text import counted, one_line, printable
 
 Kind = Literal[
@@ -72,9 +73,8 @@ class Timeline(Struct, frozen=True):
     items: list[Item]
 
     @classmethod
-    def of(cls, run: RunRecord, entries: Sequence[Entry], store: Path) -> "Timeline":
-        """`entries` may hold superseded ones, which are counted and not listed."""
-        items = _TimelineBuilder(run).build([entry for entry in entries if not entry.superseded])
+    def of(cls, run: RunRecord, log: RunLog, store: Path) -> "Timeline":
+        items = _TimelineBuilder(run).build(log)
         facts = {
             "run": run.id,
             "name": run.name,
@@ -87,7 +87,7 @@ class Timeline(Struct, frozen=True):
             "workspace": run.workspace,
             "store": str(store),
             "parent": run.parent,
-            "superseded": _superseded(entries),
+            "superseded": _superseded(log.all_entries),
         }
         known = {name: _line(value) for name, value in facts.items() if value}
         return cls(run, store, _line(run.title or run.name or run.agent), known, items)
@@ -101,27 +101,21 @@ class _TimelineBuilder:
         self._count = 0
         self._unstarted: dict[tuple[str, str], int] = {}  # a task's call, and the key of its item
 
-    def build(self, entries: Sequence[Entry]) -> list[Item]:
-        said = (seq for seq, text in inputs(entries) if text is not None)
-        numbers = {seq: number for number, seq in enumerate(said, 1)}
-        asking, number = {request["id"] for request in requests_for(entries, "input")}, None
-        for entry in entries:
+    def build(self, log: RunLog) -> list[Item]:
+        numbers = {seq: number for number, seq in enumerate(log.message_seqs, 1)}
+        commands, number = log.commands, None
+        for entry in log.entries:
             if entry.kind == "image":
                 self._images.urls |= entry.data()
             elif entry.kind == "answer":
                 number = numbers.get(entry.seq)
-                if entry.request in asking and not number:
-                    self._command(entry)
+                if typed := commands.get(entry.seq):
+                    self._add(Item("user", "you", typed, ("command",)), entry.task)
             elif entry.is_event:
-                self._event(events.from_json(entry.event(self._run.id)), entry.task, number)
+                self._event(entry.event(self._run.id), entry.task, number)
         for item in _ending(self._run):
             self._add(item)
         return list(self._items.values())
-
-    def _command(self, answer: Entry) -> None:
-        if "command" in (value := answer.data().get("value", {})):
-            typed = f"/{value['command']} {value.get('argument', '')}"
-            self._add(Item("user", "you", typed, ("command",)), answer.task)
 
     def _event(self, event: Event, task: str, number: int | None) -> None:
         if isinstance(event, events.ToolCallStarted):
@@ -203,9 +197,9 @@ def _round_items(event: events.RoundEvent) -> Iterator[Item]:
 
 
 def _ending(run: RunRecord) -> Iterator[Item]:
-    if result := run.outcome.get("result"):
+    if result := run.outcome.result:
         yield Item("result", "result", result)
-    if error := run.outcome.get("error"):
+    if error := run.outcome.error:
         yield Item("failure", f"run {run.status}", error, failed=True)
     elif run.status != "completed":
         yield Item("notice", "still running" if run.status == "running" else f"run {run.status}")

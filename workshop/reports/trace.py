@@ -1,16 +1,17 @@
 """Writes a run in the Chrome trace format. Each task has a track, with slices that nest."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from msgspec import Struct
 
 from workshop import events
+from workshop.engine import RunLog
 from workshop.events import MAIN_TASK, Event
-from workshop.journal import Entry, RunRecord
+from workshop.journal import Entry
 from workshop.messages import Json
+from workshop.records import RunRecord
+from workshop.runtime.requests import Nature, Request
 from workshop.text import one_line
-
-_WAITS = {"input": "wait for input", "sleep": "sleep", "timer": "wait for tasks"}
 
 
 class _Slice(Struct):
@@ -21,11 +22,10 @@ class _Slice(Struct):
     start: int
 
 
-def trace(run: RunRecord, entries: Sequence[Entry]) -> Json:
-    tracer = _Tracer(run, entries[0].time if entries else 0)
-    for entry in entries:
-        if not entry.superseded:
-            tracer.read(entry)
+def trace(run: RunRecord, log: RunLog) -> Json:
+    tracer = _Tracer(run, log.all_entries[0].time if log.all_entries else 0)
+    for entry in log.entries:
+        tracer.read(entry, log)
     tracer.pause()
     records = sorted(tracer.records, key=lambda record: record.get("ts", -1))
     return {"traceEvents": records, "displayTimeUnit": "ms", "otherData": {"run": run.id}}
@@ -42,16 +42,16 @@ class _Tracer:
         self._rounds: dict[int, Json] = {}  # the args of each round's slice
         self._emit("M", "process_name", MAIN_TASK, args={"name": f"{run.agent} {run.label}"})
 
-    def read(self, entry: Entry) -> None:
+    def read(self, entry: Entry, log: RunLog) -> None:
         if entry.is_event:
-            event = events.from_json(entry.event(self._run.id))
+            event = entry.event(self._run.id)
             if isinstance(event, events.RunStarted):
                 self._start_process(entry.time)
             self._advance(entry.time)
             self._event(event, entry.task)
         elif entry.kind == "request":
             self._advance(entry.time)
-            self._request(entry.data(), entry.task)
+            self._request(log.requests[entry.request])
         elif entry.kind in ("answer", "cancel") and entry.request in self._askers:
             self._advance(entry.time)
             data = entry.data()
@@ -74,14 +74,17 @@ class _Tracer:
             for piece in stack:
                 piece.start = self._tick()
 
-    def _request(self, request: Json, task: str) -> None:
-        number, op, args = request["id"], request["op"], {"place": request.get("place", "")}
-        if op == "round":
+    def _request(self, request: Request) -> None:
+        number, task = request.id, request.task
+        args: Json = {"place": request.place or ""}
+        if request.nature is Nature.PAYS:
             self._rounds[number] = args = args | {"round": number}
-            speaker = request["args"].get("speaker")
+            speaker = request.args.get("speaker")
             self._begin(task, number, "round", f"round: {speaker}" if speaker else "round", args)
-        elif op in _WAITS:
-            self._begin(task, number, "wait", _WAITS[op], args)
+        elif request.awaits_message:
+            self._begin(task, number, "wait", "wait for input", args)
+        elif request.nature is Nature.SLEEPS:
+            self._begin(task, number, "wait", request.label, args)
         else:
             return
         self._askers[number] = task

@@ -13,10 +13,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from workshop.errors import WorkshopError
-from workshop.files import image_type, read_limited
+from workshop.files import image_type, read_limited, too_long
+from workshop.launch import Opening
 from workshop.messages import Image
-from workshop.runtime.launch import Opening
-from workshop.text import decode, one_line, size, well_formed
+from workshop.text import decode, one_line, well_formed
 
 _MARKER = re.compile(r"\[image [^\]\n]{0,80} #([0-9a-f]{16})\]")
 
@@ -58,7 +58,7 @@ class Images:
         return check_size("\n\n".join(parts), limit)
 
 
-class Mail(Struct, frozen=True):
+class InitialInput(Struct, frozen=True):
     """An `Opening` with its files read."""
 
     first: str  # its text and attachments; empty if it has none
@@ -67,7 +67,7 @@ class Mail(Struct, frozen=True):
     waiting_files: tuple[str, ...]  # for the first message that is posted
 
     @classmethod
-    def of(cls, opening: Opening, limit: int, more_may_come: bool) -> "Mail":
+    def of(cls, opening: Opening, limit: int, more_may_come: bool) -> "InitialInput":
         images = Images()
         first = images.attach(opening.text, opening.files, limit)
         lines = [check_size(line, limit) for line in opening.lines]
@@ -86,10 +86,3 @@ def check_size(text: str, limit: int) -> str:
     if len((text := well_formed(text)).encode()) > limit:
         raise too_long("the message", limit)
     return text
-
-
-def too_long(what: str, limit: int) -> WorkshopError:
-    return WorkshopError(
-        f"{what} is over the limit of {size(limit)}; send a part of it, "
-        "or raise text_bytes under [limits] in workshop.toml"
-    )

@@ -1,13 +1,16 @@
 """Which model a name in a script stands for."""
 
-from workshop.errors import Failure, WorkshopError
-from workshop.journal import Settings
+from workshop.errors import COULD_NOT_START, Code, Failure, WorkshopError
 from workshop.messages import Json
 from workshop.providers import NO_MODEL, Providers
 from workshop.providers.base import ModelName
+from workshop.records import Settings
 
 
 class NoModel(Failure):
+    code = Code.NO_MODEL
+    exit_code = COULD_NOT_START
+
     def __init__(self) -> None:
         super().__init__("internal", NO_MODEL)
 

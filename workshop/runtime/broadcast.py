@@ -14,8 +14,11 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from workshop.errors import WorkshopError
-from workshop.journal import Journal, to_json
-from workshop.json_events import ROUND_ENDS, Event, Post
+from workshop.events import Event
+from workshop.journal import Journal
+from workshop.posts import Post
+from workshop.state import RunState
+from workshop.text import to_json
 
 MOST_LINE_BYTES = 2**28
 _MOST_UNSENT_BYTES = 2**26  # a follower further behind is dropped, and catches up from the journal
@@ -34,41 +37,10 @@ def address(journal: Journal, run: str) -> Path:
     return folder / path.name
 
 
-class Present:
-    """The live events that someone who joins now would need."""
-
-    def __init__(self, seq: int) -> None:
-        self.seq = seq
-        self._holding: dict[object, Event] = {}
-        self._streams: dict[tuple[int, str], tuple[Event, list[str]]] = {}
-
-    def watch(self, event: Event) -> None:
-        kind, self.seq = event["kind"], event["provenance"]["seq"]
-        if kind in ("text_delta", "thinking_delta"):
-            self._streams.setdefault((event["round"], kind), (event, []))[1].append(event["text"])
-        elif kind == "round_started":
-            self._holding[event["round"]] = event
-        elif kind == "round_retry" or kind in ROUND_ENDS:
-            for stream in ("text_delta", "thinking_delta"):
-                self._streams.pop((event.get("round", 0), stream), None)
-            if kind != "round_retry":
-                self._holding.pop(event.get("round"), None)
-        elif kind == "usage":
-            self._holding[kind] = self._holding.get(kind, {}) | event
-        elif kind in ("input_requested", "approval_requested", "typed_ahead", "commands", "status"):
-            self._holding[kind] = event
-        elif kind in ("input_taken", "approval_answered"):
-            self._holding.pop(kind.partition("_")[0] + "_requested", None)
-
-    def events(self) -> list[Event]:
-        streams = [first | {"text": "".join(parts)} for first, parts in self._streams.values()]
-        return [*self._holding.values(), *streams]
-
-
 class Broadcast:
-    def __init__(self, post: Callable[[Post], None], attended: bool, seq: int) -> None:
+    def __init__(self, post: Callable[[Post], None], attended: bool, state: RunState) -> None:
         self._post, self._attended = post, attended
-        self._present = Present(seq)
+        self._state = state
         self._followers: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
 
     @contextlib.asynccontextmanager
@@ -94,9 +66,8 @@ class Broadcast:
             path.unlink(missing_ok=True)
 
     def tell(self, event: Event) -> None:
-        self._present.watch(event)
         if self._followers:
-            line = _line(event)
+            line = _line(event.as_json())
             for writer in self._followers:
                 if writer.transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
                     writer.transport.abort()
@@ -104,10 +75,8 @@ class Broadcast:
                     writer.write(line)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        present = self._present
-        writer.write(
-            _line({"seq": present.seq, "attended": self._attended, "now": present.events()})
-        )
+        now = [event.as_json() for event in self._state.live_events()]
+        writer.write(_line({"seq": self._state.seq, "attended": self._attended, "now": now}))
         self._followers[writer] = asyncio.current_task()
         try:
             with contextlib.suppress(ConnectionError, ValueError, TypeError):

@@ -5,15 +5,15 @@ from collections import deque
 
 from msgspec import Struct
 
-from workshop.journal import to_json
+from workshop import events
 from workshop.runtime.recorder import Recorder
-from workshop.runtime.requests import Answer, Asked
-from workshop.text import one_line
+from workshop.runtime.requests import Answer, Request
+from workshop.text import one_line, to_json
 
 _MOST_KEPT = 1000  # characters of a message that is still waiting, for after a crash
 
 
-class Letter(Struct, frozen=True):
+class QueuedMessage(Struct, frozen=True):
     text: str
     steers: bool = False  # a turn that is under way may take it
     command: str | None = None
@@ -22,7 +22,7 @@ class Letter(Struct, frozen=True):
 class Inbox:
     def __init__(self, recorder: Recorder, is_open: bool) -> None:
         self._recorder = recorder
-        self._letters = deque[Letter]()
+        self._messages = deque[QueuedMessage]()
         self.given = deque[str]()  # at the launch: these come first, and a stop leaves them
         self._is_open = is_open
         self._changed = asyncio.Event()
@@ -34,12 +34,12 @@ class Inbox:
 
     @property
     def has_steering(self) -> bool:
-        return any(letter.steers for letter in self._letters)
+        return any(message.steers for message in self._messages)
 
-    def put(self, letter: Letter) -> None:
-        self._letters.append(letter)
+    def put(self, message: QueuedMessage) -> None:
+        self._messages.append(message)
         self._changed.set()
-        if not self._is_asking or len(self._letters) > 1:
+        if not self._is_asking or len(self._messages) > 1:
             self._show()
 
     def close(self) -> None:
@@ -47,64 +47,63 @@ class Inbox:
         self._changed.set()
 
     def hand_back(self) -> None:
-        typed = [letter for letter in self._letters if not letter.command]
-        self._letters.clear()
+        typed = [message for message in self._messages if not message.command]
+        self._messages.clear()
         self._show()
         if typed:
-            self._recorder.emit("typed_back", text="\n".join(letter.text for letter in typed))
+            self._recorder.emit(events.TypedBack("\n".join(message.text for message in typed)))
 
-    def take_steering(self, _: Asked) -> Answer:
-        lines = [letter.text for letter in self._letters if letter.steers]
-        self._letters = deque(letter for letter in self._letters if not letter.steers)
+    def take_steering(self) -> Answer:
+        lines = [message.text for message in self._messages if message.steers]
+        self._messages = deque(message for message in self._messages if not message.steers)
         self._show()
-        events = [{"kind": "user_input", "text": line, "steering": True} for line in lines]
-        return Answer(lines, events=events)
+        return Answer(lines, events=[events.UserInput(line, steering=True) for line in lines])
 
-    async def take(self, asked: Asked) -> Answer:
+    async def take(self, request: Request) -> Answer:
         async with self._turn:
             if was_given := bool(self.given):
-                self._letters.appendleft(Letter(self.given.popleft()))
-            elif self._is_open and not self._letters:
-                await self._wait(asked)
-            if not self._letters:
+                self._messages.appendleft(QueuedMessage(self.given.popleft()))
+            elif self._is_open and not self._messages:
+                await self._wait(request)
+            if not self._messages:
                 self.had_nothing = not self._has_given
                 return Answer({})
             self._has_given = True
-            letter = self._letters.popleft()
-        asked.when_unanswered = lambda reason: self._put_back(letter, was_given)
+            message = self._messages.popleft()
+        request.when_unanswered = lambda reason: self._put_back(message, was_given)
         self._show()
-        if letter.command:
-            return Answer({"command": letter.command, "argument": letter.text})
-        return Answer({"text": letter.text}, events=[{"kind": "user_input", "text": letter.text}])
+        if message.command:
+            return Answer({"command": message.command, "argument": message.text})
+        return Answer({"text": message.text}, events=[events.UserInput(message.text)])
 
-    async def _wait(self, asked: Asked) -> None:
+    async def _wait(self, request: Request) -> None:
         self._is_asking = True
         try:
-            self._recorder.emit("input_requested", asked, within_turn=not asked.is_between_turns)
-            while self._is_open and not self._letters:
+            self._recorder.emit(events.InputRequested(not request.is_between_turns), request)
+            while self._is_open and not self._messages:
                 self._changed.clear()
                 await self._changed.wait()
         finally:
             self._is_asking = False
-            self._recorder.emit("input_taken", asked)
+            self._recorder.emit(events.InputTaken(), request)
 
-    def _put_back(self, letter: Letter, was_given: bool) -> None:
+    def _put_back(self, message: QueuedMessage, was_given: bool) -> None:
         if was_given:
-            self.given.appendleft(letter.text)
+            self.given.appendleft(message.text)
         else:
-            self._letters.appendleft(letter)
+            self._messages.appendleft(message)
         self._changed.set()
 
     def _show(self) -> None:
-        steering = [letter.text for letter in self._letters if letter.steers]
+        steering = [message.text for message in self._messages if message.steers]
         queued = [
-            f"/{letter.command} {letter.text}".rstrip() if letter.command else letter.text
-            for letter in self._letters
-            if not letter.steers
+            f"/{message.command} {message.text}".rstrip() if message.command else message.text
+            for message in self._messages
+            if not message.steers
         ]
         if (steering, queued) != self._shown:
             self._shown = (steering, queued)
             if not self.is_leaving:
                 starts = [one_line(text, _MOST_KEPT) for text in steering + queued]
                 self._recorder.add("untaken", to_json({"messages": starts}))
-            self._recorder.emit("typed_ahead", steering=steering, queued=queued)
+            self._recorder.emit(events.TypedAhead(steering, queued))

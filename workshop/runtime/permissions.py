@@ -1,13 +1,14 @@
 """Whether a run may do something: by a flag, by the user's settings, or by asking."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from fnmatch import fnmatchcase
 
+from workshop import events
 from workshop.errors import WorkshopError, did_you_mean
-from workshop.runtime.launch import Options
+from workshop.launch import Options
 from workshop.runtime.recorder import Recorder
-from workshop.runtime.requests import Asked
+from workshop.runtime.requests import Request
 from workshop.tools.base import Approval, ToolError
 
 OUTSIDE = "outside"  # the permission to write outside the workspace
@@ -46,27 +47,34 @@ def _covers(patterns: set[str], need: str) -> bool:
 
 
 class Permissions:
-    def __init__(self, recorder: Recorder, options: Options, standing: Iterable[str]) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        options: Options,
+        standing: Iterable[str],
+        own_tools: Container[str],
+    ) -> None:
+        self._own_tools = own_tools  # The caller handed these to the run, and so has approved them.
         self._recorder = recorder
         self._flags, self._standing = _patterns(options.allow), _patterns(standing)
         self._granted: set[str] = set()  # for this run, for as long as its process lives
-        self._can_ask = options.attended
+        self._can_ask = options.attended or options.answers_approvals
         self._turn = asyncio.Lock()  # so that one "for this run" answers those behind it
         self._question: tuple[str, asyncio.Future[str]] | None = None
         self._count = 0
         self._told: set[str] = set()
         self.last_lacked: list[str] = []  # what nobody was there to approve
 
-    async def require(self, asked: Asked, approval: Approval) -> None:
+    async def require(self, request: Request, approval: Approval) -> None:
         if not self._missing(approval):
             return
         async with self._turn:
             if not (missing := self._missing(approval)):
                 return
             if not self._can_ask:
-                self._tell_of_the_flag(asked, approval, missing)
+                self._tell_of_the_flag(request, approval, missing)
                 why, self.last_lacked = _NOBODY, missing
-            elif (answer := await self._ask(asked, approval)) != "no":
+            elif (answer := await self._ask(request, approval)) != "no":
                 self._granted.update(missing if answer == "run" else ())
                 return
             else:
@@ -90,37 +98,33 @@ class Permissions:
 
     def _missing(self, approval: Approval) -> list[str]:
         is_trusted = self._recorder.run.settings.trusted
-        if approval.is_users_own and is_trusted:
+        if approval.is_users_own and (is_trusted or approval.tool in self._own_tools):
             return []
         patterns = self._flags | self._standing if is_trusted else self._flags
         needs = [approval.tool, OUTSIDE] if approval.is_outside else [approval.tool]
         return [need for need in needs if need not in self._granted and not _covers(patterns, need)]
 
-    async def _ask(self, asked: Asked, approval: Approval) -> str:
+    async def _ask(self, request: Request, approval: Approval) -> str:
         self._count += 1
-        name, answer = f"{asked.id}.{self._count}", "no"
+        name, answer = f"{request.id}.{self._count}", "no"
         self._question = name, asyncio.get_running_loop().create_future()
         outside = " (outside the workspace)" if approval.is_outside else ""
+        summary = approval.summary + (outside if outside not in approval.summary else "")
         try:
-            self._recorder.emit(
-                "approval_requested",
-                asked,
-                approval=name,
-                tool=approval.tool,
-                summary=approval.summary + (outside if outside not in approval.summary else ""),
-                preview=approval.preview,
-                language=approval.language,
+            asking = events.ApprovalRequested(
+                name, approval.tool, summary, approval.preview, approval.language
             )
+            self._recorder.emit(asking, request)
             return (answer := await self._question[1])
         finally:
             self._question = None
-            self._recorder.emit("approval_answered", asked, approval=name, answer=answer)
+            self._recorder.emit(events.ApprovalAnswered(name, answer), request)
 
-    def _tell_of_the_flag(self, asked: Asked, approval: Approval, missing: list[str]) -> None:
+    def _tell_of_the_flag(self, request: Request, approval: Approval, missing: list[str]) -> None:
         flags = " ".join(f"--allow {need}" for need in missing)
         if flags not in self._told:
             self._told.add(flags)
             message = f"refused to {approval.summary}; to permit it, run with {flags}"
             if approval.is_users_own or all(_covers(self._standing, need) for need in missing):
                 message += ", or read the agent and run `workshop trust` in its project"
-            self._recorder.emit("warning", asked, message=message)
+            self._recorder.emit(events.Warned(message), request)

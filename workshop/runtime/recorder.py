@@ -1,13 +1,15 @@
 """Writes a run's entries to the journal, and only then tells listeners of its events."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 
-from workshop.journal import Entry, Journal, RunLock, RunRecord, to_json
-from workshop.journal.records import FROM_LUA, as_event
-from workshop.json_events import LIVE, Event
+from workshop.events import MAIN_TASK, Event, Provenance, RunFinished, RunStarted, Status
+from workshop.journal import FROM_LUA, Entry, Journal, RunLock
 from workshop.messages import Json
-from workshop.runtime.requests import Asked
+from workshop.records import Outcome, RunRecord
+from workshop.runtime.requests import Request
+from workshop.text import to_json
 
 
 def now() -> float:
@@ -16,52 +18,56 @@ def now() -> float:
 
 class Recorder:
     def __init__(
-        self, journal: Journal, run: RunRecord, last_seq: int, scrub: Callable[[str], str] = str
+        self,
+        journal: Journal,
+        run: RunRecord,
+        last_seq: int,
+        hide_keys: Callable[[str], str] = str,
     ) -> None:
-        self._scrub = scrub
         self.run = run
-        self.listeners: list[Callable[[Event], None]] = []
-        self.is_live = False  # until then nothing is written: a replay may yet diverge
-        self._journal = journal
         self.seq = last_seq
+        self.listeners: list[Callable[[Event], None]] = []
+        self.is_live = False  # Until then nothing is written, since a replay may yet diverge.
+        self._journal, self._hide_keys = journal, hide_keys
         self._entries: list[Entry] = []
-        self._events: list[Event] = []
+        self._events = deque[Event]()
+        self._is_publishing = False
 
-    def add(self, kind: str, body: str, request: int = 0, task: str = "0") -> Entry:
+    def add(self, kind: str, body: str, request: int = 0, task: str = MAIN_TASK) -> Entry:
         """Keys are taken out here, and Lua is given what was recorded, so neither holds one."""
-        body = body if kind in FROM_LUA else self._scrub(body)
+        body = body if kind in FROM_LUA else self._hide_keys(body)
         self.seq += 1
         self._entries.append(entry := Entry(self.seq, kind, request, task, now(), body))
         return entry
 
-    def add_event(self, body: Json, task: str = "0", section: str = "", by: str = "note") -> Event:
-        """`by` is the kind of its entry: `event` if Lua sent it, so that a replay expects it."""
-        body = {"kind": body["kind"], **body, "section": section}
-        if body["kind"] in LIVE:
-            self.seq += 1
+    def add_event(
+        self, event: Event, task: str = MAIN_TASK, section: str = "", by: str = "note"
+    ) -> None:
+        """`by` is the kind of its entry: `event` if Lua sent it, so that a resume expects it."""
+        event.section = section
+        if event.is_recorded:
+            self.add(by, to_json(event.as_body()), task=task)
         else:
-            self.add(by, to_json(body), task=task)
-        self._events.append(event := as_event(body, self.run.id, task, self.seq, now()))
-        return event
+            self.seq += 1
+        event.execution, event.time = self.run.id, now()
+        event.provenance = Provenance(task, self.seq)
+        self._events.append(event)
 
-    def emit(self, kind: str, asked: Asked | None = None, /, **fields: object) -> None:
-        where = (asked.task, asked.section) if asked else ()
-        self.add_event({"kind": kind, **fields}, *where)
+    def emit(self, event: Event, request: Request | None = None) -> None:
+        self.add_event(event, *((request.task, request.section) if request else ()))
         self.commit()
 
-    def intend(self, asked: Asked, intent: Json) -> None:
-        self.add("intent", to_json(intent), asked.id, asked.task)
+    def intend(self, request: Request, intent: Json) -> None:
+        """Record that a side effect is about to happen."""
+        self.add("intent", to_json(intent), request.id, request.task)
         self.commit()
 
-    def go_live(self, supersede: Iterable[int], first: Json) -> None:
-        """Make the run's first change in this process. Listeners hear of `first` first."""
-        early_entries, early_events = self._entries, self._events
-        self._entries = [entry for entry in early_entries if not entry.is_event]
-        self._events = []
-        self.add_event(first)
-        for event in early_events:
-            body = {k: v for k, v in event.items() if k not in ("execution", "provenance", "time")}
-            self.add_event(body)
+    def go_live(self, supersede: Iterable[int], started: RunStarted) -> None:
+        """Make the run's first change in this process. Listeners hear of `started` first."""
+        early, self._events = self._events, deque()
+        self._entries = [entry for entry in self._entries if not entry.is_event]
+        for event in (started, *early):
+            self.add_event(event)
         self.is_live = True
         self.write(supersede)
         self.publish()
@@ -77,22 +83,27 @@ class Recorder:
             self._journal.append(self.run, self._entries, supersede)
             self._entries = []
 
-    def conclude(self, outcome: Json, lock: RunLock) -> Event:
-        self.run.outcome = dict(outcome)
-        self.run.status = self.run.outcome.pop("status")
-        event = self.add_event(self.run.finished_event())
+    def conclude(self, status: Status, outcome: Outcome, lock: RunLock) -> RunFinished:
+        self.run.status, self.run.outcome = status, outcome
+        self.add_event(finished := self.run.finished_event())
         self.write()
-        lock.release()  # whoever hears of the end may take the run at once
+        lock.release()  # Whoever hears of the end may take the run at once.
         self.publish()
-        return event
+        return finished
 
     def discard(self) -> None:
         """Give up what could not be written. From here on events only reach the listeners."""
-        self.is_live, self._entries, self._events = False, [], []
+        self.is_live, self._entries = False, []
+        self._events.clear()
 
     def publish(self) -> None:
-        # A listener may post, and so emit, while we are here; taking from the front keeps order.
-        while self._events:
-            event = self._events.pop(0)
-            for listener in self.listeners:
-                listener(event)
+        if self._is_publishing:  # A listener has posted, and what that caused waits its turn.
+            return
+        self._is_publishing = True
+        try:
+            while self._events:
+                event = self._events.popleft()
+                for listener in self.listeners:
+                    listener(event)
+        finally:
+            self._is_publishing = False

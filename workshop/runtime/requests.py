@@ -1,27 +1,22 @@
-"""The seam: what Lua asks, and what the host answers."""
+"""The seam between Lua and the host: what a script asks, and what it is answered."""
 
-from collections.abc import Callable
+import enum
+import inspect
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec import Struct
 
 from workshop.errors import Failure
-from workshop.journal import Entry, to_json
-from workshop.messages import Json
-
-_STOPPABLE = ("round", "tool", "sleep", "tools", "model", "input")
-
-
-def without_none(**fields: Any) -> Json:
-    """Lua reads a missing field as nil, but a null one as json.null."""
-    return {name: value for name, value in fields.items() if value is not None}
+from workshop.events import Event
+from workshop.messages import Json, without_none
+from workshop.records import RunRecord
 
 
 class Answer(Struct):
     value: Any = None
     error: Failure | None = None
-    # Recorded with the answer, and so only if Lua is given it.
-    events: list[Json] = []
+    events: list[Event] = []  # These are recorded with the answer, so only if Lua is given it.
 
     @classmethod
     def from_json(cls, data: Json) -> "Answer":
@@ -35,14 +30,43 @@ def stopped(**fields: Any) -> Failure:
     return Failure("stopped", "Stopped by the operator.", **fields)
 
 
-class Asked(Struct):
+class Nature(enum.Enum):
+    """What a request does to the world, which decides how a later attempt may treat it."""
+
+    LOOKS_UP = enum.auto()  # the host's own state
+    READS = enum.auto()
+    PAYS = enum.auto()  # for a model's round
+    CHANGES = enum.auto()  # or may: whether a tool really did is told by its intent
+    SLEEPS = enum.auto()
+    LISTENS = enum.auto()  # to the operator
+
+
+class RequestKind(Struct, frozen=True):
+    """One row of the table in `request_table.py`."""
+
+    # A plain function runs at the moment when Lua is given its answer, so it acts in the
+    # journal's order. A coroutine function runs beside the other requests.
+    handler: Callable[[Any, "Request"], Answer | Awaitable[Answer]]
+    nature: Nature | Callable[[Json], Nature]
+    label: str | Callable[[Json], str]  # what messages call the request
+    is_stoppable: bool = False
+    # A replay uses this value for a look-up that the recorded run never made.
+    stand_in: Callable[[RunRecord, Json], object] | None = None
+
+    @property
+    def is_immediate(self) -> bool:
+        return not inspect.iscoroutinefunction(self.handler)
+
+
+class Request(Struct):
     id: int
     op: str
+    kind: RequestKind
     args: Json
     task: str
     section: str
     place: str | None  # file:line
-    hold: bool  # Lua takes no other answer before this one
+    hold: bool  # Lua takes no other answer before this one.
     time: float  # when it was first asked, in whichever process
     intent: Json | None = None  # left by a process that died before it answered
     # A handler sets these if it has something to say or to put right.
@@ -50,30 +74,23 @@ class Asked(Struct):
     when_unanswered: Callable[[str], None] = lambda reason: None
 
     @property
+    def nature(self) -> Nature:
+        nature = self.kind.nature
+        return nature if isinstance(nature, Nature) else nature(self.args)
+
+    @property
+    def label(self) -> str:
+        label = self.kind.label
+        return label if isinstance(label, str) else label(self.args)
+
+    @property
+    def awaits_message(self) -> bool:
+        return self.kind.nature is Nature.LISTENS and not self.hold
+
+    @property
     def is_between_turns(self) -> bool:
-        return self.op == "input" and not self.args.get("within_turn")
+        return self.awaits_message and not self.args.get("within_turn")
 
     @property
     def is_stoppable(self) -> bool:
-        return self.op in _STOPPABLE and not self.is_between_turns
-
-    @property
-    def signature(self) -> str:
-        return to_json([self.task, self.op, self.args])
-
-    @classmethod
-    def from_entry(cls, entry: Entry) -> "Asked":
-        return cls.from_json(entry.data(), entry.time)
-
-    @classmethod
-    def from_json(cls, data: Json, time: float) -> "Asked":
-        return cls(
-            data["id"],
-            data["op"],
-            data["args"],
-            data["task"],
-            data.get("section", ""),
-            data.get("place"),
-            data.get("hold", False),
-            time,
-        )
+        return self.kind.is_stoppable and not self.is_between_turns

@@ -8,11 +8,10 @@ from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
-from workshop.agentfile import Entry
+from workshop.agentfile import Entry, programs
 from workshop.agentfile.parser import stem_of
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.files import read_limited
-from workshop.runtime import prepare
 from workshop.sharing.git import Snapshot
 from workshop.sharing.source import Source
 from workshop.text import decode, one_line, size
@@ -66,7 +65,7 @@ class Offer(Struct, frozen=True):
         with tempfile.NamedTemporaryFile() as copy:
             copy.write(data)
             copy.flush()
-            prepare.load(Entry(name, Path(copy.name), "path", False, False, path, len(data)))
+            programs.load(Entry(name, Path(copy.name), "path", False, False, path, len(data)))
         return data
 
     def _is_agent(self, path: str) -> bool:

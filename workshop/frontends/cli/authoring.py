@@ -7,10 +7,10 @@ import shlex
 import click
 
 from workshop.agentfile import Agent, Arg, Catalog, creating
+from workshop.agentfile.hints import DEFINITIONS
 from workshop.errors import COMPLETED, COULD_NOT_START, WorkshopError
 from workshop.frontends.cli import completing
 from workshop.frontends.cli.console import complain, settings
-from workshop.runtime.hints import DEFINITIONS
 from workshop.text import printable
 
 
@@ -45,7 +45,7 @@ def check_command(agents: tuple[str, ...]) -> int:
 
     Each AGENT is a name or the path of a .md file. With none, all are checked.
     """
-    from workshop.runtime import check
+    from workshop.agentfile import check
 
     catalog, status = Catalog(settings()), COMPLETED
     for name in agents or [entry.name for entry in catalog.entries()]:

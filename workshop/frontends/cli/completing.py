@@ -8,7 +8,6 @@ from click.shell_completion import CompletionItem
 from workshop import config
 from workshop.agentfile import Catalog
 from workshop.errors import WorkshopError
-from workshop.journal import Journal
 from workshop.text import one_line
 
 _LATEST_RUNS = 50
@@ -29,8 +28,10 @@ def agents(context: click.Context, parameter: click.Parameter, typed: str) -> li
 
 
 def runs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from workshop.engine import Engine
+
     try:
-        latest = Journal(config.load().data).runs(limit=_LATEST_RUNS)
+        latest = Engine().runs(limit=_LATEST_RUNS)
     except WorkshopError:
         return []
     return [

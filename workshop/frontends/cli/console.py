@@ -1,4 +1,4 @@
-"""What every command needs: the settings, a host, and plain output."""
+"""What every command needs: the settings, the engine, and plain output."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,8 @@ from workshop import config
 from workshop.text import printable, well_formed
 
 if TYPE_CHECKING:
-    from workshop.runtime import Host
+    from workshop.api import Workshop
+    from workshop.engine import Engine
 
 T = TypeVar("T")
 
@@ -46,23 +47,23 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def with_host(work: Callable[["Host"], Awaitable[T]]) -> T:
-    import workshop.runtime  # noqa: F401 (while the collector is still off)
+def with_workshop(work: Callable[["Workshop"], Awaitable[T]]) -> T:
+    from workshop.api import Workshop  # This is imported while the collector is still off.
+
+    async def opened() -> T:
+        async with Workshop() as shop:
+            for notice in shop.engine.config.notices:
+                tell(notice)
+            return await work(shop)
 
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
-    return asyncio.run(hosted(settings(), work))
+    return asyncio.run(opened())
 
 
-async def hosted(loaded: config.Config, work: Callable[["Host"], Awaitable[T]]) -> T:
-    from workshop.runtime import Host
-
-    host = Host(loaded)
-    try:
-        return await work(host)
-    finally:
-        await host.close()
+def with_engine(work: Callable[["Engine"], Awaitable[T]]) -> T:
+    return with_workshop(lambda shop: work(shop.engine))
 
 
 def settings() -> config.Config:

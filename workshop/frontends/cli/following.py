@@ -2,10 +2,10 @@
 
 import click
 
+from workshop.engine import Engine
 from workshop.frontends.cli import completing
-from workshop.frontends.cli.console import tell, with_host
-from workshop.frontends.cli.session import Flags, follow
-from workshop.runtime import Host, follower
+from workshop.frontends.cli.console import tell, with_engine
+from workshop.frontends.cli.launcher import Flags, follow
 
 
 @click.command("attach")
@@ -16,12 +16,11 @@ from workshop.runtime import Host, follower
 def attach_command(run: str, as_json: bool, quiet: bool, verbose: bool) -> int:
     """Follow a run from its start. Leaving does not stop it."""
 
-    async def work(host: Host) -> int:
+    async def work(engine: Engine) -> int:
         flags = Flags(as_json=as_json, quiet=quiet, verbose=verbose)
-        link = follower.Follower(host.journal, host.journal.find(run))
-        return await follow(host, link, flags)
+        return await follow(engine, engine.attach(run), flags)
 
-    return with_host(work)
+    return with_engine(work)
 
 
 @click.command("cancel")
@@ -29,9 +28,9 @@ def attach_command(run: str, as_json: bool, quiet: bool, verbose: bool) -> int:
 def cancel_command(run: str) -> None:
     """Cancel a run. What it has accepted stays, and it can be resumed."""
 
-    async def work(host: Host) -> None:
-        record = await follower.cancel(host.journal, host.journal.find(run))
+    async def work(engine: Engine) -> None:
+        record = await engine.cancel(run)
         ended = "is cancelled" if record.status == "cancelled" else f"had already {record.status}"
         tell(f"run {record.label} {ended}")
 
-    with_host(work)
+    with_engine(work)

@@ -4,22 +4,23 @@ import click
 from msgspec.structs import asdict
 
 from workshop import config
-from workshop.agentfile import Entry
+from workshop.agentfile import Entry, programs
+from workshop.engine import NO_MODEL, Engine
 from workshop.errors import WorkshopError
-from workshop.frontends.cli.console import json_option, json_text, print_table, tell, with_host
+from workshop.frontends.cli.console import json_option, json_text, print_table, tell, with_engine
 from workshop.messages import Json
-from workshop.providers import NO_MODEL
-from workshop.runtime import Host, prepare
 from workshop.text import one_line, printable
 
 
-def _describe(host: Host, entry: Entry) -> Json:
+def _describe(engine: Engine, entry: Entry) -> Json:
     about: Json = {"name": entry.name, "origin": entry.origin, "path": str(entry.path)}
     try:
-        agent = prepare.load(entry)
+        agent = programs.load(entry)
     except WorkshopError as error:
         return about | {"description": "", "store": None, "error": str(error)}
-    store = host.config.data / prepare.store_key(agent, entry) if agent.store == "agent" else None
+    store = (
+        engine.config.data / programs.store_key(agent, entry) if agent.store == "agent" else None
+    )
     return about | {"description": agent.description, "store": store and str(store), "error": None}
 
 
@@ -28,8 +29,8 @@ def _describe(host: Host, entry: Entry) -> Json:
 def agents_command(as_json: bool) -> None:
     """List the agents."""
 
-    async def work(host: Host) -> None:
-        agents = [_describe(host, entry) for entry in host.catalog.entries()]
+    async def work(engine: Engine) -> None:
+        agents = [_describe(engine, entry) for entry in engine.catalog.entries()]
         if as_json:
             print(json_text(agents, indent=2))
             return
@@ -47,7 +48,7 @@ def agents_command(as_json: bool) -> None:
             if agent["error"]:
                 tell(agent["error"])
 
-    with_host(work)
+    with_engine(work)
 
 
 @click.command("models")
@@ -55,9 +56,9 @@ def agents_command(as_json: bool) -> None:
 def models_command(as_json: bool) -> None:
     """List the models of the providers that are set up."""
 
-    async def work(host: Host) -> None:
-        models, problems = await host.providers.catalog()
-        selected = host.config.model or host.providers.default_model()
+    async def work(engine: Engine) -> None:
+        models, problems = await engine.providers.catalog()
+        selected = engine.config.model or engine.providers.default_model()
         if as_json:
             print(
                 json_text([asdict(it) | {"selected": it.id == selected} for it in models], indent=2)
@@ -78,7 +79,7 @@ def models_command(as_json: bool) -> None:
         if not models and not problems:
             tell(NO_MODEL)
 
-    with_host(work)
+    with_engine(work)
 
 
 @click.command("tools")
@@ -86,8 +87,8 @@ def models_command(as_json: bool) -> None:
 def tools_command(as_json: bool) -> None:
     """List the built-in, Python and MCP tools."""
 
-    async def work(host: Host) -> None:
-        tools, problems = await host.toolbox.everything()
+    async def work(engine: Engine) -> None:
+        tools, problems = await engine.tools()
         if as_json:
             fields = ("name", "description", "parameters", "origin", "untrusted")
             print(json_text([{key: getattr(it, key) for key in fields} for it in tools], indent=2))
@@ -96,7 +97,7 @@ def tools_command(as_json: bool) -> None:
         for problem in problems:
             tell(f"warning: {problem}")
 
-    with_host(work)
+    with_engine(work)
 
 
 @click.command("trust")

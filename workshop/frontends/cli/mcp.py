@@ -2,9 +2,9 @@
 
 import click
 
-from workshop.frontends.cli.console import tell, with_host
-from workshop.runtime import Host
-from workshop.runtime.launch import Options
+from workshop.engine import Engine
+from workshop.frontends.cli.console import tell, with_engine
+from workshop.launch import Options
 
 
 @click.command("mcp")
@@ -13,11 +13,11 @@ from workshop.runtime.launch import Options
 def mcp_command(model: str | None, allow: tuple[str, ...]) -> None:
     """Offer the agents as MCP tools, over stdin and stdout."""
 
-    async def work(host: Host) -> None:
+    async def work(engine: Engine) -> None:
         from workshop.frontends.mcp.server import AgentServer
 
         if model:
-            host.providers.resolve(model)
-        await AgentServer(host, Options(model=model, allow=allow), tell).serve()
+            engine.providers.resolve(model)
+        await AgentServer(engine, Options(model=model, allow=allow), tell).serve()
 
-    with_host(work)
+    with_engine(work)

@@ -2,8 +2,8 @@
 
 import click
 
-from workshop.frontends.cli.console import tell, with_host
-from workshop.runtime import Host
+from workshop.engine import Engine
+from workshop.frontends.cli.console import tell, with_engine
 
 
 @click.command("serve")
@@ -18,7 +18,7 @@ def serve_command(port: int) -> None:
         print(address, flush=True)
         tell("Open that address, and keep it to yourself. Ctrl-C stops the panel; runs go on.")
 
-    async def work(host: Host) -> None:
-        await serve(host, port, announce)
+    async def work(engine: Engine) -> None:
+        await serve(engine, port, announce)
 
-    with_host(work)
+    with_engine(work)

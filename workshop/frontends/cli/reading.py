@@ -6,19 +6,16 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from workshop.engine import Engine, RunLog
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
 from workshop.frontends.cli import completing
-from workshop.frontends.cli.console import json_option, json_text, settings, tell, with_host
-from workshop.journal import Entry, Journal
+from workshop.frontends.cli.console import json_option, json_text, tell, with_engine
+from workshop.records import RunRecord
 from workshop.text import printable
-
-if TYPE_CHECKING:
-    from workshop.runtime import Host
 
 _FORMAT_OF_SUFFIX = {".html": "html", ".htm": "html", ".jsonl": "jsonl", ".json": "trace"}
 
@@ -30,8 +27,10 @@ def runs_command(words: tuple[str, ...], as_json: bool) -> None:
     """List the runs, or those in which all of WORDS were said."""
     from workshop.reports import listing
 
-    with contextlib.closing(Journal(settings().data)) as journal:
-        runs = journal.runs(printable(" ".join(words)))
+    async def work(engine: Engine) -> list[RunRecord]:
+        return engine.runs(printable(" ".join(words)))
+
+    runs = with_engine(work)
     if as_json:
         print(json_text([listing.summary(run) for run in runs], indent=2))
     elif runs:
@@ -50,25 +49,24 @@ def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
     from workshop.reports import listing, plain, prompts
     from workshop.reports.timeline import Timeline
 
-    async def work(host: "Host") -> tuple[Timeline, list[Entry]]:
-        record = host.journal.find(run)
-        entries = host.journal.entries(record.id, superseded=True)
-        return Timeline.of(record, entries, host.store_folder(record)), entries
+    async def work(engine: Engine) -> tuple[Timeline, RunLog]:
+        record = engine.find(run)
+        log = engine.log(record)
+        return Timeline.of(record, log, engine.store_folder(record)), log
 
-    timeline, entries = with_host(work)
+    timeline, log = with_engine(work)
     if as_prompts and as_json:
-        _print(_json_array(prompts.prompts(entries)))
+        _print(_json_array(prompts.prompts(log.entries)))
     elif as_prompts:
         _print(plain.header(timeline))
-        _print(f"\n{prompts.as_text(prompt)}" for prompt in prompts.prompts(entries))
+        _print(f"\n{prompts.as_text(prompt)}" for prompt in prompts.prompts(log.entries))
     elif as_json:
-        kept = [entry for entry in entries if not entry.superseded]
         details = {
             "store": str(timeline.store),
-            "result": timeline.run.outcome.get("result"),
-            "error": timeline.run.outcome.get("error"),
-            "superseded": len(entries) - len(kept),
-            "events": [entry.event(timeline.run.id) for entry in kept if entry.is_event],
+            "result": timeline.run.outcome.result,
+            "error": timeline.run.outcome.error,
+            "superseded": len(log.all_entries) - len(log.entries),
+            "events": [event.as_json() for event in log.events()],
         }
         print(json_text(listing.summary(timeline.run) | details, indent=2))
     else:
@@ -90,12 +88,12 @@ def export_command(run: str, form: str | None, output: Path | None) -> None:
     """Write a run as Markdown, a web page, a recording or a trace."""
     form = form or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "md")
 
-    async def work(host: "Host") -> Iterable[str]:
+    async def work(engine: Engine) -> Iterable[str]:
         from workshop.reports import exports
 
-        return exports.lines(host, host.journal.find(run), form)
+        return exports.lines(engine, engine.find(run), form)
 
-    lines = with_host(work)
+    lines = with_engine(work)
     if output and str(output) != "-":
         _save(output, "".join(f"{line}\n" for line in lines).encode())
     else:
@@ -107,10 +105,10 @@ def export_command(run: str, form: str | None, output: Path | None) -> None:
 def forget_command(run: str) -> None:
     """Erase a run for good."""
 
-    async def work(host: "Host") -> None:
-        tell(f"forgot run {(await host.forget(run)).label}")
+    async def work(engine: Engine) -> None:
+        tell(f"forgot run {(await engine.forget(run)).label}")
 
-    with_host(work)
+    with_engine(work)
 
 
 def _print(lines: Iterable[str]) -> None:

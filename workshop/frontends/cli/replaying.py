@@ -1,14 +1,9 @@
 """`workshop replay`."""
 
-from pathlib import Path
-
 import click
 
 from workshop.frontends.cli import completing
-from workshop.frontends.cli.console import with_host
-from workshop.journal.recording import Recording
-from workshop.runtime import Host, prepare
-from workshop.runtime.replay import replay
+from workshop.frontends.cli.console import with_workshop
 from workshop.text import counted
 
 
@@ -23,13 +18,5 @@ from workshop.text import counted
 def replay_command(source: str, agent: str | None) -> None:
     """Check an agent against a recorded run, with no model and no side effect."""
 
-    async def work(host: Host) -> None:
-        if Path(source).is_file() or source.lower().endswith(".jsonl"):
-            recording = Recording.read(Path(source))
-        else:
-            recording = Recording.of(host.journal, host.journal.find(source))
-        today = prepare.load(host.catalog.find(agent, paths=True)) if agent else None
-        count = await replay(recording, today, host.config.limits.lua_heap_bytes)
-        print(f"Same as recorded: {counted(count, 'request')} and the result.")
-
-    with_host(work)
+    count = with_workshop(lambda shop: shop.replay(source, agent=agent))
+    print(f"Same as recorded: {counted(count, 'request')} and the result.")

@@ -2,18 +2,19 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
+from workshop.api import Workshop
+from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.frontends.cli import completing
 from workshop.frontends.cli.authoring import RunCommand
-from workshop.frontends.cli.console import hosted, with_host
-from workshop.frontends.cli.session import Flags, Session
-from workshop.runtime import Fork, Host, Resume, Start
-from workshop.runtime.host import config_for
+from workshop.frontends.cli.console import with_workshop
+from workshop.frontends.cli.launcher import Flags, Launcher
 
 
 def _pairs(
@@ -82,13 +83,13 @@ def run_options(command: Callable[..., int]) -> Callable[..., int]:
 
 
 def _start(agent: str, args: dict[str, object], flags: Flags) -> int:
-    async def work(host: Host) -> int:
-        session = Session(host, flags)
-        await session.ask_for_a_model_once(agent)
-        start = Start(agent, is_path_allowed=True, args=args, name=flags.name, input=flags.input)
-        return await session.launch(start)
+    async def work(shop: Workshop) -> int:
+        launcher = Launcher(shop.engine, flags)
+        await launcher.ask_for_a_model_once(agent)
+        start = partial(shop.start, agent, args=args, name=flags.name, input=flags.input)
+        return await launcher.launch(start)
 
-    return with_host(work)
+    return with_workshop(work)
 
 
 def _refuse_for_old_runs(flags: Flags, *names: str) -> None:
@@ -98,32 +99,27 @@ def _refuse_for_old_runs(flags: Flags, *names: str) -> None:
 
 
 def _resume(reference: str | None, flags: Flags, *, latest: bool = False) -> int:
-    async def work(host: Host) -> int:
-        run = reference or (_latest(host) if latest else await _pick(host))
+    async def work(shop: Workshop) -> int:
+        run = reference or (_latest(shop.engine) if latest else await _pick(shop.engine))
         if run is None:
             raise click.Abort
-        return await _go_on(host, Resume(run), flags)
+        return await Launcher(shop.engine, flags).launch(partial(shop.resume, run))
 
-    return with_host(work)
-
-
-async def _go_on(host: Host, launch: Resume | Fork, flags: Flags) -> int:
-    own = config_for(launch, host.config)
-    return await hosted(own, lambda host: Session(host, flags).launch(launch))
+    return with_workshop(work)
 
 
-def _latest(host: Host) -> str:
-    for run in host.journal.runs(workspace=str(host.config.workspace), limit=1):
+def _latest(engine: Engine) -> str:
+    for run in engine.runs(workspace=str(engine.config.workspace), limit=1):
         return run.id
     raise WorkshopError("no run has started in this folder; `workshop runs` lists all of them")
 
 
-async def _pick(host: Host) -> str | None:
+async def _pick(engine: Engine) -> str | None:
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise WorkshopError("name the run to resume; `workshop runs` lists them")
     from workshop.frontends.terminal.picker import pick_run
 
-    return await pick_run(host)
+    return await pick_run(engine)
 
 
 def chat(model: str | None, again: bool) -> int:
@@ -162,4 +158,8 @@ def fork_command(run: str, at: int, **given: Any) -> int:
     """Make a new run from just before another's Nth message."""
     _refuse_for_old_runs(flags := Flags(**given), "input")
 
-    return with_host(lambda host: _go_on(host, Fork(run, at, flags.name), flags))
+    async def work(shop: Workshop) -> int:
+        fork = partial(shop.fork, run, at=at, name=flags.name)
+        return await Launcher(shop.engine, flags).launch(fork)
+
+    return with_workshop(work)

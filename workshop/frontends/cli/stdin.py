@@ -10,12 +10,12 @@ import threading
 from collections.abc import Iterator
 
 from workshop import events
+from workshop.engine import Run
 from workshop.errors import WorkshopError
 from workshop.events import Event
+from workshop.files import too_long
 from workshop.frontends.cli.console import tell
-from workshop.frontends.typed_link import TypedLink
-from workshop.json_events import Post, approval_answer
-from workshop.runtime.attachments import too_long
+from workshop.posts import Post, approval_answer
 from workshop.text import decode, visible
 
 PATIENCE = 1.0  # seconds
@@ -59,7 +59,7 @@ def lines(limit: int) -> Iterator[str]:
 class LineFeeder:
     """Answers a run from stdin. With `prompts`, a person is there, who is told what is wanted."""
 
-    def __init__(self, run: TypedLink, limit: int, *, prompts: bool) -> None:
+    def __init__(self, run: Run, limit: int, *, prompts: bool) -> None:
         self.error: WorkshopError | None = None
         self._run, self._lines, self._prompts = run, lines(limit), prompts
         self._is_reading = False

@@ -11,25 +11,23 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from workshop.errors import CANCELLED, WorkshopError
+from workshop.agentfile import programs
+from workshop.engine import Engine, Run
+from workshop.errors import WorkshopError
 from workshop.events import RunFinished
 from workshop.frontends.mcp import signature
 from workshop.frontends.mcp.answer import ResultCollector, result
-from workshop.frontends.typed_link import TypedLink
-from workshop.json_events import Post
+from workshop.launch import Options
 from workshop.names import plain_name
-from workshop.runtime import Host, prepare
-from workshop.runtime.launch import Options
-from workshop.runtime.run import Run
+from workshop.posts import Post
 from workshop.text import size
 
 Context = ServerRequestContext[Any]
 
 
 class AgentServer:
-    def __init__(self, host: Host, options: Options, tell: Callable[[str], None]) -> None:
-        self._host, self._options, self._tell = host, options, tell
-        self._runs: set[asyncio.Task[RunFinished]] = set()
+    def __init__(self, engine: Engine, options: Options, tell: Callable[[str], None]) -> None:
+        self._engine, self._options, self._tell = engine, options, tell
         self._stopping: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
@@ -51,17 +49,17 @@ class AgentServer:
                 async with relayed:
                     async for message in reader:
                         await relayed.send(message)
-                    await self._interrupt_runs(CANCELLED)
+                    await self._engine.close()
         except* (BrokenPipeError, anyio.BrokenResourceError):
-            await self._interrupt_runs(CANCELLED)
+            await self._engine.close()
 
     async def _list(
         self, context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
         tools = []
-        for entry in self._host.catalog.entries():
+        for entry in self._engine.catalog.entries():
             try:
-                agent = prepare.load(entry)
+                agent = programs.load(entry)
             except WorkshopError as error:
                 self._tell(f"leaving out {entry.name}: {str(error).splitlines()[0]}")
                 continue
@@ -78,33 +76,28 @@ class AgentServer:
         try:
             run = await self._start(params.name, params.arguments or {})
             collector = ResultCollector()
-            finished = await self._follow(TypedLink(run), collector, context)
+            finished = await self._follow(run, collector, context)
             is_complete = finished.status == "completed"
             return collector.tool_result(
-                finished, self._host.output(run.record) if is_complete else None
+                finished, self._engine.output(run.record) if is_complete else None
             )
         except WorkshopError as error:
             return result(str(error), is_error=True)
 
     async def _start(self, name: str, arguments: dict[str, Any]) -> Run:
-        limit = self._host.config.limits.text_bytes
+        limit = self._engine.config.limits.text_bytes
         texts = (value for value in arguments.values() if isinstance(value, str))
         if any(len(text.encode(errors="replace")) > limit for text in texts):
             raise WorkshopError(f"an argument is over the limit of {size(limit)}; use a part of it")
-        catalog = self._host.catalog
+        catalog = self._engine.catalog
         stems = {plain_name(entry.name): entry.name for entry in catalog.entries()}
-        agent = prepare.load(catalog.find(stems.get(name, name)))
+        agent = programs.load(catalog.find(stems.get(name, name)))
         start, opening = signature.launch(agent, arguments)
-        return await self._host.start(start, self._options, opening)
+        return await self._engine.open(start, self._options, opening)
 
-    async def _follow(
-        self, run: TypedLink, collector: ResultCollector, context: Context
-    ) -> RunFinished:
+    async def _follow(self, run: Run, collector: ResultCollector, context: Context) -> RunFinished:
         run.listen(collector)
-        # In a task of its own, the run can record its end after the call has been cancelled.
-        running = asyncio.create_task(run.finish())
-        self._runs.add(running)
-        running.add_done_callback(self._runs.discard)
+        running = run.begin()  # It can record its end after the call has been cancelled.
         running.add_done_callback(lambda _: collector.steps.put_nowait(None))
         try:
             count = 0
@@ -115,18 +108,11 @@ class AgentServer:
         finally:
             run.post(Post("cancel"))  # nothing to a run that is over
 
-    async def _interrupt_runs(self, exit_code: int) -> None:
-        await asyncio.sleep(0)  # lets a run that was just created begin, so that it hears
-        self._host.interrupt(exit_code)
-        if self._runs:
-            await asyncio.wait(self._runs)
-
     def _on_signal(self, number: int) -> None:
         self._stopping = self._stopping or asyncio.create_task(self._stop(128 + number))
 
     async def _stop(self, exit_code: int) -> None:
         try:
-            await self._interrupt_runs(exit_code)
-            await self._host.close()
+            await self._engine.close(exit_code)
         finally:
             os._exit(exit_code)  # the SDK's thread that reads stdin can't be woken

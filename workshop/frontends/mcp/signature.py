@@ -3,9 +3,8 @@
 from workshop.agentfile import Agent
 from workshop.agentfile.agent import Arg
 from workshop.errors import WorkshopError
-from workshop.messages import Json
-from workshop.runtime.launch import Opening, Start
-from workshop.runtime.requests import without_none
+from workshop.launch import Opening, Start
+from workshop.messages import Json, without_none
 from workshop.text import one_line, well_formed
 
 TEXT = "text"

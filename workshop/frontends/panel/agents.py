@@ -8,13 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from workshop.agentfile import Entry, creating
+from workshop.agentfile import Entry, check, creating
+from workshop.engine import NO_MODEL, Engine
 from workshop.errors import WorkshopError
 from workshop.files import read_limited, write_atomically
 from workshop.frontends.panel.bodies import Body, Reply
 from workshop.messages import Json
-from workshop.providers import NO_MODEL
-from workshop.runtime import Host, check
 from workshop.text import decode, size
 
 
@@ -32,9 +31,9 @@ class SaveBody(CheckBody):
 
 
 class Agents:
-    def __init__(self, host: Host) -> None:
-        self._host, self._catalog = host, host.catalog
-        self._limit = host.config.limits.text_bytes
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._catalog = engine, engine.catalog
+        self._limit = engine.config.limits.text_bytes
 
     def routes(self) -> list[Route]:
         return [
@@ -47,7 +46,7 @@ class Agents:
         ]
 
     async def models(self, request: Request) -> Response:
-        config, providers = self._host.config, self._host.providers
+        config, providers = self._engine.config, self._engine.providers
         models, problems = await providers.catalog()
         selected = config.model or providers.default_model()
         return Reply(
@@ -61,13 +60,13 @@ class Agents:
 
     async def listing(self, request: Request) -> Response:
         agents = await asyncio.to_thread(list, map(_form, self._catalog.entries()))
-        return Reply({"agents": agents, "workspace": str(self._host.config.workspace)})
+        return Reply({"agents": agents, "workspace": str(self._engine.config.workspace)})
 
     async def create(self, request: Request) -> Response:
         body = await CreateBody.of(request, self._limit)
         original = self._catalog.find(body.original) if body.original else None
         name = creating.clean_name(body.name)
-        creating.create(self._host.config, name, original)
+        creating.create(self._engine.config, name, original)
         return Reply({"name": name})
 
     async def read(self, request: Request) -> Response:
@@ -87,7 +86,7 @@ class Agents:
             why = f"{entry.file} has changed since you opened it; copy your text, then reload"
             return Reply({"error": why}, 409)
         if entry.origin == "builtin":
-            path = self._host.config.project_agents / path.name
+            path = self._engine.config.project_agents / path.name
         try:
             write_atomically(path, data)
         except OSError as error:

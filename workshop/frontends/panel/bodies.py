@@ -8,9 +8,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from workshop.errors import WorkshopError
-from workshop.journal import to_json
-from workshop.runtime.attachments import too_long
-from workshop.text import one_line
+from workshop.files import too_long
+from workshop.text import one_line, to_json
 
 
 class Body(msgspec.Struct, forbid_unknown_fields=True):

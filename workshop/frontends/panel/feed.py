@@ -4,32 +4,31 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 
 from workshop import events
+from workshop.engine import Engine, Run
 from workshop.errors import WorkshopError
 from workshop.events import Event
 from workshop.frontends.panel.drawing import ReplyRenderer, drawn
-from workshop.frontends.typed_link import TypedLink
-from workshop.journal import Journal, RunRecord, to_json
 from workshop.messages import Json
-from workshop.runtime.follower import Follower
+from workshop.records import RunRecord
 from workshop.state import RunState
+from workshop.text import to_json
 
 _PAGE_TURNS = 60
 _PAGE_EVENTS = 1500
 _BEAT_SECONDS = 0.04
 
 
-def history(journal: Journal, run: str, before: int) -> Json:
+def history(engine: Engine, run: RunRecord, before: int | None) -> Json:
     """Return the latest events before a seq. `earlier` is the next page's `before`, if any."""
-    entries = journal.latest_events(run, before=before, limit=_PAGE_EVENTS + 1)
+    latest = engine.latest_events(run, before=before, limit=_PAGE_EVENTS + 1)
     page, turns = list[Json](), 0
-    for entry in entries[:_PAGE_EVENTS]:
-        event = events.from_json(entry.event(run))
+    for event in latest[:_PAGE_EVENTS]:
         turns += _is_turn(event)
         if turns > _PAGE_TURNS:  # so the first turn keeps what led to it, such as a quiet round
             break
         page.append(drawn(event))
-    has_more = len(entries) > len(page)
-    return {"events": page[::-1], "earlier": entries[len(page) - 1].seq if has_more else None}
+    earlier = latest[len(page) - 1].provenance.seq if len(latest) > len(page) else None
+    return {"events": page[::-1], "earlier": earlier}
 
 
 def _is_turn(event: Event) -> bool:
@@ -39,22 +38,21 @@ def _is_turn(event: Event) -> bool:
 
 
 class Feeds:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._followers: set[Follower] = set()
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._followers: set[Run] = set()
 
     async def lines(self, run: RunRecord, after: int) -> AsyncIterator[str]:
         """Yield JSON lines, each a list of the events of one beat."""
-        follower = Follower(self._journal, run, after)
-        link = TypedLink(follower)
+        follower = self._engine.attach(run.id, after=after)
         heard, has_news = list[Event](), asyncio.Event()
-        link.listen(heard.append)
-        link.listen(lambda _: has_news.set())
-        following = asyncio.ensure_future(link.finish())
+        follower.listen(heard.append)
+        follower.listen(lambda _: has_news.set())
+        following = follower.begin()
         following.add_done_callback(lambda _: has_news.set())
         self._followers.add(follower)
         has_news.set()  # so that the page hears at once that it is connected
-        beats = _BeatWriter(link.state)
+        beats = _BeatWriter(follower.state)
         try:
             while heard or not following.done():
                 await has_news.wait()
@@ -68,11 +66,11 @@ class Feeds:
             yield to_json([{"kind": "lost", "message": str(error)}]) + "\n"
         finally:
             self._followers.discard(follower)
-            follower.detach()
+            follower.leave()
 
     def close(self) -> None:
         for follower in self._followers:
-            follower.detach()
+            follower.leave()
 
 
 class _BeatWriter:

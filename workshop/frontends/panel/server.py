@@ -13,6 +13,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.frontends.panel.agents import Agents
 from workshop.frontends.panel.bodies import Reply
@@ -20,21 +21,20 @@ from workshop.frontends.panel.feed import Feeds
 from workshop.frontends.panel.guard import Guard
 from workshop.frontends.panel.runs import Runs
 from workshop.reports import markup
-from workshop.runtime import Host
 
 _STATIC = Path(__file__).with_name("static")
 _PARTING_SECONDS = 3
 
 
-async def serve(host: Host, port: int, announce: Callable[[str], None]) -> None:
+async def serve(engine: Engine, port: int, announce: Callable[[str], None]) -> None:
     # New each time: an open page keeps sending its token to whatever takes the port next.
-    token, feeds = secrets.token_urlsafe(24), Feeds(host.journal)
+    token, feeds = secrets.token_urlsafe(24), Feeds(engine)
     app = Starlette(
         routes=[
             Route("/", _page),
             Route("/static/markup.css", lambda _: FileResponse(markup.STYLE)),
             Mount("/static", StaticFiles(directory=_STATIC)),
-            Mount("/api", routes=[*Agents(host).routes(), *Runs(host, feeds).routes()]),
+            Mount("/api", routes=[*Agents(engine).routes(), *Runs(engine, feeds).routes()]),
         ],
         exception_handlers={WorkshopError: _refuse},
     )

@@ -39,4 +39,5 @@ def as_files(uploads: Sequence[Upload]) -> Iterator[tuple[str, ...]]:
         try:
             yield tuple(map(str, paths))
         except WorkshopError as error:
-            raise WorkshopError(re.sub(rf"{re.escape(folder)}/\d+/", "", str(error))) from None
+            message = re.sub(rf"{re.escape(folder)}/\d+/", "", error.message)
+            raise WorkshopError(message, code=error.code, remedy=error.remedy) from None

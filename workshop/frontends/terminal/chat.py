@@ -1,14 +1,14 @@
 """An attended run, on whatever terminal there is."""
 
+from workshop.engine import Engine, Run
 from workshop.events import RunFinished
-from workshop.frontends.terminal.conversation import Attended
 from workshop.frontends.terminal.plain_screen import PlainScreen
 from workshop.frontends.terminal.screen import Screen
 from workshop.frontends.terminal.theme import is_dumb
-from workshop.runtime import Host, Options
+from workshop.launch import Options
 
 
-async def chat(host: Host, run: Attended, options: Options, *, verbose: bool) -> RunFinished:
+async def chat(engine: Engine, run: Run, options: Options, *, verbose: bool) -> RunFinished:
     """Talk until the user leaves, and return how the last run ended."""
     screen = PlainScreen if is_dumb() else Screen
-    return await screen(host, run, options, verbose=verbose).run()
+    return await screen(engine, run, options, verbose=verbose).run()

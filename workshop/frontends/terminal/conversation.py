@@ -3,38 +3,25 @@
 import asyncio
 import shlex
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from workshop import events
+from workshop.engine import Run
 from workshop.events import Event
 from workshop.frontends.terminal import cards, recap
-from workshop.frontends.terminal.handle import RunHandle
 from workshop.frontends.terminal.run_view import RunView
 from workshop.frontends.terminal.scroll import Card
 from workshop.frontends.terminal.theme import Row
-from workshop.journal import RunRecord
-from workshop.json_events import Link, Post
-from workshop.messages import Json
-from workshop.runtime import Options
-from workshop.runtime.follower import Follower
+from workshop.launch import Options
+from workshop.posts import Post
 from workshop.text import counted
-
-
-class Attended(Link, Protocol):
-    """A conversation needs only this of its run, whether it is in this process or another."""
-
-    @property
-    def record(self) -> RunRecord: ...
-
-    def history(self) -> list[Json]: ...
 
 
 class Conversation:
     def __init__(
         self,
-        run: Attended,
+        run: Run,
         options: Options,
         heading: Callable[[int], list[Row]],
         changed: Callable[[], None],
@@ -42,9 +29,8 @@ class Conversation:
         verbose: bool,
         echo: bool,
     ) -> None:
-        handle = RunHandle(run, run.history())
         self.record = run.record
-        self.state = handle.state
+        self.state = run.state
         self.options = options  # for the runs that follow from this one
         self.view = RunView(self.state, verbose=verbose, echo=echo)
         self.handed_back: list[str] = []  # text for the editor
@@ -59,9 +45,9 @@ class Conversation:
         self._run = run
         self._changed = changed
         self.view.scroll.add(Card(heading, once=True))
-        self._draw_recap(handle.history())
-        handle.listen(self._on_event)
-        self.finished = asyncio.ensure_future(handle.finish())
+        self._draw_recap(run.history())
+        run.listen(self._on_event)
+        self.finished = asyncio.ensure_future(run.finish())
 
     @property
     def agent(self) -> str:
@@ -99,7 +85,7 @@ class Conversation:
             return bool(state.messages or state.total_tokens or state.context_tokens)
         if status == "completed" and self.is_ending:
             return bool(state.messages)
-        return bool(self.record.outcome.get("paused") or self.record.outcome.get("retry"))
+        return self.finished.result().remedy is not None
 
     def take_rows(self, width: int, most: int | None = None) -> list[Row]:
         rows = [row for row, _ in self.view.scroll.take(width, most)]
@@ -114,8 +100,8 @@ class Conversation:
             self.is_ending |= post.kind in ("end_input", "cancel")
 
     def end(self) -> None:
-        if isinstance(self._run, Follower):
-            return self._run.detach()  # its own process goes on
+        if not self._run.is_local:
+            return self._run.leave()  # its own process goes on
         if self.is_busy:
             self.post(Post("stop"))
         self.post(Post("end_input"))

@@ -9,7 +9,7 @@ from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.commands import COMMANDS, descriptions
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.tabs import AFTER_THE_END, Tabs
-from workshop.json_events import Post, approval_answer
+from workshop.posts import Post, approval_answer
 
 # A line such as "/etc/hosts is wrong" is a message.
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)

@@ -26,7 +26,7 @@ from workshop.frontends.terminal.dispatch import submit
 from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
 from workshop.frontends.terminal.theme import ACCENT, paint
 from workshop.frontends.terminal.widgets import escape_alone, fragments
-from workshop.json_events import Post, approval_answer
+from workshop.posts import Post, approval_answer
 from workshop.text import well_formed
 
 _TALLEST = 10
@@ -59,7 +59,7 @@ class Editor:
         self.asked: ApprovalRequested | None = None  # what was open when this text was begun
         self._was_empty = True
         self.buffer: Buffer = Buffer(
-            history=_PrivateHistory(tabs.host.config.data / "history"),
+            history=_PrivateHistory(tabs.engine.config.data / "history"),
             completer=Suggestions(tabs),
             complete_while_typing=Condition(lambda: self.buffer.text.startswith("/")),
             tempfile_suffix=".md",

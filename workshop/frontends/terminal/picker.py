@@ -4,47 +4,47 @@ import contextlib
 import os
 import time
 
+from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.frontends.terminal import line_input, menu
 from workshop.frontends.terminal.menu import Chooser, Item
 from workshop.frontends.terminal.theme import is_dumb
-from workshop.journal import RunRecord
+from workshop.records import RunRecord
 from workshop.reports.figures import age
-from workshop.runtime import Host
 from workshop.text import one_line
 
 _MOST = 500
 
 
-async def pick_run(host: Host) -> str | None:
+async def pick_run(engine: Engine) -> str | None:
     """Return the id of the run that the user picks from a menu, or None if they decline."""
-    return await choose_run(host, line_input.choose if is_dumb() else menu.choose_alone)
+    return await choose_run(engine, line_input.choose if is_dumb() else menu.choose_alone)
 
 
-async def choose_run(host: Host, choose: Chooser, but: str = "") -> str | None:
+async def choose_run(engine: Engine, choose: Chooser, but: str = "") -> str | None:
     """The menu knows titles only, so words that it doesn't list are sought in all that was said."""
     words = ""
-    while items := [item for item in run_items(host, words) if item.value != but]:
+    while items := [item for item in run_items(engine, words) if item.value != but]:
         picked = await choose(f"Runs that mention {words}" if words else "Resume", items, "")
         if not picked:
             return None
         with contextlib.suppress(WorkshopError):
-            return host.journal.find(picked).id
+            return engine.find(picked).id
         words = picked
     raise WorkshopError(f"No run mentions '{words}'" if words else "There is no run to resume yet")
 
 
-def run_items(host: Host, words: str = "") -> list[Item]:
+def run_items(engine: Engine, words: str = "") -> list[Item]:
     """List this folder's runs and then the others, each with the latest first."""
-    here = str(host.config.workspace)
-    runs = [run for run in host.journal.runs(words, limit=_MOST) if not _is_blank(run)]
+    here = str(engine.config.workspace)
+    runs = [run for run in engine.runs(words, limit=_MOST) if not _is_blank(run)]
     runs.sort(key=lambda run: run.workspace != here)
     return [_item(run, here) for run in runs]
 
 
 def _is_blank(run: RunRecord) -> bool:
     """Whether the run was opened and then left without a word."""
-    did_something = run.title or run.name or run.tokens or run.outcome.get("result")
+    did_something = run.title or run.name or run.tokens or run.outcome.result
     return run.status == "completed" and not did_something
 
 

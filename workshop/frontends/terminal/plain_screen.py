@@ -8,23 +8,23 @@ import sys
 import termios
 import time
 
+from workshop.engine import Engine, Run
 from workshop.events import RunFinished
 from workshop.frontends.terminal import approval, cards
-from workshop.frontends.terminal.conversation import Attended
 from workshop.frontends.terminal.dispatch import submit
 from workshop.frontends.terminal.line_input import choose, read_line, until_typed_or, write
 from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
 from workshop.frontends.terminal.theme import FRAME
-from workshop.json_events import Post
-from workshop.runtime import Host, Options
+from workshop.launch import Options
+from workshop.posts import Post
 
 
 class PlainScreen:
-    def __init__(self, host: Host, run: Attended, options: Options, *, verbose: bool) -> None:
+    def __init__(self, engine: Engine, run: Run, options: Options, *, verbose: bool) -> None:
         self._changed = asyncio.Event()
         self._interrupted = 0.0
         self._tabs = Tabs(
-            host, run, options, verbose=verbose, choose=choose, changed=self._draw, echo=False
+            engine, run, options, verbose=verbose, choose=choose, changed=self._draw, echo=False
         )
 
     async def run(self) -> RunFinished:

@@ -8,10 +8,11 @@ import signal
 from prompt_toolkit.application import Application
 from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
+from workshop.engine import Engine, Run
 from workshop.events import RunFinished
 from workshop.frontends.terminal import approval, tab_bar
 from workshop.frontends.terminal.activity import TICK
-from workshop.frontends.terminal.conversation import Attended, Conversation
+from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.editor import Editor
 from workshop.frontends.terminal.menu import Item, Menu, listing
 from workshop.frontends.terminal.reflow import Reflow
@@ -28,7 +29,7 @@ from workshop.frontends.terminal.theme import (
     tokens,
 )
 from workshop.frontends.terminal.widgets import application, rows_window, screen_width
-from workshop.runtime import Host, Options
+from workshop.launch import Options
 from workshop.text import one_line
 
 _MOST_PINNED = 5
@@ -36,14 +37,14 @@ _MOST_A_FRAME = 1500  # characters of a reply
 
 
 class Screen:
-    def __init__(self, host: Host, run: Attended, options: Options, *, verbose: bool) -> None:
+    def __init__(self, engine: Engine, run: Run, options: Options, *, verbose: bool) -> None:
         self._timer: asyncio.TimerHandle | None = None
         self._above: list[Row] = []
         self._below: list[Row] = []
         self._reflow = Reflow()
         self._menu = menu = Menu()
         self._tabs = Tabs(
-            host, run, options, verbose=verbose, choose=menu.choose, changed=self._draw_soon
+            engine, run, options, verbose=verbose, choose=menu.choose, changed=self._draw_soon
         )
         self._editor = editor = Editor(self._tabs)
         typing = HSplit([editor.window, rows_window(lambda: self._below), editor.search])
@@ -70,7 +71,7 @@ class Screen:
             rows = self._tabs.final_rows(self._app.output.get_size().columns - 1)
             print(*rows, "", sep="\n", flush=True)
         except (EOFError, OSError):  # the terminal is gone
-            self._tabs.host.interrupt(128 + signal.SIGHUP)
+            self._tabs.engine.interrupt(128 + signal.SIGHUP)
         finally:
             if self._timer:
                 self._timer.cancel()

@@ -8,16 +8,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from workshop.engine import Engine, ModelInfo, Run
 from workshop.errors import WorkshopError
 from workshop.events import RunFinished
 from workshop.frontends.terminal import approval, cards
-from workshop.frontends.terminal.conversation import Attended, Conversation
+from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.menu import Chooser
 from workshop.frontends.terminal.run_view import Renderer
 from workshop.frontends.terminal.theme import Row
-from workshop.json_events import Post
-from workshop.providers.base import ModelInfo
-from workshop.runtime import Host, Options
+from workshop.launch import Options
+from workshop.posts import Post
 
 DOUBLE_PRESS = 1.0  # seconds within which a second Ctrl-C cancels the run
 AFTER_THE_END = "/reload starts it again, /agent starts another, and Ctrl-D closes it."
@@ -26,8 +26,8 @@ AFTER_THE_END = "/reload starts it again, /agent starts another, and Ctrl-D clos
 class Tabs:
     def __init__(
         self,
-        host: Host,
-        run: Attended,
+        engine: Engine,
+        run: Run,
         options: Options,
         *,
         verbose: bool,
@@ -35,7 +35,7 @@ class Tabs:
         changed: Callable[[], None],
         echo: bool = True,
     ) -> None:
-        self.host = host
+        self.engine = engine
         self.choose = choose
         self.changed = changed
         self._verbose = verbose
@@ -52,11 +52,11 @@ class Tabs:
 
     async def finish(self) -> RunFinished:
         """Wait until the last conversation is closed."""
-        self.host.interrupts["terminal"] = self._interrupt  # there may be no run to hear of it
+        self.engine.on_interrupt.append(self._interrupt)  # There may be no run to hear of it.
         try:
             return await self._last_end
         finally:
-            del self.host.interrupts["terminal"]
+            self.engine.on_interrupt.remove(self._interrupt)
             for task in self._look_ups:
                 task.cancel()
 
@@ -83,7 +83,7 @@ class Tabs:
                 conversation.view.tell(approval.card, request, once=True)
         self.changed()
 
-    def add(self, run: Attended, options: Options) -> None:
+    def add(self, run: Run, options: Options) -> None:
         """Put `run` on screen, and let the others go on out of sight."""
         self.current.stays_open = not self.current.is_ending
         title = f"{len(self.conversations) + 1} {run.record.agent}"
@@ -113,11 +113,11 @@ class Tabs:
     async def models(self, *, fresh: bool = False) -> tuple[list[ModelInfo], list[str]]:
         """Return the models on offer, and why some providers gave no list."""
         if self._models is None or (fresh and self._models.done()):
-            self._models = asyncio.ensure_future(self.host.providers.catalog())
+            self._models = asyncio.ensure_future(self.engine.providers.catalog())
         return await asyncio.shield(self._models)
 
     async def replace(
-        self, run: Attended, options: Options, title: str, *, abandon: bool = False
+        self, run: Run, options: Options, title: str, *, abandon: bool = False
     ) -> None:
         """End the run on screen, and only then let `run` go, so that it is the folder's latest."""
         self._replaced = old = self.current
@@ -132,7 +132,7 @@ class Tabs:
         self.current.stays_open = True
         self.current.handed_back = old.handed_back
 
-    def _open(self, run: Attended, options: Options, render: Renderer, title: str) -> Conversation:
+    def _open(self, run: Run, options: Options, render: Renderer, title: str) -> Conversation:
         heading = partial(render, title)
         conversation = Conversation(
             run, options, heading, self.changed, verbose=self._verbose, echo=self._echo
@@ -145,7 +145,7 @@ class Tabs:
 
     async def _find_window(self, conversation: Conversation) -> None:
         """Look up the context window, which the journal lacks and no round has told yet."""
-        providers = self.host.providers
+        providers = self.engine.providers
         with contextlib.suppress(WorkshopError):
             if model := conversation.model:
                 info = await providers.info(providers.resolve(model))
@@ -168,7 +168,7 @@ class Tabs:
             if end.status == "running":
                 tell(cards.note, f"It is still running. To return: workshop attach {label}")
             elif conversation.can_resume:
-                tell(cards.note, f"To continue: workshop resume {label}")
+                tell(cards.note, f"To continue: {end.resume or f'workshop resume {label}'}")
             if len(self.conversations) == 1:
                 self._last_end.set_result(replace(end, exit_code=self._exit_code or end.exit_code))
             else:

@@ -4,28 +4,30 @@ import asyncio
 import shutil
 import sys
 
+from workshop.engine import Run
 from workshop.events import Event, RunFinished
+from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.activity import TICK
-from workshop.frontends.terminal.handle import RunHandle
 from workshop.frontends.terminal.run_view import RunView
 from workshop.frontends.terminal.theme import FRAME, HOLD, SHOW, Row, is_dumb
-from workshop.json_events import Link
 from workshop.state import RunState
 from workshop.text import printable
 
 
-async def watch(run: Link, *, verbose: bool) -> RunFinished:
-    handle = RunHandle(run)
-    view = RunView(handle.state, verbose=verbose, echo=False)
-    printer = Printer(view, handle.state, animated=not is_dumb())
+async def watch(run: Run, *, verbose: bool) -> RunFinished:
+    view = RunView(run.state, verbose=verbose, echo=False)
+    printer = Printer(view, run.state, animated=not is_dumb())
 
     def on_event(event: Event) -> None:
         view.draw(event)
         printer.draw_soon()
 
-    handle.listen(on_event)
+    run.listen(on_event)
     try:
-        return await handle.finish()
+        finished = await run.finish()
+        if finished.resume:
+            view.tell(cards.note, f"To continue: {finished.resume}", alert=True)
+        return finished
     finally:
         printer.draw(last=True)
 

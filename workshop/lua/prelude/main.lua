@@ -50,7 +50,11 @@ local main
 local function finish(task, ok, value)
   task.state = 'done'
   if ok then
-    return scheduler.send('end', { result = value, place = value and task.returned_at })
+    local is_data = type(value) == 'table' or nil
+    return scheduler.send('end', {
+      result = is_data and json.encode(value) or value, is_data = is_data,
+      place = value and task.returned_at,
+    })
   end
   local fault = errors.caught(value)
   scheduler.send('end', {
@@ -58,6 +62,7 @@ local function finish(task, ok, value)
     error = {
       kind = tostring(errors.kind(fault) or 'lua'), message = message_of(fault),
       denied = errors.kind(fault) and fault.denied == true or nil,
+      deadlock = errors.kind(fault) and fault.deadlock == true or nil,
       places = json.array(chains.places_of(task, value) or {}),
     },
   })
@@ -82,7 +87,7 @@ local function end_in_deadlock()
   local message = 'deadlock: every task waits for another: ' .. table.concat(names, ', ')
   if not failed then return finish(main, false, message) end
   message = ('%s\n  task %s had failed: %s'):format(message, failed.id, failed.why)
-  local fault = { kind = errors.kind(failed.result) or 'lua', message = message }
+  local fault = { kind = errors.kind(failed.result) or 'lua', message = message, deadlock = true }
   finish(main, false, errors.new(fault, errors.cause(failed.result)))
 end
 

@@ -50,12 +50,16 @@ local function run_block(scope, block)
   if scope.jump then return nil end
   if not ok then blame(scope, block, errors.caught(value)) end
   if value == nil then return nil end
-  if type(value) == 'table' or type(value) == 'function' then
-    local message = ('cannot return a %s as a result; return text, such as json.encode(value)')
-    blame(scope, block, errors.new{ kind = 'lua', message = message:format(type(value)) })
-  end
   scheduler.task.returned_at = scope.chain.agent.program.file .. ':' .. block.line
-  return json.plain(value)
+  if type(value) ~= 'table' and type(value) ~= 'function' then return json.plain(value) end
+  local why = 'return text, such as json.encode(value)'
+  if scope.chain == scope.chain.agent.main_chain and not scope.preparing then
+    local is_data, copy = pcall(json.copy, value)
+    if is_data then return copy end
+    why = errors.caught(copy)
+  end
+  local message = ('cannot return a %s as a result; %s'):format(type(value), why)
+  blame(scope, block, errors.new{ kind = 'lua', message = message })
 end
 
 local function run_blocks(scope, section)

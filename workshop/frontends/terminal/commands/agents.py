@@ -5,10 +5,11 @@ import re
 
 from msgspec.structs import replace
 
+from workshop.engine import Run
 from workshop.errors import WorkshopError
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
-from workshop.runtime import Opening, Options, Run, Start
+from workshop.launch import Opening, Options, Start
 
 _ARGUMENT = re.compile(r"""--(arg|role)\s+([^\s=]+)=(?:"([^"]*)"|'([^']*)'|(\S*))\s*""")
 
@@ -37,13 +38,13 @@ async def switch(tabs: Tabs, which: str) -> None:
 
 async def restart(title: str, tabs: Tabs, _: str) -> None:
     old = tabs.current
-    run = await tabs.host.restart(old.record, replace(old.options, model=old.model))
+    run = await tabs.engine.restart(old.record, replace(old.options, model=old.model))
     await tabs.replace(run, old.options, f"{title} {run.record.agent}")
 
 
 async def choices(tabs: Tabs) -> list[Item]:
     items = []
-    for entry in tabs.host.catalog.entries():
+    for entry in tabs.engine.catalog.entries():
         try:
             items.append(Item(entry.name, entry.load().description))
         except WorkshopError as error:
@@ -58,11 +59,11 @@ async def _start(tabs: Tabs, text: str) -> tuple[Run, Options] | None:
     if not line:
         return None
     start, roles, opening = _parse_launch(
-        line, {entry.name for entry in tabs.host.catalog.entries()}
+        line, {entry.name for entry in tabs.engine.catalog.entries()}
     )
     # The other flags were meant for the first agent.
     options = replace(current.options, roles=roles, store=None, output=None)
-    return await tabs.host.start(start, options, opening), options
+    return await tabs.engine.open(start, options, opening), options
 
 
 def _parse_launch(line: str, names: set[str]) -> tuple[Start, dict[str, str], Opening]:

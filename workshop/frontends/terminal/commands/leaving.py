@@ -3,7 +3,7 @@
 from workshop.errors import WorkshopError
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.tabs import Tabs
-from workshop.json_events import Post
+from workshop.posts import Post
 
 
 async def finish_unattended(tabs: Tabs, _: str) -> None:

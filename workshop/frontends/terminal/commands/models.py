@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from workshop.engine import ModelInfo
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import tokens
-from workshop.json_events import Post
-from workshop.providers.base import ModelInfo
+from workshop.posts import Post
 
 
 async def select(tabs: Tabs, name: str | None) -> None:

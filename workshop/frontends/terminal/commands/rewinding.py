@@ -7,39 +7,37 @@ from msgspec.structs import replace
 from workshop.errors import WorkshopError
 from workshop.events import RunFinished
 from workshop.frontends.terminal import cards
-from workshop.frontends.terminal.handle import RunHandle
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.picker import choose_run, run_items
 from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import GREY, Row, hang, is_dumb, paint
-from workshop.runtime import Opening, Options
-from workshop.runtime.finished import FinishedRun
+from workshop.launch import Fork, Opening, Options, Resume
 from workshop.text import one_line
 
 _MOST_LISTED = 15
 
 
 async def resume(tabs: Tabs, reference: str | None) -> None:
-    host, current = tabs.host, tabs.current
-    reference = reference or await choose_run(host, tabs.choose, but=current.record.id)
+    engine, current = tabs.engine, tabs.current
+    reference = reference or await choose_run(engine, tabs.choose, but=current.record.id)
     if not reference:
         return
-    record = host.journal.find(reference)
+    record = engine.find(reference)
     for conversation in tabs.conversations:
         if conversation.record.id == record.id and not conversation.finished.done():
             if conversation is current:
                 raise WorkshopError("That run is the one on screen")
             return tabs.show(conversation)
     options = Options(attended=True, allow=current.options.allow)
-    run = host.resume(record.id, options)
-    if isinstance(run, FinishedRun):
-        current.view.tell(partial(_ending, record.label), await RunHandle(run).finish())
+    run = await engine.open(Resume(record.id), options)
+    if not run.is_local:
+        current.view.tell(partial(_ending, record.label), await run.finish())
     else:
         await tabs.replace(run, options, f"Resumed {record.agent} {record.label}")
 
 
 async def run_choices(tabs: Tabs) -> list[Item]:
-    return run_items(tabs.host)
+    return run_items(tabs.engine)
 
 
 def _ending(label: str, end: RunFinished, width: int) -> list[Row]:
@@ -52,7 +50,7 @@ def _ending(label: str, end: RunFinished, width: int) -> list[Row]:
 
 async def runs(tabs: Tabs, words: str) -> None:
     tell = tabs.current.view.tell
-    if items := run_items(tabs.host, words):
+    if items := run_items(tabs.engine, words):
         tell(_listing, items)
     else:
         tell(cards.note, f"No run mentions '{words}'." if words else "There are no runs yet.")
@@ -104,7 +102,7 @@ async def _fork(tabs: Tabs, at: int, title: str, *, send: bool = False) -> None:
     parent = tabs.current
     text = "".join(parent.state.messages[at - 1 : at])
     options = replace(parent.options, model=None)  # the record has the one now selected
-    run = tabs.host.fork(parent.record.id, at, options, Opening(text if send else ""))
+    run = await tabs.engine.open(Fork(parent.record.id, at), options, Opening(text if send else ""))
     await tabs.replace(run, parent.options, title, abandon=True)
     if text and not send:
         tabs.current.handed_back.insert(0, text)

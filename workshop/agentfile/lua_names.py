@@ -1,0 +1,133 @@
+"""The names that a block of Lua defines and uses, read from its tokens without parsing."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from workshop.agentfile.agent import Block
+
+_TOKEN = re.compile(
+    r"(?P<comment>--(?:\[(?P<dashes>=*)\[.*?(?:\](?P=dashes)\]|\Z)|[^\n]*))"
+    r"""|(?P<string>\[(?P<bars>=*)\[.*?(?:\](?P=bars)\]|\Z)|"(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?)"""
+    r"|(?P<keyword>(?:and|break|do|else|elseif|end|false|for|function|goto|if|in|local|nil|not|or"
+    r"|repeat|return|then|true|until|while)\b)"
+    r"|(?P<name>[A-Za-z_]\w*)|(?P<other>\d[\w.]*|\.\.\.?|::|[=~<>]=|\S)",
+    re.S,
+)
+_OPENERS = ("(", "[", "{", "function", "do", "if", "repeat")
+_CLOSERS = (")", "]", "}", "end", "until")
+
+
+class _Token(NamedTuple):
+    kind: str
+    text: str
+    line: int
+
+
+class Use(Struct, frozen=True):
+    """A name, perhaps with a member, as in `store.read`."""
+
+    line: int
+    name: str
+    joint: str  # ".", ":" or nothing
+    member: str
+    is_called: bool
+    is_indexed: bool
+    literal: str | None  # the first argument, if it is one plain string
+
+    @property
+    def path(self) -> str:
+        return self.name + self.joint + self.member
+
+
+class Code(Struct):
+    """What one block names. A local counts as the author's throughout its block."""
+
+    locals: set[str] = set()
+    globals: set[str] = set()
+    members: set[str] = set()  # that it assigns, to any table
+    holds_messages: dict[str, bool] = {}
+    uses: list[Use] = []
+
+
+def _tokens(block: Block) -> Iterator[_Token]:
+    line, read = block.line, 0
+    for found in _TOKEN.finditer(block.code):
+        line, read = line + block.code.count("\n", read, found.start()), found.start()
+        if found.lastgroup != "comment":
+            yield _Token(found.lastgroup or "", found[0], line)
+
+
+def identifiers(block: Block) -> set[str]:
+    """Every name in the code, whatever it names. Comments and strings have none."""
+    return {found[0] for found in _TOKEN.finditer(block.code) if found.lastgroup == "name"}
+
+
+def names_in(block: Block) -> Code:
+    padding = [_Token("", "", 0)] * 8
+    tokens, code = [*padding, *_tokens(block), *padding], Code()
+    texts = [token.text for token in tokens]
+    inside = [""]
+    declaring = in_header = False  # among the names after `local` or `for`; after `function`
+    for at, (kind, text, _) in enumerate(tokens):
+        before = texts[at - 1]
+        if text in _OPENERS:
+            inside.append(text)
+        elif text in _CLOSERS and len(inside) > 1:
+            inside.pop()
+        if kind != "name":
+            declaring = text in ("local", "for") or (declaring and text in (",", "<", ">"))
+            in_header = text == "function" or (in_header and text != ")")
+            continue
+        if before in ("goto", "::"):
+            continue
+        is_key = inside[-1] == "{" and texts[at + 1] == "="
+        is_defined = in_header and texts[at + 1] == "("
+        is_assigned = inside[-1] != "{" and _is_assigned(tokens, at)
+        if is_key or before in (".", ":"):
+            if is_key or is_defined or is_assigned:
+                code.members.add(text)
+        elif (declaring and before in ("local", "for", ",", "<")) or (
+            in_header and inside[-1] == "("
+        ):
+            code.locals.add(text)
+            _note_value(code, texts, at)
+        elif is_defined or is_assigned:
+            (code.locals if texts[at - 2] == "local" else code.globals).add(text)
+            _note_value(code, texts, at)
+        else:
+            declaring = False
+            code.uses.append(_use(tokens, at))
+    return code
+
+
+def _is_assigned(tokens: list[_Token], at: int) -> bool:
+    """Whether the name is a target in `a = 1` or `a, b.c = f()`."""
+    if tokens[at + 1].text != ",":
+        return tokens[at + 1].text == "="
+    for token in tokens[at + 1 : at + 100]:
+        if token.kind == "keyword" or token.text in ("=", "(", ")", "{", "}"):
+            return token.text == "="
+    return False
+
+
+def _note_value(code: Code, texts: list[str], at: int) -> None:
+    is_list = texts[at - 1] != "," and texts[at + 1 : at + 5] == ["=", "messages", ".", "new"]
+    code.holds_messages[texts[at]] = is_list and code.holds_messages.get(texts[at], True)
+
+
+def _use(tokens: list[_Token], at: int) -> Use:
+    name, joint, member = tokens[at], "", ""
+    if tokens[at + 1].text in (".", ":"):
+        joint, member, at = tokens[at + 1].text, tokens[at + 2].text, at + 2
+    first, second, third = tokens[at + 1 : at + 4]
+    argument = second if first.text == "(" and third.text in (",", ")") else first
+    is_plain = argument.kind == "string" and argument.text[0] != "[" and "\\" not in argument.text
+    return Use(
+        *(name.line, name.text, joint, member),
+        is_called=first.text in ("(", "{") or first.kind == "string",
+        is_indexed=bool(joint) or first.text == "[",
+        literal=argument.text[1:-1] if is_plain else None,
+    )

@@ -1,0 +1,32 @@
+"""What an agent's code may need of the host, judged by the names that it uses."""
+
+from msgspec import Struct
+
+from workshop.agentfile import programs
+from workshop.agentfile.agent import Agent
+from workshop.agentfile.lua_names import identifiers
+
+_ROUNDS = {"infer", "chat", "loop"}
+
+
+class Needs(Struct, frozen=True):
+    may_take_input: bool
+    may_use_a_model: bool
+    reads_selection: bool  # It asks ui() which model the operator has selected.
+    needs_selection: bool  # Its rounds name no model of their own.
+
+    @classmethod
+    def of(cls, agent: Agent) -> "Needs":
+        if agent.system is not None:
+            return cls(True, True, reads_selection=False, needs_selection=True)
+        names = {name for block in programs.blocks(agent) for name in identifiers(block)}
+        has_input_plugin = any(it.ref == programs.USER_INPUT for it in agent.capabilities)
+        ways_to_ask = {"user_input", "_G", *(["input"] if has_input_plugin else [])}
+        reads_selection = "selected_model" in names
+        names_no_model = "models" in names and names & _ROUNDS and not names & {"get", "use"}
+        return cls(
+            may_take_input=bool(names & ways_to_ask),
+            may_use_a_model=reads_selection or bool(agent.roles or names & {"models", "agents"}),
+            reads_selection=reads_selection,
+            needs_selection=reads_selection or bool(names_no_model and not agent.roles),
+        )

@@ -1,0 +1,147 @@
+"""Turns a parsed agent into its program: the JSON that Lua runs, and that a run pins."""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from workshop.agentfile.agent import Agent, Block, Role, Section
+from workshop.agentfile.catalog import Entry
+from workshop.agentfile.faults import AgentFileError, Fault
+from workshop.config.values import WebConfig
+from workshop.errors import did_you_mean
+from workshop.lua import syntax_error
+from workshop.messages import Json, without_none
+from workshop.tools.base import Tool
+
+USER_INPUT, WEB = "promptforge/user-input", "promptforge/web"
+# What the agent files of other coding assistants call our tools.
+_OUR_NAME = {"glob": "find", "multiedit": "edit", "webfetch": "fetch", "websearch": "search"}
+
+
+def sections(section: Section) -> Iterator[Section]:
+    yield section
+    for child in section.children:
+        yield from sections(child)
+
+
+def blocks(agent: Agent) -> list[Block]:
+    own = [block for section in sections(agent.root) for block in section.blocks]
+    return [agent.shared, *own] if agent.shared else own
+
+
+def syntax_faults(agent: Agent) -> list[Fault]:
+    found = (syntax_error(block.code, block.line) for block in blocks(agent))
+    return [Fault(agent.file, *fault) for fault in found if fault]
+
+
+def load(entry: Entry, cache_in: Path | None = None) -> Agent:
+    agent = entry.load(cache_in)
+    if faults := syntax_faults(agent):
+        raise AgentFileError(faults)
+    return agent
+
+
+def announcements(agent: Agent, entry: Entry) -> list[str]:
+    shadowing = f"using {entry.path} in place of the built-in {entry.name}"
+    return [*([shadowing] if entry.shadows_builtin else []), *agent.warnings]
+
+
+def for_lua(tool: Tool, alias: str | None = None) -> Json:
+    spec = {"name": alias or tool.name, "description": tool.description}
+    spec_with_schema = spec | {"parameters": tool.parameters}
+    return {"spec": spec_with_schema, "host": tool.name, "untrusted": tool.untrusted}
+
+
+def store_key(agent: Agent, entry: Entry) -> str:
+    """Where the agent's store is: under `run/` for one that each run has afresh."""
+    if agent.store == "run":
+        return f"run/{agent.stem}"
+    if entry.origin in ("builtin", "user"):
+        return f"stores/{agent.stem}"
+    # A stranger's agent must not get the notes of the user's own by taking its name.
+    place = hashlib.sha256(bytes(entry.path.parent.resolve())).hexdigest()[:8]
+    return f"stores/{agent.stem}-{place}"
+
+
+def wants_thinking(role: Role) -> bool | None:
+    switches = [word == "thinking" for word in role.keywords if word.endswith("thinking")]
+    return switches[-1] if switches else None
+
+
+def bind_tools(agent: Agent) -> tuple[Json, list[Json], list[str]]:
+    """The tools behind the frontmatter's aliases, those with no alias, and what is missing."""
+    declared = [capability.ref for capability in agent.capabilities]
+    supplied: dict[str, Tool] = {}
+    if WEB in declared:
+        from workshop.tools import web
+
+        supplied = {f"{WEB}/{tool.name}": tool for tool in web.tools(WebConfig())}
+    gaps = [
+        f"the capability {it.ref} is not available{did_you_mean(it.ref, [WEB, USER_INPUT])}"
+        for it in agent.capabilities
+        if it.ref not in (WEB, USER_INPUT) and not it.optional
+    ]
+    for alias, path in agent.tools.items():
+        pack = path.rpartition("/")[0]
+        if pack not in declared:
+            gaps.append(f"the tool '{alias}' needs {pack} to be listed under capabilities")
+        elif pack != WEB:
+            gaps.append(f"the tool '{alias}' needs {pack}, which supplies no tools here")
+    bound = {
+        alias: for_lua(supplied[path], alias)
+        for alias, path in agent.tools.items()
+        if path in supplied
+    }
+    others = [for_lua(tool) for path, tool in supplied.items() if path not in agent.tools.values()]
+    return bound, others, gaps
+
+
+def offered(agent: Agent) -> list[str]:
+    return list(dict.fromkeys(_OUR_NAME.get(name, name) for name in agent.offered))
+
+
+def _json(value: Any) -> Any:
+    if isinstance(value, Struct):
+        return without_none(**{name: _json(it) for name, it in asdict(value).items()})
+    return list(map(_json, value)) if isinstance(value, tuple) else value
+
+
+def given_args(program: Json) -> tuple[Json, str]:
+    """What a recorded run was given, as args and as text, without the defaults of its day."""
+    if not program["declares_args"]:
+        return {}, program["args"]
+    left_out = program.get("defaulted", ())
+    return {k: v for k, v in json.loads(program["args"]).items() if k not in left_out}, ""
+
+
+def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
+    """`roles` are the labels that the user has bound to a model."""
+    known_roles: Json = {label: {"description": ""} for label in roles}
+    for label, role in agent.roles.items():
+        known_roles[label] = _json(role) | without_none(
+            declared=True, thinking=wants_thinking(role)
+        )
+    for label in roles:
+        known_roles[label]["bound"] = True
+    bound, others, _ = bind_tools(agent)
+    return without_none(
+        file=agent.file,
+        root=_json(agent.root),
+        shared=agent.shared and _json(agent.shared),
+        system=agent.system,
+        named_model=agent.model,
+        args=args,
+        declares_args=agent.args is not None,
+        asks_input=any(capability.ref == USER_INPUT for capability in agent.capabilities),
+        max_tool_iterations=agent.max_tool_iterations,
+        roles=known_roles,
+        tools=bound,
+        unbound_tools={name: it for name, it in agent.tools.items() if name not in bound} or None,
+        undeclared_tools=others,
+        offered=offered(agent),
+    )

@@ -1,0 +1,137 @@
+"""`Workshop`, the asynchronous Python API. The command line starts its runs through it too."""
+
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+from workshop.engine import Engine, Run
+from workshop.errors import WorkshopError
+from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
+
+FilePath = str | os.PathLike[str]
+
+
+class Flags(TypedDict, total=False):
+    """The flags of `run`, `resume` and `fork`, by the command's names, and a few for Python."""
+
+    model: str | None
+    roles: Mapping[str, str]
+    allow: str | Iterable[str]
+    budget: int | None
+    attach: FilePath | Iterable[FilePath]  # files that go with the first message
+    store: FilePath | None
+    output: FilePath | None
+    detach: bool
+    tools: Sequence[Callable[..., Any]]
+    messages: Iterable[str]  # further messages, each a turn of its own
+    attended: bool  # The caller sends messages and answers approvals, until `end_input`.
+    more_input: bool  # The caller sends messages, but approves nothing.
+    answers_approvals: bool  # The caller answers approvals, but sends no messages.
+    require_model: bool  # True unless it is given.
+
+
+class Workshop:
+    """The agents, settings and runs of one folder. Use it on one event loop, and close it."""
+
+    def __init__(self, folder: FilePath | None = None) -> None:
+        if folder is not None and not os.path.isdir(folder):
+            raise WorkshopError(f"{os.fspath(folder)} is not a folder")
+        self.engine = Engine(None if folder is None else Path(folder))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Runs that are still under way in this process are interrupted, and can be resumed."""
+        await self.engine.close()
+
+    async def start(
+        self,
+        agent: FilePath,
+        text: str = "",
+        *,
+        args: Mapping[str, object] | None = None,
+        name: str | None = None,
+        input: FilePath | None = None,
+        **flags: Unpack[Flags],
+    ) -> Run:
+        """Start an agent, given by its name or by the path of its file."""
+        start = Start(os.fspath(agent), True, dict(args or {}), name, self._path(input))
+        return await self._launch(start, text, flags)
+
+    async def resume(self, run: str, text: str = "", **flags: Unpack[Flags]) -> Run:
+        """Go on with a run, given by its name or its id."""
+        return await self._launch(Resume(run), text, flags)
+
+    async def fork(
+        self, run: str, text: str = "", *, at: int, name: str | None = None, **flags: Unpack[Flags]
+    ) -> Run:
+        """Start a new run from just before the `at`th message of another."""
+        return await self._launch(Fork(run, at, name), text, flags)
+
+    async def attach(self, run: str) -> Run:
+        """Follow a run from its start, whether it is running elsewhere or has ended."""
+        followed = self.engine.attach(run)
+        followed.begin()
+        return followed
+
+    async def replay(self, run: FilePath, *, agent: FilePath | None = None) -> int:
+        """Check an agent against a run or an exported file, and raise at the first difference.
+
+        It needs no model and has no side effect. Returns how many requests matched.
+        """
+        file = self.engine.config.workspace / run
+        source = file if os.path.isfile(file) or file.suffix.lower() == ".jsonl" else str(run)
+        return await self.engine.replay(source, None if agent is None else os.fspath(agent))
+
+    async def _launch(self, launch: Launch, text: str, flags: Flags) -> Run:
+        _check(text, flags)
+        options = Options(
+            model=flags.get("model"),
+            roles=dict(flags.get("roles", {})),
+            attended=flags.get("attended", False),
+            more_input=flags.get("more_input", False),
+            allow=_several(flags.get("allow", ())),
+            budget=flags.get("budget"),
+            store=self._path(flags.get("store")),
+            output=self._path(flags.get("output")),
+            tools=tuple(flags.get("tools", ())),
+            answers_approvals=flags.get("answers_approvals", False),
+            require_model=flags.get("require_model", True),
+        )
+        files = tuple(str(self._path(file)) for file in _several(flags.get("attach", ())))
+        opening = Opening(text, files, _several(flags.get("messages", ())))
+        set_going = self.engine.detach if flags.get("detach") else self.engine.open
+        run = await set_going(launch, options, opening)
+        run.begin()
+        return run
+
+    def _path(self, path: FilePath | None) -> Path | None:
+        """A relative path starts at this folder. It stays short if that is the working folder."""
+        if path is None:
+            return None
+        folder, given = self.engine.config.workspace, Path(path).expanduser()
+        return given if os.path.samefile(folder, ".") else folder / given
+
+
+def _several(given: FilePath | Iterable[FilePath]) -> tuple[str, ...]:
+    """One string is one value, and not its letters."""
+    values = [given] if isinstance(given, str | os.PathLike) else given
+    return tuple(os.fspath(value) for value in values)
+
+
+def _check(text: str, flags: Flags) -> None:
+    for name in flags:
+        if name not in Flags.__annotations__:
+            close = difflib.get_close_matches(name, [*Flags.__annotations__, "args", "name"], n=1)
+            advice = f"did you mean '{close[0]}'?" if close else "an agent's own go in args={...}"
+            raise TypeError(f"'{name}' is not an option here; {advice}")
+    if not isinstance(text, str):
+        raise TypeError(f"the text must be a str, not {type(text).__name__}; data goes in args=")
+    if (budget := flags.get("budget")) is not None and not (type(budget) is int and budget > 0):
+        raise WorkshopError(f"the budget must be a whole number of tokens above 0, not {budget!r}")

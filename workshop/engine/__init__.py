@@ -1,0 +1,9 @@
+"""The one door to runs. Front ends and the Python API start, find and follow them through it."""
+
+from workshop.engine.engine import Engine
+from workshop.engine.run import Run
+from workshop.providers import NO_MODEL
+from workshop.providers.base import ModelInfo
+from workshop.runtime.resume.log import RunLog
+
+__all__ = ["NO_MODEL", "Engine", "ModelInfo", "Run", "RunLog"]

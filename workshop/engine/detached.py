@@ -1,0 +1,52 @@
+"""Gives a run a process of its own, which outlives the one that asked for it."""
+
+import contextlib
+import pickle
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+
+from workshop.errors import Code, Remedy, WorkshopError
+from workshop.launch import Launch, Opening, Options
+from workshop.threads import on_thread
+
+
+class Report(msgspec.Struct):
+    """The new process says which run it has started, or why it has not."""
+
+    run: str | None = None
+    message: str = "the run's process died as it started; try without --detach"
+    code: Code | None = None
+    remedy: Remedy | None = None
+
+
+async def spawn(launch: Launch, options: Options, opening: Opening, workspace: Path) -> str:
+    """Returns the run's id once it is recorded as running. Raises what keeps it from starting."""
+    said = await on_thread(_start_process, pickle.dumps((launch, options, opening)), workspace)
+    report = msgspec.json.decode(said, type=Report) if said else Report()
+    if report.run is None:
+        raise WorkshopError(report.message, code=report.code, remedy=report.remedy)
+    return report.run
+
+
+def _start_process(work: bytes, workspace: Path) -> bytes:
+    # With -P nothing is imported from the workspace.
+    command = [sys.executable, "-P", "-c", "from workshop.engine.owner import main; main()"]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(
+        command,
+        cwd=workspace,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
+    assert process.stdin and process.stdout
+    with contextlib.suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(work)
+    with process.stdout:
+        return process.stdout.read()

@@ -1,0 +1,252 @@
+"""Starts, resumes, forks, finds and follows runs, each with the settings of its own folder."""
+
+import asyncio
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from workshop import config
+from workshop.agentfile import Catalog, programs
+from workshop.engine import follower, going_on, new_run
+from workshop.engine.follower import Follower
+from workshop.engine.run import Run
+from workshop.errors import CANCELLED, Code, Remedy, WorkshopError
+from workshop.events import Event
+from workshop.journal import Journal
+from workshop.journal.recording import Recording
+from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
+from workshop.posts import Post
+from workshop.providers import Providers
+from workshop.records import RunRecord
+from workshop.runtime.attachments import InitialInput
+from workshop.runtime.local_run import LocalRun
+from workshop.runtime.project import Project
+from workshop.runtime.resume.log import RunLog
+from workshop.tools import worktrees
+from workshop.tools.base import Tool
+
+NO_OPENING = Opening()
+_RIVAL_SECONDS = 0.05
+
+
+class Engine:
+    def __init__(self, folder: Path | None = None) -> None:
+        loaded = config.load(folder)
+        self._journal = Journal(loaded.data)
+        self._home = Project(loaded, self._journal)
+        self._projects = [self._home]
+        self._runs: set[Run] = set()  # that this engine holds and that have not finished
+        self.on_interrupt: list[Callable[[int], None]] = []
+
+    # What there is in this engine's own folder
+
+    @property
+    def config(self) -> config.Config:
+        return self._home.config
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._home.catalog
+
+    @property
+    def providers(self) -> Providers:
+        return self._home.providers
+
+    async def tools(self) -> tuple[list[Tool], list[str]]:
+        """Every tool, and why some could not be had."""
+        return await self._home.toolbox.everything()
+
+    # Setting a run going
+
+    async def open(self, launch: Launch, options: Options, opening: Opening = NO_OPENING) -> Run:
+        """A run in this process. It raises what keeps the run from starting."""
+        if earlier := self._keyed(launch):
+            return self.attach(earlier.id)
+        parent = None if isinstance(launch, Start) else self.find(launch.run)
+        project = self._project(parent.workspace if parent else None)
+        return await self._open_in(project, launch, options, opening)
+
+    async def _open_in(
+        self, project: Project, launch: Launch, options: Options, opening: Opening
+    ) -> Run:
+        initial = InitialInput.of(opening, project.config.limits.text_bytes, options.has_input)
+        if isinstance(launch, Resume):
+            return self._hold(going_on.resume(project, self.find(launch.run), options, initial))
+        if isinstance(launch, Start):
+            new = await new_run.started(project, launch, options, initial)
+        else:
+            new = going_on.forked(project, self.find(launch.run), launch, options, initial)
+        return self._create_once(project, new, options, initial)
+
+    def _create_once(
+        self, project: Project, new: new_run.NewRun, options: Options, initial: InitialInput
+    ) -> Run:
+        """The new run, or the one that the same launch has made before.
+
+        A launch is known again by its name or by its key, and the journal lets only one have it.
+        """
+        if created := new_run.create(project, new, options, initial):
+            return self._hold(created)
+        if keyed := self._journal.with_id(new.record.id):
+            return self.attach(keyed.id)
+        earlier = self.find(new.record.label)
+        if earlier.settings.fingerprint != new.record.settings.fingerprint:
+            raise WorkshopError(
+                f"the name {earlier.label} belongs to a different run, so pick another or erase it",
+                code=Code.NAME_TAKEN,
+                remedy=Remedy("forget", earlier.label),
+            )
+        return self._hold(going_on.repeat(project, earlier, options))
+
+    async def detach(self, launch: Launch, options: Options, opening: Opening = NO_OPENING) -> Run:
+        """As `open`, but the run gets a process of its own, which outlives this one."""
+        from workshop.engine.detached import spawn
+
+        if options.tools:
+            raise WorkshopError("a detached run can't call this process's functions")
+        if earlier := self._keyed(launch):
+            return self.attach(earlier.id)
+        try:
+            return self.attach(await spawn(launch, options, opening, self.config.workspace))
+        except WorkshopError as error:
+            if error.code is Code.RUN_IS_LIVE and _key_of(launch):
+                await asyncio.sleep(_RIVAL_SECONDS)  # Another process is recording this launch.
+                return await self.detach(launch, options, opening)
+            raise
+
+    async def restart(self, record: RunRecord, options: Options) -> Run:
+        """A new run of the same agent's file as it is now, with the same arguments."""
+        project, settings = self._project(record.workspace), record.settings
+        program = self.log(record).start["program"]
+        again = Start(
+            record.agent if project.catalog.lists(Path(settings.path).parent) else settings.path,
+            is_path_allowed=True,
+            args=programs.given_args(program)[0],
+            input=program.get("input", {}).get("text"),
+        )
+        given = Path(settings.store)  # Only the folder of --store is absolute.
+        options = replace(
+            options,
+            model=options.model or settings.model,
+            roles=dict(settings.roles.items() - project.config.roles.items()),
+            store=options.store or (given if given.is_absolute() else None),
+        )
+        return await self._open_in(project, again, options, NO_OPENING)
+
+    # Runs in any process
+
+    def attach(self, reference: str, *, after: int = 0) -> Run:
+        """A hold on a run wherever it is. It tells of the events after the seq `after`."""
+        return Run(Follower(self._journal, self.find(reference), after), self._journal)
+
+    async def post(self, reference: str, post: Post) -> None:
+        """Post to a run, and raise if it refuses or is not running."""
+        await follower.send(self._journal, self.find(reference), post)
+
+    async def cancel(self, reference: str) -> RunRecord:
+        return await follower.cancel(self._journal, self.find(reference))
+
+    async def waits_for(self, record: RunRecord) -> str | None:
+        """What a run wants of a person, if anything: `approval` or `input`."""
+        return await follower.waits_for(self._journal, record)
+
+    # What is recorded
+
+    def find(self, reference: str) -> RunRecord:
+        """The run with this name, or whose id starts so."""
+        return self._journal.find(reference)
+
+    def runs(
+        self, words: str = "", *, workspace: str | None = None, limit: int = -1
+    ) -> list[RunRecord]:
+        return self._journal.runs(words, workspace=workspace, limit=limit)
+
+    def log(self, record: RunRecord) -> RunLog:
+        return RunLog(record.id, self._journal.entries(record.id, superseded=True))
+
+    def latest_events(self, record: RunRecord, *, before: int | None, limit: int) -> list[Event]:
+        """The events before a seq, the latest first."""
+        before = before or self._journal.last_seq(record.id) + 1
+        entries = self._journal.latest_events(record.id, before=before, limit=limit)
+        return [entry.event(record.id) for entry in entries]
+
+    def recording(self, record: RunRecord) -> Recording:
+        return Recording.of(self._journal, record)
+
+    def can_resume(self, record: RunRecord) -> bool:
+        return going_on.can_resume(record, self.log(record))
+
+    def store_folder(self, record: RunRecord) -> Path:
+        return self._home.store_folder(record)
+
+    def output(self, record: RunRecord) -> str | None:
+        return self._home.output(record)
+
+    async def replay(self, source: Path | str, agent: str | None = None) -> int:
+        """Check an agent against a run or an exported file. Returns how many requests matched."""
+        from workshop.runtime.resume.replay import replay
+
+        is_file = isinstance(source, Path)
+        recording = (
+            Recording.read(Path(source)) if is_file else self.recording(self.find(str(source)))
+        )
+        today = programs.load(self.catalog.find(agent, paths=True)) if agent else None
+        return await replay(recording, today, self.config.limits.lua_heap_bytes)
+
+    async def forget(self, reference: str) -> RunRecord:
+        record = self.find(reference)
+        lock, trees = (
+            self._journal.own(record.id, record.label),
+            self._home.worktrees_folder(record),
+        )
+        try:
+            await worktrees.check_removable(trees)
+            self._journal.forget(record)
+            await worktrees.remove_all(Path(record.workspace), trees)
+            shutil.rmtree(self._home.run_folder(record), ignore_errors=True)
+        finally:
+            lock.release()
+        return record
+
+    # Ending
+
+    def interrupt(self, exit_code: int) -> None:
+        """Leave every run of this process as a crash would, but with its children ended."""
+        for run in list(self._runs):
+            run.leave(exit_code)
+        for callback in list(self.on_interrupt):
+            callback(exit_code)
+
+    async def close(self, exit_code: int = CANCELLED) -> None:
+        """Runs that are still under way are interrupted, and can be resumed."""
+        self.interrupt(exit_code)
+        await asyncio.gather(*(run.finish() for run in self._runs), return_exceptions=True)
+        for project in self._projects:
+            await project.close()
+        self._journal.close()
+
+    def _hold(self, source: LocalRun | Follower) -> Run:
+        run = Run(source, self._journal, on_finished=self._runs.discard)
+        self._runs.add(run)
+        return run
+
+    def _keyed(self, launch: Launch) -> RunRecord | None:
+        key = _key_of(launch)
+        return self._journal.with_id(new_run.run_id(key)) if key else None
+
+    def _project(self, workspace: str | None) -> Project:
+        """The settings are read afresh for each run. Runs with equal ones share their servers."""
+        is_elsewhere = workspace and Path(workspace).is_dir()
+        loaded = config.load(Path(workspace or "") if is_elsewhere else self.config.workspace)
+        project = next((it for it in self._projects if it.config == loaded), None)
+        if project is None:
+            self._projects.append(project := Project(loaded, self._journal))
+        if loaded.workspace == self.config.workspace:
+            self._home = project
+        return project
+
+
+def _key_of(launch: Launch) -> str | None:
+    return launch.key if isinstance(launch, Start | Fork) else None

@@ -1,0 +1,216 @@
+"""Follows a run that we do not own. The journal tells its past, and its socket tells the rest."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import asdict, replace
+
+from workshop import events
+from workshop.errors import FAILED, Code, Remedy, WorkshopError
+from workshop.events import Event, RunFinished
+from workshop.journal import Journal
+from workshop.launch import Options
+from workshop.messages import Json
+from workshop.posts import Post
+from workshop.records import Outcome, RunRecord
+from workshop.runtime.broadcast import MOST_LINE_BYTES, address
+from workshop.runtime.outcome import cancelled
+from workshop.runtime.recorder import Recorder, now
+from workshop.state import RunState
+from workshop.text import to_json
+
+_RETRY_SECONDS = 0.05
+_PATIENCE_SECONDS = 10  # for a running run's socket to answer
+_GLANCE_SECONDS = 0.5
+
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Follower:
+    """Tells of the events after `after`, and always ends with a run_finished."""
+
+    def __init__(self, journal: Journal, record: RunRecord, after: int = 0) -> None:
+        self.record = record
+        self.options = Options()
+        self.history: list[Event] = []  # Listeners hear of everything.
+        self.state = RunState(seq=after)
+        self._warnings: list[str] = []
+        self._exit_code = 0
+        self._journal, self._seq = journal, after
+        self._listeners: list[Callable[[Event], None]] = [self.state.apply]
+        self._writer: asyncio.StreamWriter | None = None
+        self._unsent: deque[Post] = deque()
+        self._following: asyncio.Future[None] | None = None
+        self._is_detached = False
+
+    def listen(self, listener: Callable[[Event], None]) -> None:
+        self._listeners.append(listener)
+
+    def post(self, post: Post) -> None:
+        """If the run refuses it, a warning event says why."""
+        self._unsent.append(post)
+        self._flush()
+
+    def warn(self, message: str) -> None:
+        """Add a warning of our own, just before the end."""
+        self._warnings.append(message)
+
+    def leave(self, exit_code: int) -> None:
+        """Stop following. `finish` then gives the status `running`."""
+        self._is_detached, self._exit_code = True, exit_code
+        if self._following:
+            self._following.cancel()
+
+    async def finish(self) -> RunFinished:
+        self._following = following = asyncio.ensure_future(self._follow())
+        try:
+            if not self._is_detached:
+                await asyncio.wait([following])
+        finally:
+            following.cancel()
+        if self._is_detached:
+            self.record = replace(self.record, status="running", outcome=Outcome(self._exit_code))
+        else:
+            following.result()
+        for message in self._warnings:
+            self._tell_own(events.Warned(message))
+        self._tell_own(finished := self.record.finished_event())
+        return finished
+
+    async def _follow(self) -> None:
+        is_running = self.record.status == "running"
+        while is_running and (streams := await _connect(self._journal, self.record.id)):
+            reader, self._writer = streams
+            try:
+                with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
+                    await self._hear(reader)
+            finally:
+                self._writer.close()
+                self._writer = None
+        if is_running:
+            self.record = self._journal.find(self.record.id)
+        self._catch_up()
+        if self.record.status == "interrupted":
+            gone = "the run's process is gone"
+            self.record.outcome = Outcome(FAILED, error=gone, code=Code.PROCESS_GONE)
+
+    async def _hear(self, reader: asyncio.StreamReader) -> None:
+        greeting = await _greeting(reader, self.record)
+        self.options = Options(attended=greeting["attended"])
+        self._catch_up(greeting["seq"])
+        for data in greeting["now"]:
+            self._tell(events.from_json(data))
+        self._flush()
+        while True:
+            message = json.loads(await reader.readuntil())
+            if message.get("refused"):
+                self._tell_own(events.Warned(message["refused"]))
+            elif "kind" in message:
+                event = events.from_json(message)
+                if not event.is_recorded or event.provenance.seq > self._seq:
+                    self._seq = event.provenance.seq if event.is_recorded else self._seq
+                    self._tell(event)
+
+    def _catch_up(self, last: float = float("inf")) -> None:
+        for entry in self._journal.entries(self.record.id, after=self._seq):
+            if entry.is_event and entry.seq <= last:
+                self._seq = entry.seq
+                if not isinstance(event := entry.event(self.record.id), RunFinished):
+                    self._tell(event)
+
+    def _flush(self) -> None:
+        while self._writer and self._unsent:
+            self._writer.write(_encoded(self._unsent.popleft()))
+
+    def _tell_own(self, event: Event) -> None:
+        event.execution, event.time = self.record.id, now()
+        event.provenance = events.Provenance(events.MAIN_TASK, self._seq + 1)
+        self._tell(event)
+
+    def _tell(self, event: Event) -> None:
+        for listener in self._listeners:
+            listener(event)
+
+
+async def send(journal: Journal, run: RunRecord, post: Post) -> None:
+    """Post to a run in any process. Raises if it refuses, or is not running."""
+    if streams := await _connect(journal, run.id):
+        reader, writer = streams
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, EOFError):
+            await _greeting(reader, run)
+            writer.write(_encoded(post))
+            async for line in reader:
+                if line.startswith(b'{"refused"'):
+                    if why := json.loads(line)["refused"]:
+                        raise WorkshopError(why)
+                    return
+    if post.kind != "cancel":
+        raise WorkshopError(
+            f"run {run.label} is not running",
+            code=Code.RUN_HAS_ENDED,
+            remedy=Remedy("resume", run.label),
+        )
+
+
+async def waits_for(journal: Journal, run: RunRecord) -> str | None:
+    """What a running run wants of a person: approval or input. None if it is slow to say."""
+    if run.status != "running":
+        return None
+    with contextlib.suppress(OSError, EOFError, ValueError, WorkshopError):
+        async with asyncio.timeout(_GLANCE_SECONDS):
+            if streams := await _connect(journal, run.id):
+                with contextlib.closing(streams[1]):
+                    greeting = await _greeting(streams[0], run)
+                state = RunState.of(map(events.from_json, greeting["now"]))
+                if greeting["attended"] and (state.approval or state.input_request):
+                    return "approval" if state.approval else "input"
+    return None
+
+
+async def cancel(journal: Journal, run: RunRecord) -> RunRecord:
+    """Cancel a run, wherever it is, and return it as it has ended."""
+    follower = Follower(journal, journal.find(run.id), after=journal.last_seq(run.id))
+    follower.post(Post("cancel"))
+    await follower.finish()
+    if follower.record.status != "interrupted":
+        return follower.record
+    lock = journal.own(run.id, run.label)
+    try:
+        recorder = Recorder(journal, journal.find(run.id), journal.last_seq(run.id))
+        if recorder.run.status in ("running", "interrupted"):
+            recorder.is_live = True
+            recorder.conclude(*cancelled(), lock)
+        return recorder.run
+    finally:
+        lock.release()
+
+
+async def _connect(journal: Journal, run: str) -> _Streams | None:
+    """None once the run has no process."""
+    deadline = now() + _PATIENCE_SECONDS
+    while (record := journal.find(run)).status == "running":
+        try:
+            return await asyncio.open_unix_connection(address(journal, run), limit=MOST_LINE_BYTES)
+        except OSError as error:  # it is just starting, or just ending
+            if now() > deadline:
+                raise WorkshopError(f"run {record.label} does not answer: {error}") from None
+        await asyncio.sleep(_RETRY_SECONDS)
+    return None
+
+
+async def _greeting(reader: asyncio.StreamReader, run: RunRecord) -> Json:
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            return dict(json.loads(await reader.readuntil()))
+    except TimeoutError:
+        advice = "if Ctrl-Z has suspended it, bring it back with fg"
+        raise WorkshopError(f"run {run.label} does not answer; {advice}") from None
+
+
+def _encoded(post: Post) -> bytes:
+    files = tuple(os.path.abspath(os.path.expanduser(file)) for file in post.files)
+    return (to_json(asdict(replace(post, files=files))) + "\n").encode()

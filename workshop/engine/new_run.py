@@ -1,0 +1,206 @@
+"""A new run before it is recorded: its agent is loaded, and all that it pins is settled."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from workshop import lua
+from workshop.agentfile import Agent, build_args, defaulted, programs
+from workshop.agentfile.needs import Needs
+from workshop.errors import Code, WorkshopError, did_you_mean
+from workshop.files import read_limited
+from workshop.journal import Entry
+from workshop.launch import Options, Start
+from workshop.messages import Json
+from workshop.providers import NO_MODEL, Providers
+from workshop.records import RunRecord, Settings
+from workshop.runtime import prepare
+from workshop.runtime.attachments import InitialInput, title_of
+from workshop.runtime.context import own_tools
+from workshop.runtime.local_run import LocalRun
+from workshop.runtime.permissions import misspelt
+from workshop.runtime.project import Project
+from workshop.runtime.recorder import now
+from workshop.runtime.resume.log import RunLog
+from workshop.runtime.resume.plan import Plan
+from workshop.text import decode, one_line, to_json, well_formed
+
+
+class NewRun(Struct, frozen=True):
+    record: RunRecord
+    entries: list[Entry]
+    warnings: list[str] = []
+    set_up: Callable[[], None] = lambda: None  # This makes its files, once it is known to be new.
+
+
+def run_id(key: str | None) -> str:
+    """The same key names the same run, in this process and in the next."""
+    return hashlib.sha256(key.encode()).hexdigest()[:12] if key else os.urandom(6).hex()
+
+
+def create(
+    project: Project, new: NewRun, options: Options, initial: InitialInput
+) -> LocalRun | None:
+    """Record the run and take it. Returns None if its name or its id is taken."""
+    record, journal = new.record, project.journal
+    lock = journal.own(record.id, record.label)
+    try:
+        is_taken = journal.with_id(record.id) or (record.name and journal.named(record.name))
+        if not is_taken:
+            new.set_up()
+        if is_taken or not journal.create(record, new.entries):
+            lock.release()
+            return None
+        run = LocalRun(project, record, lock, Plan.read(RunLog(record.id, new.entries)), options)
+    except BaseException:
+        lock.release()
+        raise
+    run.open_with(initial, is_recorded=True)
+    for warning in new.warnings:
+        run.warn(warning)
+    return run
+
+
+def fingerprint(*identity: object) -> str:
+    return hashlib.sha256(to_json(identity).encode()).hexdigest()
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and (not name.strip() or name != one_line(name, 200)):
+        raise WorkshopError("a run's name is one line of up to 200 characters, with single spaces")
+
+
+def resolved(providers: Providers, roles: Mapping[str, str], model: str | None) -> dict[str, str]:
+    return {label: str(providers.resolve(name, model)) for label, name in roles.items()}
+
+
+async def started(
+    project: Project, start: Start, options: Options, initial: InitialInput
+) -> NewRun:
+    check_name(start.name)
+    entry = project.catalog.find(start.agent, paths=start.is_path_allowed)
+    agent = programs.load(entry, cache_in=project.config.data)
+    needs, tools = Needs.of(agent), own_tools(options)
+    args = build_args(agent, start.args, initial.first)
+    supplied = _input_file(agent, start, project.config.limits.text_bytes)
+    if options.output and not agent.output:
+        raise WorkshopError(f"{agent.file} declares no output file; redirect stdout instead")
+
+    warnings = programs.announcements(agent, entry) + misspelt(options.allow, agent.source)
+    if not needs.may_take_input and _would_ignore_input(agent, args, initial, options):
+        warnings.append(f"{agent.stem} never asks for input, so it will not see all that you gave")
+    for label in options.roles:
+        if label not in agent.source:
+            hint = did_you_mean(label, agent.roles)
+            warnings.append(f"{agent.stem} does not mention the role '{label}'{hint}")
+    model = _launch_model(project, agent, needs, options, warnings)
+    if model is None and options.require_model and needs.needs_selection:
+        raise WorkshopError(NO_MODEL, code=Code.NO_MODEL)
+    settings = Settings(
+        store=str(options.store.resolve()) if options.store else programs.store_key(agent, entry),
+        model=model,
+        roles=project.config.roles | resolved(project.providers, options.roles, model),
+        budget=options.budget,
+        output_name=agent.output.path if agent.output else None,
+        output=str(options.output.resolve()) if options.output else None,
+        path=well_formed(str(entry.path)),
+        trusted=entry.trusted,
+        reads_selection=needs.reads_selection,
+        takes_input=needs.may_take_input,
+        heap_bytes=project.config.limits.lua_heap_bytes,
+    )
+    program = await prepare.prepare(project, agent, args, settings.roles, model, warnings, tools)
+    program["defaulted"] = defaulted(agent, start.args, initial.first)
+    given = programs.given_args(program)
+    settings.fingerprint = fingerprint(agent.stem, given, initial.messages, supplied)
+    record = RunRecord(
+        id=run_id(start.key),
+        name=start.name,
+        agent=agent.stem,
+        workspace=well_formed(str(project.config.workspace)),
+        library=project.journal.pin(lua.library()),
+        settings=settings,
+        started=now(),
+        updated=now(),
+        title=title_of(project.secrets.hide(initial.first or _first_text(start.args))),
+    )
+    bodies = [
+        ("source", {"file": agent.file, "source": agent.source}),
+        *opening_of(initial),
+        ("start", _start_of(record, program | supplied, project.config.limits.fanout_arms)),
+    ]
+    return NewRun(record, as_entries(project, bodies), warnings)
+
+
+def _first_text(args: Mapping[str, object]) -> str:
+    return next((value for value in args.values() if isinstance(value, str)), "")
+
+
+def opening_of(initial: InitialInput) -> list[tuple[str, Json]]:
+    images: list[tuple[str, Json]] = [
+        ("image", {name: url}) for name, url in initial.images.items()
+    ]
+    return [*images, ("opening", {"messages": initial.messages})]
+
+
+def as_entries(project: Project, bodies: list[tuple[str, Json]], after: int = 0) -> list[Entry]:
+    return [
+        Entry(seq, kind, 0, "0", now(), project.secrets.hide(to_json(body)))
+        for seq, (kind, body) in enumerate(bodies, after + 1)
+    ]
+
+
+def _would_ignore_input(agent: Agent, args: str, initial: InitialInput, options: Options) -> bool:
+    has_lines = options.more_input or len(initial.messages) > bool(initial.first)
+    is_json = initial.first.lstrip().startswith("{")
+    fills_no_arg = agent.args is not None and initial.first not in json.loads(args).values()
+    return has_lines or bool(initial.first and fills_no_arg and not is_json)
+
+
+def _input_file(agent: Agent, start: Start, limit: int) -> Json:
+    if not agent.input:
+        if start.input is not None:
+            raise WorkshopError(f"{agent.file} declares no input file; try -a to attach it")
+        return {}
+    if start.input is None:
+        raise WorkshopError(f"{agent.stem} needs --input FILE: {agent.input.description}")
+    text = start.input
+    if not isinstance(text, str):
+        text = decode(read_limited(text, limit))[0]
+    return {"input": {"path": agent.input.path, "text": text}}
+
+
+def _launch_model(
+    project: Project, agent: Agent, needs: Needs, options: Options, warnings: list[str]
+) -> str | None:
+    is_needed = needs.may_use_a_model
+    name = options.model or project.config.model or project.providers.default_model()
+    if not options.model:
+        name = prepare.own_model(agent, project.providers, name, warnings) or name
+    try:
+        model = project.providers.resolve(name) if name else None
+    except WorkshopError as error:
+        if options.model or (is_needed and (options.require_model or not options.attended)):
+            raise
+        warnings += [str(error)] if is_needed else []
+        return None
+    if model and is_needed and options.attended:
+        project.providers.preload(model)
+    return str(model) if model else None
+
+
+def _start_of(record: RunRecord, program: Json, fanout_arms: int) -> Json:
+    when = datetime.fromtimestamp(record.started, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")
+    return {
+        "lua": lua.VERSION,
+        "program": program,
+        "execution": record.id,
+        "when": when[:-3].rstrip("0").rstrip(".") + "Z",
+        "seed": int.from_bytes(os.urandom(6)),
+        "nonce": os.urandom(16).hex(),
+        "fanout_arms": fanout_arms,
+    }

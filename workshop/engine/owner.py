@@ -1,0 +1,54 @@
+"""The process of a detached run. It reads its launch from stdin, and reports on stdout."""
+
+import asyncio
+import os
+import pickle
+import signal
+import sys
+from typing import BinaryIO
+
+import msgspec
+
+from workshop.engine.detached import Report
+from workshop.engine.engine import Engine
+from workshop.errors import WorkshopError
+from workshop.events import Event, RunFinished
+from workshop.launch import Launch, Opening, Options
+from workshop.text import well_formed
+
+
+def main() -> None:
+    work = pickle.load(sys.stdin.buffer)
+    with open(os.dup(1), "wb") as starter:
+        for descriptor in (0, 1):
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        try:
+            asyncio.run(_own(starter, *work))
+        except WorkshopError as error:
+            _report(starter, Report(None, well_formed(error.message), error.code, error.remedy))
+    os._exit(0)  # A stuck script's thread would never end.
+
+
+async def _own(starter: BinaryIO, launch: Launch, options: Options, opening: Opening) -> None:
+    def report_first(event: Event) -> None:
+        if isinstance(event, RunFinished) and event.error:
+            _report(starter, Report(None, event.error, event.code))
+        else:
+            _report(starter, Report(event.execution))
+
+    engine, number = Engine(), signal.SIGTERM
+    asyncio.get_running_loop().add_signal_handler(number, engine.interrupt, 128 + number)
+    try:
+        run = await engine.open(launch, options, opening)
+        run.listen(report_first)
+        if not run.is_local:  # Another process was first, and there is no need to follow it.
+            run.listen(lambda _: run.leave())
+        await run.finish()
+    finally:
+        await engine.close()
+
+
+def _report(starter: BinaryIO, report: Report) -> None:
+    if not starter.closed:
+        with starter:
+            starter.write(msgspec.json.encode(report))

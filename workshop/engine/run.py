@@ -1,0 +1,176 @@
+"""The one kind of hold on a run, whether it is in this process, in another, or finished."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from os import PathLike, fspath
+
+from workshop.engine import follower
+from workshop.engine.follower import Follower
+from workshop.errors import COMPLETED, FAILED, Code, WorkshopError
+from workshop.events import Event, RunFinished
+from workshop.journal import Journal
+from workshop.launch import Options
+from workshop.posts import Post, approval_answer
+from workshop.records import RunRecord
+from workshop.results import Result, RunFailed
+from workshop.runtime.local_run import LocalRun
+from workshop.state import RunState
+
+
+class Run:
+    """docs/python.md describes the public part. Front ends also use the last group of methods."""
+
+    def __init__(
+        self,
+        source: LocalRun | Follower,
+        journal: Journal,
+        on_finished: Callable[["Run"], None] = lambda run: None,
+    ) -> None:
+        self._source, self._journal, self._on_finished = source, journal, on_finished
+        self._first_seq = source.state.seq
+        self._running: asyncio.Future[RunFinished] | None = None
+        self._unread: asyncio.Queue[Event | None] | None = None  # None follows the last event
+        self._listener_fault: Exception | None = None
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def state(self) -> RunState:
+        """How the run stands, as of the latest event."""
+        return self._source.state
+
+    async def send(
+        self, text: str, *, attach: Iterable[str | PathLike[str]] = (), steer: bool = False
+    ) -> None:
+        """Send the agent its next message. With `steer`, the turn under way may take it."""
+        files = tuple(fspath(file) for file in attach)
+        await self._deliver(Post("message" if steer else "queue", text, files=files))
+
+    async def answer(self, answer: str | bool, *, to: str | None = None) -> None:
+        """Answer the approval that is asked for, or the one that `to` names."""
+        waiting = self.state.approval
+        if not (name := to or (waiting and waiting.approval)):
+            raise WorkshopError(f"run {self.record.label} is not waiting for an answer")
+        text = answer if isinstance(answer, str) else "yes" if answer else "no"
+        await self._deliver(Post("approval", approval_answer(text) or text, name))
+
+    async def stop(self) -> None:
+        """Stop the turn under way. A conversation then waits for its next message."""
+        await self._deliver(Post("stop"))
+
+    async def end_input(self) -> None:
+        """Say that no more messages or answers will come, so that a conversation ends."""
+        if not self.state.finished:
+            await self._deliver(Post("end_input"))
+
+    async def cancel(self) -> None:
+        """End the run where it stands, and wait for that. It can be resumed."""
+        if self.is_local:
+            self.post(Post("cancel"))
+        else:
+            await follower.cancel(self._journal, self.record)
+        await self.finish()
+
+    async def events(self) -> AsyncIterator[Event]:
+        """The run's events in order. A second loop goes on where the first one stopped."""
+        if self._unread is None:
+            self._unread = unread = asyncio.Queue[Event | None]()
+            for event in self._missed():
+                unread.put_nowait(event)
+            self.listen(unread.put_nowait)
+            self.begin().add_done_callback(lambda _: unread.put_nowait(None))
+        while (taken := await self._unread.get()) is not None:
+            yield taken
+        self._unread.put_nowait(None)
+        await self.finish()
+
+    async def result(self) -> Result:
+        """Wait for the end of the run. It raises `RunFailed` if the run has failed."""
+        finished, state = await self.finish(), self.state
+        if not self.is_local:  # A follower may not have heard the whole run.
+            state = RunState.of(self._recorded(after=0))
+        result = Result.of(self.record, finished, state)
+        if result.status == "failed":
+            raise RunFailed(result)
+        return result
+
+    async def _deliver(self, post: Post) -> None:
+        if not self.is_local:
+            await follower.send(self._journal, self.record, post)
+        elif not self.state.finished:
+            self.post(post)
+        elif post.kind != "stop":
+            raise WorkshopError(f"run {self.record.label} has ended", code=Code.RUN_HAS_ENDED)
+
+    def _missed(self) -> list[Event]:
+        """What has happened since the run was taken, for someone who only now starts to read."""
+        state = self.state
+        if state.seq == self._first_seq and not state.finished:
+            return []
+        recorded = self._recorded(after=self._first_seq)
+        heard = [it for it in recorded if it.provenance.seq <= state.seq]
+        earlier = [event for event in heard if not isinstance(event, RunFinished)]
+        return [*earlier, *([state.finished] if state.finished else state.live_events())]
+
+    def _recorded(self, after: int) -> list[Event]:
+        entries = self._journal.entries(self.id, after=after)
+        return [entry.event(self.id) for entry in entries if entry.is_event]
+
+    # For front ends
+
+    @property
+    def record(self) -> RunRecord:
+        return self._source.record
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this process owns the run, where it otherwise only follows it."""
+        return isinstance(self._source, LocalRun)
+
+    @property
+    def options(self) -> Options:
+        """How the run goes on. Of a followed one, only `attended` is known, once it is joined."""
+        return self._source.options
+
+    def history(self) -> list[Event]:
+        """The events from before this hold was taken, of which listeners will not hear."""
+        return self._source.history
+
+    def listen(self, listener: Callable[[Event], None]) -> None:
+        """Call `listener` with each new event, once `state` has it. It must not block.
+
+        If it raises, the run is left as a crash would leave it, and `finish` raises that fault.
+        """
+
+        def guarded(event: Event) -> None:
+            try:
+                listener(event)
+            except Exception as fault:
+                self._listener_fault = self._listener_fault or fault
+                self.leave(FAILED)
+
+        self._source.listen(guarded)
+
+    def post(self, post: Post) -> None:
+        """A local run raises if it refuses the post. Any other says so in a warning event."""
+        self._source.post(post)
+
+    def leave(self, exit_code: int = COMPLETED) -> None:
+        """Let go of the run. A local one is interrupted, and any other goes on without us."""
+        self._source.leave(exit_code)
+
+    def begin(self) -> asyncio.Future[RunFinished]:
+        """Let the run go, from the loop's next turn. Until then no event is missed."""
+        if self._running is None:
+            self._running = asyncio.ensure_future(self._source.finish())
+            self._running.add_done_callback(lambda _: self._on_finished(self))
+        return self._running
+
+    async def finish(self) -> RunFinished:
+        """Wait for the last event. Giving up the wait does not end the run."""
+        finished = await asyncio.shield(self.begin())
+        if self._listener_fault:
+            raise self._listener_fault
+        return finished

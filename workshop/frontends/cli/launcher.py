@@ -1,0 +1,174 @@
+"""Decides who is at the other end of a run, and hands it to the front end that suits."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from workshop import api
+from workshop.agentfile import programs
+from workshop.agentfile.needs import Needs
+from workshop.engine import Engine, Run
+from workshop.errors import COMPLETED, Failure, Remedy, WorkshopError
+from workshop.events import ApprovalRequested, Event, InputRequested
+from workshop.frontends.cli import stdin
+from workshop.frontends.cli.console import json_text, tell
+from workshop.frontends.cli.pipe import JsonLines, PlainText, Stdout
+from workshop.posts import Post
+from workshop.text import decode
+
+
+class Flags(Struct, frozen=True):
+    text: tuple[str, ...] = ()
+    model: str | None = None
+    roles: dict[str, str] = {}
+    name: str | None = None
+    files: tuple[Path, ...] = ()
+    interactive: bool = False
+    each_line: bool = False
+    no_stdin: bool = False
+    as_json: bool = False
+    quiet: bool = False
+    verbose: bool = False
+    detach: bool = False
+    allow: tuple[str, ...] = ()
+    store: Path | None = None
+    input: Path | None = None
+    output: Path | None = None
+    budget: int | None = None
+
+
+class Launcher:
+    def __init__(self, engine: Engine, flags: Flags) -> None:
+        self._engine, self._flags = engine, flags
+        self._limit = limit = engine.config.limits.text_bytes
+        if flags.each_line and flags.no_stdin:
+            raise WorkshopError("--each-line reads stdin, so it can't go with --no-stdin")
+        is_piped = stdin.is_piped() and not flags.no_stdin
+        piped, lines = "", tuple[str, ...]()
+        # A name stands for all of the input, and another process can't read ours.
+        reads_ahead = bool(flags.name or flags.interactive or flags.detach)
+        if not flags.each_line:
+            piped = stdin.read_all(limit) if is_piped else ""
+        elif reads_ahead:
+            lines = tuple(stdin.lines(limit))
+        text = decode(os.fsencode(" ".join(flags.text)))[0]
+        if text and piped.strip():
+            text = piped.rstrip("\r\n") + "\n\n" + text
+        elif piped.strip():
+            text = piped
+        self._text, self._attended = text, self._is_attended()
+        self._reads_lines = flags.each_line and not reads_ahead
+        self._given = api.Flags(
+            model=flags.model,
+            roles=flags.roles,
+            allow=flags.allow,
+            budget=flags.budget,
+            attach=flags.files,
+            store=flags.store,
+            output=flags.output,
+            detach=flags.detach,
+            messages=lines,
+            attended=self._attended,
+            more_input=self._reads_lines,
+            require_model=False,  # An agent may well get by without one.
+        )
+
+    def _is_attended(self) -> bool:
+        flags = self._flags
+        if flags.interactive:
+            if not (flags.detach or sys.stdin.isatty() or stdin.reopen_terminal()):
+                raise WorkshopError("-i needs a terminal, and there is none; try --each-line")
+            return True
+        has_terminal = sys.stdin is not None and sys.stdin.isatty()
+        return has_terminal and not (flags.text or flags.each_line or flags.no_stdin)
+
+    async def ask_for_a_model_once(self, agent: str) -> None:
+        engine, flags = self._engine, self._flags
+        if not (self._attended and _draws(flags)) or flags.model or engine.config.model:
+            return
+        if Needs.of(programs.load(engine.catalog.find(agent, paths=True))).may_use_a_model:
+            from workshop.frontends.terminal.first_run import choose_model
+
+            self._given["model"] = await choose_model(engine)
+
+    async def launch(self, set_going: Callable[..., Awaitable[Run]]) -> int:
+        """Call a method of `Workshop`, show its run to the end, and return the exit status."""
+        engine, flags = self._engine, self._flags
+        run = await set_going(self._text, **self._given)
+        if flags.detach:
+            return self._report_detached(run)
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            loop.add_signal_handler(number, engine.interrupt, 128 + number)
+        if self._attended and _draws(flags) and run.is_local:
+            return await _chat(engine, run, flags)
+
+        feeder = None
+        if self._reads_lines or self._attended:
+            feeder = stdin.LineFeeder(run, self._limit, prompts=self._attended)
+        code = await _show(run, flags, leave=lambda: run.post(Post("cancel")))
+        if feeder and feeder.error:
+            raise feeder.error
+        return code
+
+    def _report_detached(self, run: Run) -> int:
+        if self._flags.as_json:
+            print(json_text({"kind": "run_detached", "run": run.id}))
+        else:
+            print(run.id, flush=True)
+            tell(f"to follow it: {Remedy('attach', run.record.label).command}")
+        return COMPLETED
+
+
+async def follow(engine: Engine, run: Run, flags: Flags) -> int:
+    """Attach to a run in another process."""
+    has_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if has_terminal and _draws(flags) and run.record.status == "running":
+        return await _chat(engine, run, flags)
+
+    def point_to_a_terminal(event: Event) -> None:
+        if isinstance(event, ApprovalRequested | InputRequested) and run.options.attended:
+            wanted = f"approval to {run.state.approval.summary}" if run.state.approval else "input"
+            tell(f"the run waits for {wanted}; attach at a terminal to answer")
+
+    run.listen(point_to_a_terminal)
+    return await _show(run, flags, leave=run.leave)
+
+
+def _draws(flags: Flags) -> bool:
+    return sys.stdout.isatty() and not (flags.as_json or flags.quiet)
+
+
+async def _chat(engine: Engine, run: Run, flags: Flags) -> int:
+    from workshop.frontends.terminal.chat import chat
+
+    options = replace(run.options, attended=True)  # for the runs that the operator starts there
+    return (await chat(engine, run, options, verbose=flags.verbose)).exit_code or COMPLETED
+
+
+async def _show(run: Run, flags: Flags, leave: Callable[[], None]) -> int:
+    """Without an input line. `leave` is what Ctrl-C does, and the loss of the reader."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, leave)
+    if _draws(flags):
+        from workshop.frontends.terminal.watch import watch
+
+        return (await watch(run, verbose=flags.verbose)).exit_code or COMPLETED
+    out = Stdout(on_closed=leave)
+    show = (
+        JsonLines(out, run.state)
+        if flags.as_json
+        else PlainText(out, run.state, flags.quiet, flags.verbose)
+    )
+    run.listen(lambda event: None if out.fault else show(event))
+    end = await run.finish()
+    if isinstance(out.fault, BrokenPipeError):
+        return COMPLETED  # the reader has all that it wants
+    if out.fault:
+        raise Failure("internal", f"can't write to stdout: {out.fault.strerror}")
+    return end.exit_code or COMPLETED

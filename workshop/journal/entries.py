@@ -1,0 +1,55 @@
+"""The lines of a run's log. docs/runs.md describes the format."""
+
+import json
+from typing import NamedTuple
+
+from workshop import events
+from workshop.errors import WorkshopError
+from workshop.messages import Json
+
+FORMAT = 1
+FROM_LUA = ("request", "cancel", "event")  # the entries that a resumed script must send again
+
+
+class Entry(NamedTuple):
+    """One line of a run's log.
+
+    start    what Lua is started with: the agent, its arguments, the seed
+    source   the text of an agent file
+    opening  messages that the launcher gave, for the agent to ask for
+    untaken  messages that the operator has sent and the agent has not taken, as of now
+    image    an attached picture, which messages name by its hash
+    request, cancel, event    what Lua sent
+    intent   written before a side effect of `request`
+    answer   what Lua was given for `request`
+    note     an event of the host's own
+    """
+
+    seq: int
+    kind: str
+    request: int
+    task: str
+    time: float
+    body: str  # JSON
+    superseded: bool = False
+
+    def data(self) -> Json:
+        try:
+            if isinstance(data := json.loads(self.body), dict):
+                return data
+        except (ValueError, RecursionError):
+            pass
+        raise WorkshopError(
+            f"entry {self.seq} of this run is damaged; nothing was changed, "
+            "and other runs are not affected"
+        )
+
+    @property
+    def is_event(self) -> bool:
+        return self.kind in ("event", "note")
+
+    def event(self, run: str) -> events.Event:
+        event = events.from_json(self.data())
+        event.execution, event.time = run, self.time
+        event.provenance = events.Provenance(self.task, self.seq)
+        return event

@@ -1,0 +1,60 @@
+"""What a front end says when it starts or resumes a run."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+
+class Start(Struct, frozen=True):
+    """What makes a new run the run that it is."""
+
+    agent: str
+    is_path_allowed: bool = False
+    args: dict[str, object] = {}
+    name: str | None = None
+    input: Path | str | None = None  # the declared input file, or its text
+    key: str | None = None  # chosen by a caller that may have to ask twice
+
+
+class Resume(Struct, frozen=True):
+    run: str
+
+
+class Fork(Struct, frozen=True):
+    run: str
+    at: int
+    name: str | None = None
+    key: str | None = None
+
+
+Launch = Start | Resume | Fork
+
+
+class Options(Struct, frozen=True):
+    """How a run goes on in this process, whether it is new, resumed or forked."""
+
+    model: str | None = None
+    roles: dict[str, str] = {}
+    attended: bool = False  # a person answers
+    more_input: bool = False  # unattended, but messages will be posted until end_input
+    allow: tuple[str, ...] = ()
+    budget: int | None = None
+    store: Path | None = None
+    output: Path | None = None
+    tools: tuple[Callable[..., Any], ...] = ()  # the caller's functions, for this run alone
+    answers_approvals: bool = False  # even if it is unattended
+    require_model: bool = False  # refuse at once an agent that would need the selected model
+
+    @property
+    def has_input(self) -> bool:
+        return self.attended or self.more_input
+
+
+class Opening(Struct, frozen=True):
+    """Input that is at hand at the launch."""
+
+    text: str = ""  # a new run's `args`, and the first message
+    files: tuple[str, ...] = ()  # attached to the first message
+    lines: tuple[str, ...] = ()  # further messages

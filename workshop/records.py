@@ -1,0 +1,87 @@
+"""What is known of a run without reading its log. docs/runs.md describes the stored format."""
+
+import json
+
+from msgspec import Struct, field
+
+from workshop.errors import Code, Remedy
+from workshop.events import RunFinished, Status
+
+
+class Settings(Struct):
+    """What a run keeps from its launch. A resume may change the models and the budget."""
+
+    store: str  # the agent's folder, under the data folder unless --store named it
+    model: str | None = None
+    roles: dict[str, str] = {}
+    replaced: list[str] = []  # models that -m has replaced, which the script may still name
+    budget: int | None = None
+    output_name: str | None = None  # the store file that the agent declares as its output
+    output: str | None = None  # where --output wants that file
+    path: str = ""  # of the agent's file
+    trusted: bool = False
+    reads_selection: bool = False  # it asks ui() for the model, so it has to be told of none
+    heap_bytes: int = 0
+    takes_input: bool = True  # false if its code never asks
+    fingerprint: str = ""  # of the agent and its input, which tells a repeated start
+
+
+class Outcome(Struct, omit_defaults=True):
+    """How a run's last process left it."""
+
+    exit_code: int | None = None
+    result: str | None = None
+    is_data: bool = False  # the result is the JSON of a table
+    last_reply: str | None = None
+    output: str | None = None  # where the declared output file is, if it was not copied
+    error: str | None = None
+    code: Code | None = None
+    retry: int | None = None  # the request whose failure ended the run, if it may be asked again
+    paused: bool = False  # the script never heard of the fault, so it can simply go on
+    allow: tuple[str, ...] = ()  # the permissions that it had, and any that it lacked
+
+
+class RunRecord(Struct):
+    id: str
+    name: str | None
+    agent: str
+    workspace: str
+    library: str  # the hash of the Lua library that it runs on
+    settings: Settings
+    started: float
+    updated: float
+    status: Status = "running"
+    tokens: int = 0
+    title: str = ""
+    parent: str | None = None  # the run that it was forked from
+    outcome: Outcome = field(default_factory=Outcome)
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id
+
+    @property
+    def remedy(self) -> Remedy | None:
+        """How to go on, with the same permissions, and as many tokens again if those are spent."""
+        outcome, budget = self.outcome, self.settings.budget
+        if not (self.status in ("interrupted", "cancelled") or outcome.retry or outcome.paused):
+            return None
+        larger = self.tokens + budget if budget and self.tokens >= budget else None
+        return Remedy("resume", self.label, outcome.allow, larger)
+
+    def finished_event(self) -> RunFinished:
+        outcome, remedy = self.outcome, self.remedy
+        return RunFinished(
+            run=self.id,
+            status=self.status,
+            result=outcome.result,
+            last_reply=outcome.last_reply,
+            output=outcome.output,
+            error=outcome.error,
+            exit_code=outcome.exit_code,
+            resume=remedy.command if remedy else None,
+            value=json.loads(outcome.result) if outcome.is_data and outcome.result else None,
+            code=outcome.code,
+            remedy=remedy,
+            execution=self.id,
+        )

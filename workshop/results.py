@@ -1,0 +1,59 @@
+"""What a Python caller gets of a run that has ended."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from workshop.errors import FAILED, Code, Remedy, WorkshopError
+from workshop.events import RunFinished, Status
+from workshop.records import RunRecord
+from workshop.state import RunState
+
+
+class Usage(Struct, frozen=True):
+    total_tokens: int  # what counts against the budget, estimated where a server does not tell
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int  # the part of the input that the provider had cached
+
+
+class Result(Struct, frozen=True):
+    id: str
+    status: Status
+    text: str  # what --quiet prints: the agent's result, or else its last reply
+    value: Any  # the table that the agent returned, or else `text`
+    usage: Usage
+    output: Path | None = None  # the file that the agent declares as its output
+    error: str | None = None
+    code: Code | None = None
+    remedy: Remedy | None = None  # how to go on, if the run can
+
+    @classmethod
+    def of(cls, record: RunRecord, finished: RunFinished, state: RunState) -> "Result":
+        output = record.settings.output if finished.status == "completed" else None
+        output = finished.output or output
+        return cls(
+            record.id,
+            finished.status,
+            finished.text,
+            finished.text if finished.value is None else finished.value,
+            Usage(record.tokens, state.input_tokens, state.output_tokens, state.cached_tokens),
+            Path(output) if output else None,
+            finished.error,
+            finished.code,
+            finished.remedy,
+        )
+
+
+class RunFailed(WorkshopError):
+    """A run was recorded and then failed. `result` says why, and how to go on."""
+
+    exit_code = FAILED
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result.error or "the run failed", code=result.code, remedy=result.remedy)
+        self.result = result
+
+    def __reduce__(self) -> tuple[type["RunFailed"], tuple[Result]]:
+        return RunFailed, (self.result,)  # so that it can cross from a worker process

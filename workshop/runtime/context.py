@@ -1,0 +1,54 @@
+"""All that a handler may use of the run that it serves."""
+
+from pathlib import Path
+
+from workshop.launch import Options
+from workshop.messages import Json
+from workshop.runtime.attachments import Images
+from workshop.runtime.bindings import Bindings
+from workshop.runtime.children import Children
+from workshop.runtime.inbox import Inbox
+from workshop.runtime.message_log import MessageLog
+from workshop.runtime.outcome import OutcomeJudge
+from workshop.runtime.permissions import Permissions
+from workshop.runtime.project import Project
+from workshop.runtime.recorder import Recorder
+from workshop.text import to_json
+from workshop.tools.base import Tool
+
+
+class RunContext:
+    def __init__(
+        self, project: Project, recorder: Recorder, options: Options, judge: OutcomeJudge
+    ) -> None:
+        self.project, self.recorder, self.options, self.judge = project, recorder, options, judge
+        self.record = recorder.run
+        self.inbox = Inbox(recorder, options.has_input)
+        self.bindings = Bindings(project.providers, self.record.settings)
+        self.images = Images()
+        self.message_log = MessageLog(self.images)
+        self.children = Children()
+        self.sub_agents: dict[str, Json] = {}  # by name, each as it was at its first call
+        is_here = Path(self.record.workspace).is_relative_to(project.config.project)
+        self.own_tools = own_tools(options)
+        standing = project.config.allow if is_here else ()
+        self.permissions = Permissions(recorder, options, standing, self.own_tools)
+
+    async def find_tools(self, name: str) -> list[Tool]:
+        if name in self.own_tools:
+            return [self.own_tools[name]]
+        return await self.project.toolbox.find(name)
+
+    def record_images(self) -> None:
+        while self.images.unrecorded:
+            digest = self.images.unrecorded.pop()
+            self.recorder.add("image", to_json({digest: self.images.urls[digest]}))
+
+
+def own_tools(options: Options) -> dict[str, Tool]:
+    """The tools that are made of the caller's functions."""
+    if not options.tools:
+        return {}
+    from workshop.tools.python import tools_from
+
+    return {tool.name: tool for tool in tools_from(options.tools)}

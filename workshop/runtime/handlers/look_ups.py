@@ -1,0 +1,47 @@
+"""Requests for the host's own state, each with what a replay answers in its place."""
+
+from workshop.events import Event, Warned
+from workshop.messages import Json, without_none
+from workshop.providers import NO_MODEL
+from workshop.records import RunRecord
+from workshop.runtime import schemas
+from workshop.runtime.context import RunContext
+from workshop.runtime.requests import Answer, Request
+
+
+def ui(run: RunContext, request: Request) -> Answer:
+    warnings: list[Event] = []
+    if run.bindings.selected is None and run.record.settings.reads_selection:
+        run.judge.lacked_a_model = True
+        if run.options.attended:
+            warnings.append(Warned(NO_MODEL))
+    return Answer(recorded_ui(run.record, request.args), events=warnings)
+
+
+def recorded_ui(record: RunRecord, args: Json) -> Json:
+    return without_none(selected_model=record.settings.model, workspace_root=record.workspace)
+
+
+async def model(run: RunContext, request: Request) -> Answer:
+    name = run.bindings.resolve(request.args)
+    info = await run.project.providers.info(name)
+    return Answer(without_none(id=str(name), context=info.context))
+
+
+def recorded_model(record: RunRecord, args: Json) -> Json:
+    return {"id": record.settings.roles.get(args.get("model", ""), record.settings.model)}
+
+
+def validate(run: RunContext, request: Request) -> Answer:
+    return Answer(argument_problem(run.record, request.args))
+
+
+def argument_problem(record: RunRecord, args: Json) -> str | None:
+    return schemas.argument_problem(args["value"], args["schema"])
+
+
+def task_events(run: RunContext, request: Request) -> Answer:
+    after, task = min(request.args.get("last", 0), 2**32), request.args["task"]
+    entries = run.project.journal.entries(run.record.id, after=after)
+    own = (entry.event(run.record.id) for entry in entries if entry.is_event and entry.task == task)
+    return Answer([without_none(**it.as_json()) for it in own if not it.kind.startswith("run_")])

@@ -1,0 +1,65 @@
+"""What a model that acts for itself gets of the run: a folder, approvals, and processes."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from workshop.providers.base import Action, Child
+from workshop.runtime.handlers.tool_context import ToolContext
+from workshop.text import one_line
+from workshop.tools.base import Approval, ToolError
+
+_NAMED_EFFECTS = 10
+
+
+class RoundContext:
+    """This fits `providers.base.ProviderContext`, which documents its methods."""
+
+    def __init__(self, call: ToolContext) -> None:
+        self._call, self._run = call, call.run
+        self._effects: list[str] = []
+
+    @property
+    def folder(self) -> Path:
+        return self._call.folder
+
+    async def start(self, command: list[str], keys: Iterable[str], **variables: str) -> Child:
+        if refusal := await self.refusal(Action("read", str(self.folder), is_path=True)):
+            raise ToolError(refusal)
+        kept = {name: os.environ[name] for name in keys if name in os.environ}
+        environment = self._call.environment | kept | variables
+        return await self._run.children.start(command, self.folder, environment)
+
+    async def refusal(self, action: Action) -> str | None:
+        tool, preview = action.tool, action.preview
+        is_outside = action.is_path and not self._call.is_inside(self.folder / action.subject)
+        summary = one_line(f"{'run' if tool == 'bash' else tool} {action.subject}")
+        changes_a_file = tool in ("write", "edit")
+        if action.is_path and not changes_a_file:
+            if not is_outside:
+                return None
+            summary += " (outside the workspace)"
+        if is_outside:
+            preview = f"{os.path.realpath(self.folder / action.subject)}\n{preview}".rstrip()
+        language = "diff" if changes_a_file else "bash" if tool == "bash" else ""
+        approval = Approval(tool, summary, preview, language, is_outside and changes_a_file)
+        try:
+            await self._call.require(approval)
+        except ToolError as error:
+            return str(error)
+        if changes_a_file or tool == "bash":
+            self._effects.append(summary)
+            self._run.recorder.intend(
+                self._call.request, {"effects": self._effects[-_NAMED_EFFECTS:]}
+            )
+        return None
+
+    def diff(self, name: str, new: str, old: str | None = None) -> str:
+        from workshop.tools.files import diffs
+
+        if old is None:
+            return diffs.of_writing(name, self.folder / name, new)
+        return diffs.unified(name, f"{old}\n", f"{new}\n")
+
+    def spend(self, tokens: int) -> None:
+        self._run.record.tokens += tokens

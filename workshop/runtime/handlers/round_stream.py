@@ -1,0 +1,108 @@
+"""Turns what a provider reports of a round under way into the run's events."""
+
+import time
+
+from msgspec.structs import asdict
+
+from workshop import events
+from workshop.messages import Json, Reply, ToolCall, without_none
+from workshop.runtime.context import RunContext
+from workshop.runtime.requests import Answer, Request, stopped
+
+_UNTRUSTED_TOOLS = ("fetch", "search")
+
+
+class RoundStream:
+    """This fits `providers.base.Listener`, which documents its methods."""
+
+    def __init__(self, run: RunContext, request: Request) -> None:
+        self._run, self._request = run, request
+        self._parts: list[str] = []
+        self._began = time.monotonic()
+        self._first = self._last = 0.0  # when chunks came
+        self._chunks = 0
+        self._own_calls: dict[str, Json] = {}  # under way, each with the fields of its events
+        self._is_open = False  # A round_started has yet to be ended.
+        args = request.args
+        self._turn: Json = {
+            "turn": args["turn"],
+            "speaker": args.get("speaker"),
+            "shown": args.get("shown", False),
+        }
+        # These are the fields that all of the round's events share.
+        self.about: Json = self._turn | {"round": request.id, "model": args.get("model")}
+
+    def _emit(self, event: events.Event) -> None:
+        self._run.recorder.emit(event, self._request)
+
+    def open(self) -> None:
+        if not self._is_open:
+            self._is_open = True
+            self._emit(events.RoundStarted(tentative="schema" in self._request.args, **self.about))
+
+    def text(self, delta: str) -> None:
+        self._parts.append(delta)
+        self._on_chunk(events.TextDelta(self._request.id, delta))
+
+    def thinking(self, delta: str) -> None:
+        self._on_chunk(events.ThinkingDelta(self._request.id, delta))
+
+    def _on_chunk(self, delta: events.Event) -> None:
+        self.open()
+        self._last = time.monotonic()
+        self._first = self._first or self._last
+        self._chunks += 1
+        self._emit(delta)
+
+    def retrying(self, attempt: int, seconds: float, message: str) -> None:
+        self._parts, self._first, self._chunks = [], 0, 0
+        self._emit(events.RoundRetry(self._request.id, attempt, seconds, message))
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        self._emit(events.Progress(label, done, total))
+
+    def warning(self, message: str) -> None:
+        self._emit(events.Warned(message))
+
+    def tool_started(self, call: ToolCall, so_far: Reply) -> None:
+        """Front ends see what they would of a loop: a round that ends in a call, then another."""
+        self.open()
+        if so_far.thinking.strip():
+            self._emit(events.Thinking(so_far.thinking, **self.about))
+        metrics = self.metrics(so_far)
+        self._run.record.tokens += metrics.get("usage", {}).get("total_tokens", 0)
+        calls = [{"id": call.id, "name": call.name, "arguments": call.arguments}]
+        self._emit(events.AssistantToolCalls(so_far.text, calls, metrics, **self.about))
+        self._is_open, self._parts, self._first, self._chunks = False, [], 0, 0
+        about: Json = self._turn | {"tool_call_id": call.id, "alias": call.name}
+        self._own_calls[call.id] = about
+        self._emit(events.ToolCallStarted(call.arguments, **about))
+
+    def tool_ended(self, call_id: str, text: str, ok: bool, diff: str = "") -> None:
+        about, hide = self._own_calls.pop(call_id), self._run.project.secrets.hide
+        self._emit((events.ToolCallSucceeded if ok else events.ToolCallFailed)(**about))
+        trusted = about["alias"] not in _UNTRUSTED_TOOLS
+        self._emit(events.ToolResult(hide(text), trusted, ok, hide(diff) or None, **about))
+        if not self._own_calls:
+            self._began = time.monotonic()
+            self.open()
+
+    def stop(self) -> Answer:
+        text = "".join(self._parts)
+        error = stopped(text=text) if text.strip() else stopped()
+        return Answer(error=error, events=[events.RoundStopped(text, **self.about)])
+
+    def drop(self, reason: str) -> None:
+        self._is_open = True  # A tool that ends later must open no new round.
+        self._emit(events.RoundDropped("".join(self._parts), reason, **self.about))
+
+    def metrics(self, reply: Reply) -> Json:
+        usage = without_none(**asdict(reply.usage))
+        if "prompt_tokens" in usage:
+            usage["total_tokens"] = usage["prompt_tokens"] + usage.get("completion_tokens", 0)
+        client: Json = {"e2e_ms": round((time.monotonic() - self._began) * 1000)}
+        if self._chunks:
+            client["ttft_ms"] = round((self._first - self._began) * 1000)
+        if self._chunks > 1:
+            client["mean_itl_ms"] = round((self._last - self._first) * 1000 / (self._chunks - 1), 1)
+        return without_none(usage=usage or None, client=client)

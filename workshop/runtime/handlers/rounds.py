@@ -1,0 +1,138 @@
+"""One model round: check it, send it, show it as it comes, and judge the reply."""
+
+from msgspec.structs import asdict
+
+from workshop import events
+from workshop.errors import Failure
+from workshop.messages import Json, Reply, without_none
+from workshop.providers import base as providers
+from workshop.runtime import schemas
+from workshop.runtime.context import RunContext
+from workshop.runtime.handlers.provider_context import RoundContext
+from workshop.runtime.handlers.round_stream import RoundStream
+from workshop.runtime.handlers.tool_context import ToolContext
+from workshop.runtime.message_log import Prompt
+from workshop.runtime.requests import Answer, Request
+from workshop.text import to_json
+
+UNKNOWN_OUTCOME = (
+    "[Workshop was interrupted during this turn, so its outcome is unknown, and it was not run "
+    "again. Its last steps were: {}. Check what was done before you repeat any of it.]"
+)
+
+
+async def perform(run: RunContext, request: Request) -> Answer:
+    stream = RoundStream(run, request)
+    try:
+        return await _perform(run, request, stream)
+    except Failure as failure:
+        if isinstance(failure, providers.Overflow) and request.args.get("can_compact"):
+            dropped = events.RoundDropped("", "it is too long; compacting", **stream.about)
+            return Answer(error=failure, events=[dropped])
+        return Answer(error=failure, events=[events.RoundFailed(str(failure), **stream.about)])
+
+
+async def _perform(run: RunContext, request: Request, stream: RoundStream) -> Answer:
+    args = request.args
+    prompt = run.message_log.prompt(args)
+    schema = schemas.normalised(args["schema"]) if "schema" in args else None
+    model = run.bindings.resolve(args)
+    stream.about["model"] = str(model)
+    stream.open()
+    request.when_stopped, request.when_unanswered = stream.stop, stream.drop
+    if request.intent is not None:
+        notice = Reply(UNKNOWN_OUTCOME.format("; ".join(request.intent["effects"])))
+        return _judge(request, stream, prompt, notice, schema, stream.metrics(notice))
+
+    window = (await run.project.providers.info(model)).context
+    if window and prompt.tokens > window:
+        raise providers.Overflow(
+            f"the conversation (about {prompt.tokens:,} tokens) does not fit the {window:,} "
+            f"of {model}; shorten it, start a new one, or use a model with a larger window",
+            "precheck",
+        )
+    outgoing = providers.Request(
+        model,
+        prompt.messages,
+        prompt.tools,
+        schema,
+        args.get("temperature"),
+        args.get("max_tokens"),
+        args.get("thinking"),
+        conversation=f"{run.record.id}-{args['conversation']}",
+        context=RoundContext(ToolContext(run, request)),
+    )
+    reply = await run.project.providers.round(outgoing, stream)
+    stream.open()
+
+    metrics = stream.metrics(reply)
+    used = metrics.get("usage", {}).get("total_tokens") or prompt.tokens + len(reply.text) // 4
+    run.record.tokens += used
+    answer = _judge(request, stream, prompt, reply, schema, metrics)
+    usage = events.UsageChanged(run.record.tokens)
+    if args.get("shown"):
+        usage.context_tokens, usage.window = used, window
+    answer.events.append(usage)
+    return answer
+
+
+def _judge(
+    request: Request,
+    stream: RoundStream,
+    prompt: Prompt,
+    reply: Reply,
+    schema: Json | None,
+    metrics: Json,
+) -> Answer:
+    finish, about, model = reply.finish_reason, stream.about, stream.about["model"]
+    is_blank = not reply.tool_calls and not reply.text.strip()
+    if is_blank and not (finish == "stop" and request.args.get("blank_ok")):
+        why = {"length": ": it reached its output limit first", "refusal": ": it refused"}
+        message = f"{model} gave a blank reply{why.get(finish, '; try again, or another model')}"
+        raise Failure("empty_model_reply", message, finish_reason=finish)
+
+    text = "" if is_blank else reply.text
+    value: Json = {"text": text, "finish_reason": finish, "model": model, "metrics": metrics}
+    if reply.native:
+        value["native"] = to_json(asdict(reply.native))
+    told: list[events.Event] = []
+    if reply.thinking.strip():
+        told.append(events.Thinking(reply.thinking, **about))
+    problems: list[str] = []
+    if schema is not None and not reply.tool_calls:
+        checked, problems = schemas.read_reply(text, schema)
+        value |= {"problems": problems} if problems else {"value": checked}
+
+    if reply.tool_calls:
+        value["calls"] = calls = _checked_calls(request, prompt, reply)
+        told.append(events.AssistantToolCalls(text, calls, metrics, **about))
+    elif problems:
+        told.append(events.RoundDropped(text, "; ".join(problems), **about))
+    else:
+        told.append(events.AssistantReply(text, finish, request.args["origin"], metrics, **about))
+    if finish == "length":
+        told.append(events.Warned(f"{model} was cut off at its output limit"))
+    return Answer(value, events=told)
+
+
+def _checked_calls(request: Request, prompt: Prompt, reply: Reply) -> list[Json]:
+    """Each call with an id of its own, and with its `problem` if it must not run."""
+    tools = {tool.name: tool for tool in prompt.tools}
+    taken, calls = set(prompt.call_ids), []
+    for at, call in enumerate(reply.tool_calls, 1):
+        call_id = call.id if call.id.strip() and call.id not in taken else f"call_{request.id}_{at}"
+        taken.add(call_id)
+        arguments = call.arguments
+        if call.name not in tools:
+            problem = f"there is no tool '{call.name}'; the tools are: {', '.join(tools) or 'none'}"
+        elif reply.finish_reason == "length" and at == len(reply.tool_calls):
+            problem = "the call was cut off at the output limit and did not run; make it shorter"
+        else:
+            parameters = tools[call.name].parameters
+            arguments = schemas.as_meant(arguments, parameters)
+            problem = call.problem or schemas.argument_problem(arguments, parameters) or ""
+        name = call.name or "unnamed"
+        calls.append(
+            without_none(id=call_id, name=name, arguments=arguments, problem=problem or None)
+        )
+    return calls

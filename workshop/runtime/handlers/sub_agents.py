@@ -1,0 +1,46 @@
+"""The request for another agent's program. A run pins each one at its first call."""
+
+from workshop.agentfile import build_args, parse, programs
+from workshop.errors import Failure, WorkshopError
+from workshop.events import Warned
+from workshop.messages import Json, without_none
+from workshop.runtime import prepare
+from workshop.runtime.context import RunContext
+from workshop.runtime.requests import Answer, Request
+from workshop.text import to_json
+
+
+async def load(run: RunContext, request: Request) -> Answer:
+    args, settings, name = request.args, run.record.settings, request.args["name"]
+    is_new, warnings = name not in run.sub_agents, list[str]()
+    try:
+        pinned = run.sub_agents.get(name) or _find(run, name, warnings)
+        agent = parse(pinned["source"].encode(), pinned["file"])
+        if agent.input:
+            raise WorkshopError(f"it needs the input file {agent.input.path}")
+        text = build_args(agent, args.get("args") or {}, args.get("text", ""))
+        own_model = prepare.own_model(agent, run.project.providers, settings.model, warnings)
+        model = str(run.bindings.resolve(args)) if "model" in args else settings.model
+        program = await prepare.prepare(
+            run.project, agent, text, settings.roles, model, warnings, run.own_tools
+        )
+    except WorkshopError as error:
+        raise Failure("lua", f"agents.run('{name}'): {error}") from None
+    if is_new:
+        run.sub_agents[name] = run.recorder.add("source", to_json(pinned)).data()
+    program |= without_none(store=pinned["store"], model=own_model)
+    return Answer(program, events=[Warned(text) for text in warnings if is_new])
+
+
+def _find(run: RunContext, name: str, warnings: list[str]) -> Json:
+    entry = run.project.catalog.find(name)
+    agent = programs.load(entry)
+    warnings += programs.announcements(agent, entry)
+    # Tasks share one VM, so the run is only as trustworthy as the least of its agents.
+    run.record.settings.trusted &= entry.trusted
+    store = programs.store_key(agent, entry)
+    return {"name": name, "file": agent.file, "source": agent.source, "store": store}
+
+
+def label(args: Json) -> str:
+    return f"the agent {args['name']}"

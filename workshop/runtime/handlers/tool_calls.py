@@ -1,0 +1,77 @@
+"""Requests that touch the user's machine. Each passes approval, and is recorded before it acts."""
+
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from workshop.agentfile.programs import for_lua
+from workshop.errors import WorkshopError
+from workshop.events import Warned
+from workshop.messages import Json, without_none
+from workshop.runtime import schemas
+from workshop.runtime.context import RunContext
+from workshop.runtime.handlers.tool_context import ToolContext
+from workshop.runtime.requests import Answer, Request
+from workshop.tools import instructions as instruction_files
+from workshop.tools.base import Approval, ToolError
+from workshop.tools.worktrees import Worktree, has_changes
+
+UNKNOWN_OUTCOME = (
+    "Workshop was interrupted during this call, so its outcome is unknown: it may have done all, "
+    "part or none of its work. It was not run again. Check before you repeat it"
+)
+
+
+def label(args: Json) -> str:
+    return f"the tool {args['name']}"
+
+
+async def find(run: RunContext, request: Request) -> Answer:
+    from workshop.tools.toolbox import NoSuchTool
+
+    try:
+        found = await run.find_tools(request.args["name"])
+    except NoSuchTool as error:
+        return Answer({"problem": str(error)})
+    return Answer({"tools": [for_lua(tool) for tool in found]})
+
+
+async def call(run: RunContext, request: Request) -> Answer:
+    if request.intent is not None:
+        raise ToolError(UNKNOWN_OUTCOME)
+    name, arguments = request.args["name"], request.args["arguments"]
+    tool = (await run.find_tools(name))[0]
+    is_checked = bool(request.args.get("call"))  # A model's call was checked with its round.
+    if not is_checked and (problem := schemas.argument_problem(arguments, tool.parameters)):
+        raise ToolError(problem)
+    try:
+        result = await tool.run(arguments, ToolContext(run, request))
+    except WorkshopError:
+        raise
+    except Exception as error:  # One tool's fault must not take the run down.
+        raise ToolError(f"{name} failed: {type(error).__name__}: {error}") from None
+    return Answer(without_none(**asdict(result)))
+
+
+def instructions(run: RunContext, request: Request) -> Answer:
+    context = ToolContext(run, request)
+    folder = context.folder if context.is_inside(context.folder) else Path(run.record.workspace)
+    return Answer(instruction_files.instructions(folder))
+
+
+async def worktree(run: RunContext, request: Request) -> Answer:
+    """These may safely be done again after a crash, so they record no intent."""
+    record, args = run.record, request.args
+    place = run.project.worktrees_folder(record) / args["name"]
+    tree = Worktree(ToolContext(run, request).folder, place, f"workshop/{record.id}/{args['name']}")
+    if args["action"] == "add":
+        summary = f"make a git worktree on the new branch {tree.branch}"
+        await run.permissions.require(request, Approval("worktree", summary))
+        answer = Answer({"path": str(await tree.add()), "branch": tree.branch})
+        if await has_changes(tree.workspace):
+            message = f"the worktree '{args['name']}' lacks your uncommitted changes"
+            answer.events.append(Warned(message))
+        return answer
+    if not place.is_dir():
+        raise ToolError(f"this run has no worktree '{args['name']}'; a fork must make its own")
+    return Answer(await (tree.commit(args["message"]) if "message" in args else tree.diff()))

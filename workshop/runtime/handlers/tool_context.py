@@ -1,0 +1,80 @@
+"""What a tool gets of the run that calls it: a folder, approvals, and a way to show output."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from workshop.errors import Code, Failure, Pause
+from workshop.events import ToolOutput
+from workshop.runtime.context import RunContext
+from workshop.runtime.requests import Answer, Request, stopped
+from workshop.tools.base import Approval
+
+
+class ToolContext(Struct):
+    """This fits `tools.base.Context`, which documents its methods."""
+
+    run: RunContext
+    request: Request
+
+    @property
+    def folder(self) -> Path:
+        if not os.path.isdir(own := self.run.record.workspace):
+            raise Pause(
+                f"the run's folder {own} is gone; put it back, or a link to where it is",
+                code=Code.FOLDER_GONE,
+            )
+        folder = Path(own, self.request.args.get("workspace", ""))
+        if not os.path.isdir(folder):
+            raise Failure("tool", f"the workspace {folder} is not a folder")
+        return folder
+
+    @property
+    def scratch(self) -> Path:
+        return self.run.project.run_folder(self.run.record) / "output"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        secret = self.run.project.secrets.variables
+        return {name: value for name, value in os.environ.items() if name not in secret}
+
+    def without_keys(self, text: str) -> str:
+        return self.run.project.secrets.hide(text)
+
+    def is_inside(self, path: Path) -> bool:
+        # This ignores `folder`: a script may name any folder as its workspace, and gains nothing.
+        record = self.run.record
+        return _is_within(path, (Path(record.workspace), self.run.project.run_folder(record)))
+
+    async def require(self, approval: Approval) -> None:
+        if "workspace" in self.request.args:  # The operator assumes the run's own otherwise.
+            approval = replace(approval, summary=f"{approval.summary} (in {self.folder})")
+        await self.run.permissions.require(self.request, approval)
+
+    async def approve(self, approval: Approval) -> None:
+        await self.require(approval)
+        if approval.has_effects:
+            self.run.recorder.intend(self.request, {"tool": approval.tool})
+
+    def output(self, text: str) -> None:
+        event = ToolOutput(self.request.args.get("call", ""), self.without_keys(text))
+        self.run.recorder.emit(event, self.request)
+
+    def leave(self, text: str) -> None:
+        if text.strip():
+            self.request.when_stopped = lambda: Answer(error=stopped(output=text.rstrip()))
+
+    def image(self, name: str, media_type: str, data: bytes) -> str:
+        return self.run.images.marker(name, media_type, data)
+
+
+def _is_within(path: Path, folders: Iterable[Path]) -> bool:
+    real = Path(os.path.realpath(path))
+    for root in map(os.path.realpath, folders):
+        if real.is_relative_to(root):
+            # Git's own files hold credentials, and name programs that git will run.
+            return ".git" not in (part.lower() for part in real.relative_to(root).parts)
+    return False

@@ -1,0 +1,207 @@
+"""A run that this process owns: it takes the operator's posts, and drives the stepper."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from workshop import events
+from workshop.errors import Code, Pause, WorkshopError
+from workshop.journal import JournalError, RunLock
+from workshop.launch import Options
+from workshop.lua import Vm
+from workshop.posts import Post
+from workshop.records import Outcome, RunRecord
+from workshop.runtime.attachments import InitialInput, title_of
+from workshop.runtime.broadcast import Broadcast
+from workshop.runtime.context import RunContext
+from workshop.runtime.inbox import QueuedMessage
+from workshop.runtime.outcome import Ending, OutcomeJudge, cancelled, failed
+from workshop.runtime.output import collect_output, uncollected_output
+from workshop.runtime.project import Project
+from workshop.runtime.recorder import Recorder
+from workshop.runtime.resume.plan import Plan
+from workshop.runtime.stepper import Stepper
+from workshop.state import RunState
+from workshop.text import to_json
+from workshop.tools import worktrees
+
+STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a request
+
+
+class LocalRun:
+    def __init__(
+        self, project: Project, record: RunRecord, lock: RunLock, plan: Plan, options: Options
+    ) -> None:
+        self.record = record
+        self.options = options
+        self.history = [entry.event(record.id) for entry in plan.kept if entry.is_event]
+        self.state = RunState.of(self.history)
+        self.state.seq, self.state.finished = plan.last_seq, None
+        self._project, self._lock, self._plan = project, lock, plan
+        self._recorder = Recorder(project.journal, record, plan.last_seq, project.secrets.hide)
+        judge = OutcomeJudge(options.attended, self.history)
+        self._context = RunContext(project, self._recorder, options, judge)
+        self._context.images.urls |= plan.images
+        self._context.sub_agents |= plan.sub_agents
+        self._inbox = self._context.inbox
+        self._stepper: Stepper | None = None
+        self._stepping: asyncio.Future[Ending] | None = None
+        self._cut_short: Ending | None = None
+        self._first_files: tuple[str, ...] = ()
+        self._given_late: list[str] = []
+        self._is_over = self._has_shown_loop = False
+        self._broadcast = Broadcast(self.post, options.attended, self.state)
+        self._recorder.listeners += [self.state.apply, self._watch, self._broadcast.tell]
+
+    def listen(self, listener: Callable[[events.Event], None]) -> None:
+        self._recorder.listeners.append(listener)
+
+    def open_with(self, initial: InitialInput, *, is_recorded: bool = False) -> None:
+        self._first_files = initial.waiting_files
+        if not is_recorded:
+            self._given_late = [initial.first] if initial.first else []  # too late to be its `args`
+            for digest, url in initial.images.items():
+                self._context.images.add(digest, url)
+            self._context.record_images()
+            self._recorder.add("opening", to_json({"messages": initial.messages}))
+        self._inbox.given.extend(initial.messages)
+
+    def warn(self, message: str) -> None:
+        self._recorder.emit(events.Warned(message))
+
+    def post(self, post: Post) -> None:
+        if self._is_over:
+            return
+        match post.kind:
+            case "queue" if not self.record.settings.takes_input:
+                raise WorkshopError(f"{self.record.agent} never asks for a next message")
+            case "message" | "queue":
+                self._inbox.put(QueuedMessage(self._compose(post), steers=post.kind == "message"))
+                if not (self.record.settings.takes_input or self._has_shown_loop):
+                    self.warn(f"{self.record.agent} has shown no loop that can be steered")
+            case "command" if post.name in self.state.commands:
+                self._inbox.put(QueuedMessage(post.text, command=post.name))
+            case "command":
+                raise WorkshopError(f"this agent has no command /{post.name}")
+            case "model":
+                self._recorder.emit(events.ModelSelected(self._context.bindings.select(post.text)))
+            case "stop":
+                self._stop_turn()
+            case "cancel":
+                self._end_early(cancelled())
+            case "approval":
+                self._context.permissions.answer(post.name, post.text)
+            case "end_input":
+                self._inbox.close()
+                self._context.permissions.refuse_from_now_on()
+
+    def leave(self, exit_code: int) -> None:
+        """Leave the run as a crash would, but with its child processes ended."""
+        self._inbox.is_leaving = True
+        self._end_early(Ending("interrupted", Outcome(exit_code)))
+
+    async def finish(self) -> events.RunFinished:
+        try:
+            async with self._broadcast.serving(self._project.journal, self.record.id, self.warn):
+                status, outcome = await self._run()
+            outcome.last_reply = self._context.judge.last_reply
+            lacked = self._context.permissions.last_lacked if outcome.code is Code.REFUSED else ()
+            outcome.allow = (*self.options.allow, *lacked)
+            if self._recorder.is_live:
+                try:
+                    return self._recorder.conclude(status, outcome, self._lock)
+                except JournalError as error:
+                    status, outcome = failed(str(error), error.code)
+            self._recorder.discard()
+            return self._recorder.conclude(status, outcome, self._lock)
+        finally:
+            self._is_over = True
+            self._lock.release()
+
+    async def _run(self) -> Ending:
+        try:
+            ending = await self._step_to_the_end()
+            if ending.status == "completed":
+                await self._wrap_up(ending.outcome)
+            return ending
+        except WorkshopError as error:
+            if isinstance(error, JournalError):
+                self._recorder.discard()
+            return failed(str(error), error.code, paused=isinstance(error, Pause))
+
+    async def _step_to_the_end(self) -> Ending:
+        library = self._project.journal.library(self.record.library)
+        vm = Vm(library, self.record.settings.heap_bytes, self._plan.unedited_rounds())
+        self._stepper = Stepper(vm, self._plan, self._context, self._go_live)
+        self._stepping = asyncio.ensure_future(self._stepper.run())
+        if self._cut_short:
+            self._stepping.cancel()
+        try:
+            await asyncio.wait([self._stepping])
+        finally:
+            self._stepping.cancel()
+            self._is_over = True
+            with contextlib.suppress(JournalError):
+                await self._stepper.shut_down("the run ended")
+                self._inbox.hand_back()
+            await self._context.children.end()
+        if self._cut_short and self._stepping.cancelled():
+            return self._cut_short
+        return self._stepping.result()
+
+    async def _wrap_up(self, outcome: Outcome) -> None:
+        project, record, inbox = self._project, self.record, self._inbox
+        if not record.settings.takes_input:  # Otherwise it may yet go on, and commit more.
+            await worktrees.release_all(project.worktrees_folder(record))
+        collect_output(project, record)
+        outcome.output = uncollected_output(project, record)
+        is_silent = outcome.result is None and not self._context.judge.has_output
+        if is_silent and inbox.had_nothing and not self.options.attended:
+            self.warn(f"{record.agent} asked for input and got none; give TEXT, or pipe it in")
+        for text in self._given_late:
+            if text in inbox.given:
+                self.warn(f"{record.agent} ended without asking for your message: {title_of(text)}")
+
+    def _go_live(self) -> None:
+        if self._recorder.is_live:
+            return
+        run = self.record
+        run.status, run.outcome = "running", Outcome()
+        resumed = len(self._plan.steps) > 1
+        started = events.RunStarted(
+            run.id, run.agent, run.name, run.settings.model, run.workspace, resumed
+        )
+        self._recorder.go_live(self._plan.superseded, started)
+        if run.tokens:
+            self._recorder.emit(events.UsageChanged(run.tokens))
+
+    def _watch(self, event: events.Event) -> None:
+        self._context.judge.watch(event)
+        if isinstance(event, events.RoundStarted):
+            self._has_shown_loop |= event.shown
+        elif isinstance(event, events.UserInput) and not self.record.title:
+            self.record.title = title_of(self._project.secrets.hide(event.text))
+
+    def _compose(self, post: Post) -> str:
+        limit = self._project.config.limits.text_bytes
+        files = (*self._first_files, *post.files)
+        text = self._context.images.attach(post.text, files, limit)
+        self._first_files = ()
+        return text
+
+    def _stop_turn(self) -> None:
+        self._inbox.hand_back()
+        if stepper := self._stepper:
+            stepper.stop_turn()
+            asyncio.get_running_loop().call_later(
+                STUCK_SECONDS, self._cancel_if_stuck, stepper.steps
+            )
+
+    def _cancel_if_stuck(self, step: int) -> None:
+        if self._stepper and self._stepper.is_computing and self._stepper.steps == step:
+            self._end_early(cancelled())
+
+    def _end_early(self, ending: Ending) -> None:
+        self._cut_short = self._cut_short or ending
+        if self._stepping:
+            self._stepping.cancel()

@@ -1,0 +1,83 @@
+"""One message list on its way to a model: checked and merged, a message at a time."""
+
+import json
+from collections.abc import Sequence
+from typing import NoReturn
+
+from workshop.errors import Failure
+from workshop.messages import Json, Message
+
+Spans = Sequence[Sequence[int]]
+
+
+def refuse(at: int, problem: str) -> NoReturn:
+    raise Failure("lua", f"messages[{at}]: {problem}")
+
+
+class MessageList:
+    def __init__(self) -> None:
+        self.spans: Spans = ()  # of the records that it holds
+        self.count = self.bytes = 0
+        self.call_ids: set[str] = set()
+        self._merged: list[Message] = []
+        self._systems = 0
+        self._unanswered: dict[str, int] = {}  # calls, and where each was made
+
+    def add(self, message: Message, size: int) -> None:
+        self.count += 1
+        self.bytes += size
+        self._check(message)
+        if message.role != "tool" and not message.tool_calls and _is_blank(message):
+            return
+        if self._merged and message.role == self._merged[-1].role != "tool":
+            message = _joined(self._merged.pop(), message)
+        self._merged.append(message)
+
+    def sendable(self, schema: Json | None) -> list[Message]:
+        self._check_answered()
+        messages = list(self._merged)
+        if not messages or messages[-1].role == "system":
+            raise Failure("lua", "there is nothing to send: every message is blank or a system one")
+        if schema is not None:  # not every provider can hold a reply to it, so the model is told
+            text = f"Give your final answer as JSON alone, of this schema: {json.dumps(schema)}"
+            wish = Message("system", (text,))
+            messages.insert(
+                0, _joined(messages.pop(0), wish) if messages[0].role == "system" else wish
+            )
+        return messages
+
+    def _check(self, message: Message) -> None:
+        at = self.count
+        if message.role == "tool":
+            if not self._unanswered.pop(message.tool_call_id, None):
+                refuse(at, f"'{message.tool_call_id}' answers no open call of the record before")
+            return
+        self._check_answered()
+        if message.role == "system":
+            self._systems += 1
+            if at != self._systems:
+                refuse(at, "system records must come first")
+            for place, system in enumerate([*self._merged, message] if at > 1 else (), at - 1):
+                if system.has_picture:
+                    refuse(place, "with several system records, each must be plain text")
+        for call in message.tool_calls:
+            if call.id in self.call_ids:
+                refuse(at, f"the call id '{call.id}' is used twice")
+            self.call_ids.add(call.id)
+            self._unanswered[call.id] = at
+
+    def _check_answered(self) -> None:
+        for call, at in self._unanswered.items():
+            refuse(at, f"the call '{call}' needs a tool record directly after it")
+
+
+def _is_blank(message: Message) -> bool:
+    return all(isinstance(part, str) and not part.strip() for part in message.parts)
+
+
+def _joined(first: Message, second: Message) -> Message:
+    parts, rest = ([part for part in message.parts if part] for message in (first, second))
+    if parts and rest and isinstance(parts[-1], str) and isinstance(rest[0], str):
+        glue = "" if second.role == "assistant" else "\n\n"
+        parts[-1] += f"{glue}{rest.pop(0)}"
+    return Message(second.role, (*parts, *rest), second.tool_calls, "", second.native)

@@ -1,0 +1,114 @@
+"""Decides how a run has ended: its status, its exit code and its message."""
+
+import re
+from typing import NamedTuple
+
+from workshop import events
+from workshop.agentfile.hints import for_error
+from workshop.errors import CANCELLED, COMPLETED, COULD_NOT_START, FAILED, Code
+from workshop.messages import Json
+from workshop.providers import NO_MODEL
+from workshop.records import Outcome
+
+# These failures lie with the model rather than the script, so a resume asks again.
+_MODEL_FAILURES = ("internal", "empty_model_reply", "context_exhausted", "invalid_reply")
+
+
+class Ending(NamedTuple):
+    status: events.Status
+    outcome: Outcome
+
+
+def failed(message: str, code: Code, *, retry: int | None = None, paused: bool = False) -> Ending:
+    exit_code = COULD_NOT_START if code is Code.NO_MODEL else FAILED
+    return Ending(
+        "failed", Outcome(exit_code, error=message, code=code, retry=retry, paused=paused)
+    )
+
+
+def cancelled(error: str | None = None, retry: int | None = None) -> Ending:
+    return Ending("cancelled", Outcome(CANCELLED, error=error, retry=retry))
+
+
+def describe(error: Json) -> str:
+    """An uncaught Lua error, with the author's lines that led to it."""
+    message: str = error["message"] + for_error(error["message"])
+    places: list[str] = list(dict.fromkeys(error["places"]))
+    for place in places:  # Lua cuts the front off a long path.
+        if (cut := re.match(r"\.\.\.(.*?:\d+):", message)) and place.endswith(cut[1]):
+            message = place + message[cut.end(1) :]
+    if places and not any(f"{place}:" in message for place in places):
+        message = f"{places[0]}: {message}"
+    callers = [place for place in places if not message.startswith(f"{place}:")]
+    return "\n  from ".join([message, *callers])
+
+
+class OutcomeJudge:
+    """Watches the events, so that a conversation that never got going is not taken for success."""
+
+    def __init__(self, attended: bool, history: list[events.Event]) -> None:
+        self._attended = attended
+        self._failure: events.RoundFailed | None = None
+        self._has_succeeded = False
+        self._last_tool_failed = False
+        self._has_spoken = False  # to the user, and not only in a quiet round
+        self._has_answer = False  # A quiet round before a reply that fails is no answer.
+        self.has_output = False  # in this process
+        self.lacked_a_model = False
+        self.codes: dict[int | None, Code] = {}  # of the requests that failed in this process
+        self.last_reply: str | None = None
+        for event in history:
+            self._note_reply(event)
+        self._is_reply_old = True
+
+    def _note_reply(self, event: events.Event) -> None:
+        if isinstance(event, events.AssistantReply | events.AssistantToolCalls):
+            self._has_succeeded = True
+            if event.shown and event.text:
+                self.last_reply, self._is_reply_old = event.text, False
+
+    def watch(self, event: events.Event) -> None:
+        self._note_reply(event)
+        match event:
+            case events.RoundFailed():
+                self._failure = event
+                self._has_answer &= self._has_spoken or not event.shown
+            case events.AssistantReply() | events.Printed() | events.Said():
+                self.has_output = self._has_answer = True
+                self._has_spoken |= not isinstance(event, events.AssistantReply) or event.shown
+            case events.ToolResult():
+                self._last_tool_failed = not event.ok
+            case events.UserInput() if self._is_reply_old:
+                self.last_reply = None  # It must not pass for the answer to this message.
+
+    @property
+    def is_stalled(self) -> bool:
+        if self._attended or self._has_succeeded:
+            return False
+        return bool(self._failure) or (self.lacked_a_model and not self.has_output)
+
+    def of(self, end: Json) -> Ending:
+        """`end` is what Lua sent last."""
+        if error := end.get("error"):
+            return self._of_error(error, end.get("cause"))
+        is_silent = self._failure and not self._attended and not self._has_answer
+        if "result" in end or not (self.is_stalled or is_silent):
+            outcome = Outcome(COMPLETED, end.get("result"), end.get("is_data", False))
+            return Ending("completed", outcome)
+        if failure := self._failure:
+            code = self.codes.get(failure.round, Code.PROVIDER)
+            return failed(failure.message, code, retry=failure.round)
+        return failed(NO_MODEL, Code.NO_MODEL)
+
+    def _of_error(self, error: Json, cause: int | None) -> Ending:
+        if error["kind"] == "stopped":  # A stop that led to a deadlock has more to say.
+            return cancelled(describe(error) if error.get("deadlock") else None, retry=cause)
+        # Asking again after a refusal would also repeat any tool that has run since.
+        if error.get("denied") and self._last_tool_failed:
+            return failed(describe(error), Code.REFUSED, retry=cause)
+        if error["kind"] in _MODEL_FAILURES:
+            is_unset = self.codes.get(cause) is Code.NO_MODEL
+            return failed(
+                describe(error), Code.NO_MODEL if is_unset else Code.PROVIDER, retry=cause
+            )
+        return failed(describe(error), Code.SCRIPT)

@@ -1,0 +1,61 @@
+"""One folder's settings, and the agents, models and tools that its runs share."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workshop.agentfile import Catalog
+from workshop.config import Config
+from workshop.errors import Failure, WorkshopError
+from workshop.journal import Journal
+from workshop.providers import Providers
+from workshop.records import RunRecord
+from workshop.runtime.store import Store
+
+if TYPE_CHECKING:
+    from workshop.tools.toolbox import Toolbox
+
+
+class Project:
+    def __init__(self, config: Config, journal: Journal) -> None:
+        self.config = config
+        self.catalog = Catalog(config)
+        self.providers = Providers(config)
+        self.secrets = self.providers.secrets
+        self.journal = journal
+
+    @cached_property
+    def toolbox(self) -> "Toolbox":
+        from workshop.tools.toolbox import Toolbox
+
+        return Toolbox(self.config)
+
+    def run_folder(self, run: RunRecord) -> Path:
+        return self.config.data / "runs" / run.id
+
+    def worktrees_folder(self, run: RunRecord) -> Path:
+        return self.run_folder(run) / "worktrees"
+
+    def store_folder(self, run: RunRecord, key: str | None = None) -> Path:
+        """`key` is a sub-agent's, from `store_key`; without one, the run's own agent's."""
+        key = key or run.settings.store
+        if key.startswith("run/"):
+            return self.run_folder(run) / "stores" / key.removeprefix("run/")
+        return self.config.data / key  # the folder of --store is absolute
+
+    def store(self, run: RunRecord, key: str | None = None) -> Store:
+        return Store(self.store_folder(run, key), self.config.limits.text_bytes)
+
+    def output(self, run: RunRecord) -> str | None:
+        """The text of the file that the agent declares as its output, if it declares one."""
+        if not (name := run.settings.output_name):
+            return None
+        try:
+            return str(self.store(run).perform({"action": "read", "path": name}))
+        except Failure as error:
+            raise WorkshopError(f"the agent left no output: {error}") from None
+
+    async def close(self) -> None:
+        if "toolbox" in vars(self):
+            await self.toolbox.close()
+        await self.providers.close()

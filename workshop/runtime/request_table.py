@@ -1,0 +1,79 @@
+"""Every request that Lua can make. No other code tests a request's name.
+
+The names and their fields are part of the stored format: a run keeps the Lua library that it
+began with, so a request may gain fields but never lose one.
+"""
+
+import msgspec
+
+from workshop.errors import WorkshopError
+from workshop.messages import Json
+from workshop.runtime.handlers import (
+    clock,
+    look_ups,
+    operator,
+    rounds,
+    stores,
+    sub_agents,
+    tool_calls,
+)
+from workshop.runtime.requests import Nature, Request, RequestKind
+
+KINDS = {
+    "round": RequestKind(rounds.perform, Nature.PAYS, "a model round", is_stoppable=True),
+    "tool": RequestKind(tool_calls.call, Nature.CHANGES, tool_calls.label, is_stoppable=True),
+    "worktree": RequestKind(tool_calls.worktree, Nature.CHANGES, "worktree"),
+    "store": RequestKind(stores.perform, stores.nature, stores.label),
+    "input": RequestKind(operator.take_message, Nature.LISTENS, "input", is_stoppable=True),
+    "steering": RequestKind(
+        operator.take_steering, Nature.LISTENS, "steering", stand_in=lambda run, args: []
+    ),
+    # A stop ends a sleep, but not the timer behind a timeout.
+    "sleep": RequestKind(clock.sleep, Nature.SLEEPS, "sleep", is_stoppable=True),
+    "timer": RequestKind(clock.sleep, Nature.SLEEPS, "wait for tasks"),
+    "now": RequestKind(clock.now, Nature.LOOKS_UP, "now", stand_in=lambda run, args: run.started),
+    "ui": RequestKind(look_ups.ui, Nature.LOOKS_UP, "ui", stand_in=look_ups.recorded_ui),
+    "model": RequestKind(
+        look_ups.model,
+        Nature.LOOKS_UP,
+        "model",
+        is_stoppable=True,
+        stand_in=look_ups.recorded_model,
+    ),
+    "events": RequestKind(
+        look_ups.task_events, Nature.LOOKS_UP, "events", stand_in=lambda run, args: []
+    ),
+    "validate": RequestKind(
+        look_ups.validate, Nature.LOOKS_UP, "validate", stand_in=look_ups.argument_problem
+    ),
+    "instructions": RequestKind(tool_calls.instructions, Nature.LOOKS_UP, "instructions"),
+    "tools": RequestKind(tool_calls.find, Nature.LOOKS_UP, tool_calls.label, is_stoppable=True),
+    "agent": RequestKind(sub_agents.load, Nature.LOOKS_UP, sub_agents.label),
+}
+
+
+class _Sent(msgspec.Struct):
+    id: int
+    op: str
+    args: Json
+    task: str
+    section: str = ""
+    place: str | None = None
+    hold: bool = False
+
+
+_decode = msgspec.json.Decoder(_Sent).decode
+
+
+def read_request(text: str, time: float) -> Request:
+    """A request from the JSON that Lua sent."""
+    try:
+        sent = _decode(text)
+        kind = KINDS[sent.op]
+    except (msgspec.DecodeError, KeyError) as error:
+        raise WorkshopError(
+            f"a request of this run is damaged ({error}); nothing was changed, "
+            "and other runs are not affected"
+        ) from None
+    where = sent.task, sent.section, sent.place
+    return Request(sent.id, sent.op, kind, sent.args, *where, sent.hold, time)

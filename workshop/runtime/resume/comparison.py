@@ -1,0 +1,97 @@
+"""Whether two runs ask the same thing, and if not, where they first differ."""
+
+import json
+import re
+from collections.abc import Hashable
+from typing import Any
+
+from workshop.messages import Json
+from workshop.runtime.attachments import Images
+from workshop.runtime.message_list import Spans
+from workshop.runtime.message_log import MessageLog
+from workshop.runtime.requests import Nature, Request
+from workshop.text import printable
+
+_ROUND_OPTIONS = ("model", "schema", "temperature", "max_tokens", "thinking")
+_PLACE = re.compile(r"[^\s\"]*\.md:\d+", re.I)
+_CONTEXT = 40  # characters around a difference
+
+
+def without_places(text: str) -> str:
+    """An error's text names its line, which moves whenever the file is edited."""
+    return _PLACE.sub("", text)
+
+
+class RequestKeys:
+    """The requests of one run, with each round's messages put together again."""
+
+    def __init__(self) -> None:
+        self._message_log = MessageLog(Images())
+        self._links = [(0, 0)]  # of each record: the number of the one before, and its own hash
+        self._hashes: dict[tuple[int, ...], int] = {}  # of lists, by their start and last span
+
+    def take(self, request: Request) -> Hashable:
+        """What the request asks, as a value that is equal for requests that ask the same."""
+        if request.nature is Nature.SLEEPS:
+            return request.op, request.task
+        if request.nature is not Nature.PAYS:
+            return request.op, _gist(request.args)
+        args = request.args
+        self._message_log.take(args)
+        self._links += ((new.get("after", 0), hash(_gist(new["record"]))) for new in args["new"])
+        options = json.dumps([args.get(name) for name in _ROUND_OPTIONS], sort_keys=True)
+        return options, self._hash(args.get("tools", ())), self._hash(args.get("messages", ()))
+
+    def content(self, request: Request) -> Json:
+        args = request.args
+        if request.nature is not Nature.PAYS:
+            return args
+        lists = {
+            name: self._message_log.records(args.get(name, ())) for name in ("messages", "tools")
+        }
+        return lists | {name: args.get(name) for name in _ROUND_OPTIONS}
+
+    def _hash(self, spans: Spans) -> int:
+        """Goes on from the hash of the list as an earlier round had it, so a chat stays linear."""
+        whole = 0
+        for span in spans:
+            (number, count), start, added = span, whole, list[int]()
+            for left in range(min(count, len(self._links)), 0, -1):  # a recording may be damaged
+                if (start, number, left) in self._hashes:
+                    whole = self._hashes[start, number, left]
+                    break
+                number, own = self._links[number]
+                added.append(own)
+            for own in reversed(added):
+                whole = hash((whole, own))
+            self._hashes[start, *span] = whole
+        return whole
+
+
+def _gist(value: Json) -> str:
+    return without_places(json.dumps(value, sort_keys=True))
+
+
+def first_difference(recorded: Any, now: Any, path: str = "") -> str | None:
+    pairs: list[tuple[str, Any, Any]] = []
+    if isinstance(recorded, dict) and isinstance(now, dict):
+        for key in recorded | now:
+            pairs.append((f"{path}.{key}".lstrip("."), recorded.get(key), now.get(key)))
+    elif isinstance(recorded, list) and isinstance(now, list):
+        for at in range(max(len(recorded), len(now))):
+            old, new = (side[at] if at < len(side) else None for side in (recorded, now))
+            pairs.append((f"{path}[{at + 1}]", old, new))
+    else:
+        old, new = (json.dumps(side, ensure_ascii=False) for side in (recorded, now))
+        if without_places(old) == without_places(new):
+            return None
+        shared = min(len(old), len(new))
+        start = max(0, next((at for at in range(shared) if old[at] != new[at]), shared) - _CONTEXT)
+        return f"{path}\n  recorded: {_excerpt(old, start)}\n  now:      {_excerpt(new, start)}"
+    return next(filter(None, (first_difference(old, new, at) for at, old, new in pairs)), None)
+
+
+def _excerpt(text: str, start: int) -> str:
+    end = start + 3 * _CONTEXT
+    shown = "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
+    return "nothing" if text == "null" else printable(shown)

@@ -1,0 +1,222 @@
+"""Runs an agent against a recording, with no model, key or side effect.
+
+A resume demands the very same requests. Here the agent may have been edited, so requests are
+matched by what they ask, and it is free to look at the host's state or to sleep more or less.
+"""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+
+from workshop import lua
+from workshop.agentfile import Agent, build_args, programs
+from workshop.errors import FAILED, Failure, WorkshopError
+from workshop.journal.recording import Recording
+from workshop.lua.vm import Output, Step
+from workshop.messages import Json, without_none
+from workshop.records import Outcome
+from workshop.runtime.outcome import describe
+from workshop.runtime.request_table import read_request
+from workshop.runtime.requests import Answer, Nature, Request
+from workshop.runtime.resume.comparison import RequestKeys, first_difference, without_places
+from workshop.text import to_json
+
+
+def _must_match(request: Request) -> bool:
+    return request.nature in (Nature.READS, Nature.PAYS, Nature.CHANGES)
+
+
+def _is_wait(request: Request) -> bool:
+    return request.nature is Nature.SLEEPS or request.awaits_message
+
+
+def _is_sleep(request: Request) -> bool:
+    return request.nature is Nature.SLEEPS and request.is_stoppable
+
+
+class Difference(WorkshopError):
+    exit_code = FAILED
+
+
+async def replay(recording: Recording, agent: Agent | None, heap_bytes: int) -> int:
+    """Returns how many requests matched. Without `agent`, runs what the recording pins."""
+    vm = lua.Vm(lua.library() if agent else recording.library, heap_bytes)
+    try:
+        return await _Replay(recording, vm).run(_start(recording, agent))
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, StopIteration):
+        raise WorkshopError("the recording is damaged; export the run again") from None
+    finally:
+        vm.close()
+
+
+def _start(recording: Recording, agent: Agent | None) -> Step:
+    start = next(entry for entry in recording.entries if entry.kind == "start").data()
+    if agent:
+        start["program"] = _program(agent, start["program"])
+    return 0, to_json(start)
+
+
+def _program(agent: Agent, recorded: Json) -> Json:
+    """Today's agent, launched as the recorded one was."""
+    if where := first_difference(recorded.get("named_model"), agent.model, "its model"):
+        raise Difference(f"{agent.file}: there is a difference in {where}")
+    try:
+        args = build_args(agent, *programs.given_args(recorded))
+    except WorkshopError as error:
+        raise Difference(f"{agent.file} does not take the recorded run's args: {error}") from None
+    bound = [label for label, role in recorded["roles"].items() if role.get("bound")]
+    unknown = recorded.get("unknown_tools", ())
+    offered = [name for name in programs.offered(agent) if name not in unknown]
+    program = programs.program(agent, args, bound)
+    return program | without_none(input=recorded.get("input"), offered=offered)
+
+
+class _Replay:
+    def __init__(self, recording: Recording, vm: lua.Vm) -> None:
+        self._run, self._vm = recording.run, vm
+        self._then, self._now = RequestKeys(), RequestKeys()
+        self._recorded: dict[int, tuple[Request, Hashable]] = {}
+        self._unclaimed: dict[Hashable, list[Request]] = defaultdict(list)
+        self._answers = deque(entry for entry in recording.entries if entry.kind == "answer")
+        for entry in recording.entries:
+            if entry.kind == "request":
+                request = read_request(entry.body, entry.time)
+                self._recorded[request.id] = request, (key := self._then.take(request))
+                if _must_match(request) or _is_wait(request):
+                    self._unclaimed[key].append(request)
+        # The latest answer to each look-up; until there has been one, the first.
+        self._looked_up = {self._recorded[e.request][1]: e.body for e in reversed(self._answers)}
+        self._claims: dict[int, int] = {}  # a recorded request -> today's
+        self._open: dict[int, Request] = {}
+        self._unmatched: list[Request] = []  # waits that the recording lacks
+        self._look_up: tuple[Request, Hashable] | None = None
+        self._end: Json | None = None
+        self._matched = 0
+
+    async def run(self, start: Step) -> int:
+        step: Step | None = start
+        while step and self._end is None:
+            self._open.pop(step[0], None)
+            await self._vm.run([step], self._read)
+            step = None if self._end is not None else self._next_step()
+        self._compare_ends()
+        return self._matched
+
+    def _read(self, outputs: list[Output]) -> None:
+        for kind, text in outputs:
+            if kind == "request":
+                self._claim(read_request(text, 0))
+            elif kind == "cancel":
+                self._open.pop(json.loads(text)["id"], None)
+            elif kind == "end":
+                self._end = json.loads(text)
+
+    def _claim(self, request: Request) -> None:
+        key = self._now.take(request)
+        self._open[request.id] = request
+        if not (_must_match(request) or _is_wait(request)):
+            self._look_up = request, key
+        elif alike := self._unclaimed[key]:
+            match = next((other for other in alike if other.task == request.task), alike[0])
+            alike.remove(match)
+            self._claims[match.id] = request.id
+            self._matched += _must_match(request)
+        elif _is_wait(request):
+            self._unmatched.append(request)
+        elif self._answers or self._run.status != "interrupted":
+            raise self._differs(request)
+
+    def _next_step(self) -> Step | None:
+        if self._look_up:
+            (request, key), self._look_up = self._look_up, None
+            return request.id, self._look(request, key)
+        while self._answers:
+            entry = self._answers[0]
+            recorded, key = self._recorded[entry.request]
+            if (claimant := self._claims.get(recorded.id)) in self._open:
+                return claimant, self._answers.popleft().body
+            if step := self._pass_time(_is_sleep):
+                return step
+            if _must_match(recorded):
+                if step := self._pass_time(_is_wait):
+                    return step
+                raise self._no_longer_asks(recorded)
+            self._looked_up[key] = self._answers.popleft().body
+            if recorded in self._unclaimed[key]:
+                self._unclaimed[key].remove(recorded)
+        return self._pass_time(_is_wait)
+
+    def _pass_time(self, may_end: Callable[[Request], bool]) -> Step | None:
+        for request in self._unmatched:
+            if may_end(request) and request.id in self._open:
+                self._unmatched.remove(request)
+                return request.id, to_json(Answer({}).as_json())
+        return None
+
+    def _look(self, request: Request, key: Hashable) -> str:
+        for entry in self._answers:
+            recorded, recorded_key = self._recorded[entry.request]
+            if _must_match(recorded) or _is_wait(recorded):
+                break
+            if recorded_key == key:
+                self._answers.remove(entry)
+                self._looked_up[key] = entry.body
+                return entry.body
+        if key in self._looked_up and request.nature is Nature.LOOKS_UP:
+            return self._looked_up[key]
+        try:
+            return to_json(Answer(self._stand_in(request)).as_json())
+        except Failure as failure:
+            return to_json(Answer(error=failure).as_json())
+
+    def _stand_in(self, request: Request) -> object:
+        """For a look-up that the recorded run never made."""
+        if stand_in := request.kind.stand_in:
+            return stand_in(self._run, request.args)
+        raise Difference(f"{request.place}: asks for {request.label}, which the recording does not")
+
+    def _left(self) -> list[Request]:
+        left = (request for alike in self._unclaimed.values() for request in alike)
+        return sorted((request for request in left if _must_match(request)), key=lambda it: it.id)
+
+    def _differs(self, request: Request) -> Difference:
+        left = self._left()
+        recorded = next((other for other in left if other.task == request.task), None)
+        what = f"{request.place}: {request.label}"
+        if recorded is None:
+            return Difference(f"{what} is asked for, where the recording has nothing more")
+        if recorded.op != request.op:
+            return Difference(f"{what} is asked for, where the recording has {recorded.label}")
+        where = first_difference(self._then.content(recorded), self._now.content(request))
+        return Difference(f"{what} differs at {where}")
+
+    def _no_longer_asks(self, recorded: Request) -> Difference:
+        then = f"the recording has {recorded.label} (then at {recorded.place})"
+        for request in self._open.values():
+            return Difference(f"{request.place}: {request.label} is asked for, where {then}")
+        return Difference(f"the agent has ended, where {then}")
+
+    def _compare_ends(self) -> None:
+        outcome, end = self._run.outcome, self._end
+        if end is None:
+            if self._run.status == "completed":
+                waits = next(iter(self._open.values()))
+                raise Difference(f"{waits.place}: the agent waits, where the recording has ended")
+            return
+        error = end.get("error")
+        if error and not _ends_alike(error, outcome, self._run.status):
+            raise Difference(f"{describe(error)}\n  The recorded run did not fail so.")
+        if left := self._left():
+            raise self._no_longer_asks(left[0])
+        if not error and self._run.status == "failed" and not outcome.retry:
+            raise Difference(f"the agent ends well, where the recording failed: {outcome.error}")
+        if where := first_difference(outcome.result, end.get("result"), "the result"):
+            raise Difference(
+                f"{end.get('place') or 'at the end'}: there is a difference in {where}"
+            )
+
+
+def _ends_alike(error: Json, outcome: Outcome, status: str) -> bool:
+    if error["kind"] == "stopped":
+        return status == "cancelled"
+    return without_places(error["message"]) in without_places(outcome.error or "")
