@@ -6,8 +6,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+
+import pexpect
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -15,6 +18,7 @@ from support.server import ModelServer
 from support.workshop import Workshop
 
 WORKSHOP = str(Path(sys.executable).with_name("workshop"))
+REPEATS = int(os.environ.get("REPEATS", "11"))
 
 
 @contextlib.contextmanager
@@ -48,3 +52,21 @@ def cost(*command, stdin=b"", env=None):
         seconds = time.perf_counter() - began
         assert done.returncode == 0, done.stderr.decode()
         return Cost(seconds, int(Path(folder, "peak").read_text()) / 1024, done.stdout.decode())
+
+
+def in_turns(measures, repeats=REPEATS):
+    """Each measure's results. The first time round only warms the caches."""
+    results = defaultdict(list)
+    for _ in range(repeats + 1):
+        for name, measure in measures.items():
+            results[name].append(measure())
+    return {name: values[1:] for name, values in results.items()}
+
+
+def until_shown(command, pattern):
+    began = time.perf_counter()
+    with pexpect.spawn(str(command[0]), command[1:], encoding="utf-8", dimensions=(40, 100)) as it:
+        it.delaybeforesend = None
+        while query := it.expect([pattern, r"\x1b\[6n", r"\x1b\[0?c"]):
+            it.send("\x1b[1;1R" if query == 1 else "\x1b[?62c")  # as a terminal would
+        return time.perf_counter() - began

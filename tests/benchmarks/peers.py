@@ -11,18 +11,16 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import pexpect
-from common import WORKSHOP, cost, scratch
+from common import WORKSHOP, cost, in_turns, scratch, until_shown
 from support import server as wire
 from support.server import Say
 
 PEERS = Path(sys.argv[1]).resolve()
 PYTHON, LLM, AICHAT = PEERS / "py/bin/python", PEERS / "py/bin/llm", PEERS / "conda/bin/aichat"
 PI = [PEERS / "npm/node_modules/.bin/pi", "--provider", "lab", "--model", "m"]
-REPEATS = int(os.environ.get("REPEATS", "11"))
 
 PYDANTIC_AI = """
 import sys
@@ -100,15 +98,6 @@ def point_at(workshop):
     )
 
 
-def in_turns(measures, repeats=REPEATS):
-    """Each measure's results. The first time round only warms the caches."""
-    results = defaultdict(list)
-    for _ in range(repeats + 1):
-        for name, measure in measures.items():
-            results[name].append(measure())
-    return {name: values[1:] for name, values in results.items()}
-
-
 def compare_commands(commands):
     measures = {name: lambda it=command: cost(*it) for name, command in commands.items()}
     for name, costs in in_turns(measures).items():
@@ -137,15 +126,6 @@ def sdks(workshop):
         ours, bare = [WORKSHOP, "run", "chat", "hi"], [sys.executable, "-c", script]
         compare_commands({f"workshop, {api}": ours, f"bare script, {api}": bare})
     workshop.configure()
-
-
-def until_shown(command, pattern):
-    began = time.perf_counter()
-    with pexpect.spawn(str(command[0]), command[1:], encoding="utf-8", dimensions=(40, 100)) as it:
-        it.delaybeforesend = None
-        while query := it.expect([pattern, r"\x1b\[6n", r"\x1b\[0?c"]):
-            it.send("\x1b[1;1R" if query == 1 else "\x1b[?62c")  # as a terminal would
-        return time.perf_counter() - began
 
 
 def first_prompt(workshop):
