@@ -39,6 +39,7 @@ class Workshop:
         if folder is not None and not os.path.isdir(folder):
             raise WorkshopError(f"{os.fspath(folder)} is not a folder")
         self.engine = Engine(None if folder is None else Path(folder))
+        self._is_closed = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -48,6 +49,7 @@ class Workshop:
 
     async def close(self) -> None:
         """Runs that are still under way in this process are interrupted, and can be resumed."""
+        self._is_closed = True
         await self.engine.close()
 
     async def start(
@@ -90,6 +92,8 @@ class Workshop:
         return await self.engine.replay(source, None if agent is None else os.fspath(agent))
 
     async def _launch(self, launch: Launch, text: str, flags: Flags) -> Run:
+        if self._is_closed:
+            raise WorkshopError("this Workshop is closed; start runs inside its `async with` block")
         _check(text, flags)
         options = Options(
             model=flags.get("model"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Mapping
@@ -67,6 +68,9 @@ class _BlockingRun:
     """
 
     def __init__(self, on_event: OnEvent | None, approve: Approve | None) -> None:
+        for name, callback in (("on_event", on_event), ("approve", approve)):
+            if inspect.iscoroutinefunction(callback):
+                raise TypeError(f"{name} can't be async here; use Workshop.start and run.events()")
         self._on_event, self._approve = on_event, approve
         self._loop = asyncio.new_event_loop()
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
@@ -92,7 +96,10 @@ class _BlockingRun:
         if self._on_event:
             self._on_event(event)
         if self._approve and self._run and isinstance(event, ApprovalRequested):
-            answer = Post("approval", "once" if self._approve(event) else "no", event.approval)
+            is_approved: object = self._approve(event)
+            if not isinstance(is_approved, bool):  # The text "no" must not pass for a yes.
+                raise TypeError(f"approve must return True or False, not {is_approved!r}")
+            answer = Post("approval", "once" if is_approved else "no", event.approval)
             with contextlib.suppress(RuntimeError):  # The run has ended meanwhile.
                 self._loop.call_soon_threadsafe(self._run.post, answer)
 

@@ -58,7 +58,7 @@ async def test_a_conversation_is_held_forked_and_resumed(shop, project, server):
 @in_a_shop
 async def test_a_late_reader_gets_the_recorded_events(shop, project):
     async def recorded(run):
-        return [event.as_json() async for event in run.events() if event.is_recorded]
+        return [event.as_body() async for event in run.events() if event.is_recorded]
 
     prompt = await recorded(await shop.start("chat", "hi"))
     late = await shop.start("chat", "hi")

@@ -39,7 +39,8 @@ def test_the_flags_have_the_names_of_the_command(project, server):
 
 
 def test_paths_start_at_the_folder(project, tmp_path, monkeypatch):
-    project.agent("return store.read('in.txt'):upper()", front="input: {path: in.txt}")
+    front = "input: {path: in.txt, description: Some words}"
+    project.agent("return store.read('in.txt'):upper()", front=front)
     project.write("words.txt", "quiet")
     monkeypatch.chdir(tmp_path)
     result = workshop.run("agents/test.md", folder=project.project, input="words.txt")
@@ -168,6 +169,7 @@ def test_a_listeners_exception_reaches_the_caller_and_the_run_resumes(project, s
         ("syntax", {}, Code.BROKEN_AGENT, "syntax.md:7"),
         ("test", {"args": {"itme": "tea"}}, Code.BAD_ARGUMENTS, "item"),
         ("test", {"args": {"item": object()}}, Code.BAD_ARGUMENTS, "item"),
+        ("chat", {"args": {"item": "tea"}}, Code.BAD_ARGUMENTS, "declares no args"),
         ("test", {}, Code.BAD_ARGUMENTS, "item"),
         ("chat", {"model": "nowhere/m", "roles": {"judge": ""}}, Code.INVALID, "model"),
         ("chat", {"tools": [print]}, Code.INVALID, "print"),

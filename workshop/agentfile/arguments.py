@@ -62,7 +62,8 @@ def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
         if pairs:
             raise WorkshopError(
                 f"{agent.stem} declares no args, so it cannot take '{one_line(next(iter(pairs)))}'"
-                f"; pass plain text, or declare it under `args:` in {agent.file}"
+                f"; pass plain text, or declare it under `args:` in {agent.file}",
+                code=Code.BAD_ARGUMENTS,
             )
         return text
 
@@ -79,7 +80,7 @@ def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
         if (fitted := _fit(value, arg.type)) is not None:
             values[name] = fitted
         elif value is not None:
-            found = one_line(json.dumps(value, ensure_ascii=False), 40)
+            found = one_line(json.dumps(value, ensure_ascii=False, default=repr), 40)
             problems.append(f"the arg '{name}' must be {TYPES[arg.type]}, not {found}; try {usage}")
         elif not arg.optional:
             about = f" ({one_line(arg.description)})" if arg.description else ""
