@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import importlib
+import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,12 +14,18 @@ T = TypeVar("T")
 importing = threading.RLock()  # libraries share packages that two threads must not load at once
 
 
+def refuse_suspension() -> None:
+    """Leave Ctrl-Z to another thread. Any that took it would stop one that holds a lock too."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
+
+
 async def on_thread(work: Callable[..., T], *arguments: Any) -> T:
     """Like `asyncio.to_thread`, but work that was given up on doesn't hold up the exit."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
+        refuse_suspension()
         try:
             outcome.set_result(work(*arguments))
         except BaseException as error:

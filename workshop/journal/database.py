@@ -3,10 +3,10 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import re
 import sqlite3
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,15 @@ from typing import Any
 import msgspec
 from msgspec import to_builtins
 
+from workshop import locks
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.journal.entries import FORMAT, FROM_LUA, Entry
 from workshop.journal.lock import RunLock, is_held
+from workshop.journal.mounts import network_file_system
 from workshop.records import RunRecord
 from workshop.text import to_json
 
-_BUSY_SECONDS = 60
+_BUSY_SECONDS = 0.25  # SQLite waits in silence, so `locks` takes over after this
 _SEQS = 2**32
 _UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"  # Thai to Chinese
 _COLUMNS = "id name agent workspace library settings started updated status tokens title parent"
@@ -33,16 +35,24 @@ class JournalError(WorkshopError):
 
     code = Code.JOURNAL
 
+    @classmethod
+    def from_wait(cls, wait: locks.StillLocked) -> "JournalError":
+        error = cls(f"{wait}, then try again or `workshop resume`. All that was recorded is kept")
+        error.exit_code = wait.exit_code
+        return error
+
 
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "runs.db"
         self.live = folder / "live"  # a lock for each run that has a process
         self._connection: sqlite3.Connection | None = None
+        self._is_syncing = False
 
     def close(self) -> None:
         if self._connection:
-            self._connection.close()
+            with locks.suspension_deferred():  # The last to close locks the file to tidy it.
+                self._connection.close()
             self._connection = None
 
     # Runs
@@ -64,7 +74,7 @@ class Journal:
     ) -> None:
         """In one transaction: add entries, mark those with the given seqs, and save `run`."""
         save = any(entry.kind not in FROM_LUA for entry in entries)  # Lua alone changes no run
-        with self._writing() as db:
+        with self._writing(synced=any(entry.kind == "intent" for entry in entries)) as db:
             base = self._insert(db, run.id, entries)
             if marked := [(base + seq,) for seq in supersede]:
                 db.executemany("UPDATE entries SET superseded = 1 WHERE key = ?", marked)
@@ -157,8 +167,8 @@ class Journal:
             db.execute("DELETE FROM entries WHERE key > ? AND key < ?", [base, base + _SEQS])
             db.execute("DELETE FROM runs WHERE id = ?", [run.id])
             db.execute("INSERT INTO words (words) VALUES ('optimize')")
-        with self._open() as db:
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        with self._open() as db, contextlib.suppress(locks.StillLocked):
+            locks.wait_until(lambda: _try_to_empty_wal(db), self.path)
 
     def own(self, run: str, label: str) -> RunLock:
         with self._open():
@@ -177,7 +187,9 @@ class Journal:
         text = to_json(modules)
         digest = hashlib.sha256(text.encode()).hexdigest()
         with self._open() as db:
-            if not db.execute("SELECT 1 FROM libraries WHERE hash = ?", [digest]).fetchone():
+            is_new = not db.execute("SELECT 1 FROM libraries WHERE hash = ?", [digest]).fetchone()
+        if is_new:
+            with self._writing() as db:
                 db.execute("INSERT OR IGNORE INTO libraries VALUES (?, ?)", [digest, text])
         return digest
 
@@ -215,16 +227,22 @@ class Journal:
         return base
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._open() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            yield db
+    def _writing(self, *, synced: bool = False) -> Iterator[sqlite3.Connection]:
+        """A transaction. Every commit survives kill -9, and a synced one a power cut too."""
+        with self._open() as db:
+            if synced != self._is_syncing:
+                db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+                self._is_syncing = synced
+            with locks.holding(lambda: _try(db, "BEGIN IMMEDIATE"), self.path), db:
+                yield db
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             self._connection = self._connection or self._connect()
             yield self._connection
+        except locks.StillLocked as error:
+            raise JournalError.from_wait(error) from None
         except (sqlite3.Error, OSError, json.JSONDecodeError, msgspec.MsgspecError) as error:
             raise JournalError(self._explain(error)) from error
 
@@ -237,7 +255,9 @@ class Journal:
         db = sqlite3.connect(
             self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
-        if _format_of(db) == 0:
+        with locks.holding(lambda: _try(db, "PRAGMA user_version"), self.path):
+            is_new = _format_of(db) == 0  # The first read may lock the file to recover it.
+        if is_new:
             self._create_tables(db)
         if (found := _format_of(db)) > FORMAT:
             raise JournalError(
@@ -245,20 +265,23 @@ class Journal:
                 "upgrade Workshop. Nothing was changed"
             )
         db.execute("PRAGMA secure_delete = ON")  # so that `forget` leaves no old copy
-        db.execute("PRAGMA synchronous = NORMAL")  # survives kill -9; a power cut may lose the tail
+        db.execute("PRAGMA synchronous = NORMAL")
+        self._is_syncing = False
+        if kind := network_file_system(self.path.parent):
+            logging.getLogger("workshop").warning(
+                f"warning: {self.path} is on a network file system ({kind}), where runs can be "
+                "lost or damaged; set WORKSHOP_HOME to a folder on a local disk"
+            )
         return db
 
     def _create_tables(self, db: sqlite3.Connection) -> None:
         # Switching to WAL does not wait for other processes as statements do, so take turns.
-        while not (lock := RunLock.take(self.live / "set-up.lock")):
-            time.sleep(0.01)
-        try:
+        with locks.holding_folder(self.live):
             if _format_of(db) == 0:
                 schema = Path(__file__).with_name("schema.sql").read_text("utf-8")
-                db.execute("PRAGMA journal_mode = WAL")
-                db.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT}; COMMIT;")
-        finally:
-            lock.release()
+                locks.wait_until(lambda: _try(db, "PRAGMA journal_mode = WAL"), self.path)
+                script = f"BEGIN IMMEDIATE; {schema} PRAGMA user_version = {FORMAT}; COMMIT;"
+                locks.wait_until(lambda: _try(db, script), self.path)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, OSError | sqlite3.OperationalError):
@@ -270,6 +293,23 @@ class Journal:
             f"{self.path} is damaged ({error}) and was left as it is; move it aside to start "
             "afresh, and try `sqlite3 runs.db .recover` on a copy"
         )
+
+
+def _try(db: sqlite3.Connection, statements: str) -> bool:
+    """Returns False if another connection's lock is in the way."""
+    try:
+        db.executescript(statements)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+            raise
+        db.rollback()
+        return False
+    return True
+
+
+def _try_to_empty_wal(db: sqlite3.Connection) -> bool:
+    with locks.suspension_deferred():
+        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
 
 def _format_of(db: sqlite3.Connection) -> int:

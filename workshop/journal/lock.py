@@ -5,19 +5,13 @@ import os
 import time
 from pathlib import Path
 
-
-def _try_lock(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+from workshop.locks import try_lock
 
 
 def is_held(path: Path) -> bool:
     try:
         with path.open() as file:
-            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+            return not try_lock(file.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
 
@@ -33,7 +27,7 @@ class RunLock:
         while True:
             descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
             # A file with no link was released, and so removed, after we opened it.
-            if _try_lock(descriptor, fcntl.LOCK_EX) and os.fstat(descriptor).st_nlink:
+            if try_lock(descriptor, fcntl.LOCK_EX) and os.fstat(descriptor).st_nlink:
                 return cls(path, descriptor)
             os.close(descriptor)
             if is_held(path):

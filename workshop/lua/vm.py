@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from lupa.lua55 import LuaRuntime
 
 from workshop.errors import Failure
+from workshop.threads import refuse_suspension
 
 VERSION = "5.5"  # each run records it, since a script may not replay on another
 HERE = Path(__file__).parent
@@ -118,6 +119,7 @@ class Vm:
         self._outputs.append((kind.decode("utf-8", "replace"), text.decode("utf-8", "replace")))
 
     def _work(self, modules: Mapping[str, str], heap_bytes: int) -> None:
+        refuse_suspension()
         step = None
         while job := self._jobs.get():
             steps, outcome = job

@@ -155,6 +155,12 @@ function store.read_numbered(path, first, last) end
 ---@param new string
 function store.str_replace(path, old, new) end
 
+---Reads, changes and writes a file as one step. `change` is called again if the file has changed.
+---@param path string
+---@param change fun(text: string?): string|number|nil
+---@return string? text what the file now holds
+function store.update(path, change) end
+
 ---@param path string
 function store.delete(path) end
 

@@ -2,27 +2,26 @@
 
 import contextlib
 import errno
-import fcntl
-import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from workshop import locks
 from workshop.errors import Failure, WorkshopError
-from workshop.files import read_limited, write_atomically
+from workshop.files import read_limited
 from workshop.journal import JournalError
 from workshop.messages import Json
+from workshop.runtime.store_changes import DRAFT, Changes, digest, length_of, missing_part
 from workshop.text import decode, one_line, size
 
-CHANGES = ("write", "append", "str_replace", "delete")
+CHANGES = ("write", "append", "str_replace", "delete", "update")
 
 _MOST_PATH_BYTES, _MOST_NAME_BYTES = 1024, 255
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DEVICE = re.compile(r"(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)", re.I)
-_DRAFT = re.compile(r"\.workshop-[0-9a-f]+\.tmp")  # left by a write that was killed
 
 
 def _check_characters(text: str) -> None:
@@ -43,6 +42,8 @@ def check_path(path: str) -> None:
             raise WorkshopError(f"no part of a path may be over {_MOST_NAME_BYTES} bytes long")
         if _DEVICE.match(segment):
             raise WorkshopError(f"'{segment}' is the name of a device on Windows; pick another")
+        if DRAFT.fullmatch(segment):
+            raise WorkshopError(f"'{segment}' is a name for the store's own drafts; pick another")
 
 
 class Store:
@@ -58,8 +59,8 @@ class Store:
     ) -> Any:
         """Do one operation.
 
-        A change that would be wrong to make twice is first described to `intend`. Given that
-        `intent` after a crash, it is made only as far as it has not been.
+        A change is first described to `intend`. Given the last such `intent` after a crash, it is
+        made only if it has not been.
         """
         action, name = args["action"], args["path"]
         try:
@@ -68,10 +69,16 @@ class Store:
             path = self._locate(name)
             if action == "exists":
                 return path.exists()
+            if action == "read_for_update":
+                return self._versioned(path)
             if action not in CHANGES:
                 return _lines(self._read(path), args, numbered=action == "read_numbered")
-            with self._locked():
-                self._change(path, args, intent, intend)
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with locks.holding_folder(self._folder):  # Runs in other processes may share it.
+                is_made = self._change(Changes(self._folder, intend), path, args, intent or {})
+            return is_made if action == "update" else None
+        except locks.StillLocked as error:
+            raise JournalError.from_wait(error) from None
         except OSError as error:
             if error.errno in _DISK_FULL:  # no answer is recorded, so a resume tries again
                 raise JournalError(
@@ -83,7 +90,6 @@ class Store:
             if type(error) is not WorkshopError:  # the journal's, not this operation's
                 raise
             raise _failure(action, name, str(error)) from None
-        return None
 
     def _locate(self, name: str) -> Path:
         check_path(name)
@@ -91,17 +97,6 @@ class Store:
         if not Path(os.path.realpath(path)).is_relative_to(self._folder):
             raise WorkshopError("a link on this path leads out of the store")
         return path
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Runs of one agent in several processes share its folder."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
 
     def _read(self, path: Path) -> str:
         if not path.is_file():
@@ -112,50 +107,51 @@ class Store:
         if count > self._limit:
             raise WorkshopError(f"the file would be over the limit of {size(self._limit)}")
 
-    def _write(self, path: Path, text: str) -> None:
+    def _versioned(self, path: Path) -> Json:
+        """An update names the version that it read, since Lua gets the text with keys hidden."""
+        if not path.exists():
+            return {"version": "absent"}
+        text = self._read(path)
+        return {"text": text, "version": digest(text)}
+
+    def _change(self, changes: Changes, path: Path, args: Json, intent: Json) -> bool:
+        """Returns False for an update of a file that has changed since it was read.
+
+        Older runs have intents with no draft: a file's `size` before an append, and its digest
+        `after` a replacement.
+        """
+        changes.finish_pending_append(self._locate)
+        if changes.has_landed(intent):
+            return True
+        match args["action"]:
+            case "delete" if path.is_dir() and not path.is_symlink():
+                path.rmdir()
+            case "delete":
+                if os.path.lexists(path):
+                    changes.delete(path)
+            case _ if path.is_dir():
+                raise WorkshopError("it is a directory")
+            case "append":
+                data = args["text"].encode()
+                if "size" in intent:
+                    data = missing_part(path, intent["size"], data)
+                    if not data and path.exists():
+                        return True
+                self._fits(length_of(path) + len(data))
+                changes.append(path, data)
+            case "str_replace":
+                text = self._read(path)
+                if "after" not in intent or intent["after"] != digest(text):
+                    self._write(changes, path, _replace_once(text, args["old"], args["new"]))
+            case "update" if self._versioned(path)["version"] != args["version"]:
+                return False
+            case _:
+                self._write(changes, path, args["text"])
+        return True
+
+    def _write(self, changes: Changes, path: Path, text: str) -> None:
         self._fits(len(data := text.encode()))
-        write_atomically(path, data, 0o600)
-
-    def _change(
-        self, path: Path, args: Json, intent: Json | None, intend: Callable[[Json], None]
-    ) -> None:
-        if args["action"] == "delete":
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
-        elif path.is_dir():
-            raise WorkshopError("it is a directory")
-        elif args["action"] == "write":
-            self._write(path, args["text"])
-        elif args["action"] == "append":
-            self._append(path, args["text"].encode(), intent, intend)
-        else:
-            text = self._read(path)
-            if intent and _digest(text) == intent["after"]:
-                return
-            changed = _replace_once(text, args["old"], args["new"])
-            intend({"after": _digest(changed)})
-            self._write(path, changed)
-
-    def _append(
-        self, path: Path, data: bytes, intent: Json | None, intend: Callable[[Json], None]
-    ) -> None:
-        start = length = path.stat().st_size if path.exists() else 0
-        if intent and length > intent["size"]:
-            with path.open("rb") as file:
-                file.seek(intent["size"])
-                landed = file.read(len(data))
-            if data.startswith(landed):
-                start, data = intent["size"], data[len(landed) :]
-        self._fits(length + len(data))
-        intend({"size": start})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            try:
-                while data:
-                    data = data[file.write(data) :]
-            except OSError:
-                file.truncate(length)
-                raise
+        changes.replace(path, data)
 
     def _glob(self, pattern: str) -> list[str]:
         _check_characters(pattern)
@@ -166,19 +162,20 @@ class Store:
         for parent, folders, files in os.walk(self._folder):
             within = Path(parent).relative_to(self._folder).parts
             for name in folders if pattern.endswith("/") else files:
-                if not _DRAFT.fullmatch(name) and _matches(wanted, [*within, name]):
+                if not DRAFT.fullmatch(name) and _matches(wanted, [*within, name]):
                     with contextlib.suppress(WorkshopError):
                         self._locate(path := "/".join((*within, name)))
                         found.append(path)
         return sorted(found)
 
 
+def call_label(action: str, name: str) -> str:
+    """The call as the script wrote it."""
+    return f"store.{action.removeprefix('read_for_')}('{name}')"
+
+
 def _failure(action: str, name: str, problem: str | None) -> Failure:
-    return Failure("lua", f"store.{action}('{one_line(name, 200)}'): {problem}")
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return Failure("lua", f"{call_label(action, one_line(name, 200))}: {problem}")
 
 
 def _replace_once(text: str, old: str, new: str) -> str:

@@ -49,6 +49,7 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def with_workshop(work: Callable[["Workshop"], Awaitable[T]]) -> T:
     from workshop.api import Workshop  # This is imported while the collector is still off.
+    from workshop.frontends.cli import job_control
 
     async def opened() -> T:
         async with Workshop() as shop:
@@ -56,6 +57,7 @@ def with_workshop(work: Callable[["Workshop"], Awaitable[T]]) -> T:
                 tell(notice)
             return await work(shop)
 
+    job_control.set_up(tell)
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()

@@ -26,6 +26,7 @@ from workshop.frontends.terminal.dispatch import submit
 from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
 from workshop.frontends.terminal.theme import ACCENT, paint
 from workshop.frontends.terminal.widgets import escape_alone, fragments
+from workshop.locks import suspension_accepted
 from workshop.posts import Post, approval_answer
 from workshop.text import well_formed
 
@@ -58,7 +59,7 @@ class Editor:
         self.approval_prompt = ApprovalPrompt()
         self.asked: ApprovalRequested | None = None  # what was open when this text was begun
         self._was_empty = True
-        self.buffer: Buffer = Buffer(
+        self.buffer: Buffer = _Buffer(
             history=_PrivateHistory(tabs.engine.config.data / "history"),
             completer=Suggestions(tabs),
             complete_while_typing=Condition(lambda: self.buffer.text.startswith("/")),
@@ -178,6 +179,13 @@ class Editor:
             event.app.create_background_task(tabs.leave())
 
         return keys
+
+
+class _Buffer(Buffer):
+    def _open_file_in_editor(self, filename: str) -> bool:
+        """$EDITOR is started from a thread that refuses Ctrl-Z, and must not inherit that."""
+        with suspension_accepted():
+            return super()._open_file_in_editor(filename)
 
 
 def _is_choosing(buffer: Buffer) -> bool:

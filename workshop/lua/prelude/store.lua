@@ -4,11 +4,22 @@ local scheduler = require 'scheduler'
 
 local store = {}
 
-local function perform(action, path, args)
+local CHANGES = { write = true, append = true, str_replace = true, delete = true, update = true }
+
+local function request(action, path, args)
   local task = scheduler.task
-  args = args or {}
+  if CHANGES[action] and task.updating and task.updating[path] then
+    errors.misuse("the function of store.update('%s') can't change that file itself; "
+      .. 'return the new text', path)
+  end
   args.action, args.path = action, errors.check(path, 'string', 'the path of store.' .. action)
   args.store = task.chain.agent.program.store
+  return args
+end
+
+local function perform(action, path, args)
+  local task = scheduler.task
+  args = request(action, path, args or {})
   if task.scope and task.scope.preparing then return scheduler.look_up('store', args) end
   return scheduler.ask('store', args, 'store')
 end
@@ -37,6 +48,31 @@ end
 function store.str_replace(path, old, new)
   old, new = text_of(old, 'the old text'), text_of(new, 'the new text')
   return perform('str_replace', path, { old = old, new = new })
+end
+
+-- A function that changed the file itself would be called again for ever, so that is refused.
+local function new_text(path, change, text)
+  local task = scheduler.task
+  local updating = task.updating or {}
+  local outer = updating[path]
+  task.updating, updating[path] = updating, true
+  local _ <close> = setmetatable({}, { __close = function() updating[path] = outer end })
+  return change(text)
+end
+
+-- No lock is held while `change` runs: the host writes only if the file is still as it was read.
+function store.update(path, change)
+  errors.check(path, 'string', 'the path of store.update')
+  errors.check(change, 'function', 'the second argument of store.update')
+  while true do
+    local file = perform('read_for_update', path)
+    local text = new_text(path, change, file.text)
+    if text == nil then return file.text end
+    text = text_of(text, 'what the function of store.update returns')
+    -- As a look-up it goes ahead of other tasks' reads, which it would otherwise make stale.
+    local args = request('update', path, { version = file.version, text = text })
+    if scheduler.look_up('store', args) then return text end
+  end
 end
 
 function store.delete(path) return perform('delete', path) end

@@ -5,7 +5,7 @@ from functools import partial
 from workshop.messages import Json
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Nature, Request
-from workshop.runtime.store import CHANGES
+from workshop.runtime.store import CHANGES, call_label
 
 
 def perform(run: RunContext, request: Request) -> Answer:
@@ -19,4 +19,4 @@ def nature(args: Json) -> Nature:
 
 
 def label(args: Json) -> str:
-    return f"store.{args['action']}('{args['path']}')"
+    return call_label(args["action"], args["path"])

@@ -1,0 +1,136 @@
+"""Each change to a store lands once, wherever its process dies and whatever others do next."""
+
+import itertools
+import shutil
+import sys
+
+import pytest
+
+from workshop.errors import Failure
+from workshop.runtime import store_changes
+from workshop.runtime.store import Store
+from workshop.runtime.store_changes import digest
+
+
+def ask(action, **args):
+    return {"action": action, "path": "d/f", **args}
+
+
+def store_with(text, folder):
+    store = Store(folder, 1000)
+    store.perform(ask("write", text=text))
+    return store
+
+
+def crashes(folder, request, intent=None):
+    """The store and the last intent as a kill would leave them, at each line of the change."""
+    intents, left = [intent], []
+
+    def trace(frame, event, _):
+        if frame.f_code.co_filename != store_changes.__file__:
+            return None
+        copy = shutil.copytree(folder, f"{folder}-{len(left)}")
+        left.append((folder.with_name(copy.rpartition("/")[2]), intents[-1]))
+        return trace
+
+    usual = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        Store(folder, 1000).perform(request, intent, intents.append)
+    finally:
+        sys.settrace(usual)
+    return left
+
+
+def text_in(folder):
+    return path.read_text() if (path := folder / "d/f").exists() else None
+
+
+# Another run appends "x" between the kill and the resume. Ours comes wholly before it or after it.
+@pytest.mark.parametrize(
+    ("request_", "ours_first", "theirs_first"),
+    [
+        (ask("str_replace", old="a", new="ab"), "ab-x", "ab-x"),
+        (ask("append", text="x"), "a-xx", "a-xx"),
+        (ask("append", text="new"), "a-newx", "a-xnew"),
+        (ask("write", text="new"), "newx", "new"),
+        (ask("delete"), "x", None),
+        (ask("update", version=digest("a-"), text="new"), "newx", "a-x"),
+    ],
+    ids=["str_replace", "same append", "append", "write", "delete", "update"],
+)
+def test_a_change_lands_once_beside_another_run(tmp_path, request_, ours_first, theirs_first):
+    store_with("a-", tmp_path / "store")
+    outcomes = set()
+    for folder, intent in crashes(tmp_path / "store", request_):
+        store = Store(folder, 1000)
+        store.perform(ask("append", text="x"))
+        had_landed = text_in(folder) != "a-x"
+        answer = store.perform(request_, intent)
+        assert text_in(folder) == (ours_first if had_landed else theirs_first)
+        assert answer == (had_landed if request_["action"] == "update" else None)
+        assert not (intent and list(folder.rglob(".workshop-*")))
+        outcomes.add(had_landed)
+    assert outcomes == {True, False}
+
+
+def test_a_kill_during_the_resume_does_not_pass_a_refused_update_for_a_made_one(tmp_path):
+    store_with("a-", tmp_path / "store")
+    request = ask("update", version=digest("a-"), text="new")
+    folder, intent = next(it for it in crashes(tmp_path / "store", request) if it[1])
+    Store(folder, 1000).perform(ask("write", text="theirs"))
+    for again, last_intent in crashes(folder, request, intent):
+        assert Store(again, 1000).perform(request, last_intent) is False
+        assert text_in(again) == "theirs"
+
+
+def test_half_an_append_is_finished_before_the_next_change(tmp_path):
+    store_with("a-", tmp_path / "store")
+    request = ask("append", text="whole")
+    left = crashes(tmp_path / "store", request)
+    folder, intent = next(it for it in left if (it[0] / ".workshop-0.tmp").exists())
+    (folder / "d/f").write_text("a-wh")
+    Store(folder, 1000).perform(ask("append", text="x"))
+    Store(folder, 1000).perform(request, intent)
+    assert text_in(folder) == "a-wholex"
+
+
+@pytest.mark.parametrize(
+    ("request_", "intent", "found"),
+    [
+        *itertools.product([ask("append", text="bc")], [{"size": 1}], ["a", "ab", "abc"]),
+        *itertools.product(
+            [ask("str_replace", old="a", new="abc")], [{"after": digest("abc")}], ["a", "abc"]
+        ),
+    ],
+)
+def test_the_intents_of_older_runs_are_honoured(tmp_path, request_, intent, found):
+    store_with(found, tmp_path / "store").perform(request_, intent)
+    assert text_in(tmp_path / "store") == "abc"
+
+
+def test_a_change_that_fails_leaves_no_draft(tmp_path):
+    store = store_with("a", tmp_path / "store")
+    (tmp_path / "store/link").symlink_to("absent/file")
+    intents = []
+    with pytest.raises(Failure):
+        store.perform({"action": "append", "path": "link", "text": "x"}, None, intents.append)
+    assert intents[-1] == {"draft": None} and not list(tmp_path.rglob(".workshop-*"))
+
+
+def test_two_runs_count_together(workshop):
+    workshop.agent("for _ = 1, 300 do store.update('n', function(n) return (n or 0) + 1 end) end")
+    runs = [workshop.start("run", "test", "--store", "shared") for _ in range(2)]
+    assert [workshop.finish(run).code for run in runs] == [0, 0]
+    assert (workshop.project / "shared/n").read_text() == "600"
+
+
+def test_a_fork_rebuilds_what_was_updated(workshop):
+    script = """
+    while select(2, user_input()) do
+      print(store.update('n', function(n) return (n or 0) + 1 end))
+    end
+    """
+    workshop.agent(script, front="store: run")
+    workshop("run", "test", "-n", "x", "--each-line", stdin="a\nb\nc\n")
+    assert workshop("fork", "x", "--at", "3", "again").out.split()[-1] == "3"

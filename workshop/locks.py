@@ -1,0 +1,141 @@
+"""Holding and awaiting the short locks that processes share: the journal's and a store's."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+
+from workshop.errors import CANCELLED, Code, WorkshopError
+
+QUIET_SECONDS, MOST_SECONDS = 1.0, 60.0
+
+_POLL_SECONDS = 0.002
+_ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_ADVICE = "If a run was suspended, bring it back with fg or end it"
+
+
+class StillLocked(WorkshopError):
+    """A wait for another process's lock was given up."""
+
+    code = Code.JOURNAL
+
+
+@contextlib.contextmanager
+def _log_wait(message: str) -> Iterator[None]:
+    logging.getLogger("workshop").warning(message)
+    yield
+
+
+# This is entered for as long as a long wait lasts. The command puts its own in its place.
+show_wait: Callable[[str], AbstractContextManager[None]] = _log_wait
+
+
+@contextlib.contextmanager
+def holding(take: Callable[[], bool], path: Path) -> Iterator[None]:
+    """Take a lock, which the body must release. Ctrl-Z takes effect only after the body."""
+    with ExitStack() as held:
+
+        def attempt() -> bool:
+            held.enter_context(suspension_deferred())
+            if not (is_taken := take()):
+                held.close()
+            return is_taken
+
+        wait_until(attempt, path)
+        yield
+
+
+@contextlib.contextmanager
+def holding_folder(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with holding(lambda: try_lock(descriptor, fcntl.LOCK_EX), folder):
+            try:
+                yield
+            finally:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def suspension_deferred() -> AbstractContextManager[None]:
+    """Keep Ctrl-Z pending. This needs the other threads to call `threads.refuse_suspension`."""
+    return _masking_suspension(signal.SIG_BLOCK)
+
+
+def suspension_accepted() -> AbstractContextManager[None]:
+    return _masking_suspension(signal.SIG_UNBLOCK)
+
+
+@contextlib.contextmanager
+def _masking_suspension(how: int) -> Iterator[None]:
+    before = signal.pthread_sigmask(how, {signal.SIGTSTP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def wait_until(attempt: Callable[[], bool], path: Path) -> None:
+    """Repeat what another process's lock on `path` hinders, until it succeeds."""
+    if attempt():
+        return
+    began, is_shown = time.monotonic(), False
+    cause = f"another process has locked {path}"
+    with _hearing_signals() as pause, ExitStack() as shown:
+        while not attempt():
+            waited = time.monotonic() - began
+            if pause(_POLL_SECONDS) & _ENDING_SIGNALS:
+                error = StillLocked(f"stopped waiting: {cause}. {_ADVICE}")
+                error.exit_code = CANCELLED
+                raise error
+            if waited > MOST_SECONDS:
+                raise StillLocked(f"gave up after {MOST_SECONDS:g} s: {cause}. {_ADVICE}")
+            if waited > QUIET_SECONDS and not is_shown:
+                is_shown = True
+                shown.enter_context(show_wait(f"waiting: {cause}. {_ADVICE}"))
+
+
+@contextlib.contextmanager
+def _hearing_signals() -> Iterator[Callable[[float], set[int]]]:
+    """Give a sleep that returns the signals that arrived.
+
+    The wait holds up the event loop, and so its signal handlers. Python also writes each signal's
+    number to a wake-up pipe, so we borrow that, and pass on what we read.
+    """
+    with ExitStack() as stack:
+        reader, writer = os.pipe()
+        stack.callback(os.close, reader)
+        stack.callback(os.close, writer)
+        os.set_blocking(writer, False)
+        usual = -1
+
+        def pause(seconds: float) -> set[int]:
+            numbers = os.read(reader, 256) if poller.poll(seconds * 1000) else b""
+            if numbers and usual != -1:
+                with contextlib.suppress(BlockingIOError):
+                    os.write(usual, numbers)
+            return set(numbers)
+
+        poller = select.poll()
+        poller.register(reader, select.POLLIN)
+        if threading.current_thread() is threading.main_thread():
+            usual = signal.set_wakeup_fd(writer)
+            stack.callback(pause, 0)
+            stack.callback(signal.set_wakeup_fd, usual)
+        yield pause
