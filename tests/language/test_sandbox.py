@@ -129,7 +129,7 @@ def test_broken_utf8_crosses_as_replacement_characters(lua):
         ("for _ in pairs(nil) do end", "bad argument #1 to 'pairs'"),
         ("table.sort{ 1, 'a' }", "attempt to compare"),
         ("var.f = print", "var can't hold this at 'f'"),
-        ("return {}", "cannot return a table as a result"),
+        ("return { print }", "cannot return a table as a result"),
     ],
 )
 def test_an_error_cites_the_line_of_the_file(lua, code, message):
