@@ -11,13 +11,13 @@ from workshop.errors import WorkshopError
 from workshop.text import one_line
 
 _STARTER = Path(__file__).with_name("starter.md")
-_NAME = re.compile(r"\w(?:[\w .-]{0,62}\w)?")
-_NAME_LINE = re.compile(r"\A(\s*---.*\n(?:(?!\s*---).*\n)*?name:[ \t]+)[^\s|>].*(?=\n\S)")
+_NAME = r"\w(?:[\w .-]{0,62}\w)?"
+_NAME_LINE = r"\A(\s*---.*\n(?:(?!\s*---).*\n)*?name:[ \t]+)[^\s|>].*(?=\n\S)"
 
 
 def clean_name(name: str) -> str:
     name = unicodedata.normalize("NFC", re.sub(r"(?i)\.md$", "", name.strip()))
-    if not _NAME.fullmatch(name) or name.lower() == "readme":
+    if not re.fullmatch(_NAME, name) or name.lower() == "readme":
         raise WorkshopError(
             f"'{one_line(name)}' can't name an agent; use up to 64 letters, digits, - or _, "
             "as in my-helper (README is never an agent)"
@@ -28,7 +28,9 @@ def clean_name(name: str) -> str:
 def create(config: Config, name: str, original: Entry | None) -> None:
     """`name` has been through `clean_name`."""
     text = original.load().source if original else _STARTER.read_text("utf-8")
-    _write_new(config.project_agents / f"{name}.md", _NAME_LINE.sub(lambda m: m[1] + name, text))
+    _write_new(
+        config.project_agents / f"{name}.md", re.sub(_NAME_LINE, lambda m: m[1] + name, text)
+    )
 
 
 def _folded(name: str) -> str:

@@ -24,13 +24,12 @@ _INSTEAD = {
     **dict.fromkeys(("load", "loadfile", "dofile"), "share code in a `lua shared` block"),
 }
 
-_DECLARATION = re.compile(
-    r"^---@class (?P<type>\w+)"
+_DECLARATION = (
+    r"(?m)^---@class (?P<type>\w+)"
     r"|^---@field (?P<field>\w+)"
-    r"|^(?:function )?(?:(?P<owner>\w+)[.:])?(?P<name>\w+)(?:\(| =)",
-    re.M,
+    r"|^(?:function )?(?:(?P<owner>\w+)[.:])?(?P<name>\w+)(?:\(| =)"
 )
-_MISSING = re.compile(
+_MISSING = (
     r"attempt to \w+ a nil value \((?P<kind>global) '(?P<name>\w+)'\)"
     r"|attempt to call a nil value \((?P<member>field|method) '(?P<called>\w+)'\)"
     r"|(?P<owner>unknown sys|model handle has no) field '(?P<field>\w+)'"
@@ -42,7 +41,7 @@ def api() -> dict[str, list[str]]:
     """The members of each global and of each type, such as Messages. "" has the globals."""
     names: dict[str, list[str]] = {"": list(STANDARD)}
     latest_type = ""
-    for found in _DECLARATION.finditer(DEFINITIONS.read_text(encoding="utf-8")):
+    for found in re.finditer(_DECLARATION, DEFINITIONS.read_text(encoding="utf-8")):
         if found["type"]:
             latest_type = found["type"]
         elif found["field"]:
@@ -72,7 +71,7 @@ def for_global(name: str, own: Iterable[str] = ()) -> str:
 
 def for_error(message: str) -> str:
     """A clause to end the message of a Lua error with, or nothing."""
-    found, names = _MISSING.search(message), api()
+    found, names = re.search(_MISSING, message), api()
     if not found:
         return ""
     if found["kind"]:

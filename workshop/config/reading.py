@@ -16,7 +16,7 @@ MAX_BYTES = MIB // 4
 MOST_FAULTS = 20
 
 _KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
-_KEYED_LINE = re.compile(rf"\s*+(\[*)[ \t]*({_KEY}(?:[ \t]*\.[ \t]*{_KEY})*)[ \t]*[=\]]")
+_KEYED_LINE = rf"\s*+(\[*)[ \t]*({_KEY}(?:[ \t]*\.[ \t]*{_KEY})*)[ \t]*[=\]]"
 _BEFORE_TEXT = re.compile(r"""^[^"'#\n]+""", re.M)
 _LONG_PATH = re.compile(rf"^[ \t\[]*(?:{_KEY}[ \t]*\.[ \t]*){{32}}", re.M)
 
@@ -83,7 +83,7 @@ def _key_lines(text: str) -> dict[KeyPath, int]:
     lines: dict[KeyPath, int] = {}
     table: KeyPath = ()
     for number, line in enumerate(text.split("\n"), 1):
-        if match := _KEYED_LINE.match(line):
+        if match := re.match(_KEYED_LINE, line):
             path = tuple(part.strip("\"'") for part in re.findall(_KEY, match[2]))
             if match[1]:
                 table = path

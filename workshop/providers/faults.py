@@ -9,20 +9,17 @@ from typing import Any
 from workshop.errors import Failure
 from workshop.providers.base import Overflow, ProviderError, Rejected
 
-_OVERFLOW = re.compile(
-    r"prompt is too long|input is too long|context_length_exceeded|exceed_context_size"
+_OVERFLOW = (
+    r"(?i)prompt is too long|input is too long|context_length_exceeded|exceed_context_size"
     r"|maximum (context|prompt) length|exceeds? (the )?(available |model's )?context"
     r"|input token count.{0,40}exceeds|greater than the context length"
-    r"|prompt sequence length is greater|request_too_large|input exceeds the maximum length",
-    re.IGNORECASE,
+    r"|prompt sequence length is greater|request_too_large|input exceeds the maximum length"
 )
-_RETRYABLE = re.compile(
-    r"overloaded|rate.?limit|server.?error|api_error|time.?out|unavailable", re.I
-)
+_RETRYABLE = r"(?i)overloaded|rate.?limit|server.?error|api_error|time.?out|unavailable"
 
 
 def is_overflow(complaint: str) -> bool:
-    return bool(_OVERFLOW.search(complaint))
+    return bool(re.search(_OVERFLOW, complaint))
 
 
 def from_status(status: int, body: str, headers: Mapping[str, str], key_variable: str) -> Failure:
@@ -58,7 +55,7 @@ def from_event(event: Any) -> Failure:
     words, codes = _read(event)
     if is_overflow(f"{words} {codes}"):
         return Overflow(words)
-    retryable = _RETRYABLE.search(f"{words} {codes}") or re.search(r"\b(429|5\d\d)\b", codes)
+    retryable = re.search(_RETRYABLE, f"{words} {codes}") or re.search(r"\b(429|5\d\d)\b", codes)
     return ProviderError(words, retryable=bool(retryable))
 
 

@@ -8,12 +8,12 @@ from workshop.messages import Image, Message
 from workshop.providers.base import ProviderError, Request
 
 _FAULT = r"support|valid|exceed|decode|process"
-_REFUSAL = re.compile(rf"({_FAULT}).{{0,60}}image|image.{{0,60}}({_FAULT})|multimodal", re.I)
+_REFUSAL = rf"(?i)({_FAULT}).{{0,60}}image|image.{{0,60}}({_FAULT})|multimodal"
 _NOTE = "[A picture is left out here, since this model refused it.]"
 
 
 def are_refused(request: Request, error: Exception) -> bool:
-    if not (isinstance(error, ProviderError) and _REFUSAL.search(str(error))):
+    if not (isinstance(error, ProviderError) and re.search(_REFUSAL, str(error))):
         return False
     is_final = not error.retryable or "not support" in str(error)  # Some send status 500.
     return is_final and any(message.has_picture for message in request.messages)

@@ -26,7 +26,7 @@ _WINDOW_FIELDS = (
     *("max_input_tokens", "context_length", "max_model_len"),
     *("context_window", "meta.n_ctx"),
 )
-_STALE_SIGNATURE = re.compile(r"different conversation|invalid .?signature|encrypted.content", re.I)
+_STALE_SIGNATURE = r"(?i)different conversation|invalid .?signature|encrypted.content"
 _PARSING_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -110,7 +110,7 @@ class HttpAdapter(ABC):
 
     def adapt(self, complaint: str, fields: Json, encoder: Encoder) -> bool:
         """Change a rejected request so that the server may take it. Return whether it changed."""
-        if _STALE_SIGNATURE.search(complaint) and encoder.withdraw_native():
+        if re.search(_STALE_SIGNATURE, complaint) and encoder.withdraw_native():
             return True  # Signed reasoning is bound to all that came before it, which has changed.
         for path, option in self._options(fields).items():
             if re.search(rf"\b{re.escape(path)}\b", complaint):
