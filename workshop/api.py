@@ -4,11 +4,12 @@ import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 from workshop.engine import Engine, Run
 from workshop.errors import WorkshopError
 from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
+from workshop.posts import Post
 
 FilePath = str | os.PathLike[str]
 
@@ -24,6 +25,10 @@ class Flags(TypedDict, total=False):
     store: FilePath | None
     output: FilePath | None
     detach: bool
+    park: bool
+    reload: bool
+    redo: bool
+    unknown: Literal["redo", "skip"] | None
     tools: Sequence[Callable[..., Any]]
     messages: Iterable[str]  # further messages, each a turn of its own
     attended: bool  # The caller sends messages and answers approvals, until `end_input`.
@@ -66,9 +71,21 @@ class Workshop:
         start = Start(os.fspath(agent), True, dict(args or {}), name, self._path(input))
         return await self._launch(start, text, flags)
 
-    async def resume(self, run: str, text: str = "", **flags: Unpack[Flags]) -> Run:
-        """Go on with a run, given by its name or its id."""
-        return await self._launch(Resume(run), text, flags)
+    async def resume(
+        self, run: str, text: str = "", *, moved_to: FilePath | None = None, **flags: Unpack[Flags]
+    ) -> Run:
+        """Go on with a run, given by its name or its id. `moved_to` is the flag --folder."""
+        return await self._launch(Resume(run, self._path(moved_to)), text, flags)
+
+    async def answer(
+        self, run: str, answer: str | bool, *, to: str | None = None, **flags: Unpack[Flags]
+    ) -> Run:
+        """Answer what a run waits for, and so let it go on. `to` is the id of one of its waits."""
+        text = answer if isinstance(answer, str) else "yes" if answer else "no"
+        if self.engine.find(run).status != "running":
+            return await self._launch(Resume(run, answer=text, answer_to=to), "", flags)
+        await self.engine.post(run, Post("answer", text, to or ""))
+        return await self.attach(run)
 
     async def fork(
         self, run: str, text: str = "", *, at: int, name: str | None = None, **flags: Unpack[Flags]
@@ -82,14 +99,17 @@ class Workshop:
         followed.begin()
         return followed
 
-    async def replay(self, run: FilePath, *, agent: FilePath | None = None) -> int:
+    async def replay(
+        self, run: FilePath, *, agent: FilePath | None = None, loose: bool = False
+    ) -> int:
         """Check an agent against a run or an exported file, and raise at the first difference.
 
         It needs no model and has no side effect. Returns how many requests matched.
         """
         file = self.engine.config.workspace / run
         source = file if os.path.isfile(file) or file.suffix.lower() == ".jsonl" else str(run)
-        return await self.engine.replay(source, None if agent is None else os.fspath(agent))
+        today = None if agent is None else os.fspath(agent)
+        return await self.engine.replay(source, today, loose=loose)
 
     async def _launch(self, launch: Launch, text: str, flags: Flags) -> Run:
         if self._is_closed:
@@ -106,6 +126,10 @@ class Workshop:
             output=self._path(flags.get("output")),
             tools=tuple(flags.get("tools", ())),
             answers_approvals=flags.get("answers_approvals", False),
+            park=flags.get("park", False),
+            reload=flags.get("reload", False),
+            redo=flags.get("redo", False),
+            unknown=flags.get("unknown"),
             require_model=flags.get("require_model", True),
         )
         files = tuple(str(self._path(file)) for file in _several(flags.get("attach", ())))
@@ -135,6 +159,8 @@ def _check(text: str, flags: Flags) -> None:
             close = difflib.get_close_matches(name, [*Flags.__annotations__, "args", "name"], n=1)
             advice = f"did you mean '{close[0]}'?" if close else "an agent's own go in args={...}"
             raise TypeError(f"'{name}' is not an option here; {advice}")
+    if flags.get("unknown") not in (None, "redo", "skip"):
+        raise WorkshopError("a call of unknown outcome is met with 'redo' or 'skip'")
     if not isinstance(text, str):
         raise TypeError(f"the text must be a str, not {type(text).__name__}; data goes in args=")
     if (budget := flags.get("budget")) is not None and not (type(budget) is int and budget > 0):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-COMPLETED, FAILED, COULD_NOT_START, CANCELLED = 0, 1, 2, 130
+COMPLETED, FAILED, COULD_NOT_START, WAITING, CANCELLED = 0, 1, 2, 3, 130
 
 
 class Code(enum.StrEnum):
@@ -24,6 +24,9 @@ class Code(enum.StrEnum):
     RUN_IS_LIVE = "run_is_live"
     RUN_HAS_ENDED = "run_has_ended"
     PROCESS_GONE = "process_gone"
+    NOT_WAITING = "not_waiting"
+    UNFIT = "unfit"  # an edited file can't follow the conversation so far
+    UNKNOWN_OUTCOME = "unknown_outcome"
     JOURNAL = "journal"
     DIVERGED = "diverged"
     BUDGET_SPENT = "budget_spent"
@@ -37,17 +40,23 @@ class Code(enum.StrEnum):
 class Remedy(Struct, frozen=True, omit_defaults=True):
     """The step that leads on from a fault. Each front end offers it in its own way."""
 
-    action: Literal["resume", "attach", "forget"]
+    action: Literal["resume", "answer", "attach", "forget"]
     run: str  # its name, or else its id
     allow: tuple[str, ...] = ()
     budget: int | None = None
+    unknown: Literal["redo", "skip"] | None = None
+    reload: bool = False  # once the agent's file is mended
+    needs_folder: bool = False  # to be told where the project has moved
 
     @property
     def command(self) -> str:
         """The remedy as a line for a shell."""
-        words = ["workshop", self.action, self.run]
+        words = ["workshop", self.action, self.run, *(["TEXT"] if self.action == "answer" else [])]
         words += [word for tool in self.allow for word in ("--allow", tool)]
         words += ["--budget", str(self.budget)] if self.budget else []
+        words += ["--unknown", self.unknown] if self.unknown else []
+        words += ["--reload"] if self.reload else []
+        words += ["--folder", "DIR"] if self.needs_folder else []
         return shlex.join(words)
 
 

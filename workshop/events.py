@@ -7,15 +7,43 @@ from msgspec import Struct
 
 from workshop.errors import Code, Remedy, WorkshopError
 from workshop.messages import Json
+from workshop.posts import approval_answer
+from workshop.text import counted, one_line, well_formed
 
 MAIN_TASK = "0"
 
-Status = Literal["running", "interrupted", "completed", "failed", "cancelled"]
+Status = Literal["running", "waiting", "interrupted", "completed", "failed", "cancelled"]
 
 
 class Provenance(Struct, frozen=True):
     task: str
     seq: int  # the event's place in its run
+
+
+class Wait(Struct, frozen=True, omit_defaults=True):
+    """Something that a run waits for, and for which it needs no process."""
+
+    kind: Literal["question", "approval", "input", "sleep"]
+    id: str
+    text: str = ""  # the question, or what is to be approved
+    choices: tuple[str, ...] = ()  # Without any, the answer is free.
+    tool: str = ""
+    preview: str = ""
+    language: str = ""  # of the preview
+    until: float | None = None  # when a sleep ends
+
+    def accept(self, typed: str) -> str:
+        """The answer that `typed` stands for. It raises for one that is not among the choices."""
+        if self.kind == "approval" and (answer := approval_answer(typed)):
+            return answer
+        for fold in (str.strip, lambda text: text.strip().casefold()):
+            for choice in self.choices:
+                if fold(choice) == fold(typed):
+                    return choice
+        if self.choices:
+            choices = ", ".join(self.choices)
+            raise WorkshopError(f"'{one_line(typed)}' is not one of the choices: {choices}")
+        return well_formed(typed)
 
 
 class Event(Struct, tag_field="kind", kw_only=True, omit_defaults=True):
@@ -77,6 +105,7 @@ class RunFinished(Event, tag="run_finished"):
     value: Any = None  # the table that the agent returned; `result` is its JSON
     code: Code | None = None
     remedy: Remedy | None = None
+    waits: tuple[Wait, ...] = ()  # of a run that is waiting
 
     @property
     def text(self) -> str:
@@ -84,6 +113,36 @@ class RunFinished(Event, tag="run_finished"):
         if self.result is None and self.status == "completed":
             return self.last_reply or ""
         return self.result or ""
+
+
+class Reused(Event, tag="reused"):
+    """A resume has spared this much work."""
+
+    rounds: int
+    effects: int
+    unasked: list[str]  # side effects of an earlier attempt that nothing has asked for again
+
+    @property
+    def message(self) -> str:
+        spared = [counted(self.rounds, "round")] * bool(self.rounds)
+        spared += [counted(self.effects, "side effect")] * bool(self.effects)
+        said = [f"reused {' and '.join(spared)}"] if spared else []
+        if self.unasked:
+            more = f" and {len(self.unasked) - 5} more" if len(self.unasked) > 5 else ""
+            said.append(f"done before and not asked for again: {', '.join(self.unasked[:5])}{more}")
+        return "; ".join(said)
+
+
+class Reloaded(Event, tag="reloaded"):
+    """The run goes on with today's files. Its earlier events have been recorded anew."""
+
+    path: str
+
+
+class ReloadRefused(LiveEvent, tag="reload_refused"):
+    """The run goes on as it was."""
+
+    message: str
 
 
 class SectionStarted(Event, tag="section_started"):
@@ -308,6 +367,24 @@ class TypedBack(LiveEvent, tag="typed_back"):
     """This text was still untaken when the turn was stopped, so it goes back to the operator."""
 
     text: str
+
+
+class QuestionAsked(LiveEvent, tag="question_asked"):
+    question: str  # the name that the answer must give
+    text: str
+    choices: tuple[str, ...]
+
+
+class QuestionClosed(LiveEvent, tag="question_closed"):
+    """The question is no longer open, whether it was answered or withdrawn."""
+
+    question: str
+
+
+class QuestionAnswered(Event, tag="question_answered"):
+    question: str
+    text: str
+    answer: str
 
 
 class ApprovalRequested(LiveEvent, tag="approval_requested"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -20,6 +20,9 @@ class Start(Struct, frozen=True):
 
 class Resume(Struct, frozen=True):
     run: str
+    moved_to: Path | None = None  # where the run's folder is now
+    answer: str | None = None  # to what it waits for
+    answer_to: str | None = None  # the id of that wait, if it is not simply the first
 
 
 class Fork(Struct, frozen=True):
@@ -45,6 +48,11 @@ class Options(Struct, frozen=True):
     output: Path | None = None
     tools: tuple[Callable[..., Any], ...] = ()  # the caller's functions, for this run alone
     answers_approvals: bool = False  # even if it is unattended
+    park: bool = False  # Approvals and long sleeps wait without a process.
+    leaves_when_idle: bool = False  # So does an attended run, once nobody has come for a while.
+    reload: bool = False  # A recorded run goes on with today's files.
+    redo: bool = False  # It reuses nothing of what followed its failure.
+    unknown: Literal["redo", "skip"] | None = None  # what becomes of a call of unknown outcome
     require_model: bool = False  # refuse at once an agent that would need the selected model
 
     @property

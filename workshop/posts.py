@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-_ANSWERS = {"y": "once", "yes": "once", "a": "run", "always": "run", "n": "no", "no": "no"}
+_SPELLINGS = {"once": ("y", "yes", "once"), "run": ("a", "always", "run"), "no": ("n", "no")}
+_ANSWERS = {typed: answer for answer, spellings in _SPELLINGS.items() for typed in spellings}
 
 
 def approval_answer(typed: str) -> str | None:
@@ -20,12 +21,25 @@ class Post(Struct, frozen=True):
     command    the agent's own command `name`, with `text`
     model      select the model `text`
     approval   answer the approval `name` with `text`: once, run or no
+    answer     answer the question or approval `name`, or else the first, with `text`
+    reload     go on with today's files, as soon as no turn is under way
     stop       stop the turn
     cancel     cancel the run
     end_input  no more input will come, and so every approval is refused
     """
 
-    kind: Literal["message", "queue", "command", "model", "approval", "stop", "cancel", "end_input"]
+    kind: Literal[
+        "message",
+        "queue",
+        "command",
+        "model",
+        "approval",
+        "answer",
+        "reload",
+        "stop",
+        "cancel",
+        "end_input",
+    ]
     text: str = ""
     name: str = ""
     files: tuple[str, ...] = ()

@@ -5,7 +5,7 @@ import json
 from msgspec import Struct, field
 
 from workshop.errors import Code, Remedy
-from workshop.events import RunFinished, Status
+from workshop.events import RunFinished, Status, Wait
 
 
 class Settings(Struct):
@@ -23,6 +23,7 @@ class Settings(Struct):
     reads_selection: bool = False  # it asks ui() for the model, so it has to be told of none
     heap_bytes: int = 0
     takes_input: bool = True  # false if its code never asks
+    former_workspaces: list[str] = []  # where its folder was before it moved
     fingerprint: str = ""  # of the agent and its input, which tells a repeated start
 
 
@@ -36,9 +37,15 @@ class Outcome(Struct, omit_defaults=True):
     output: str | None = None  # where the declared output file is, if it was not copied
     error: str | None = None
     code: Code | None = None
-    retry: int | None = None  # the request whose failure ended the run, if it may be asked again
+    cause: int | None = None  # the request whose error the script raised, or 0 for its own
+    retry: int | None = None  # a request that a resume would ask again; in format 1, the cause
+    is_unknown: bool = False  # It would meet a call of unknown outcome.
     paused: bool = False  # the script never heard of the fault, so it can simply go on
     allow: tuple[str, ...] = ()  # the permissions that it had, and any that it lacked
+    # A run that is waiting goes on as it was, with its permissions too.
+    waits: tuple[Wait, ...] = ()
+    park: bool = False
+    attended: bool = False
 
 
 class RunRecord(Struct):
@@ -61,13 +68,33 @@ class RunRecord(Struct):
         return self.name or self.id
 
     @property
+    def has_spent_budget(self) -> bool:
+        return self.settings.budget is not None and self.tokens >= self.settings.budget
+
+    @property
+    def wakes_at(self) -> float | None:
+        """When the first sleep of a waiting run ends."""
+        return min((wait.until for wait in self.outcome.waits if wait.until), default=None)
+
+    @property
     def remedy(self) -> Remedy | None:
         """How to go on, with the same permissions, and as many tokens again if those are spent."""
-        outcome, budget = self.outcome, self.settings.budget
-        if not (self.status in ("interrupted", "cancelled") or outcome.retry or outcome.paused):
+        outcome = self.outcome
+        if self.status == "waiting":
+            is_asking = any(wait.kind in ("question", "approval") for wait in outcome.waits)
+            return Remedy("answer" if is_asking else "resume", self.label)
+        can_go_on = self.status in ("interrupted", "cancelled") or outcome.retry or outcome.paused
+        if not (can_go_on or (outcome.code is Code.SCRIPT and self.tokens)):
             return None
-        larger = self.tokens + budget if budget and self.tokens >= budget else None
-        return Remedy("resume", self.label, outcome.allow, larger)
+        return Remedy(
+            "resume",
+            self.label,
+            outcome.allow,
+            budget=self.tokens + (self.settings.budget or 0) if self.has_spent_budget else None,
+            unknown="skip" if outcome.is_unknown else None,
+            reload=not can_go_on,
+            needs_folder=outcome.code is Code.FOLDER_GONE,
+        )
 
     def finished_event(self) -> RunFinished:
         outcome, remedy = self.outcome, self.remedy
@@ -83,5 +110,7 @@ class RunRecord(Struct):
             value=json.loads(outcome.result) if outcome.is_data and outcome.result else None,
             code=outcome.code,
             remedy=remedy,
+            waits=outcome.waits,
+            time=self.updated,
             execution=self.id,
         )

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from workshop.errors import FAILED, Code, Remedy, WorkshopError
-from workshop.events import RunFinished, Status
+from workshop.events import RunFinished, Status, Wait
 from workshop.records import RunRecord
 from workshop.state import RunState
 
@@ -28,6 +28,7 @@ class Result(Struct, frozen=True):
     error: str | None = None
     code: Code | None = None
     remedy: Remedy | None = None  # how to go on, if the run can
+    waits: tuple[Wait, ...] = ()  # of a run that is waiting
 
     @classmethod
     def of(cls, record: RunRecord, finished: RunFinished, state: RunState) -> "Result":
@@ -43,6 +44,7 @@ class Result(Struct, frozen=True):
             finished.error,
             finished.code,
             finished.remedy,
+            finished.waits,
         )
 
 

@@ -58,6 +58,7 @@ class RunState(Struct):
 
     input_request: events.InputRequested | None = None
     approvals: dict[str, events.ApprovalRequested] = {}
+    questions: dict[str, events.QuestionAsked] = {}
     steering: list[str] = []  # sent, and not yet taken
     queued: list[str] = []
 
@@ -84,6 +85,11 @@ class RunState(Struct):
     def approval(self) -> events.ApprovalRequested | None:
         """The approval that is to be answered next."""
         return next(iter(self.approvals.values()), None)
+
+    @property
+    def question(self) -> events.QuestionAsked | None:
+        """The question that is to be answered next."""
+        return next(iter(self.questions.values()), None)
 
     def apply(self, event: Event) -> None:
         self.seq = max(self.seq, event.provenance.seq)
@@ -117,7 +123,7 @@ class RunState(Struct):
                 self._is_model_new = False
             case events.RunFinished():
                 self.finished, self.input_request = event, None
-                self.rounds, self.approvals, self.commands = {}, {}, {}
+                self.rounds, self.approvals, self.questions, self.commands = {}, {}, {}, {}
             case events.ModelSelected():
                 self.model, self.window, self._is_model_new = event.model, None, True
             case events.UsageChanged():
@@ -163,6 +169,10 @@ class RunState(Struct):
             case events.TypedBack():
                 self.steering, self.queued = [], []
                 self._latest.pop(events.TypedAhead, None)
+            case events.QuestionAsked():
+                self.questions[event.question] = event
+            case events.QuestionClosed():
+                self.questions.pop(event.question, None)
             case events.ApprovalRequested():
                 self.approvals[event.approval] = event
             case events.ApprovalAnswered():
@@ -171,6 +181,7 @@ class RunState(Struct):
     def live_events(self) -> list[Event]:
         """The events that the journal lacks, for someone who joins now to reach this state."""
         held = [*self._latest.values(), *self.progress.values(), *self.approvals.values()]
+        held += self.questions.values()
         for at, event in enumerate(held):
             if isinstance(event, events.UsageChanged):
                 held[at] = replace(event, context_tokens=self.context_tokens, window=self.window)

@@ -439,13 +439,13 @@ def test_the_hints_to_resume_work_as_given(workshop, server):
     assert (workshop.project / "made").exists() and len(server.requests) == 3
 
 
-def test_a_refusal_is_not_asked_again_if_that_would_repeat_a_command(workshop):
+def test_a_refusal_is_asked_again_without_repeating_a_later_command(workshop):
     workshop.agent("""
         local _, refusal = pcall(tools.call, 'write', {path = 'made', content = ''})
         tools.call('bash', {command = 'echo once >> log'})
         error(refusal)
     """)
-    assert "to go on" not in workshop("run", "test", "-n", "x", "--allow", "bash").err
+    assert "--allow write" in workshop("run", "test", "-n", "x", "--allow", "bash").err
     assert workshop("resume", "x", "--allow", "all").code == 1
     assert (workshop.project / "log").read_text() == "once\n"
 

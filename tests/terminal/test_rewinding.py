@@ -7,7 +7,6 @@ from support.terminal import CTRL_D, CTRL_U, ENTER, Terminal, said
 from support.workshop import wait_for
 
 from workshop.runtime.resume.log import RunLog
-from workshop.runtime.resume.plan import Plan
 
 
 def talk(terminal, *messages):
@@ -66,7 +65,7 @@ def test_what_a_kill_left_untaken_is_shown_once(chat, workshop, server):
 
 def untaken(workshop):
     with contextlib.closing(workshop.journal()) as journal:
-        return Plan.read(RunLog("", journal.entries(journal.runs()[0].id))).untaken()
+        return RunLog.to_go_on(journal, journal.runs()[0].id).untaken()
 
 
 def test_fork_by_number_and_by_menu(chat, server):

@@ -50,6 +50,13 @@ class Entry(Struct, frozen=True):
             )
         return parse_once(data, self.file, cache_in) if cache_in else parse(data, self.file)
 
+    def has_source(self, source: str) -> bool:
+        """Whether the file still reads as `source`. One that is broken does not."""
+        try:
+            return self.load().source == source
+        except AgentFileError:
+            return False
+
     def _unreadable(self, message: str) -> AgentFileError:
         return AgentFileError([Fault(self.file, 1, message)])
 

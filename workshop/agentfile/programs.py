@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from workshop.agentfile.agent import Agent, Block, Role, Section
 from workshop.agentfile.catalog import Entry
 from workshop.agentfile.faults import AgentFileError, Fault
+from workshop.agentfile.parser import stem_of
 from workshop.config.values import WebConfig
 from workshop.errors import did_you_mean
 from workshop.lua import syntax_error
@@ -63,9 +64,13 @@ def store_key(agent: Agent, entry: Entry) -> str:
         return f"run/{agent.stem}"
     if entry.origin in ("builtin", "user"):
         return f"stores/{agent.stem}"
-    # A stranger's agent must not get the notes of the user's own by taking its name.
-    place = hashlib.sha256(bytes(entry.path.parent.resolve())).hexdigest()[:8]
-    return f"stores/{agent.stem}-{place}"
+    return store_key_at(entry.path)
+
+
+def store_key_at(file: Path) -> str:
+    """A stranger's agent must not get the notes of the user's own by taking its name."""
+    place = hashlib.sha256(bytes(file.parent.resolve())).hexdigest()[:8]
+    return f"stores/{stem_of(file.name)}-{place}"
 
 
 def wants_thinking(role: Role) -> bool | None:
@@ -145,3 +150,10 @@ def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
         undeclared_tools=others,
         offered=offered(agent),
     )
+
+
+def program_like(recorded: Json, agent: Agent, args: str) -> Json:
+    """The program of `agent`, with the roles and tools that the recorded one was given."""
+    bound = [label for label, role in recorded["roles"].items() if role.get("bound")]
+    known = [name for name in offered(agent) if name not in recorded.get("unknown_tools", ())]
+    return program(agent, args, bound) | without_none(input=recorded.get("input"), offered=known)

@@ -56,6 +56,7 @@ class Limits(Struct, frozen=True):
     agent_file_bytes: Annotated[int, rules.COUNT] = MIB
     text_bytes: Annotated[int, rules.COUNT] = 16 * MIB  # one reply, input message or store file
     idle_seconds: Annotated[float, rules.SECONDS] = 120  # between the chunks of a reply
+    detached_idle_seconds: Annotated[float, rules.SECONDS] = 300  # until it gives up its process
 
 
 class Settings(Struct, frozen=True, kw_only=True):

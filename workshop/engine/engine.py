@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,12 +24,14 @@ from workshop.records import RunRecord
 from workshop.runtime.attachments import InitialInput
 from workshop.runtime.local_run import LocalRun
 from workshop.runtime.project import Project
+from workshop.runtime.resume import reload
 from workshop.runtime.resume.log import RunLog
 from workshop.tools import worktrees
 from workshop.tools.base import Tool
 
 NO_OPENING = Opening()
 _RIVAL_SECONDS = 0.05
+_WAKE_EARLY_SECONDS = 1
 
 
 class Engine:
@@ -36,7 +39,6 @@ class Engine:
         loaded = config.load(folder)
         self._journal = Journal(loaded.data)
         self._home = Project(loaded, self._journal)
-        self._projects = [self._home]
         self._runs: set[Run] = set()  # that this engine holds and that have not finished
         self.on_interrupt: list[Callable[[int], None]] = []
 
@@ -65,7 +67,8 @@ class Engine:
         if earlier := self._keyed(launch):
             return self.attach(earlier.id)
         parent = None if isinstance(launch, Start) else self.find(launch.run)
-        project = self._project(parent.workspace if parent else None)
+        moved_to = launch.moved_to if isinstance(launch, Resume) else None
+        project = self._project(str(moved_to or parent.workspace) if parent else None)
         return await self._open_in(project, launch, options, opening)
 
     async def _open_in(
@@ -73,14 +76,14 @@ class Engine:
     ) -> Run:
         initial = InitialInput.of(opening, project.config.limits.text_bytes, options.has_input)
         if isinstance(launch, Resume):
-            return self._hold(going_on.resume(project, self.find(launch.run), options, initial))
+            return self._hold(await going_on.resume(project, launch, options, initial))
         if isinstance(launch, Start):
             new = await new_run.started(project, launch, options, initial)
         else:
             new = going_on.forked(project, self.find(launch.run), launch, options, initial)
-        return self._create_once(project, new, options, initial)
+        return await self._create_once(project, new, options, initial)
 
-    def _create_once(
+    async def _create_once(
         self, project: Project, new: new_run.NewRun, options: Options, initial: InitialInput
     ) -> Run:
         """The new run, or the one that the same launch has made before.
@@ -98,7 +101,7 @@ class Engine:
                 code=Code.NAME_TAKEN,
                 remedy=Remedy("forget", earlier.label),
             )
-        return self._hold(going_on.repeat(project, earlier, options))
+        return self._hold(await going_on.repeat(project, earlier, options))
 
     async def detach(self, launch: Launch, options: Options, opening: Opening = NO_OPENING) -> Run:
         """As `open`, but the run gets a process of its own, which outlives this one."""
@@ -109,7 +112,11 @@ class Engine:
         if earlier := self._keyed(launch):
             return self.attach(earlier.id)
         try:
-            return self.attach(await spawn(launch, options, opening, self.config.workspace))
+            return self.attach(
+                await spawn(
+                    launch, replace(options, leaves_when_idle=True), opening, self.config.workspace
+                )
+            )
         except WorkshopError as error:
             if error.code is Code.RUN_IS_LIVE and _key_of(launch):
                 await asyncio.sleep(_RIVAL_SECONDS)  # Another process is recording this launch.
@@ -142,14 +149,36 @@ class Engine:
         return Run(Follower(self._journal, self.find(reference), after), self._journal)
 
     async def post(self, reference: str, post: Post) -> None:
-        """Post to a run, and raise if it refuses or is not running."""
-        await follower.send(self._journal, self.find(reference), post)
+        """Post to a run, and raise if it refuses or has ended. One that waits gets a process."""
+        record = self.find(reference)
+        if record.status == "waiting":
+            attended = Options(attended=record.outcome.attended)
+            if post.kind in ("answer", "approval"):
+                await self.detach(Resume(record.id, None, post.text, post.name), attended)
+                return
+            await self._wake(record, Options(attended=True))
+        await follower.send(self._journal, record, post)
+
+    async def wake_sleepers(self) -> list[RunRecord]:
+        """Give a process to each waiting run whose sleep is over, or about to be."""
+        soon = time.time() + _WAKE_EARLY_SECONDS
+        due = [it for it in self._journal.waiting() if it.wakes_at and it.wakes_at <= soon]
+        for record in due:
+            await self._wake(record, Options(attended=record.outcome.attended))
+        return due
+
+    async def _wake(self, record: RunRecord, options: Options) -> None:
+        try:
+            await self.detach(Resume(record.id), options)
+        except WorkshopError as error:
+            if error.code is not Code.RUN_IS_LIVE:  # Otherwise someone else was first.
+                raise
 
     async def cancel(self, reference: str) -> RunRecord:
         return await follower.cancel(self._journal, self.find(reference))
 
     async def waits_for(self, record: RunRecord) -> str | None:
-        """What a run wants of a person, if anything: `approval` or `input`."""
+        """What a run wants of a person, if anything: `approval`, `question` or `input`."""
         return await follower.waits_for(self._journal, record)
 
     # What is recorded
@@ -176,7 +205,15 @@ class Engine:
         return Recording.of(self._journal, record)
 
     def can_resume(self, record: RunRecord) -> bool:
-        return going_on.can_resume(record, self.log(record))
+        return going_on.can_resume(record, RunLog.to_go_on(self._journal, record.id))
+
+    def waiting(self) -> list[RunRecord]:
+        """The runs that wait without a process, the longest first."""
+        return self._journal.waiting()
+
+    def changed_files(self, record: RunRecord) -> list[str]:
+        """The run's agent files that have been edited, and that a reload would take."""
+        return reload.changed_files(self._project(record.workspace), record)
 
     def store_folder(self, record: RunRecord) -> Path:
         return self._home.store_folder(record)
@@ -184,7 +221,9 @@ class Engine:
     def output(self, record: RunRecord) -> str | None:
         return self._home.output(record)
 
-    async def replay(self, source: Path | str, agent: str | None = None) -> int:
+    async def replay(
+        self, source: Path | str, agent: str | None = None, *, loose: bool = False
+    ) -> int:
         """Check an agent against a run or an exported file. Returns how many requests matched."""
         from workshop.runtime.resume.replay import replay
 
@@ -193,7 +232,8 @@ class Engine:
             Recording.read(Path(source)) if is_file else self.recording(self.find(str(source)))
         )
         today = programs.load(self.catalog.find(agent, paths=True)) if agent else None
-        return await replay(recording, today, self.config.limits.lua_heap_bytes)
+        heap_bytes, catalog = self.config.limits.lua_heap_bytes, self.catalog if agent else None
+        return await replay(recording, today, heap_bytes, catalog, loose=loose)
 
     async def forget(self, reference: str) -> RunRecord:
         record = self.find(reference)
@@ -223,7 +263,7 @@ class Engine:
         """Runs that are still under way are interrupted, and can be resumed."""
         self.interrupt(exit_code)
         await asyncio.gather(*(run.finish() for run in self._runs), return_exceptions=True)
-        for project in self._projects:
+        for project in self._home.family:
             await project.close()
         self._journal.close()
 
@@ -237,13 +277,8 @@ class Engine:
         return self._journal.with_id(new_run.run_id(key)) if key else None
 
     def _project(self, workspace: str | None) -> Project:
-        """The settings are read afresh for each run. Runs with equal ones share their servers."""
-        is_elsewhere = workspace and Path(workspace).is_dir()
-        loaded = config.load(Path(workspace or "") if is_elsewhere else self.config.workspace)
-        project = next((it for it in self._projects if it.config == loaded), None)
-        if project is None:
-            self._projects.append(project := Project(loaded, self._journal))
-        if loaded.workspace == self.config.workspace:
+        project = self._home.afresh(Path(workspace) if workspace else None)
+        if project.config.workspace == self.config.workspace:
             self._home = project
         return project
 

@@ -157,17 +157,23 @@ async def send(journal: Journal, run: RunRecord, post: Post) -> None:
 
 
 async def waits_for(journal: Journal, run: RunRecord) -> str | None:
-    """What a running run wants of a person: approval or input. None if it is slow to say."""
+    """What a run wants of a person: approval, question or input. None if it is slow to say."""
     if run.status != "running":
-        return None
+        return next((it.kind for it in run.outcome.waits if it.kind != "sleep"), None)
     with contextlib.suppress(OSError, EOFError, ValueError, WorkshopError):
         async with asyncio.timeout(_GLANCE_SECONDS):
             if streams := await _connect(journal, run.id):
                 with contextlib.closing(streams[1]):
                     greeting = await _greeting(streams[0], run)
                 state = RunState.of(map(events.from_json, greeting["now"]))
-                if greeting["attended"] and (state.approval or state.input_request):
-                    return "approval" if state.approval else "input"
+                wanted = {
+                    "approval": state.approval,
+                    "question": state.question,
+                    "input": state.input_request,
+                }
+                return next(
+                    (kind for kind in wanted if wanted[kind] and greeting["attended"]), None
+                )
     return None
 
 
@@ -176,12 +182,12 @@ async def cancel(journal: Journal, run: RunRecord) -> RunRecord:
     follower = Follower(journal, journal.find(run.id), after=journal.last_seq(run.id))
     follower.post(Post("cancel"))
     await follower.finish()
-    if follower.record.status != "interrupted":
+    if follower.record.status not in ("interrupted", "waiting"):
         return follower.record
     lock = journal.own(run.id, run.label)
     try:
         recorder = Recorder(journal, journal.find(run.id), journal.last_seq(run.id))
-        if recorder.run.status in ("running", "interrupted"):
+        if recorder.run.status in ("running", "interrupted", "waiting"):
             recorder.is_live = True
             recorder.conclude(*cancelled(), lock)
         return recorder.run

@@ -1,51 +1,45 @@
 """Going on from a recorded run: resuming it, repeating its start, or forking it."""
 
+import os
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from workshop.engine import new_run
+from workshop.engine import moving, new_run
 from workshop.engine.follower import Follower
-from workshop.errors import Code, Failure, WorkshopError
-from workshop.journal import Entry
-from workshop.launch import Fork, Opening, Options
+from workshop.errors import Code, Failure, Remedy, WorkshopError
+from workshop.events import Wait
+from workshop.journal import Entry, RunLock
+from workshop.launch import Fork, Opening, Options, Resume
 from workshop.records import Outcome, RunRecord
+from workshop.runtime import waits
 from workshop.runtime.attachments import InitialInput
 from workshop.runtime.local_run import LocalRun
 from workshop.runtime.output import collect_output
 from workshop.runtime.project import Project
-from workshop.runtime.recorder import now
+from workshop.runtime.recorder import Recorder, now
 from workshop.runtime.requests import Nature
+from workshop.runtime.resume import reload
 from workshop.runtime.resume.log import RunLog
-from workshop.runtime.resume.plan import Plan, fork_point, resume_point
+from workshop.runtime.resume.plan import Plan, Wish, plan_fork, plan_resume
+from workshop.runtime.resume.reload import Reloaded
 
 
 def can_resume(record: RunRecord, log: RunLog) -> bool:
-    point = resume_point(record, log, has_text=False, has_input=True)
-    return record.status != "running" and point is not None
+    return record.status != "running" and bool(plan_resume(record, log, Wish(has_input=True)))
 
 
-def resume(
-    project: Project, found: RunRecord, options: Options, initial: InitialInput
+async def resume(
+    project: Project, launch: Resume, options: Options, initial: InitialInput
 ) -> LocalRun | Follower:
+    found = project.journal.find(launch.run)
     lock = project.journal.own(found.id, found.label)
     try:
         record = project.journal.find(found.id)  # as its last owner left it
         if record.status == "running":
             record.status = "interrupted"
-        log = RunLog(record.id, project.journal.entries(record.id, superseded=True))
-        if cut := resume_point(record, log, bool(initial.messages), options.has_input):
-            if initial.messages and not record.settings.takes_input:
-                raise WorkshopError(
-                    f"{record.agent} never asks for input; resume it with no text, "
-                    "and then type to steer it"
-                )
-            plan = Plan.read(log, cut)
-            _adjust(project, record, options)
-            run = LocalRun(project, record, lock, plan, options)
-            run.open_with(replace(initial, messages=[*plan.unread_opening(), *initial.messages]))
-            for text in plan.untaken():
-                run.warn(f"the agent never got this, so send it again if you want it: {text}")
+        log = RunLog.to_go_on(project.journal, record.id)
+        if run := await _take(project, record, lock, log, launch, options, initial):
             return run
     except BaseException:
         lock.release()
@@ -57,13 +51,91 @@ def resume(
             f"run {record.label} has ended and takes no more input; try {advice}",
             code=Code.RUN_HAS_ENDED,
         )
-    return _told_again(project, record, options, after=log.entries[-1].seq)
+    return _told_again(project, record, options, after=log.last_seq)
 
 
-def repeat(project: Project, earlier: RunRecord, options: Options) -> LocalRun | Follower:
+async def _take(
+    project: Project,
+    record: RunRecord,
+    lock: RunLock,
+    log: RunLog,
+    launch: Resume,
+    options: Options,
+    initial: InitialInput,
+) -> LocalRun | None:
+    """Returns None if the run has nothing more to do."""
+    brought = _answer_of(launch, record, options)
+    was_waiting, unread, untaken = record.status == "waiting", log.unread_opening(), log.untaken()
+    if was_waiting:
+        allow = tuple(dict.fromkeys([*record.outcome.allow, *options.allow]))
+        options = replace(options, allow=allow, park=options.park or record.outcome.park)
+    if launch.moved_to:
+        moving.follow(project, record, launch.moved_to)
+    has_more_heap = project.config.limits.lua_heap_bytes > record.settings.heap_bytes
+    reloaded = None
+    if options.reload or (has_more_heap and record.status == "failed"):
+        _adjust(project, record, options)
+        reloaded = await _reload(project, record, log, options)
+        plan: Plan | None = Plan(RunLog.to_go_on(project.journal, record.id))
+    else:
+        wish = Wish(bool(initial.messages), options.has_input, options.redo)
+        plan = plan_resume(record, log, wish)
+    if not plan:
+        return None
+    if initial.messages and not (record.settings.takes_input or log.inputs or reloaded):
+        raise WorkshopError(
+            f"{record.agent} never asks for input; resume it with no text, "
+            "and then type to steer it"
+        )
+    _adjust(project, record, options)
+    run = LocalRun(project, record, lock, plan, options, reloaded)
+    run.waits.brought = brought
+    run.open_with(replace(initial, messages=[*unread, *initial.messages]))
+    for message in untaken:
+        if was_waiting:
+            run.put_back(message)
+        else:
+            run.warn(
+                f"the agent never got this, so send it again if you want it: {message.as_typed}"
+            )
+    return run
+
+
+def _answer_of(launch: Resume, record: RunRecord, options: Options) -> tuple[Wait, str] | None:
+    """The run's lock is held, so of two answers only one finds it still waiting."""
+    if launch.answer is None:
+        return None
+    if record.status != "waiting":
+        raise WorkshopError(
+            f"run {record.label} is {record.status}, and not waiting for an answer",
+            code=Code.NOT_WAITING,
+        )
+    if options.reload:
+        raise WorkshopError("an edited file may ask something else, so reload first, then answer")
+    wait = waits.pick(list(record.outcome.waits), launch.answer_to)
+    return wait, wait.accept(launch.answer)
+
+
+async def _reload(project: Project, record: RunRecord, log: RunLog, options: Options) -> Reloaded:
+    if options.reload and not os.path.isdir(record.workspace):
+        raise WorkshopError(
+            f"the run's folder {record.workspace} is gone, and its files with it",
+            code=Code.FOLDER_GONE,
+            remedy=Remedy("resume", record.label, reload=True, needs_folder=True),
+        )
+    reloaded = await reload.rehearse(project, record, log, options)
+    recorder = Recorder(project.journal, record, log.last_seq)
+    recorder.is_live = True
+    reloaded.commit(project, recorder)
+    return reloaded
+
+
+async def repeat(project: Project, earlier: RunRecord, options: Options) -> LocalRun | Follower:
     """The same launch again: the run goes on if it was cut short, and else is told again."""
-    if earlier.status not in ("completed", "failed") or earlier.outcome.paused:
-        return resume(project, earlier, options, InitialInput.of(Opening(), 0, False))
+    is_ordered = options.reload or options.redo or options.unknown
+    if earlier.status not in ("completed", "failed") or earlier.outcome.paused or is_ordered:
+        nothing = InitialInput.of(Opening(), 0, False)
+        return await resume(project, Resume(earlier.id), options, nothing)
     finished, model = _told_again(project, earlier, options, after=0), earlier.settings.model
     if options.model and str(project.providers.resolve(options.model, model)) != model:
         finished.warn(
@@ -77,7 +149,14 @@ def _told_again(project: Project, record: RunRecord, options: Options, after: in
         _adjust(project, record, Options(output=options.output))
         collect_output(project, record)
         record.outcome.output = None
-    return Follower(project.journal, record, after)
+    finished = Follower(project.journal, record, after)
+    if record.status == "failed" and (changed := reload.changed_files(project, record)):
+        remedy = Remedy("resume", record.label, record.outcome.allow, reload=True)
+        finished.warn(
+            f"{' and '.join(changed)} changed after this run failed, so its error is that of the "
+            f"old text; to go on with the new: {remedy.command}"
+        )
+    return finished
 
 
 def forked(
@@ -86,8 +165,8 @@ def forked(
     """A new run that is `parent` up to just before one of its messages."""
     new_run.check_name(fork.name)
     log = RunLog(parent.id, project.journal.entries(parent.id))
-    plan = Plan.read(log, fork_point(parent, log, fork.at))
-    kept = [entry for entry in plan.kept if not _is_finish(entry)]
+    plan = plan_fork(parent, log, fork.at)
+    kept = [entry for entry in plan.kept.entries if not _is_finish(entry)]
     fingerprint = new_run.fingerprint(parent.id, fork.at, initial.messages)
     record = replace(
         parent,
@@ -132,7 +211,7 @@ def _rebuild_stores(project: Project, record: RunRecord, entries: Sequence[Entry
     for answer in log.of("answer"):
         request = log.requests[answer.request]
         key = request.args.get("store", record.settings.store)
-        is_store_change = request.kind.is_immediate and request.nature is Nature.CHANGES
+        is_store_change = request.kind.uses_store and request.nature is Nature.CHANGES
         if is_store_change and key.startswith("run/") and "error" not in answer.data():
             try:
                 project.store(record, key).perform(request.args)

@@ -55,7 +55,7 @@ def create(
         if is_taken or not journal.create(record, new.entries):
             lock.release()
             return None
-        run = LocalRun(project, record, lock, Plan.read(RunLog(record.id, new.entries)), options)
+        run = LocalRun(project, record, lock, Plan(RunLog(record.id, new.entries)), options)
     except BaseException:
         lock.release()
         raise

@@ -10,7 +10,7 @@ from workshop.errors import COMPLETED, FAILED, Code, WorkshopError
 from workshop.events import Event, RunFinished
 from workshop.journal import Journal
 from workshop.launch import Options
-from workshop.posts import Post, approval_answer
+from workshop.posts import Post
 from workshop.records import RunRecord
 from workshop.results import Result, RunFailed
 from workshop.runtime.local_run import LocalRun
@@ -49,12 +49,16 @@ class Run:
         await self._deliver(Post("message" if steer else "queue", text, files=files))
 
     async def answer(self, answer: str | bool, *, to: str | None = None) -> None:
-        """Answer the approval that is asked for, or the one that `to` names."""
-        waiting = self.state.approval
-        if not (name := to or (waiting and waiting.approval)):
-            raise WorkshopError(f"run {self.record.label} is not waiting for an answer")
+        """Answer the question or the approval that is open, or the one that `to` names."""
         text = answer if isinstance(answer, str) else "yes" if answer else "no"
-        await self._deliver(Post("approval", approval_answer(text) or text, name))
+        if self.state.finished:
+            label = self.record.label
+            raise WorkshopError(f"run {label} is not waiting in any process", code=Code.NOT_WAITING)
+        await self._deliver(Post("answer", text, to or ""))
+
+    async def reload(self) -> None:
+        """Go on with today's files, as soon as no turn is under way. An event tells how it went."""
+        await self._deliver(Post("reload"))
 
     async def stop(self) -> None:
         """Stop the turn under way. A conversation then waits for its next message."""

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from msgspec import to_builtins
 
 from workshop import locks
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
-from workshop.journal.entries import FORMAT, FROM_LUA, Entry
+from workshop.journal.entries import FORMAT, FROM_LUA, Entry, Mark
 from workshop.journal.lock import RunLock, is_held
 from workshop.journal.mounts import network_file_system
 from workshop.records import RunRecord
 from workshop.text import to_json
 
 _BUSY_SECONDS = 0.25  # SQLite waits in silence, so `locks` takes over after this
+_SCHEMA = Path(__file__).with_name("schema")  # Each file leads to the format of its number.
 _SEQS = 2**32
 _UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"  # Thai to Chinese
 _COLUMNS = "id name agent workspace library settings started updated status tokens title parent"
@@ -70,21 +71,21 @@ class Journal:
         return True
 
     def append(
-        self, run: RunRecord, entries: Sequence[Entry], supersede: Iterable[int] = ()
+        self, run: RunRecord, entries: Sequence[Entry], marks: Mapping[int, int] | None = None
     ) -> None:
-        """In one transaction: add entries, mark those with the given seqs, and save `run`."""
+        """In one transaction: add entries, mark earlier ones by their seqs, and save `run`."""
         save = any(entry.kind not in FROM_LUA for entry in entries)  # Lua alone changes no run
         with self._writing(synced=any(entry.kind == "intent" for entry in entries)) as db:
             base = self._insert(db, run.id, entries)
-            if marked := [(base + seq,) for seq in supersede]:
-                db.executemany("UPDATE entries SET superseded = 1 WHERE key = ?", marked)
+            if marked := [(mark, base + seq) for seq, mark in (marks or {}).items()]:
+                db.executemany("UPDATE entries SET superseded = ? WHERE key = ?", marked)
             if save:
                 db.execute(
                     "UPDATE runs SET settings = ?, updated = ?, status = ?, tokens = ?, title = ?,"
-                    " outcome = ? WHERE id = ?",
+                    " outcome = ?, library = ?, workspace = ? WHERE id = ?",
                     [
                         *(_stored(run.settings), run.updated, run.status, run.tokens),
-                        *(run.title, _stored(run.outcome), run.id),
+                        *(run.title, _stored(run.outcome), run.library, run.workspace, run.id),
                     ],
                 )
 
@@ -131,16 +132,28 @@ class Journal:
         order = "ORDER BY updated DESC, key DESC LIMIT ?"
         return self._select(f"WHERE {' AND '.join(tests)} {order}", *values, limit)
 
-    def entries(self, run: str, *, after: int = 0, superseded: bool = False) -> list[Entry]:
+    def entries(
+        self, run: str, *, after: int = 0, superseded: bool = False, kind: str = "%"
+    ) -> list[Entry]:
         """The run's log in order, with or without what a resume has superseded."""
         with self._open() as db:
             base = self._base(db, run)
             rows = db.execute(
                 "SELECT key - ?, kind, request, task, time, body, superseded FROM entries"
-                " WHERE key > ? AND key < ? AND superseded <= ? ORDER BY key",
-                [base, base + after, base + _SEQS, superseded],
+                " WHERE key > ? AND key < ? AND (? OR NOT superseded) AND kind LIKE ? ORDER BY key",
+                [base, base + after, base + _SEQS, superseded, kind],
             )
             return list(map(Entry._make, rows))
+
+    def has_set_aside(self, run: str) -> bool:
+        """Whether an earlier attempt has left anything that may still be reused."""
+        with self._open() as db:
+            base = self._base(db, run)
+            query = "SELECT 1 FROM entries WHERE key > ? AND key < ? AND superseded > ? LIMIT 1"
+            return bool(db.execute(query, [base, base + _SEQS, Mark.DISCARDED]).fetchone())
+
+    def waiting(self) -> list[RunRecord]:
+        return self._select("WHERE status = 'waiting' ORDER BY updated")
 
     def latest_events(self, run: str, *, before: int, limit: int) -> list[Entry]:
         """The events before a seq, the latest first."""
@@ -256,9 +269,9 @@ class Journal:
             self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         with locks.holding(lambda: _try(db, "PRAGMA user_version"), self.path):
-            is_new = _format_of(db) == 0  # The first read may lock the file to recover it.
-        if is_new:
-            self._create_tables(db)
+            is_old = _format_of(db) < FORMAT  # The first read may lock the file to recover it.
+        if is_old:
+            self._migrate(db)
         if (found := _format_of(db)) > FORMAT:
             raise JournalError(
                 f"{self.path} has format {found}, and this Workshop reads up to {FORMAT}; "
@@ -274,11 +287,11 @@ class Journal:
             )
         return db
 
-    def _create_tables(self, db: sqlite3.Connection) -> None:
+    def _migrate(self, db: sqlite3.Connection) -> None:
         # Switching to WAL does not wait for other processes as statements do, so take turns.
         with locks.holding_folder(self.live):
-            if _format_of(db) == 0:
-                schema = Path(__file__).with_name("schema.sql").read_text("utf-8")
+            if missing := range(_format_of(db) + 1, FORMAT + 1):
+                schema = "".join((_SCHEMA / f"{it}.sql").read_text("utf-8") for it in missing)
                 locks.wait_until(lambda: _try(db, "PRAGMA journal_mode = WAL"), self.path)
                 script = f"BEGIN IMMEDIATE; {schema} PRAGMA user_version = {FORMAT}; COMMIT;"
                 locks.wait_until(lambda: _try(db, script), self.path)

@@ -1,5 +1,6 @@
 """The lines of a run's log. docs/runs.md describes the format."""
 
+import enum
 import json
 from typing import NamedTuple
 
@@ -7,17 +8,32 @@ from workshop import events
 from workshop.errors import WorkshopError
 from workshop.messages import Json
 
-FORMAT = 1
+FORMAT = 2
 FROM_LUA = ("request", "cancel", "event")  # the entries that a resumed script must send again
+
+
+class Mark(enum.IntEnum):
+    """What a later attempt has made of an entry. Nothing is ever deleted."""
+
+    KEPT = 0  # It is part of the live log.
+    DISCARDED = 1  # It has been copied there, or given up.
+    SET_ASIDE = 2  # This answer or intent waits to be asked for again.
+    PASSED = 3  # The same, but its task has gone past it.
+    TO_RETRY = 4  # This failure only marks its place, and its request is performed again.
+
+    @property
+    def is_reusable(self) -> bool:
+        return self > Mark.DISCARDED
 
 
 class Entry(NamedTuple):
     """One line of a run's log.
 
     start    what Lua is started with: the agent, its arguments, the seed
+    attempt  what follows goes on differently from what was recorded before
     source   the text of an agent file
     opening  messages that the launcher gave, for the agent to ask for
-    untaken  messages that the operator has sent and the agent has not taken, as of now
+    untaken  messages that the operator has sent and the agent has not taken
     image    an attached picture, which messages name by its hash
     request, cancel, event    what Lua sent
     intent   written before a side effect of `request`
@@ -31,7 +47,7 @@ class Entry(NamedTuple):
     task: str
     time: float
     body: str  # JSON
-    superseded: bool = False
+    superseded: int = 0  # a Mark
 
     def data(self) -> Json:
         try:

@@ -9,7 +9,7 @@ import threading
 import time
 import unicodedata
 from collections import deque
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,7 +28,7 @@ READ_EVERY = 0.05  # seconds, during a long step
 
 Step = tuple[int, str]  # a request's id and its answer; id 0 starts the run
 Output = tuple[str, str]  # request, cancel, event or end, and its JSON
-_Job = tuple[Sequence[Step], Future[str]]  # steps, and the fault that ends them if any
+_Job = tuple[Iterable[Step], Future[str]]  # steps, and the fault that ends them if any
 _stack_size_lock = threading.Lock()  # The size is a setting of the whole process.
 
 
@@ -82,6 +82,7 @@ class Vm:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._outputs: deque[Output] = deque()
         self._closed = False
+        self._read_at_once: Callable[[list[Output]], None] | None = None
         with _stack_size_lock:
             usual = threading.stack_size(STACK_BYTES)
             # A daemon, because a script that is stuck in a C function can only be abandoned.
@@ -105,6 +106,24 @@ class Vm:
         if fault := job.result():
             raise Failure("lua", fault)
 
+    async def drive(self, steps: Iterable[Step], read: Callable[[list[Output]], None]) -> None:
+        """As `run`, but `read` and `steps` run on the VM's thread, so each can follow the other."""
+
+        def each_then_read() -> Iterable[Step]:
+            for step in steps:
+                yield step
+                read(self._take_outputs())
+
+        job: Future[str] = Future()
+        job.set_running_or_notify_cancel()
+        self._read_at_once = read
+        self._jobs.put((each_then_read(), job))
+        try:
+            if fault := await asyncio.wrap_future(job):
+                raise Failure("lua", fault)
+        finally:
+            self._read_at_once = None
+
     def _take_outputs(self) -> list[Output]:
         return [self._outputs.popleft() for _ in range(len(self._outputs))]
 
@@ -114,6 +133,8 @@ class Vm:
         self._jobs.put(None)
 
     def _receive(self, kind: bytes, text: bytes) -> None:
+        if self._read_at_once and len(self._outputs) > MOST_UNREAD:
+            self._read_at_once(self._take_outputs())
         while len(self._outputs) > MOST_UNREAD and not self._closed:
             time.sleep(0.005)
         self._outputs.append((kind.decode("utf-8", "replace"), text.decode("utf-8", "replace")))

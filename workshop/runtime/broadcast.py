@@ -65,6 +65,10 @@ class Broadcast:
             await asyncio.gather(*serving)
             path.unlink(missing_ok=True)
 
+    @property
+    def has_followers(self) -> bool:
+        return bool(self._followers)
+
     def tell(self, event: Event) -> None:
         if self._followers:
             line = _line(event.as_json())

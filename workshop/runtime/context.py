@@ -13,26 +13,40 @@ from workshop.runtime.outcome import OutcomeJudge
 from workshop.runtime.permissions import Permissions
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
+from workshop.runtime.waits import Waits
 from workshop.text import to_json
 from workshop.tools.base import Tool
 
 
 class RunContext:
     def __init__(
-        self, project: Project, recorder: Recorder, options: Options, judge: OutcomeJudge
+        self,
+        project: Project,
+        recorder: Recorder,
+        options: Options,
+        judge: OutcomeJudge,
+        *,
+        is_rehearsal: bool = False,
     ) -> None:
-        self.project, self.recorder, self.options, self.judge = project, recorder, options, judge
+        self.recorder, self.options, self.judge = recorder, options, judge
         self.record = recorder.run
-        self.inbox = Inbox(recorder, options.has_input)
-        self.bindings = Bindings(project.providers, self.record.settings)
+        self.is_rehearsal = is_rehearsal  # of a reload, in which nothing may change
+        self.waits = Waits(options)
+        self.inbox = Inbox(recorder, self.waits, options.has_input)
         self.images = Images()
         self.message_log = MessageLog(self.images)
         self.children = Children()
         self.sub_agents: dict[str, Json] = {}  # by name, each as it was at its first call
-        is_here = Path(self.record.workspace).is_relative_to(project.config.project)
         self.own_tools = own_tools(options)
-        standing = project.config.allow if is_here else ()
-        self.permissions = Permissions(recorder, options, standing, self.own_tools)
+        self.permissions = Permissions(recorder, self.waits, options, self.own_tools)
+        self.use(project)
+
+    def use(self, project: Project) -> None:
+        """Take a folder's settings as they are now."""
+        self.project = project
+        self.bindings = Bindings(project.providers, self.record.settings)
+        is_here = Path(self.record.workspace).is_relative_to(project.config.project)
+        self.permissions.use_standing(project.config.allow if is_here else ())
 
     async def find_tools(self, name: str) -> list[Tool]:
         if name in self.own_tools:

@@ -3,34 +3,37 @@
 import asyncio
 from collections import deque
 
+import msgspec
 from msgspec import Struct
 
 from workshop import events
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Answer, Request
-from workshop.text import one_line, to_json
+from workshop.runtime.waits import Waits
+from workshop.text import to_json
 
-_MOST_KEPT = 1000  # characters of a message that is still waiting, for after a crash
 
-
-class QueuedMessage(Struct, frozen=True):
+class QueuedMessage(Struct, eq=False, omit_defaults=True):
     text: str
-    steers: bool = False  # a turn that is under way may take it
+    steers: bool = False  # A turn that is under way may take it.
     command: str | None = None
+
+    @property
+    def as_typed(self) -> str:
+        return f"/{self.command} {self.text}".rstrip() if self.command else self.text
 
 
 class Inbox:
-    def __init__(self, recorder: Recorder, is_open: bool) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, waits: Waits, is_open: bool) -> None:
+        self._recorder, self._waits = recorder, waits
         self._messages = deque[QueuedMessage]()
         self.given = deque[str]()  # at the launch: these come first, and a stop leaves them
         self._is_open = is_open
         self._changed = asyncio.Event()
-        self._turn = asyncio.Lock()  # tasks that ask at once are answered in order
+        self._turn = asyncio.Lock()  # Tasks that ask at once are answered in order.
         self._is_asking = self._has_given = False
         self.had_nothing = False  # when it was first asked
-        self.is_leaving = False  # an interrupted run's record keeps what was not taken
-        self._shown: tuple[list[str], list[str]] = ([], [])
+        self._recorded: dict[QueuedMessage, str] = {}  # each with its name in the journal
 
     @property
     def has_steering(self) -> bool:
@@ -46,18 +49,24 @@ class Inbox:
         self._is_open = False
         self._changed.set()
 
-    def hand_back(self) -> None:
-        typed = [message for message in self._messages if not message.command]
+    def hand_back(self, *, keep_recorded: bool = False) -> None:
+        """Give the untaken text back to the operator. A later resume may also have to know it."""
+        typed = [message.text for message in self._messages if not message.command]
         self._messages.clear()
-        self._show()
+        if not keep_recorded:
+            self._show()
         if typed:
-            self._recorder.emit(events.TypedBack("\n".join(message.text for message in typed)))
+            self._recorder.emit(events.TypedBack("\n".join(typed)))
+
+    def keep(self) -> None:
+        """Record whatever has only just come, since the process is about to end."""
+        self._show()
 
     def take_steering(self) -> Answer:
         lines = [message.text for message in self._messages if message.steers]
         self._messages = deque(message for message in self._messages if not message.steers)
-        self._show()
-        return Answer(lines, events=[events.UserInput(line, steering=True) for line in lines])
+        heard: list[events.Event] = [events.UserInput(line, steering=True) for line in lines]
+        return Answer(lines, events=heard, when_given=self._record)
 
     async def take(self, request: Request) -> Answer:
         async with self._turn:
@@ -71,18 +80,20 @@ class Inbox:
             self._has_given = True
             message = self._messages.popleft()
         request.when_unanswered = lambda reason: self._put_back(message, was_given)
-        self._show()
         if message.command:
-            return Answer({"command": message.command, "argument": message.text})
-        return Answer({"text": message.text}, events=[events.UserInput(message.text)])
+            value = {"command": message.command, "argument": message.text}
+            return Answer(value, when_given=self._record)
+        heard = events.UserInput(message.text)
+        return Answer({"text": message.text}, events=[heard], when_given=self._record)
 
     async def _wait(self, request: Request) -> None:
         self._is_asking = True
         try:
             self._recorder.emit(events.InputRequested(not request.is_between_turns), request)
-            while self._is_open and not self._messages:
-                self._changed.clear()
-                await self._changed.wait()
+            with self._waits.idle(request, events.Wait("input", str(request.id))):
+                while self._is_open and not self._messages:
+                    self._changed.clear()
+                    await self._changed.wait()
         finally:
             self._is_asking = False
             self._recorder.emit(events.InputTaken(), request)
@@ -95,15 +106,19 @@ class Inbox:
         self._changed.set()
 
     def _show(self) -> None:
+        self._record()
+        self._recorder.commit()
+
+    def _record(self) -> None:
+        """Each message is written once, whole. Later entries only name those that still wait."""
+        if list(self._messages) == list(self._recorded):
+            return
+        new = (message for message in self._messages if message not in self._recorded)
+        names = {message: f"{self._recorder.seq}.{at}" for at, message in enumerate(new)}
+        self._recorded = {it: names.get(it) or self._recorded[it] for it in self._messages}
+        added = {name: msgspec.to_builtins(message) for message, name in names.items()}
+        waiting = list(self._recorded.values())
+        self._recorder.add("untaken", to_json({"added": added, "waiting": waiting}))
         steering = [message.text for message in self._messages if message.steers]
-        queued = [
-            f"/{message.command} {message.text}".rstrip() if message.command else message.text
-            for message in self._messages
-            if not message.steers
-        ]
-        if (steering, queued) != self._shown:
-            self._shown = (steering, queued)
-            if not self.is_leaving:
-                starts = [one_line(text, _MOST_KEPT) for text in steering + queued]
-                self._recorder.add("untaken", to_json({"messages": starts}))
-            self._recorder.emit(events.TypedAhead(steering, queued))
+        queued = [message.as_typed for message in self._messages if not message.steers]
+        self._recorder.add_event(events.TypedAhead(steering, queued))

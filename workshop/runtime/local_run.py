@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from workshop import events
-from workshop.errors import Code, Pause, WorkshopError
+from workshop.errors import Pause, WorkshopError
 from workshop.journal import JournalError, RunLock
 from workshop.launch import Options
 from workshop.lua import Vm
@@ -15,11 +17,14 @@ from workshop.runtime.attachments import InitialInput, title_of
 from workshop.runtime.broadcast import Broadcast
 from workshop.runtime.context import RunContext
 from workshop.runtime.inbox import QueuedMessage
-from workshop.runtime.outcome import Ending, OutcomeJudge, cancelled, failed
+from workshop.runtime.message_log import MessageLog
+from workshop.runtime.outcome import Ending, OutcomeJudge, cancelled, failed, waiting
 from workshop.runtime.output import collect_output, uncollected_output
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
-from workshop.runtime.resume.plan import Plan
+from workshop.runtime.resume import reload
+from workshop.runtime.resume.log import RunLog
+from workshop.runtime.resume.plan import Plan, failures_to_retry
 from workshop.runtime.stepper import Stepper
 from workshop.state import RunState
 from workshop.text import to_json
@@ -30,20 +35,25 @@ STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a r
 
 class LocalRun:
     def __init__(
-        self, project: Project, record: RunRecord, lock: RunLock, plan: Plan, options: Options
+        self,
+        project: Project,
+        record: RunRecord,
+        lock: RunLock,
+        plan: Plan,
+        options: Options,
+        reloaded: reload.Reloaded | None = None,
     ) -> None:
-        self.record = record
-        self.options = options
-        self.history = [entry.event(record.id) for entry in plan.kept if entry.is_event]
+        self.record, self.options = record, options
+        self.history = plan.kept.events()
         self.state = RunState.of(self.history)
-        self.state.seq, self.state.finished = plan.last_seq, None
-        self._project, self._lock, self._plan = project, lock, plan
-        self._recorder = Recorder(project.journal, record, plan.last_seq, project.secrets.hide)
+        self.state.seq, self.state.finished = plan.log.last_seq, None
+        self._lock, self._plan, self._reloaded = lock, plan, reloaded
+        self._recorder = Recorder(project.journal, record, self.state.seq, project.secrets.hide)
+        self._recorder.mark(plan.marks)
         judge = OutcomeJudge(options.attended, self.history)
         self._context = RunContext(project, self._recorder, options, judge)
-        self._context.images.urls |= plan.images
-        self._context.sub_agents |= plan.sub_agents
-        self._inbox = self._context.inbox
+        self._context.images.urls |= plan.log.images
+        self._inbox, self.waits = self._context.inbox, self._context.waits
         self._stepper: Stepper | None = None
         self._stepping: asyncio.Future[Ending] | None = None
         self._cut_short: Ending | None = None
@@ -52,6 +62,10 @@ class LocalRun:
         self._is_over = self._has_shown_loop = False
         self._broadcast = Broadcast(self.post, options.attended, self.state)
         self._recorder.listeners += [self.state.apply, self._watch, self._broadcast.tell]
+
+    @property
+    def _project(self) -> Project:
+        return self._context.project
 
     def listen(self, listener: Callable[[events.Event], None]) -> None:
         self._recorder.listeners.append(listener)
@@ -65,6 +79,9 @@ class LocalRun:
             self._context.record_images()
             self._recorder.add("opening", to_json({"messages": initial.messages}))
         self._inbox.given.extend(initial.messages)
+
+    def put_back(self, message: QueuedMessage) -> None:
+        self._inbox.put(message)
 
     def warn(self, message: str) -> None:
         self._recorder.emit(events.Warned(message))
@@ -89,24 +106,26 @@ class LocalRun:
                 self._stop_turn()
             case "cancel":
                 self._end_early(cancelled())
-            case "approval":
-                self._context.permissions.answer(post.name, post.text)
+            case "approval":  # Two people may press the same button.
+                if post.name in self.state.approvals:
+                    self.waits.give(post.name, post.text, unless_answered=True)
+            case "answer":
+                self.waits.give(post.name, post.text)
+            case "reload" if self._stepper:
+                self._stepper.pause(when=self._can_reload)
             case "end_input":
                 self._inbox.close()
-                self._context.permissions.refuse_from_now_on()
+                self.waits.end_input()
 
     def leave(self, exit_code: int) -> None:
         """Leave the run as a crash would, but with its child processes ended."""
-        self._inbox.is_leaving = True
         self._end_early(Ending("interrupted", Outcome(exit_code)))
 
     async def finish(self) -> events.RunFinished:
         try:
             async with self._broadcast.serving(self._project.journal, self.record.id, self.warn):
                 status, outcome = await self._run()
-            outcome.last_reply = self._context.judge.last_reply
-            lacked = self._context.permissions.last_lacked if outcome.code is Code.REFUSED else ()
-            outcome.allow = (*self.options.allow, *lacked)
+            self._complete(status, outcome)
             if self._recorder.is_live:
                 try:
                     return self._recorder.conclude(status, outcome, self._lock)
@@ -117,6 +136,22 @@ class LocalRun:
         finally:
             self._is_over = True
             self._lock.release()
+
+    def _complete(self, status: events.Status, outcome: Outcome) -> None:
+        """Add what whoever goes on with the run must know."""
+        permissions, options = self._context.permissions, self.options
+        outcome.last_reply, outcome.allow = self._context.judge.last_reply, options.allow
+        if status == "waiting":
+            outcome.allow += tuple(sorted(permissions.granted))
+            outcome.park, outcome.attended = options.park, options.attended
+        elif self._recorder.is_live and outcome.cause is not None and not outcome.paused:
+            ended = replace(self.record, status=status, outcome=outcome)
+            log = RunLog.to_go_on(self._project.journal, ended.id)
+            retried = failures_to_retry(ended, log)
+            outcome.retry = retried[0].request.id if retried else None
+            outcome.is_unknown = any(it.is_unknown for it in retried)
+            if any(it.error.get("denied") for it in retried):
+                outcome.allow += tuple(permissions.last_lacked)
 
     async def _run(self) -> Ending:
         try:
@@ -130,24 +165,95 @@ class LocalRun:
             return failed(str(error), error.code, paused=isinstance(error, Pause))
 
     async def _step_to_the_end(self) -> Ending:
-        library = self._project.journal.library(self.record.library)
-        vm = Vm(library, self.record.settings.heap_bytes, self._plan.unedited_rounds())
-        self._stepper = Stepper(vm, self._plan, self._context, self._go_live)
-        self._stepping = asyncio.ensure_future(self._stepper.run())
+        self._stepper = self._new_stepper()
+        self._stepping = asyncio.ensure_future(self._step_and_reload(self._stepper))
+        watching = asyncio.ensure_future(self._leave_when_idle())
         if self._cut_short:
             self._stepping.cancel()
+        ending = None
         try:
             await asyncio.wait([self._stepping])
+            is_cut_short = self._cut_short and self._stepping.cancelled()
+            ending = (
+                self._cut_short if self._cut_short and is_cut_short else self._stepping.result()
+            )
+            return ending
         finally:
             self._stepping.cancel()
+            watching.cancel()
             self._is_over = True
             with contextlib.suppress(JournalError):
                 await self._stepper.shut_down("the run ended")
-                self._inbox.hand_back()
+                if ending and ending.status == "waiting":
+                    self._inbox.keep()
+                else:
+                    self._inbox.hand_back(
+                        keep_recorded=bool(ending and ending.status == "interrupted")
+                    )
             await self._context.children.end()
-        if self._cut_short and self._stepping.cancelled():
-            return self._cut_short
-        return self._stepping.result()
+
+    def _new_stepper(self) -> Stepper:
+        record, log = self.record, self._plan.kept
+        self._context.sub_agents = log.sub_agents
+        self._context.message_log = MessageLog(self._context.images)
+        vm = self._reloaded and self._reloaded.vm
+        library = self._project.journal.library(record.library)
+        vm = vm or Vm(library, record.settings.heap_bytes, log.unedited_rounds())
+        return Stepper(vm, self._plan, self._context, self._go_live)
+
+    async def _step_and_reload(self, stepper: Stepper) -> Ending:
+        while True:
+            if reloaded := self._reloaded:
+                self._tell_of(reloaded)
+            await stepper.catch_up(is_warm=bool(reloaded and reloaded.vm))
+            while not (ending := await stepper.run()):
+                if await self._try_reload(stepper):
+                    break
+            if ending:
+                return ending
+            stepper = self._stepper = self._new_stepper()
+
+    def _can_reload(self) -> bool:
+        """A conversation's turn is let finish, or it would be asked again under the new prompt."""
+        request = self.state.input_request
+        return not self.state.messages or bool(request and not request.within_turn)
+
+    async def _try_reload(self, old: Stepper) -> bool:
+        """The old VM stays as it is until the new one has followed the whole conversation."""
+        journal, record = self._project.journal, self.record
+        try:
+            project = self._project.afresh()
+            options = replace(self.options, reload=True, redo=False)
+            log = RunLog.to_go_on(journal, record.id)
+            self._reloaded = await reload.rehearse(project, record, log, options)
+        except WorkshopError as error:
+            self._recorder.emit(events.ReloadRefused(str(error)))
+            return False
+        await old.shut_down("the agent was reloaded")
+        self._reloaded.commit(project, self._recorder)
+        self._context.use(project)
+        self._plan = Plan(RunLog.to_go_on(journal, record.id))
+        return True
+
+    def _tell_of(self, reloaded: reload.Reloaded) -> None:
+        if reloaded.is_edited:
+            self._recorder.emit(events.Reloaded(self.record.settings.path))
+        self._recorder.emit(reloaded.commands)
+        for warning in reloaded.warnings:
+            self.warn(warning)
+
+    async def _leave_when_idle(self) -> None:
+        """A detached run needs no process to wait for a person who is not there."""
+        last_seen = None
+        while self.options.leaves_when_idle:
+            await asyncio.sleep(self._project.config.limits.detached_idle_seconds / 2)
+            is_alone = self._stepper and self._stepper.is_idle and not self._broadcast.has_followers
+            # Only `serve` and `worker` wake a sleeper, so it leaves only if it was told to park.
+            would_oversleep = any(it.until for it in self.waits.open) and not self.options.park
+            now_seen = self.state.seq if is_alone and not would_oversleep else None
+            if now_seen is not None and now_seen == last_seen:
+                self._end_early(waiting(self.waits.open))
+            last_seen = now_seen
 
     async def _wrap_up(self, outcome: Outcome) -> None:
         project, record, inbox = self._project, self.record, self._inbox
@@ -167,11 +273,11 @@ class LocalRun:
             return
         run = self.record
         run.status, run.outcome = "running", Outcome()
-        resumed = len(self._plan.steps) > 1
+        resumed = any(self._plan.kept.of("answer")) or bool(self._reloaded)
         started = events.RunStarted(
             run.id, run.agent, run.name, run.settings.model, run.workspace, resumed
         )
-        self._recorder.go_live(self._plan.superseded, started)
+        self._recorder.go_live(started)
         if run.tokens:
             self._recorder.emit(events.UsageChanged(run.tokens))
 

@@ -47,6 +47,13 @@ class MessageLog:
                 record.tools = record.tools | {str(record.data.get("name")): record}
             self._records.append(record)
 
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def link(self, number: int) -> tuple[int, Json]:
+        """The number of the record that came before this one, and this one's data."""
+        return self._records[number].after, self._records[number].data
+
     def records(self, spans: Spans) -> list[Json]:
         return [record.data for record in self._expand(spans)]
 

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from workshop import events
 from workshop.agentfile.hints import for_error
-from workshop.errors import CANCELLED, COMPLETED, COULD_NOT_START, FAILED, Code
+from workshop.errors import CANCELLED, COMPLETED, COULD_NOT_START, FAILED, WAITING, Code
 from workshop.messages import Json
 from workshop.providers import NO_MODEL
 from workshop.records import Outcome
+from workshop.runtime.requests import MODEL_FAILURES
 
-# These failures lie with the model rather than the script, so a resume asks again.
-_MODEL_FAILURES = ("internal", "empty_model_reply", "context_exhausted", "invalid_reply")
+_IF_UNKNOWN = (
+    "\n  A resume with --unknown redo runs the call again; --unknown skip goes on without it"
+)
 
 
 class Ending(NamedTuple):
@@ -19,15 +21,18 @@ class Ending(NamedTuple):
     outcome: Outcome
 
 
-def failed(message: str, code: Code, *, retry: int | None = None, paused: bool = False) -> Ending:
+def failed(message: str, code: Code, *, cause: int | None = None, paused: bool = False) -> Ending:
     exit_code = COULD_NOT_START if code is Code.NO_MODEL else FAILED
-    return Ending(
-        "failed", Outcome(exit_code, error=message, code=code, retry=retry, paused=paused)
-    )
+    outcome = Outcome(exit_code, error=message, code=code, cause=cause or 0, paused=paused)
+    return Ending("failed", outcome)
 
 
-def cancelled(error: str | None = None, retry: int | None = None) -> Ending:
-    return Ending("cancelled", Outcome(CANCELLED, error=error, retry=retry))
+def cancelled(error: str | None = None, cause: int | None = None) -> Ending:
+    return Ending("cancelled", Outcome(CANCELLED, error=error, cause=cause))
+
+
+def waiting(waits: list[events.Wait]) -> Ending:
+    return Ending("waiting", Outcome(WAITING, waits=tuple(waits)))
 
 
 def describe(error: Json) -> str:
@@ -50,7 +55,6 @@ class OutcomeJudge:
         self._attended = attended
         self._failure: events.RoundFailed | None = None
         self._has_succeeded = False
-        self._last_tool_failed = False
         self._has_spoken = False  # to the user, and not only in a quiet round
         self._has_answer = False  # A quiet round before a reply that fails is no answer.
         self.has_output = False  # in this process
@@ -76,8 +80,6 @@ class OutcomeJudge:
             case events.AssistantReply() | events.Printed() | events.Said():
                 self.has_output = self._has_answer = True
                 self._has_spoken |= not isinstance(event, events.AssistantReply) or event.shown
-            case events.ToolResult():
-                self._last_tool_failed = not event.ok
             case events.UserInput() if self._is_reply_old:
                 self.last_reply = None  # It must not pass for the answer to this message.
 
@@ -97,18 +99,17 @@ class OutcomeJudge:
             return Ending("completed", outcome)
         if failure := self._failure:
             code = self.codes.get(failure.round, Code.PROVIDER)
-            return failed(failure.message, code, retry=failure.round)
+            return failed(failure.message, code, cause=failure.round)
         return failed(NO_MODEL, Code.NO_MODEL)
 
     def _of_error(self, error: Json, cause: int | None) -> Ending:
+        message, code = describe(error), Code.SCRIPT
         if error["kind"] == "stopped":  # A stop that led to a deadlock has more to say.
-            return cancelled(describe(error) if error.get("deadlock") else None, retry=cause)
-        # Asking again after a refusal would also repeat any tool that has run since.
-        if error.get("denied") and self._last_tool_failed:
-            return failed(describe(error), Code.REFUSED, retry=cause)
-        if error["kind"] in _MODEL_FAILURES:
-            is_unset = self.codes.get(cause) is Code.NO_MODEL
-            return failed(
-                describe(error), Code.NO_MODEL if is_unset else Code.PROVIDER, retry=cause
-            )
-        return failed(describe(error), Code.SCRIPT)
+            return cancelled(message if error.get("deadlock") else None, cause)
+        if error.get("denied"):
+            code = Code.REFUSED
+        elif error.get("unknown"):
+            message, code = message + _IF_UNKNOWN, Code.UNKNOWN_OUTCOME
+        elif error["kind"] in MODEL_FAILURES:
+            code = Code.NO_MODEL if self.codes.get(cause) is Code.NO_MODEL else Code.PROVIDER
+        return failed(message, code, cause=cause)

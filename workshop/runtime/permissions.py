@@ -1,18 +1,19 @@
 """Whether a run may do something: by a flag, by the user's settings, or by asking."""
 
 import asyncio
+import zlib
 from collections.abc import Container, Iterable
 from fnmatch import fnmatchcase
 
 from workshop import events
-from workshop.errors import WorkshopError, did_you_mean
+from workshop.errors import did_you_mean
 from workshop.launch import Options
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Request
+from workshop.runtime.waits import Waits
 from workshop.tools.base import Approval, ToolError
 
 OUTSIDE = "outside"  # the permission to write outside the workspace
-_ANSWERS = ("once", "run", "no")
 _NOBODY = "nobody is there to approve it"
 # Words that stand for more than a tool of that name.
 _ALSO = {
@@ -48,53 +49,47 @@ def _covers(patterns: set[str], need: str) -> bool:
 
 class Permissions:
     def __init__(
-        self,
-        recorder: Recorder,
-        options: Options,
-        standing: Iterable[str],
-        own_tools: Container[str],
+        self, recorder: Recorder, waits: Waits, options: Options, own_tools: Container[str]
     ) -> None:
+        self._recorder, self._waits = recorder, waits
         self._own_tools = own_tools  # The caller handed these to the run, and so has approved them.
-        self._recorder = recorder
-        self._flags, self._standing = _patterns(options.allow), _patterns(standing)
-        self._granted: set[str] = set()  # for this run, for as long as its process lives
-        self._can_ask = options.attended or options.answers_approvals
-        self._turn = asyncio.Lock()  # so that one "for this run" answers those behind it
-        self._question: tuple[str, asyncio.Future[str]] | None = None
-        self._count = 0
+        self._flags, self._standing = _patterns(options.allow), set[str]()
+        self.granted: set[str] = set()  # for this run, until it ends or is interrupted
+        self._turn = asyncio.Lock()  # One "for this run" then answers those behind it.
         self._told: set[str] = set()
         self.last_lacked: list[str] = []  # what nobody was there to approve
+
+    def use_standing(self, words: Iterable[str]) -> None:
+        self._standing = _patterns(words)
 
     async def require(self, request: Request, approval: Approval) -> None:
         if not self._missing(approval):
             return
-        async with self._turn:
-            if not (missing := self._missing(approval)):
-                return
-            if not self._can_ask:
-                self._tell_of_the_flag(request, approval, missing)
-                why, self.last_lacked = _NOBODY, missing
-            elif (answer := await self._ask(request, approval)) != "no":
-                self._granted.update(missing if answer == "run" else ())
-                return
-            else:
-                why = "the operator said no" if self._can_ask else _NOBODY
-        raise ToolError(
-            f"permission to {approval.summary} was refused: {why}. Nothing was done; "
-            "don't try to reach the same end another way",
-            denied=True,
-        )
+        with self._waits.idle(request):
+            await self._turn.acquire()
+        try:
+            why = await self._refusal(request, approval)
+        finally:
+            self._turn.release()
+        if why:
+            raise ToolError(
+                f"permission to {approval.summary} was refused: {why}. Nothing was done; "
+                "don't try to reach the same end another way",
+                denied=True,
+            )
 
-    def answer(self, approval: str, answer: str) -> None:
-        if answer not in _ANSWERS:
-            raise WorkshopError(f"an approval is answered with {', '.join(_ANSWERS)}")
-        if self._question and self._question[0] == approval and not self._question[1].done():
-            self._question[1].set_result(answer)
-
-    def refuse_from_now_on(self) -> None:
-        self._can_ask = False
-        if self._question:
-            self.answer(self._question[0], "no")
+    async def _refusal(self, request: Request, approval: Approval) -> str | None:
+        if not (missing := self._missing(approval)):
+            return None
+        waits = self._waits
+        if not (waits.can_approve or waits.parks):
+            self._tell_of_the_flag(request, approval, missing)
+            self.last_lacked = missing
+            return _NOBODY
+        if (answer := await self._ask(request, approval)) == "no":
+            return "the operator said no" if waits.can_approve or waits.parks else _NOBODY
+        self.granted.update(missing if answer == "run" else ())
+        return None
 
     def _missing(self, approval: Approval) -> list[str]:
         is_trusted = self._recorder.run.settings.trusted
@@ -102,23 +97,30 @@ class Permissions:
             return []
         patterns = self._flags | self._standing if is_trusted else self._flags
         needs = [approval.tool, OUTSIDE] if approval.is_outside else [approval.tool]
-        return [need for need in needs if need not in self._granted and not _covers(patterns, need)]
+        return [need for need in needs if need not in self.granted and not _covers(patterns, need)]
 
     async def _ask(self, request: Request, approval: Approval) -> str:
-        self._count += 1
-        name, answer = f"{request.id}.{self._count}", "no"
-        self._question = name, asyncio.get_running_loop().create_future()
         outside = " (outside the workspace)" if approval.is_outside else ""
         summary = approval.summary + (outside if outside not in approval.summary else "")
+        # The name is the same in any process that asks the same.
+        name = f"{request.id}.{zlib.crc32(ascii((summary, approval.preview)).encode()):x}"
+        tool, preview = approval.tool, (approval.preview, approval.language)
+        wait = events.Wait("approval", name, summary, ("yes", "no"), tool, *preview)
+        if brought := self._waits.take_brought(wait):
+            return brought
+        is_shown, answer = self._waits.can_approve, "no"
+
+        def announce() -> None:
+            if is_shown:
+                self._recorder.emit(
+                    events.ApprovalRequested(name, tool, summary, *preview), request
+                )
+
         try:
-            asking = events.ApprovalRequested(
-                name, approval.tool, summary, approval.preview, approval.language
-            )
-            self._recorder.emit(asking, request)
-            return (answer := await self._question[1])
+            return (answer := await self._waits.answer_to(request, wait, announce))
         finally:
-            self._question = None
-            self._recorder.emit(events.ApprovalAnswered(name, answer), request)
+            if is_shown:
+                self._recorder.emit(events.ApprovalAnswered(name, answer), request)
 
     def _tell_of_the_flag(self, request: Request, approval: Approval, missing: list[str]) -> None:
         flags = " ".join(f"--allow {need}" for need in missing)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workshop.agentfile import Catalog
-from workshop.config import Config
+from workshop.config import Config, load
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Journal
 from workshop.providers import Providers
@@ -17,12 +17,26 @@ if TYPE_CHECKING:
 
 
 class Project:
-    def __init__(self, config: Config, journal: Journal) -> None:
+    def __init__(
+        self, config: Config, journal: Journal, family: list["Project"] | None = None
+    ) -> None:
+        self.family = [] if family is None else family  # all that one engine has opened
+        self.family.append(self)
+        self._tool_files = _tool_files(config)
         self.config = config
         self.catalog = Catalog(config)
         self.providers = Providers(config)
         self.secrets = self.providers.secrets
         self.journal = journal
+
+    def afresh(self, folder: Path | None = None) -> "Project":
+        """A folder's settings as they are now. While they stay equal, runs share their servers."""
+        if not (folder and folder.is_dir()):
+            folder = self.config.workspace
+        loaded = load(folder)
+        identity = loaded, _tool_files(loaded)
+        same = (it for it in self.family if (it.config, it._tool_files) == identity)
+        return next(same, None) or Project(loaded, self.journal, self.family)
 
     @cached_property
     def toolbox(self) -> "Toolbox":
@@ -59,3 +73,8 @@ class Project:
         if "toolbox" in vars(self):
             await self.toolbox.close()
         await self.providers.close()
+
+
+def _tool_files(config: Config) -> list[tuple[Path, int]]:
+    files = (file for folder in config.tool_folders for file in sorted(folder.glob("*.py")))
+    return [(file, file.stat().st_mtime_ns) for file in files if file.is_file()]

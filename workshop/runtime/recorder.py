@@ -2,10 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from workshop.events import MAIN_TASK, Event, Provenance, RunFinished, RunStarted, Status
-from workshop.journal import FROM_LUA, Entry, Journal, RunLock
+from workshop.journal import FROM_LUA, Entry, Journal, Mark, RunLock
 from workshop.messages import Json
 from workshop.records import Outcome, RunRecord
 from workshop.runtime.requests import Request
@@ -30,6 +30,7 @@ class Recorder:
         self.is_live = False  # Until then nothing is written, since a replay may yet diverge.
         self._journal, self._hide_keys = journal, hide_keys
         self._entries: list[Entry] = []
+        self._marks: dict[int, Mark] = {}
         self._events = deque[Event]()
         self._is_publishing = False
 
@@ -39,6 +40,22 @@ class Recorder:
         self.seq += 1
         self._entries.append(entry := Entry(self.seq, kind, request, task, now(), body))
         return entry
+
+    def mark(self, marks: Mapping[int, Mark]) -> None:
+        """Say what has become of earlier entries. It is written with the next entry."""
+        self._marks.update(marks)
+
+    @property
+    def unwritten(self) -> list[Entry]:
+        return self._entries
+
+    def append(self, entries: Iterable[Entry], marks: Mapping[int, Mark]) -> None:
+        """Write what another recorder has gathered, all in one transaction."""
+        for entry in entries:
+            self.seq += 1
+            self._entries.append(Entry(self.seq, *entry[1:]))
+        self.mark(marks)
+        self.write()
 
     def add_event(
         self, event: Event, task: str = MAIN_TASK, section: str = "", by: str = "note"
@@ -59,17 +76,18 @@ class Recorder:
 
     def intend(self, request: Request, intent: Json) -> None:
         """Record that a side effect is about to happen."""
+        request.has_acted = True
         self.add("intent", to_json(intent), request.id, request.task)
         self.commit()
 
-    def go_live(self, supersede: Iterable[int], started: RunStarted) -> None:
+    def go_live(self, started: RunStarted) -> None:
         """Make the run's first change in this process. Listeners hear of `started` first."""
         early, self._events = self._events, deque()
         self._entries = [entry for entry in self._entries if not entry.is_event]
         for event in (started, *early):
             self.add_event(event)
         self.is_live = True
-        self.write(supersede)
+        self.write()
         self.publish()
 
     def commit(self) -> None:
@@ -77,11 +95,11 @@ class Recorder:
             self.write()
             self.publish()
 
-    def write(self, supersede: Iterable[int] = ()) -> None:
+    def write(self) -> None:
         if self.is_live and self._entries:
             self.run.updated = now()
-            self._journal.append(self.run, self._entries, supersede)
-            self._entries = []
+            self._journal.append(self.run, self._entries, self._marks)
+            self._entries, self._marks = [], {}
 
     def conclude(self, status: Status, outcome: Outcome, lock: RunLock) -> RunFinished:
         self.run.status, self.run.outcome = status, outcome

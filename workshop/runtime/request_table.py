@@ -4,6 +4,8 @@ The names and their fields are part of the stored format: a run keeps the Lua li
 began with, so a request may gain fields but never lose one.
 """
 
+from operator import itemgetter
+
 import msgspec
 
 from workshop.errors import WorkshopError
@@ -20,10 +22,36 @@ from workshop.runtime.handlers import (
 from workshop.runtime.requests import Nature, Request, RequestKind
 
 KINDS = {
-    "round": RequestKind(rounds.perform, Nature.PAYS, "a model round", is_stoppable=True),
-    "tool": RequestKind(tool_calls.call, Nature.CHANGES, tool_calls.label, is_stoppable=True),
-    "worktree": RequestKind(tool_calls.worktree, Nature.CHANGES, "worktree"),
-    "store": RequestKind(stores.perform, stores.nature, stores.label),
+    "round": RequestKind(
+        rounds.perform, Nature.PAYS, "a model round", is_stoppable=True, position=rounds.position
+    ),
+    "tool": RequestKind(
+        tool_calls.call,
+        Nature.CHANGES,
+        tool_calls.label,
+        is_stoppable=True,
+        subject=tool_calls.subject,
+        position=itemgetter("name"),
+        intends_every_effect=True,
+    ),
+    "worktree": RequestKind(
+        tool_calls.worktree, Nature.CHANGES, "worktree", position=itemgetter("action", "name")
+    ),
+    "store": RequestKind(
+        stores.perform,
+        stores.nature,
+        stores.label,
+        subject=stores.subject,
+        position=itemgetter("action", "path"),
+        uses_store=True,
+    ),
+    "question": RequestKind(
+        operator.question,
+        Nature.ASKS,
+        operator.question_label,
+        is_stoppable=True,
+        position=lambda args: tuple(args.get("choices", ())),
+    ),
     "input": RequestKind(operator.take_message, Nature.LISTENS, "input", is_stoppable=True),
     "steering": RequestKind(
         operator.take_steering, Nature.LISTENS, "steering", stand_in=lambda run, args: []
@@ -46,9 +74,19 @@ KINDS = {
     "validate": RequestKind(
         look_ups.validate, Nature.LOOKS_UP, "validate", stand_in=look_ups.argument_problem
     ),
-    "instructions": RequestKind(tool_calls.instructions, Nature.LOOKS_UP, "instructions"),
-    "tools": RequestKind(tool_calls.find, Nature.LOOKS_UP, tool_calls.label, is_stoppable=True),
-    "agent": RequestKind(sub_agents.load, Nature.LOOKS_UP, sub_agents.label),
+    "instructions": RequestKind(
+        tool_calls.instructions, Nature.LOOKS_UP, "instructions", reads_sources=True
+    ),
+    "tools": RequestKind(
+        tool_calls.find, Nature.LOOKS_UP, tool_calls.label, is_stoppable=True, reads_sources=True
+    ),
+    "agent": RequestKind(
+        sub_agents.load,
+        Nature.LOOKS_UP,
+        sub_agents.label,
+        refresh=sub_agents.refresh,
+        reads_sources=True,
+    ),
 }
 
 

@@ -2,25 +2,31 @@
 
 import enum
 import inspect
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from workshop.agentfile import Catalog
 from workshop.errors import Failure
 from workshop.events import Event
 from workshop.messages import Json, without_none
 from workshop.records import RunRecord
+from workshop.text import one_line
+
+# These kinds of error lie with the model rather than the script.
+MODEL_FAILURES = ("internal", "empty_model_reply", "context_exhausted", "invalid_reply")
+UNKNOWN_OUTCOME = (
+    "Workshop was interrupted during this call, so its outcome is unknown: it may have done all, "
+    "part or none of its work. It was not run again. Check before you repeat it"
+)
 
 
 class Answer(Struct):
     value: Any = None
     error: Failure | None = None
     events: list[Event] = []  # These are recorded with the answer, so only if Lua is given it.
-
-    @classmethod
-    def from_json(cls, data: Json) -> "Answer":
-        return cls(data.get("value"), Failure(**data["error"]) if "error" in data else None)
+    when_given: Callable[[], None] = lambda: None  # It may add to that same commit.
 
     def as_json(self) -> Json:
         return {"error": self.error.as_json()} if self.error else without_none(value=self.value)
@@ -38,7 +44,19 @@ class Nature(enum.Enum):
     PAYS = enum.auto()  # for a model's round
     CHANGES = enum.auto()  # or may: whether a tool really did is told by its intent
     SLEEPS = enum.auto()
-    LISTENS = enum.auto()  # to the operator
+    LISTENS = enum.auto()  # for the operator's messages
+    ASKS = enum.auto()  # the operator a question
+
+
+class Subject(NamedTuple):
+    """The files that a request reads or changes."""
+
+    space: str  # a store, or the workspace
+    path: str  # An empty one stands for all.
+
+    def overlaps(self, other: "Subject") -> bool:
+        is_nested = self.path.startswith(other.path) or other.path.startswith(self.path)
+        return self.space == other.space and is_nested
 
 
 class RequestKind(Struct, frozen=True):
@@ -52,6 +70,14 @@ class RequestKind(Struct, frozen=True):
     is_stoppable: bool = False
     # A replay uses this value for a look-up that the recorded run never made.
     stand_in: Callable[[RunRecord, Json], object] | None = None
+    # A replay of today's agents passes the recorded value through this.
+    refresh: Callable[[Catalog, Json, Json], Json] | None = None
+    subject: Callable[[Json], Subject | None] | None = None
+    # In a conversation's history, requests with equal positions are the same, whatever they ask.
+    position: Callable[[Json], Hashable] | None = None
+    intends_every_effect: bool = False  # So one that recorded no intent has only read.
+    reads_sources: bool = False  # So a reload does not reuse its answer.
+    uses_store: bool = False
 
     @property
     def is_immediate(self) -> bool:
@@ -69,6 +95,7 @@ class Request(Struct):
     hold: bool  # Lua takes no other answer before this one.
     time: float  # when it was first asked, in whichever process
     intent: Json | None = None  # left by a process that died before it answered
+    has_acted: bool = False  # It has recorded an intent in this process.
     # A handler sets these if it has something to say or to put right.
     when_stopped: Callable[[], Answer] = lambda: Answer(error=stopped())
     when_unanswered: Callable[[str], None] = lambda reason: None
@@ -82,6 +109,26 @@ class Request(Struct):
     def label(self) -> str:
         label = self.kind.label
         return label if isinstance(label, str) else label(self.args)
+
+    @property
+    def summary(self) -> str:
+        """Its label, and the first of any arguments."""
+        arguments = self.args.get("arguments")
+        values = arguments.values() if isinstance(arguments, dict) else ()
+        words = (value for value in values if isinstance(value, str))
+        return one_line(" ".join([self.label, *(f"'{word}'" for word in words)][:2]))
+
+    @property
+    def subject(self) -> Subject | None:
+        return self.kind.subject(self.args) if self.kind.subject else None
+
+    @property
+    def is_repeatable(self) -> bool:
+        return bool(self.args.get("repeatable"))
+
+    @property
+    def is_a_models_call(self) -> bool:
+        return bool(self.args.get("call"))
 
     @property
     def awaits_message(self) -> bool:

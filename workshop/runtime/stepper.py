@@ -3,35 +3,31 @@
 import asyncio
 import functools
 import json
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from workshop import events
-from workshop.errors import Code, Failure, WorkshopError
+from workshop.errors import Code, Failure
 from workshop.lua.vm import Output, Step, Vm
 from workshop.messages import Json
 from workshop.runtime.context import RunContext
-from workshop.runtime.outcome import Ending, failed
+from workshop.runtime.outcome import Ending, failed, waiting
 from workshop.runtime.recorder import now
 from workshop.runtime.request_table import read_request
 from workshop.runtime.requests import Answer, Nature, Request
+from workshop.runtime.resume.attempt import Attempt
+from workshop.runtime.resume.catch_up import CatchUp
 from workshop.runtime.resume.plan import Plan
 from workshop.text import to_json
 
 _CLEAN_UP_SECONDS = 0.8
 
 
-class Diverged(WorkshopError):
-    """Lua did not do what the journal says that it did."""
-
-    code = Code.DIVERGED
-
-
 class Stepper:
     def __init__(self, vm: Vm, plan: Plan, run: RunContext, go_live: Callable[[], None]) -> None:
-        self._vm, self._plan, self._run, self._recorder = vm, plan, run, run.recorder
-        self._go_live = go_live
+        self._vm, self._run, self._recorder, self._go_live = vm, run, run.recorder, go_live
+        self._catch_up = CatchUp(plan)
+        self._attempt = Attempt(plan, run)
         self._open: dict[int, Request] = {}
         self._unstarted: list[Request] = []
         self._workers: dict[int, asyncio.Future[Answer]] = {}
@@ -40,30 +36,53 @@ class Stepper:
         self._over_budget: list[int] = []
         self._to_stop: set[str] = set()  # tasks that a stop found between two requests
         self._stop_wanted = False
-        self._stop = 0  # names the latest stop, which may reach several tasks
+        self._pause_when: Callable[[], bool] | None = None
         self._changed = asyncio.Event()
         self._end: Json | None = None
         self.steps = 0
         self.is_computing = False
+        run.waits.on_change = self._changed.set
 
-    async def run(self) -> Ending:
-        await self._step(self._plan.steps)
+    async def catch_up(self, *, is_warm: bool) -> None:
+        """Bring Lua to the end of the log. A warm VM has been there already, in a rehearsal."""
+        if not is_warm:
+            return await self._step(self._catch_up.steps)
+        for request in self._catch_up.skip():
+            self._register(request)
+        self._go_live()
+
+    async def run(self) -> Ending | None:
+        """Step until the run ends. Returns None once it has come to a `pause`."""
         while self._end is None:
             self._start_requests()
-            if (ready := self._next_ready()) is not None:
-                await self._step([self._answer(ready)])
-            elif self._is_out_of_budget():
-                record = self._run.record
-                spent = f"{record.settings.budget:,} tokens is spent ({record.tokens:,} used)"
-                return failed(f"the budget of {spent}", Code.BUDGET_SPENT, paused=True)
+            if step := self._next_step():
+                await self._step([step])
+            elif self._is_pausing and not self._is_working():
+                self._pause_when = None
+                return None
+            elif ending := self._standstill():
+                self._attempt.report(is_final=False)
+                return ending
             else:
                 self._changed.clear()
                 await self._changed.wait()
-        return self._run.judge.of(self._end)
+        ending = self._run.judge.of(self._end)
+        self._attempt.report(is_final=ending.status == "completed")
+        return ending
 
     def stop_turn(self) -> None:
         self._stop_wanted = True
         self._changed.set()
+
+    def pause(self, when: Callable[[], bool]) -> None:
+        """Once `when` holds, start nothing more, and let the work that is under way finish."""
+        self._pause_when = when
+        self._changed.set()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every open request waits for a person or for a long time."""
+        return not self._ready and all(map(self._run.waits.is_idle, self._open))
 
     async def shut_down(self, reason: str) -> None:
         self._vm.close()
@@ -81,52 +100,24 @@ class Stepper:
         try:
             await self._vm.run(steps, self._read)
         except Failure as fault:
-            if not self._plan.expected:
-                raise
-            raise self._diverged(f"failed ({fault})") from None
+            self._catch_up.check_complete(f"failed ({fault})")
+            raise
         finally:
             self.is_computing = False
-        if self._plan.expected:
-            raise self._diverged("did nothing more")
+        self._catch_up.check_complete("did nothing more")
 
     def _read(self, outputs: list[Output]) -> None:
         for kind, text in outputs:
-            if self._plan.expected:
-                self._recognise(kind, text)
-            else:
+            if self._catch_up.is_complete:
                 self._go_live()
                 self._take(kind, text)
-        if not self._plan.expected:
+            elif isinstance(known := self._catch_up.recognise(kind, text), Request):
+                self._register(known)
+            elif known:
+                self._recorder.add_event(known)
+        if self._catch_up.is_complete:
             self._go_live()
         self._recorder.commit()
-
-    def _recognise(self, kind: str, text: str) -> None:
-        """Lua is catching up, so this is in the journal already."""
-        if (
-            kind == "event"
-            and not events.KINDS[(sent := json.loads(text)["event"])["kind"]].is_recorded
-        ):
-            if isinstance(event := events.from_json(sent), events.CommandsChanged):
-                self._recorder.add_event(event)
-            return
-        entry = self._plan.expected[0]
-        if kind != entry.kind or (kind != "event" and text != entry.body):
-            data = json.loads(text)
-            raise self._diverged(f"sent another {data.get('op', kind)}", data.get("place"))
-        self._plan.expected.popleft()
-        if kind == "request":
-            self._register(self._plan.request_of(entry))
-
-    def _diverged(self, what: str, place: str | None = None) -> Diverged:
-        entry = self._plan.expected[0]
-        recorded = entry.data()
-        return Diverged(
-            f"{place or recorded.get('place') or 'the agent'}: the replay diverged at entry "
-            f"{entry.seq}: the script {what} where the run has its "
-            f"{recorded.get('op', entry.kind)}. "
-            "Does it walk a table whose keys are tables or functions? The run was not changed; "
-            "fork it from an earlier message"
-        )
 
     def _take(self, kind: str, text: str) -> None:
         if kind == "request":
@@ -146,43 +137,53 @@ class Stepper:
     def _register(self, request: Request) -> None:
         if request.nature is Nature.PAYS:
             self._run.message_log.take(request.args)
-        if request.id not in self._plan.closed:
-            request.intent = self._plan.intents.get(request.id)
-            self._open[request.id] = request
+        if request.id in self._catch_up.closed:
+            return
+        self._open[request.id] = request
+        if request.hold:
+            self._held = request.id
+        if not self._attempt.claim(request):
             self._unstarted.append(request)
-            if request.hold:
-                self._held = request.id
 
     # The host's side
 
     def _start_requests(self) -> None:
         if self._stop_wanted:
-            self._stop_wanted, self._stop = False, self._recorder.seq
-            self._to_stop = {it.task for it in self._open.values() if not it.is_between_turns}
-            for number, worker in self._workers.items():
-                request = self._open.get(number)
-                if request and request.is_stoppable and worker.cancel():
-                    self._to_stop.discard(request.task)
-        unstarted, self._unstarted = self._unstarted, []
-        for request in unstarted:
-            if request.id in self._open:
-                self._start(request)
+            self._stop_workers()
+        unstarted = [request for request in self._unstarted if request.id in self._open]
+        due = self._due(unstarted)
+        self._unstarted = [it for it in unstarted if it not in due] if due is not unstarted else []
+        for request in due:
+            self._start(request)
+
+    def _due(self, unstarted: list[Request]) -> list[Request]:
+        """New work waits for the old course to play out, which may well withdraw it again."""
+        if self._attempt.has_answers or self._is_pausing:
+            return [request for request in unstarted if request.hold]
+        # An unknown outcome is likely to end the script, and so to cut off whatever starts now.
+        unknown = [request for request in unstarted if request.intent is not None]
+        return unknown if unknown and not self._run.options.unknown else unstarted
+
+    def _stop_workers(self) -> None:
+        self._stop_wanted = False
+        self._to_stop = {it.task for it in self._open.values() if not it.is_between_turns}
+        for number, worker in self._workers.items():
+            request = self._open.get(number)
+            if request and request.is_stoppable and worker.cancel():
+                self._to_stop.discard(request.task)
 
     def _start(self, request: Request) -> None:
         record = self._run.record
         handle: Callable[[], Any] = functools.partial(request.kind.handler, self._run, request)
         if request.is_between_turns:
             self._to_stop.discard(request.task)
-        if reused := self._plan.take_reusable(request):
-            self._ready[request.id] = lambda: reused
-        elif request.is_stoppable and request.task in self._to_stop:
+            self._attempt.report(is_final=True)
+        if request.is_stoppable and request.task in self._to_stop:
             self._to_stop.discard(request.task)
             self._ready[request.id] = request.when_stopped
         elif request.kind.is_immediate:
             self._ready[request.id] = handle
-        elif request.nature is Nature.PAYS and record.tokens >= (
-            record.settings.budget or math.inf
-        ):
+        elif request.nature is Nature.PAYS and record.has_spent_budget:
             self._over_budget.append(request.id)
         else:
             worker = self._workers[request.id] = asyncio.ensure_future(handle())
@@ -193,27 +194,24 @@ class Stepper:
         if request.id in self._open:
             self._ready[request.id] = request.when_stopped if worker.cancelled() else worker.result
         elif not worker.cancelled():
-            worker.exception()  # nobody waits for it any more
+            worker.exception()  # Nobody waits for it any more.
         self._changed.set()
 
     def _withdraw(self, number: int, reason: str) -> None:
         request = self._open.pop(number)
         self._ready.pop(number, None)
+        self._attempt.withdraw(request)
         if worker := self._workers.get(number):
             worker.cancel()
         request.when_unanswered(reason)
 
-    def _next_ready(self) -> int | None:
-        if self._held:
-            return self._held if self._held in self._ready else None
-        return next(iter(self._ready), None)
-
-    def _is_out_of_budget(self) -> bool:
-        """What has been started is let finish, since it is paid for."""
-        busy = (self._open.get(number) for number in self._workers)
-        return any(number in self._open for number in self._over_budget) and not any(
-            request and request.nature in (Nature.PAYS, Nature.CHANGES) for request in busy
-        )
+    def _next_step(self) -> Step | None:
+        if request := self._attempt.next_answered(self._held):
+            del self._open[request.id]
+            self._held = None
+            return self._attempt.reuse(request)
+        number = self._held or next(iter(self._ready), None)
+        return self._answer(number) if number in self._ready and number else None
 
     def _answer(self, number: int) -> Step:
         try:
@@ -222,17 +220,37 @@ class Stepper:
             answer = Answer(error=failure)
         request, self._held = self._open.pop(number), None
         if request.is_between_turns:
-            self._to_stop.clear()  # a new turn
-        body = answer.as_json()
+            self._to_stop.clear()  # A new turn begins.
         if answer.error:
             self._run.judge.codes[number] = answer.error.code
-        if answer.error and answer.error.kind == "stopped":
-            body["stop"] = self._stop
-        if self._run.inbox.has_steering:
-            body["typed"] = True
+        body = answer.as_json() | ({"typed": True} if self._run.inbox.has_steering else {})
         self._run.record_images()
         entry = self._recorder.add("answer", to_json(body), number, request.task)
+        answer.when_given()
         for event in answer.events:
             self._recorder.add_event(event, request.task, request.section)
+        self._attempt.note_answer(request, answer, self._open.values())
         self._recorder.commit()
         return number, entry.body
+
+    # Coming to rest
+
+    @property
+    def _is_pausing(self) -> bool:
+        return bool(self._pause_when and self._pause_when())
+
+    def _is_working(self) -> bool:
+        """Work that has been started is let finish, since it is paid for."""
+        return any(
+            request.nature in (Nature.PAYS, Nature.CHANGES) and not self._run.waits.is_idle(number)
+            for number in self._workers
+            if (request := self._open.get(number))
+        )
+
+    def _standstill(self) -> Ending | None:
+        """How the run ends, if this process can take it no further."""
+        record, waits = self._run.record, self._run.waits
+        if any(number in self._open for number in self._over_budget) and not self._is_working():
+            spent = f"{record.settings.budget:,} tokens is spent ({record.tokens:,} used)"
+            return failed(f"the budget of {spent}", Code.BUDGET_SPENT, paused=True)
+        return waiting(waits.open) if waits.outlast_the_process and self.is_idle else None

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,6 +42,10 @@ class Flags(Struct, frozen=True):
     input: Path | None = None
     output: Path | None = None
     budget: int | None = None
+    park: bool = False
+    reload: bool = False
+    redo: bool = False
+    unknown: Literal["redo", "skip"] | None = None
 
 
 class Launcher:
@@ -73,6 +78,10 @@ class Launcher:
             store=flags.store,
             output=flags.output,
             detach=flags.detach,
+            park=flags.park,
+            reload=flags.reload,
+            redo=flags.redo,
+            unknown=flags.unknown,
             messages=lines,
             attended=self._attended,
             more_input=self._reads_lines,

@@ -62,6 +62,8 @@ class Notes:
                 complain(event.message)
             case events.RoundRetry():
                 tell(f"{event.message}; trying again in {event.seconds:.3g} s")
+            case events.Reused():
+                tell(event.message)
             case events.RunFinished():
                 self._finish(event)
             case events.Logged() if self._verbose:

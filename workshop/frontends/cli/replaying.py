@@ -15,8 +15,9 @@ from workshop.text import counted
     shell_complete=completing.agents,
     help="Run this agent as it is today.",
 )
-def replay_command(source: str, agent: str | None) -> None:
+@click.option("--loose", is_flag=True, help="Let the wording of prompts differ.")
+def replay_command(source: str, agent: str | None, loose: bool) -> None:
     """Check an agent against a recorded run, with no model and no side effect."""
 
-    count = with_workshop(lambda shop: shop.replay(source, agent=agent))
+    count = with_workshop(lambda shop: shop.replay(source, agent=agent, loose=loose))
     print(f"Same as recorded: {counted(count, 'request')} and the result.")

@@ -73,6 +73,16 @@ _RUN_OPTIONS = [
         metavar="TOKENS",
         help="Stop when this many are spent.",
     ),
+    click.option(
+        "--park", is_flag=True, help="Wait for approvals and long sleeps with no process."
+    ),
+    click.option("--reload", is_flag=True, help="Go on with today's files, reusing what was done."),
+    click.option("--redo", is_flag=True, help="Reuse nothing of what followed the failure."),
+    click.option(
+        "--unknown",
+        type=click.Choice(["redo", "skip"], case_sensitive=False),
+        help="What to do about a call whose outcome is unknown.",
+    ),
 ]
 
 
@@ -98,12 +108,14 @@ def _refuse_for_old_runs(flags: Flags, *names: str) -> None:
             raise click.UsageError(f"--{name} was fixed when the run started")
 
 
-def _resume(reference: str | None, flags: Flags, *, latest: bool = False) -> int:
+def _resume(
+    reference: str | None, flags: Flags, folder: Path | None = None, *, latest: bool = False
+) -> int:
     async def work(shop: Workshop) -> int:
         run = reference or (_latest(shop.engine) if latest else await _pick(shop.engine))
         if run is None:
             raise click.Abort
-        return await Launcher(shop.engine, flags).launch(partial(shop.resume, run))
+        return await Launcher(shop.engine, flags).launch(partial(shop.resume, run, moved_to=folder))
 
     return with_workshop(work)
 
@@ -142,11 +154,12 @@ def run_command(agent: str, args: dict[str, object], **flags: Any) -> int:
 @click.command("resume")
 @click.argument("run", required=False, shell_complete=completing.runs)
 @click.argument("text", nargs=-1)
+@click.option("--folder", type=_FOLDER, metavar="DIR", help="Where the run's project has moved.")
 @run_options
-def resume_command(run: str | None, **given: Any) -> int:
+def resume_command(run: str | None, folder: Path | None, **given: Any) -> int:
     """Go on with a run from where it stopped."""
     _refuse_for_old_runs(flags := Flags(**given), "name", "input")
-    return _resume(run, flags)
+    return _resume(run, flags, folder)
 
 
 @click.command("fork")

@@ -62,6 +62,7 @@ local function finish(task, ok, value)
     error = {
       kind = tostring(errors.kind(fault) or 'lua'), message = message_of(fault),
       denied = errors.kind(fault) and fault.denied == true or nil,
+      unknown = errors.kind(fault) and fault.unknown == true or nil,
       deadlock = errors.kind(fault) and fault.deadlock == true or nil,
       places = json.array(chains.places_of(task, value) or {}),
     },

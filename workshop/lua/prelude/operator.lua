@@ -29,6 +29,7 @@ end
 
 local function run_command(name, text)
   local task, command = scheduler.task, commands[name]
+  if not command then return end -- It was typed before a reload took the command away.
   local scope = task.scope
   task.scope = command.scope
   local ok, fault = tools.handle(command.run, text)
@@ -70,6 +71,19 @@ setmetatable(operator.ui, {
     return state
   end,
 })
+
+function operator.ui.ask(question, options)
+  local choices = errors.check_options(options, 'choices', 'ui.ask').choices
+  local args = { text = errors.check(question, 'string', 'the question of ui.ask') }
+  if choices ~= nil then
+    args.choices = {}
+    for at, choice in ipairs(errors.check(choices, 'table', 'the choices of ui.ask')) do
+      args.choices[at] = errors.check(choice, 'string', 'each choice of ui.ask')
+    end
+    if not args.choices[1] then errors.misuse("the choices of ui.ask are a list: { 'yes', 'no' }") end
+  end
+  return scheduler.ask('question', args, 'user_input')
+end
 
 function operator.ui.say(speaker, text)
   errors.check(speaker, 'string', 'the speaker')

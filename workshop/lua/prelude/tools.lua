@@ -199,6 +199,7 @@ local function perform(tool, call, context)
   if tool.host then
     return scheduler.ask('tool', {
       name = tool.host, arguments = call.arguments, call = call.id,
+      repeatable = context.repeatable or nil,
       workspace = context.workspace or scheduler.task.chain.agent.workspace,
     }, 'tool_call')
   end
@@ -235,8 +236,9 @@ function tools.run(tool, call, context)
   return text, true, trusted and result.structured or nil
 end
 
-function api.call(wanted, arguments)
+function api.call(wanted, arguments, options)
   scheduler.check_can_wait('tools.call')
+  options = errors.check_options(options, 'repeatable', 'tools.call')
   local found = resolve(wanted, 'unbound_tool')
   if #found ~= 1 then errors.misuse("'%s' names %d tools; call one of them", wanted, #found) end
   local tool = found[1]
@@ -247,7 +249,7 @@ function api.call(wanted, arguments)
     local schema = tool.spec.parameters
     call.problem = scheduler.look_up('validate', { schema = schema, value = arguments })
   end
-  local text, ok, value = tools.run(tool, call, {})
+  local text, ok, value = tools.run(tool, call, { repeatable = options.repeatable and true })
   if not ok then error(value, 0) end
   return value or text
 end

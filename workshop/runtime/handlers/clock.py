@@ -3,9 +3,11 @@
 import asyncio
 import time
 
+from workshop.events import Wait
 from workshop.runtime import recorder
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Request
+from workshop.runtime.waits import SHORT_SLEEP_SECONDS
 
 
 def now(run: RunContext, request: Request) -> Answer:
@@ -14,5 +16,9 @@ def now(run: RunContext, request: Request) -> Answer:
 
 async def sleep(run: RunContext, request: Request) -> Answer:
     """The deadline counts from when the request was recorded, so a resume keeps it."""
-    await asyncio.sleep(request.time + request.args["seconds"] - time.time())
+    until = request.time + request.args["seconds"]
+    if until - time.time() > SHORT_SLEEP_SECONDS:
+        with run.waits.idle(request, Wait("sleep", str(request.id), until=until)):
+            await asyncio.sleep(until - time.time() - SHORT_SLEEP_SECONDS)
+    await asyncio.sleep(until - time.time())
     return Answer()

@@ -1,12 +1,44 @@
-"""Requests for what the operator has typed."""
+"""Requests for the operator's words: a message, steering, or the answer to a question."""
 
+from collections.abc import Sequence
+
+from workshop import events
+from workshop.messages import Json
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Request
+from workshop.text import one_line
 
 
 async def take_message(run: RunContext, request: Request) -> Answer:
+    run.record.settings.takes_input = True  # however its code looked
     return Answer({}) if run.judge.is_stalled else await run.inbox.take(request)
 
 
 def take_steering(run: RunContext, request: Request) -> Answer:
     return run.inbox.take_steering()
+
+
+async def question(run: RunContext, request: Request) -> Answer:
+    text = request.args["text"]
+    answer = await ask(run, request, text, request.args.get("choices", ()))
+    return Answer(answer, events=[events.QuestionAnswered(str(request.id), text, answer)])
+
+
+async def ask(run: RunContext, request: Request, text: str, choices: Sequence[str]) -> str:
+    """Nothing that was typed ahead can answer it. With nobody there, the run waits."""
+    wait = events.Wait("question", str(request.id), text, tuple(choices))
+    if (brought := run.waits.take_brought(wait)) is not None:
+        return brought
+
+    def announce() -> None:
+        if run.waits.can_ask:
+            run.recorder.emit(events.QuestionAsked(wait.id, text, wait.choices), request)
+
+    try:
+        return await run.waits.answer_to(request, wait, announce)
+    finally:
+        run.recorder.emit(events.QuestionClosed(wait.id), request)
+
+
+def question_label(args: Json) -> str:
+    return f"the question '{one_line(args['text'], 60)}'"

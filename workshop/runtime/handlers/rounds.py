@@ -21,6 +21,11 @@ UNKNOWN_OUTCOME = (
 )
 
 
+def position(args: Json) -> tuple[bool, bool]:
+    """A reply can stand in only for one that is shown, and checked, as it was."""
+    return args.get("shown", False), "schema" in args
+
+
 async def perform(run: RunContext, request: Request) -> Answer:
     stream = RoundStream(run, request)
     try:
@@ -40,7 +45,7 @@ async def _perform(run: RunContext, request: Request, stream: RoundStream) -> An
     stream.about["model"] = str(model)
     stream.open()
     request.when_stopped, request.when_unanswered = stream.stop, stream.drop
-    if request.intent is not None:
+    if request.intent is not None and run.options.unknown != "redo":
         notice = Reply(UNKNOWN_OUTCOME.format("; ".join(request.intent["effects"])))
         return _judge(request, stream, prompt, notice, schema, stream.metrics(notice))
 

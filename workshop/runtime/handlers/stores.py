@@ -4,7 +4,7 @@ from functools import partial
 
 from workshop.messages import Json
 from workshop.runtime.context import RunContext
-from workshop.runtime.requests import Answer, Nature, Request
+from workshop.runtime.requests import Answer, Nature, Request, Subject
 from workshop.runtime.store import CHANGES, call_label
 
 
@@ -20,3 +20,7 @@ def nature(args: Json) -> Nature:
 
 def label(args: Json) -> str:
     return call_label(args["action"], args["path"])
+
+
+def subject(args: Json) -> Subject:
+    return Subject(f"store {args.get('store')}", args["path"].partition("*")[0])

@@ -1,7 +1,7 @@
 """The request for another agent's program. A run pins each one at its first call."""
 
-from workshop.agentfile import build_args, parse, programs
-from workshop.errors import Failure, WorkshopError
+from workshop.agentfile import Catalog, build_args, parse, programs
+from workshop.errors import Code, Failure, WorkshopError
 from workshop.events import Warned
 from workshop.messages import Json, without_none
 from workshop.runtime import prepare
@@ -40,6 +40,20 @@ def _find(run: RunContext, name: str, warnings: list[str]) -> Json:
     run.record.settings.trusted &= entry.trusted
     store = programs.store_key(agent, entry)
     return {"name": name, "file": agent.file, "source": agent.source, "store": store}
+
+
+def refresh(catalog: Catalog, args: Json, recorded: Json) -> Json:
+    """The program of today's file of that name, or the recorded one if there is no such file."""
+    try:
+        entry = catalog.find(args["name"])
+    except WorkshopError as error:
+        if error.code is not Code.NO_SUCH_AGENT:
+            raise
+        return recorded
+    agent = programs.load(entry)
+    text = build_args(agent, args.get("args") or {}, args.get("text", ""))
+    kept = without_none(store=recorded["store"], model=recorded.get("model"))
+    return programs.program_like(recorded, agent, text) | kept
 
 
 def label(args: Json) -> str:

@@ -1,5 +1,6 @@
 """Requests that touch the user's machine. Each passes approval, and is recorded before it acts."""
 
+import os
 from pathlib import Path
 
 from msgspec.structs import asdict
@@ -10,20 +11,30 @@ from workshop.events import Warned
 from workshop.messages import Json, without_none
 from workshop.runtime import schemas
 from workshop.runtime.context import RunContext
+from workshop.runtime.handlers import operator
 from workshop.runtime.handlers.tool_context import ToolContext
-from workshop.runtime.requests import Answer, Request
+from workshop.runtime.requests import UNKNOWN_OUTCOME, Answer, Request, Subject
 from workshop.tools import instructions as instruction_files
 from workshop.tools.base import Approval, ToolError
 from workshop.tools.worktrees import Worktree, has_changes
 
-UNKNOWN_OUTCOME = (
-    "Workshop was interrupted during this call, so its outcome is unknown: it may have done all, "
-    "part or none of its work. It was not run again. Check before you repeat it"
+SKIPPED = (
+    "This call was cut off by an interruption and then skipped, so its outcome is unknown: it may "
+    "have done all, part or none of its work."
 )
 
 
 def label(args: Json) -> str:
     return f"the tool {args['name']}"
+
+
+def subject(args: Json) -> Subject | None:
+    """A call that names no path may touch any file, unless it goes to the web."""
+    arguments = args["arguments"] if isinstance(args["arguments"], dict) else {}
+    if "url" in arguments or "query" in arguments:
+        return None
+    path = os.path.normpath(str(arguments.get("path", ".")))
+    return Subject("workspace", "" if path == "." or os.path.isabs(path) else path)
 
 
 async def find(run: RunContext, request: Request) -> Answer:
@@ -37,11 +48,12 @@ async def find(run: RunContext, request: Request) -> Answer:
 
 
 async def call(run: RunContext, request: Request) -> Answer:
-    if request.intent is not None:
-        raise ToolError(UNKNOWN_OUTCOME)
+    is_unknown = request.intent is not None and not request.is_repeatable
+    if is_unknown and await _what_to_do(run, request) == "skip":
+        return Answer({"text": SKIPPED})
     name, arguments = request.args["name"], request.args["arguments"]
     tool = (await run.find_tools(name))[0]
-    is_checked = bool(request.args.get("call"))  # A model's call was checked with its round.
+    is_checked = request.is_a_models_call  # A model's call was checked with its round.
     if not is_checked and (problem := schemas.argument_problem(arguments, tool.parameters)):
         raise ToolError(problem)
     try:
@@ -51,6 +63,16 @@ async def call(run: RunContext, request: Request) -> Answer:
     except Exception as error:  # One tool's fault must not take the run down.
         raise ToolError(f"{name} failed: {type(error).__name__}: {error}") from None
     return Answer(without_none(**asdict(result)))
+
+
+async def _what_to_do(run: RunContext, request: Request) -> str:
+    """Only the operator can order a call of unknown outcome again. A model is simply told."""
+    if run.options.unknown:
+        return run.options.unknown
+    if request.is_a_models_call or not run.waits.can_ask:
+        raise ToolError(UNKNOWN_OUTCOME, unknown=True)
+    question = f"The run was interrupted during {request.summary}, which may or may not be done."
+    return await operator.ask(run, request, f"{question} Run it again?", ("redo", "skip"))
 
 
 def instructions(run: RunContext, request: Request) -> Answer:

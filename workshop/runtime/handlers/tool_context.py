@@ -24,10 +24,13 @@ class ToolContext(Struct):
     def folder(self) -> Path:
         if not os.path.isdir(own := self.run.record.workspace):
             raise Pause(
-                f"the run's folder {own} is gone; put it back, or a link to where it is",
+                f"the run's folder {own} is gone; put it back, or name its new place",
                 code=Code.FOLDER_GONE,
             )
         folder = Path(own, self.request.args.get("workspace", ""))
+        for former in self.run.record.settings.former_workspaces:  # The script may still hold it.
+            if folder.is_relative_to(former) and not folder.is_relative_to(own):
+                folder = own / folder.relative_to(former)
         if not os.path.isdir(folder):
             raise Failure("tool", f"the workspace {folder} is not a folder")
         return folder
@@ -55,8 +58,11 @@ class ToolContext(Struct):
         await self.run.permissions.require(self.request, approval)
 
     async def approve(self, approval: Approval) -> None:
+        has_effects = approval.has_effects and not self.request.is_repeatable
+        if has_effects and self.run.is_rehearsal:
+            raise Failure("tool", "a finished turn can have no new side effect", denied=True)
         await self.require(approval)
-        if approval.has_effects:
+        if has_effects:
             self.run.recorder.intend(self.request, {"tool": approval.tool})
 
     def output(self, text: str) -> None:

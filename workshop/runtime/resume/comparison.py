@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from workshop.messages import Json
@@ -22,23 +22,43 @@ def without_places(text: str) -> str:
     return _PLACE.sub("", text)
 
 
-class RequestKeys:
-    """The requests of one run, with each round's messages put together again."""
+def position_of(request: Request) -> Hashable:
+    """What a request shares with another that stands at the same point of a script."""
+    return request.op, request.kind.position and request.kind.position(request.args)
 
-    def __init__(self) -> None:
-        self._message_log = MessageLog(Images())
-        self._links = [(0, 0)]  # of each record: the number of the one before, and its own hash
+
+def without_caller(args: Json) -> str:
+    """Which of a model's calls it is, and how it may be repeated, is no part of what is asked."""
+    asked = {name: value for name, value in args.items() if name not in ("call", "repeatable")}
+    return json.dumps(asked, sort_keys=True)
+
+
+class RequestKeys:
+    """Gives values that are equal for requests that ask the same.
+
+    `blur` is applied to all text before it is compared.
+    """
+
+    def __init__(self, message_log: MessageLog, blur: Callable[[str], str] = str) -> None:
+        self.message_log = (
+            message_log  # It must have taken a round before that round's key is made.
+        )
+        self._blur = blur
         self._hashes: dict[tuple[int, ...], int] = {}  # of lists, by their start and last span
 
-    def take(self, request: Request) -> Hashable:
-        """What the request asks, as a value that is equal for requests that ask the same."""
+    @classmethod
+    def after(cls, rounds: Iterable[Request], blur: Callable[[str], str] = str) -> "RequestKeys":
+        message_log = MessageLog(Images())
+        for request in rounds:
+            message_log.take(request.args)
+        return cls(message_log, blur)
+
+    def of(self, request: Request) -> Hashable:
+        args = request.args
         if request.nature is Nature.SLEEPS:
             return request.op, request.task
         if request.nature is not Nature.PAYS:
-            return request.op, _gist(request.args)
-        args = request.args
-        self._message_log.take(args)
-        self._links += ((new.get("after", 0), hash(_gist(new["record"]))) for new in args["new"])
+            return request.op, self._blur(without_caller(args))
         options = json.dumps([args.get(name) for name in _ROUND_OPTIONS], sort_keys=True)
         return options, self._hash(args.get("tools", ())), self._hash(args.get("messages", ()))
 
@@ -47,7 +67,7 @@ class RequestKeys:
         if request.nature is not Nature.PAYS:
             return args
         lists = {
-            name: self._message_log.records(args.get(name, ())) for name in ("messages", "tools")
+            name: self.message_log.records(args.get(name, ())) for name in ("messages", "tools")
         }
         return lists | {name: args.get(name) for name in _ROUND_OPTIONS}
 
@@ -56,20 +76,16 @@ class RequestKeys:
         whole = 0
         for span in spans:
             (number, count), start, added = span, whole, list[int]()
-            for left in range(min(count, len(self._links)), 0, -1):  # a recording may be damaged
+            for left in range(min(count, len(self.message_log)), 0, -1):  # It may be damaged.
                 if (start, number, left) in self._hashes:
                     whole = self._hashes[start, number, left]
                     break
-                number, own = self._links[number]
-                added.append(own)
+                number, record = self.message_log.link(number)
+                added.append(hash(self._blur(json.dumps(record, sort_keys=True))))
             for own in reversed(added):
                 whole = hash((whole, own))
             self._hashes[start, *span] = whole
         return whole
-
-
-def _gist(value: Json) -> str:
-    return without_places(json.dumps(value, sort_keys=True))
 
 
 def first_difference(recorded: Any, now: Any, path: str = "") -> str | None:

@@ -4,12 +4,16 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
+
 from workshop.errors import WorkshopError
 from workshop.events import Event
-from workshop.journal import Entry
+from workshop.journal import Entry, Journal, Mark
 from workshop.messages import Json
+from workshop.runtime.inbox import QueuedMessage
 from workshop.runtime.request_table import read_request
 from workshop.runtime.requests import Nature, Request
+from workshop.runtime.resume.exchanges import Exchange, read_exchanges
 
 
 class Input(NamedTuple):
@@ -25,10 +29,32 @@ class RunLog:
         self.run = run
         self.all_entries = entries
         self.entries = [entry for entry in entries if not entry.superseded]
+        self.last_seq = entries[-1].seq if entries else 0
+
+    @classmethod
+    def to_go_on(cls, journal: Journal, run: str) -> "RunLog":
+        """All that a resume needs, which is the earlier attempts only if they have left work."""
+        log = cls(run, journal.entries(run, superseded=journal.has_set_aside(run)))
+        log.last_seq = journal.last_seq(run)
+        return log
+
+    def part(self, entries: Sequence[Entry]) -> "RunLog":
+        """A log of some of the live entries."""
+        part = RunLog(self.run, entries)
+        part.requests = {it.request: self.requests[it.request] for it in part.of("request")}
+        return part
 
     @cached_property
     def requests(self) -> dict[int, Request]:
         return {entry.request: read_request(entry.body, entry.time) for entry in self.of("request")}
+
+    @cached_property
+    def exchanges(self) -> list[Exchange]:
+        return read_exchanges(self.all_entries)
+
+    @property
+    def has_set_aside(self) -> bool:
+        return any(entry.superseded > Mark.DISCARDED for entry in self.all_entries)
 
     @cached_property
     def start(self) -> Json:
@@ -46,11 +72,50 @@ class RunLog:
     def rounds(self) -> list[Request]:
         return [it for it in self.requests.values() if it.kind.nature is Nature.PAYS]
 
+    def unedited_rounds(self) -> set[int]:
+        """Those, counted from 1, before which Lua found only additions to its message lists."""
+        return {count for count, it in enumerate(self.rounds(), 1) if not it.args.get("edited")}
+
+    @property
+    def images(self) -> dict[str, str]:
+        return {name: url for entry in self.of("image") for name, url in entry.data().items()}
+
+    @property
+    def sub_agents(self) -> dict[str, Json]:
+        sources = map(Entry.data, self.of("source"))
+        return {source["name"]: source for source in sources if "name" in source}
+
+    def unread_opening(self) -> list[str]:
+        """What the last launch gave and the agent never got to ask for."""
+        *_, opening = self.of("opening")
+        messages: list[str] = opening.data()["messages"]
+        taken = (seq for seq, it in self._typed if "text" in it and seq > opening.seq)
+        return messages[sum(seq not in self._reused for seq in taken) :]
+
+    def untaken(self) -> list[QueuedMessage]:
+        """What the operator had sent, and the agent not taken, when the last process ended."""
+        *_, opening = self.of("opening")
+        added: Json = {}
+        waiting: list[Json] = []
+        for data in (entry.data() for entry in self.of("untaken") if entry.seq > opening.seq):
+            added |= data.get("added", {})
+            in_format_1 = [{"text": text} for text in data.get("messages", ())]
+            waiting = in_format_1 or [added[name] for name in data.get("waiting", ())]
+        return msgspec.convert(waiting, list[QueuedMessage])
+
+    @cached_property
+    def _input_answers(self) -> list[tuple[int, Json]]:
+        asking = {it.id for it in self.requests.values() if it.awaits_message}
+        return [(it.seq, it.data()) for it in self.of("answer") if it.request in asking]
+
+    @cached_property
+    def _reused(self) -> set[int]:
+        return {seq for seq, data in self._input_answers if "reused" in data}
+
     @cached_property
     def _typed(self) -> list[tuple[int, Json]]:
-        asking = {it.id for it in self.requests.values() if it.awaits_message}
-        answers = ((e.seq, e.data().get("value")) for e in self.of("answer") if e.request in asking)
-        return [(seq, value) for seq, value in answers if value is not None]  # else it was stopped
+        """An input that was stopped has no value."""
+        return [(seq, data["value"]) for seq, data in self._input_answers if "value" in data]
 
     @cached_property
     def inputs(self) -> list[Input]:

@@ -9,21 +9,27 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 
 from workshop import lua
-from workshop.agentfile import Agent, build_args, programs
+from workshop.agentfile import Agent, Catalog, build_args, programs
 from workshop.errors import FAILED, Failure, WorkshopError
 from workshop.journal.recording import Recording
 from workshop.lua.vm import Output, Step
-from workshop.messages import Json, without_none
+from workshop.messages import Json
 from workshop.records import Outcome
 from workshop.runtime.outcome import describe
 from workshop.runtime.request_table import read_request
 from workshop.runtime.requests import Answer, Nature, Request
-from workshop.runtime.resume.comparison import RequestKeys, first_difference, without_places
+from workshop.runtime.resume.comparison import (
+    RequestKeys,
+    first_difference,
+    position_of,
+    without_places,
+)
+from workshop.runtime.resume.log import RunLog
 from workshop.text import to_json
 
 
 def _must_match(request: Request) -> bool:
-    return request.nature in (Nature.READS, Nature.PAYS, Nature.CHANGES)
+    return request.nature in (Nature.READS, Nature.PAYS, Nature.CHANGES, Nature.ASKS)
 
 
 def _is_wait(request: Request) -> bool:
@@ -38,11 +44,21 @@ class Difference(WorkshopError):
     exit_code = FAILED
 
 
-async def replay(recording: Recording, agent: Agent | None, heap_bytes: int) -> int:
-    """Returns how many requests matched. Without `agent`, runs what the recording pins."""
+async def replay(
+    recording: Recording,
+    agent: Agent | None,
+    heap_bytes: int,
+    catalog: Catalog | None = None,
+    *,
+    loose: bool = False,
+) -> int:
+    """Returns how many requests matched. Without `agent`, runs what the recording pins.
+
+    `catalog` has today's sub-agents. With `loose`, rounds are matched by position, as in a reload.
+    """
     vm = lua.Vm(lua.library() if agent else recording.library, heap_bytes)
     try:
-        return await _Replay(recording, vm).run(_start(recording, agent))
+        return await _Replay(recording, vm, catalog, loose).run(_start(recording, agent))
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, StopIteration):
         raise WorkshopError("the recording is damaged; export the run again") from None
     finally:
@@ -64,26 +80,22 @@ def _program(agent: Agent, recorded: Json) -> Json:
         args = build_args(agent, *programs.given_args(recorded))
     except WorkshopError as error:
         raise Difference(f"{agent.file} does not take the recorded run's args: {error}") from None
-    bound = [label for label, role in recorded["roles"].items() if role.get("bound")]
-    unknown = recorded.get("unknown_tools", ())
-    offered = [name for name in programs.offered(agent) if name not in unknown]
-    program = programs.program(agent, args, bound)
-    return program | without_none(input=recorded.get("input"), offered=offered)
+    return programs.program_like(recorded, agent, args)
 
 
 class _Replay:
-    def __init__(self, recording: Recording, vm: lua.Vm) -> None:
-        self._run, self._vm = recording.run, vm
-        self._then, self._now = RequestKeys(), RequestKeys()
+    def __init__(self, recording: Recording, vm: lua.Vm, catalog: Catalog | None, loose: bool):
+        self._run, self._vm, self._catalog, self._is_loose = recording.run, vm, catalog, loose
+        log = RunLog(recording.run.id, recording.entries)
+        self._then = RequestKeys.after(log.rounds(), without_places)
+        self._now = RequestKeys.after((), without_places)
         self._recorded: dict[int, tuple[Request, Hashable]] = {}
         self._unclaimed: dict[Hashable, list[Request]] = defaultdict(list)
-        self._answers = deque(entry for entry in recording.entries if entry.kind == "answer")
-        for entry in recording.entries:
-            if entry.kind == "request":
-                request = read_request(entry.body, entry.time)
-                self._recorded[request.id] = request, (key := self._then.take(request))
-                if _must_match(request) or _is_wait(request):
-                    self._unclaimed[key].append(request)
+        self._answers = deque(log.of("answer"))
+        for request in log.requests.values():
+            self._recorded[request.id] = request, (key := self._key(self._then, request))
+            if _must_match(request) or _is_wait(request):
+                self._unclaimed[key].append(request)
         # The latest answer to each look-up; until there has been one, the first.
         self._looked_up = {self._recorded[e.request][1]: e.body for e in reversed(self._answers)}
         self._claims: dict[int, int] = {}  # a recorded request -> today's
@@ -102,6 +114,15 @@ class _Replay:
         self._compare_ends()
         return self._matched
 
+    def _key(self, keys: RequestKeys, request: Request) -> Hashable:
+        is_wording = request.nature in (Nature.PAYS, Nature.ASKS)
+        return position_of(request) if self._is_loose and is_wording else keys.of(request)
+
+    def _refreshed(self, request: Request, answer: str) -> str:
+        if self._catalog and request.kind.refresh and (value := json.loads(answer).get("value")):
+            return to_json({"value": request.kind.refresh(self._catalog, request.args, value)})
+        return answer
+
     def _read(self, outputs: list[Output]) -> None:
         for kind, text in outputs:
             if kind == "request":
@@ -112,7 +133,9 @@ class _Replay:
                 self._end = json.loads(text)
 
     def _claim(self, request: Request) -> None:
-        key = self._now.take(request)
+        if request.nature is Nature.PAYS:
+            self._now.message_log.take(request.args)
+        key = self._key(self._now, request)
         self._open[request.id] = request
         if not (_must_match(request) or _is_wait(request)):
             self._look_up = request, key
@@ -123,13 +146,13 @@ class _Replay:
             self._matched += _must_match(request)
         elif _is_wait(request):
             self._unmatched.append(request)
-        elif self._answers or self._run.status != "interrupted":
+        elif self._answers or self._run.status not in ("interrupted", "waiting"):
             raise self._differs(request)
 
     def _next_step(self) -> Step | None:
         if self._look_up:
             (request, key), self._look_up = self._look_up, None
-            return request.id, self._look(request, key)
+            return request.id, self._refreshed(request, self._look(request, key))
         while self._answers:
             entry = self._answers[0]
             recorded, key = self._recorded[entry.request]

@@ -1,0 +1,3 @@
+-- Format 2 adds the status `waiting`, the entry `attempt`, and more values of `superseded`.
+-- Rows of format 1 are read as they are.
+CREATE INDEX waiting_runs ON runs (updated) WHERE status = 'waiting';

@@ -1,0 +1,97 @@
+"""The attempt under way: it gives requests their earlier answers, and records that it has."""
+
+import heapq
+from collections.abc import Iterable
+
+from workshop import events
+from workshop.lua.vm import Step
+from workshop.runtime.context import RunContext
+from workshop.runtime.requests import Answer, Nature, Request
+from workshop.runtime.resume import reuse
+from workshop.runtime.resume.comparison import RequestKeys
+from workshop.runtime.resume.earlier_work import Claim, EarlierWork
+from workshop.runtime.resume.exchanges import Role
+from workshop.runtime.resume.plan import Plan
+
+
+class Attempt:
+    def __init__(self, plan: Plan, run: RunContext) -> None:
+        self._recorder = run.recorder
+        self._earlier = EarlierWork(plan, RequestKeys(run.message_log))
+        self._claims: dict[int, Claim] = {}
+        self._answered: dict[int, Request] = {}  # by an earlier attempt
+        self._in_order: list[tuple[tuple[int, int], int]] = []  # a heap, by the earlier course
+        self._began_at = max((entry.seq for entry in plan.log.of("attempt")), default=0)
+        if plan.is_new_attempt and plan.set_aside:
+            self._began_at = self._recorder.add("attempt", "{}").seq
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self._answered)
+
+    def claim(self, request: Request) -> bool:
+        """Returns whether an earlier attempt has answered this new request."""
+        if not self._earlier or request.intent is not None:
+            return False
+        claim = self._earlier.claim(request)
+        if (exchange := claim.exchange) and exchange.role is Role.BEGUN:
+            request.intent = exchange.intents[-1].data()
+            self._recorder.add("intent", exchange.intents[-1].body, request.id, request.task)
+            self._recorder.mark(claim.marks)
+            return False
+        self._claims[request.id] = claim
+        if exchange:
+            self._answered[request.id] = request
+            heapq.heappush(self._in_order, (exchange.order, request.id))
+        return exchange is not None
+
+    def withdraw(self, request: Request) -> None:
+        self._answered.pop(request.id, None)
+        if exchange := self._claims.pop(request.id, Claim()).exchange:
+            self._earlier.give_back(exchange)
+
+    def next_answered(self, held: int | None) -> Request | None:
+        """Earlier answers come in their earlier order, so that each task sees what it saw."""
+        if held:
+            return self._answered.pop(held, None)
+        while self._in_order:
+            if request := self._answered.pop(heapq.heappop(self._in_order)[1], None):
+                return request
+        return None
+
+    def reuse(self, request: Request) -> Step:
+        recorder, claim = self._recorder, self._claims.pop(request.id)
+        exchange = claim.exchange
+        assert exchange
+        notes = list(reuse.notes_of(exchange, request.id))
+        for data in (data for is_after, data, _ in notes if not is_after):
+            recorder.add_event(events.from_json(data), request.task, request.section)
+        for intent in exchange.intents[-1:]:
+            recorder.add("intent", intent.body, request.id, request.task)
+        answer = recorder.add("answer", reuse.answer_of(exchange), request.id, request.task)
+        for data in (data for is_after, data, _ in notes if is_after):
+            recorder.add_event(events.from_json(data), request.task, request.section)
+        self._earlier.note_reuse(exchange)
+        recorder.mark(claim.marks)
+        recorder.commit()
+        return request.id, answer.body
+
+    def note_answer(self, request: Request, answer: Answer, others: Iterable[Request]) -> None:
+        """A request was really performed, which may outdate what earlier attempts saw."""
+        self._recorder.mark(self._claims.pop(request.id, Claim()).marks)
+        if not self._earlier:
+            return
+        if request.is_between_turns and answer.value:
+            self._recorder.mark(self._earlier.begin_turn(request.task, (it.task for it in others)))
+        elif _was_work(request, answer):
+            self._earlier.note_work(request, self._began_at)
+
+    def report(self, *, is_final: bool) -> None:
+        if reused := self._earlier.report(is_final=is_final):
+            self._recorder.emit(reused)
+
+
+def _was_work(request: Request, answer: Answer) -> bool:
+    if request.kind.intends_every_effect:
+        return request.has_acted
+    return not answer.error and request.nature in (Nature.PAYS, Nature.CHANGES, Nature.ASKS)

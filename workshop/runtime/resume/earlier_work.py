@@ -1,0 +1,168 @@
+"""Answers the requests of a new attempt from what earlier attempts did.
+
+Work is claimed by what it asks, from any task. Anything else is only seen again by its own task,
+and only at the same point of that task's course.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterable
+from itertools import islice
+
+from msgspec import Struct
+
+from workshop.events import Reused
+from workshop.journal import Mark
+from workshop.runtime.requests import Nature, Request, Subject
+from workshop.runtime.resume.comparison import RequestKeys
+from workshop.runtime.resume.exchanges import Exchange, Role, branch_of, busy_branches, owners
+from workshop.runtime.resume.plan import Plan
+
+_MOST_SKIPPED = 50  # reads that a task may leave out and still be found on its old course
+
+
+class Claim(Struct, frozen=True):
+    """The marks are written with the request's answer, so a kill before that loses nothing."""
+
+    exchange: Exchange | None = None  # whose answer the request gets
+    marks: dict[int, Mark] = {}
+
+
+class EarlierWork:
+    def __init__(self, plan: Plan, keys: RequestKeys) -> None:
+        self._keys = keys
+        self._source_changed_at = max((entry.seq for entry in plan.kept.of("start")), default=0)
+        self._unclaimed = {exchange: None for exchange, _ in plan.set_aside}
+        self._to_retry = {exchange for exchange, mark in plan.set_aside if mark is Mark.TO_RETRY}
+        self._ahead: dict[str, deque[Exchange]] = defaultdict(deque)  # each task's old course
+        self._work: dict[Hashable, deque[Exchange]] = defaultdict(deque)
+        for exchange, mark in plan.set_aside:
+            if mark is not Mark.PASSED:
+                self._ahead[exchange.request.task].append(exchange)
+            if self._is_claimable(exchange):
+                self._offer(exchange)
+        # The latest attempt in which work was done under each task, and to each thing.
+        self._worked: dict[str, int] = {}
+        self._changed: dict[Subject, int] = {}
+        self._reused = Counter[Nature]()
+        self._abandoned: list[str] = []
+        for exchange in plan.log.exchanges if self._unclaimed else ():
+            if plan.mark_of(exchange.marker) is Mark.KEPT and exchange.role is Role.WORK:
+                self.note_work(exchange.request, exchange.done_in)
+
+    def __bool__(self) -> bool:
+        return bool(self._unclaimed)
+
+    def claim(self, request: Request) -> Claim:
+        key, ahead = self._keys.of(request), self._ahead[request.task]
+        found = self._next_on_course(ahead, key) or self._same_work(request.task, key)
+        if not found:
+            replaced = self._replaced_by(request, ahead)
+            return Claim(None, self._advance(ahead, replaced) if replaced else {})
+        self._take(found)
+        marks = self._advance(ahead, found) if found in ahead else {}
+        marks[found.marker.seq] = Mark.DISCARDED  # The live log now holds a copy.
+        return Claim(None if self._is_outdated(found, ahead) else found, marks)
+
+    def give_back(self, exchange: Exchange) -> None:
+        """Its request was withdrawn before it got the answer."""
+        if self._is_claimable(exchange):
+            self._unclaimed[exchange] = None
+            self._offer(exchange)
+
+    def note_reuse(self, exchange: Exchange) -> None:
+        if exchange.role is Role.WORK:
+            self._reused[exchange.request.nature] += 1
+            self.note_work(exchange.request, exchange.done_in)
+
+    def note_work(self, request: Request, attempt: int) -> None:
+        if not attempt:  # Nothing is older than the first attempt, so it outdates nothing.
+            return
+        for task in owners(request.task):
+            self._worked[task] = max(attempt, self._worked.get(task, 0))
+        if subject := request.subject:
+            self._changed[subject] = max(attempt, self._changed.get(subject, 0))
+
+    def begin_turn(self, listener: str, open_tasks: Iterable[str]) -> dict[int, Mark]:
+        """A new message asks for new work. Only tasks that are still busy keep their claims."""
+        busy = busy_branches(open_tasks, listener)
+        over = [it for it in self._unclaimed if branch_of(it.request.task) not in busy]
+        for exchange in over:
+            self._take(exchange)
+        return {exchange.marker.seq: Mark.DISCARDED for exchange in over}
+
+    def report(self, *, is_final: bool) -> Reused | None:
+        """What was reused since the last report, and at the end, what nothing asked for again."""
+        left = [it for it in self._unclaimed if self._is_claimable(it)] if is_final else []
+        effects = [it.request.summary for it in left if it.request.nature is Nature.CHANGES]
+        unasked = effects if effects != self._abandoned else []
+        self._abandoned = effects or self._abandoned
+        rounds, changes = self._reused[Nature.PAYS], self._reused[Nature.CHANGES]
+        self._reused.clear()
+        return Reused(rounds, changes, unasked) if rounds or changes or unasked else None
+
+    def _is_claimable(self, exchange: Exchange) -> bool:
+        return exchange.is_work and exchange not in self._to_retry
+
+    def _offer(self, exchange: Exchange) -> None:
+        key = exchange.key
+        self._work[key].append(exchange)
+        self._work[exchange.request.task, key].append(exchange)
+
+    def _take(self, exchange: Exchange) -> None:
+        self._unclaimed.pop(exchange, None)
+
+    def _next_on_course(self, ahead: deque[Exchange], key: Hashable) -> Exchange | None:
+        while ahead and ahead[0] not in self._unclaimed:
+            ahead.popleft()
+        for exchange in islice(ahead, _MOST_SKIPPED):
+            if exchange in self._unclaimed:
+                if exchange.key == key:
+                    return exchange
+                if exchange.is_work:
+                    break
+        return None
+
+    def _same_work(self, task: str, key: Hashable) -> Exchange | None:
+        for alike in filter(None, (self._work.get((task, key)), self._work.get(key))):
+            while alike:
+                if (exchange := alike.popleft()) in self._unclaimed:
+                    return exchange
+        return None
+
+    def _replaced_by(self, request: Request, ahead: deque[Exchange]) -> Exchange | None:
+        """The old work whose place this request takes, as a round does when its prompt changes."""
+        old = next((it for it in ahead if it in self._unclaimed and it.is_work), None)
+        if not old or (old.request.op, old.request.nature) != (request.op, request.nature):
+            return None
+        may_have_moved = old.asked_at < self._source_changed_at
+        return old if may_have_moved or old.request.place == request.place else None
+
+    def _advance(self, ahead: deque[Exchange], reached: Exchange) -> dict[int, Mark]:
+        """Move a task's course past an exchange. Work that it passes can still be claimed."""
+        marks, passed = {}, None
+        while passed is not reached:
+            passed = ahead.popleft()
+            if passed in self._unclaimed and self._is_claimable(passed):
+                marks[passed.marker.seq] = Mark.PASSED
+            elif passed in self._unclaimed:
+                self._take(passed)
+                marks[passed.marker.seq] = Mark.DISCARDED
+        return marks
+
+    def _is_outdated(self, exchange: Exchange, ahead: deque[Exchange]) -> bool:
+        if exchange in self._to_retry:
+            return True
+        has_new_course = self._worked.get(exchange.request.task, 0) > exchange.done_in
+        if exchange.role is Role.TRY:
+            return has_new_course
+        subject = exchange.request.subject
+        if exchange.role is not Role.READ or not subject:
+            return False
+        newer = (it for it, attempt in self._changed.items() if attempt > exchange.done_in)
+        if not any(map(subject.overlaps, newer)):
+            return False
+        # The thing has changed since. But if the task went on to change it too, it already holds
+        # that change, and a fresh read would lead the task to make it a second time.
+        later = (it.request.subject for it in ahead if it in self._unclaimed and it.is_work)
+        own = islice(later, 1) if has_new_course else later
+        return not any(it and subject.overlaps(it) for it in own)

@@ -1,0 +1,200 @@
+"""Going on with today's files: a new attempt from the top, which reuses the work of the old."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from workshop import lua
+from workshop.agentfile import Agent, build_args, defaulted, programs
+from workshop.agentfile import Entry as AgentEntry
+from workshop.agentfile.needs import Needs
+from workshop.errors import Failure, WorkshopError
+from workshop.events import CommandsChanged
+from workshop.journal import Entry, Mark
+from workshop.launch import Options
+from workshop.messages import Json
+from workshop.records import Outcome, RunRecord
+from workshop.runtime import prepare
+from workshop.runtime.context import RunContext
+from workshop.runtime.outcome import OutcomeJudge
+from workshop.runtime.project import Project
+from workshop.runtime.recorder import Recorder
+from workshop.runtime.requests import Nature
+from workshop.runtime.resume.exchanges import Exchange, Role
+from workshop.runtime.resume.history import History
+from workshop.runtime.resume.log import RunLog
+from workshop.runtime.resume.plan import failures_to_retry, set_aside_from
+from workshop.runtime.resume.rehearsal import Rehearsal, Unfit
+from workshop.text import counted, to_json, well_formed
+
+MOST_REHEARSAL_SECONDS = 60
+
+
+class Reloaded(Struct):
+    """A new attempt that is known to fit, and of which nothing is recorded yet."""
+
+    record: RunRecord
+    entries: list[Entry]
+    marks: dict[int, Mark]
+    warnings: list[str]
+    is_edited: bool
+    vm: lua.Vm | None = None  # It has been through the history, if there is one.
+    commands: CommandsChanged = field(default_factory=lambda: CommandsChanged([]))
+    store_changes: list[Json] = []
+
+    def commit(self, project: Project, recorder: Recorder) -> None:
+        """From here on the run is as one that was interrupted at the end of its history."""
+        run = recorder.run
+        run.library, run.status, run.outcome = self.record.library, "running", Outcome()
+        for name in ("store", "path", "trusted", "output_name", "heap_bytes", *_NEEDS):
+            setattr(run.settings, name, getattr(self.record.settings, name))
+        recorder.append(self.entries, self.marks)
+        for args in self.store_changes:
+            with contextlib.suppress(Failure):  # Another run has changed that file meanwhile.
+                project.store(run, args.get("store")).perform(args)
+
+
+_NEEDS = ("reads_selection", "takes_input")
+
+
+def todays_entry(project: Project, record: RunRecord) -> AgentEntry:
+    """The file that now has the agent's name, or else the one at the path that it was run by."""
+    is_listed = project.catalog.lists(Path(record.settings.path).parent)
+    return project.catalog.find(record.agent if is_listed else record.settings.path, paths=True)
+
+
+def changed_files(project: Project, record: RunRecord) -> list[str]:
+    """The agent files that differ today from the run's own copies."""
+    changed = []
+    for pinned in map(Entry.data, project.journal.entries(record.id, kind="source")):
+        with contextlib.suppress(WorkshopError):  # If it is gone, there is nothing to reload.
+            name = pinned.get("name")
+            entry = project.catalog.find(name) if name else todays_entry(project, record)
+            if not entry.has_source(pinned["source"]):
+                changed.append(entry.file)
+    return changed
+
+
+async def rehearse(project: Project, old: RunRecord, log: RunLog, options: Options) -> Reloaded:
+    """Without `options.reload` the code stays as it is, and only the limits are today's."""
+    record = replace(old, settings=replace(old.settings))
+    record.settings.heap_bytes = max(old.settings.heap_bytes, project.config.limits.lua_heap_bytes)
+    recorder = Recorder(project.journal, record, 0, project.secrets.hide)
+    offstage = Options(allow=options.allow, tools=options.tools)
+    run = RunContext(project, recorder, offstage, OutcomeJudge(False, []), is_rehearsal=True)
+    retried = failures_to_retry(old, log, redo=options.redo)
+    marks = set_aside_from(log, 0, retried, redo=options.redo)
+    reloaded = Reloaded(record, recorder.unwritten, marks, [], options.reload)
+
+    recorder.add("attempt", "{}")
+    start = log.start
+    if options.reload:
+        start = start | await _todays_start(run, start["program"], reloaded.warnings)
+        marks |= {entry.seq: Mark.DISCARDED for entry in log.of("source")}
+        marks |= {it.marker.seq: Mark.DISCARDED for it in _to_read_afresh(old, log)}
+    else:
+        run.sub_agents |= log.sub_agents
+    start_body = recorder.add("start", to_json(start)).body
+    for entry in log.of("note"):  # The first one tells that the run started.
+        recorder.add("note", entry.body)
+        break
+    if past := _finished_turns(log, retried):
+        await _follow(History(past), run, start_body, log, reloaded)
+    return reloaded
+
+
+async def _todays_start(run: RunContext, recorded: Json, warnings: list[str]) -> Json:
+    project, record = run.project, run.record
+    entry = todays_entry(project, record)
+    agent, settings = programs.load(entry), record.settings
+    given = programs.given_args(recorded)
+    program = await prepare.prepare(
+        project,
+        agent,
+        build_args(agent, *given),
+        settings.roles,
+        settings.model,
+        warnings,
+        run.own_tools,
+    )
+    program["defaulted"] = defaulted(agent, *given)
+    if agent.input:
+        if "input" not in recorded:
+            raise Unfit(f"{agent.file} now needs an input file, which this run was not given")
+        program["input"] = recorded["input"] | {"path": agent.input.path}
+    warnings += agent.warnings
+    _adopt(record, agent, entry)
+    record.library = project.journal.pin(lua.library())
+    run.recorder.add("source", to_json({"file": agent.file, "source": agent.source}))
+    return {"program": program, "fanout_arms": project.config.limits.fanout_arms}
+
+
+def _adopt(record: RunRecord, agent: Agent, entry: AgentEntry) -> None:
+    settings, needs, path = record.settings, Needs.of(agent), well_formed(str(entry.path))
+    if path != settings.path and settings.store.startswith("stores/"):
+        settings.store = programs.store_key(agent, entry)  # Another file gets no notes of the old.
+    settings.path, settings.trusted = path, entry.trusted
+    settings.output_name = agent.output.path if agent.output else None
+    settings.reads_selection, settings.takes_input = needs.reads_selection, needs.may_take_input
+
+
+def _to_read_afresh(record: RunRecord, log: RunLog) -> list[Exchange]:
+    """Agent files and instructions, and whatever a failed run read after its last work."""
+    worked = (it.marker.seq for it in log.exchanges if it.is_live and it.is_work)
+    last_work = max(worked, default=0) if record.status == "failed" else log.last_seq
+    return [
+        it
+        for it in log.exchanges
+        if it.request.kind.reads_sources
+        or (it.is_live and it.marker.seq > last_work and it.role is Role.READ)
+    ]
+
+
+def _finished_turns(log: RunLog, retried: list[Exchange]) -> list[Exchange]:
+    """All that was answered before the agent last asked for a message, if it has had one."""
+    limit = retried[0].marker.seq if retried else log.last_seq + 1
+    asking = (it.seq for it in log.of("request") if log.requests[it.request].is_between_turns)
+    end = max((seq for seq in asking if seq < limit), default=0)
+    end = min([end, *(seq for seq, text in log.inputs if text is None)])
+    past = [it for it in log.exchanges if it.is_live and it.marker.seq < end]
+    return sorted(past, key=lambda it: it.marker.seq) if any(it.is_message for it in past) else []
+
+
+async def _follow(
+    history: History,
+    run: RunContext,
+    start: str,
+    log: RunLog,
+    reloaded: Reloaded,
+) -> None:
+    record, past = run.record, list(history.untaken)
+    # Looking for edits in each round's list would take the square of the conversation's length.
+    unedited = log.unedited_rounds()
+    reloaded.vm = vm = lua.Vm(
+        run.project.journal.library(record.library), record.settings.heap_bytes, unedited
+    )
+    rehearsal = Rehearsal(vm, run, history, is_edited=reloaded.is_edited)
+    try:
+        async with asyncio.timeout(MOST_REHEARSAL_SECONDS):
+            await rehearsal.run(start)
+    except BaseException as error:
+        vm.close()
+        if isinstance(error, TimeoutError):
+            raise Unfit("the file never got through the conversation; does it loop?") from None
+        raise
+    unedited.clear()
+    reloaded.commands = rehearsal.commands
+    for exchange in past:  # Work that was left out stays, so that it is named when the run ends.
+        if exchange not in history.untaken or exchange.request.nature is not Nature.CHANGES:
+            reloaded.marks[exchange.marker.seq] = Mark.DISCARDED
+    for turn, args in rehearsal.store_changes:
+        if turn == 0 or args.get("store", record.settings.store).startswith("run/"):
+            reloaded.store_changes.append(args)
+    if left_out := len(rehearsal.store_changes) - len(reloaded.store_changes):
+        reloaded.warnings.append(
+            f"the new code would have made {counted(left_out, 'change')} to the store in earlier "
+            "turns; other runs share that store, so it changes only from now on"
+        )

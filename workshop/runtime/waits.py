@@ -1,0 +1,99 @@
+"""What a run waits for that takes no work: a person, or the clock.
+
+When it waits for nothing else, its process may end. The waits are then recorded in its outcome,
+and the run goes on from there in whichever process brings an answer.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+from workshop.errors import Code, WorkshopError
+from workshop.events import Wait
+from workshop.launch import Options
+from workshop.runtime.requests import Request
+
+SHORT_SLEEP_SECONDS = 60  # A process stays for a sleep of up to this long.
+
+
+class Waits:
+    def __init__(self, options: Options) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.parks = options.park
+        self.can_ask = options.attended
+        self.can_approve = options.attended or options.answers_approvals
+        self.brought: tuple[Wait, str] | None = None  # an answer that came with the resume
+        self._idle: dict[int, Wait | None] = {}  # by request; None waits behind another
+        self._answers: dict[str, asyncio.Future[str]] = {}
+
+    @property
+    def open(self) -> list[Wait]:
+        return [wait for wait in self._idle.values() if wait]
+
+    def is_idle(self, request: int) -> bool:
+        return request in self._idle
+
+    @property
+    def outlast_the_process(self) -> bool:
+        """Whether nothing that this process could hear would end the waits soon."""
+        kinds = {wait.kind for wait in self.open}
+        if any(self._is_answerable(kind) for kind in kinds):
+            return False
+        return "question" in kinds or (self.parks and bool(kinds) and "input" not in kinds)
+
+    @contextlib.contextmanager
+    def idle(self, request: Request, wait: Wait | None = None) -> Iterator[None]:
+        self._idle[request.id] = wait
+        self.on_change()
+        try:
+            yield
+        finally:
+            del self._idle[request.id]
+
+    def take_brought(self, wait: Wait) -> str | None:
+        """It counts only for the very thing that was shown, which may have changed since."""
+        if not self.brought or self.brought[0] != wait:
+            return None
+        (_, answer), self.brought = self.brought, None
+        return answer
+
+    async def answer_to(self, request: Request, wait: Wait, announce: Callable[[], None]) -> str:
+        self._answers[wait.id] = asyncio.get_running_loop().create_future()
+        try:
+            with self.idle(request, wait):
+                announce()
+                return await self._answers[wait.id]
+        finally:
+            del self._answers[wait.id]
+
+    def give(self, name: str, text: str, *, unless_answered: bool = False) -> None:
+        """Answer the wait of that name, or else the first."""
+        pending = [it for it in self.open if it.id in self._answers]
+        unanswered = [it for it in pending if not self._answers[it.id].done()]
+        if unless_answered and all(it.id != name for it in unanswered):
+            return
+        wait = pick([it for it in unanswered if self._is_answerable(it.kind)], name)
+        self._answers[wait.id].set_result(wait.accept(text))
+
+    def end_input(self) -> None:
+        """Nobody will answer in this process any more."""
+        for wait in self.open:
+            if wait.kind == "approval" and not self.parks:
+                self.give(wait.id, "no", unless_answered=True)
+        self.can_ask = self.can_approve = False
+        self.on_change()
+
+    def _is_answerable(self, kind: str) -> bool:
+        return {"question": self.can_ask, "approval": self.can_approve}.get(kind, False)
+
+
+def pick(waits: list[Wait], name: str | None) -> Wait:
+    for wait in waits:
+        if wait.kind in ("question", "approval") and name in (None, "", wait.id):
+            return wait
+    what = (
+        f"question {name} has been answered already"
+        if name
+        else "the run is not waiting for an answer"
+    )
+    raise WorkshopError(what, code=Code.NOT_WAITING)
