@@ -1,0 +1,433 @@
+"""Going on past a failure, or with an edited file: work that was done is not done again."""
+
+import asyncio
+import shutil
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support.server import Fail, Say
+from support.workshop import wait_for
+
+from workshop import RunFailed, Workshop
+from workshop.errors import Code
+
+# `note` is a command that leaves a line, so that a test can count how often it ran.
+NOTE = """
+local function note(text, options)
+  return tools.call('bash', { command = 'echo ' .. text .. ' >> log' }, options)
+end
+"""
+
+
+def go(method, *args, on_event=None, **flags):
+    """Start or resume a run in this process, and give its result even if it failed."""
+
+    async def hosted():
+        async with Workshop() as shop:
+            run = await getattr(shop, method)(*args, **({"allow": "bash"} | flags))
+            if on_event:
+                run.listen(lambda event: on_event(event, run))
+            try:
+                return await run.result()
+            except RunFailed as failure:
+                return failure.result
+
+    return asyncio.run(hosted())
+
+
+def start(**flags):
+    return go("start", "test", name="job", **flags)
+
+
+def resume(text="", run="job", **flags):
+    return go("resume", run, text, **flags)
+
+
+def notes():
+    log = Path("log")
+    return log.read_text().splitlines() if log.exists() else []
+
+
+def asked(server):
+    return [request.last for request in server.requests]
+
+
+def reply_to(server, prompt, *replies):
+    """The next rounds that ask `prompt` get these replies. Any other round gets an echo."""
+    waiting = list(replies)
+    server.respond = lambda request: (
+        waiting.pop(0) if request.last == prompt and waiting else f"echo: {request.last}"
+    )
+
+
+def edit(file, old, new):
+    text = file.read_text()
+    assert old in text
+    file.write_text(text.replace(old, new))
+
+
+# Past a failure
+
+WITH_A_SIBLING = """
+local failing = tasks.spawn(models.infer, 'bad')
+local sibling = tasks.spawn(function()
+  while not has_failed do time.sleep(0.005) end
+  %s
+end)
+local _, ok, result = tasks.when_any{ failing }
+has_failed = true
+assert(tasks.when_all{ sibling }[1].ok)
+return ok and result or error(result)
+"""
+
+
+def test_a_sibling_reads_what_it_read_before(workshop, server):
+    sibling = """
+        models.infer('wait')
+        local count = (store.exists('count') and tonumber(store.read('count')) or 0) + 1
+        store.write('count', tostring(count))
+        note(count)
+    """
+    workshop.agent(NOTE + WITH_A_SIBLING % sibling)
+    reply_to(server, "bad", Fail(400))
+    assert start(store="store").code is Code.PROVIDER
+    assert resume().text == "echo: bad"
+    assert (Path("store/count").read_text(), notes()) == ("1", ["1"])
+    assert asked(server) == ["bad", "wait", "bad"]
+
+
+def test_a_resume_that_is_killed_forgets_nothing(workshop, server):
+    workshop.agent(NOTE + WITH_A_SIBLING % "for n = 1, 5 do models.infer('q' .. n) note(n) end")
+    reply_to(server, "bad", Fail(400), Say("...", hang=True))
+    assert start().status == "failed"
+    process = workshop.start("resume", "job", "--allow", "bash")
+    wait_for(lambda: server.hanging)
+    process.kill()
+    workshop.finish(process)
+    assert resume().text == "echo: bad"
+    assert notes() == list("12345")
+    assert asked(server) == ["bad", "q1", "q2", "q3", "q4", "q5", "bad", "bad"]
+
+
+TEN_ITEMS = """
+local fault
+for n = 1, 10 do
+  local ok, caught = pcall(function() models.infer('item ' .. n) note(n) end)
+  if not ok then fault = caught end
+end
+return fault and error(fault) or 'all done'
+"""
+
+
+def test_only_the_item_that_failed_is_done(workshop, server):
+    workshop.agent(NOTE + TEN_ITEMS)
+    reply_to(server, "item 2", Fail(400))
+    assert start().remedy.command == "workshop resume job --allow bash"
+    assert resume().text == "all done"
+    assert notes() == ["1", "3", "4", "5", "6", "7", "8", "9", "10", "2"]
+    assert asked(server)[10:] == ["item 2"]
+
+
+def test_redo_does_all_that_followed_the_failure_again(workshop, server):
+    workshop.agent(NOTE + TEN_ITEMS)
+    reply_to(server, "item 2", Fail(400))
+    start()
+    assert workshop("resume", "job", "--redo", "--allow", "bash").out == "all done\n"
+    assert notes()[9:] == ["2", "3", "4", "5", "6", "7", "8", "9", "10"]
+    assert asked(server)[10:] == [f"item {n}" for n in range(2, 11)]
+
+
+def test_a_command_that_failed_after_a_refusal_runs_once(workshop):
+    workshop.agent("""
+        local ok, refusal = pcall(tools.call, 'write', { path = 'made', content = '' })
+        local _, fault = pcall(tools.call, 'bash', { command = 'echo once >> log; exit 1' })
+        return ok and fault.exit_code or error(refusal)
+    """)
+    assert start().code is Code.REFUSED
+    remedy = resume().remedy
+    assert set(remedy.allow) == {"bash", "write"}
+    assert resume(allow=remedy.allow).text == "1"
+    assert notes() == ["once"] and Path("made").exists()
+
+
+def test_a_resume_names_an_effect_that_nothing_asked_for_again(workshop, server):
+    workshop.agent(
+        NOTE
+        + """
+        local ok, fault = pcall(models.infer, 'bad')
+        note(ok and 'publish' or 'apologise')
+        return ok or error(fault)
+        """
+    )
+    reply_to(server, "bad", Fail(400))
+    start()
+    done = workshop("resume", "job", "--allow", "bash")
+    assert done.code == 0 and "echo apologise" in done.err
+    assert notes() == ["apologise", "publish"]
+
+
+def test_a_repeatable_call_runs_afresh_only_in_a_task_that_took_a_new_course(workshop, server):
+    workshop.agent(
+        NOTE
+        + """
+        local repeatable = { repeatable = true }
+        note('before', repeatable)
+        local sibling = tasks.spawn(function()
+          while not has_failed do time.sleep(0.005) end
+          note('beside', repeatable)
+        end)
+        local ok, fault = pcall(models.infer, 'bad')
+        has_failed = true
+        note('check', repeatable)
+        note('effect')
+        tasks.when_all{ sibling }
+        return ok or error(fault)
+        """
+    )
+    reply_to(server, "bad", Fail(400))
+    start()
+    assert resume().status == "completed"
+    assert Counter(notes()) == {"before": 1, "beside": 1, "check": 2, "effect": 1}
+
+
+# Unknown outcomes
+
+# The command is under way until its run ends, unless a file says to go on.
+HELD = "{ command = 'echo ' .. item .. ' >> log; echo on; test -e go || sleep 100' }"
+
+
+def leave_in_the_command(event, run):
+    if event.kind == "tool_output":
+        run.leave(1)
+
+
+def crash_in_a_command(workshop, options="nil"):
+    workshop.agent(f"local item = 'held' return tools.call('bash', {HELD}, {options})")
+    assert start(on_event=leave_in_the_command).status == "interrupted"
+    Path("go").touch()
+
+
+def test_a_repeatable_call_runs_after_a_crash_without_a_question(workshop):
+    crash_in_a_command(workshop, "{ repeatable = true }")
+    assert (resume().text.strip(), notes()) == ("on", ["held", "held"])
+
+
+@pytest.mark.parametrize(("order", "times", "says"), [("redo", 2, "on"), ("skip", 1, "unknown")])
+@pytest.mark.parametrize("plain_resumes", [0, 2])
+def test_an_unknown_outcome_is_redone_or_skipped_only_by_order(
+    workshop, plain_resumes, order, times, says
+):
+    crash_in_a_command(workshop)
+    for _ in range(plain_resumes):
+        remedy = resume().remedy
+        assert remedy.unknown and "--unknown" in remedy.command and notes() == ["held"]
+    done = workshop("resume", "job", "--unknown", order, "--allow", "bash")
+    assert done.code == 0 and says in done.out
+    assert notes() == ["held"] * times
+
+
+FANOUT = f"""
+local items = {{}}
+for n = 1, 40 do items[n] = n end
+tasks.concurrency(4)
+return #fanout('## Arm', items)
+```
+## Arm
+```lua
+models.infer('item ' .. item)
+if item > 20 then return tools.call('bash', {HELD}) end
+return tools.call('bash', {{ command = 'echo ' .. item .. ' >> log' }})
+"""
+
+
+@pytest.mark.parametrize("order", ["redo", "skip"])
+@pytest.mark.parametrize("cut", [signal.SIGKILL, signal.SIGINT, 402], ids=str)
+def test_a_fanout_that_was_cut_off_in_its_commands_can_be_finished(workshop, server, cut, order):
+    def respond(request):
+        if request.last != "item 24" or Path("go").exists():
+            return "a reply"
+        wait_for(lambda: len(notes()) == 23)
+        return Fail(402, "no credit") if cut == 402 else Say("...", hang=True)
+
+    workshop.agent(FANOUT)
+    server.respond = respond
+    process = workshop.start("run", "test", "-n", "job", "--allow", "bash")
+    if cut != 402:
+        wait_for(lambda: server.hanging)
+        process.send_signal(cut)
+    workshop.finish(process)
+    Path("go").touch()
+
+    assert resume(unknown=order).text == "40"
+    again = [21, 22, 23] if order == "redo" else []
+    assert sorted(map(int, notes())) == sorted([*range(1, 41), *again])
+    assert sorted(asked(server)) == sorted(f"item {n}" for n in [*range(1, 41), 24])
+
+
+# Limits and folders
+
+
+def test_a_raised_heap_limit_counts_on_a_resume(workshop, server):
+    workshop.agent("""
+        local kept = {}
+        for n = 1, 84 do models.infer('round ' .. n) end
+        for n = 1, 16 do kept[n] = ('x'):rep(1 << 20) end
+        return models.infer('last')
+    """)
+    workshop.configure(f"[limits]\nlua_heap_bytes = {8 << 20}")
+    assert "memory" in start().error
+    assert "memory" in resume().error
+    workshop.configure(f"[limits]\nlua_heap_bytes = {64 << 20}")
+    assert (resume().text, len(server.requests)) == ("echo: last", 85)
+
+
+def test_a_run_follows_its_folder_with_its_store(workshop, server, monkeypatch):
+    workshop.agent(
+        NOTE + "store.write('kept', 'text') models.infer('bad') note('x') return store.read('kept')"
+    )
+    reply_to(server, "bad", Fail(400))
+    start()
+    old = workshop.project
+    workshop.project = new = old.rename(old.with_name("moved"))
+    monkeypatch.chdir(new)
+    lost = workshop("resume", "job", "--allow", "bash")
+    assert lost.code != 0 and "--folder" in lost.err
+    assert workshop("resume", "job", "--folder", new, "--allow", "bash").out == "text\n"
+    assert notes() == ["x"] and not old.exists()
+    assert asked(server) == ["bad", "bad"]
+
+
+def test_a_script_that_asks_for_input_under_another_name_takes_text(workshop):
+    front = "capabilities: [user-input]"
+    workshop.agent("local op = input return 'got ' .. op.ask()", front=front)
+    start()
+    assert resume("this").text == "got this"
+
+
+# Edited files
+
+PIPELINE = """
+local outline = models.infer('outline')
+note('outlined')
+local facts = models.infer('facts')
+local draft = models.infer('draft from ' .. outline)
+note('drafted')
+return models.infer('polish ' .. draft) .. '; ' .. facts
+"""
+
+
+def test_a_repeated_start_says_that_the_file_was_mended(workshop, server):
+    file = workshop.agent("for n = 1, 30 do models.infer('q' .. n) end return tostirng(30)")
+    command = ("run", "test", "-n", "job")
+    assert "tostirng" in workshop(*command).err
+    edit(file, "tostirng", "tostring")
+    again = workshop(*command)
+    assert again.code != 0 and "changed" in again.err and "--reload" in again.err
+    assert workshop("resume", "job", "--reload").out == "30\n"
+    assert workshop(*command).out == "30\n" and len(server.requests) == 30
+
+
+def test_a_reload_asks_only_the_edited_round_and_those_that_use_its_reply(workshop, server):
+    file = workshop.agent(NOTE + PIPELINE)
+    start()
+    edit(file, "'draft from '", "'write from '")
+    edit(file, "local outline", "-- This moves every line.\nlocal outline")
+    assert resume(reload=True).text == "echo: polish echo: write from echo: outline; echo: facts"
+    assert asked(server)[4:] == [
+        "write from echo: outline",
+        "polish echo: write from echo: outline",
+    ]
+    assert notes() == ["outlined", "drafted"]
+
+
+def test_an_edit_that_is_taken_back_costs_nothing(workshop, server):
+    file = workshop.agent(NOTE + PIPELINE)
+    first = start()
+    edit(file, "'facts'", "'figures'")
+    resume(reload=True)
+    edit(file, "'figures'", "'facts'")
+    assert resume(reload=True).text == first.text
+    assert asked(server)[4:] == ["figures"] and notes() == ["outlined", "drafted"]
+
+
+def test_a_reload_takes_todays_sub_agents(workshop, server):
+    workshop.agent("return models.infer('own') .. '; ' .. agents.run('helper')")
+    helper = workshop.agent("return models.infer('old')", "helper")
+    start()
+    edit(helper, "'old'", "'new'")
+    assert resume().text == "echo: own; echo: old"
+    assert resume(reload=True).text == "echo: own; echo: new"
+    assert asked(server) == ["own", "old", "new"]
+
+
+@pytest.mark.parametrize("broken", ["return 'other'", "return ("])
+def test_a_replay_uses_todays_sub_agents_where_there_are_such_files(workshop, broken):
+    workshop.agent("return agents.run('helper')")
+    helper = workshop.agent("return models.infer('help')", "helper")
+    start()
+    workshop.agent(broken, "helper")
+    assert workshop("replay", "job", "--agent", "test").code != 0
+    helper.unlink()
+    assert workshop("replay", "job", "--agent", "test").code == 0
+
+
+# Runs that the first release recorded
+
+# Each but the chat asks `first`, notes `before`, has its trouble, asks `last` and notes `after`.
+RECORDED = {
+    # The run: its status, what going on takes, and the rounds and notes that are then left to do.
+    "completed": ("completed", {}, [], []),
+    "cancelled": ("cancelled", {}, ["last"], ["after"]),
+    "interrupted": ("interrupted", {}, ["last"], ["after"]),
+    "provider": ("failed", {}, ["last"], ["after"]),
+    "refusal": ("failed", {"allow": "bash,write"}, ["last"], ["after"]),
+    "budget": ("failed", {"budget": 100}, ["last"], ["after"]),
+    "unknown": ("failed", {"unknown": "redo"}, ["last"], ["slow", "after"]),
+    "superseded": ("failed", {}, ["middle", "last"], ["after"]),
+}
+
+
+@pytest.fixture
+def recorded(workshop):
+    """The journal of those runs, and their agents' files in a project that has since moved."""
+    journal = workshop.journal()
+    journal.path.parent.mkdir()
+    shutil.copy(Path(__file__).with_name("formats") / "1-statuses.db", journal.path)
+    for run in journal.runs():
+        source = next(entry for entry in journal.entries(run.id) if entry.kind == "source")
+        workshop.write(f"agents/{run.agent}.md", source.data()["source"])
+    yield journal
+    journal.close()
+
+
+@pytest.mark.parametrize("reload", [False, True])
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_run_of_format_1_goes_on(recorded, server, name, reload):
+    status, flags, rounds, noted = RECORDED[name]
+    assert recorded.find(name).status == status
+    result = resume(run=name, reload=reload, moved_to=Path.cwd(), **flags)
+    assert (result.status, result.text) == ("completed", "echo: first; echo: last")
+    assert (asked(server), notes()) == (rounds, noted)
+
+
+@pytest.mark.parametrize("reload", [False, True])
+def test_a_chat_of_format_1_goes_on(recorded, server, reload):
+    assert resume("three", "chat", reload=reload, moved_to=Path.cwd()).text == "echo: three"
+    [request] = server.requests
+    said = [message["content"] for message in request.messages]
+    assert said == ["one", "echo: one", "two", "echo: two", "three"]
+
+
+def test_a_typo_of_format_1_is_mended_only_by_a_reload(recorded, server):
+    edit(Path("agents/typo.md"), "tostirng", "tostring")
+    assert "tostirng" in resume(run="typo", moved_to=Path.cwd()).error
+    assert resume(run="typo", reload=True, moved_to=Path.cwd()).text == "echo: first; echo: last"
+    assert (asked(server), notes()) == (["last"], ["after"])
+
+
+@pytest.mark.parametrize("reload", [False, True])
+def test_an_unknown_outcome_of_format_1_is_not_redone_unasked(recorded, reload):
+    assert resume(run="unknown", reload=reload, moved_to=Path.cwd()).remedy.unknown
+    assert notes() == []
