@@ -1,13 +1,12 @@
 """`Workshop`, the asynchronous Python API. The command line starts its runs through it too."""
 
-import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 from workshop.engine import Engine, Run
-from workshop.errors import WorkshopError
+from workshop.errors import WorkshopError, closest
 from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
 from workshop.posts import Post
 
@@ -156,8 +155,8 @@ def _several(given: FilePath | Iterable[FilePath]) -> tuple[str, ...]:
 def _check(text: str, flags: Flags) -> None:
     for name in flags:
         if name not in Flags.__annotations__:
-            close = difflib.get_close_matches(name, [*Flags.__annotations__, "args", "name"], n=1)
-            advice = f"did you mean '{close[0]}'?" if close else "an agent's own go in args={...}"
+            close = closest(name, [*Flags.__annotations__, "args", "name"])
+            advice = f"did you mean '{close}'?" if close else "an agent's own go in args={...}"
             raise TypeError(f"'{name}' is not an option here; {advice}")
     if flags.get("unknown") not in (None, "redo", "skip"):
         raise WorkshopError("a call of unknown outcome is met with 'redo' or 'skip'")

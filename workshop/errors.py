@@ -1,6 +1,5 @@
 """Faults that a person can act on. Each is shown as its message, never as a traceback."""
 
-import difflib
 import enum
 import shlex
 from collections.abc import Iterable
@@ -96,7 +95,13 @@ class Failure(WorkshopError):
         return {"kind": self.kind, "message": str(self), **self.fields}
 
 
+def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word.lower(), list(known), 1, cutoff)), None)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A clause to end a message with, or nothing when no known word is close."""
-    close = difflib.get_close_matches(word.lower(), list(known), n=1)
-    return f"; did you mean '{close[0]}'?" if close else ""
+    close = closest(word, known)
+    return f"; did you mean '{close}'?" if close else ""

@@ -7,10 +7,12 @@ from common import WORKSHOP, cost, scratch
 from support.play import drive
 from support.server import Say
 
+from workshop.agentfile.catalog import BUILTIN
 from workshop.launch import Opening, Options, Start
 from workshop.messages import Reply, Usage
 
 QUESTION, ANSWER = "question {} " + "word " * 20, "answer {} " + "word " * 100
+EDITED = (BUILTIN / "chat.md").read_text().replace("new()", "new():system('Edit NUMBER')")
 
 
 def record_chat(turns):
@@ -28,7 +30,7 @@ def record_chat(turns):
 
 
 def chat():
-    print("turns  database  per turn  x conversation  resume and take one more turn")
+    print("turns  database  per turn  x conversation  resume and take one more turn, with --reload")
     for turns in (100, 1000, 10_000):
         with scratch() as workshop:
             record_chat(turns)
@@ -36,14 +38,17 @@ def chat():
                 path.stat().st_size for path in workshop.journal().path.parent.glob("runs.db*")
             )
             workshop.server.respond = lambda request: "ok"
-            resumes = [
-                cost(WORKSHOP, "resume", "long", "more") for _ in range(5 if turns < 10_000 else 1)
-            ]
+            resumes, reloads = [], []
+            for number in range(5 if turns < 10_000 else 1):
+                resumes.append(cost(WORKSHOP, "resume", "long", "more"))
+                workshop.write("agents/chat.md", EDITED.replace("NUMBER", str(number)))
+                reloads.append(cost(WORKSHOP, "resume", "long", "more", "--reload"))
             assert len(workshop.server.requests[0].messages) == 2 * turns + 1
             print(
                 f"{turns:>5}  {size / 2**20:4.1f} MiB  {size // turns:>6} B  "
                 f"{size / turns / len(QUESTION + ANSWER):>14.1f}  "
-                f"{statistics.median(it.seconds for it in resumes):.2f} s"
+                f"{statistics.median(it.seconds for it in resumes):.2f} s, "
+                f"{statistics.median(it.seconds for it in reloads):.2f} s"
             )
 
 

@@ -1,11 +1,12 @@
 """The names that Lua can use, and which of them a misspelt one was meant to be."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from functools import cache
 from itertools import islice
 from pathlib import Path
+
+from workshop import errors
 
 DEFINITIONS = Path(__file__).resolve().parent.parent / "lua" / "workshop.d.lua"
 _MOST_CANDIDATES = 300  # comparing is slow, and a file may have thousands of names and faults
@@ -53,9 +54,7 @@ def api() -> dict[str, list[str]]:
 
 def closest(word: str, known: Iterable[str]) -> str | None:
     """Stricter than `did_you_mean`: among so many short names, one is always fairly close."""
-    candidates = list(islice(known, _MOST_CANDIDATES))
-    close = difflib.get_close_matches(word[:80].lower(), candidates, n=1, cutoff=0.75)
-    return close[0] if close else None
+    return errors.closest(word[:80], islice(known, _MOST_CANDIDATES), cutoff=0.75)
 
 
 def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:

@@ -5,18 +5,18 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from workshop import config
 from workshop.agentfile import Catalog, programs
-from workshop.engine import follower, going_on, new_run
+from workshop.engine import follower, new_run
 from workshop.engine.follower import Follower
 from workshop.engine.run import Run
 from workshop.errors import CANCELLED, Code, Remedy, WorkshopError
 from workshop.events import Event
 from workshop.journal import Journal
-from workshop.journal.recording import Recording
 from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
 from workshop.posts import Post
 from workshop.providers import Providers
@@ -24,10 +24,12 @@ from workshop.records import RunRecord
 from workshop.runtime.attachments import InitialInput
 from workshop.runtime.local_run import LocalRun
 from workshop.runtime.project import Project
-from workshop.runtime.resume import reload
 from workshop.runtime.resume.log import RunLog
 from workshop.tools import worktrees
 from workshop.tools.base import Tool
+
+if TYPE_CHECKING:
+    from workshop.journal.recording import Recording
 
 NO_OPENING = Opening()
 _RIVAL_SECONDS = 0.05
@@ -75,11 +77,13 @@ class Engine:
         self, project: Project, launch: Launch, options: Options, opening: Opening
     ) -> Run:
         initial = InitialInput.of(opening, project.config.limits.text_bytes, options.has_input)
-        if isinstance(launch, Resume):
-            return self._hold(await going_on.resume(project, launch, options, initial))
         if isinstance(launch, Start):
             new = await new_run.started(project, launch, options, initial)
         else:
+            from workshop.engine import going_on  # A first run has no use for all of this.
+
+            if isinstance(launch, Resume):
+                return self._hold(await going_on.resume(project, launch, options, initial))
             new = going_on.forked(project, self.find(launch.run), launch, options, initial)
         return await self._create_once(project, new, options, initial)
 
@@ -101,6 +105,8 @@ class Engine:
                 code=Code.NAME_TAKEN,
                 remedy=Remedy("forget", earlier.label),
             )
+        from workshop.engine import going_on
+
         return self._hold(await going_on.repeat(project, earlier, options))
 
     async def detach(self, launch: Launch, options: Options, opening: Opening = NO_OPENING) -> Run:
@@ -201,10 +207,14 @@ class Engine:
         entries = self._journal.latest_events(record.id, before=before, limit=limit)
         return [entry.event(record.id) for entry in entries]
 
-    def recording(self, record: RunRecord) -> Recording:
+    def recording(self, record: RunRecord) -> "Recording":
+        from workshop.journal.recording import Recording
+
         return Recording.of(self._journal, record)
 
     def can_resume(self, record: RunRecord) -> bool:
+        from workshop.engine import going_on
+
         return going_on.can_resume(record, RunLog.to_go_on(self._journal, record.id))
 
     def waiting(self) -> list[RunRecord]:
@@ -213,6 +223,8 @@ class Engine:
 
     def changed_files(self, record: RunRecord) -> list[str]:
         """The run's agent files that have been edited, and that a reload would take."""
+        from workshop.runtime.resume import reload
+
         return reload.changed_files(self._project(record.workspace), record)
 
     def store_folder(self, record: RunRecord) -> Path:
@@ -225,6 +237,7 @@ class Engine:
         self, source: Path | str, agent: str | None = None, *, loose: bool = False
     ) -> int:
         """Check an agent against a run or an exported file. Returns how many requests matched."""
+        from workshop.journal.recording import Recording
         from workshop.runtime.resume.replay import replay
 
         is_file = isinstance(source, Path)

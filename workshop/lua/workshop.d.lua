@@ -68,6 +68,12 @@ function input.ask() end
 ---@overload fun(): {selected_model: string?, workspace_root: string?}
 ui = {}
 
+---Asks the operator, and gives the answer. With nobody there, the run waits with no process.
+---@param question string
+---@param options? {choices: string[]?}
+---@return string
+function ui.ask(question, options) end
+
 ---Shows a line under a name.
 ---@param speaker string
 ---@param text any
@@ -332,8 +338,9 @@ function tools.add_local(alias, description, params, run) end
 
 ---@param tool Tool
 ---@param arguments? table
+---@param options? {repeatable: boolean?} A repeatable call is safe to run again, as a check is.
 ---@return any
-function tools.call(tool, arguments) end
+function tools.call(tool, arguments, options) end
 
 ---The tools of the declared capabilities that have no alias.
 ---@return ToolObject[]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -10,25 +11,26 @@ from workshop import events
 from workshop.errors import Pause, WorkshopError
 from workshop.journal import JournalError, RunLock
 from workshop.launch import Options
-from workshop.lua import Vm
 from workshop.posts import Post
 from workshop.records import Outcome, RunRecord
 from workshop.runtime.attachments import InitialInput, title_of
 from workshop.runtime.broadcast import Broadcast
 from workshop.runtime.context import RunContext
+from workshop.runtime.driver import Driver
 from workshop.runtime.inbox import QueuedMessage
-from workshop.runtime.message_log import MessageLog
 from workshop.runtime.outcome import Ending, OutcomeJudge, cancelled, failed, waiting
 from workshop.runtime.output import collect_output, uncollected_output
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
-from workshop.runtime.resume import reload
 from workshop.runtime.resume.log import RunLog
 from workshop.runtime.resume.plan import Plan, failures_to_retry
 from workshop.runtime.stepper import Stepper
 from workshop.state import RunState
 from workshop.text import to_json
 from workshop.tools import worktrees
+
+if TYPE_CHECKING:
+    from workshop.runtime.resume.reload import Reloaded
 
 STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a request
 
@@ -41,7 +43,7 @@ class LocalRun:
         lock: RunLock,
         plan: Plan,
         options: Options,
-        reloaded: reload.Reloaded | None = None,
+        reloaded: "Reloaded | None" = None,
     ) -> None:
         self.record, self.options = record, options
         self.history = plan.kept.events()
@@ -54,7 +56,7 @@ class LocalRun:
         self._context = RunContext(project, self._recorder, options, judge)
         self._context.images.urls |= plan.log.images
         self._inbox, self.waits = self._context.inbox, self._context.waits
-        self._stepper: Stepper | None = None
+        self._driver: Driver | None = None
         self._stepping: asyncio.Future[Ending] | None = None
         self._cut_short: Ending | None = None
         self._first_files: tuple[str, ...] = ()
@@ -66,6 +68,10 @@ class LocalRun:
     @property
     def _project(self) -> Project:
         return self._context.project
+
+    @property
+    def _stepper(self) -> Stepper | None:
+        return self._driver.stepper if self._driver else None
 
     def listen(self, listener: Callable[[events.Event], None]) -> None:
         self._recorder.listeners.append(listener)
@@ -112,7 +118,7 @@ class LocalRun:
             case "answer":
                 self.waits.give(post.name, post.text)
             case "reload" if self._stepper:
-                self._stepper.pause(when=self._can_reload)
+                self._stepper.pause(between_turns=bool(self.state.messages))
             case "end_input":
                 self._inbox.close()
                 self.waits.end_input()
@@ -165,8 +171,8 @@ class LocalRun:
             return failed(str(error), error.code, paused=isinstance(error, Pause))
 
     async def _step_to_the_end(self) -> Ending:
-        self._stepper = self._new_stepper()
-        self._stepping = asyncio.ensure_future(self._step_and_reload(self._stepper))
+        self._driver = driver = Driver(self._context, self._plan, self._reloaded, self._go_live)
+        self._stepping = asyncio.ensure_future(driver.run())
         watching = asyncio.ensure_future(self._leave_when_idle())
         if self._cut_short:
             self._stepping.cancel()
@@ -183,7 +189,7 @@ class LocalRun:
             watching.cancel()
             self._is_over = True
             with contextlib.suppress(JournalError):
-                await self._stepper.shut_down("the run ended")
+                await driver.stepper.shut_down("the run ended")
                 if ending and ending.status == "waiting":
                     self._inbox.keep()
                 else:
@@ -191,56 +197,6 @@ class LocalRun:
                         keep_recorded=bool(ending and ending.status == "interrupted")
                     )
             await self._context.children.end()
-
-    def _new_stepper(self) -> Stepper:
-        record, log = self.record, self._plan.kept
-        self._context.sub_agents = log.sub_agents
-        self._context.message_log = MessageLog(self._context.images)
-        vm = self._reloaded and self._reloaded.vm
-        library = self._project.journal.library(record.library)
-        vm = vm or Vm(library, record.settings.heap_bytes, log.unedited_rounds())
-        return Stepper(vm, self._plan, self._context, self._go_live)
-
-    async def _step_and_reload(self, stepper: Stepper) -> Ending:
-        while True:
-            if reloaded := self._reloaded:
-                self._tell_of(reloaded)
-            await stepper.catch_up(is_warm=bool(reloaded and reloaded.vm))
-            while not (ending := await stepper.run()):
-                if await self._try_reload(stepper):
-                    break
-            if ending:
-                return ending
-            stepper = self._stepper = self._new_stepper()
-
-    def _can_reload(self) -> bool:
-        """A conversation's turn is let finish, or it would be asked again under the new prompt."""
-        request = self.state.input_request
-        return not self.state.messages or bool(request and not request.within_turn)
-
-    async def _try_reload(self, old: Stepper) -> bool:
-        """The old VM stays as it is until the new one has followed the whole conversation."""
-        journal, record = self._project.journal, self.record
-        try:
-            project = self._project.afresh()
-            options = replace(self.options, reload=True, redo=False)
-            log = RunLog.to_go_on(journal, record.id)
-            self._reloaded = await reload.rehearse(project, record, log, options)
-        except WorkshopError as error:
-            self._recorder.emit(events.ReloadRefused(str(error)))
-            return False
-        await old.shut_down("the agent was reloaded")
-        self._reloaded.commit(project, self._recorder)
-        self._context.use(project)
-        self._plan = Plan(RunLog.to_go_on(journal, record.id))
-        return True
-
-    def _tell_of(self, reloaded: reload.Reloaded) -> None:
-        if reloaded.is_edited:
-            self._recorder.emit(events.Reloaded(self.record.settings.path))
-        self._recorder.emit(reloaded.commands)
-        for warning in reloaded.warnings:
-            self.warn(warning)
 
     async def _leave_when_idle(self) -> None:
         """A detached run needs no process to wait for a person who is not there."""

@@ -36,7 +36,7 @@ class Stepper:
         self._over_budget: list[int] = []
         self._to_stop: set[str] = set()  # tasks that a stop found between two requests
         self._stop_wanted = False
-        self._pause_when: Callable[[], bool] | None = None
+        self._pause_wanted = self._pause_between_turns = False
         self._changed = asyncio.Event()
         self._end: Json | None = None
         self.steps = 0
@@ -55,11 +55,11 @@ class Stepper:
         """Step until the run ends. Returns None once it has come to a `pause`."""
         while self._end is None:
             self._start_requests()
+            if self._has_come_to_pause():
+                self._pause_wanted = False
+                return None
             if step := self._next_step():
                 await self._step([step])
-            elif self._is_pausing and not self._is_working():
-                self._pause_when = None
-                return None
             elif ending := self._standstill():
                 self._attempt.report(is_final=False)
                 return ending
@@ -74,9 +74,9 @@ class Stepper:
         self._stop_wanted = True
         self._changed.set()
 
-    def pause(self, when: Callable[[], bool]) -> None:
-        """Once `when` holds, start nothing more, and let the work that is under way finish."""
-        self._pause_when = when
+    def pause(self, *, between_turns: bool) -> None:
+        """Start nothing more, from now on or once the turn has ended, and let work finish."""
+        self._pause_wanted, self._pause_between_turns = True, between_turns
         self._changed.set()
 
     @property
@@ -210,7 +210,10 @@ class Stepper:
             del self._open[request.id]
             self._held = None
             return self._attempt.reuse(request)
-        number = self._held or next(iter(self._ready), None)
+        due = (
+            it for it in self._ready if not (self._pause_wanted and self._open[it].is_between_turns)
+        )
+        number = self._held or next(due, None)
         return self._answer(number) if number in self._ready and number else None
 
     def _answer(self, number: int) -> Step:
@@ -237,7 +240,16 @@ class Stepper:
 
     @property
     def _is_pausing(self) -> bool:
-        return bool(self._pause_when and self._pause_when())
+        if not (self._pause_wanted and self._pause_between_turns):
+            return self._pause_wanted
+        return any(request.is_between_turns for request in self._open.values())
+
+    def _has_come_to_pause(self) -> bool:
+        """A message that is ready stays in the inbox, for whichever script goes on."""
+        if not self._is_pausing or self._held or self._attempt.has_answers:
+            return False
+        is_all_recorded = all(self._open[number].is_between_turns for number in self._ready)
+        return is_all_recorded and not self._is_working()
 
     def _is_working(self) -> bool:
         """Work that has been started is let finish, since it is paid for."""
