@@ -1,14 +1,19 @@
 """Runs as each format stored them. These files are never made again: every version opens them."""
 
+import asyncio
 import shutil
 from pathlib import Path
 
 import pytest
 
+from workshop import Workshop
 from workshop.journal import FORMAT
 
 FORMATS = Path(__file__).with_name("formats")
-pytestmark = pytest.mark.parametrize("number", range(1, FORMAT + 1))
+
+
+def since(first):
+    return pytest.mark.parametrize("number", range(first, FORMAT + 1))
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +23,7 @@ def stored(workshop, number):
     shutil.copy(FORMATS / f"{number}.db", path)
 
 
+@since(1)
 def test_a_chat_is_found_shown_and_resumed(workshop, server):
     assert "talk" in workshop("runs", "two").out
     assert "echo: two" in workshop("show", "talk", "--prompts").out + workshop("show", "talk").out
@@ -25,11 +31,39 @@ def test_a_chat_is_found_shown_and_resumed(workshop, server):
     assert len(server.requests[0].messages) == 5 and server.requests[0].messages[0]["images"]
 
 
+@since(1)
 def test_a_killed_run_goes_on(workshop, server):
     assert workshop("resume", "job").out == "42; echo: a, echo: b; shell; echo: last\n"
     assert [request.last for request in server.requests] == ["last"]
 
 
+@since(1)
 def test_an_export_replays(workshop, number):
     for agent in ([], ["--agent", "chat"]):
         assert workshop("replay", FORMATS / f"{number}.jsonl", *agent).code == 0
+
+
+@since(2)
+def test_a_reloaded_chat_goes_on_with_its_new_file(workshop, server):
+    assert workshop("resume", "edited", "third").out == "echo: third\n"
+    [request] = server.requests
+    said = [message["content"] for message in request.messages]
+    assert said == ["Be kind.", "first", "echo: first", "second", "echo: second", "third"]
+
+
+@since(2)
+def test_work_that_was_set_aside_is_reused(workshop, server):
+    resumed = workshop("resume", "aside")
+    assert resumed.out == "echo: fragile; echo: after; echo: end\n"
+    assert "reused 1 round and 1 side effect" in resumed.err
+    assert [request.last for request in server.requests] == ["fragile", "end"]
+
+
+@since(2)
+def test_a_waiting_run_takes_its_answer(workshop, server):
+    async def answer():
+        async with Workshop() as shop:
+            return await (await shop.answer("gate", "ship")).result()
+
+    assert asyncio.run(answer()).text == "echo: draft; ship"
+    assert not server.requests
