@@ -45,7 +45,7 @@ def rows(
 
 def _needs_spinner(state: RunState, seconds: float) -> bool:
     has_output = any(call.output for call in state.calls.values())
-    if state.approvals and not (state.rounds or has_output):
+    if (state.approvals or state.questions) and not (state.rounds or has_output):
         return False
     # Work that is over in a blink gets no spinner, which would only flicker.
     return state.is_busy and bool(seconds >= 3 * TICK or state.rounds or state.calls)

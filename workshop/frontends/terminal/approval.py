@@ -1,7 +1,5 @@
 """Asking the operator for permission, so that they know what they answer and mean to."""
 
-import time
-
 from workshop.events import ApprovalRequested
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.theme import AMBER, GREY, Row, hang, paint
@@ -9,7 +7,6 @@ from workshop.text import one_line, visible
 
 HINT = "Allow it? y: once · a: for this run · n: no"
 _VERDICTS = {"once": "Allowed once", "run": "Allowed for this run", "no": "Not allowed"}
-_SETTLING = 0.4  # seconds in which a key can't yet be a reaction to what has appeared
 _TALL_PREVIEW = 8
 
 
@@ -40,18 +37,3 @@ def _title(request: ApprovalRequested) -> str:
     tool, summary = request.tool, request.summary
     title = summary if summary.partition(" ")[0] == tool else f"{tool}: {summary}"
     return visible(title).replace("\n", "\\n")
-
-
-class ApprovalPrompt:
-    """The request on screen takes an answer only after there was time to notice it."""
-
-    def __init__(self) -> None:
-        self._request: ApprovalRequested | None = None
-        self._since = 0.0
-        self.answerable: ApprovalRequested | None = None
-
-    def show(self, request: ApprovalRequested | None) -> None:
-        """Call this for each frame."""
-        if request is not self._request:
-            self._request, self._since = request, time.monotonic()
-        self.answerable = request if time.monotonic() - self._since >= _SETTLING else None

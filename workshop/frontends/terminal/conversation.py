@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from workshop import events
-from workshop.engine import Run
+from workshop.engine import Engine, Run
 from workshop.events import Event
 from workshop.frontends.terminal import cards, recap
+from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.run_view import RunView
+from workshop.frontends.terminal.saved_files import SavedFiles
 from workshop.frontends.terminal.scroll import Card
 from workshop.frontends.terminal.theme import Row
 from workshop.launch import Options
@@ -21,6 +23,7 @@ from workshop.text import counted
 class Conversation:
     def __init__(
         self,
+        engine: Engine,
         run: Run,
         options: Options,
         heading: Callable[[int], list[Row]],
@@ -31,16 +34,21 @@ class Conversation:
     ) -> None:
         self.record = run.record
         self.state = run.state
-        self.options = options  # for the runs that follow from this one
+        # These are for the runs that follow from this one, which go on in their own way.
+        self.options = replace(options, reload=False, redo=False, unknown=None)
         self.view = RunView(self.state, verbose=verbose, echo=echo)
         self.handed_back: list[str] = []  # text for the editor
         self.unsent = ""  # handed back just now, and lost if the terminal closes
         self.attachments: list[str] = []  # for the next message
-        self.drawn_approval: events.ApprovalRequested | None = None
+        self.drawn_asked: Asked | None = None
+        self.misanswered: Asked | None = None  # The text that was handed back may answer it.
+        self.saved_files = SavedFiles(engine, run.record, is_new=run.is_local and not run.history())
         self.known_windows: dict[str | None, int | None] = {}  # looked up, by model
         self.stays_open = False  # when its run has ended
         self.is_ending = False  # at the operator's wish
         self._is_abandoned = False
+        self._is_reloading = False
+        self._answered_question: events.QuestionAsked | None = None
         self._answered_request: events.InputRequested | None = None
         self._run = run
         self._changed = changed
@@ -70,7 +78,16 @@ class Conversation:
     def is_ready(self) -> bool:
         """Whether the agent waits for input, and nothing has been sent to it yet."""
         request = self.state.input_request
-        return request is not None and request is not self._answered_request
+        is_open = request is not None and request is not self._answered_request
+        return is_open and not (self._is_reloading and not self.is_busy)
+
+    @property
+    def asked(self) -> Asked | None:
+        """What the operator is to answer next."""
+        unanswered = (
+            it for it in self.state.questions.values() if it is not self._answered_question
+        )
+        return self.state.approval or next(unanswered, None)
 
     @property
     def is_parked(self) -> bool:
@@ -89,7 +106,7 @@ class Conversation:
 
     def take_rows(self, width: int, most: int | None = None) -> list[Row]:
         rows = [row for row, _ in self.view.scroll.take(width, most)]
-        self.drawn_approval = self.state.approval
+        self.drawn_asked = self.asked
         return rows
 
     def post(self, post: Post) -> None:
@@ -97,14 +114,27 @@ class Conversation:
             self._run.post(post)
             if post.kind in ("message", "queue", "end_input"):
                 self._answered_request = self.state.input_request
+            elif post.kind == "answer":
+                self._answered_question = self.state.questions.get(post.name)
+            self._is_reloading |= post.kind == "reload"
             self.is_ending |= post.kind in ("end_input", "cancel")
 
     def end(self) -> None:
         if not self._run.is_local:
             return self._run.leave()  # its own process goes on
-        if self.is_busy:
+        keeps_question = self.state.question and not (self.state.rounds or self.is_ending)
+        if self.is_busy and not keeps_question:  # A question can be answered another day.
             self.post(Post("stop"))
         self.post(Post("end_input"))
+
+    def offer_reload(self) -> None:
+        """Say so if one of the run's files has been saved."""
+        if self._is_reloading or (self.is_ending and not self.is_parked):
+            return
+        if files := self.saved_files.news():
+            has, it = ("has", "it") if len(files) == 1 else ("have", "them")
+            self.view.tell(cards.note, f"{' and '.join(files)} {has} changed; /reload takes {it}.")
+            self._changed()
 
     def abandon(self) -> None:
         """Cancel quietly. The agent's closing code must not act on what is being taken back."""
@@ -133,9 +163,13 @@ class Conversation:
                 self.options = replace(self.options, model=event.model)
             case events.InputRequested() | events.InputTaken():
                 self.unsent = ""
+            case events.Reloaded() | events.ReloadRefused() if self._is_reloading:
+                self._is_reloading = False
+                self.saved_files.start_over()
             case events.TypedBack():
                 self._hand_back(event.text)
             case events.RunFinished():
+                self._is_reloading = False
                 untaken = "\n".join(self.state.steering + self.state.queued)
                 if untaken and event.status == "running":  # we only stopped following it
                     self.view.tell(cards.note, f"The agent will still get: {untaken}")

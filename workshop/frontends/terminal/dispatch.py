@@ -1,11 +1,12 @@
-"""What a line of input does: it runs a command, answers an approval, or is sent as a message."""
+"""What a line of input does: it runs a command, gives an answer, or is sent as a message."""
 
 import os
 import re
 
 from workshop.errors import WorkshopError, did_you_mean
-from workshop.events import ApprovalRequested
-from workshop.frontends.terminal import cards
+from workshop.events import ApprovalRequested, QuestionAsked
+from workshop.frontends.terminal import cards, question
+from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.commands import COMMANDS, descriptions
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.tabs import AFTER_THE_END, Tabs
@@ -15,21 +16,27 @@ from workshop.posts import Post, approval_answer
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
 
 
-async def submit(
-    tabs: Tabs, line: str, *, queue: bool = False, asked: ApprovalRequested | None = None
-) -> None:
+async def submit(tabs: Tabs, line: str, *, queue: bool = False, asked: Asked | None = None) -> None:
     """Act on a line. If that fails, say why and hand the line back.
 
-    `asked` is the approval that was in view when the line was begun. It can answer no other.
+    `asked` is what was asked on screen when the line was begun. It can answer no other.
     """
     async with tabs.input_lock:
         command = _COMMAND.fullmatch(line.rstrip())
         if command and command[2] and _is_a_path(tabs, command[1]):
             command = None
+        if isinstance(asked, QuestionAsked) and line.strip() in asked.choices:
+            command = None
         try:
             if command:
                 await _run_command(tabs, command[1], command[2] or "")
-            elif asked and not queue and (answer := approval_answer(line)):
+            elif isinstance(asked, QuestionAsked) and line.strip() and not queue:
+                _answer(tabs.current, asked, line)
+            elif (
+                isinstance(asked, ApprovalRequested)
+                and not queue
+                and (answer := approval_answer(line))
+            ):
                 if asked is tabs.current.state.approval:
                     tabs.current.post(Post("approval", answer, name=asked.approval))
             else:
@@ -39,6 +46,17 @@ async def submit(
             if not command or command[2]:
                 tabs.current.handed_back.append(line)
     tabs.changed()
+
+
+def _answer(conversation: Conversation, asked: QuestionAsked, line: str) -> None:
+    if conversation.state.questions.get(asked.question) is not asked:
+        raise WorkshopError("That question is no longer open")
+    try:
+        answer = question.read_answer(asked, line)
+    except WorkshopError:
+        conversation.misanswered = asked
+        raise
+    conversation.post(Post("answer", answer, name=asked.question))
 
 
 def _send(conversation: Conversation, text: str, *, queue: bool) -> None:

@@ -17,8 +17,7 @@ from prompt_toolkit.layout import BufferControl, Dimension, Window
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
-from workshop.events import ApprovalRequested
-from workshop.frontends.terminal.approval import ApprovalPrompt
+from workshop.frontends.terminal.asking import AnswerGate, Asked
 from workshop.frontends.terminal.cards import PROMPT
 from workshop.frontends.terminal.commands import descriptions
 from workshop.frontends.terminal.completion import Suggestions
@@ -56,8 +55,8 @@ class Editor:
     def __init__(self, tabs: Tabs) -> None:
         self._tabs = tabs
         self._interrupted = 0.0
-        self.approval_prompt = ApprovalPrompt()
-        self.asked: ApprovalRequested | None = None  # what was open when this text was begun
+        self.gate = AnswerGate()
+        self.asked: Asked | None = None  # what was open when this text was begun
         self._was_empty = True
         self.buffer: Buffer = _Buffer(
             history=_PrivateHistory(tabs.engine.config.data / "history"),
@@ -86,15 +85,15 @@ class Editor:
     def just_interrupted(self) -> bool:
         return time.monotonic() - self._interrupted < DOUBLE_PRESS
 
-    def take_back(self, text: str) -> None:
-        """Put `text` before whatever has been typed since."""
+    def take_back(self, text: str, asked: Asked | None) -> None:
+        """Put `text` before whatever has been typed since. It may answer only `asked`."""
         self.buffer.text = "\n".join(filter(None, (text, self.buffer.text)))
         self.buffer.cursor_position = len(self.buffer.text)
-        self.asked = None
+        self.asked = asked
 
     def _note_beginning(self, buffer: Buffer) -> None:
         if self._was_empty:
-            self.asked = self.approval_prompt.answerable
+            self.asked = self.gate.answerable
         self._was_empty = not buffer.text
 
     def _clear(self) -> None:

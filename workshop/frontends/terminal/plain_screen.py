@@ -9,8 +9,9 @@ import termios
 import time
 
 from workshop.engine import Engine, Run
-from workshop.events import RunFinished
-from workshop.frontends.terminal import approval, cards
+from workshop.events import ApprovalRequested, RunFinished
+from workshop.frontends.terminal import approval, cards, question
+from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.dispatch import submit
 from workshop.frontends.terminal.line_input import choose, read_line, until_typed_or, write
 from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
@@ -23,6 +24,7 @@ class PlainScreen:
     def __init__(self, engine: Engine, run: Run, options: Options, *, verbose: bool) -> None:
         self._changed = asyncio.Event()
         self._interrupted = 0.0
+        self._prompt = ""  # of the line that is being read
         self._tabs = Tabs(
             engine, run, options, verbose=verbose, choose=choose, changed=self._draw, echo=False
         )
@@ -41,7 +43,7 @@ class PlainScreen:
         while True:
             conversation = self._tabs.current
             self._changed.clear()
-            asked = conversation.state.approval
+            asked = conversation.asked
             if conversation.is_ending and not conversation.is_parked:
                 await self._changed.wait()  # or a closed terminal would be read for ever
                 continue
@@ -49,18 +51,28 @@ class PlainScreen:
                 asked, prompt = None, ""  # a line that was typed ahead is a message
             elif asked:
                 termios.tcflush(sys.stdin, termios.TCIFLUSH)  # nor may half of one be an answer
-                prompt = f"\n{approval.HINT}\n> "
+                prompt = f"\n{self._hint(asked)}\n> "
             elif conversation.is_ready or conversation.is_parked:
                 prompt = "\n> "
             else:
                 await until_typed_or(self._changed)
                 continue
-            if (line := await read_line(prompt)) is None:
+            self._prompt = prompt
+            line = await read_line(prompt)
+            self._prompt = ""
+            if line is None:
                 write("\n")
                 await self._tabs.leave()
             else:
                 await submit(self._tabs, line, asked=asked)
             await asyncio.sleep(FRAME)  # for the run to take it
+
+    def _hint(self, asked: Asked) -> str:
+        if isinstance(asked, ApprovalRequested):
+            return approval.HINT
+        is_in_view = self._tabs.current.view.ends_with_question(asked.question)
+        reminder = [] if is_in_view else question.reminder(asked, shutil.get_terminal_size()[0] - 1)
+        return "\n".join([*reminder, question.hint(asked)])
 
     def _draw(self) -> None:
         conversation = self._tabs.current
@@ -69,6 +81,8 @@ class PlainScreen:
             conversation.view.tell(cards.note, f"Not sent: {conversation.handed_back.pop()}")
         rows = self._tabs.final_rows(shutil.get_terminal_size().columns - 1)
         write("".join(f"{row}\n" for row in rows))
+        if rows and self._prompt and not conversation.finished.done():
+            write(self._prompt)
         self._changed.set()
 
     def _interrupt(self) -> None:

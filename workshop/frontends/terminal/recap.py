@@ -36,4 +36,6 @@ def recent(history: Sequence[Event]) -> tuple[list[Event], bool]:
 def _is_drawn(event: Event) -> bool:
     if isinstance(event, events.RoundEnded | events.ToolCallStarted | events.ToolResult):
         return event.shown
-    return isinstance(event, events.UserInput | events.Printed | events.Said)
+    return isinstance(
+        event, events.UserInput | events.Printed | events.Said | events.QuestionAnswered
+    )

@@ -1,5 +1,6 @@
 """A run's events as rows: those that are final, and the few that are still changing."""
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,13 +10,16 @@ from msgspec import Struct
 
 from workshop import events
 from workshop.events import Event
-from workshop.frontends.terminal import activity, approval, cards
+from workshop.frontends.terminal import activity, approval, cards, question
+from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.scroll import Card, Passage, Scroll
 from workshop.frontends.terminal.theme import Row
 from workshop.state import RunState
 
 # A function that draws its first argument at the given width, as those in `cards` do.
 Renderer = Callable[[Any, int], list[Row]]
+
+_AFTER_A_REFUSAL = "The old code goes on. Mend the file and /reload, or start afresh with /new."
 
 
 class _RoundOnScreen(Struct):
@@ -44,6 +48,7 @@ class RunView:
         self._verbose = verbose
         self._echo = echo  # whether the user's messages are drawn
         self._rounds: dict[int | None, _RoundOnScreen] = {}
+        self._question_cards: dict[str, Card] = {}
         self._turn_began = time.monotonic()
 
     def draw(self, event: Event) -> None:
@@ -63,6 +68,17 @@ class RunView:
     def tell(self, render: Renderer, content: Any, **traits: Any) -> None:
         """Show something at once, ahead of any reply that is still arriving."""
         self.scroll.interject(Card(partial(render, content), **traits))
+
+    def ask(self, asked: Asked) -> None:
+        if isinstance(asked, events.ApprovalRequested):
+            self.tell(approval.card, asked, once=True)
+        else:
+            card = Card(partial(question.card, asked), once=True)
+            self._question_cards[asked.question] = card
+            self.scroll.interject(card)
+
+    def ends_with_question(self, name: str) -> bool:
+        return self.scroll.ends_with(self._question_cards.get(name))
 
     def live_rows(self, width: int, hint: str = "") -> list[Row]:
         seconds = time.monotonic() - self._turn_began
@@ -92,9 +108,22 @@ class RunView:
                 self._turn_began = time.monotonic()
             case events.ApprovalRequested():
                 self._drawn_preview = event.preview
-                self.tell(approval.card, event, once=True)
+                self.ask(event)
             case events.ApprovalAnswered():
                 self.tell(approval.verdict, event.answer, joins=True, once=True)
+            case events.QuestionAsked():
+                self.ask(event)
+            case events.QuestionAnswered() if self.ends_with_question(event.question):
+                self.tell(question.answer, event, joins=True, once=True)
+            case events.QuestionAnswered():
+                self.tell(question.with_answer, event)
+            case events.Reused() if news := event.message:
+                self._add(cards.note, f"{news[0].upper()}{news[1:]}.", alert=True)
+            case events.Reloaded():
+                self._draw_reload(event, state)
+            case events.ReloadRefused():
+                self._add(cards.error, event.message, alert=True)
+                self._add(cards.note, _AFTER_A_REFUSAL, alert=True, joins=True)
             case events.Printed():
                 self._add(cards.plain, event.text, run_on=True)
             case events.Said():
@@ -160,6 +189,12 @@ class RunView:
                 self.drawn_reply = text
         drawn.close()
 
+    def _draw_reload(self, event: events.Reloaded, state: RunState) -> None:
+        folder = state.started.workspace if state.started else os.getcwd()
+        news = f"Reloaded {event.path.removeprefix(folder + os.sep)}."
+        goes_on = " The conversation goes on under the new code." * bool(state.messages)
+        self._add(cards.note, news + goes_on, alert=True)
+
     def _draw_run_end(self, end: events.RunFinished) -> None:
         for drawn in self._rounds.values():
             drawn.close()
@@ -167,6 +202,11 @@ class RunView:
             self._add(cards.result, end.result)
         if end.output:
             self._add(cards.note, f"The output is in {end.output}")
+        for wait in end.waits:
+            if not (wait.kind == "question" and self.ends_with_question(wait.id)):
+                self._add(question.wait_card, wait, alert=True)
+        if any(wait.kind in ("question", "approval") for wait in end.waits):
+            self._add(cards.note, "The run waits for your answer.", alert=True)
         if end.status == "cancelled":
             self._add(cards.note, end.error or "Cancelled.", alert=True)
         elif end.error and end.error != self._drawn_failure:

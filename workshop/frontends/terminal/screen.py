@@ -9,8 +9,8 @@ from prompt_toolkit.application import Application
 from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
 from workshop.engine import Engine, Run
-from workshop.events import RunFinished
-from workshop.frontends.terminal import approval, tab_bar
+from workshop.events import ApprovalRequested, RunFinished
+from workshop.frontends.terminal import approval, question, tab_bar
 from workshop.frontends.terminal.activity import TICK
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.editor import Editor
@@ -25,6 +25,7 @@ from workshop.frontends.terminal.theme import (
     RED,
     SHOW,
     Row,
+    hang,
     paint,
     tokens,
 )
@@ -94,7 +95,8 @@ class Screen:
         conversation, width = self._tabs.current, screen_width()
         rows = self._tabs.final_rows(width, _MOST_A_FRAME)
         while conversation.handed_back:
-            self._editor.take_back(conversation.handed_back.pop())
+            self._editor.take_back(conversation.handed_back.pop(), conversation.misanswered)
+            conversation.misanswered = None
         everyone = self._tabs.conversations
         others = tab_bar.rows(everyone, conversation, width)
         self._below = [
@@ -106,9 +108,9 @@ class Screen:
             "",
             *_pinned(conversation, width),
             *(
-                paint(f"? {each.agent} asks for approval · /switch {number}", AMBER)
+                paint(f"? {each.agent} {_wish(each)} · /switch {number}", AMBER)
                 for number, each in enumerate(everyone, 1)
-                if each.state.approval and each is not conversation
+                if each.asked and each is not conversation
             ),
             *self._ask(conversation, width),
         ]
@@ -128,10 +130,7 @@ class Screen:
             app.output.write_raw("".join(f"{row}\r\n" for row in rows))
         if conversation.view.scroll.is_behind:
             self._draw_soon(0.001)
-        elif (
-            any(each.is_busy or each.state.approval for each in everyone)
-            or self._editor.just_interrupted
-        ):
+        elif any(each.is_busy or each.asked for each in everyone) or self._editor.just_interrupted:
             self._draw_soon(TICK)
 
     def _drawn(self, app: Application[None]) -> None:
@@ -147,14 +146,19 @@ class Screen:
     def _ask(self, conversation: Conversation, width: int) -> list[Row]:
         editor = self._editor
         is_covered = conversation.view.scroll.is_behind or self._menu.is_open()
-        request = None if is_covered else conversation.state.approval
-        editor.approval_prompt.show(request)
+        request = None if is_covered else conversation.asked
+        editor.gate.show(request)
         if not request:
             return []
-        hint = approval.HINT if editor.approval_prompt.answerable else ""
+        hint = approval.HINT if isinstance(request, ApprovalRequested) else question.hint(request)
+        hint = hint if editor.gate.answerable else ""
         if editor.buffer.text and editor.asked is not request:
             hint = "To answer, first send or clear what you were typing."
-        return approval.pinned(request, width, hint)
+        if isinstance(request, ApprovalRequested):
+            return approval.pinned(request, width, hint)
+        is_in_view = conversation.view.ends_with_question(request.question)
+        reminder = [] if is_in_view else question.reminder(request, width)
+        return reminder + hang("  ", hint, width, AMBER)
 
     def _completions(self, width: int) -> list[Row]:
         if not (state := self._editor.buffer.complete_state):
@@ -183,6 +187,10 @@ class Screen:
         return paint(one_line(who, max(room - 2, 8)).ljust(room) + spent, GREY) + paint(
             full, colour
         )
+
+
+def _wish(conversation: Conversation) -> str:
+    return "asks for approval" if conversation.state.approval else "has a question"
 
 
 def _pinned(conversation: Conversation, width: int) -> list[Row]:

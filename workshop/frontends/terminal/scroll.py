@@ -71,6 +71,9 @@ class Scroll:
         )
         self._entries.insert(next(growing, len(self._entries)), card)
 
+    def ends_with(self, card: Card | None) -> bool:
+        return card is not None and card is (self._entries[-1] if self._entries else self._last)
+
     @property
     def has_unread(self) -> bool:
         return bool(self._entries)

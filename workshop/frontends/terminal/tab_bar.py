@@ -25,7 +25,7 @@ def rows(conversations: Sequence[Conversation], shown: Conversation, width: int)
 
 
 def _mark(hidden: Conversation) -> Row:
-    if hidden.state.approval:
+    if hidden.asked:
         return paint(" ?", AMBER, bold=True)
     if hidden.is_busy:
         return paint(f" {spinner_frame()}", ACCENT)

@@ -11,16 +11,17 @@ from msgspec.structs import replace
 from workshop.engine import Engine, ModelInfo, Run
 from workshop.errors import WorkshopError
 from workshop.events import RunFinished
-from workshop.frontends.terminal import approval, cards
+from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.menu import Chooser
 from workshop.frontends.terminal.run_view import Renderer
+from workshop.frontends.terminal.saved_files import POLL_SECONDS
 from workshop.frontends.terminal.theme import Row
 from workshop.launch import Options
 from workshop.posts import Post
 
 DOUBLE_PRESS = 1.0  # seconds within which a second Ctrl-C cancels the run
-AFTER_THE_END = "/reload starts it again, /agent starts another, and Ctrl-D closes it."
+AFTER_THE_END = "/reload goes on with its edited file, /new starts afresh, and Ctrl-D closes it."
 
 
 class Tabs:
@@ -53,9 +54,11 @@ class Tabs:
     async def finish(self) -> RunFinished:
         """Wait until the last conversation is closed."""
         self.engine.on_interrupt.append(self._interrupt)  # There may be no run to hear of it.
+        watching = asyncio.ensure_future(self._watch_files())
         try:
             return await self._last_end
         finally:
+            watching.cancel()
             self.engine.on_interrupt.remove(self._interrupt)
             for task in self._look_ups:
                 task.cancel()
@@ -79,8 +82,8 @@ class Tabs:
             self.current, seen = conversation, list(conversation.view.scroll.recent)
             title = f"{self.conversations.index(conversation) + 1} {conversation.agent}"
             self._undrawn.append(lambda width: cards.divider(title, width) + seen)
-            if (request := conversation.state.approval) and request is conversation.drawn_approval:
-                conversation.view.tell(approval.card, request, once=True)
+            if (asked := conversation.asked) and asked is conversation.drawn_asked:
+                conversation.view.ask(asked)
         self.changed()
 
     def add(self, run: Run, options: Options) -> None:
@@ -135,13 +138,19 @@ class Tabs:
     def _open(self, run: Run, options: Options, render: Renderer, title: str) -> Conversation:
         heading = partial(render, title)
         conversation = Conversation(
-            run, options, heading, self.changed, verbose=self._verbose, echo=self._echo
+            self.engine, run, options, heading, self.changed, verbose=self._verbose, echo=self._echo
         )
         conversation.finished.add_done_callback(lambda _: self._on_finished(conversation))
         if conversation.state.context_tokens:
             self._look_ups.add(task := asyncio.create_task(self._find_window(conversation)))
             task.add_done_callback(self._look_ups.discard)
         return conversation
+
+    async def _watch_files(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if not self.input_lock.locked():  # A command may be replacing the conversation.
+                self.current.offer_reload()
 
     async def _find_window(self, conversation: Conversation) -> None:
         """Look up the context window, which the journal lacks and no round has told yet."""

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from workshop.agentfile.programs import for_lua
 from workshop.errors import WorkshopError
-from workshop.events import Warned
+from workshop.events import QuestionAnswered, Warned
 from workshop.messages import Json, without_none
 from workshop.runtime import schemas
 from workshop.runtime.context import RunContext
@@ -72,7 +72,10 @@ async def _what_to_do(run: RunContext, request: Request) -> str:
     if request.is_a_models_call or not run.waits.can_ask:
         raise ToolError(UNKNOWN_OUTCOME, unknown=True)
     question = f"The run was interrupted during {request.summary}, which may or may not be done."
-    return await operator.ask(run, request, f"{question} Run it again?", ("redo", "skip"))
+    question += " Run it again?"
+    answer = await operator.ask(run, request, question, ("redo", "skip"))
+    run.recorder.emit(QuestionAnswered(str(request.id), question, answer), request)
+    return answer
 
 
 def instructions(run: RunContext, request: Request) -> Answer:

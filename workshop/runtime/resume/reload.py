@@ -125,7 +125,8 @@ async def _todays_start(run: RunContext, recorded: Json, warnings: list[str]) ->
         if "input" not in recorded:
             raise Unfit(f"{agent.file} now needs an input file, which this run was not given")
         program["input"] = recorded["input"] | {"path": agent.input.path}
-    warnings += agent.warnings
+    is_same_file = well_formed(str(entry.path)) == settings.path
+    warnings += agent.warnings if is_same_file else programs.announcements(agent, entry)
     _adopt(record, agent, entry)
     record.library = project.journal.pin(lua.library())
     run.recorder.add("source", to_json({"file": agent.file, "source": agent.source}))

@@ -6,7 +6,6 @@ function raises is shown to the user.
 """
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from msgspec import Struct
 
@@ -66,9 +65,9 @@ COMMANDS = {
         agents.start_beside, "Start another conversation beside this one", agents.choices
     ),
     "switch": Command(agents.switch, "Show the next conversation, or the one with this number"),
-    "new": Command(partial(agents.restart, "New conversation with"), "Start a new conversation"),
+    "new": Command(agents.restart, "Start a new conversation"),
     "reload": Command(
-        partial(agents.restart, "Reloaded"), "Start again from the agent's edited file"
+        agents.reload, "Go on with the agent's edited file, keeping the conversation"
     ),
     "undo": Command(rewinding.undo, "Take back the last message, to edit it"),
     "retry": Command(rewinding.retry, "Send the last message again"),

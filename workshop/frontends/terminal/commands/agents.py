@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from workshop.engine import Run
 from workshop.errors import WorkshopError
+from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
-from workshop.launch import Opening, Options, Start
+from workshop.launch import Opening, Options, Resume, Start
+from workshop.posts import Post
 
 _ARGUMENT = re.compile(r"""--(arg|role)\s+([^\s=]+)=(?:"([^"]*)"|'([^']*)'|(\S*))\s*""")
 
@@ -36,10 +38,25 @@ async def switch(tabs: Tabs, which: str) -> None:
     raise WorkshopError(f"/switch takes a number from 1 to {len(tabs.conversations)}")
 
 
-async def restart(title: str, tabs: Tabs, _: str) -> None:
+async def restart(tabs: Tabs, _: str) -> None:
     old = tabs.current
     run = await tabs.engine.restart(old.record, replace(old.options, model=old.model))
-    await tabs.replace(run, old.options, f"{title} {run.record.agent}")
+    await tabs.replace(run, old.options, f"New conversation with {run.record.agent}")
+
+
+async def reload(tabs: Tabs, _: str) -> None:
+    current = tabs.current
+    if current.finished.done():
+        current.saved_files.start_over()
+        options = replace(current.options, model=None, reload=True)  # the record has the model
+        run = await tabs.engine.open(Resume(current.record.id), options)
+        return await tabs.replace(run, current.options, f"Resumed {current.agent}")
+    current.post(Post("reload"))
+    state = current.state
+    if state.messages and current.is_busy:
+        current.view.tell(cards.note, "The file will be reloaded when this turn ends.")
+    elif state.rounds or state.calls:
+        current.view.tell(cards.note, "The file will be reloaded when the work in hand is done.")
 
 
 async def choices(tabs: Tabs) -> list[Item]:

@@ -1,0 +1,24 @@
+"""What approvals and questions share: only a line that was meant for one can answer it."""
+
+import time
+
+from workshop.events import ApprovalRequested, QuestionAsked
+
+Asked = ApprovalRequested | QuestionAsked
+
+_SETTLING = 0.4  # seconds in which a key can't yet be a reaction to what has appeared
+
+
+class AnswerGate:
+    """What is asked on screen takes an answer only after there was time to notice it."""
+
+    def __init__(self) -> None:
+        self._asked: Asked | None = None
+        self._since = 0.0
+        self.answerable: Asked | None = None
+
+    def show(self, asked: Asked | None) -> None:
+        """Call this for each frame."""
+        if asked is not self._asked:
+            self._asked, self._since = asked, time.monotonic()
+        self.answerable = asked if time.monotonic() - self._since >= _SETTLING else None
