@@ -69,3 +69,13 @@ def test_review_loses_nothing_of_one_long_line(workshop, server):
     assert workshop("run", REVIEW, "--input", path, "--arg", "size=400").code == 0
     counts = [request.last.count("語") for request in server.requests]
     assert sum(counts) == 500 and max(counts) <= 133
+
+
+def test_the_examples_of_going_on(workshop, server):
+    workshop.write("agents/digest.md", fences("going-on.md", "markdown")[0])
+    script = "set -e\n" + "".join(fences("going-on.md", "sh"))
+    done = subprocess.run(["bash", "-c", script], input="", capture_output=True, text=True)
+    assert done.stdout.endswith("echo: One fact about storms\n"), done.stderr
+    assert "reused 3 rounds" in done.stderr and len(server.requests) == 3
+    played = [play(workshop.agent(code), allow=("bash",)) for code in fences("going-on.md", "lua")]
+    assert [it.status for it in played] == ["completed", "waiting"]
