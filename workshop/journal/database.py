@@ -16,7 +16,7 @@ from msgspec import to_builtins
 
 from workshop import locks
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
-from workshop.journal.entries import FORMAT, FROM_LUA, Entry, Mark
+from workshop.journal.entries import FORMAT, FROM_LUA, Entry
 from workshop.journal.lock import RunLock, is_held
 from workshop.journal.mounts import network_file_system
 from workshop.records import RunRecord
@@ -149,8 +149,8 @@ class Journal:
         """Whether an earlier attempt has left anything that may still be reused."""
         with self._open() as db:
             base = self._base(db, run)
-            query = "SELECT 1 FROM entries WHERE key > ? AND key < ? AND superseded > ? LIMIT 1"
-            return bool(db.execute(query, [base, base + _SEQS, Mark.DISCARDED]).fetchone())
+            query = "SELECT 1 FROM entries WHERE key > ? AND key < ? AND superseded > 1 LIMIT 1"
+            return bool(db.execute(query, [base, base + _SEQS]).fetchone())
 
     def waiting(self) -> list[RunRecord]:
         return self._select("WHERE status = 'waiting' ORDER BY updated")

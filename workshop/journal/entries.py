@@ -4,6 +4,8 @@ import enum
 import json
 from typing import NamedTuple
 
+import msgspec
+
 from workshop import events
 from workshop.errors import WorkshopError
 from workshop.messages import Json
@@ -51,7 +53,7 @@ class Entry(NamedTuple):
 
     def data(self) -> Json:
         try:
-            if isinstance(data := json.loads(self.body), dict):
+            if isinstance(data := _decode(self.body), dict):
                 return data
         except (ValueError, RecursionError):
             pass
@@ -69,3 +71,10 @@ class Entry(NamedTuple):
         event.execution, event.time = run, self.time
         event.provenance = events.Provenance(self.task, self.seq)
         return event
+
+
+def _decode(text: str) -> object:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        return json.loads(text)  # It is slower, but it reads the NaN that a tool may have given.

@@ -15,6 +15,7 @@ from workshop.text import printable
 _ROUND_OPTIONS = ("model", "schema", "temperature", "max_tokens", "thinking")
 _PLACE = re.compile(r"[^\s\"]*\.md:\d+", re.I)
 _CONTEXT = 40  # characters around a difference
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def without_places(text: str) -> str:
@@ -30,7 +31,7 @@ def position_of(request: Request) -> Hashable:
 def without_caller(args: Json) -> str:
     """Which of a model's calls it is, and how it may be repeated, is no part of what is asked."""
     asked = {name: value for name, value in args.items() if name not in ("call", "repeatable")}
-    return json.dumps(asked, sort_keys=True)
+    return _sorted_json(asked)
 
 
 class RequestKeys:
@@ -81,7 +82,7 @@ class RequestKeys:
                     whole = self._hashes[start, number, left]
                     break
                 number, record = self.message_log.link(number)
-                added.append(hash(self._blur(json.dumps(record, sort_keys=True))))
+                added.append(hash(self._blur(_sorted_json(record))))
             for own in reversed(added):
                 whole = hash((whole, own))
             self._hashes[start, *span] = whole

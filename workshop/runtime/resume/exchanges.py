@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Hashable, Iterable
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -24,7 +25,7 @@ class Role(enum.Enum):
     NOTHING = enum.auto()
 
 
-class Exchange(Struct, eq=False):
+class Exchange(Struct, eq=False, dict=True):
     request: Request
     asked_at: int  # the seq of its request
     attempt: int  # the seq at which its attempt began, or 0 for the first
@@ -63,7 +64,7 @@ class Exchange(Struct, eq=False):
         # Format 1 told an unknown outcome only by its message.
         return bool(self.error.get("unknown")) or self.error.get("message") == UNKNOWN_OUTCOME
 
-    @property
+    @cached_property
     def role(self) -> Role:
         request, nature = self.request, self.request.nature
         is_cut_short = not self.answer or self.is_unknown or self.error.get("kind") == "stopped"
@@ -86,7 +87,7 @@ class Exchange(Struct, eq=False):
     def is_work(self) -> bool:
         return self.role in (Role.WORK, Role.BEGUN)
 
-    @property
+    @cached_property
     def is_message(self) -> bool:
         """Whether the operator began a turn with it."""
         return self.request.is_between_turns and self.role is Role.WORK

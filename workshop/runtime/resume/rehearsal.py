@@ -5,11 +5,12 @@ The result is the start of a new log, and a VM whose Lua state has been rebuilt.
 
 import heapq
 import inspect
-import json
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
 
 from workshop import events
 from workshop.errors import Code, Failure, WorkshopError
@@ -79,7 +80,7 @@ class Rehearsal:
                 self._register(request := read_request(text, now()))
                 recorder.add(kind, text, request.id, request.task)
                 continue
-            data = json.loads(text)
+            data = msgspec.json.decode(text)
             if kind == "end":
                 why = describe(data["error"]) if "error" in data else "the agent ends there"
                 raise self._unfit(why)
