@@ -6,6 +6,7 @@ TYPE_CHECKING = False  # Importing `typing` for this would be most of the cost o
 if TYPE_CHECKING:
     from workshop import events as events
     from workshop.api import Workshop as Workshop
+    from workshop.blocking import answer as answer
     from workshop.blocking import resume as resume
     from workshop.blocking import run as run
     from workshop.engine import Run as Run
@@ -28,6 +29,7 @@ _MODULES = {
     "Usage": "results",
     "Workshop": "api",
     "WorkshopError": "errors",
+    "answer": "blocking",
     "resume": "blocking",
     "run": "blocking",
 }

@@ -81,7 +81,9 @@ class Workshop:
     ) -> Run:
         """Answer what a run waits for, and so let it go on. `to` is the id of one of its waits."""
         text = answer if isinstance(answer, str) else "yes" if answer else "no"
-        if self.engine.find(run).status != "running":
+        if (record := self.engine.find(run)).status != "running":
+            if flags.get("detach"):  # In the background it goes on as it was.
+                flags.setdefault("attended", record.outcome.attended)
             return await self._launch(Resume(run, answer=text, answer_to=to), "", flags)
         await self.engine.post(run, Post("answer", text, to or ""))
         return await self.attach(run)

@@ -1,4 +1,4 @@
-"""`run` and `resume`, for callers that simply wait for the result."""
+"""`run`, `resume` and `answer`, for callers that simply wait for the result."""
 
 import asyncio
 import contextlib
@@ -43,6 +43,7 @@ def resume(
     run: str,
     text: str = "",
     *,
+    moved_to: FilePath | None = None,
     folder: FilePath | None = None,
     on_event: OnEvent | None = None,
     approve: Approve | None = None,
@@ -51,7 +52,24 @@ def resume(
     """Go on with a run, given by its name or its id, to its end."""
     flags = _for_a_caller_who_waits(flags, approve)
     return _BlockingRun(on_event, approve).wait(
-        folder, lambda shop: shop.resume(run, text, **flags)
+        folder, lambda shop: shop.resume(run, text, moved_to=moved_to, **flags)
+    )
+
+
+def answer(
+    run: str,
+    answer: str | bool,
+    *,
+    to: str | None = None,
+    folder: FilePath | None = None,
+    on_event: OnEvent | None = None,
+    approve: Approve | None = None,
+    **flags: Unpack[Flags],
+) -> Result:
+    """Answer what a run waits for, and go on with it until it ends or waits again."""
+    flags = _for_a_caller_who_waits(flags, approve)
+    return _BlockingRun(on_event, approve).wait(
+        folder, lambda shop: shop.answer(run, answer, to=to, **flags)
     )
 
 

@@ -32,6 +32,10 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     language: str = ""  # of the preview
     until: float | None = None  # when a sleep ends
 
+    @property
+    def takes_answer(self) -> bool:
+        return self.kind in ("question", "approval")
+
     def accept(self, typed: str) -> str:
         """The answer that `typed` stands for. It raises for one that is not among the choices."""
         if self.kind == "approval" and (answer := approval_answer(typed)):
@@ -373,6 +377,10 @@ class QuestionAsked(LiveEvent, tag="question_asked"):
     question: str  # the name that the answer must give
     text: str
     choices: tuple[str, ...]
+
+    @property
+    def wait(self) -> Wait:
+        return Wait("question", self.question, self.text, self.choices)
 
 
 class QuestionClosed(LiveEvent, tag="question_closed"):

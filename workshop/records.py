@@ -81,7 +81,7 @@ class RunRecord(Struct):
         """How to go on, with the same permissions, and as many tokens again if those are spent."""
         outcome = self.outcome
         if self.status == "waiting":
-            is_asking = any(wait.kind in ("question", "approval") for wait in outcome.waits)
+            is_asking = any(wait.takes_answer for wait in outcome.waits)
             return Remedy("answer" if is_asking else "resume", self.label)
         can_go_on = self.status in ("interrupted", "cancelled") or outcome.retry or outcome.paused
         if not (can_go_on or (outcome.code is Code.SCRIPT and self.tokens)):

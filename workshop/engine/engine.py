@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
 
 NO_OPENING = Opening()
 _RIVAL_SECONDS = 0.05
-_WAKE_EARLY_SECONDS = 1
 
 
 class Engine:
@@ -158,24 +156,24 @@ class Engine:
         """Post to a run, and raise if it refuses or has ended. One that waits gets a process."""
         record = self.find(reference)
         if record.status == "waiting":
-            attended = Options(attended=record.outcome.attended)
             if post.kind in ("answer", "approval"):
-                await self.detach(Resume(record.id, None, post.text, post.name), attended)
+                answer = Resume(record.id, answer=post.text, answer_to=post.name)
+                await self.detach(answer, Options(attended=record.outcome.attended))
                 return
-            await self._wake(record, Options(attended=True))
-        await follower.send(self._journal, record, post)
-
-    async def wake_sleepers(self) -> list[RunRecord]:
-        """Give a process to each waiting run whose sleep is over, or about to be."""
-        soon = time.time() + _WAKE_EARLY_SECONDS
-        due = [it for it in self._journal.waiting() if it.wakes_at and it.wakes_at <= soon]
-        for record in due:
-            await self._wake(record, Options(attended=record.outcome.attended))
-        return due
-
-    async def _wake(self, record: RunRecord, options: Options) -> None:
+            await self.wake(record, attended=True)
         try:
-            await self.detach(Resume(record.id), options)
+            await follower.send(self._journal, record, post)
+        except WorkshopError as error:
+            is_over = self.find(record.id).status not in ("running", "waiting")
+            if error.code is not Code.RUN_HAS_ENDED or is_over:
+                raise
+            await asyncio.sleep(_RIVAL_SECONDS)  # It is between two processes.
+            await self.post(record.id, post)
+
+    async def wake(self, record: RunRecord, *, attended: bool) -> None:
+        """Give a waiting run a process of its own."""
+        try:
+            await self.detach(Resume(record.id), Options(attended=attended))
         except WorkshopError as error:
             if error.code is not Code.RUN_IS_LIVE:  # Otherwise someone else was first.
                 raise

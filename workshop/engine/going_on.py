@@ -68,7 +68,10 @@ async def _take(
     was_waiting, unread, untaken = record.status == "waiting", log.unread_opening(), log.untaken()
     if was_waiting:
         allow = tuple(dict.fromkeys([*record.outcome.allow, *options.allow]))
-        options = replace(options, allow=allow, park=options.park or record.outcome.park)
+        # If a person had been approving, what they have yet to see waits for them.
+        is_left_alone = record.outcome.attended and not options.attended
+        park = options.park or record.outcome.park or is_left_alone
+        options = replace(options, allow=allow, park=park)
     if launch.moved_to:
         moving.follow(project, record, launch.moved_to)
     has_more_heap = project.config.limits.lua_heap_bytes > record.settings.heap_bytes

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec import to_builtins
 from rich.cells import cell_len, set_cell_size
 
 from workshop.messages import Json
 from workshop.records import RunRecord
+from workshop.reports import waiting
 from workshop.reports.figures import age, iso
 from workshop.text import one_line
 
@@ -31,6 +33,7 @@ def summary(run: RunRecord) -> Json:
         "model": run.settings.model,
         "workspace": run.workspace,
         "parent": run.parent,
+        "waits": to_builtins(run.outcome.waits),
     }
 
 
@@ -52,7 +55,8 @@ def table(runs: Sequence[RunRecord], now: float, width: int | None) -> Iterator[
 def _rows(runs: Sequence[RunRecord], now: float) -> Iterator[list[str]]:
     for run in runs:
         figures = (age(now - run.updated), f"{run.tokens:,}")
-        cells = (run.id, run.name or "-", run.agent, run.status, *figures, run.title)
+        title = waiting.gist(run.outcome.waits) if run.outcome.waits else run.title
+        cells = (run.id, run.name or "-", run.agent, run.status, *figures, title)
         yield [one_line(cell, 200) for cell in cells]
 
 

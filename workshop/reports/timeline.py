@@ -14,6 +14,7 @@ from workshop.events import MAIN_TASK, Event
 from workshop.journal import Entry
 from workshop.messages import Image, Json
 from workshop.records import RunRecord
+from workshop.reports import waiting
 from workshop.reports.figures import cost, iso
 from workshop.runtime.attachments import Images
 from workshop.text import counted, one_line, printable
@@ -165,6 +166,13 @@ def _items(event: Event, task: str, number: int | None) -> Iterator[Item]:
             yield Item("log", "log", event.message)
         case events.Warned():
             yield Item("warning", "warning", event.message)
+        case events.QuestionAnswered():
+            yield Item("reply", "question", event.text)
+            yield Item("user", "you", event.answer, ("answer",))
+        case events.Reused():
+            yield Item("notice", event.message)
+        case events.Reloaded():
+            yield Item("notice", "reloaded", notes=(event.path,))
         case events.ModelSelected():
             yield Item("notice", f"selected {event.model}")
         case events.RunStarted(resumed=True):
@@ -201,6 +209,8 @@ def _ending(run: RunRecord) -> Iterator[Item]:
         yield Item("result", "result", result)
     if error := run.outcome.error:
         yield Item("failure", f"run {run.status}", error, failed=True)
+    elif run.outcome.waits:
+        yield Item("warning", "waiting", waiting.notice(run.label, run.outcome.waits))
     elif run.status != "completed":
         yield Item("notice", "still running" if run.status == "running" else f"run {run.status}")
 

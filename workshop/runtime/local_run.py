@@ -62,7 +62,7 @@ class LocalRun:
         self._first_files: tuple[str, ...] = ()
         self._given_late: list[str] = []
         self._is_over = self._has_shown_loop = False
-        self._broadcast = Broadcast(self.post, options.attended, self.state)
+        self._broadcast = Broadcast(self._post_from_outside, options.attended, self.state)
         self._recorder.listeners += [self.state.apply, self._watch, self._broadcast.tell]
 
     @property
@@ -122,6 +122,11 @@ class LocalRun:
             case "end_input":
                 self._inbox.close()
                 self.waits.end_input()
+
+    def _post_from_outside(self, post: Post) -> None:
+        if self._is_over:  # The sender must not believe that it has arrived.
+            raise ConnectionAbortedError
+        self.post(post)
 
     def leave(self, exit_code: int) -> None:
         """Leave the run as a crash would, but with its child processes ended."""

@@ -108,6 +108,10 @@ class Permissions:
         wait = events.Wait("approval", name, summary, ("yes", "no"), tool, *preview)
         if brought := self._waits.take_brought(wait):
             return brought
+        if self._waits.brought and self._waits.brought[0].id.startswith(f"{request.id}."):
+            self._waits.brought = None
+            changed = "what was to be approved has changed since, so that answer does not count"
+            self._recorder.emit(events.Warned(changed), request)
         is_shown, answer = self._waits.can_approve, "no"
 
         def announce() -> None:

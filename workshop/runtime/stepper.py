@@ -82,7 +82,8 @@ class Stepper:
     @property
     def is_idle(self) -> bool:
         """Whether every open request waits for a person or for a long time."""
-        return not self._ready and all(map(self._run.waits.is_idle, self._open))
+        is_busy = self.is_computing or self._ready
+        return not is_busy and all(map(self._run.waits.is_idle, self._open))
 
     async def shut_down(self, reason: str) -> None:
         self._vm.close()

@@ -89,10 +89,10 @@ class Waits:
 
 def pick(waits: list[Wait], name: str | None) -> Wait:
     for wait in waits:
-        if wait.kind in ("question", "approval") and name in (None, "", wait.id):
+        if wait.takes_answer and name in (None, "", wait.id):
             return wait
     what = (
-        f"question {name} has been answered already"
+        f"nothing with the id {name} is open; it may have been answered already"
         if name
         else "the run is not waiting for an answer"
     )

@@ -14,6 +14,7 @@ from workshop.frontends.cli.console import complain
 COMMANDS = {
     "run": "running",
     "resume": "running",
+    "answer": "running",
     "fork": "running",
     "attach": "following",
     "cancel": "following",

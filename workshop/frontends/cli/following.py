@@ -5,20 +5,18 @@ import click
 from workshop.engine import Engine
 from workshop.frontends.cli import completing
 from workshop.frontends.cli.console import tell, with_engine
-from workshop.frontends.cli.launcher import Flags, follow
+from workshop.frontends.cli.launcher import Flags, follow, output_options
 
 
 @click.command("attach")
 @click.argument("run", shell_complete=completing.runs)
-@click.option("--json", "as_json", is_flag=True, help="Write one JSON event a line.")
-@click.option("--quiet", is_flag=True, help="Write only the result, or else the last reply.")
-@click.option("--verbose", is_flag=True, help="Show what the agent logs.")
+@output_options
 def attach_command(run: str, as_json: bool, quiet: bool, verbose: bool) -> int:
     """Follow a run from its start. Leaving does not stop it."""
 
     async def work(engine: Engine) -> int:
         flags = Flags(as_json=as_json, quiet=quiet, verbose=verbose)
-        return await follow(engine, engine.attach(run), flags)
+        return await follow(engine, run, flags)
 
     return with_engine(work)
 

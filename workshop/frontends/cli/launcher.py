@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Literal
 
+import click
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -16,11 +17,12 @@ from workshop.agentfile import programs
 from workshop.agentfile.needs import Needs
 from workshop.engine import Engine, Run
 from workshop.errors import COMPLETED, Failure, Remedy, WorkshopError
-from workshop.events import ApprovalRequested, Event, InputRequested
+from workshop.events import ApprovalRequested, Event, InputRequested, QuestionAsked
 from workshop.frontends.cli import stdin
 from workshop.frontends.cli.console import json_text, tell
 from workshop.frontends.cli.pipe import JsonLines, PlainText, Stdout
 from workshop.posts import Post
+from workshop.reports import waiting
 from workshop.text import decode
 
 
@@ -48,6 +50,22 @@ class Flags(Struct, frozen=True):
     unknown: Literal["redo", "skip"] | None = None
 
 
+def output_options(command: Callable[..., int]) -> Callable[..., int]:
+    for option in (
+        click.option("--verbose", is_flag=True, help="Show what the agent logs."),
+        click.option(
+            "--quiet", is_flag=True, help="Write only the result, or else the last reply."
+        ),
+        click.option("--json", "as_json", is_flag=True, help="Write one JSON event a line."),
+    ):
+        command = option(command)
+    return command
+
+
+def typed_text(words: tuple[str, ...]) -> str:
+    return decode(os.fsencode(" ".join(words)))[0]
+
+
 class Launcher:
     def __init__(self, engine: Engine, flags: Flags) -> None:
         self._engine, self._flags = engine, flags
@@ -62,7 +80,7 @@ class Launcher:
             piped = stdin.read_all(limit) if is_piped else ""
         elif reads_ahead:
             lines = tuple(stdin.lines(limit))
-        text = decode(os.fsencode(" ".join(flags.text)))[0]
+        text = typed_text(flags.text)
         if text and piped.strip():
             text = piped.rstrip("\r\n") + "\n\n" + text
         elif piped.strip():
@@ -135,14 +153,20 @@ class Launcher:
         return COMPLETED
 
 
-async def follow(engine: Engine, run: Run, flags: Flags) -> int:
-    """Attach to a run in another process."""
-    has_terminal = sys.stdin is not None and sys.stdin.isatty()
-    if has_terminal and _draws(flags) and run.record.status == "running":
+async def follow(engine: Engine, reference: str, flags: Flags) -> int:
+    """Attach to a run in another process. At a terminal, one that waits is given a process."""
+    can_answer = sys.stdin is not None and sys.stdin.isatty() and _draws(flags)
+    if can_answer and (record := engine.find(reference)).status == "waiting":
+        await engine.wake(record, attended=True)
+    run = engine.attach(reference)
+    if can_answer and run.record.status == "running":
         return await _chat(engine, run, flags)
 
     def point_to_a_terminal(event: Event) -> None:
-        if isinstance(event, ApprovalRequested | InputRequested) and run.options.attended:
+        if isinstance(event, QuestionAsked):
+            command = Remedy("answer", run.record.label).command
+            tell(f"the run {waiting.in_full(event.wait)}\nto answer: {command}")
+        elif isinstance(event, ApprovalRequested | InputRequested) and run.options.attended:
             wanted = f"approval to {run.state.approval.summary}" if run.state.approval else "input"
             tell(f"the run waits for {wanted}; attach at a terminal to answer")
 

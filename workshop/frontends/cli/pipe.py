@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from workshop import events
 from workshop.events import Event
 from workshop.frontends.cli.console import complain, json_text, tell
+from workshop.reports import waiting
 from workshop.state import RunState
 from workshop.text import one_line, printable
 
@@ -64,6 +65,8 @@ class Notes:
                 tell(f"{event.message}; trying again in {event.seconds:.3g} s")
             case events.Reused():
                 tell(event.message)
+            case events.Reloaded() if not self._quiet:
+                tell(f"reloaded {event.path}")
             case events.RunFinished():
                 self._finish(event)
             case events.Logged() if self._verbose:
@@ -84,8 +87,11 @@ class Notes:
         written = failure.message if failure else ""
         if event.error and event.error != written:
             complain(event.error.replace(written, "the round failed") if written else event.error)
-        if event.resume:
-            tell(f"{event.status}; to go on: {event.resume}")
+        if event.remedy and event.waits:
+            tell(waiting.notice(event.remedy.run, event.waits))
+        elif event.resume:
+            when = "once the file is mended" if event.remedy and event.remedy.reload else "to go on"
+            tell(f"{event.status}; {when}: {event.resume}")
         if event.output and not self._quiet:
             tell(f"the output is in {event.output}; --output FILE chooses a place")
 

@@ -1,4 +1,4 @@
-"""The commands that set a run going: chat, run, resume and fork."""
+"""The commands that set a run going: chat, run, resume, answer and fork."""
 
 import sys
 from collections.abc import Callable
@@ -9,12 +9,13 @@ from typing import Any
 import click
 
 from workshop.api import Workshop
-from workshop.engine import Engine
-from workshop.errors import WorkshopError
+from workshop.engine import Engine, Run
+from workshop.errors import COMPLETED, Remedy, WorkshopError
 from workshop.frontends.cli import completing
 from workshop.frontends.cli.authoring import RunCommand
-from workshop.frontends.cli.console import with_workshop
-from workshop.frontends.cli.launcher import Flags, Launcher
+from workshop.frontends.cli.console import tell, with_workshop
+from workshop.frontends.cli.launcher import Flags, Launcher, output_options, typed_text
+from workshop.posts import Post
 
 
 def _pairs(
@@ -31,7 +32,10 @@ def _pairs(
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
 _FOLDER = click.Path(path_type=Path, file_okay=False)
-_RUN_OPTIONS = [
+_DETACH = click.option(
+    "--detach", is_flag=True, help="Run in a process of its own, and print its id."
+)
+_RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
     click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort]."),
     click.option(
         "--role",
@@ -57,10 +61,8 @@ _RUN_OPTIONS = [
     ),
     click.option("--each-line", is_flag=True, help="Each line of stdin is one message."),
     click.option("--no-stdin", is_flag=True, help="Don't read stdin."),
-    click.option("--json", "as_json", is_flag=True, help="Write one JSON event a line."),
-    click.option("--quiet", is_flag=True, help="Write only the result, or else the last reply."),
-    click.option("--verbose", is_flag=True, help="Show what the agent logs."),
-    click.option("--detach", is_flag=True, help="Run in a process of its own, and print its id."),
+    output_options,
+    _DETACH,
     click.option("--allow", metavar="TOOL|all", multiple=True, help="Approve a tool in advance."),
     click.option("--store", type=_FOLDER, metavar="DIR", help="The folder of the agent's store."),
     click.option("--input", type=_FILE, help="The file that the agent declares as its input."),
@@ -160,6 +162,29 @@ def resume_command(run: str | None, folder: Path | None, **given: Any) -> int:
     """Go on with a run from where it stopped."""
     _refuse_for_old_runs(flags := Flags(**given), "name", "input")
     return _resume(run, flags, folder)
+
+
+@click.command("answer")
+@click.argument("run", shell_complete=completing.runs)
+@click.argument("text", nargs=-1, required=True)
+@click.option("--to", metavar="ID", help="Which question, if several are open.")
+@output_options
+@_DETACH
+def answer_command(run: str, text: tuple[str, ...], to: str | None, **given: Any) -> int:
+    """Answer the question or the approval that a run waits for."""
+    flags, answer = Flags(no_stdin=True, **given), typed_text(text)
+
+    async def work(shop: Workshop) -> int:
+        async def go_on(_text: str, **_flags: object) -> Run:
+            return await shop.answer(run, answer, to=to, detach=flags.detach)
+
+        if (record := shop.engine.find(run)).status != "running" or flags.detach:
+            return await Launcher(shop.engine, flags).launch(go_on)
+        await shop.engine.post(record.id, Post("answer", answer, to or ""))
+        tell(f"the run has its answer; to follow it: {Remedy('attach', record.label).command}")
+        return COMPLETED
+
+    return with_workshop(work)
 
 
 @click.command("fork")

@@ -14,8 +14,9 @@ from workshop.engine import Run
 from workshop.errors import WorkshopError
 from workshop.events import Event
 from workshop.files import too_long
-from workshop.frontends.cli.console import tell
+from workshop.frontends.cli.console import complain, tell
 from workshop.posts import Post, approval_answer
+from workshop.reports import waiting
 from workshop.text import decode, visible
 
 PATIENCE = 1.0  # seconds
@@ -63,16 +64,41 @@ class LineFeeder:
         self.error: WorkshopError | None = None
         self._run, self._lines, self._prompts = run, lines(limit), prompts
         self._is_reading = False
+        self._question: events.QuestionAsked | None = None  # the one that has been put
         self._loop = asyncio.get_running_loop()
         run.listen(self._watch)
 
     def _watch(self, event: Event) -> None:
-        if isinstance(event, events.ApprovalRequested):
-            tell(visible(f"{event.preview}\n{event.summary}? y: once, a: for this run, n: no"))
-        elif not isinstance(event, events.InputRequested):
-            return
-        elif self._prompts:
-            tell("(type a line, or Ctrl-D to end)")
+        state = self._run.state
+        match event:
+            case events.ApprovalRequested():
+                tell(visible(f"{event.preview}\n{event.summary}? y: once, a: for this run, n: no"))
+            case events.QuestionAsked() | events.QuestionClosed():
+                self._loop.call_soon(self._put_question)
+            case events.InputRequested() if self._prompts and not state.question:
+                tell("(type a line, or Ctrl-D to end)")
+        if isinstance(event, events.ApprovalRequested | events.InputRequested):
+            self._read_a_line()
+
+    def _put_question(self) -> None:
+        """Questions are put one at a time, and only a line typed after one can answer it."""
+        state = self._run.state
+        if state.question and state.question is not self._question:
+            if not self._is_reading:
+                self._queue_typed_ahead()
+            tell(f"the run {waiting.in_full(state.question.wait)}")
+        self._question = state.question
+        if state.question or state.approval or state.input_request:
+            self._read_a_line()
+
+    def _queue_typed_ahead(self) -> None:
+        while select.select([0], [], [], 0)[0]:
+            if not (data := os.read(0, 2**16)):
+                return self._run.post(Post("end_input"))
+            if line := _as_text(data).strip():
+                self._try(Post("queue", line))
+
+    def _read_a_line(self) -> None:
         if not self._is_reading:
             self._is_reading = True
             # It is a daemon, since a read that nothing answers must not keep the process alive.
@@ -92,8 +118,19 @@ class LineFeeder:
             self._run.post(Post("end_input"))
         elif asked := self._run.state.approval:
             self._run.post(Post("approval", approval_answer(line) or "no", asked.approval))
+        elif self._question:
+            if not self._try(Post("answer", line, self._question.question)):
+                self._read_a_line()
         else:
-            self._run.post(Post("queue", line))
+            self._try(Post("queue", line))
+
+    def _try(self, post: Post) -> bool:
+        try:
+            self._run.post(post)
+        except WorkshopError as error:
+            complain(str(error))
+            return False
+        return True
 
 
 def reopen_terminal() -> bool:

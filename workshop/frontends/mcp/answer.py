@@ -6,6 +6,7 @@ from mcp.types import CallToolResult, TextContent
 
 from workshop import events
 from workshop.events import Event
+from workshop.reports import waiting
 from workshop.text import one_line, well_formed
 
 
@@ -48,6 +49,10 @@ class ResultCollector:
                 self.steps.put_nowait(one_line(event.text))
 
     def tool_result(self, finished: events.RunFinished, output: str | None) -> CallToolResult:
+        if finished.remedy and finished.waits:
+            notice = waiting.notice(finished.remedy.run, finished.waits)
+            unfinished = f"Run {finished.run} has no result yet: it is waiting. Tell the user this:"
+            return result(f"{unfinished}\n{notice}", *self._warnings, is_error=True)
         if finished.status != "completed":
             message = finished.error or f"run {finished.run} was {finished.status}"
             return result(message, *self._warnings, is_error=True)

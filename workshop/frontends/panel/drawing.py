@@ -1,6 +1,7 @@
 """Adds to an event what the page can't work out alone. `html` is the only markup it is sent."""
 
 import json
+from collections.abc import Sequence
 from html import escape
 
 from workshop import events
@@ -33,10 +34,24 @@ def _additions(event: Event) -> Json:
             shortened = f"run {one_line(event.preview)}"  # the whole command follows
             summary = event.summary.replace(shortened, "run this", 1 if preview else 0)
             return {"html": html, "summary": visible(summary)}
+        case events.Reused():
+            return {"message": event.message}
         case events.RunFinished() if event.result:
             is_repeat = event.result.strip() == (event.last_reply or "").strip()
             return {"html": "" if is_repeat else _reply_html(event.result)}
     return {}
+
+
+def asking(waits: Sequence[events.Wait]) -> Json:
+    """The first approval and question of a waiting run, in the form that a live run's have."""
+    first: Json = {}
+    for wait in reversed(waits):
+        if wait.kind == "question":
+            first["question"] = drawn(events.QuestionAsked(wait.id, wait.text, wait.choices))
+        elif wait.kind == "approval":
+            shown = (wait.tool, wait.text, wait.preview, wait.language)
+            first["approval"] = drawn(events.ApprovalRequested(wait.id, *shown))
+    return first
 
 
 def with_file(ending: Json, name: str, text: str) -> Json:

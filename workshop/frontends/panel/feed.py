@@ -109,6 +109,7 @@ def _page_state(state: RunState) -> Json:
         "is_busy": state.is_busy,
         "is_waiting": state.input_request is not None,
         "approval": state.approval and state.approval.approval,
+        "question": state.question and drawn(state.question),
         "steering": state.steering,
         "queued": state.queued,
         "commands": list(state.commands),

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from workshop.engine import Engine
 from workshop.errors import Code, WorkshopError
 from workshop.frontends.panel.bodies import Body, Reply, number_in
-from workshop.frontends.panel.drawing import drawn, with_file
+from workshop.frontends.panel.drawing import asking, drawn, with_file
 from workshop.frontends.panel.feed import Feeds, history
 from workshop.frontends.panel.uploads import WithUploads, as_files
 from workshop.launch import Fork, Opening, Options, Resume, Start
@@ -55,7 +55,7 @@ class ResumeBody(WithUploads):
 
 
 class PostBody(WithUploads, kw_only=True):
-    kind: Literal["message", "queue", "command", "model", "approval", "stop"]
+    kind: Literal["message", "queue", "command", "model", "approval", "answer", "stop"]
     text: str = ""
     name: str = ""
 
@@ -95,7 +95,8 @@ class Runs:
             with contextlib.suppress(WorkshopError):  # the agent wrote none
                 text = await asyncio.to_thread(self._engine.output, run)
                 ending = with_file(ending, name, text or "")
-        more = {"roles": run.settings.roles, "takes_input": run.settings.takes_input}
+        more: Json = {"roles": run.settings.roles, "takes_input": run.settings.takes_input}
+        more["asking"] = asking(run.outcome.waits)
         return Reply(listing.summary(run) | more | {"ending": ending})
 
     async def can_resume(self, request: Request) -> Response:

@@ -45,6 +45,17 @@ export class Cards {
         return quietIf(true, h("pre.printed", event.message));
       case "warning":
         return notice(event.message, "warning");
+      case "question_answered":
+        return h(
+          "article.message",
+          h("header", h("b", "you"), h("small", "answer")),
+          h("p.asked", { dir: "auto" }, event.text),
+          h("p", { dir: "auto" }, event.answer),
+        );
+      case "reused":
+        return notice(event.message);
+      case "reloaded":
+        return notice(`Reloaded ${event.path}`);
       case "model_selected":
         return notice(`Model: ${event.model}`);
       case "run_started":
@@ -117,15 +128,25 @@ export class Cards {
 }
 
 /** `address` is where the agent's output file can be had. */
-export function ending({ status, error, html, file }, address) {
+export function ending({ status, error, html, file, remedy, resume, waits = [] }, address) {
   const download = h("a", { href: address, download: "" }, "Download");
   return h(
     "div.ending",
     html && h("article.result", h("header", h("b", "Result")), rendered(html)),
     file && h("article.result", h("header", h("b", file.name), download), rendered(file.html)),
     error && notice(error, "fault"),
-    notice(status === "interrupted" ? "Interrupted: the run's process is gone" : `Run ${status}`),
+    remedy?.reload && h("p.reason", "Once the file is mended: ", h("code", resume)),
+    notice(standing(status, waits)),
   );
+}
+
+function standing(status, waits) {
+  if (status === "interrupted") return "Interrupted: the run's process is gone";
+  if (status !== "waiting") return `Run ${status}`;
+  const ends = waits.map(({ until }) => until).filter(Boolean);
+  if (!ends.length) return "Waiting for you, for as long as it takes";
+  const time = new Date(1000 * Math.min(...ends)).toLocaleString();
+  return ends.length < waits.length ? `Waiting for you until ${time}` : `Asleep until ${time}`;
 }
 
 function quietIf(isQuiet, card) {

@@ -1,10 +1,9 @@
 // The foot of a run: what it waits for, and the box to answer in.
 
+import { approvalCard, questionCard } from "./asking.js";
 import { Attachments, uploadsOf } from "./attachments.js";
-import { action, button, complain, fill, h, rendered } from "./dom.js";
+import { action, button, complain, fill, h } from "./dom.js";
 import { modelMenu } from "./models.js";
-
-const UNREAD_MS = 600; // so that a double click on one approval can't answer the next
 
 // This stands in until the live feed sends the run's state (panel/feed.py).
 const UNKNOWN_STATE = { is_busy: true, steering: [], queued: [], commands: [], speakers: [] };
@@ -15,12 +14,14 @@ export class Composer {
   #box = h("textarea", { rows: 1, dir: "auto", "aria-label": "Message", "data-focus": "" });
   #attachments = new Attachments(this.#box);
   #approval = h("div");
+  #question = h("div");
   #waiting = h("ul.waiting");
   #doing = h("small.doing", { role: "status" });
   #stop = button("button", "Stop", () => this.#stopTurn());
   #queue = button("button", "Queue", () => this.#send("queue"));
   #submit = h("button.primary");
   #rebinding = h("div.rebinding");
+  #form;
   #roles;
   #state = UNKNOWN_STATE;
 
@@ -39,7 +40,7 @@ export class Composer {
     this.#rebinding.append(...this.#roles.map((parts) => h("label", ...parts)));
     this.#queue.title = "Hold it until the agent next asks";
     const buttons = [this.#attachments.button, this.#stop, this.#queue, this.#submit];
-    const form = h(
+    this.#form = h(
       "form",
       { onsubmit: action(() => this.#send("message")) },
       this.#attachments.list,
@@ -47,7 +48,7 @@ export class Composer {
       this.#rebinding,
       h("div.controls", this.model, this.#doing, buttons),
     );
-    this.element = h("footer.column", this.#approval, this.#waiting, form);
+    this.element = h("footer.column", this.#approval, this.#question, this.#waiting, this.#form);
     this.#box.value = sessionStorage.getItem(unsentKey(run.id)) ?? "";
     this.#box.oninput = () => this.#write(this.#box.value);
     this.#box.onkeydown = (event) => {
@@ -62,6 +63,11 @@ export class Composer {
     return this.run.status === "running";
   }
 
+  /** Whether the run waits without a process. A post gives it one. */
+  get #isParked() {
+    return this.run.status === "waiting";
+  }
+
   /** The models that a resume is to change. */
   get changes() {
     const chosen = this.model.value;
@@ -74,7 +80,7 @@ export class Composer {
 
   /** Forget the live state. `status` is shown until the run tells of its own. */
   reset(status = "") {
-    this.show({ ...UNKNOWN_STATE, status });
+    this.show({ ...UNKNOWN_STATE, ...this.run.asking, status });
   }
 
   stop() {
@@ -83,12 +89,9 @@ export class Composer {
 
   /** Show the state that the server sent. */
   show(state) {
-    const { approval, model } = state;
-    // An approval that is drawn again would lose its focus and its scroll position.
-    if (approval?.approval !== this.#state.approval?.approval) {
-      if (this.#approval.contains(document.activeElement)) this.#box.focus();
-      fill(this.#approval, approval && this.#question(approval));
-    }
+    const { model } = state;
+    this.#showCard(this.#approval, "approval", state, approvalCard);
+    this.#showCard(this.#question, "question", state, questionCard);
     if (model && model !== this.#state.model) this.model.choose((this.run.model = model));
     fill(
       this.#waiting,
@@ -98,61 +101,43 @@ export class Composer {
     this.#draw();
   }
 
+  // A card that is drawn again would lose its focus, its scroll position and what was typed.
+  #showCard(place, kind, state, card) {
+    if (state[kind]?.[kind] === this.#state[kind]?.[kind]) return;
+    if (place.contains(document.activeElement)) this.#box.focus();
+    fill(place, state[kind] && card(state[kind], this.actions.post));
+  }
+
   #draw() {
     const state = this.#state;
     const isWorking = this.#isLive && !state.is_waiting;
     const commands = state.commands.map((name) => `, /${name}`).join("");
     const work = state.speakers.length ? `Thinking: ${state.speakers.join(", ")}` : "Working…";
-    const doing = state.approval ? "Waiting for your approval" : isWorking ? work : "";
+    const wanted = (state.approval && "approval") || (state.question && "answer");
+    const doing = wanted ? `Waiting for your ${wanted}` : isWorking ? work : "";
     const isMute = !this.#isLive && !(this.run.takes_input && this.run.can_resume);
     this.#submit.hidden = this.#attachments.button.hidden = isMute;
     this.#box.hidden = isMute && !this.#box.value; // what was never taken can still be copied
-    this.element.hidden = this.#box.hidden && !this.run.can_resume;
-    this.#rebinding.hidden = this.#isLive || !this.#roles.length;
+    this.element.hidden = this.#box.hidden && !this.run.can_resume && !wanted;
+    this.#form.hidden = this.#box.hidden && this.#isParked;
+    this.#rebinding.hidden = this.#isLive || this.#isParked || !this.#roles.length;
     this.#stop.hidden = !(this.#isLive && state.is_busy);
     this.#queue.hidden = !isWorking || !this.run.takes_input;
     this.#submit.textContent = isWorking ? "Steer" : "Send";
     this.#box.placeholder = isWorking
       ? "Steer the turn"
-      : this.#isLive
+      : this.#isLive || this.#isParked
         ? `Message${commands}`
         : "Resume with a message";
     this.#doing.textContent = state.status || doing;
-  }
-
-  #question({ approval, summary, html }) {
-    const answer = (selector, label, text) => {
-      const post = () => this.actions.post({ kind: "approval", name: approval, text });
-      const it = Object.assign(button(selector, label, post), { disabled: true });
-      setTimeout(() => (it.disabled = false), UNREAD_MS);
-      return it;
-    };
-    const preview = rendered(html);
-    const more = h("small.more", { hidden: true }, "There is more of it: scroll to its end.");
-    // Phones draw no scroll bar, and the box may end neatly between two lines.
-    const box = preview && preview.querySelector("pre");
-    const look = () => (more.hidden = box.scrollHeight - box.scrollTop - box.clientHeight < 4);
-    if (box) new ResizeObserver((box.onscroll = look)).observe(box);
-    return h(
-      "section.approval",
-      { "aria-label": "Approval" },
-      h("p", "Allow the agent to ", h("b", summary), "?"),
-      preview,
-      more,
-      h(
-        "div.controls",
-        answer("button.primary", "Allow once", "once"),
-        answer("button", "For this run", "run"),
-        answer("button", "Refuse", "no"),
-      ),
-    );
   }
 
   async #send(kind) {
     const text = this.#box.value;
     if (!text.trim() && !this.#attachments.files.length) return;
     const [isCommand, name, rest = ""] = text.match(/^\/([\w-]+)(?:\s+(.*))?$/s) ?? [];
-    if (isCommand && !(this.#isLive && this.#state.commands.includes(name))) {
+    // Only its process knows a run's commands, so a parked run is left to refuse one itself.
+    if (isCommand && !this.#isParked && !(this.#isLive && this.#state.commands.includes(name))) {
       const why = this.#isLive ? `There is no command /${name} here` : "Commands need a live run";
       throw new Error(`${why}. To send it as text, put a space first.`);
     }
@@ -162,7 +147,8 @@ export class Composer {
     try {
       const uploads = await uploadsOf(files);
       const body = isCommand ? { kind: "command", name, text: rest } : { kind, text, uploads };
-      await (this.#isLive ? this.actions.post(body) : this.actions.resume(text, uploads));
+      const takesPosts = this.#isLive || this.#isParked;
+      await (takesPosts ? this.actions.post(body) : this.actions.resume(text, uploads));
     } catch (error) {
       this.putBack(text);
       this.#attachments.add(files);
@@ -176,7 +162,7 @@ export class Composer {
   }
 
   #pick(text) {
-    if (!this.#isLive) return; // a resume takes the menu's choice
+    if (!this.#isLive && !this.#isParked) return; // a resume takes the menu's choice
     this.actions.post({ kind: "model", text }).catch((error) => {
       this.model.choose(this.run.model);
       complain(error);

@@ -39,7 +39,7 @@ class RunView {
       forkBefore: (event) => this.fork(event.provenance.seq, event.text),
     });
     this.composer = new Composer(run, {
-      post: (body) => post(`${this.path}/post`, body).then(() => this.transcript.toEnd()),
+      post: (body) => this.post(body),
       resume: (text, uploads) => this.resume(text, uploads),
     });
     const header = h(
@@ -67,10 +67,20 @@ class RunView {
     else this.#follow();
   }
 
-  async resume(text, uploads = []) {
+  async post(body) {
+    if (this.run.status === "waiting") return this.#setGoing("post", body);
+    await post(`${this.path}/post`, body);
+    this.transcript.toEnd();
+  }
+
+  resume(text, uploads = []) {
+    return this.#setGoing("resume", { text, uploads, ...this.composer.changes });
+  }
+
+  async #setGoing(route, body) {
     this.#isResuming = true;
     try {
-      await post(`${this.path}/resume`, { text, uploads, ...this.composer.changes });
+      await post(`${this.path}/${route}`, body);
     } finally {
       this.#isResuming = false;
     }
@@ -115,6 +125,7 @@ class RunView {
       }
       for (const event of events) {
         if (event.kind === "lost") throw new Error(event.message);
+        if (event.kind === "reloaded") return this.#readAgain();
         if (event.kind === "run_finished" && event.status !== "running") return this.#end();
         if (event.kind === "state") this.#showState(event);
         else if (event.kind !== "run_finished") this.#apply(event);
@@ -135,6 +146,12 @@ class RunView {
     this.run.tokens = state.total_tokens || this.run.tokens;
     this.composer.show(state);
     this.#draw();
+  }
+
+  // A reload records the whole history anew.
+  #readAgain() {
+    this.#isFollowing = false;
+    return this.reopen();
   }
 
   async #end() {
@@ -172,8 +189,8 @@ class RunView {
     const percent = window && Math.round((100 * context_tokens) / window);
     this.#title.textContent = this.#title.title = titleOf(this.run);
     const hadFocus = document.activeElement === this.#cancel;
-    this.#cancel.hidden = !["running", "interrupted"].includes(status);
-    this.#resume.hidden = !can_resume;
+    this.#cancel.hidden = !["running", "waiting", "interrupted"].includes(status);
+    this.#resume.hidden = !can_resume || status === "waiting";
     this.#fork.hidden = !this.run.takes_input && ["completed", "failed"].includes(status);
     if (hadFocus && this.#cancel.hidden) this.#resume.focus();
     this.element.dataset.status = status;

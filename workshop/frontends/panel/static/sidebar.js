@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { debounced, fill, h } from "./dom.js";
 
 const REFRESH_MS = 3000;
-const WAITS = { approval: "needs approval", input: "your turn" };
+const WAITS = { approval: "needs approval", question: "needs an answer", input: "your turn" };
 const [search, list, note, drawer] = ["#search", "#runs", "#runs-note", "#drawer"].map((id) =>
   document.querySelector(id),
 );

@@ -1,0 +1,33 @@
+"""Wakes the runs that sleep without a process, each when it is due."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from workshop.engine.engine import Engine
+from workshop.errors import WorkshopError
+
+_LOOK_SECONDS = 1
+_RETRY_SECONDS = 60
+
+
+async def keep_waking(engine: Engine, warn: Callable[[str], None]) -> None:
+    """It runs until it is cancelled. A run that can't be woken is tried again after a while."""
+    tried: dict[tuple[str, float], float] = {}  # when each sleep of a run was last tried
+    while True:
+        now = time.time()
+        tried = {sleep: when for sleep, when in tried.items() if now - when < _RETRY_SECONDS}
+        try:
+            waiting = engine.waiting()
+        except WorkshopError as error:
+            warn(f"can't look for sleeping runs: {error}")
+            await asyncio.sleep(_RETRY_SECONDS)
+            continue
+        for run in waiting:
+            if (due := run.wakes_at) and due <= now and (run.id, due) not in tried:
+                tried[run.id, due] = time.time()
+                try:
+                    await engine.wake(run, attended=run.outcome.attended)
+                except (WorkshopError, OSError) as error:
+                    warn(f"can't wake run {run.label}: {error}")
+        await asyncio.sleep(_LOOK_SECONDS)

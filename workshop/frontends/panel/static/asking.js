@@ -1,0 +1,59 @@
+// What a run asks of the operator: an approval, or a question. `post(body)` sends the answer.
+
+import { action, button, h, rendered } from "./dom.js";
+
+const UNREAD_MS = 600; // so that a double click on one card can't answer the next
+
+function answerButton(selector, label, send) {
+  const it = Object.assign(button(selector, label, send), { disabled: true });
+  setTimeout(() => (it.disabled = false), UNREAD_MS);
+  return it;
+}
+
+export function approvalCard({ approval, summary, html }, post) {
+  const answer = (selector, label, text) =>
+    answerButton(selector, label, () => post({ kind: "approval", name: approval, text }));
+  const preview = rendered(html);
+  const more = h("small.more", { hidden: true }, "There is more of it: scroll to its end.");
+  // Phones draw no scroll bar, and the box may end neatly between two lines.
+  const box = preview && preview.querySelector("pre");
+  const look = () => (more.hidden = box.scrollHeight - box.scrollTop - box.clientHeight < 4);
+  if (box) new ResizeObserver((box.onscroll = look)).observe(box);
+  return h(
+    "section.approval",
+    { "aria-label": "Approval" },
+    h("p", "Allow the agent to ", h("b", summary), "?"),
+    preview,
+    more,
+    h(
+      "div.controls",
+      answer("button.primary", "Allow once", "once"),
+      answer("button", "For this run", "run"),
+      answer("button", "Refuse", "no"),
+    ),
+  );
+}
+
+export function questionCard({ question, text, choices }, post) {
+  const send = (answer) => post({ kind: "answer", name: question, text: answer });
+  const buttons = choices.map((choice) => answerButton("button", choice, () => send(choice)));
+  return h(
+    "section.approval.question",
+    { "aria-label": "Question" },
+    h("p", { dir: "auto" }, text),
+    choices.length ? h("div.controls", buttons) : answerForm(send),
+  );
+}
+
+// It has a box of its own, so that a message that was being typed can't pass for the answer.
+function answerForm(send) {
+  const box = h("textarea", { rows: 1, dir: "auto", required: true, "aria-label": "Your answer" });
+  const onsubmit = action(() => send(box.value));
+  const form = h("form", { onsubmit }, box, h("button.primary", "Answer"));
+  box.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    form.requestSubmit();
+  };
+  return form;
+}
