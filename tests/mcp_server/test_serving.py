@@ -107,3 +107,15 @@ def test_runs_are_left_interrupted_when_the_client_goes(workshop, by_signal):
     assert done.code == (143 if by_signal else 0)
     assert all(message["jsonrpc"] == "2.0" for message in done.events)
     assert statuses(workshop) == ["interrupted"]
+
+
+def test_a_call_whose_run_waits_says_how_to_answer(workshop):
+    workshop.agent("return ui.ask('Ship it?')")
+
+    async def work(client):
+        [text] = texts(await client.call_tool("test", {}))
+        assert "asks: Ship it?" in text
+        run = re.search(r"workshop answer (\w+) TEXT", text)[1]
+        assert workshop("answer", run, "gladly").out == "gladly\n"
+
+    with_client(work)
