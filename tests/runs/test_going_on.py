@@ -228,6 +228,32 @@ def test_an_unknown_outcome_is_redone_or_skipped_only_by_order(
     assert notes() == ["held"] * times
 
 
+def test_an_order_to_redo_that_is_refused_can_be_given_again(workshop):
+    crash_in_a_command(workshop)
+    remedy = resume(unknown="redo", allow=()).remedy
+    assert remedy.unknown and remedy.allow == ("bash",)
+    assert resume().code is Code.UNKNOWN_OUTCOME and notes() == ["held"]
+    assert (resume(unknown="redo").status, notes()) == ("completed", ["held", "held"])
+
+
+def test_an_outcome_stays_unknown_through_reloads(workshop):
+    # The failed round makes the first resume a new attempt, in which the command is still open.
+    workshop.agent(f"""
+        local item = 'held'
+        local command = tasks.spawn(tools.call, 'bash', {HELD})
+        models.infer('bad')
+        local _, ok, result = tasks.when_any{{ command }}
+        return ok and result or error(result)
+    """)
+    workshop.server.respond = lambda request: wait_for(notes) and Fail(400)
+    assert start().code is Code.PROVIDER
+    workshop.server.respond = lambda request: "a reply"
+    Path("go").touch()
+    for reload in (False, True, True, False):
+        assert resume(reload=reload).code is Code.UNKNOWN_OUTCOME
+    assert notes() == ["held"]
+
+
 FANOUT = f"""
 local items = {{}}
 for n = 1, 40 do items[n] = n end
@@ -350,6 +376,23 @@ def test_an_edit_that_is_taken_back_costs_nothing(workshop, server):
     edit(file, "'figures'", "'facts'")
     assert resume(reload=True).text == first.text
     assert asked(server)[4:] == ["figures"] and notes() == ["outlined", "drafted"]
+
+
+def test_a_reload_after_a_resume_follows_the_course_that_both_attempts_wrote(workshop, server):
+    file = workshop.agent(
+        NOTE
+        + """
+        note(store.exists('seen') and 'again' or 'first')
+        store.write('seen', '')
+        return models.infer('bad')
+        """
+    )
+    reply_to(server, "bad", Fail(400))
+    start()
+    resume()
+    edit(file, "return", "return 'now ' ..")
+    assert resume(reload=True).text == "now echo: bad"
+    assert (notes(), asked(server)) == (["first"], ["bad", "bad"])
 
 
 def test_a_reload_takes_todays_sub_agents(workshop, server):

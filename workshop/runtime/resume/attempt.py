@@ -12,6 +12,7 @@ from workshop.runtime.resume.comparison import RequestKeys
 from workshop.runtime.resume.earlier_work import Claim, EarlierWork
 from workshop.runtime.resume.exchanges import Role
 from workshop.runtime.resume.plan import Plan
+from workshop.text import to_json
 
 
 class Attempt:
@@ -20,10 +21,10 @@ class Attempt:
         self._earlier = EarlierWork(plan, RequestKeys(run.message_log))
         self._claims: dict[int, Claim] = {}
         self._answered: dict[int, Request] = {}  # by an earlier attempt
-        self._in_order: list[tuple[tuple[int, int], int]] = []  # a heap, by the earlier course
+        self._in_order: list[tuple[tuple[float, int], int]] = []  # a heap, by the earlier course
         self._began_at = max((entry.seq for entry in plan.log.of("attempt")), default=0)
         if plan.is_new_attempt and plan.set_aside:
-            self._began_at = self._recorder.add("attempt", "{}").seq
+            self._began_at = self._recorder.add("attempt", to_json({"cut": plan.cut})).seq
 
     @property
     def has_answers(self) -> bool:

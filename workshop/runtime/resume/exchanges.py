@@ -1,6 +1,7 @@
 """Each request of a run with what came of it, through all of the run's attempts."""
 
 import enum
+import math
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 
@@ -34,6 +35,7 @@ class Exchange(Struct, eq=False, dict=True):
     intents: list[Entry] = []
     notes: list[Entry] = []  # the host's events about it
     data: Json = {}  # of the answer
+    left_at: float = math.inf  # the seq of the attempt whose cut took it out of the live log
 
     @property
     def marker(self) -> Entry:
@@ -41,9 +43,12 @@ class Exchange(Struct, eq=False, dict=True):
         return self.answer or self.intents[-1]
 
     @property
-    def order(self) -> tuple[int, int]:
-        """A later attempt has replaced the start of an earlier one, so its exchanges come first."""
-        return -self.attempt, self.marker.seq
+    def order(self) -> tuple[float, int]:
+        """The latest course comes first, and then what it had yet to reach of the one before.
+
+        A course is the whole live log of its time, however many attempts had written it.
+        """
+        return -self.left_at, self.marker.seq
 
     @property
     def done_in(self) -> int:
@@ -61,6 +66,8 @@ class Exchange(Struct, eq=False, dict=True):
 
     @property
     def is_unknown(self) -> bool:
+        if self.intents and self.error.get("denied"):  # The order to redo it could not be met.
+            return True
         # Format 1 told an unknown outcome only by its message.
         return bool(self.error.get("unknown")) or self.error.get("message") == UNKNOWN_OUTCOME
 
@@ -106,7 +113,9 @@ def read_exchanges(entries: Iterable[Entry]) -> list[Exchange]:
     keys, attempt, last_id = RequestKeys(MessageLog(Images())), 0, 0
     for entry in entries:
         if entry.kind == "attempt":
-            attempt = entry.seq
+            attempt, cut = entry.seq, entry.data().get("cut", 0)
+            for left in (it for it in found if it.marker.seq >= cut):
+                left.left_at = min(left.left_at, attempt)
         elif entry.kind == "request":
             request = read_request(entry.body, entry.time)
             if request.id <= last_id:  # A new attempt numbers its requests again from its cut.
@@ -118,7 +127,7 @@ def read_exchanges(entries: Iterable[Entry]) -> list[Exchange]:
             last_id = request.id
             by_id[request.id] = latest[request.task] = Exchange(request, entry.seq, attempt, keys)
         elif entry.kind in ("intent", "answer") and (exchange := by_id.get(entry.request)):
-            if exchange.answer or (exchange.intents and _is_left_behind(exchange, attempt)):
+            if exchange.answer or exchange.left_at <= attempt:
                 # The request was open at a cut, and so it is asked again without a new entry.
                 exchange = _asked_again(exchange, attempt)
                 by_id[entry.request] = latest[entry.task] = exchange
@@ -132,10 +141,6 @@ def read_exchanges(entries: Iterable[Entry]) -> list[Exchange]:
         elif entry.kind == "note" and entry.task in latest:
             latest[entry.task].notes.append(entry)
     return found
-
-
-def _is_left_behind(exchange: Exchange, attempt: int) -> bool:
-    return exchange.attempt != attempt and not exchange.is_live
 
 
 def _asked_again(exchange: Exchange, attempt: int) -> Exchange:
