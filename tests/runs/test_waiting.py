@@ -1,5 +1,6 @@
 """A run waits with no process, and goes on in whichever one brings its answer."""
 
+import asyncio
 import contextlib
 import json
 import shutil
@@ -13,6 +14,7 @@ from support.workshop import wait_for
 
 import workshop as library
 from workshop.launch import Options, Resume
+from workshop.posts import Post
 
 GATE = """
 local draft = models.infer('draft')
@@ -144,6 +146,22 @@ def test_serve_wakes_sleepers_even_if_one_cannot_be_woken(workshop, tmp_path):
     assert until(workshop, "poll", "completed").outcome.result == "timed out"
     serving.send_signal(signal.SIGINT)
     assert workshop.finish(serving).err.count("can't wake run stuck") == 1
+
+
+def test_a_message_to_a_parked_sleeper_is_kept_for_when_it_wakes(workshop):
+    workshop.configure("[limits]\ndetached_idle_seconds = 2")
+    workshop.agent("time.sleep(86400) return (user_input())")
+    parked = workshop("run", "test", "--park", "-n", "nap")
+    assert parked.code == 3 and "sleeps until" in parked.err, parked.err
+
+    async def send():
+        async with library.Workshop() as shop:
+            await shop.engine.post("nap", Post("queue", "good morning"))
+
+    asyncio.run(send())
+    until(workshop, "nap", "waiting")
+    let_two_days_pass(workshop)
+    assert library.resume("nap").text == "good morning"
 
 
 def test_a_waiting_run_can_be_cancelled(workshop):

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 NO_OPENING = Opening()
 _RIVAL_SECONDS = 0.05
+_LEAVING_SECONDS = 0.25
 
 
 class Engine:
@@ -154,21 +155,22 @@ class Engine:
 
     async def post(self, reference: str, post: Post) -> None:
         """Post to a run, and raise if it refuses or has ended. One that waits gets a process."""
-        record = self.find(reference)
+        try:
+            await self._deliver(self.find(reference), post)
+        except WorkshopError as error:
+            if error.code is not Code.RUN_HAS_ENDED:
+                raise
+            await asyncio.sleep(_LEAVING_SECONDS)  # It may have been giving up its process.
+            await self._deliver(self.find(reference), post)
+
+    async def _deliver(self, record: RunRecord, post: Post) -> None:
         if record.status == "waiting":
             if post.kind in ("answer", "approval"):
                 answer = Resume(record.id, answer=post.text, answer_to=post.name)
                 await self.detach(answer, Options(attended=record.outcome.attended))
                 return
             await self.wake(record, attended=True)
-        try:
-            await follower.send(self._journal, record, post)
-        except WorkshopError as error:
-            is_over = self.find(record.id).status not in ("running", "waiting")
-            if error.code is not Code.RUN_HAS_ENDED or is_over:
-                raise
-            await asyncio.sleep(_RIVAL_SECONDS)  # It is between two processes.
-            await self.post(record.id, post)
+        await follower.send(self._journal, record, post)
 
     async def wake(self, record: RunRecord, *, attended: bool) -> None:
         """Give a waiting run a process of its own."""

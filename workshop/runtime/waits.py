@@ -22,6 +22,8 @@ class Waits:
         self.parks = options.park
         self.can_ask = options.attended
         self.can_approve = options.attended or options.answers_approvals
+        # An attended run in the background may be posted to, so it leaves only after a while.
+        self._lingers = options.leaves_when_idle
         self.brought: tuple[Wait, str] | None = None  # an answer that came with the resume
         self._idle: dict[int, Wait | None] = {}  # by request; None waits behind another
         self._answers: dict[str, asyncio.Future[str]] = {}
@@ -37,7 +39,7 @@ class Waits:
     def outlast_the_process(self) -> bool:
         """Whether nothing that this process could hear would end the waits soon."""
         kinds = {wait.kind for wait in self.open}
-        if any(self._is_answerable(kind) for kind in kinds):
+        if (self._lingers and self.can_ask) or any(map(self._is_answerable, kinds)):
             return False
         return "question" in kinds or (self.parks and bool(kinds) and "input" not in kinds)
 
