@@ -97,3 +97,10 @@ def test_the_host_asks_about_a_command_of_unknown_outcome(workshop):
         terminal.expect("redo").expect(PICK).send("skip").expect("  › skip")
         assert terminal.finish() == 0
     assert (workshop.project / "log").read_text() == "ran\n"
+
+
+def test_new_leaves_no_run_waiting_for_the_old_question(workshop):
+    workshop.agent(BOTH)
+    with Terminal("run", "test", "-n", "x") as terminal:
+        terminal.expect(PICK).send("/new").expect("New conversation with test")
+    assert workshop.journal().find("x").status == "cancelled"

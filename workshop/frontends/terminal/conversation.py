@@ -119,11 +119,12 @@ class Conversation:
             self._is_reloading |= post.kind == "reload"
             self.is_ending |= post.kind in ("end_input", "cancel")
 
-    def end(self) -> None:
+    def end(self, *, keep_question: bool = False) -> None:
+        """With `keep_question`, a run that only waits for an answer is left waiting for it."""
         if not self._run.is_local:
             return self._run.leave()  # its own process goes on
-        keeps_question = self.state.question and not (self.state.rounds or self.is_ending)
-        if self.is_busy and not keeps_question:  # A question can be answered another day.
+        only_waits = self.state.question and not (self.state.rounds or self.is_ending)
+        if self.is_busy and not (keep_question and only_waits):
             self.post(Post("stop"))
         self.post(Post("end_input"))
 
@@ -169,6 +170,8 @@ class Conversation:
             case events.TypedBack():
                 self._hand_back(event.text)
             case events.RunFinished():
+                if self._is_reloading and not self.is_ending and event.status != "running":
+                    self.view.tell(cards.note, "The run ended before it could be reloaded.")
                 self._is_reloading = False
                 untaken = "\n".join(self.state.steering + self.state.queued)
                 if untaken and event.status == "running":  # we only stopped following it

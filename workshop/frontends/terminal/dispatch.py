@@ -52,7 +52,7 @@ def _answer(conversation: Conversation, asked: QuestionAsked, line: str) -> None
     if conversation.state.questions.get(asked.question) is not asked:
         raise WorkshopError("That question is no longer open")
     try:
-        answer = question.read_answer(asked, line)
+        answer = question.read_answer(asked, line.strip())
     except WorkshopError:
         conversation.misanswered = asked
         raise

@@ -11,6 +11,8 @@ from workshop.text import one_line
 
 def card(asked: QuestionAsked, width: int) -> list[Row]:
     rows = _text(asked.text, width)
+    if asked.choices and "\n" in asked.text.strip():
+        rows.append("")  # The choices would otherwise read as more of the text.
     for mark, choice in zip(_marks(asked.choices), asked.choices, strict=True):
         rows += hang(paint(f"  {mark} ", AMBER), choice, width)
     return rows

@@ -105,7 +105,7 @@ class Tabs:
         elif cancel:
             conversation.post(Post("cancel"))
         else:
-            conversation.end()
+            conversation.end(keep_question=True)
 
     def final_rows(self, width: int, most: int | None = None) -> list[Row]:
         """Take what has become ready for the scrollback. `most` is as for `Scroll.take`."""
