@@ -30,7 +30,7 @@ class Stepper:
         self._attempt = Attempt(plan, run)
         self._open: dict[int, Request] = {}
         self._unstarted: list[Request] = []
-        self._workers: dict[int, asyncio.Future[Answer]] = {}
+        self._workers: dict[int, asyncio.Task[Answer]] = {}
         self._ready: dict[int, Callable[[], Answer]] = {}  # in the order that they became so
         self._held: int | None = None
         self._over_budget: list[int] = []
@@ -82,6 +82,8 @@ class Stepper:
     @property
     def is_idle(self) -> bool:
         """Whether every open request waits for a person or for a long time."""
+        if any(worker.cancelling() for worker in self._workers.values()):
+            return False  # Lua has yet to hear that a wait was stopped.
         is_busy = self.is_computing or self._ready
         return not is_busy and all(map(self._run.waits.is_idle, self._open))
 
