@@ -254,6 +254,18 @@ def test_an_outcome_stays_unknown_through_reloads(workshop):
     assert notes() == ["held"]
 
 
+def test_an_unknown_outcome_does_not_wait_for_ever_behind_a_look_up(workshop):
+    file = workshop.agent(f"""
+        local item = 'held'
+        local command = tasks.spawn(tools.call, 'bash', {HELD})
+        store.write('started', '')
+        return (select(2, tasks.when_any{{ command }}))
+    """)
+    start(on_event=leave_in_the_command)
+    edit(file, "return", "tools.add('ls') return")
+    assert (resume(reload=True).text, notes()) == ("false", ["held"])
+
+
 FANOUT = f"""
 local items = {{}}
 for n = 1, 40 do items[n] = n end

@@ -164,8 +164,9 @@ class Stepper:
         if self._attempt.has_answers or self._is_pausing:
             return [request for request in unstarted if request.hold]
         # An unknown outcome is likely to end the script, and so to cut off whatever starts now.
-        unknown = [request for request in unstarted if request.intent is not None]
-        return unknown if unknown and not self._run.options.unknown else unstarted
+        if not self._run.options.unknown and any(it.intent is not None for it in unstarted):
+            return [it for it in unstarted if it.intent is not None or it.hold]
+        return unstarted
 
     def _stop_workers(self) -> None:
         self._stop_wanted = False
