@@ -171,6 +171,12 @@ class UsageChanged(LiveEvent, tag="usage"):
     window: int | None = None
 
 
+class ContextChanged(LiveEvent, tag="context"):
+    """A command has run, and the conversation now takes about this much of the window."""
+
+    tokens: int
+
+
 # What a script shows
 
 

@@ -131,6 +131,8 @@ class RunState(Struct):
                 if event.context_tokens is not None:  # a quiet round leaves the window as it was
                     self.context_tokens = event.context_tokens
                     self.window = None if self._is_model_new else event.window
+            case events.ContextChanged():
+                self.context_tokens = event.tokens
             case events.StatusChanged():
                 self.status_text, self._latest[events.StatusChanged] = event.text, event
             case events.CommandsChanged():

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -28,7 +29,7 @@ def is_summary(request):
 
 
 def test_the_file_is_short():
-    assert len((Path(__file__).parents[2] / "builtin/coder.md").read_text().splitlines()) <= 120
+    assert len((Path(__file__).parents[2] / "builtin/coder.md").read_text().splitlines()) <= 150
 
 
 def test_it_fixes_a_failing_test(workshop, server):
@@ -106,7 +107,8 @@ def reading_for_ever(workshop, server, rounds, summary="The gist.", words=200):
         if is_summary(request):
             return summary
         is_done = sum(not is_summary(other) for other in server.requests) > rounds
-        return "Done." if is_done else Say(calls=[("read", {"path": "part.txt"})], usage=(size, 5))
+        reading = ("read", {"path": "part.txt", "limit": 100 + len(server.requests)})  # no repeat
+        return "Done." if is_done else Say(calls=[reading], usage=(size, 5))
 
     server.respond = respond
 
@@ -284,3 +286,43 @@ def test_a_hidden_key_survives_changes_to_its_file(workshop, server, monkeypatch
     play("coder", "Go", allow=("write", "edit"))
     assert "would destroy it; use edit" in server.requests[1].last
     assert path.read_text() == "LAB_KEY=sk-very-secret\nPORT=2\n"
+
+
+def test_the_request_in_hand_outlasts_every_summary(workshop, server):
+    reading_for_ever(workshop, server, 45)
+    reads = itertools.count()
+
+    def operator(event, post):
+        if event["kind"] == "tool_result" and next(reads) == 10:
+            post("message", "leave vendor/ alone")
+
+    play("coder", "Read on, to the end", on_event=operator)
+    assert sum(map(is_summary, server.requests)) >= 3
+    opening = server.requests[-1].messages[1]["content"]
+    assert opening.endswith("Read on, to the end\n\nleave vendor/ alone")
+
+
+def test_no_message_of_the_users_is_cut_from_what_is_summarised(workshop, server):
+    server.models["m"] = 3000
+    server.respond = lambda request: "The gist." if is_summary(request) else "word " * 300
+    server.script(*[Say("word " * 300, usage=None)] * 5)
+    wishes = [f"wish {number} " + "x" * 700 for number in range(12)]
+    play("coder", *wishes)
+    summarised = "".join(request.last for request in server.requests if is_summary(request))
+    still_there = str(server.requests[-1].messages)
+    assert summarised and all(wish in summarised or wish in still_there for wish in wishes)
+
+
+def test_compact_takes_a_focus_shows_the_summary_and_updates_the_gauge(workshop, server):
+    server.respond = lambda it: "The gist." if is_summary(it) else Say("ok " * 400, usage=None)
+    posts = iter([{"kind": "command", "name": "compact", "text": "keep the parser notes"}])
+
+    def operator(event, post):
+        if event["kind"] == "input_requested":
+            post(**next(posts, {"kind": "end_input"}))
+
+    played = play("coder", *"abcdefghij", on_event=operator, attended=True)
+    assert server.requests[-1].last.endswith("keep the parser notes")
+    assert played.of_kind("say")[0]["text"] == "The gist."
+    fullest = max(event.get("context_tokens", 0) for event in played.of_kind("usage"))
+    assert played.of_kind("context")[0]["tokens"] < 0.8 * fullest

@@ -131,6 +131,8 @@ class ReplyBuilder(ABC):
             if not raw and self.finish == "length" and call is self.calls[-1]:
                 raise ValueError("none arrived")
             value = read_value(raw or "{}")
+            if isinstance(value, str) and value.lstrip().startswith("{"):  # It was encoded twice.
+                value = read_value(value)
             if isinstance(value, dict):
                 arguments = value
             elif value is not None:

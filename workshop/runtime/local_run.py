@@ -225,6 +225,9 @@ class LocalRun:
         is_silent = outcome.result is None and not self._context.judge.has_output
         if is_silent and inbox.had_nothing and not self.options.attended:
             self.warn(f"{record.agent} asked for input and got none; give TEXT, or pipe it in")
+        turns = self._context.judge.turns
+        if any(turns) and len(turns) > 1 and not self.options.attended:
+            self.warn(f"{sum(turns):,} of {len(turns):,} messages failed")
         for text in self._given_late:
             if text in inbox.given:
                 self.warn(f"{record.agent} ended without asking for your message: {title_of(text)}")

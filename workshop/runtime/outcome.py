@@ -58,6 +58,7 @@ class OutcomeJudge:
         self._has_spoken = False  # to the user, and not only in a quiet round
         self._has_answer = False  # A quiet round before a reply that fails is no answer.
         self.has_output = False  # in this process
+        self.turns: list[bool] = []  # whether each message of this process has failed
         self.lacked_a_model = False
         self.codes: dict[int | None, Code] = {}  # of the requests that failed in this process
         self.last_reply: str | None = None
@@ -71,8 +72,15 @@ class OutcomeJudge:
             if event.shown and event.text:
                 self.last_reply, self._is_reply_old = event.text, False
 
+    def _note_turn(self, event: events.Event) -> None:
+        if isinstance(event, events.UserInput) and not event.steering:
+            self.turns.append(False)
+        elif self.turns and isinstance(event, events.RoundFailed | events.AssistantReply):
+            self.turns[-1] = isinstance(event, events.RoundFailed)
+
     def watch(self, event: events.Event) -> None:
         self._note_reply(event)
+        self._note_turn(event)
         match event:
             case events.RoundFailed():
                 self._failure = event

@@ -1,5 +1,6 @@
 """Checks values against the JSON Schemas of tools and replies."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -120,6 +121,27 @@ def as_meant(value: Any, schema: Json) -> Any:
             *within, name = error.path
             functools.reduce(operator.getitem, within, value).pop(name, None)
     return value
+
+
+def unquoted(arguments: Any, schema: Json) -> Any:
+    """Models write "3" for 3, or a list as its JSON. Text stays text wherever text may stand."""
+    quoted = [it for it in _errors(arguments, schema) if _is_misplaced_text(it)]
+    arguments = json.loads(json.dumps(arguments)) if quoted else arguments
+    for error in quoted:
+        text = error.instance.strip()
+        with contextlib.suppress(ValueError, RecursionError):
+            value = read_value(text.lower() if text in ("True", "False") else text)
+            if value is not None and not isinstance(value, str):
+                *within, name = error.path
+                functools.reduce(operator.getitem, within, arguments)[name] = value
+    return arguments
+
+
+def _is_misplaced_text(error: Any) -> bool:
+    """Whether no branch of the schema takes text there. Otherwise it is only the wrong text."""
+    if not (isinstance(error.instance, str) and error.path):
+        return False
+    return all(branch.validator == "type" for branch in error.context or [error])
 
 
 def argument_problem(arguments: Any, schema: Json) -> str | None:

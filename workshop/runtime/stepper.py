@@ -21,6 +21,7 @@ from workshop.runtime.resume.plan import Plan
 from workshop.text import to_json
 
 _CLEAN_UP_SECONDS = 0.8
+_SLOW_SECONDS = 1
 
 
 class Stepper:
@@ -231,6 +232,9 @@ class Stepper:
         if answer.error:
             self._run.judge.codes[number] = answer.error.code
         body = answer.as_json() | ({"typed": True} if self._run.inbox.has_steering else {})
+        is_slow = request.nature is Nature.CHANGES and now() - request.time >= _SLOW_SECONDS
+        if is_slow or request.nature is Nature.SLEEPS:
+            body["slow"] = True  # So a model that polls is not taken to be going in circles.
         self._run.record_images()
         entry = self._recorder.add("answer", to_json(body), number, request.task)
         answer.when_given()

@@ -152,7 +152,7 @@ end
 function chains.task(chain, target, body, on_end)
   return {
     id = chain.id, number = chain.number, depth = chain.depth, chain = chain, target = target,
-    state = 'running', turns = 0, on_end = on_end,
+    state = 'running', turns = 0, waits = 0, on_end = on_end,
     thread = host.coroutine(function() return chains.run(chain, body) end),
   }
 end

@@ -7,7 +7,7 @@ local json = require 'json'
 local scheduler = require 'scheduler'
 local tables = require 'tables'
 
-local history = {}
+local history = { last_shown = nil } -- the list whose size front ends show
 
 local methods = {}
 local List = { __index = methods }
@@ -197,6 +197,12 @@ function history.conversation(list)
     conversations[list] = { number = conversation_count, counted = 0, estimated = 0 }
   end
   return conversations[list]
+end
+
+-- The provider's last count of a list, corrected by an estimate of what has changed since.
+function history.tokens(list)
+  local conversation = history.conversation(list)
+  return math.max(conversation.counted + history.estimate(list) - conversation.estimated, 0)
 end
 
 return history

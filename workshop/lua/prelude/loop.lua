@@ -5,6 +5,7 @@ local history = require 'history'
 local json = require 'json'
 local message_of = require('stdlib').message_of
 local models = require 'models'
+local repeats = require 'repeats'
 local scheduler = require 'scheduler'
 local shapes = require 'shapes'
 local tables = require 'tables'
@@ -59,6 +60,22 @@ local function take_steering(loop)
   return lines[1] ~= nil
 end
 
+-- list -> the message of the operator's that they stopped before the model had said a word.
+local withdrawn = setmetatable({}, { __mode = 'k' })
+local WITHDRAWN = '[The user withdrew the message above before you answered. Act only on what '
+  .. 'follows, unless it refers to that message.]'
+
+-- Without this, the model would get both messages as one, and act on both.
+local function note_withdrawal(list)
+  local record = withdrawn[list]
+  withdrawn[list] = nil
+  for at = record and #list - 1 or 0, 1, -1 do
+    if list[at] == record and list[at + 1].role == 'user' then
+      return table.insert(list, at + 1, { role = 'user', content = WITHDRAWN })
+    end
+  end
+end
+
 -- A chat catches whatever ends a loop, so what the operator has not seen is shown here.
 local function show_failure(loop, fault)
   local task = scheduler.task
@@ -74,10 +91,9 @@ local function show_failure(loop, fault)
 end
 
 local function call_before_round(loop)
-  local conversation = history.conversation(loop.list)
-  local tokens = conversation.counted + history.estimate(loop.list) - conversation.estimated
+  local tokens = history.tokens(loop.list)
   loop.facts = loop.facts or models.facts(loop.choice)
-  loop.before_round(loop.list, { tokens = math.max(tokens, 0), window = loop.facts.context })
+  loop.before_round(loop.list, { tokens = tokens, window = loop.facts.context })
 end
 
 local function try_round(loop, offered, can_compact)
@@ -104,12 +120,14 @@ local function round(loop, offered)
   if ok then return reply end
   if errors.kind(reply) == 'stopped' and reply.text and not loop.schema then
     list[#list + 1] = { role = 'assistant', content = reply.text }
+  elseif errors.kind(reply) == 'stopped' and not loop.quiet and list[#list].role == 'user' then
+    withdrawn[list] = list[#list]
   end
   error(reply, 0)
 end
 
 local function run_calls(loop, offered, reply)
-  local results, stop = {}, nil
+  local results, stop, waits = {}, nil, loop.task.waits
   for at, call in ipairs(reply.calls) do
     local text = 'Not run: the operator stopped the turn.'
     if loop.reported then
@@ -126,6 +144,7 @@ local function run_calls(loop, offered, reply)
     end
     results[at] = { role = 'tool', content = text, tool_call_id = call.id }
   end
+  repeats.note(loop.repeats, reply.calls, results, loop.task.waits > waits)
   local list = loop.list
   list[#list + 1] = {
     role = 'assistant', content = reply.text, native = reply.native,
@@ -134,6 +153,7 @@ local function run_calls(loop, offered, reply)
   table.move(results, 1, #results, #list + 1, list)
   loop.has_results, loop.corrections = true, {}
   if stop then error(stop) end
+  repeats.check(loop.repeats, reply.calls[1].name)
 end
 
 -- The rejected reply and the complaint go with the next round, but never into the author's list.
@@ -145,7 +165,8 @@ local function ask_again(loop, reply, problems)
     error(errors.new(fault, reply.request))
   end
   loop.repairs = loop.repairs - 1
-  local advice = not loop.schema and 'Finish by calling it.'
+  local advice = loop.report_tool and 'Finish by calling it.'
+    or not loop.schema and 'Call it through the tool-calling interface, not in your text.'
     or 'Answer again, with only JSON of this schema: ' .. json.encode(loop.schema)
   local complaint = 'Not accepted: ' .. reasons .. '. ' .. advice
   table.insert(loop.corrections, { role = 'assistant', content = reply.text })
@@ -154,6 +175,7 @@ end
 
 local function run(loop)
   local rounds = 0
+  note_withdrawal(loop.list)
   while rounds < loop.max_rounds do
     take_steering(loop)
     if loop.before_round then call_before_round(loop) end
@@ -162,7 +184,7 @@ local function run(loop)
     local reply = round(loop, offered)
     -- Selecting another model counts from the next turn, not from the next round.
     loop.choice.name, loop.model = loop.choice.name or reply.model, reply.model
-    if not loop.quiet then last_speaker = loop end
+    if not loop.quiet then last_speaker, history.last_shown = loop, loop.list end
     if reply.calls then
       rounds = rounds + 1
       run_calls(loop, offered, reply)
@@ -193,6 +215,7 @@ local function new_loop(handle, list, options)
     if loop[name] ~= nil then errors.check(loop[name], kind, name) end
   end
   loop.task, loop.choice, loop.corrections = scheduler.task, models.choose(handle), {}
+  loop.repeats = repeats.new()
   loop.list = errors.check(list, 'table', 'the list of models.loop')
   loop.choice.max_tokens = models.check_max_tokens(loop.max_tokens) or loop.choice.max_tokens
   if loop.thinking ~= nil then loop.choice.thinking = loop.thinking end

@@ -1,5 +1,6 @@
 -- Talking with the person at the other end: input, commands and lines of output.
 local errors = require 'errors'
+local history = require 'history'
 local json = require 'json'
 local message_of = require('stdlib').message_of
 local scheduler = require 'scheduler'
@@ -34,6 +35,9 @@ local function run_command(name, text)
   task.scope = command.scope
   local ok, fault = tools.handle(command.run, text)
   task.scope = scope
+  -- A command such as /compact may have changed the conversation.
+  local is_counted, tokens = pcall(history.tokens, history.last_shown)
+  if is_counted then scheduler.emit('context', { tokens = tokens }) end
   if ok then return end
   local what = errors.kind(fault) == 'stopped' and 'was stopped' or 'failed: ' .. message_of(fault)
   scheduler.emit('warning', { message = ('/%s %s'):format(name, what) })

@@ -49,6 +49,7 @@ end
 function scheduler.park(blocked, on_drop)
   local task = scheduler.task
   task.blocked, task.on_drop = blocked, on_drop
+  if blocked == 'tasks' or blocked == 'user_input' then task.waits = task.waits + 1 end
   host.yield()
   task.blocked, task.on_drop = nil, nil
 end
@@ -75,6 +76,7 @@ end
 function scheduler.outcome(request, blocked)
   while not request.answer do scheduler.park(blocked) end
   request.task.request = nil
+  if request.answer.slow then request.task.waits = request.task.waits + 1 end
   if not request.answer.error then return request.answer.value end
   local fault = errors.new(request.answer.error, request.id)
   if fault.kind == 'stopped' then request.task.chain.agent.stop = fault end

@@ -4,10 +4,11 @@ from msgspec.structs import asdict
 
 from workshop import events
 from workshop.errors import Failure
-from workshop.messages import Json, Reply, without_none
+from workshop.messages import Json, Reply
 from workshop.providers import base as providers
 from workshop.runtime import schemas
 from workshop.runtime.context import RunContext
+from workshop.runtime.handlers import model_calls
 from workshop.runtime.handlers.provider_context import RoundContext
 from workshop.runtime.handlers.round_stream import RoundStream
 from workshop.runtime.handlers.tool_context import ToolContext
@@ -19,6 +20,7 @@ UNKNOWN_OUTCOME = (
     "[Workshop was interrupted during this turn, so its outcome is unknown, and it was not run "
     "again. Its last steps were: {}. Check what was done before you repeat any of it.]"
 )
+_TEMPLATE_HINT = "if that goes on, its server may not be set up for tool calls"
 
 
 def position(args: Json) -> tuple[bool, bool]:
@@ -104,12 +106,16 @@ def _judge(
     if reply.thinking.strip():
         told.append(events.Thinking(reply.thinking, **about))
     problems: list[str] = []
+    can_ask_again = "shown" in request.args  # Only a loop says that.
     if schema is not None and not reply.tool_calls:
         checked, problems = schemas.read_reply(text, schema)
         value |= {"problems": problems} if problems else {"value": checked}
+    elif can_ask_again and (tool := model_calls.written_call(reply, prompt)):
+        value["problems"] = problems = [f"the call of {tool} was written as text, and not run"]
+        told.append(events.Warned(f"{model} wrote a call of {tool} as text; {_TEMPLATE_HINT}"))
 
     if reply.tool_calls:
-        value["calls"] = calls = _checked_calls(request, prompt, reply)
+        value["calls"] = calls = model_calls.checked_calls(request.id, prompt, reply)
         told.append(events.AssistantToolCalls(text, calls, metrics, **about))
     elif problems:
         told.append(events.RoundDropped(text, "; ".join(problems), **about))
@@ -118,26 +124,3 @@ def _judge(
     if finish == "length":
         told.append(events.Warned(f"{model} was cut off at its output limit"))
     return Answer(value, events=told)
-
-
-def _checked_calls(request: Request, prompt: Prompt, reply: Reply) -> list[Json]:
-    """Each call with an id of its own, and with its `problem` if it must not run."""
-    tools = {tool.name: tool for tool in prompt.tools}
-    taken, calls = set(prompt.call_ids), []
-    for at, call in enumerate(reply.tool_calls, 1):
-        call_id = call.id if call.id.strip() and call.id not in taken else f"call_{request.id}_{at}"
-        taken.add(call_id)
-        arguments = call.arguments
-        if call.name not in tools:
-            problem = f"there is no tool '{call.name}'; the tools are: {', '.join(tools) or 'none'}"
-        elif reply.finish_reason == "length" and at == len(reply.tool_calls):
-            problem = "the call was cut off at the output limit and did not run; make it shorter"
-        else:
-            parameters = tools[call.name].parameters
-            arguments = schemas.as_meant(arguments, parameters)
-            problem = call.problem or schemas.argument_problem(arguments, parameters) or ""
-        name = call.name or "unnamed"
-        calls.append(
-            without_none(id=call_id, name=name, arguments=arguments, problem=problem or None)
-        )
-    return calls

@@ -1,0 +1,54 @@
+"""Reads a model's tool calls as they were meant, wherever there is only one reading."""
+
+import re
+
+from workshop.messages import Json, Reply, without_none
+from workshop.runtime import schemas
+from workshop.runtime.message_log import Prompt
+
+# These are the ways in which chat templates write a call, for a server to turn into a real one.
+_WRITTEN_CALL = (
+    r"(?:^[ \t]*(?:<tool_call>|<function[= ]|<\|python_tag\|>|\[TOOL_CALLS\])"
+    r'|\A\s*\[?\s*(?=\{\s*"name"\s*:\s*"[^"\n]*"\s*,\s*"(?:arguments|parameters)"))'
+)
+
+
+def checked_calls(round_id: int, prompt: Prompt, reply: Reply) -> list[Json]:
+    """Each call with an id of its own, and with its `problem` if it must not run."""
+    tools = {tool.name: tool for tool in prompt.tools}
+    taken, calls = set(prompt.call_ids), []
+    for at, call in enumerate(reply.tool_calls, 1):
+        call_id = call.id if call.id.strip() and call.id not in taken else f"call_{round_id}_{at}"
+        taken.add(call_id)
+        name, arguments = _meant_name(call.name, list(tools)), call.arguments
+        if name not in tools:
+            problem = f"there is no tool '{call.name}'; the tools are: {', '.join(tools) or 'none'}"
+        elif reply.finish_reason == "length" and at == len(reply.tool_calls):
+            problem = "the call was cut off at the output limit and did not run; make it shorter"
+        else:
+            parameters = tools[name].parameters
+            arguments = schemas.unquoted(schemas.as_meant(arguments, parameters), parameters)
+            problem = call.problem or schemas.argument_problem(arguments, parameters) or ""
+        fields = {"name": name or "unnamed", "arguments": arguments, "problem": problem or None}
+        calls.append(without_none(id=call_id, **fields))
+    return calls
+
+
+def _meant_name(name: str, offered: list[str]) -> str:
+    def bare(text: str) -> str:
+        return re.sub(r"[-_. ]", "", text.removeprefix("functions.")).casefold()
+
+    alike = [it for it in offered if bare(it) == bare(name)]
+    return alike[0] if name not in offered and len(alike) == 1 else name
+
+
+def written_call(reply: Reply, prompt: Prompt) -> str | None:
+    """The tool that a reply tries to call by ending in the text of a call. It is never run."""
+    text = reply.text if prompt.tools and not reply.tool_calls else ""
+    found = re.search(_WRITTEN_CALL, text, re.M) if text else None
+    is_quoted = found and text.count("```", 0, found.start()) % 2
+    if not found or is_quoted or not text.rstrip().endswith((">", "}", "]")):
+        return None
+    words = re.findall(r"[\w.-]+", text[found.end() : found.end() + 120])
+    offered = [tool.name for tool in prompt.tools]
+    return next((it for word in words if (it := _meant_name(word, offered)) in offered), None)
