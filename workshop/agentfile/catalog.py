@@ -1,6 +1,7 @@
 """Finding agents: the project's first, then the user's, then the built-ins."""
 
 import os
+import re
 import stat
 import unicodedata
 from pathlib import Path
@@ -10,8 +11,8 @@ from msgspec import Struct
 
 from workshop.agentfile.agent import Agent
 from workshop.agentfile.cache import parse_once
-from workshop.agentfile.faults import AgentFileError, Fault
-from workshop.agentfile.parser import parse, stem_of
+from workshop.agentfile.faults import AgentFileError, Fault, Report
+from workshop.agentfile.parser import parse, source_of, stem_of
 from workshop.config.values import Config
 from workshop.errors import Code, WorkshopError, did_you_mean
 from workshop.text import one_line, size, well_formed
@@ -34,6 +35,14 @@ class Entry(Struct, frozen=True):
     max_bytes: int
 
     def load(self, cache_in: Path | None = None) -> Agent:
+        data = self._read()
+        return parse_once(data, self.file, cache_in) if cache_in else parse(data, self.file)
+
+    def text(self) -> str:
+        """The file's text, with LF line ends."""
+        return source_of(self._read(), Report(self.file))
+
+    def _read(self) -> bytes:
         try:
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise self._unreadable("this is not a regular file; rename or remove it")
@@ -48,12 +57,12 @@ class Entry(Struct, frozen=True):
                 f"the file is over {size(self.max_bytes)}; shorten it, "
                 "or raise agent_file_bytes under [limits] in workshop.toml"
             )
-        return parse_once(data, self.file, cache_in) if cache_in else parse(data, self.file)
+        return data
 
     def has_source(self, source: str) -> bool:
-        """Whether the file still reads as `source`. One that is broken does not."""
+        """Whether the file still reads as `source`. One that can't be read does not."""
         try:
-            return self.load().source == source
+            return self.text() == source
         except AgentFileError:
             return False
 
@@ -68,16 +77,39 @@ class Catalog:
         self._config = config
 
     def entries(self) -> list[Entry]:
-        config = self._config
         builtins = _agents_in(BUILTIN)
-        folders: list[tuple[Origin, Path]] = [("user", config.user_agents)]
-        if _real(config.project_agents) not in (_real(config.user_agents), _real(BUILTIN)):
-            folders.append(("project", config.project_agents))
         found = {name: self._entry(path, "builtin") for name, path in builtins.items()}
-        for origin, folder in folders:
+        for origin, folder in self._own_folders():
             for name, path in _agents_in(folder).items():
                 found[name] = self._entry(path, origin, shadows=name in builtins)
         return sorted(found.values(), key=lambda entry: (entry.name.casefold(), entry.name))
+
+    def _own_folders(self) -> list[tuple[Origin, Path]]:
+        """The user's folder and then the project's, whose files hide those of the same name."""
+        config = self._config
+        folders: list[tuple[Origin, Path]] = [("user", config.user_agents)]
+        if _real(config.project_agents) not in (_real(config.user_agents), _real(BUILTIN)):
+            folders.append(("project", config.project_agents))
+        return folders
+
+    def module(self, name: str) -> Entry:
+        """The file of a Lua module, which is found and hidden as an agent is."""
+        if not re.fullmatch(r"[\w-]{1,64}([./][\w-]{1,64}){0,7}", name):
+            raise WorkshopError("a module's name is words joined by dots, as in 'shop.orders'")
+        within = Path("lib", name.replace(".", "/") + ".lua")
+        folders: list[tuple[Origin, Path]] = [*self._own_folders()[::-1], ("builtin", BUILTIN)]
+        for origin, folder in folders:
+            if os.path.lexists(folder / within):
+                shadows = origin != "builtin" and (BUILTIN / within).exists()
+                return self._entry(folder / within, origin, shadows)
+        known = [
+            ".".join(file.relative_to(folder / "lib").with_suffix("").parts)
+            for _, folder in folders
+            for file in (folder / "lib").rglob("*.lua")
+        ]
+        hint = did_you_mean(name.removesuffix(".lua"), known)
+        hint = hint or f"; write {self._cited(self._config.project_agents / within)}"
+        raise WorkshopError(f"there is no module '{name}'{hint}", code=Code.NO_SUCH_AGENT)
 
     def lists(self, folder: Path) -> bool:
         folders = BUILTIN, self._config.user_agents, self._config.project_agents
@@ -116,11 +148,15 @@ class Catalog:
             or _real(path.parent) in (_real(BUILTIN), _real(config.user_agents))
             or (config.project_trusted and _real(path).is_relative_to(_real(config.project)))
         )
-        inside = path.is_relative_to(config.workspace)
-        file = well_formed(str(path.relative_to(config.workspace) if inside else path))
-        file = f"builtin/{path.name}" if origin == "builtin" else file
+        file = f"builtin/{path.relative_to(BUILTIN)}" if origin == "builtin" else self._cited(path)
         limit = config.limits.agent_file_bytes
         return Entry(stem_of(path.name), path, origin, shadows, trusted, file, limit)
+
+    def _cited(self, path: Path) -> str:
+        workspace = self._config.workspace
+        return well_formed(
+            str(path.relative_to(workspace) if path.is_relative_to(workspace) else path)
+        )
 
 
 def _real(path: Path) -> Path:

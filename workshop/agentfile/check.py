@@ -9,7 +9,17 @@ from itertools import islice
 
 from msgspec import Struct
 
-from workshop.agentfile import Agent, AgentFileError, Block, Fault, Section, hints, parse, programs
+from workshop.agentfile import (
+    Agent,
+    AgentFileError,
+    Block,
+    Fault,
+    Section,
+    hints,
+    modules,
+    parse,
+    programs,
+)
 from workshop.agentfile.faults import MOST_FAULTS
 from workshop.agentfile.lua_names import Code, Use, names_in
 from workshop.lua import syntax_error
@@ -166,6 +176,8 @@ class _Script:
             return f"args is the input as text; a declared argument is argv.{use.member}"
         elif use.path == "tools.allow_tasks":
             return "tools.allow_tasks is not supported; offer a tool that calls agents.run"
+        elif use.path == "require" and use.literal and modules.is_module_name(use.literal):
+            return None
         elif use.path in _TAKE_A_TARGET and use.literal is not None:
             return self._target_fault(use.path, _tidy(use.literal), visible)
         return self._member_fault(use, use.name, ".") if use.name in api else None

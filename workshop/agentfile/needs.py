@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from workshop.agentfile import programs
+from workshop.agentfile import modules, programs
 from workshop.agentfile.agent import Agent
+from workshop.agentfile.catalog import Catalog
 from workshop.agentfile.lua_names import identifiers
 
 _ROUNDS = {"infer", "chat", "loop"}
@@ -16,10 +17,12 @@ class Needs(Struct, frozen=True):
     needs_selection: bool  # Its rounds name no model of their own.
 
     @classmethod
-    def of(cls, agent: Agent) -> "Needs":
+    def of(cls, agent: Agent, catalog: Catalog) -> "Needs":
         if agent.system is not None:
             return cls(True, True, reads_selection=False, needs_selection=True)
-        names = {name for block in programs.blocks(agent) for name in identifiers(block)}
+        blocks = programs.blocks(agent)
+        blocks += [module.block for module in modules.reachable(catalog, blocks).values()]
+        names = {name for block in blocks for name in identifiers(block)}
         has_input_plugin = any(it.ref == programs.USER_INPUT for it in agent.capabilities)
         ways_to_ask = {"user_input", "_G", *(["input"] if has_input_plugin else [])}
         reads_selection = "selected_model" in names

@@ -20,7 +20,7 @@ def parse(data: bytes | str, file: str) -> Agent:
 
     report = Report(file)
     stem = stem_of(file)
-    source = _source(data, report)
+    source = source_of(data, report)
     keys, body, line = yamltree.split(source, report)
     marks = list(markdown.landmarks(body, line, report))
 
@@ -40,7 +40,7 @@ def parse(data: bytes | str, file: str) -> Agent:
     return agent
 
 
-def _source(data: bytes | str, report: Report) -> str:
+def source_of(data: bytes | str, report: Report) -> str:
     text, guessed = decode(data) if isinstance(data, bytes) else (well_formed(data), False)
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:

@@ -84,7 +84,7 @@ async def started(
     check_name(start.name)
     entry = project.catalog.find(start.agent, paths=start.is_path_allowed)
     agent = programs.load(entry, cache_in=project.config.data)
-    needs, tools = Needs.of(agent), own_tools(options)
+    needs, tools = Needs.of(agent, project.catalog), own_tools(options)
     args = build_args(agent, start.args, initial.first)
     supplied = _input_file(agent, start, project.config.limits.text_bytes)
     if options.output and not agent.output:

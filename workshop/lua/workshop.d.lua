@@ -111,9 +111,9 @@ function jump(target) end
 ---@return string
 function call(target, input) end
 
----Runs a section's blocks in this scope.
+---Loads the module `lib/NAME.lua`, or runs a section's blocks in this scope.
 ---@param target Target
----@return string?
+---@return any
 function require(target) end
 
 ---Runs a section once for each member, side by side.

@@ -37,6 +37,7 @@ class RunContext:
         self.message_log = MessageLog(self.images)
         self.children = Children()
         self.sub_agents: dict[str, Json] = {}  # by name, each as it was at its first call
+        self.modules: dict[str, Json] = {}
         self.own_tools = own_tools(options)
         self.permissions = Permissions(recorder, self.waits, options, self.own_tools)
         self.use(project)

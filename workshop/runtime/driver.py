@@ -34,7 +34,8 @@ class Driver:
 
     def _new_stepper(self, plan: Plan) -> Stepper:
         run, log = self._run, plan.kept
-        run.sub_agents, run.message_log = log.sub_agents, MessageLog(run.images)
+        run.sub_agents, run.modules = log.pinned("name"), log.pinned("module")
+        run.message_log = MessageLog(run.images)
         if not (vm := self._reloaded and self._reloaded.vm):
             library = run.project.journal.library(run.record.library)
             vm = Vm(library, run.record.settings.heap_bytes, log.unedited_rounds())

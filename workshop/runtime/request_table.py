@@ -13,6 +13,7 @@ from workshop.messages import Json
 from workshop.runtime.handlers import (
     clock,
     look_ups,
+    modules,
     operator,
     rounds,
     stores,
@@ -86,6 +87,9 @@ KINDS = {
         sub_agents.label,
         refresh=sub_agents.refresh,
         reads_sources=True,
+    ),
+    "module": RequestKind(
+        modules.load, Nature.LOOKS_UP, modules.label, refresh=modules.refresh, reads_sources=True
     ),
 }
 

@@ -70,8 +70,8 @@ class RequestKind(Struct, frozen=True):
     is_stoppable: bool = False
     # A replay uses this value for a look-up that the recorded run never made.
     stand_in: Callable[[RunRecord, Json], object] | None = None
-    # A replay of today's agents passes the recorded value through this.
-    refresh: Callable[[Catalog, Json, Json], Json] | None = None
+    # A replay of today's agents passes the recorded value, if any, through this.
+    refresh: Callable[[Catalog, Json, Json | None], Json | None] | None = None
     subject: Callable[[Json], Subject | None] | None = None
     # In a conversation's history, requests with equal positions are the same, whatever they ask.
     position: Callable[[Json], Hashable] | None = None

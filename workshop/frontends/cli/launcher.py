@@ -119,7 +119,8 @@ class Launcher:
         engine, flags = self._engine, self._flags
         if not (self._attended and _draws(flags)) or flags.model or engine.config.model:
             return
-        if Needs.of(programs.load(engine.catalog.find(agent, paths=True))).may_use_a_model:
+        loaded = programs.load(engine.catalog.find(agent, paths=True))
+        if Needs.of(loaded, engine.catalog).may_use_a_model:
             from workshop.frontends.terminal.first_run import choose_model
 
             self._given["model"] = await choose_model(engine)

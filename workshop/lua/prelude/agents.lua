@@ -29,6 +29,7 @@ end
 -- Makes `chain` the main chain of `program`, and returns the function that runs it.
 function agents.adopt(chain, run, program)
   local agent = { run = run, program = program, always = {}, host_tools = {} }
+  agent.modules, agent.loading = {}, {}
   chain.agent, agent.main_chain = agent, chain
 
   -- Ends the agent at once from any of its tasks, in a way that pcall can't catch.

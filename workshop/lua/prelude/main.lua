@@ -34,7 +34,7 @@ require('scope').api = {
   models = require 'loop',
   print = operator.print,
   prompt = { list = walk.list_from_section },
-  require = walk.require,
+  require = require('modules').require,
   store = require 'store',
   tasks = tasks,
   time = { sleep = sleep, now = function() return scheduler.look_up('now', {}) end },

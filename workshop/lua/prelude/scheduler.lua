@@ -40,7 +40,7 @@ function scheduler.check_can_wait(what)
   check_can_yield(what)
   local scope = scheduler.task.scope
   if scope and scope.preparing then
-    errors.misuse("%s can't run while the shared block loads; put it in a function", what)
+    errors.misuse("%s can't run while %s loads; put it in a function", what, scope.preparing)
   end
 end
 

@@ -64,7 +64,8 @@ local function guard_globals(scope)
   stdlib.adopt_globals(setmetatable(scope.env, meta))
 end
 
-function scopes.new(chain, section, item, index)
+-- The standard names and the API, as copies that a script may change.
+function scopes.globals(chain)
   local env = {}
   for _, names in ipairs{ stdlib.globals, scopes.api } do
     for name, value in next, names do
@@ -72,13 +73,19 @@ function scopes.new(chain, section, item, index)
         or value
     end
   end
+  if not chain.agent.program.asks_input then env.input = nil end
+  env._G = env
+  return env
+end
+
+function scopes.new(chain, section, item, index)
+  local env = scopes.globals(chain)
   local scope = {
     env = env, chain = chain, section = section, item = item, string = env.string,
     tools_table = env.tools, added = {}, locals = {}, handlers = {},
   }
-  env._G, env.var, env.args, env.item = env, chain.var, chain.args, item
+  env.var, env.args, env.item = chain.var, chain.args, item
   env.sys, chain.entries = sys_of(scope, index), chain.entries + 1
-  if not chain.agent.program.asks_input then env.input = nil end
   guard_globals(scope)
   return scope
 end

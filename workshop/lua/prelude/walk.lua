@@ -82,7 +82,7 @@ local function enter(chain, section, item, index)
   task.scope, task.section = scope, section.name
   if section.level > 1 then scheduler.emit('section_started') end
   if program.shared then
-    scope.preparing = true
+    scope.preparing = 'the shared block'
     run_block(scope, program.shared)
     scope.preparing = false
   end

@@ -42,8 +42,10 @@ def _find(run: RunContext, name: str, warnings: list[str]) -> Json:
     return {"name": name, "file": agent.file, "source": agent.source, "store": store}
 
 
-def refresh(catalog: Catalog, args: Json, recorded: Json) -> Json:
+def refresh(catalog: Catalog, args: Json, recorded: Json | None) -> Json | None:
     """The program of today's file of that name, or the recorded one if there is no such file."""
+    if recorded is None:
+        return None
     try:
         entry = catalog.find(args["name"])
     except WorkshopError as error:

@@ -13,7 +13,7 @@ from workshop.runtime.requests import Nature, Request
 from workshop.text import printable
 
 _ROUND_OPTIONS = ("model", "schema", "temperature", "max_tokens", "thinking")
-_PLACE = re.compile(r"[^\s\"]*\.md:\d+", re.I)
+_PLACE = re.compile(r"[^\s\"]*\.(?:md|lua):\d+", re.I)
 _CONTEXT = 40  # characters around a difference
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 

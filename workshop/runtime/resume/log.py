@@ -80,10 +80,10 @@ class RunLog:
     def images(self) -> dict[str, str]:
         return {name: url for entry in self.of("image") for name, url in entry.data().items()}
 
-    @property
-    def sub_agents(self) -> dict[str, Json]:
+    def pinned(self, field: str) -> dict[str, Json]:
+        """The run's own copies of sub-agents, by `name`, or of modules, by `module`."""
         sources = map(Entry.data, self.of("source"))
-        return {source["name"]: source for source in sources if "name" in source}
+        return {source[field]: source for source in sources if field in source}
 
     def unread_opening(self) -> list[str]:
         """What the last launch gave and the agent never got to ask for."""

@@ -71,8 +71,12 @@ def changed_files(project: Project, record: RunRecord) -> list[str]:
     changed = []
     for pinned in map(Entry.data, project.journal.entries(record.id, kind="source")):
         with contextlib.suppress(WorkshopError):  # If it is gone, there is nothing to reload.
-            name = pinned.get("name")
-            entry = project.catalog.find(name) if name else todays_entry(project, record)
+            if "module" in pinned:
+                entry = project.catalog.module(pinned["module"])
+            elif "name" in pinned:
+                entry = project.catalog.find(pinned["name"])
+            else:
+                entry = todays_entry(project, record)
             if not entry.has_source(pinned["source"]):
                 changed.append(entry.file)
     return changed
@@ -96,7 +100,7 @@ async def rehearse(project: Project, old: RunRecord, log: RunLog, options: Optio
         marks |= {entry.seq: Mark.DISCARDED for entry in log.of("source")}
         marks |= {it.marker.seq: Mark.DISCARDED for it in _to_read_afresh(old, log)}
     else:
-        run.sub_agents |= log.sub_agents
+        run.sub_agents, run.modules = log.pinned("name"), log.pinned("module")
     start_body = recorder.add("start", to_json(start)).body
     for entry in log.of("note"):  # The first one tells that the run started.
         recorder.add("note", entry.body)
@@ -127,14 +131,14 @@ async def _todays_start(run: RunContext, recorded: Json, warnings: list[str]) ->
         program["input"] = recorded["input"] | {"path": agent.input.path}
     is_same_file = well_formed(str(entry.path)) == settings.path
     warnings += agent.warnings if is_same_file else programs.announcements(agent, entry)
-    _adopt(record, agent, entry)
+    _adopt(record, agent, entry, Needs.of(agent, project.catalog))
     record.library = project.journal.pin(lua.library())
     run.recorder.add("source", to_json({"file": agent.file, "source": agent.source}))
     return {"program": program, "fanout_arms": project.config.limits.fanout_arms}
 
 
-def _adopt(record: RunRecord, agent: Agent, entry: AgentEntry) -> None:
-    settings, needs, path = record.settings, Needs.of(agent), well_formed(str(entry.path))
+def _adopt(record: RunRecord, agent: Agent, entry: AgentEntry, needs: Needs) -> None:
+    settings, path = record.settings, well_formed(str(entry.path))
     if path != settings.path and settings.store.startswith("stores/"):
         settings.store = programs.store_key(agent, entry)  # Another file gets no notes of the old.
     settings.path, settings.trusted = path, entry.trusted

@@ -194,6 +194,9 @@ class _Replay:
 
     def _stand_in(self, request: Request) -> object:
         """For a look-up that the recorded run never made."""
+        refresh = request.kind.refresh
+        if self._catalog and refresh and (value := refresh(self._catalog, request.args, None)):
+            return value
         if stand_in := request.kind.stand_in:
             return stand_in(self._run, request.args)
         raise Difference(f"{request.place}: asks for {request.label}, which the recording does not")

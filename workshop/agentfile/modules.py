@@ -1,0 +1,56 @@
+"""Lua modules: `require 'name'` is `lib/name.lua` in a folder of agents."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+
+from workshop.agentfile.agent import Block
+from workshop.agentfile.catalog import Catalog, Entry
+from workshop.agentfile.faults import AgentFileError, Fault
+from workshop.agentfile.lua_names import identifiers, names_in
+from workshop.errors import WorkshopError
+from workshop.lua import syntax_error
+
+
+class Module(Struct, frozen=True):
+    entry: Entry
+    source: str
+
+    @property
+    def block(self) -> Block:
+        return Block(self.source, 1)
+
+
+def load(catalog: Catalog, name: str) -> Module:
+    """Raises if there is no such module, or if Lua can't read it."""
+    entry = catalog.module(name)
+    module = Module(entry, entry.text())
+    if fault := syntax_error(module.source, 1):
+        raise AgentFileError([Fault(entry.file, *fault)])
+    return module
+
+
+def is_module_name(target: str) -> bool:
+    """Any other target of `require` is the heading of a section."""
+    return not target.lstrip().startswith("#")
+
+
+def required_in(blocks: Iterable[Block]) -> Iterator[tuple[int, str]]:
+    """The line and the name of each `require` whose module is written out."""
+    for block in blocks:
+        for use in names_in(block).uses if "require" in identifiers(block) else ():
+            if use.path == "require" and use.literal and is_module_name(use.literal):
+                yield use.line, use.literal
+
+
+def reachable(catalog: Catalog, blocks: Iterable[Block]) -> dict[str, Module]:
+    """The modules that some code requires, directly or not. Any that can't be had is left out."""
+    found: dict[str, Module] = {}
+    wanted = [name for _, name in required_in(blocks)]
+    while wanted:
+        if (name := wanted.pop()) not in found:
+            with contextlib.suppress(WorkshopError):
+                found[name] = load(catalog, name)
+                wanted += (inner for _, inner in required_in([found[name].block]))
+    return found

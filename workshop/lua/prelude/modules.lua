@@ -1,0 +1,49 @@
+-- `require`: a module of the agents folder, or else a section of this file.
+local chains = require 'chains'
+local errors = require 'errors'
+local scheduler = require 'scheduler'
+local scopes = require 'scope'
+local walk = require 'walk'
+
+local modules = {}
+
+local function run(name)
+  local scope = scheduler.task.scope
+  local found = scheduler.look_up('module', { name = name })
+  -- With a variable to close, `return f()` is no tail call, so an error in f knows the line.
+  local code = 'local _no_tail_call_ <close> = nil; ' .. found.source
+  local chunk = assert(host.load(code, '@' .. found.file, scopes.globals(scope.chain)))
+  -- While it loads nothing may wait, so no other task can meet a module that is half loaded.
+  local was_preparing = scope.preparing
+  scope.preparing = 'a module'
+  local ok, value = chains.traced(chunk, name)
+  scope.preparing = was_preparing
+  if not ok then error(value, 0) end
+  return value == nil or value
+end
+
+-- Each agent of a run loads its own copy, once, with globals of its own.
+local function load_once(name)
+  local agent = scheduler.task.chain.agent
+  if agent.modules[name] ~= nil then return agent.modules[name] end
+  local loading = agent.loading
+  for at, outer in ipairs(loading) do
+    if outer == name then
+      errors.misuse('these modules require each other: %s, %s; move what they share into another',
+        table.concat(loading, ', ', at), name)
+    end
+  end
+  loading[#loading + 1] = name
+  local ok, value = pcall(run, name)
+  loading[#loading] = nil
+  if not ok then error(value, 0) end
+  agent.modules[name] = value
+  return value
+end
+
+function modules.require(target)
+  local is_section = errors.check(target, 'string', 'the name of a module'):find('^%s*#')
+  return (is_section and walk.require or load_once)(target)
+end
+
+return modules
