@@ -12,6 +12,7 @@ from support.workshop import wait_for
 
 from workshop import RunFailed, Workshop
 from workshop.errors import Code
+from workshop.journal import Journal, JournalError
 
 # `note` is a command that leaves a line, so that a test can count how often it ran.
 NOTE = """
@@ -254,16 +255,25 @@ def test_an_outcome_stays_unknown_through_reloads(workshop):
     assert notes() == ["held"]
 
 
-def test_an_unknown_outcome_does_not_wait_for_ever_behind_a_look_up(workshop):
-    file = workshop.agent(f"""
-        local item = 'held'
-        local command = tasks.spawn(tools.call, 'bash', {HELD})
-        store.write('started', '')
-        return (select(2, tasks.when_any{{ command }}))
+def test_a_store_change_that_was_cut_off_does_not_hold_up_a_look_up(workshop, monkeypatch):
+    file = workshop.agent("""
+        local writer = tasks.spawn(store.append, 'second', 'x')
+        store.write('first', '')
+        tasks.when_all{ writer }
+        return store.read('second')
     """)
-    start(on_event=leave_in_the_command)
-    edit(file, "return", "tools.add('ls') return")
-    assert (resume(reload=True).text, notes()) == ("false", ["held"])
+    append = Journal.append
+
+    def die_before_the_writers_answer(journal, run, entries, *more):
+        if any(entry.kind == "answer" and entry.task == "0.0" for entry in entries):
+            raise JournalError("killed")
+        append(journal, run, entries, *more)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "append", die_before_the_writers_answer)
+        assert start().code is Code.JOURNAL
+    edit(file, "tasks.when_all", "tools.add('ls') tasks.when_all")
+    assert resume(reload=True).text == "x"
 
 
 FANOUT = f"""
