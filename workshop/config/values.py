@@ -55,7 +55,8 @@ class Limits(Struct, frozen=True):
     lua_heap_bytes: Annotated[int, rules.COUNT] = 64 * MIB
     agent_file_bytes: Annotated[int, rules.COUNT] = MIB
     text_bytes: Annotated[int, rules.COUNT] = 16 * MIB  # one reply, input message or store file
-    idle_seconds: Annotated[float, rules.SECONDS] = 120  # between the chunks of a reply
+    idle_seconds: Annotated[float | None, rules.SECONDS] = None  # between the chunks of a reply
+    reply_seconds: Annotated[float, rules.SECONDS] = 3600  # for the whole of one reply
     detached_idle_seconds: Annotated[float, rules.SECONDS] = 300  # until it gives up its process
 
 

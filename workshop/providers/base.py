@@ -1,14 +1,15 @@
 """The interface between the host and a provider, whatever its wire protocol."""
 
 import asyncio
+import enum
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from msgspec import Struct
 
 from workshop.errors import Code, Failure
-from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec
+from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec, without_none
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -125,31 +126,59 @@ class Listener(Protocol):
     def tool_ended(self, call_id: str, text: str, ok: bool, diff: str = "") -> None: ...
 
 
+class Refusal(enum.StrEnum):
+    """What a server has refused, which decides how a round recovers."""
+
+    TOO_LONG = "too_long"
+    OPTION = "option"
+    THINKING = "thinking"  # the option that turns reasoning on or off
+    SIGNATURE = "signature"  # earlier reasoning, once the history before it has changed
+    PICTURE = "picture"
+    SCHEMA = "schema"
+    MESSAGE = "message"  # This is also the class of a rejection that gives no known reason.
+    RATE_LIMIT = "rate_limit"
+    ACCOUNT = "account"  # the key, its rights or its credit
+    MODEL = "model"
+
+
 class ProviderError(Failure):
     """A round failed. The message is the provider's own and never holds a key."""
 
     code = Code.PROVIDER
 
     def __init__(
-        self, message: str, *, retryable: bool = False, wait: float | None = None, retries: int = 4
+        self,
+        message: str,
+        refusal: Refusal | None = None,
+        status: int | None = None,
+        *,
+        retryable: bool = False,
+        wait: float | None = None,
+        retries: int = 4,
     ) -> None:
-        super().__init__("internal", message)
-        self.retryable = retryable
+        fields = without_none(status=status, refusal=refusal and refusal.value)
+        super().__init__("internal", message, retryable=retryable, **fields)
+        self.refusal, self.status, self.retryable = refusal, status, retryable
         self.wait = wait  # seconds, where the server named them
         self.retries = retries  # the most further tries, if it is retryable
 
+    def reworded(self, message: str) -> Self:
+        """Return the same failure with another message, and without the chain of its causes."""
+        error = type(self)(message)
+        vars(error).update(vars(self), message=message)
+        return error
+
 
 class Rejected(ProviderError):
-    """The server found fault with the request itself."""
+    """The server found fault with a part of the request, and may take it without that part."""
 
 
-class Overflow(Failure):
+class Overflow(ProviderError):
     """The conversation does not fit the model's window."""
 
-    code = Code.PROVIDER
-
-    def __init__(self, message: str, reason: str = "provider") -> None:
-        super().__init__("context_exhausted", message, reason=reason)
+    def __init__(self, message: str, reason: str = "provider", status: int | None = None) -> None:
+        super().__init__(message, Refusal.TOO_LONG, status)
+        self.kind, self.fields["reason"] = "context_exhausted", reason
 
 
 class Provider(Protocol):

@@ -4,11 +4,8 @@ from typing import Any
 
 from workshop.messages import Image, Json, Message, Usage
 from workshop.providers import faults
-from workshop.providers.base import ProviderError
 from workshop.providers.encoding import Encoder, call_id, dump
 from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined, token_count
-
-_FINISHES = {"content_filter": "refusal", "max_tokens": "length", "model_length": "length"}
 
 
 def content_parts(encoder: Encoder, message: Message) -> list[Json]:
@@ -66,11 +63,7 @@ class ChatReplyBuilder(ReplyBuilder):
                 raise faults.from_event(choice)
             self._delta(choice.get("delta") or choice.get("message") or {})
             if reason := choice.get("finish_reason"):
-                if reason in ("error", "abort", "insufficient_system_resource"):
-                    raise ProviderError(
-                        f"the server gave up on the reply ({reason})", retryable=True
-                    )
-                self.finish = "refusal" if self._refused else _FINISHES.get(reason, reason)
+                self.finish = "refusal" if self._refused else reason
         return False  # The usage may still follow.
 
     def _delta(self, delta: Json) -> None:

@@ -1,4 +1,4 @@
-"""Sorts a server's complaints into overflows, retryable errors and final ones."""
+"""Reads a server's complaint, and classifies it from one table."""
 
 import json
 import re
@@ -6,23 +6,92 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from workshop.errors import Failure
-from workshop.providers.base import Overflow, ProviderError, Rejected
+from workshop.providers.base import Overflow, ProviderError, Refusal, Rejected
 
-_OVERFLOW = (
-    r"(?i)prompt is too long|input is too long|context_length_exceeded|exceed_context_size"
-    r"|maximum (context|prompt) length|exceeds? (the )?(available |model's )?context"
-    r"|input token count.{0,40}exceeds|greater than the context length"
-    r"|prompt sequence length is greater|request_too_large|input exceeds the maximum length"
+_PICTURE_FAULT = r"support|valid|exceed|decode|process|unknown variant|too (large|many)"
+
+# The first row that matches decides. So a throttle that speaks of "too many tokens" is no overflow.
+_BY_WORDS = (
+    (
+        Refusal.ACCOUNT,
+        r"insufficient.(quota|balance|credit|funds)|credit balance|billing_(hard|not|error)"
+        r"|api.key.(is.)?(not valid|invalid|expired)|(invalid|incorrect).(x-)?api.key",
+    ),
+    (Refusal.TOO_LONG, r"request too large for"),  # It exceeds a whole minute's allowance.
+    (Refusal.RATE_LIMIT, r"rate.?limit|too many requests|throttl|resource_exhausted|please wait"),
+    (
+        Refusal.TOO_LONG,
+        r"(prompt|input|conversation|request|payload|entity)( is| was)?.too.(long|large)"
+        r"|(exceed|greater than|longer than|larger than|overflow).{0,40}context"
+        r"|context.(length|window|size|limit).{0,30}(exceed|is only|is \d)"
+        r"|maximum (context|prompt|(allowed )?input) length|range of input length"
+        r"|(input|prompt) token count.{0,40}exceeds|reduce the length of the messages"
+        r"|exceeded model token limit|token limit exceeded|too many (input )?tokens"
+        r"|prompt sequence length is greater|input exceeds the maximum length",
+    ),
+    (
+        Refusal.MESSAGE,
+        r"content.(filter|policy|management|exists risk)|usage polic|moderation|flagged"
+        r"|inappropriate|prohibited.content|invalid_prompt",
+    ),
+    (
+        Refusal.PICTURE,
+        rf"({_PICTURE_FAULT}).{{0,60}}image|image.{{0,60}}({_PICTURE_FAULT})|multimodal",
+    ),
+    (
+        Refusal.SIGNATURE,
+        r"different conversation|invalid .?signature|encrypted.content"
+        r"|thinking.{0,40}cannot be modified|reasoning.{0,40}required following item",
+    ),
+    (Refusal.THINKING, r"reasoning(?!_content)|thinking|\beffort\b"),
+    (Refusal.SCHEMA, r"schema|grammar|response_format|structured output"),
+    (
+        Refusal.OPTION,
+        r"(unsupported|unknown|unrecognized).(parameter|value|field|request argument)"
+        r"|extra inputs are not permitted",
+    ),
+    (
+        Refusal.MODEL,
+        r"model.{0,80}(not.found|not exist|is retired|decommissioned)|supported (api )?model names"
+        r"|(unknown|invalid|no such|not a valid) model",
+    ),
 )
-_RETRYABLE = r"(?i)overloaded|rate.?limit|server.?error|api_error|time.?out|unavailable"
+_BY_STATUS: dict[int | None, Refusal] = {
+    400: Refusal.MESSAGE,
+    401: Refusal.ACCOUNT,
+    402: Refusal.ACCOUNT,
+    403: Refusal.ACCOUNT,
+    404: Refusal.MODEL,
+    413: Refusal.TOO_LONG,
+    422: Refusal.MESSAGE,
+    429: Refusal.RATE_LIMIT,
+}
+_PASSING = r"(?i)overloaded|server.?error|api_error|time.?out|unavailable"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|m|h)"
+
+
+def classify(complaint: str, status: int | None = None) -> Refusal | None:
+    """Tell what a server has refused. None means that the fault is its own, or is not known."""
+    rows = (refusal for refusal, words in _BY_WORDS if re.search(words, complaint, re.IGNORECASE))
+    said = next(rows, None)
+    if status in (401, 402):
+        return Refusal.ACCOUNT
+    if status == 429:
+        is_lasting = said is Refusal.ACCOUNT or "request too large for" in complaint.lower()
+        return said if is_lasting else Refusal.RATE_LIMIT
+    if _is_servers_fault(status) and said not in (Refusal.TOO_LONG, Refusal.RATE_LIMIT):
+        return said if "not support" in complaint else None  # Some refuse with status 500.
+    return said or _BY_STATUS.get(status)
 
 
 def is_overflow(complaint: str) -> bool:
-    return bool(re.search(_OVERFLOW, complaint))
+    return classify(complaint) is Refusal.TOO_LONG
 
 
-def from_status(status: int, body: str, headers: Mapping[str, str], key_variable: str) -> Failure:
+def from_status(
+    status: int, body: str, headers: Mapping[str, str], key_variable: str
+) -> ProviderError:
     """Make the error for a response whose status is not a success."""
     try:
         words, codes = _read(json.loads(body))
@@ -30,33 +99,47 @@ def from_status(status: int, body: str, headers: Mapping[str, str], key_variable
         title = re.search(r"<title>([^<]*)", body, re.IGNORECASE)
         words, codes = title[1] if title else body, ""
     message = f"{words.strip() or 'the server gave no reason'} (HTTP {status})"
-    if status != 429 and is_overflow(f"{words} {codes}"):
-        return Overflow(message)
-    if status in (400, 422):
-        return Rejected(message)
+    refusal = classify(f"{words} {codes}", status)
     if status == 401:
         message += (
             f"; check {key_variable}" if key_variable else "; give the provider an api_key_env"
         )
-    elif status == 404:
-        message += "; check the address and the model's name (`workshop models` lists them)"
+    elif refusal is Refusal.MODEL:
+        message += "; check the address and the model's name"
     elif 300 <= status < 400:
         message = f"the server redirects to {headers.get('location')}; correct the base_url"
-    retryable = status in (408, 409, 429) or (status >= 500 and status != 501)
-    return ProviderError(
-        message,
-        retryable=retryable and "insufficient_quota" not in codes,
-        wait=_retry_after(headers),
-    )
+    wait = _retry_after(headers)
+    wait = _stated_wait(body) if wait is None else wait
+    return _error(message, refusal, status, _is_servers_fault(status), wait)
 
 
-def from_event(event: Any) -> Failure:
+def from_event(event: Any) -> ProviderError:
     """Make the error for a fault that came inside a response whose status was 200."""
     words, codes = _read(event)
-    if is_overflow(f"{words} {codes}"):
-        return Overflow(words)
-    retryable = re.search(_RETRYABLE, f"{words} {codes}") or re.search(r"\b(429|5\d\d)\b", codes)
-    return ProviderError(words, retryable=bool(retryable))
+    number = re.search(r"\b[45]\d\d\b", codes)
+    status = int(number[0]) if number else None
+    refusal = classify(f"{words} {codes}", status or (400 if "invalid_request" in codes else None))
+    is_passing = _is_servers_fault(status) or bool(re.search(_PASSING, f"{words} {codes}"))
+    return _error(words, refusal, status, is_passing, _stated_wait(json.dumps(event)))
+
+
+def _error(
+    message: str, refusal: Refusal | None, status: int | None, is_passing: bool, wait: float | None
+) -> ProviderError:
+    match refusal:
+        case Refusal.TOO_LONG:
+            return Overflow(message, status=status)
+        case Refusal.RATE_LIMIT:
+            return ProviderError(message, refusal, status, retryable=True, wait=wait)
+        case Refusal.ACCOUNT | Refusal.MODEL:
+            return ProviderError(message, refusal, status)
+        case None:
+            return ProviderError(message, None, status, retryable=is_passing, wait=wait)
+    return Rejected(message, refusal, status)
+
+
+def _is_servers_fault(status: int | None) -> bool:
+    return status is not None and (status in (408, 409) or (status >= 500 and status != 501))
 
 
 def _read(error: Any) -> tuple[str, str]:
@@ -85,3 +168,12 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         return max(0, parsedate_to_datetime(value).timestamp() - time.time())
     except ValueError:
         return None
+
+
+def _stated_wait(body: str) -> float | None:
+    """Read Gemini's `retryDelay`, or words such as "try again in 1m18.6s"."""
+    lead = r'retryDelay\\?":\s*\\?"|(?:try again|retry) (?:in|after) '
+    if not (stated := re.search(rf"(?:{lead})(?:{_DURATION})+", body, re.IGNORECASE)):
+        return None
+    parts = re.findall(_DURATION, stated[0].lower())
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)

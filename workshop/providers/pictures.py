@@ -1,22 +1,24 @@
 """Leaves out pictures that a model refuses, which would otherwise fail every later round."""
 
-import re
-
 from msgspec.structs import replace
 
 from workshop.messages import Image, Message
-from workshop.providers.base import ProviderError, Request
+from workshop.providers import faults
+from workshop.providers.base import ProviderError, Refusal, Request
 
-_FAULT = r"support|valid|exceed|decode|process"
-_REFUSAL = rf"(?i)({_FAULT}).{{0,60}}image|image.{{0,60}}({_FAULT})|multimodal"
 _NOTE = "[A picture is left out here, since this model refused it.]"
 
 
-def are_refused(request: Request, error: Exception) -> bool:
-    if not (isinstance(error, ProviderError) and re.search(_REFUSAL, str(error))):
-        return False
-    is_final = not error.retryable or "not support" in str(error)  # Some send status 500.
+def are_refused(request: Request, error: ProviderError) -> bool:
+    refusal = error.refusal or faults.classify(str(error))  # A coding CLI gives only words.
+    is_final = refusal is Refusal.PICTURE and not error.retryable
     return is_final and any(message.has_picture for message in request.messages)
+
+
+def left_out(message: Message) -> Message:
+    """Return `message` with a note in place of each picture."""
+    parts = tuple(_NOTE if isinstance(part, Image) else part for part in message.parts)
+    return replace(message, parts=parts, encoded={})
 
 
 def withdraw(request: Request) -> bool:
@@ -27,8 +29,7 @@ def withdraw(request: Request) -> bool:
     messages = request.messages[:-1] if request.messages[-1].role == "user" else request.messages
     shown = [message for message in messages if message.has_picture]
     for message in shown:
-        parts = tuple(_NOTE if isinstance(part, Image) else part for part in message.parts)
-        message.encoded[_NOTE, request.model.id] = replace(message, parts=parts, encoded={})
+        message.encoded[_NOTE, request.model.id] = left_out(message)
     return bool(shown)
 
 

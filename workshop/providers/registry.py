@@ -2,24 +2,23 @@
 
 import asyncio
 import contextlib
-import random
 import re
 
 from msgspec.structs import replace
 
 from workshop import threads
 from workshop.config.values import Config
-from workshop.errors import WorkshopError
+from workshop.errors import WorkshopError, closest
 from workshop.messages import Reply
-from workshop.providers import pictures
+from workshop.providers import pictures, retries
 from workshop.providers.base import (
     Choice,
     Listener,
     ModelInfo,
     ModelName,
-    Overflow,
     Provider,
     ProviderError,
+    Refusal,
     Request,
 )
 from workshop.providers.endpoints import (
@@ -36,8 +35,7 @@ from workshop.providers.naming import parse
 from workshop.secrets import Secrets
 from workshop.text import one_line
 
-LONGEST_WAIT = 600
-_jitter = random.SystemRandom()  # The shared generator is the embedding program's to seed.
+_MOST_MODELS_NAMED = 12
 
 
 class Providers:
@@ -104,7 +102,7 @@ class Providers:
     async def round(self, request: Request, listener: Listener) -> Reply:
         """Get the model's reply, retrying where that may help.
 
-        A failure is a `ProviderError` or an `Overflow`. What `listener` raises passes unchanged.
+        A failure is a `ProviderError`. What `listener` raises passes unchanged.
         """
         try:
             return await self._round_with_retries(request, GuardedListener(listener))
@@ -120,24 +118,39 @@ class Providers:
             try:
                 provider = await self._provider(request.model.provider)
                 return await provider.round(request, listener)
-            except Exception as error:
-                message = self._describe(request.model.id, error)
-                if isinstance(error, Overflow):
-                    raise Overflow(message) from None
-                if pictures.are_refused(request, error):
-                    self._withdraw_pictures(request, listener, message)
-                    continue
+            except Exception as raised:
+                message = self._describe(request.model.id, raised)
+                known = raised if isinstance(raised, ProviderError) else ProviderError(message)
+                error = known.reworded(message)
+            if pictures.are_refused(request, error):
+                self._withdraw_pictures(request, listener, error)
+            elif error.refusal is Refusal.MODEL:
+                raise error.reworded(message + await self._models_on_offer(request.model))
+            else:
                 attempt += 1
-                wait = _retry_delay(error, attempt, message)
-            listener.retrying(attempt, wait, message)
-            await asyncio.sleep(wait)
+                wait = retries.delay(error, attempt)
+                listener.retrying(attempt, wait, message)
+                await retries.pause(wait)
 
-    def _withdraw_pictures(self, request: Request, listener: Listener, complaint: str) -> None:
+    async def _models_on_offer(self, wanted: ModelName) -> str:
+        """Return a clause that lists the server's models, with the likeliest one first."""
+        names = [model.id for model in (await self.catalog(wanted.provider))[0]]
+        if not names:
+            return ""
+        likeliest = closest(wanted.id, names)
+        names.sort(key=lambda name: name != likeliest)
+        clause = f"; the server has {', '.join(names[:_MOST_MODELS_NAMED])}"
+        if len(names) > _MOST_MODELS_NAMED:
+            clause += f" and {len(names) - _MOST_MODELS_NAMED} more (`workshop models` lists them)"
+        return clause
+
+    def _withdraw_pictures(
+        self, request: Request, listener: Listener, error: ProviderError
+    ) -> None:
         if not pictures.withdraw(request):
-            advice = "choose another model, or take the picture back with /undo"
-            raise ProviderError(f"{complaint}; {advice}") from None
+            raise error.reworded(f"{error}; choose another model, or go on without the picture")
         self._models_refusing_pictures.add(request.model.id)
-        listener.warning(f"{complaint}; going on without the pictures")
+        listener.warning(f"{error}; going on without the pictures")
 
     async def info(self, model: ModelName) -> ModelInfo:
         """Return what is known of `model`. A server that can't be asked is no error."""
@@ -205,18 +218,3 @@ class Providers:
             message = f"the request failed ({type(error).__name__}: {error})"
         message = re.sub(r"(?<=://)[^/\s@]+@", "", self.secrets.hide(message)[:8000])
         return one_line(f"{subject}: {message}", 800)
-
-
-def _retry_delay(error: Exception, attempt: int, message: str) -> float:
-    """Return the seconds to wait before the next try, or raise if there is to be none."""
-    if not (isinstance(error, ProviderError) and error.retryable) or attempt > error.retries:
-        raise ProviderError(message) from None
-    wait = _backoff(attempt) if error.wait is None else error.wait
-    if wait > LONGEST_WAIT:
-        raise ProviderError(f"{message} (try again in {wait / 60:.0f} min)") from None
-    return wait
-
-
-def _backoff(attempt: int) -> float:
-    """The wait doubles from half a second. Jitter parts the tasks that failed together."""
-    return round(2.0 ** (attempt - 2) * _jitter.uniform(0.8, 1.2), 1)

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from workshop.messages import Json, Native, Reply, ToolCall, Usage
+from workshop.providers import finishes
 from workshop.providers.base import Listener, ProviderError
 from workshop.providers.encoding import Encoder, dump
 from workshop.text import one_line, size, well_formed
@@ -75,7 +76,7 @@ class ReplyBuilder(ABC):
 
     def __init__(self, encoder: Encoder, listener: Listener, limit: int) -> None:
         self.calls: list[PartialCall] = []
-        self.finish: str | None = None
+        self.finish: str | None = None  # in the server's own words
         self.usage = Usage()
         self._encoder, self._listener, self._limit = encoder, listener, limit
         self._size = 0
@@ -114,15 +115,16 @@ class ReplyBuilder(ABC):
         if self.finish is None:
             raise ProviderError("the reply ended before it was complete", retryable=True)
         self._show(*self._splitter.feed("", last=True), last=True)
-        calls = () if self.finish == "refusal" else tuple(map(self._complete_call, self.calls))
-        finish = self.finish
-        if finish not in ("length", "refusal"):
-            finish = "tool_calls" if calls else "stop"
+        reason = one_line(well_formed(self.finish))
+        finish = self.finish = finishes.meaning(reason)
+        calls = tuple(map(self._complete_call, self.calls)) if finish in ("stop", "length") else ()
+        if calls and finish == "stop":
+            finish = "tool_calls"
         # Kept as one string, the data comes back from Lua and the journal exactly as it left.
         data = _checked(self.native())
         native = Native(self._encoder.request.model.id, dump(data).decode()) if data else None
         text, thinking = "".join(self._text.pieces), "".join(self._thinking.pieces)
-        return Reply(text, thinking, calls, finish, self.usage, native)
+        return Reply(text, thinking, calls, finish, self.usage, native, reason)
 
     def _complete_call(self, call: PartialCall) -> ToolCall:
         raw = "".join(call.arguments).strip()

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from functools import reduce
 from typing import NoReturn
 
 from workshop.errors import Failure
 from workshop.messages import Json, Message
 
 Spans = Sequence[Sequence[int]]
+StandIns = dict[Message, Message]  # what is sent in place of each of these messages
 
 
 def refuse(at: int, problem: str) -> NoReturn:
@@ -19,19 +21,52 @@ class MessageList:
         self.spans: Spans = ()  # of the records that it holds
         self.count = self.bytes = 0
         self.call_ids: set[str] = set()
+        # These were sent, and got no reply before the list went on with other messages.
+        self.passed_over: list[Message] = []
+        self._awaiting: list[Message] = []  # These have come since the last reply or round.
+        self._were_sent = False
         self._merged: list[Message] = []
+        self._pieces: list[list[Message]] = []  # what each merged message was joined from
+        self._rejoined: dict[tuple[Message, ...], Message] = {}  # kept for their encodings
         self._systems = 0
         self._unanswered: dict[str, int] = {}  # calls, and where each was made
 
-    def add(self, message: Message, size: int) -> None:
+    def add(self, message: Message, size: int, ended_a_round: bool = False) -> None:
         self.count += 1
         self.bytes += size
         self._check(message)
-        if message.role != "tool" and not message.tool_calls and _is_blank(message):
-            return
+        if message.role == "assistant":
+            self._awaiting, self._were_sent = [], False
+        if message.role == "tool" or message.tool_calls or not _is_blank(message):
+            self._merge(message)
+            if message.role in ("user", "tool"):
+                self._await_reply(message)
+        self._were_sent |= ended_a_round
+
+    def _merge(self, message: Message) -> None:
         if self._merged and message.role == self._merged[-1].role != "tool":
-            message = _joined(self._merged.pop(), message)
-        self._merged.append(message)
+            self._pieces[-1].append(message)
+            self._merged[-1] = _joined(self._merged[-1], message)
+        else:
+            self._pieces.append([message])
+            self._merged.append(message)
+
+    def _await_reply(self, message: Message) -> None:
+        if self._were_sent:
+            self.passed_over += self._awaiting
+            self._awaiting, self._were_sent = [], False
+        self._awaiting.append(message)
+
+    def replaced(self, messages: list[Message], stand_ins: StandIns) -> list[Message]:
+        """Put `stand_ins` into the `messages` that `sendable` gave."""
+        changed = {}
+        for merged, pieces in zip(self._merged, self._pieces, strict=True) if stand_ins else ():
+            if not stand_ins.keys().isdisjoint(pieces):
+                sent = tuple(stand_ins.get(piece, piece) for piece in pieces)
+                if sent not in self._rejoined:
+                    self._rejoined[sent] = reduce(_joined, sent)
+                changed[merged] = self._rejoined[sent]
+        return [changed.get(message, message) for message in messages] if changed else messages
 
     def sendable(self, schema: Json | None) -> list[Message]:
         self._check_answered()

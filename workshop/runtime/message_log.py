@@ -22,6 +22,7 @@ class _Record(Struct):
     message: Message | None = None
     spec: ToolSpec | None = None
     bytes: int = 0
+    ended_round_of: int | None = None  # the conversation whose loop sent it as its last record
 
 
 class Prompt(Struct, frozen=True):
@@ -29,6 +30,7 @@ class Prompt(Struct, frozen=True):
     tools: list[ToolSpec]
     call_ids: set[str]
     tokens: int  # a rough count
+    source: MessageList
 
 
 class MessageLog:
@@ -46,6 +48,9 @@ class MessageLog:
             if "parameters" in record.data:
                 record.tools = record.tools | {str(record.data.get("name")): record}
             self._records.append(record)
+        if "shown" in args and (spans := args.get("messages")):  # Only a loop adds its replies.
+            for last in self._expand([(spans[-1][0], 1)]):
+                last.ended_round_of = args.get("conversation")
 
     def __len__(self) -> int:
         return len(self._records)
@@ -67,13 +72,15 @@ class MessageLog:
         if listed is None or added is None:
             listed, added = MessageList(), self._expand(spans)
         for record in added:
-            listed.add(record.message or self._read(record, listed.count + 1), record.bytes)
+            message = record.message or self._read(record, listed.count + 1)
+            listed.add(message, record.bytes, key is not None and record.ended_round_of == key)
         messages = listed.sendable(args.get("schema"))
         listed.spans, self._lists[key] = spans, listed
         if len(self._lists) > _MOST_LISTS:
             del self._lists[next(iter(self._lists))]
         tools = list(map(_spec, self._expand(args.get("tools", ()))))
-        return Prompt(messages, tools, listed.call_ids, listed.bytes // 4 + 4 * len(messages))
+        tokens = listed.bytes // 4 + 4 * len(messages)
+        return Prompt(messages, tools, listed.call_ids, tokens, listed)
 
     def _added(self, old: Spans, new: Spans) -> list[_Record] | None:
         """The records that `new` has after all of `old`; None if it does not start with them."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -14,11 +13,20 @@ import httpx2
 from workshop.config.values import Config
 from workshop.messages import Json, Reply
 from workshop.providers import faults
-from workshop.providers.base import Listener, ModelInfo, ModelName, ProviderError, Rejected, Request
-from workshop.providers.encoding import Encoder, dump
+from workshop.providers.base import (
+    Listener,
+    ModelInfo,
+    ModelName,
+    ProviderError,
+    Refusal,
+    Rejected,
+    Request,
+)
+from workshop.providers.encoding import Encoder
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.connection import Connection, read_body, was_dropped
 from workshop.providers.http.model_list import ModelList
+from workshop.providers.http.options import Options
 from workshop.providers.listening import Warnings
 from workshop.providers.reply_builder import ReplyBuilder, event_limit, token_count
 
@@ -26,7 +34,6 @@ _WINDOW_FIELDS = (
     *("max_input_tokens", "context_length", "max_model_len"),
     *("context_window", "meta.n_ctx"),
 )
-_STALE_SIGNATURE = r"(?i)different conversation|invalid .?signature|encrypted.content"
 _PARSING_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -43,7 +50,8 @@ class HttpAdapter(ABC):
         self.model_list = ModelList(self._list_models, endpoint.address)
         self.warnings = Warnings()
         self._reply_limit = config.limits.text_bytes
-        self._refused_options: set[bytes] = set()
+        self._reply_seconds = config.limits.reply_seconds
+        self._options = Options(self.optional_fields)
 
     @abstractmethod
     async def fields(self, encoder: Encoder, listener: Listener) -> Json:
@@ -62,20 +70,39 @@ class HttpAdapter(ABC):
     async def round(self, request: Request, listener: Listener) -> Reply:
         encoder = Encoder(request, self.quirks)
         fields = await self.fields(encoder, listener)
+        blamed: list[bytes] = []
         while True:
-            for path, option in self._options(fields).items():
-                if option in self._refused_options:
-                    _remove(fields, path)
-                    warning = f"{request.model.id} refused `{path}`; going on without it"
-                    self.warnings.give(listener, warning)
-            builder = self.reply_builder(encoder, listener, self._reply_limit)
+            for path in self._options.remove_refused(fields):
+                warning = f"{request.model.id} refused `{path}`; going on without it"
+                self.warnings.give(listener, warning)
             try:
+                return await self._try(fields, encoder, listener)
+            except Rejected as error:
+                if self.adapt(str(error), fields, encoder):
+                    continue
+                if error.refusal is Refusal.SIGNATURE and encoder.withdraw_native():
+                    warning = f"{request.model.id} refused earlier reasoning; going on without it"
+                    self.warnings.give(listener, warning)
+                elif option := self._options.blame(error, fields):
+                    blamed.append(option)
+                else:
+                    self._options.acquit(blamed)
+                    raise
+
+    async def _try(self, fields: Json, encoder: Encoder, listener: Listener) -> Reply:
+        builder = self.reply_builder(encoder, listener, self._reply_limit)
+        try:
+            # Keep-alive comments count as no silence, so only this ends a stream of nothing else.
+            async with asyncio.timeout(self._reply_seconds):
                 with self.connection.explaining_faults():
                     await self._exchange(fields, encoder, builder)
-                return _finish(builder)
-            except Rejected as error:
-                if not self.adapt(str(error), fields, encoder):
-                    raise
+        except TimeoutError:
+            message = (
+                f"{self.endpoint.address} did not finish its reply in {self._reply_seconds:g} s; "
+                "`reply_seconds` under [limits] allows more"
+            )
+            raise ProviderError(message, retryable=True, retries=0) from None
+        return _finish(builder)
 
     async def _exchange(self, fields: Json, encoder: Encoder, builder: ReplyBuilder) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -109,24 +136,8 @@ class HttpAdapter(ABC):
             await _drain(events)
 
     def adapt(self, complaint: str, fields: Json, encoder: Encoder) -> bool:
-        """Change a rejected request so that the server may take it. Return whether it changed."""
-        if re.search(_STALE_SIGNATURE, complaint) and encoder.withdraw_native():
-            return True  # Signed reasoning is bound to all that came before it, which has changed.
-        for path, option in self._options(fields).items():
-            if re.search(rf"\b{re.escape(path)}\b", complaint):
-                self._refused_options.add(option)
-                return True
+        """Reword a rejected request, if that loses nothing. Return whether it changed."""
         return False
-
-    def _options(self, fields: Json) -> dict[str, bytes]:
-        """Map each optional field in use to the key under which its refusal is remembered."""
-        options = {}
-        for path in self.optional_fields:
-            outer, _, name = path.rpartition(".")
-            holder = fields.get(outer, {}) if outer else fields
-            if name in holder:
-                options[path] = dump([fields["model"], path, holder[name]])
-        return options
 
     # Models
 
@@ -183,10 +194,3 @@ async def _drain(events: AsyncIterator[Any]) -> None:
         async with asyncio.timeout(0.2):
             async for _ in events:
                 pass
-
-
-def _remove(fields: Json, path: str) -> None:
-    outer, _, name = path.rpartition(".")
-    (fields.get(outer, {}) if outer else fields).pop(name, None)
-    if outer and not fields.get(outer):
-        fields.pop(outer, None)

@@ -11,14 +11,13 @@ from msgspec.structs import replace
 
 from workshop.config.values import Config
 from workshop.messages import Image, Json, Message, ToolCall, Usage
-from workshop.providers.base import EFFORTS, Listener, ModelInfo, ProviderError, Request
+from workshop.providers.base import EFFORTS, Listener, ModelInfo, Request
 from workshop.providers.encoding import Encoder, anthropic_block, call_id, dump, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
 from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined, token_count
 from workshop.providers.schemas import closed
 
-_FINISHES = {"max_tokens": "length", "model_context_window_exceeded": "length"}
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 
 
@@ -42,11 +41,7 @@ class MessagesReplyBuilder(ReplyBuilder):
                 self._stop = event["delta"].get("stop_reason") or self._stop
                 self._update_usage(event.get("usage"))
             case "message_stop":
-                if self._stop == "pause_turn":
-                    raise ProviderError("the model paused its turn", retryable=True, wait=0)
-                if self._stop == "schema_enforcement_failed":
-                    self.calls.clear()
-                self.finish = _FINISHES.get(self._stop, self._stop)
+                self.finish = self._stop
                 return True
         return False
 

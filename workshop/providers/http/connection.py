@@ -18,7 +18,8 @@ _PROTOCOL_HEADERS |= {"content-type", "content-length", "anthropic-version", "au
 class Connection:
     """Owns the client that requests go through, whether or not a vendor's SDK makes them."""
 
-    def __init__(self, endpoint: Endpoint, idle_seconds: float, vendor: str) -> None:
+    def __init__(self, endpoint: Endpoint, idle_seconds: float | None, vendor: str) -> None:
+        idle_seconds = idle_seconds or _usual_idle_seconds(endpoint.host)
         self._endpoint, self._idle_seconds = endpoint, idle_seconds
         self._keeps_sdk_headers = endpoint.quirks.vendor == vendor
         self.client = httpx2.AsyncClient(
@@ -46,6 +47,7 @@ class Connection:
                 raise ProviderError(message, retryable=True, retries=2) from None
             if isinstance(error, httpx2.TimeoutException):
                 message = f"{address} sent nothing for {self._idle_seconds:g} s"
+                message += "; `idle_seconds` under [limits] allows more"
                 raise ProviderError(message, retryable=True, retries=1) from None
             if isinstance(error, httpx2.SSEError):
                 raise ProviderError(f"the reply is larger than the limit: {error}") from None
@@ -91,6 +93,14 @@ def _cause(error: Exception) -> BaseException:
     """Return the real fault, which an SDK wraps in an error of its own."""
     is_wrapped = type(error).__module__.startswith(("anthropic", "openai"))
     return error.__cause__ if is_wrapped and error.__cause__ else error
+
+
+def _usual_idle_seconds(host: str) -> float:
+    """A local server may load its model first, and send a long tool call only once it is whole."""
+    with contextlib.suppress(ValueError):
+        if ipaddress.ip_address(host).is_private:
+            return 900
+    return 900 if _is_loopback(host) or host.endswith(".local") else 300
 
 
 def _is_loopback(host: str) -> bool:

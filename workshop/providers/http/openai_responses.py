@@ -75,9 +75,11 @@ class ResponsesReplyBuilder(ReplyBuilder):
         )
         reason = (response.get("incomplete_details") or {}).get("reason")
         limit = self._encoder.request.max_tokens  # llama.cpp calls a reply at the limit complete.
-        if self._refused or reason == "content_filter":
+        if self._refused:
             self.finish = "refusal"
-        elif not complete or (limit and (self.usage.completion_tokens or 0) >= limit):
+        elif not complete:
+            self.finish = reason or "length"
+        elif limit and (self.usage.completion_tokens or 0) >= limit:
             self.finish = "length"
         else:
             self.finish = "stop"

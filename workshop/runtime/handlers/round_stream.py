@@ -58,6 +58,11 @@ class RoundStream:
         self._parts, self._first, self._chunks = [], 0, 0
         self._emit(events.RoundRetry(self._request.id, attempt, seconds, message))
 
+    def start_over(self, reason: str) -> None:
+        """Take back what has been shown of a reply that is to be asked for in another way."""
+        if self._chunks:
+            self.retrying(1, 0, reason)
+
     def progress(self, label: str, done: int, total: int) -> None:
         self._emit(events.Progress(label, done, total))
 

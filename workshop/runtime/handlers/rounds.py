@@ -9,9 +9,8 @@ from workshop.providers import base as providers
 from workshop.runtime import schemas
 from workshop.runtime.context import RunContext
 from workshop.runtime.handlers import model_calls
-from workshop.runtime.handlers.provider_context import RoundContext
+from workshop.runtime.handlers.round_sender import RoundSender
 from workshop.runtime.handlers.round_stream import RoundStream
-from workshop.runtime.handlers.tool_context import ToolContext
 from workshop.runtime.message_log import Prompt
 from workshop.runtime.requests import Answer, Request
 from workshop.text import to_json
@@ -52,33 +51,13 @@ async def _perform(run: RunContext, request: Request, stream: RoundStream) -> An
         return _judge(request, stream, prompt, notice, schema, stream.metrics(notice))
 
     window = (await run.project.providers.info(model)).context
-    if window and prompt.tokens > window:
-        raise providers.Overflow(
-            f"the conversation (about {prompt.tokens:,} tokens) does not fit the {window:,} "
-            f"of {model}; shorten it, start a new one, or use a model with a larger window",
-            "precheck",
-        )
-    outgoing = providers.Request(
-        model,
-        prompt.messages,
-        prompt.tools,
-        schema,
-        args.get("temperature"),
-        args.get("max_tokens"),
-        args.get("thinking"),
-        conversation=f"{run.record.id}-{args['conversation']}",
-        context=RoundContext(ToolContext(run, request)),
-    )
-    reply = await run.project.providers.round(outgoing, stream)
-    stream.open()
-
+    sender = RoundSender(run, request, stream, prompt, window)
+    reply = await sender.send(model, schema)
     metrics = stream.metrics(reply)
-    used = metrics.get("usage", {}).get("total_tokens") or prompt.tokens + len(reply.text) // 4
-    run.record.tokens += used
     answer = _judge(request, stream, prompt, reply, schema, metrics)
     usage = events.UsageChanged(run.record.tokens)
     if args.get("shown"):
-        usage.context_tokens, usage.window = used, window
+        usage.context_tokens, usage.window = sender.used, window
     answer.events.append(usage)
     return answer
 
@@ -94,7 +73,7 @@ def _judge(
     finish, about, model = reply.finish_reason, stream.about, stream.about["model"]
     is_blank = not reply.tool_calls and not reply.text.strip()
     if is_blank and not (finish == "stop" and request.args.get("blank_ok")):
-        why = {"length": ": it reached its output limit first", "refusal": ": it refused"}
+        why = {"length": ": it reached its output limit first"}
         message = f"{model} gave a blank reply{why.get(finish, '; try again, or another model')}"
         raise Failure("empty_model_reply", message, finish_reason=finish)
 

@@ -1,0 +1,63 @@
+"""The fields that a request can go without, and which of them each model has refused."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from workshop.messages import Json
+from workshop.providers.base import ProviderError, Refusal
+from workshop.providers.encoding import dump
+
+# A complaint often names no field. These are then suspected, in any protocol, the least first.
+_SUSPECTS: dict[Refusal | None, tuple[str, ...]] = {
+    Refusal.THINKING: (
+        *("reasoning.summary", "reasoning.effort", "reasoning_effort", "reasoning"),
+        *("thinking", "chat_template_kwargs", "output_config.effort"),
+    ),
+    Refusal.SCHEMA: ("response_format", "text.format", "output_config.format"),
+}
+
+
+class Options:
+    """A refusal is remembered for one model and one value, since another value may be taken."""
+
+    def __init__(self, optional_fields: Sequence[str]) -> None:
+        self._named = optional_fields
+        self._all = dict.fromkeys([*optional_fields, *_SUSPECTS[Refusal.THINKING]])
+        self._refused: set[bytes] = set()
+
+    def remove_refused(self, fields: Json) -> list[str]:
+        """Take out of `fields` what their model has refused, and return the paths."""
+        removed = []
+        for path, key in self._in_use(fields):
+            if key in self._refused:
+                _remove(fields, path)
+                removed.append(path)
+        return removed
+
+    def blame(self, error: ProviderError, fields: Json) -> bytes | None:
+        """Mark the field that `error` is about as refused, and return a key for `acquit`."""
+        in_use = dict(self._in_use(fields))
+        named = [path for path in self._named if re.search(rf"\b{re.escape(path)}\b", str(error))]
+        for path in (*named, *_SUSPECTS.get(error.refusal, ())):
+            if path in in_use:
+                self._refused.add(in_use[path])
+                return in_use[path]
+        return None
+
+    def acquit(self, keys: Sequence[bytes]) -> None:
+        """Send these fields again, since the request was refused without them too."""
+        self._refused.difference_update(keys)
+
+    def _in_use(self, fields: Json) -> Iterator[tuple[str, bytes]]:
+        for path in self._all:
+            outer, _, name = path.rpartition(".")
+            holder = fields.get(outer) if outer else fields
+            if isinstance(holder, dict) and name in holder:
+                yield path, dump([fields.get("model"), path, holder[name]])
+
+
+def _remove(fields: Json, path: str) -> None:
+    outer, _, name = path.rpartition(".")
+    (fields[outer] if outer else fields).pop(name)
+    if outer and not fields[outer]:
+        del fields[outer]

@@ -1,0 +1,76 @@
+"""Lets a conversation go on past a message that its model refuses.
+
+A message whose round failed stays in the list, so it would fail every later round as well. When
+one of those is refused, it is tried without such messages. Nothing else is ever left out, and
+the message that the round is to answer never is.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator
+
+from workshop.messages import Message, Reply
+from workshop.providers import pictures
+from workshop.providers.base import ProviderError, Refusal
+from workshop.runtime.message_list import StandIns
+from workshop.text import one_line
+
+_NOTE = "[A message is left out here, since this model refused it.]"
+_MOST_TRIED_ALONE = 3
+ABOUT_CONTENT = (Refusal.MESSAGE, Refusal.PICTURE, Refusal.TOO_LONG)
+
+
+class RefusedMessages:
+    """What one model has refused of the messages in a list that got no reply."""
+
+    def __init__(self, passed_over: list[Message], model: str, warn: Callable[[str], None]) -> None:
+        self._passed_over, self._warn = passed_over, warn
+        self._key = _NOTE, model
+
+    @property
+    def known(self) -> StandIns:
+        """Each message keeps its own stand-in, which so outlasts any edit of the list."""
+        return {it: it.encoded[self._key] for it in self._passed_over if self._key in it.encoded}
+
+    async def send_without(
+        self, refused: ProviderError, send: Callable[[StandIns], Awaitable[Reply]]
+    ) -> Reply:
+        """Send less and less until the model takes it. If it never does, raise `refused`."""
+        for stand_ins in self._ways(refused):
+            try:
+                reply = await send(self.known | stand_ins)
+            except ProviderError as error:
+                if error.refusal not in ABOUT_CONTENT:
+                    raise
+                continue
+            for message, stand_in in stand_ins.items():
+                message.encoded[self._key] = stand_in
+            left_out = ", ".join(_name(*pair) for pair in stand_ins.items())
+            self._warn(f"going on without {left_out}, which the model refused: {refused}")
+            return reply
+        raise refused
+
+    def _ways(self, refused: ProviderError) -> Iterator[StandIns]:
+        """Yield what could be left out, the least first: pictures, one message, then several."""
+        known = self.known
+        suspects = [it for it in reversed(self._passed_over) if known.get(it, it).text != _NOTE]
+        if shown := [it for it in suspects if known.get(it, it).has_picture]:
+            yield {it: pictures.left_out(it) for it in shown}
+        elif refused.refusal is Refusal.PICTURE:
+            return
+        if refused.refusal is Refusal.TOO_LONG:
+            suspects.sort(key=lambda it: len(it.text), reverse=True)
+        for message in suspects[:_MOST_TRIED_ALONE]:
+            yield {message: _note_for(message)}
+        count = 1
+        while count < len(suspects):
+            count *= 2
+            yield {it: _note_for(it) for it in suspects[:count]}
+
+
+def _note_for(message: Message) -> Message:
+    return Message(message.role, (_NOTE,), tool_call_id=message.tool_call_id)
+
+
+def _name(message: Message, stand_in: Message) -> str:
+    kind = "the result" if message.role == "tool" else "the message"
+    name = f"{kind} '{one_line(message.text, 40)}'"
+    return name if stand_in.text == _NOTE else f"the pictures of {name}"
