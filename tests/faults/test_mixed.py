@@ -1,7 +1,7 @@
-"""Stops, steering, provider faults, model switches, kills and resumes, in a seeded random order.
+"""Stops, steering, faults, refusals, model switches, kills and resumes, in a seeded random order.
 
-Two rules hold throughout: no accepted turn is lost, and no request is one that a strict provider
-refuses.
+Three rules hold throughout: no accepted turn is lost without a word, no request is malformed, and
+a plain message is answered whatever was refused before it.
 """
 
 import asyncio
@@ -25,6 +25,14 @@ from workshop.posts import Post
 
 SEEDS = int(os.environ.get("WORKSHOP_TEST_SEEDS", "2"))
 MODELS = ["lab/m", "lab/other", "messages/m", "responses/m"]
+# The server refuses every request that holds one of these, however often it is asked.
+REFUSALS = {
+    "<filtered": Fail(400, "Content Exists Risk"),
+    "<flagged": Fail(403, "Your input was flagged"),
+    "<large": Fail(413, ""),
+    "<long": Fail(400, "prompt too long by 70 tokens"),
+    "<harmful": Say(finish="refusal"),
+}
 AGENT = """
 tools.add{ name = 'slow', run = function() time.sleep(0.05) return 'slept' end }
 tools.add('bash')
@@ -41,7 +49,7 @@ class Operator:
     """Holds the run's process, and keeps the turns that it was told are accepted."""
 
     def __init__(self, workshop, *command):
-        self.workshop, self.accepted = workshop, []
+        self.workshop, self.accepted, self.warnings = workshop, [], []
         self.start(*command)
 
     def start(self, *command):
@@ -58,6 +66,8 @@ class Operator:
                 event = json.loads(line)
                 if event["kind"] in ("user_input", "assistant_reply", "round_stopped"):
                     self.accepted.append(event["text"])
+                elif event["kind"] == "warning":
+                    self.warnings.append(event["message"])
                 elif event["kind"] in ("input_requested", "input_taken"):
                     self.is_asked = event["kind"] == "input_requested"
 
@@ -65,6 +75,13 @@ class Operator:
         journal = self.workshop.journal()
         with contextlib.suppress(WorkshopError):
             asyncio.run(follower.send(journal, journal.find(self.run), Post(*fields)))
+
+    def finish_turn(self, text):
+        """Stop whatever is under way, send `text`, and wait for the end of its turn."""
+        wait_for(lambda: self.post("stop") or self.is_asked)
+        before = len(self.accepted)
+        self.post("message", text)
+        wait_for(lambda: text in self.accepted[before:] and self.is_asked)
 
     def kill(self):
         self.process.kill()
@@ -77,8 +94,11 @@ def unreliable(chance):
 
     def respond(request):
         text = f"<reply {next(numbers)}>"
-        if request.last.endswith("<last>"):
-            return text
+        for word, refusal in REFUSALS.items():
+            if any(word in message["content"] for message in request.messages):
+                return refusal
+        if request.last.endswith("<plain>"):
+            return "<answer>"
         calls = [("slow", {}), ("bash", {"command": "sleep 0.05"}), ("slow", "{"), ("none", {})]
         return chance.choice(
             [
@@ -90,6 +110,10 @@ def unreliable(chance):
                 Say(calls=chance.sample(calls, 1)),
                 Say(text, cut=True),
                 Say(""),
+                Say(text, finish="refusal"),
+                Say(text, finish="MALFORMED_FUNCTION_CALL"),
+                Fail(402, "Insufficient Balance"),
+                Fail(429, "Please try again in 1ms"),
                 Fail(400, "not this one"),
                 Fail(429, "later", {"Retry-After": "0"}),
             ]
@@ -108,7 +132,7 @@ def test_only_a_request_that_arrived_whole_counts_as_refused(server, sent, refus
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_nothing_accepted_is_lost_and_nothing_sent_is_refused(workshop, server, seed):
+def test_nothing_is_lost_or_malformed_and_a_plain_message_is_answered(workshop, server, seed):
     chance = random.Random(seed)
     workshop.configure(f"""
         [providers.messages]
@@ -125,24 +149,30 @@ def test_nothing_accepted_is_lost_and_nothing_sent_is_refused(workshop, server, 
     wait_for(lambda: operator.is_asked)
 
     for step in range(80):
-        action = chance.choices(["message", "queue", "stop", "model", "kill"], [12, 3, 8, 3, 1])[0]
+        actions = {"message": 12, "queue": 3, "stop": 8, "model": 3, "kill": 1, "refused": 3}
+        action = chance.choices(list(actions), list(actions.values()))[0]
         if action == "kill":
             operator.kill()
             operator.start("resume", operator.run)
+        elif action == "refused":
+            operator.post("message", f"{chance.choice(list(REFUSALS))} {step}>")
         else:
             operator.post(action, chance.choice(MODELS) if action == "model" else f"<line {step}>")
         time.sleep(chance.random() / 7)
 
-    wait_for(lambda: operator.post("stop") or operator.is_asked)
-    operator.post("message", "<last>")
-    wait_for(lambda: server.requests[-1].last.endswith("<last>") and operator.is_asked)
+    for word in REFUSALS:
+        operator.finish_turn(f"{word} again>")
+        operator.finish_turn(f"{word[1:]} is over <plain>")
+        assert operator.accepted[-1] == "<answer>", word
     operator.kill()
 
     assert server.refused == []
     sent, at = "".join(message["content"] for message in server.requests[-1].messages), 0
-    turns = operator.accepted[: operator.accepted.index("<last>")]
+    turns, left_out = operator.accepted[:-1], "".join(operator.warnings)
     for text in turns:
-        assert text in sent[at:], f"{text} was lost"
-        at = sent.index(text, at) + len(text)
+        if text in sent[at:]:
+            at = sent.index(text, at) + len(text)
+        else:
+            assert f"'{text}'" in left_out, f"{text} was lost"
     assert len(turns) > 10
     assert workshop("replay", operator.run).code == 0

@@ -1,0 +1,144 @@
+"""No refusal ends a conversation, and no unfinished reply passes for success."""
+
+import pytest
+from support.play import play
+from support.server import Fail, Say
+
+from workshop.errors import Code
+
+LOG = "ERROR line of a log\n" * 8300
+FILTERED = Fail(400, "Content Exists Risk")
+
+
+def sent(request):
+    return "\n".join(message["content"] for message in request.messages)
+
+
+def refusing(server, reply=FILTERED, word="taboo"):
+    server.respond = lambda request: reply if word in str(request.body) else "fine"
+
+
+def left_out(played):
+    return [it["message"] for it in played.of_kind("warning") if "going on" in it["message"]]
+
+
+@pytest.mark.parametrize(
+    ("message", "reply"),
+    [
+        ("taboo", FILTERED),
+        ("taboo", Fail(413, "")),
+        ("taboo", Say("Well, ", finish="refusal")),
+        ("taboo", Say(finish="refusal")),
+        (f"taboo {LOG}", None),  # This one fails our own check of the window.
+    ],
+    ids=["400", "413", "half-way", "blank", "log"],
+)
+def test_the_chat_goes_on_without_a_refused_message(workshop, server, message, reply):
+    refusing(server, reply)
+    played = play("chat", "hi", message, "hello", "more")
+    assert [it["text"] for it in played.of_kind("assistant_reply")] == ["fine"] * 3
+    assert len(played.of_kind("round_failed")) == 1
+    [warning] = left_out(played)
+    assert "without the message 'taboo" in warning
+    assert len(server.requests) == (5 if reply else 3)  # The last round is not refused first.
+    assert server.requests[-2].last.endswith("refused it.]\n\nhello")
+    assert server.refused == []
+
+
+@pytest.mark.parametrize("message", ["taboo", f"taboo {LOG}"], ids=["filtered", "log"])
+def test_it_goes_on_after_each_resume(workshop, server, message):
+    refusing(server)
+    run = play("chat", "hi", message).run
+    for text in ("hello", "more"):
+        done = workshop("resume", run, text)
+        assert (done.code, done.out.strip()) == (0, "fine")
+        assert "going on without the message 'taboo" in done.err
+    assert workshop("replay", run).code == 0
+
+
+def test_only_what_is_refused_is_left_out(workshop, server):
+    refusing(server)
+    server.script("fine", Fail(402, "no credit"))
+    played = play("chat", "hi", "innocent", "taboo one", "taboo two", "hello")
+    assert len(played.of_kind("round_failed")) == 3
+    assert "innocent" in sent(server.requests[-1]) and server.requests[-1].last.endswith("hello")
+
+
+def test_a_joined_message_that_is_taken_goes_whole(workshop, server):
+    server.script("fine", FILTERED)
+    played = play("chat", "hi", "first", "second")
+    assert server.requests[-1].last == "first\n\nsecond" and not left_out(played)
+
+
+def test_only_the_picture_of_a_message_is_left_out(lua, server):
+    refusing(server, Fail(400, "unknown variant `image_url`, expected `text`"), "image_url")
+    played = lua("""
+        local talk = messages.new():user{
+          { type = 'text', text = 'my cat' },
+          { type = 'image_url', image_url = { url = 'data:image/png;base64,AAAA' } },
+        }
+        print(select(2, pcall(models.loop, talk)).refusal)
+        models.loop(talk:user('hello'))
+    """)
+    assert played.printed == ["picture"]
+    assert "without the pictures of the message 'my cat'" in left_out(played)[0]
+    assert server.requests[-1].last.startswith("my cat\n\n[A picture is left out")
+
+
+def test_a_refused_tool_result_is_left_out_for_that_model_alone(lua, server):
+    refusing(server)
+    server.script(Say(calls=[("look", {})]))
+    lua("""
+        tools.add{ name = 'look', run = function() return 'taboo' end }
+        local talk = messages.new()
+        assert(not pcall(models.loop, talk:user('look')))
+        models.loop(talk:user('hello'))
+        models.loop(models.get('lab/other'), talk:user('more'))
+    """)
+    seen = [(each.model, "taboo" in sent(each)) for each in server.requests[2:]]
+    assert seen == [("m", True), ("m", False), ("other", True), ("other", False)]
+    assert server.refused == []
+
+
+def test_a_part_of_a_scripts_own_question_is_never_left_out(lua, server):
+    refusing(server)
+    played = lua("models.loop(messages.new():user('a taboo document'):user('Summarise it.'))")
+    assert played.exit_code == 1 and len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("size", "kind"), [(100, "internal"), (3600, "context_exhausted")])
+def test_a_rejection_of_a_nearly_full_window_is_an_overflow(lua, server, size, kind):
+    server.models["m"] = 1000
+    server.script(Fail(400, "Bad Request"))
+    played = lua(f"""
+        local _, fault = pcall(models.infer, ('x'):rep({size}))
+        print(fault.kind, fault.status, fault.retryable)
+    """)
+    assert played.printed == [f"{kind}\t400\tfalse"]
+
+
+@pytest.mark.parametrize(
+    ("api", "finish", "named"),
+    [
+        ("openai-chat", "content_filter: RECITATION", "content_filter: RECITATION"),
+        ("openai-chat", "brand_new", "brand_new"),
+        ("anthropic", "refusal", "refusal"),
+        ("anthropic", "brand_new", "brand_new"),
+        ("openai-responses", "refusal", "content_filter"),
+    ],
+)
+def test_an_unfinished_reply_is_no_success(workshop, server, api, finish, named):
+    workshop.configure(f'[providers.vendor]\napi = "{api}"\nbase_url = "{server.url}/v1"')
+    server.script(Say("Half a sen", calls=[("ls", {})], finish=finish))
+    played = play("coder", "hi", model="vendor/m")
+    assert (played.exit_code, played.code) == (1, Code.PROVIDER)
+    assert f"({named})" in played.error and not played.of_kind("tool_result")
+
+
+@pytest.mark.parametrize(("times", "exit_code"), [(2, 0), (3, 1)])
+def test_a_malformed_call_is_asked_again_and_then_reported(workshop, server, times, exit_code):
+    malformed = Say(finish="function_call_filter: MALFORMED_FUNCTION_CALL")
+    server.script(Say(calls=[("ls", {})]), *[malformed] * times, "Done.")
+    played = play("coder", "hi")
+    assert played.exit_code == exit_code and len(server.requests) == 4
+    assert "MALFORMED_FUNCTION_CALL" in played.error if exit_code else played.last_reply == "Done."
