@@ -127,3 +127,17 @@ def test_bad_sources_never_reach_git(text):
 def test_a_login_is_not_a_ref_and_is_not_shown():
     assert parse("git@example.com:a/b.git@x/y") == Source("git@example.com:a/b.git", ref="x/y")
     assert str(parse("https://me:token@example.com/a.git")) == "https://example.com/a.git"
+
+
+def test_each_skill_is_named_after_its_folder(workshop, repo):
+    skill = "---\ndescription: A skill\n---\n{}\n"
+    workshop.write("pdf/SKILL.md", skill.format("PDF"))
+    file = workshop.write("sheets/SKILL.md", skill.format("Sheets"))
+    (repo.path / "skills").mkdir()
+    repo.commit({"SKILL.md": skill.format("Top"), "skills/maps/SKILL.md": skill.format("Maps")})
+    for source in ("./pdf", file, "owner/repo/SKILL.md", "owner/repo/skills"):
+        assert workshop("get", source).code == 0
+    file.write_text(skill.format("Newer"))
+    assert workshop("update").code == 0
+    installed = {it.stem: it.read_text().split()[-1] for it in workshop.home.glob("agents/*.md")}
+    assert installed == {"pdf": "PDF", "sheets": "Newer", "repo": "Top", "maps": "Maps"}

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from workshop.agentfile import Catalog
 from workshop.agentfile.catalog import BUILTIN
-from workshop.agentfile.parser import stem_of
 from workshop.config import Config
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.files import write_atomically
@@ -34,7 +33,7 @@ class Installer:
         with opened(source, self._config.limits.agent_file_bytes) as offer:
             for path in offer.agents():
                 with self._noting_problems():
-                    self._get_one(offer, path, receipts.get(stem_of(path)))
+                    self._get_one(offer, path, receipts.get(offer.name_of(path)))
                     has_installed = True
         if has_installed:
             self._say(f"installed agents have your standing [permissions]: {self._allowed}")
@@ -48,20 +47,20 @@ class Installer:
             receipts = {name: receipts[name]}
         if not receipts:
             self._say("nothing to update; `workshop get SOURCE` installs agents")
-        by_source: dict[Source, list[Receipt]] = {}
+        by_source: dict[Source, list[str]] = {}
         for known, receipt in receipts.items():
             if not self._file(known).exists():
                 self._say(f"{known} was deleted; `workshop remove {known}` forgets it")
             elif receipt.is_pinned:
                 self._say(f"{known} is pinned to {receipt.source.ref}")
             else:
-                by_source.setdefault(replace(receipt.source, path=""), []).append(receipt)
+                by_source.setdefault(replace(receipt.source, path=""), []).append(known)
         limit = self._config.limits.agent_file_bytes
         for source, group in by_source.items():
             with self._noting_problems(), opened(source, limit) as offer:
-                for receipt in group:
-                    with self._noting_problems(f"\n{stem_of(receipt.source.path)} stays as it was"):
-                        self._update_one(offer, receipt)
+                for known in group:
+                    with self._noting_problems(f"\n{known} stays as it was"):
+                        self._update_one(offer, known, receipts[known])
 
     def remove(self, name: str) -> None:
         receipts, files = self._receipts.all(), self._files()
@@ -83,7 +82,7 @@ class Installer:
                 self._say(f"its store stays, in {store}")
 
     def _get_one(self, offer: Offer, path: str, earlier: Receipt | None) -> None:
-        name, data = stem_of(path), offer.checked(path)
+        name, data = offer.name_of(path), offer.checked(path)
         file = self._file(name)
         shadows = (BUILTIN / f"{name}.md").exists()
         if file.exists() or file.is_symlink():
@@ -96,27 +95,26 @@ class Installer:
                 f"with your standing [permissions] ({self._allowed})",
                 "install it",
             )
-        self._install(offer, path, data)
+        self._install(offer, name, path, data)
         self._say(f"installed {name}{_at(offer)} as {file}")
         if shadows:
             self._say(f"it shadows the built-in {name} until `workshop remove {name}`")
         if (winner := Catalog(self._config).find(name)).origin == "project":
             self._say(f"in this project, {winner.path} is used instead")
 
-    def _update_one(self, offer: Offer, receipt: Receipt) -> None:
+    def _update_one(self, offer: Offer, name: str, receipt: Receipt) -> None:
         path = receipt.source.path
-        name, data = stem_of(path), offer.checked(path)
+        data = offer.checked(path)
         file = self._file(name)
         if digest(data) == receipt.sha256:
             self._say(f"{name} is up to date")
             return
         if _digest_of(file) != digest(data) and (concern := _unsaved(file, receipt)):
             self._confirm(concern, "replace it")
-        self._install(offer, path, data)
+        self._install(offer, name, path, data)
         self._say(f"updated {name}{_at(offer)}")
 
-    def _install(self, offer: Offer, path: str, data: bytes) -> None:
-        name = stem_of(path)
+    def _install(self, offer: Offer, name: str, path: str, data: bytes) -> None:
         file = self._file(name)
         if file.is_symlink():
             file.unlink()  # what it leads to is not ours to change

@@ -22,7 +22,7 @@ _DOCUMENT = re.compile(
     re.I,
 )
 _FRONTMATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)(\n---|\Z)", re.S)
-_AGENT_KEY = re.compile(r"^(promptforge|name|description|tools|model)\s*:", re.M)
+_AGENT_KEY = re.compile(r"^(promptforge|runvil|name|description|tools|model)\s*:", re.M)
 _LUA_FENCE = re.compile(r"^```lua\b", re.M | re.I)
 
 
@@ -43,20 +43,34 @@ class Offer(Struct, frozen=True):
             if wanted in (path, path[: -len(".md")]):
                 return [path]
         found = {
-            stem_of(path): path
+            self.name_of(path): path
             for folder in (PurePosixPath(wanted), PurePosixPath(wanted, "agents"))
             for path in sorted(self.paths)
             if PurePosixPath(path).parent == folder and self._is_agent(path)
         }
+        found = found or {self.name_of(path): path for path in self._skills_under(wanted)}
         if not found:
             place = f"at '{wanted}'" if wanted else "at its top or in its agents/"
             hint = did_you_mean(wanted, self.paths)
             raise WorkshopError(f"{self.source} has no agent {place}{hint}")
         return list(found.values())
 
+    def name_of(self, path: str) -> str:
+        """Every skill's file is SKILL.md, so a skill is named after its folder or repository."""
+        if not _is_skill(path):
+            return stem_of(path)
+        place = self.source.location.rstrip("/").removesuffix(f"/{path}").removesuffix(".git")
+        folder = PurePosixPath(path).parent.name or re.split(r"[/:]", place)[-1]
+        return stem_of(f"{folder}.md")
+
+    def _skills_under(self, wanted: str) -> list[str]:
+        folders = (PurePosixPath(wanted), PurePosixPath(wanted, "skills"))
+        skills = filter(_is_skill, sorted(self.paths))
+        return [path for path in skills if PurePosixPath(path).parent.parent in folders]
+
     def checked(self, path: str) -> bytes:
         """The file's bytes, if they are an agent that loads."""
-        name = stem_of(path)
+        name = self.name_of(path)
         if path not in self.paths:
             raise WorkshopError(f"{self.source} no longer has {path}")
         if name != one_line(name, 200) or name[0] in ".-" or name.lower() == "readme":
@@ -111,7 +125,8 @@ def opened(source: Source, limit: int) -> Iterator[Offer]:
 def _on_disk(source: Source, limit: int) -> Offer:
     place = Path(source.location)
     if place.is_dir():
-        inside = (*place.glob("*"), *place.glob("agents/*"))
+        patterns = ("*", "agents/*", "*/SKILL.md", "skills/*/SKILL.md")
+        inside = dict.fromkeys(file for pattern in patterns for file in place.glob(pattern))
         folder, files = place, [it for it in inside if it.is_file() and not it.is_symlink()]
     elif place.is_file() and _is_markdown(place.name):
         folder, files = place.parent, [place]
@@ -119,6 +134,10 @@ def _on_disk(source: Source, limit: int) -> Offer:
         raise WorkshopError(f"there is no Markdown file (.md) or folder at {place}")
     paths = [str(file.relative_to(folder)) for file in files if _is_markdown(file.name)]
     return Offer(source, paths, lambda path: read_limited(folder / path, limit))
+
+
+def _is_skill(path: str) -> bool:
+    return PurePosixPath(path).name.lower() == "skill.md"
 
 
 def _is_markdown(path: str) -> bool:
