@@ -268,6 +268,27 @@ def test_searxng(site):
     assert [(a.preview, a.has_effects) for a in site.bench.approvals] == [(query, False)]
 
 
+def test_blocked_engines_are_not_taken_for_no_results(site):
+    blocked = {"unresponsive_engines": [["google", "CAPTCHA"], ["brave", "timeout"]]}
+    site.searching("searxng", {"results": [], **blocked})
+    with pytest.raises(ToolError, match="google: CAPTCHA; brave: timeout"):
+        site.call("search", query="bees")
+    site.searching("searxng", {"results": [{"url": "https://a.test/"}], **blocked})
+    assert len(json.loads(site.call("search", query="bees"))["results"]) == 1
+    site.searching("searxng", {"results": [], "unresponsive_engines": []})
+    assert json.loads(site.call("search", query="bees")) == {"results": []}
+
+
+def test_sites_are_told_the_users_contact_and_a_refusal_points_to_it(site):
+    url = site.put("/page", status=403)
+    assert "HTTP 403 Forbidden; some sites want `contact`" in site.fetch(url)
+    site.config = WebConfig(("wiki.test",), contact="https://example.com/about")
+    assert site.fetch(url).endswith("HTTP 403 Forbidden")
+    without, given = (request.headers["user-agent"] for request in site.requests)
+    assert without.startswith("Workshop/") and without.endswith(" (AI agent)")
+    assert given.endswith(" (AI agent; https://example.com/about)")
+
+
 def test_brave_gets_the_key_and_no_result_shows_it(site):
     entry = {"title": KEY, "url": "https://a.test/", "description": "<strong>A</strong> &amp; B"}
     site.searching("brave", {"web": {"results": [entry]}})

@@ -36,6 +36,10 @@ def _is_host(value: Any) -> bool:
     return _is_text(value) and not re.search(r"[/@*]|\S\s+\S", value)
 
 
+def _is_contact(value: Any) -> bool:
+    return _is_text(value) and bool(re.fullmatch(r"[ -'*-~]+", value.strip()))
+
+
 def _is_variable(value: Any) -> bool:
     return _is_text(value) and bool(re.fullmatch(r"[A-Za-z_]\w*", value.strip()))
 
@@ -74,6 +78,7 @@ def names(example: str) -> Rule:
     )
 
 
+CONTACT = Rule("your email address or web page, in ASCII with no ( or )", _is_contact, str.strip)
 HOSTS = Rule(
     'a list such as ["wiki.internal", "localhost:3000"], of bare hosts',
     _is_list_of(_is_host),

@@ -48,6 +48,7 @@ class WebConfig(Struct, frozen=True):
     search: Annotated[str | None, rules.one_of("searxng", "brave")] = None
     search_url: Annotated[str | None, rules.url("https://search.example.com")] = None
     api_key_env: Annotated[str | None, rules.VARIABLE] = None
+    contact: Annotated[str | None, rules.CONTACT] = None  # sent to sites in the User-Agent
 
 
 class Limits(Struct, frozen=True):

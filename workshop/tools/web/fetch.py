@@ -13,13 +13,13 @@ from workshop.messages import Json
 from workshop.text import decode, one_line, size, well_formed
 from workshop.threads import on_thread, preload
 from workshop.tools.base import Approval, Context, ToolError
+from workshop.tools.identity import user_agent
 from workshop.tools.web import addresses
 from workshop.tools.web.addresses import Unfetched
 
 MAX_CHARS, MAX_BYTES, MAX_REDIRECTS = 40_000, 8 * MIB, 5
 CONNECT_SECONDS, TOTAL_SECONDS = 5, 20
 HEADERS = {
-    "User-Agent": "Workshop",
     "Accept": "text/html, application/xhtml+xml, text/*;q=0.9, */*;q=0.8",
     "Accept-Encoding": "gzip, deflate",
 }
@@ -45,7 +45,7 @@ async def fetch(config: WebConfig, arguments: Json, context: Context) -> str:
     await context.approve(Approval("fetch", one_line(f"fetch {url}"), str(url), has_effects=False))
     try:
         async with asyncio.timeout(TOTAL_SECONDS):
-            page = await _download(url, config.allow_hosts)
+            page = await _download(url, config)
             mode, text, is_cut = await _content(page, arguments.get("raw", False))
     except Unfetched as reason:
         return _explanation(url, str(reason))
@@ -79,10 +79,13 @@ async def read_up_to(response: httpx2.Response, limit: int) -> tuple[bytes, bool
     return bytes(body), False
 
 
-async def _download(url: httpx2.URL, allow_hosts: Collection[str]) -> Page:
+async def _download(url: httpx2.URL, config: WebConfig) -> Page:
+    allow_hosts = config.allow_hosts
     targets = await _targets(url, allow_hosts)
     for hop in range(MAX_REDIRECTS + 1):
-        async with _opened(url, targets) as response:
+        async with _opened(url, targets, config.contact) as response:
+            if response.status_code in (403, 429) and not config.contact:
+                raise Unfetched(f"{_status(response)}; some sites want `contact` set under [web]")
             if not response.has_redirect_location:
                 return await _page(url, response)
             location = response.headers["location"]
@@ -108,13 +111,15 @@ async def _targets(url: httpx2.URL, allow_hosts: Collection[str]) -> list[str]:
 
 
 @asynccontextmanager
-async def _opened(url: httpx2.URL, targets: list[str]) -> AsyncIterator[httpx2.Response]:
+async def _opened(
+    url: httpx2.URL, targets: list[str], contact: str | None
+) -> AsyncIterator[httpx2.Response]:
     """Connects to a checked address, never to the name, whose next look-up could differ.
 
     A bare transport has no cookies, credentials or proxy to send.
     """
     tls = await on_thread(httpx2.create_ssl_context) if url.scheme == "https" else None
-    headers = HEADERS | {"Host": url.netloc.decode()}
+    headers = HEADERS | {"Host": url.netloc.decode(), "User-Agent": user_agent(contact)}
     extensions = {
         "sni_hostname": url.raw_host.decode().removesuffix("."),
         "timeout": httpx2.Timeout(None, connect=CONNECT_SECONDS).as_dict(),
@@ -135,9 +140,13 @@ async def _opened(url: httpx2.URL, targets: list[str]) -> AsyncIterator[httpx2.R
             await response.aclose()
 
 
+def _status(response: httpx2.Response) -> str:
+    return f"HTTP {response.status_code} {response.reason_phrase}"
+
+
 async def _page(url: httpx2.URL, response: httpx2.Response) -> Page:
     if not response.is_success:
-        raise Unfetched(f"HTTP {response.status_code} {response.reason_phrase}")
+        raise Unfetched(_status(response))
     kind = _kind(response.headers.get("content-type", "").partition(";")[0].strip().lower())
     body, is_cut = await read_up_to(response, MAX_BYTES)
     if is_cut and kind != "text":

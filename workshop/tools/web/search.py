@@ -15,6 +15,7 @@ from workshop.messages import Json
 from workshop.text import KEY_MARK, one_line, size, well_formed
 from workshop.threads import on_thread
 from workshop.tools.base import Approval, Context, ToolError
+from workshop.tools.identity import user_agent
 from workshop.tools.web.fetch import HEADERS, network_fault, read_up_to
 
 BRAVE_URL = "https://api.search.brave.com/res/v1/web/search"
@@ -36,6 +37,7 @@ async def search(config: WebConfig, arguments: Json, context: Context) -> str:
     is_brave = (config.search or "").lower() == "brave"
     key = _key(config)
     request = (_brave if is_brave else _searxng)(config, key, query, arguments | {"count": count})
+    request.headers["User-Agent"] = user_agent(config.contact)
     await context.approve(Approval("search", one_line(f"search {query}"), query, has_effects=False))
 
     def hidden(text: str) -> str:
@@ -46,12 +48,18 @@ async def search(config: WebConfig, arguments: Json, context: Context) -> str:
         reply = json.loads(await _send(request, service, is_brave))
         entries = reply.get("web", {}).get("results", []) if is_brave else reply["results"]
         results = [_result(entry) for entry in entries if entry.get("url")]
+        silent = [": ".join(map(str, it)) for it in reply.get("unresponsive_engines") or ()]
     except TimeoutError:
         raise ToolError(f"{service} gave no answer in {TOTAL_SECONDS} s") from None
     except httpx2.HTTPError as error:
         raise ToolError(f"{service} failed: {hidden(network_fault(error))}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ToolError(f"{service} did not answer with results; check [web] search_url") from None
+    if silent and not results:
+        raise ToolError(
+            f"{service} found nothing, but some of its engines did not answer "
+            f"({hidden(one_line('; '.join(silent), 300))}); try later, or enable others in SearXNG"
+        )
     # Not every engine obeys `site:`.
     kept = [
         result
