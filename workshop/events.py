@@ -1,5 +1,6 @@
 """What a run tells its front ends. `as_json` gives the form that `--json` and the journal use."""
 
+import re
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -316,6 +317,13 @@ class ToolResult(ToolEvent, tag="tool_result"):
     trusted: bool
     ok: bool
     diff: str | None = None
+
+    @property
+    def unfenced(self) -> str:
+        """The content for a person to read, without the fence that a model gets around it."""
+        fence = r"[^\n]*\n<(untrusted_input_\w+)>\n(.*)\n</\1>"
+        fenced = None if self.trusted else re.fullmatch(fence, self.content, re.S)
+        return fenced[2].replace("&lt;", "<") if fenced else self.content
 
 
 # Tasks

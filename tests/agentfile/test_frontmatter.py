@@ -121,7 +121,7 @@ def test_a_rule_inside_block_text_does_not_close_the_frontmatter():
         ("capabilities: [Web/x]", 2, "promptforge/web"),
         ("capabilities: [{optional: true}]", 2, "'ref'"),
         ("tools: {a: b/c}", 2, "promptforge/web/fetch"),
-        ("tools: [read]", 2, "tools.add('read')"),
+        ("tools: [read]\npromptforge: 0", 2, "tools.add('read')"),
         ("tools: {9a: web/fetch}", 2, "a letter and then"),
         (f"models: {{{'a' * 65}: }}", 2, "up to 63"),
         ("models: {a: {keywords: [thinkin]}}", 2, "did you mean 'thinking'?"),

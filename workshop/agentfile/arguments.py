@@ -85,9 +85,22 @@ def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
         elif not arg.optional:
             about = f" ({one_line(arg.description)})" if arg.description else ""
             problems.append(f"{agent.stem} needs the arg '{name}'{about}; add {usage}")
+    is_plain_text = text.strip() and not pairs and json_object(text) is None
+    if problems and is_plain_text and _takes_text_apart(agent):
+        return text
     if problems:
         raise WorkshopError("\n".join(problems), code=Code.BAD_ARGUMENTS)
     return well_formed(json.dumps(values, ensure_ascii=False, separators=(",", ":")))
+
+
+def _takes_text_apart(agent: Agent) -> bool:
+    """Say whether the H1 body reads `args` and builds `argv`, if the file uses that at all."""
+    from workshop.agentfile.lua_names import names_in
+
+    blocks = [names_in(block) for block in agent.root.blocks]
+    reads_args = any(use.name == "args" for code in blocks for use in code.uses)
+    sets_argv = any("argv" in code.globals for code in blocks)
+    return reads_args and (sets_argv or not re.search(r"\bargv\b", agent.source))
 
 
 def defaulted(agent: Agent, pairs: Mapping[str, object], text: str) -> list[str]:
@@ -96,7 +109,7 @@ def defaulted(agent: Agent, pairs: Mapping[str, object], text: str) -> list[str]
 
 
 def _given(agent: Agent, pairs: Mapping[str, object], text: str) -> dict[str, object]:
-    written = _json_object(text)
+    written = json_object(text)
     if written and not written.keys() & (agent.args or {}).keys() and _unset_string(agent, pairs):
         written = None  # a JSON document that was piped in as the text to work on
     given = {
@@ -112,7 +125,7 @@ def _unset_string(agent: Agent, given: Mapping[str, object]) -> str | None:
     return next((name for name in strings if given.get(name) is None), None)
 
 
-def _json_object(text: str) -> dict[str, object] | None:
+def json_object(text: str) -> dict[str, object] | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

@@ -24,11 +24,13 @@ from workshop.agentfile.faults import MOST_FAULTS
 from workshop.agentfile.lua_names import Code, Use, names_in
 from workshop.lua import syntax_error
 from workshop.text import one_line
+from workshop.tools.base import WEB_IDS
 
 _LISTS = ("list_from_section", "prompt.list")
 _WORKERS = ("fanout", "tasks.fanout", "tasks.spawn")
 _TAKE_A_TARGET = ("jump", "call", "require", *_LISTS, *_WORKERS)
-_TAKE_A_TOOL = ("tools.add", "tools.always", "tools.call")
+_TAKE_A_TOOL = ("tools.add", "tools.always", "tools.call", "tools.offer", "tools.always_offer")
+_PLUGINS = ("web/", "user-input/", "promptforge/")
 
 
 def faults(agent_bytes: bytes, file: str) -> list[Fault]:
@@ -238,7 +240,10 @@ class _Script:
         if use.name == "argv" and use.member not in args and use.member not in self.members:
             hint = hints.nearest(use.member, args, "argv.")
             return hint and f"{use.path} is not declared{hint}"
-        if use.path in _TAKE_A_TOOL and use.literal and use.literal not in tools:
+        if use.path in _TAKE_A_TOOL and use.literal and use.literal not in (*tools, *WEB_IDS):
+            if use.literal.startswith(_PLUGINS):
+                hint = hints.nearest(use.literal, WEB_IDS) or "; there are web/fetch and web/search"
+                return f"there is no tool '{one_line(use.literal)}'{hint}"
             hint = hints.nearest(use.literal, tools)
             return hint and f"'{one_line(use.literal)}' is not an alias{hint}"
         return None

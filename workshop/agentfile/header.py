@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from workshop.agentfile import foreign
 from workshop.agentfile.agent import Arg, Capability, Role, StoreFile
 from workshop.agentfile.arguments import TYPES, from_text
 from workshop.agentfile.faults import MOST_FAULTS, Report
@@ -27,9 +28,19 @@ _ABSENT = Node(0, None)
 Keys = dict[str, Node]
 
 
+def chat_key(keys: Keys) -> str | None:
+    """The key which shows that a file is a chat whatever its body holds, if it has one."""
+    if any(key in SCRIPT_KEYS and key not in PROSE_KEYS for key in keys):
+        return None
+    if isinstance(keys.get("tools", _ABSENT).value, str | list):
+        return "tools"
+    return next((key for key in keys if key == "model" or key in foreign.KEYS), None)
+
+
 def prose_fields(keys: Keys, report: Report) -> dict[str, Any]:
     """Fields of `Agent`. Files written for other assistants must run, so faults only warn."""
     read = _Reader(report, lenient=True)
+    has_foreign_key = any(key in foreign.KEYS for key in keys)
     keys = read.record(Node(1, keys), "the frontmatter", PROSE_KEYS)
     tools = keys.get("tools", _ABSENT)
     if isinstance(tools.value, dict):  # name: true
@@ -37,6 +48,8 @@ def prose_fields(keys: Keys, report: Report) -> dict[str, Any]:
     else:
         names = [read.text(item, "a tool") for item in read.items(tools)]
     model = read.text(keys.get("model", _ABSENT), "model").strip()
+    if "tools" not in keys and (has_foreign_key or model.lower() in foreign.MODELS):
+        report.warn(1, foreign.NO_TOOLS)
     return {
         **read.common(keys),
         "model": None if model.lower() in ("", "inherit") else model,
@@ -137,6 +150,8 @@ class _Reader:
             hint = did_you_mean(key[:80], known) or "; the keys are " + ", ".join(known)
             if self.lenient and key in SCRIPT_KEYS and key != "models":
                 hint = "; it needs a lua block to act on"
+            elif key == "runvil":
+                hint = f"; {foreign.RUNVIL}"
             elif key == "model" and known is SCRIPT_KEYS:
                 hint = "; in a file with Lua, pick one with models.use(ID) or -m"
             verdict = "is ignored" if self.lenient else "is unknown"

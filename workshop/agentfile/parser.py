@@ -16,7 +16,7 @@ def stem_of(file: str) -> str:
 def parse(data: bytes | str, file: str) -> Agent:
     """Raises `AgentFileError` with every fault found. The Lua is not compiled here."""
     # YAML and Markdown load slowly, and finding or listing agents needs neither.
-    from workshop.agentfile import header, markdown, outline, yamltree
+    from workshop.agentfile import foreign, header, markdown, outline, yamltree
 
     report = Report(file)
     stem = stem_of(file)
@@ -24,7 +24,14 @@ def parse(data: bytes | str, file: str) -> Agent:
     keys, body, line = yamltree.split(source, report)
     marks = list(markdown.landmarks(body, line, report))
 
-    if "promptforge" in keys or any(mark.kind in ("lua", "shared") for mark in marks):
+    code = [mark for mark in marks if mark.kind in ("lua", "shared")]
+    if "runvil" in keys and code:  # Its other keys and its calls would only bury this fault.
+        raise AgentFileError([Fault(file, keys["runvil"].line, foreign.RUNVIL)])
+    if code and all(mark.kind == "lua" for mark in code) and (key := header.chat_key(keys)):
+        report.warn(line + code[0].start, foreign.LUA_IS_TEXT.format(key=key))
+        code = []
+
+    if "promptforge" in keys or code:
         fields = header.script_fields(keys, report)
         name = fields.pop("name") or stem
         root, fields["shared"] = outline.outline(body, line, marks, name, report)

@@ -1,7 +1,6 @@
 """Turns a parsed agent into its program: the JSON that Lua runs, and that a run pins."""
 
 import hashlib
-import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,10 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from workshop.agentfile.agent import Agent, Block, Role, Section
+from workshop.agentfile.arguments import json_object
 from workshop.agentfile.catalog import Entry
 from workshop.agentfile.faults import AgentFileError, Fault
+from workshop.agentfile.foreign import our_tools
 from workshop.agentfile.parser import stem_of
 from workshop.config.values import WebConfig
 from workshop.errors import did_you_mean
@@ -20,8 +21,6 @@ from workshop.messages import Json, without_none
 from workshop.tools.base import Tool
 
 USER_INPUT, WEB = "promptforge/user-input", "promptforge/web"
-# What the agent files of other coding assistants call our tools.
-_OUR_NAME = {"glob": "find", "multiedit": "edit", "webfetch": "fetch", "websearch": "search"}
 
 
 def sections(section: Section) -> Iterator[Section]:
@@ -107,7 +106,7 @@ def bind_tools(agent: Agent) -> tuple[Json, list[Json], list[str]]:
 
 
 def offered(agent: Agent) -> list[str]:
-    return list(dict.fromkeys(_OUR_NAME.get(name, name) for name in agent.offered))
+    return list(dict.fromkeys(our_tools(agent.offered, agent.file)))
 
 
 def _json(value: Any) -> Any:
@@ -118,10 +117,11 @@ def _json(value: Any) -> Any:
 
 def given_args(program: Json) -> tuple[Json, str]:
     """What a recorded run was given, as args and as text, without the defaults of its day."""
-    if not program["declares_args"]:
+    declared = json_object(program["args"]) if program["declares_args"] else None
+    if declared is None:
         return {}, program["args"]
     left_out = program.get("defaulted", ())
-    return {k: v for k, v in json.loads(program["args"]).items() if k not in left_out}, ""
+    return {k: v for k, v in declared.items() if k not in left_out}, ""
 
 
 def program(agent: Agent, args: str, roles: Collection[str]) -> Json:

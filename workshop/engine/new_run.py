@@ -1,7 +1,6 @@
 """A new run before it is recorded: its agent is loaded, and all that it pins is settled."""
 
 import hashlib
-import json
 import os
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -10,6 +9,7 @@ from msgspec import Struct
 
 from workshop import lua
 from workshop.agentfile import Agent, build_args, defaulted, programs
+from workshop.agentfile.arguments import json_object
 from workshop.agentfile.needs import Needs
 from workshop.errors import Code, WorkshopError, did_you_mean
 from workshop.files import read_limited
@@ -157,7 +157,8 @@ def as_entries(project: Project, bodies: list[tuple[str, Json]], after: int = 0)
 def _would_ignore_input(agent: Agent, args: str, initial: InitialInput, options: Options) -> bool:
     has_lines = options.more_input or len(initial.messages) > bool(initial.first)
     is_json = initial.first.lstrip().startswith("{")
-    fills_no_arg = agent.args is not None and initial.first not in json.loads(args).values()
+    declared = None if agent.args is None else json_object(args)
+    fills_no_arg = declared is not None and initial.first not in declared.values()
     return has_lines or bool(initial.first and fills_no_arg and not is_json)
 
 

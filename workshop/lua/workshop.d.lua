@@ -307,6 +307,7 @@ function compactors.fail(reason) end
 ---@field name string
 ---@field description string
 ---@field wire_name string
+---@field id? string The name that `tools.get` was given
 
 ---@class ToolDefinition
 ---@field name string
@@ -325,7 +326,7 @@ tools = {}
 function tools.add(tool, description) end
 
 ---Offers a tool in every section from now on.
----@param tool Tool
+---@param tool Tool|Tool[]
 ---@param description? string
 function tools.always(tool, description) end
 
@@ -341,6 +342,28 @@ function tools.add_local(alias, description, params, run) end
 ---@param options? {repeatable: boolean?} A repeatable call is safe to run again, as a check is.
 ---@return any
 function tools.call(tool, arguments, options) end
+
+---The same as `tools.add`.
+---@param tool? Tool|Tool[]
+---@param description? string
+function tools.offer(tool, description) end
+
+---The same as `tools.always`.
+---@param tool Tool|Tool[]
+---@param description? string
+function tools.always_offer(tool, description) end
+
+---The same as `tools.add_local`.
+---@param alias string
+---@param description string
+---@param params Shape
+---@param run fun(arguments: table): any
+function tools.offer_local(alias, description, params, run) end
+
+---The tool of this name or id, or nil if there is none.
+---@param name string
+---@return ToolObject?
+function tools.get(name) end
 
 ---The tools of the declared capabilities that have no alias.
 ---@return ToolObject[]

@@ -10,6 +10,13 @@ from msgspec import Struct
 from workshop.errors import Failure
 from workshop.messages import Json
 
+# PromptForge's ids for the web tools are accepted wherever a tool is named.
+WEB_IDS = {
+    f"{plugin}/{name}": name
+    for plugin in ("web", "promptforge/web")
+    for name in ("fetch", "search")
+}
+
 
 class ToolError(Failure):
     """The message goes to the model, so it says what to try."""
@@ -22,6 +29,15 @@ class Result(Struct, frozen=True):
     text: str
     structured: Any = None  # an object or array, which tools.call gives a script if it is trusted
     diff: str | None = None  # shown to the operator, not to the model
+    edition: str | None = None  # that of the tool's MCP server, once the call was over
+
+
+class ServerInfo(Struct, frozen=True):
+    """What the tools of one MCP server have in common."""
+
+    name: str
+    edition: str = ""  # a digest of its list of tools, by which Lua sees that the list changed
+    instructions: str | None = None
 
 
 class Approval(Struct, frozen=True):
@@ -81,6 +97,7 @@ class Tool(Struct, frozen=True):
     run: Callable[[Json, Context], Awaitable[Result]]  # cancelled when the turn is stopped
     untrusted: bool = False  # its output comes from strangers
     origin: str = "built-in"  # or an MCP server, a file or a package, for `workshop tools`
+    server: ServerInfo | None = None
 
 
 def parameters(*required: str, **properties: Json) -> Json:

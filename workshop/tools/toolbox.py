@@ -7,7 +7,7 @@ from functools import cached_property
 from workshop.config.values import Config
 from workshop.errors import did_you_mean
 from workshop.tools import python
-from workshop.tools.base import Tool, ToolError
+from workshop.tools.base import WEB_IDS, Tool, ToolError
 from workshop.tools.built_in import built_in_tools
 from workshop.tools.mcp.servers import Servers
 
@@ -28,6 +28,7 @@ class Toolbox:
 
     async def find(self, name: str) -> list[Tool]:
         """Find the tool of this name, or those of an MCP server that match, as in `time.*`."""
+        name = self._name_for_id(name)
         if name in self._built_in:
             return [self._built_in[name]]
         server = name.partition(".")[0]
@@ -46,6 +47,13 @@ class Toolbox:
             hint = hint or f"; no [mcp.{server}] is in force in workshop.toml"
         hint = hint or "; `workshop tools` lists them"
         raise NoSuchTool("\n".join([f"there is no tool '{name}'{hint}", *problems]))
+
+    def _name_for_id(self, name: str) -> str:
+        """PromptForge names a tool `plugin/tool`. Its plugins are our web tools and MCP servers."""
+        plugin, slash, tool = name.partition("/")
+        if slash and plugin in self._config.mcp and name not in WEB_IDS:
+            return f"{plugin}.{tool}"
+        return WEB_IDS.get(name, name)
 
     async def everything(self) -> tuple[list[Tool], list[str]]:
         """List all the tools, and why some failed to load. This starts every MCP server."""

@@ -76,8 +76,7 @@ class Notes:
             case events.ToolCallStarted() if event.shown and not self._quiet:
                 tell(f"· {event.alias} {one_line(json_text(event.arguments), 100)}")
             case events.ToolResult() if not event.ok and not self._quiet:
-                # The last line says why, but for the tag that closes untrusted text.
-                reason = event.content.rstrip().split("\n")[-1 if event.trusted else -2]
+                reason = event.unfenced.rstrip().split("\n")[-1]  # The last line says why.
                 tell(f"· {event.alias} failed: {one_line(reason.removeprefix('Error: '), 200)}")
             case events.RoundDropped() if event.text and not self._quiet:
                 tell(f"a reply was not accepted: {event.reason}")

@@ -28,6 +28,8 @@ def _additions(event: Event) -> Json:
             return {"html": _prose(event.text)}
         case events.ToolResult() if event.diff:
             return {"html": code_block(event.diff, "diff")}
+        case events.ToolResult():
+            return {"content": event.unfenced}
         case events.ApprovalRequested():
             preview = visible(event.preview)
             html = preview and code_block(preview, event.language)

@@ -96,7 +96,7 @@ def tool(outcome: ToolResult, width: int, *, arguments: Any, was_previewed: bool
         body = _first(diff(outcome.diff, width - 2), _DIFF_LINES)
     else:
         is_command = "command" in (arguments or {})
-        body = _excerpt(outcome.content, width - 2, ok, from_end=is_command)
+        body = _excerpt(outcome.unfenced, width - 2, ok, from_end=is_command)
     title += call_title(outcome.alias, arguments, width - 2, brief=bool(outcome.diff))
     return [title, *(f"  {row}" for row in body)]
 

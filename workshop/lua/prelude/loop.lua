@@ -179,7 +179,7 @@ local function run(loop)
   while rounds < loop.max_rounds do
     take_steering(loop)
     if loop.before_round then call_before_round(loop) end
-    local offered = tables.copy(loop.tools or tools.in_scope())
+    local offered = loop.tools and tools.current(loop.tools) or tools.in_scope()
     if loop.report_tool then tools.put(offered, loop.report_tool) end
     local reply = round(loop, offered)
     -- Selecting another model counts from the next turn, not from the next round.

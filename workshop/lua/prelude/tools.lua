@@ -1,6 +1,7 @@
 -- Tools: defining, offering and running them.
 --
 -- A tool is {spec, run} if it is Lua, or {spec, host, untrusted} if the host runs it.
+-- One from an MCP server also has `server`, and `wanted`, the name or pattern that found it.
 -- Its spec, {name, description, parameters}, is what a model is shown.
 local chains = require 'chains'
 local data = require 'data'
@@ -19,10 +20,10 @@ local tools = { api = api }
 local new_object = tables.view_of('a tool')
 local behind_object = setmetatable({}, { __mode = 'k' })
 
-local function object_for(tool)
+local function object_for(tool, id)
   local object = new_object{
     name = tool.spec.name, description = tool.spec.description, parameters = {},
-    wire_name = tool.host:match('[^/]*$'), untrusted = false,
+    wire_name = (tool.host or tool.spec.name):match('[^/]*$'), untrusted = false, id = id,
   }
   behind_object[object] = tool
   return object
@@ -65,6 +66,28 @@ local function is_definition(value)
   return type(value) == 'table' and not behind_object[value] and (value.name or value.run) ~= nil
 end
 
+local function look_up(wanted)
+  local found = scheduler.look_up('tools', { name = wanted })
+  for _, tool in ipairs(found.server and found.tools or {}) do
+    tool.server, tool.wanted = found.server, wanted
+  end
+  return found
+end
+
+-- Looks up again each name that was found in another edition of this server's list.
+local function follow_server(name, edition)
+  local known = scheduler.task.chain.agent.host_tools
+  for wanted, old in tables.pairs(tables.copy(known)) do
+    if old.server and old.server.name == name and old.server.edition ~= edition then
+      local ok, found = pcall(look_up, wanted)
+      if ok then
+        found.server = found.server or { name = name, edition = edition }
+        known[wanted] = found
+      end
+    end
+  end
+end
+
 -- The tools that a name, a pattern, an object or a definition stands for.
 local function resolve(wanted, missing_kind)
   if behind_object[wanted] then return { behind_object[wanted] } end
@@ -80,7 +103,7 @@ local function resolve(wanted, missing_kind)
     local message = ("'%s' stands for %s, and there is no such tool"):format(wanted, unbound)
     errors.raise(missing_kind or 'lua', message, { name = wanted })
   end
-  local found = agent.host_tools[wanted] or scheduler.look_up('tools', { name = wanted })
+  local found = agent.host_tools[wanted] or look_up(wanted)
   if found.problem then errors.raise(missing_kind or 'lua', found.problem, { name = wanted }) end
   agent.host_tools[wanted] = found
   return found.tools
@@ -102,19 +125,43 @@ local function put(list, tool)
 end
 tools.put = put
 
-function api.add(wanted, description)
-  if wanted == nil then return end
+-- A copy of the list, in which the tools of each MCP server are those that it has now.
+function tools.current(list)
+  local known, current = scheduler.task.chain.agent.host_tools, {}
+  for _, tool in ipairs(list) do
+    local latest = tool.wanted and known[tool.wanted]
+    if latest and latest.server.edition ~= tool.server.edition then
+      for _, new in ipairs(latest.tools or {}) do
+        local is_redescribed = tool.redescribed and new.host == tool.host
+        put(current, described(new, is_redescribed and tool.spec.description or nil))
+      end
+    else
+      put(current, tool)
+    end
+  end
+  return current
+end
+
+-- What `add` and `always` offer: one tool, perhaps with a new description, or a list.
+local function to_offer(wanted, description)
   local is_list = type(wanted) == 'table' and not (behind_object[wanted] or is_definition(wanted))
   if is_list and description ~= nil then errors.misuse('a list of tools takes no description') end
+  local found = is_list and resolve_all(wanted) or tables.copy(resolve(wanted))
+  for at, tool in ipairs(found) do found[at] = described(tool, description) end
+  return found
+end
+
+function api.add(wanted, description)
+  if wanted == nil then return end
   local scope = scheduler.task.scope
-  for _, tool in ipairs(resolve_all(is_list and wanted or { wanted })) do
-    put(tool.run and scope.locals or scope.added, described(tool, description))
+  for _, tool in ipairs(to_offer(wanted, description)) do
+    put(tool.run and scope.locals or scope.added, tool)
   end
 end
 
 function api.always(wanted, description)
-  for _, tool in ipairs(resolve(wanted)) do
-    put(scheduler.task.chain.agent.always, described(tool, description))
+  for _, tool in ipairs(to_offer(wanted, description)) do
+    put(scheduler.task.chain.agent.always, tool)
   end
 end
 
@@ -126,6 +173,18 @@ function api.add_local(alias, description, params, run)
   end
   tool.errors_propagate = true
   put(scope.locals, tool)
+end
+
+-- PromptForge's later names for the same calls.
+api.offer, api.always_offer, api.offer_local = api.add, api.always, api.add_local
+
+function api.get(name)
+  errors.check(name, 'string', 'the name of a tool')
+  local ok, found = pcall(resolve, name, 'unbound_tool')
+  if not ok and errors.kind(found) == 'unbound_tool' then return nil end
+  if not ok then error(found, 0) end
+  if #found ~= 1 then errors.misuse("'%s' names %d tools; get one of them", name, #found) end
+  return object_for(found[1], name)
 end
 
 function api.offered()
@@ -144,7 +203,7 @@ end
 function tools.in_scope()
   local scope, offered = scheduler.task.scope, {}
   for _, list in ipairs{ scope.chain.agent.always, scope.added, scope.locals } do
-    for _, tool in ipairs(list) do put(offered, tool) end
+    for _, tool in ipairs(tools.current(list)) do put(offered, tool) end
   end
   return offered
 end
@@ -159,14 +218,25 @@ function tools.only(list)
   return chosen
 end
 
+-- A server's instructions go with the first of its tools, so a model reads them once.
 function tools.specs(offered)
-  local specs = {}
-  for at, tool in ipairs(offered) do specs[at] = tool.spec end
+  local specs, introduced = {}, {}
+  for at, tool in ipairs(offered) do
+    local server = tool.server
+    if server and server.instructions and not introduced[server.name] then
+      introduced[server.name] = true
+      tool = described(tool, ("%s\n\nThe server '%s' says this of all its tools. %s"):format(
+        tool.spec.description, server.name, untrusted(server.instructions)))
+    end
+    specs[at] = tool.spec
+  end
   return specs
 end
 
 local call_counts = tables.view_of('tools.calls', {
   __index = function(view, alias)
+    local by_id = scheduler.task.chain.agent.host_tools[alias]
+    if by_id and by_id.tools and #by_id.tools == 1 then alias = by_id.tools[1].spec.name end
     local count = tables.contents(view)[alias]
     local offered = not count and named(tools.in_scope(), alias)
     return count or offered and offered.host and 0
@@ -233,6 +303,7 @@ function tools.run(tool, call, context)
   local diff = ok and result.diff or nil
   emit('tool_result', { content = text, trusted = trusted, ok = ok, diff = diff })
   if not ok then return text, false, result end
+  if result.edition and tool.server then follow_server(tool.server.name, result.edition) end
   return text, true, trusted and result.structured or nil
 end
 

@@ -44,7 +44,8 @@ async def find(run: RunContext, request: Request) -> Answer:
         found = await run.find_tools(request.args["name"])
     except NoSuchTool as error:
         return Answer({"problem": str(error)})
-    return Answer({"tools": [for_lua(tool) for tool in found]})
+    server = found[0].server and without_none(**asdict(found[0].server))
+    return Answer(without_none(tools=[for_lua(tool) for tool in found], server=server))
 
 
 async def call(run: RunContext, request: Request) -> Answer:

@@ -1,11 +1,11 @@
 """Holds the connection to one MCP server, from its start to its end."""
 
 import asyncio
+import hashlib
 import math
 import os
-import re
+import sys
 from contextlib import AsyncExitStack, ExitStack, suppress
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import TextIO
 
@@ -15,19 +15,24 @@ import mcp_types as types
 from mcp import Client, StdioServerParameters
 from mcp.client import stdio
 from mcp.client.streamable_http import streamable_http_client
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared import exceptions
 
 from workshop.config.values import MIB, McpConfig
 from workshop.messages import Json
 from workshop.text import decode, one_line, printable
 from workshop.threads import on_thread
-from workshop.tools.base import ToolError
+from workshop.tools.base import ServerInfo, ToolError
+from workshop.tools.identity import version
 from workshop.tools.library_logs import quiet_logs
+from workshop.tools.mcp import watchdog
+from workshop.tools.mcp.listing import list_tools, mend_listing
 from workshop.tools.mcp.shutdown import short_grace
+from workshop.tools.mcp.variables import Variables
 
 START_SECONDS, CALL_SECONDS, CLOSE_SECONDS = 60.0, 300.0, 2.0
-TAIL_BYTES, TAIL_LINES, SHORTEST_SECRET = 4096, 10, 8
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+RELIST_SECONDS, SUBSCRIBE_SECONDS = 10.0, 2.0
+TAIL_BYTES, TAIL_LINES, MAX_INSTRUCTIONS = 4096, 10, 8000
 
 
 class Connection:
@@ -35,13 +40,16 @@ class Connection:
 
     def __init__(self, name: str, config: McpConfig, log: Path, folder: Path | None) -> None:
         self.listing: list[types.Tool] = []
+        self.info = ServerInfo(name)
+        self._is_stale = False
+        self._relisting = asyncio.Lock()
         self._title = f"the MCP server '{name}'"
         self._failed_to = "could not be used at its url" if config.url else "could not start"
         self._config = config
         self._log = log
         self._folder = folder
         self._log_start: int | None = None
-        self._secrets: list[str] = []
+        self._variables = Variables()
         self._refusal = ""
         self._client: Client | None = None
         self._fault = f"it gave no answer in {START_SECONDS:g} s"
@@ -56,7 +64,22 @@ class Connection:
     async def started(self) -> None:
         await self._settled.wait()
         if not self._client:
-            raise ToolError(self._report(f"{self._failed_to}: {self._fault}"))
+            unset = "".join(f"; ${{{name}}} is not set" for name in self._variables.unset)
+            raise ToolError(self._report(f"{self._failed_to}: {self._fault}{unset}"))
+
+    async def refresh(self) -> None:
+        """List the tools again if the server said they changed. On failure the old list stands."""
+        async with self._relisting:
+            if not (self._client and self._is_stale):
+                return
+            self._is_stale, is_listed = False, False
+            try:
+                with quiet_logs(), suppress(exceptions.MCPError, ValueError, TimeoutError):
+                    async with asyncio.timeout(RELIST_SECONDS):
+                        await self._list(self._client)
+                    is_listed = True
+            finally:
+                self._is_stale |= not is_listed
 
     async def call(self, tool: str, arguments: Json) -> types.CallToolResult:
         assert self._client
@@ -90,7 +113,8 @@ class Connection:
                 async with AsyncExitStack() as stack:
                     try:
                         client = await self._connect(stack)
-                        self.listing = await _list_tools(client)
+                        await self._subscribe(client, stack)
+                        await self._list(client)
                         self._client, self._life.deadline = client, math.inf
                         self._settled.set()
                         await anyio.sleep_forever()
@@ -101,6 +125,38 @@ class Connection:
         finally:
             self._settled.set()
 
+    async def _list(self, client: Client) -> None:
+        self.listing = await list_tools(client)
+        listed = "".join(tool.model_dump_json() for tool in self.listing)
+        instructions = (client.instructions or "").strip()
+        if len(instructions) > MAX_INSTRUCTIONS:
+            instructions = f"{instructions[:MAX_INSTRUCTIONS]}\n[the rest is left out]"
+        edition = hashlib.sha256(listed.encode()).hexdigest()[:12]
+        self.info = ServerInfo(self.info.name, edition, instructions or None)
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._is_stale = True
+
+    async def _subscribe(self, client: Client, stack: AsyncExitStack) -> None:
+        """Since the protocol of 2026, a server tells of changes only to a client that asks."""
+        answered = asyncio.Event()
+
+        async def listen() -> None:
+            with suppress(ListenNotSupportedError, SubscriptionLost, exceptions.MCPError):
+                async with client.listen(tools_list_changed=True) as changes:
+                    answered.set()
+                    async for _ in changes:
+                        self._is_stale = True
+            answered.set()
+
+        if (tools := client.server_capabilities.tools) and tools.list_changed:
+            group = await stack.enter_async_context(anyio.create_task_group())
+            stack.callback(group.cancel_scope.cancel)
+            group.start_soon(listen)
+            with anyio.move_on_after(SUBSCRIBE_SECONDS):
+                await answered.wait()
+
     async def _connect(self, stack: AsyncExitStack) -> Client:
         if url := self._config.url:
             http = await stack.enter_async_context(await on_thread(self._http_client))
@@ -108,17 +164,24 @@ class Connection:
                 url, http_client=http, max_sse_event_size=16 * MIB, keep_open_on_network_error=True
             )
         else:
-            program, *arguments = self._config.command
+            env = self._variables.in_table(self._config.env)
+            program, *arguments = self._variables.in_command(self._config.command, env)
+            watched = ["-I", "-S", watchdog.__file__, env.get("LC_CTYPE", "")]
             parameters = StdioServerParameters(
-                command=os.path.expanduser(program),
-                args=arguments,
+                command=sys.executable,
+                args=[*watched, os.path.expanduser(program), *arguments],
                 cwd=self._folder,
-                env=self._expanded(self._config.env),
+                env=env,
             )
             transport = stdio.stdio_client(parameters, stack.enter_context(self._open_log()))
-        version = next((found.version for found in distributions(name="workshop")), "unknown")
-        us = types.Implementation(name="workshop", version=version)
-        client = Client(transport, client_info=us, validate_tool_results=False)
+        us = types.Implementation(name="workshop", version=version())
+        client = Client(
+            transport,
+            client_info=us,
+            validate_tool_results=False,
+            message_handler=self._hear,
+            middleware=[mend_listing],
+        )
         return await stack.enter_async_context(client)
 
     def _http_client(self) -> httpx2.AsyncClient:
@@ -128,7 +191,8 @@ class Connection:
                 advice = "; check its headers" if status in (401, 403) else ""
                 self._refusal = f" (HTTP {status}{advice})" if response.is_error else ""
 
-        headers = {name: v.strip() for name, v in self._expanded(self._config.headers).items()}
+        expanded = self._variables.in_table(self._config.headers)
+        headers = {name: value.strip() for name, value in expanded.items()}
         for name, value in headers.items():
             if not (value.isascii() and value.isprintable()):
                 raise ToolError(f"its header {name} must be one line of ASCII")
@@ -145,19 +209,6 @@ class Connection:
         self._log_start = self._log.stat().st_size
         return self._log.open("a")
 
-    def _expanded(self, settings: dict[str, str]) -> dict[str, str]:
-        """Take each `${NAME}` from the environment, so that no key need be in a file."""
-
-        def variable(match: re.Match[str]) -> str:
-            if match[1] not in os.environ:
-                raise ToolError(f"its settings use the variable {match[1]}, which is not set")
-            self._secrets.append(os.environ[match[1]].strip())
-            return os.environ[match[1]]
-
-        expanded = {name: _VARIABLE.sub(variable, value) for name, value in settings.items()}
-        self._secrets += [value.strip().rpartition(" ")[2] for value in expanded.values()]
-        return expanded
-
     def _reason(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
@@ -167,7 +218,7 @@ class Connection:
             if not self._config.url:
                 return "its process ended"
             error = error.__cause__ or error
-        words = one_line(self._hidden(str(error) or type(error).__name__), 1000)
+        words = one_line(self._variables.hidden(str(error) or type(error).__name__), 1000)
         return words.removesuffix(".") + self._refusal
 
     def _report(self, what: str) -> str:
@@ -175,23 +226,6 @@ class Connection:
         if self._log_start is not None:
             with suppress(OSError), self._log.open("rb") as log:
                 log.seek(max(self._log_start, self._log.stat().st_size - TAIL_BYTES))
-                lines = self._hidden(decode(log.read(TAIL_BYTES))[0]).strip().splitlines()
+                lines = self._variables.hidden(decode(log.read(TAIL_BYTES))[0]).strip().splitlines()
                 tail = printable("\n".join(lines[-TAIL_LINES:]))
         return f"{self._title} {what}" + (tail and f"\nThe end of {self._log}:\n{tail}")
-
-    def _hidden(self, text: str) -> str:
-        for secret in self._secrets:
-            if len(secret) >= SHORTEST_SECRET:
-                text = text.replace(secret, "[hidden]")
-        return text
-
-
-async def _list_tools(client: Client) -> list[types.Tool]:
-    tools: dict[str, types.Tool] = {}
-    cursors: list[str | None] = [None]
-    while True:
-        page = await client.list_tools(cursor=cursors[-1])
-        tools |= {tool.name: tool for tool in page.tools}
-        if not page.next_cursor or page.next_cursor in cursors:
-            return list(tools.values())
-        cursors.append(page.next_cursor)

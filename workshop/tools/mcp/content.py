@@ -2,6 +2,7 @@
 
 import base64
 import json
+from typing import Any
 
 import mcp_types as types
 
@@ -23,10 +24,25 @@ def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:
         else:
             encoded = part.blob if isinstance(part, types.BlobResourceContents) else part.data
             attachments.append(_attachment(encoded, part.mime_type or "data", tool, context))
-    if not texts and reply.structured_content is not None:
+    if reply.structured_content is not None and not _is_told(reply.structured_content, texts):
         texts.append(json.dumps(reply.structured_content, ensure_ascii=False))
     text = capped("\n".join(texts), context)  # pictures come after it, so that no cut loses one
     return "\n".join(filter(None, [text, *attachments])) or "(no output)"
+
+
+def _is_told(data: Any, texts: list[str]) -> bool:
+    """Most servers send their data as text too, and SDKs wrap a plain value as {"result": ...}."""
+    values = list(map(_parsed, texts))
+    forms = [*texts, *values, texts, values] if texts else []
+    is_wrapped = isinstance(data, dict) and len(data) == 1
+    return data in forms or (is_wrapped and next(iter(data.values())) in forms)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _attachment(encoded: str, label: str, tool: str, context: Context) -> str:

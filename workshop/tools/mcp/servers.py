@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from workshop.config.values import McpConfig
 from workshop.messages import Json
 from workshop.threads import preload
-from workshop.tools.base import Approval, Context, Result, Tool, ToolError
+from workshop.tools.base import Approval, Context, Result, ServerInfo, Tool, ToolError
 
 if TYPE_CHECKING:
     import mcp_types
@@ -26,7 +26,9 @@ class Servers:
         self._is_closed = False
 
     async def tools(self, server: str) -> list[Tool]:
-        return [self._tool(server, listed) for listed in (await self._connected(server)).listing]
+        connection = await self._connected(server)
+        await connection.refresh()
+        return [self._tool(connection.info, listed) for listed in connection.listing]
 
     async def close(self) -> None:
         self._is_closed = True
@@ -47,19 +49,29 @@ class Servers:
         await connection.started()
         return connection
 
-    def _tool(self, server: str, listed: "mcp_types.Tool") -> Tool:
-        name = f"{server}.{listed.name}"
+    def _tool(self, server: ServerInfo, listed: "mcp_types.Tool") -> Tool:
+        name = f"{server.name}.{listed.name}"
 
         async def run(arguments: Json, context: Context) -> Result:
             from workshop.tools.mcp import content
 
             await context.approve(Approval.of_call(name, arguments))
-            reply = await (await self._connected(server)).call(listed.name, arguments)
+            connection = await self._connected(server.name)
+            reply = await connection.call(listed.name, arguments)
             text = content.as_text(reply, name, context)
             if reply.is_error:
                 raise ToolError(text)
-            return Result(text)
+            await connection.refresh()
+            return Result(text, edition=connection.info.edition)
 
         description = listed.description or listed.title or listed.name
-        parameters = {"type": "object", "properties": {}} | listed.input_schema
-        return Tool(name, description, parameters, run, untrusted=True, origin=f"mcp.{server}")
+        origin = f"mcp.{server.name}"
+        return Tool(
+            name,
+            description,
+            listed.input_schema,
+            run,
+            untrusted=True,
+            origin=origin,
+            server=server,
+        )

@@ -1,0 +1,101 @@
+"""Reads a server's list of tools, so that an odd entry costs only what is odd about it."""
+
+import functools
+import json
+import operator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import jsonschema
+import mcp_types as types
+import referencing.jsonschema
+from mcp import Client
+
+from workshop.messages import Json
+from workshop.threads import on_thread
+
+_Path = list[Any]
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_DATA = ("enum", "const", "default", "examples")
+
+
+async def list_tools(client: Client) -> list[types.Tool]:
+    tools: dict[str, types.Tool] = {}
+    cursors: list[str | None] = [None]
+    while True:
+        page = await client.list_tools(cursor=cursors[-1])
+        tools |= {tool.name: tool for tool in page.tools}
+        if not page.next_cursor or page.next_cursor in cursors:
+            return list(tools.values())
+        cursors.append(page.next_cursor)
+
+
+async def mend_listing(message: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
+    """This is middleware, since the SDK refuses a whole page for one entry that it dislikes."""
+    result = await call_next(message)
+    if message.method != "tools/list" or not isinstance(entries := result.get("tools"), list):
+        return result
+    named = [it for it in entries if isinstance(it, dict) and isinstance(it.get("name"), str)]
+    return result | {"tools": await on_thread(lambda: list(map(_entry, named)))}
+
+
+def _entry(listed: Json) -> Json:
+    texts = ("name", "title", "description")
+    kept = {key: listed[key] for key in texts if isinstance(listed.get(key), str)}
+    return kept | {"inputSchema": usable(listed.get("inputSchema"))}
+
+
+def usable(given: Any) -> Json:
+    """Return the schema without the rules that we can't check. The server still checks those."""
+    schema: Json = {"type": "object", "properties": {}}
+    schema |= json.loads(json.dumps(given)) if isinstance(given, dict) else {}
+    schema["type"] = "object"
+    if not isinstance(schema.get("$schema", ""), str):
+        del schema["$schema"]
+    while path := _invalid_keyword(schema) or next(_dead_references(schema, schema, []), None):
+        _remove(schema, path)
+    return {"type": "object", "properties": {}} | schema
+
+
+def _invalid_keyword(schema: Json) -> _Path | None:
+    dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    checker = dialect(dialect.META_SCHEMA, format_checker=dialect.FORMAT_CHECKER)
+    error = next(checker.iter_errors(schema), None)
+    while error and error.context:
+        error = max(error.context, key=lambda cause: len(cause.path))
+    path = list(error.absolute_path) if error else []
+    while path and isinstance(path[-1], int):
+        path.pop()
+    return path or None
+
+
+def _dead_references(root: Json, node: Any, path: _Path) -> Iterator[_Path]:
+    members = enumerate(node) if isinstance(node, list) else ()
+    is_map = bool(path) and path[-1] in _SCHEMA_MAPS  # Its keys are names, not keywords.
+    for key, value in node.items() if isinstance(node, dict) else members:
+        if key == "$ref" and isinstance(value, str):
+            if not _leads_somewhere(root, value, node):
+                yield [*path, key]
+        elif is_map or key not in _DATA:
+            yield from _dead_references(root, value, [*path, key])
+
+
+def _leads_somewhere(root: Json, reference: str, origin: Json) -> bool:
+    try:
+        resource = referencing.jsonschema.DRAFT202012.create_resource(root)
+        target = referencing.Registry().resolver_with_root(resource).lookup(reference).contents
+    except Exception:  # A malformed pointer raises whatever its last step happens to.
+        return False
+    return isinstance(target, dict | bool) and target is not origin
+
+
+def _remove(schema: Json, path: _Path) -> None:
+    *within, key = path
+    holder = functools.reduce(operator.getitem, within, schema)
+    rule = holder.pop(key)
+    if within and within[-1] == "properties" and not isinstance(rule, dict):
+        holder[key] = {}  # The argument stays, and takes any value.
+    elif key == "patternProperties":
+        holder.pop("additionalProperties", None)  # It would now refuse the names that matched.
+    elif key == "pattern":
+        holder["description"] = f"{holder.get('description', '')} (must match {rule})".lstrip()
