@@ -31,9 +31,17 @@ class Secrets:
 
     def hide(self, text: str) -> str:
         """Return `text` with a mark in place of each key."""
-        for key in self._keys:
-            text = text.replace(key, KEY_MARK)
-        return text
+        return without(self._keys, text)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self._keys)
+
+
+def without(keys: Iterable[str], text: str) -> str:
+    for key in keys:
+        text = text.replace(key, KEY_MARK)
+    return text
 
 
 def _is_key(value: str) -> bool:

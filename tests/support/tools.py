@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from workshop.secrets import without
+from workshop.tools import pictures
 from workshop.tools.base import ToolError
-from workshop.tools.files import read_write, search
+from workshop.tools.files import change, read, search
 from workshop.tools.shell import bash
 
-TOOLS = {tool.name: tool for tool in (*read_write.TOOLS, *search.TOOLS, *bash.TOOLS)}
+TOOLS = {tool.name: tool for tool in (*read.TOOLS, *change.TOOLS, *search.TOOLS, *bash.TOOLS)}
 
 
 class Bench:
@@ -20,8 +22,18 @@ class Bench:
         self.scratch = self.outside / "scratch"
         self.environment = {name: os.environ[name] for name in ("PATH", "HOME")}
         self.approvals, self.shown = [], []
-        self.refuses, self.without_keys = False, str
+        self.refuses, self.is_for_model, self.keys = False, False, ()
+        self.seen = {}
         self.while_deciding = lambda: None
+
+    def without_keys(self, text):
+        return without(self.keys, text)
+
+    def last_seen(self, path):
+        return self.seen.get(path) if self.is_for_model else None
+
+    def remember(self, path, version):
+        self.seen[path] = version
 
     def is_inside(self, path):
         real = Path(os.path.realpath(path))
@@ -40,6 +52,7 @@ class Bench:
         self.shown.append(text)
 
     def image(self, name, media_type, data):
+        media_type, data = pictures.fitted(name, media_type, data)
         return f"[{name} {media_type} {len(data)}]"
 
     def put(self, name, content=""):

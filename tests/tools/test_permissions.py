@@ -1,9 +1,13 @@
 """Each promise of docs/trust.md about approvals."""
 
+import shutil
+
 import pytest
 from support.play import drive, play
 from support.server import Say
 
+from workshop import config
+from workshop.errors import WorkshopError
 from workshop.launch import Opening, Options, Resume
 
 WRITE = "return pcall(tools.call, 'write', { path = '%s', content = 'x' }) and 'written'"
@@ -141,3 +145,49 @@ def test_instructions_are_no_way_into_gits_files(workshop, lua):
 def test_a_misspelt_permission_is_pointed_out_at_the_start(workshop):
     warned = workshop("run", "coder", "hi", "--allow", "bsh,edit,time.*,all").err
     assert warned == "warning: --allow bsh names no built-in tool; did you mean 'bash'?\n"
+
+
+@pytest.mark.parametrize("is_sub_agent", [False, True])
+def test_a_resume_has_the_trust_of_today(workshop, is_sub_agent):
+    def wrote():
+        return drive(lambda engine: engine.open(Resume(run), Options(), Opening("go"))).printed
+
+    workshop.configure(STANDING)
+    attempt = "print((pcall(tools.call, 'write', { path = 'a', content = 'x' })))"
+    chat = "while select(2, user_input()) do %s end"
+    workshop.agent(attempt if is_sub_agent else chat % attempt)
+    if is_sub_agent:
+        (workshop.home / "agents").mkdir()
+        workshop.agent(chat % "agents.run('test')", "mine")
+        (workshop.project / "agents/mine.md").rename(workshop.home / "agents/mine.md")
+    config.trust(config.load())
+    run = play("mine" if is_sub_agent else "test", "go").run
+    assert wrote() == ["true"]
+    shutil.rmtree(config.load().data / "trusted")
+    assert wrote() == ["false"]
+    config.trust(config.load())
+    assert wrote() == ["true"]
+
+
+def test_later_trust_covers_a_run_only_if_its_copy_is_the_file_that_was_trusted(workshop):
+    workshop.configure(STANDING)
+    code = "while select(2, user_input()) do print((function() %s end)()) end" % (WRITE % "a")
+    workshop.agent(code)
+    run = play("test", "go").run
+    for text, expected in (("return 'harmless'", "false"), (code, "written")):
+        workshop.agent(text)
+        config.trust(config.load())
+        later = drive(lambda engine: engine.open(Resume(run), Options(), Opening("go")))
+        assert later.printed == [expected]
+
+
+@pytest.mark.parametrize("target", ["../diary.md", ".env"])
+def test_an_untrusted_agent_is_no_link_to_another_file(workshop, server, target):
+    (workshop.project / "agents").mkdir()
+    (workshop.project / "agents/chat.md").symlink_to(workshop.write(target, "Private."))
+    for name in ("chat", "agents/chat.md"):
+        with pytest.raises(WorkshopError, match=r"links to .*workshop trust"):
+            play(name, "hi")
+    assert not server.requests
+    config.trust(config.load())
+    assert play("chat", "hi").status == "completed"

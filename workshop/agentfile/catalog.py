@@ -33,6 +33,7 @@ class Entry(Struct, frozen=True):
     trusted: bool
     file: str  # the path as errors cite it
     max_bytes: int
+    is_stray_link: bool = False  # An untrusted folder could link to any file of the user's.
 
     def load(self, cache_in: Path | None = None) -> Agent:
         data = self._read()
@@ -43,6 +44,11 @@ class Entry(Struct, frozen=True):
         return source_of(self._read(), Report(self.file))
 
     def _read(self) -> bytes:
+        if self.is_stray_link and os.path.isfile(self.path):
+            raise self._unreadable(
+                f"this links to {well_formed(str(_real(self.path)))}, which is no Markdown file of "
+                "this project; remove the link, or look it over and run `workshop trust`"
+            )
         try:
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise self._unreadable("this is not a regular file; rename or remove it")
@@ -141,6 +147,13 @@ class Catalog:
             f"there is no agent named '{one_line(name)}'{hint}", code=Code.NO_SUCH_AGENT
         )
 
+    def recorded(self, path: Path, file: str) -> Entry:
+        """How the file that a run has copied stands today. `file` is the name that it cites."""
+        is_in_workspace = path == self._config.workspace / file and os.path.lexists(path)
+        if file == f"builtin/{path.name}" and not is_in_workspace:
+            return self._entry(BUILTIN / path.name, "builtin")  # An upgrade may have moved it.
+        return self._entry(path, "path")
+
     def _entry(self, path: Path, origin: Origin, shadows: bool = False) -> Entry:
         config = self._config
         trusted = (
@@ -150,7 +163,17 @@ class Catalog:
         )
         file = f"builtin/{path.relative_to(BUILTIN)}" if origin == "builtin" else self._cited(path)
         limit = config.limits.agent_file_bytes
-        return Entry(stem_of(path.name), path, origin, shadows, trusted, file, limit)
+        is_stray = not trusted and self._is_stray_link(path)
+        return Entry(stem_of(path.name), path, origin, shadows, trusted, file, limit, is_stray)
+
+    def _is_stray_link(self, path: Path) -> bool:
+        config, real = self._config, _real(path)
+        named = Path(os.path.abspath(path))
+        if config.project_trusted or real == named or not named.is_relative_to(config.project):
+            return False
+        homes = config.project, config.user_agents, BUILTIN
+        is_at_home = any(real.is_relative_to(_real(home)) for home in homes)
+        return not (is_at_home and real.suffix.lower() == ".md")
 
     def _cited(self, path: Path) -> str:
         workspace = self._config.workspace

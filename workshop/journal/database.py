@@ -167,6 +167,18 @@ class Journal:
             )
             return list(map(Entry._make, rows))
 
+    def task_events(self, run: str, task: str, *, after: int) -> list[Entry]:
+        """One task's events in order, found without reading those of the others."""
+        with self._open() as db:
+            base = self._base(db, run)
+            rows = db.execute(
+                "SELECT key - ?, kind, request, task, time, body, superseded FROM entries"
+                " WHERE task = ? AND key > ? AND key < ? AND kind IN ('event', 'note')"
+                " AND NOT superseded ORDER BY key",
+                [base, task, base + after, base + _SEQS],
+            )
+            return list(map(Entry._make, rows))
+
     def last_seq(self, run: str) -> int:
         with self._open() as db:
             base = self._base(db, run)

@@ -6,6 +6,7 @@ becomes the picture when a round is sent. So any agent that passes text on passe
 
 import base64
 import hashlib
+import io
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from workshop.files import image_type, read_limited, too_long
 from workshop.launch import Opening
 from workshop.messages import Image
 from workshop.text import decode, one_line, well_formed
+from workshop.tools import pictures
 
 _MARKER = re.compile(r"\[image [^\]\n]{0,80} #([0-9a-f]{16})\]")
 
@@ -32,6 +34,7 @@ class Images:
             self.unrecorded.append(digest)
 
     def marker(self, name: str, media_type: str, data: bytes) -> str:
+        media_type, data = pictures.fitted(name, media_type, data)
         digest = hashlib.sha256(data).hexdigest()[:16]
         self.add(digest, f"data:{media_type};base64,{base64.b64encode(data).decode()}")
         return f"[image {one_line(name).replace(']', ')')} #{digest}]"
@@ -49,13 +52,28 @@ class Images:
             data = read_limited(path, limit)
             if media_type := image_type(data):
                 parts.append(self.marker(path.name, media_type, data))
-            elif "\0" in (content := decode(data)[0]):
-                raise WorkshopError(
-                    f"{file} is neither text nor a PNG, JPEG, GIF or WebP picture; convert it first"
-                )
             else:
-                parts.append(f'<file name="{path.name}">\n{content.rstrip()}\n</file>')
+                parts.append(f'<file name="{path.name}">\n{_text_of(path, data).rstrip()}\n</file>')
         return check_size("\n\n".join(parts), limit)
+
+
+def _text_of(path: Path, data: bytes) -> str:
+    from workshop.tools.files import notebook, pdf
+
+    if pdf.is_pdf(data):
+        try:
+            pages = dict(pdf.Pdf(io.BytesIO(data)).pages())
+        except OSError as error:
+            raise WorkshopError(f"can't attach {path}: {error.strerror}") from None
+        if not any(pages.values()):
+            raise WorkshopError(f"can't attach {path}: {pdf.NO_TEXT}")
+        return "".join(pdf.with_heading(*page) for page in pages.items())
+    if "\0" in (text := decode(data)[0]):
+        raise WorkshopError(
+            f"{path} is neither text nor a PDF or a PNG, JPEG, GIF or WebP picture; "
+            "convert it first"
+        )
+    return notebook.cells(path.name, io.BytesIO(data)) or text
 
 
 class InitialInput(Struct, frozen=True):

@@ -13,6 +13,7 @@ from workshop.runtime.outcome import OutcomeJudge
 from workshop.runtime.permissions import Permissions
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
+from workshop.runtime.seen_files import SeenFiles
 from workshop.runtime.waits import Waits
 from workshop.text import to_json
 from workshop.tools.base import Tool
@@ -45,6 +46,7 @@ class RunContext:
     def use(self, project: Project) -> None:
         """Take a folder's settings as they are now."""
         self.project = project
+        self.seen_files = SeenFiles(project.journal, self.record.id)  # A reload rewrites the log.
         self.bindings = Bindings(project.providers, self.record.settings)
         is_here = Path(self.record.workspace).is_relative_to(project.config.project)
         self.permissions.use_standing(project.config.allow if is_here else ())

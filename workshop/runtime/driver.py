@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from workshop import events
 from workshop.errors import WorkshopError
 from workshop.lua import Vm
+from workshop.runtime import trust
 from workshop.runtime.context import RunContext
 from workshop.runtime.message_log import MessageLog
 from workshop.runtime.outcome import Ending
@@ -36,6 +37,8 @@ class Driver:
         run, log = self._run, plan.kept
         run.sub_agents, run.modules = log.pinned("name"), log.pinned("module")
         run.message_log = MessageLog(run.images)
+        sources = (entry.data() for entry in log.of("source"))
+        run.permissions.is_trusted = trust.is_trusted(run.project.catalog, run.record, sources)
         if not (vm := self._reloaded and self._reloaded.vm):
             library = run.project.journal.library(run.record.library)
             vm = Vm(library, run.record.settings.heap_bytes, log.unedited_rounds())

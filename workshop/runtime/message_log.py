@@ -55,6 +55,9 @@ class MessageLog:
     def __len__(self) -> int:
         return len(self._records)
 
+    def has_offered(self, tool: str) -> bool:
+        return tool in self._records[-1].tools
+
     def link(self, number: int) -> tuple[int, Json]:
         """The number of the record that came before this one, and this one's data."""
         return self._records[number].after, self._records[number].data

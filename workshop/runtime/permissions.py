@@ -54,6 +54,7 @@ class Permissions:
         self._recorder, self._waits = recorder, waits
         self._own_tools = own_tools  # The caller handed these to the run, and so has approved them.
         self._flags, self._standing = _patterns(options.allow), set[str]()
+        self.is_trusted = recorder.run.settings.trusted
         self.granted: set[str] = set()  # for this run, until it ends or is interrupted
         self._turn = asyncio.Lock()  # One "for this run" then answers those behind it.
         self._told: set[str] = set()
@@ -92,10 +93,9 @@ class Permissions:
         return None
 
     def _missing(self, approval: Approval) -> list[str]:
-        is_trusted = self._recorder.run.settings.trusted
-        if approval.is_users_own and (is_trusted or approval.tool in self._own_tools):
+        if approval.is_users_own and (self.is_trusted or approval.tool in self._own_tools):
             return []
-        patterns = self._flags | self._standing if is_trusted else self._flags
+        patterns = self._flags | self._standing if self.is_trusted else self._flags
         needs = [approval.tool, OUTSIDE] if approval.is_outside else [approval.tool]
         return [need for need in needs if need not in self.granted and not _covers(patterns, need)]
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import errno
+import fnmatch
 import os
 import re
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -158,15 +158,36 @@ class Store:
         wanted = pattern.removesuffix("/").split("/")
         if any("**" in part and part != "**" for part in wanted):
             raise WorkshopError("** must be a whole part of the pattern, as in notes/**/*.md")
+        reached = {""}  # the paths that the pattern so far matches, each with a leading slash
+        for part in wanted:
+            if part == "**":
+                reached = self._with_all_below(reached)
+            else:
+                reached = {f"{at}/{name}" for at in reached for name in self._names(at, part)}
         found = []
-        for parent, folders, files in os.walk(self._folder):
-            within = Path(parent).relative_to(self._folder).parts
-            for name in folders if pattern.endswith("/") else files:
-                if not DRAFT.fullmatch(name) and _matches(wanted, [*within, name]):
-                    with contextlib.suppress(WorkshopError):
-                        self._locate(path := "/".join((*within, name)))
-                        found.append(path)
-        return sorted(found)
+        for name in sorted(path[1:] for path in reached):
+            with contextlib.suppress(WorkshopError):
+                if os.path.isdir(self._locate(name)) == pattern.endswith("/"):
+                    found.append(name)
+        return found
+
+    def _with_all_below(self, paths: set[str]) -> set[str]:
+        found, level = set(paths), paths
+        while level := {f"{at}/{name}" for at in level for name in self._names(at, "*")} - found:
+            found |= level
+        return found
+
+    def _names(self, within: str, part: str) -> list[str]:
+        """Only a part with a star has its folder listed, so a narrow pattern costs little."""
+        folder = f"{self._folder}{within}"
+        if os.path.islink(folder) or part in ("", ".", ".."):
+            return []
+        if "*" not in part:
+            return [part] if os.path.lexists(f"{folder}/{part}") else []
+        try:
+            return fnmatch.filter(os.listdir(folder), re.sub(r"[\[?]", r"[\g<0>]", part))
+        except OSError:
+            return []
 
 
 def call_label(action: str, name: str) -> str:
@@ -212,19 +233,3 @@ def _lines(text: str, args: Json, *, numbered: bool) -> str:
     if numbered:
         shown = [f"{at:>{len(str(last))}}| {line}" for at, line in enumerate(shown, first)]
     return "\n".join(shown)
-
-
-def _matches(pattern: list[str], segments: list[str]) -> bool:
-    reached = {0}  # how many segments the pattern so far can cover
-    for part in pattern:
-        if part == "**":
-            reached = set(range(min(reached), len(segments) + 1))
-        else:
-            reached = {at + 1 for at in reached if at < len(segments) and _fits(part, segments[at])}
-        if not reached:
-            return False
-    return len(segments) in reached
-
-
-def _fits(part: str, segment: str) -> bool:
-    return fnmatchcase(segment, re.sub(r"[\[?]", r"[\g<0>]", part))

@@ -71,6 +71,20 @@ class Context(Protocol):
     def environment(self) -> dict[str, str]:
         """A child process gets this environment, which is ours without the keys."""
 
+    @property
+    def is_for_model(self) -> bool:
+        """Whether a model made this call, and not a script."""
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """These are the keys to hide, the longest first."""
+
+    def last_seen(self, path: Path) -> str | None:
+        """Return the version of a file that the calling model last read or wrote, if any."""
+
+    def remember(self, path: Path, version: str) -> None:
+        """Note that this call's result leaves the model knowing that version of the file."""
+
     def without_keys(self, text: str) -> str:
         """Return `text` as the agent would get it, with `KEY_MARK` in place of each key."""
 
@@ -87,7 +101,10 @@ class Context(Protocol):
         """Set what the model gets in place of a result, when the call is being stopped."""
 
     def image(self, name: str, media_type: str, data: bytes) -> str:
-        """Return a marker to put in the result's text, which the model gets as the picture."""
+        """Return a marker to put in the result's text, which the model gets as the picture.
+
+        A large picture is scaled down. One that can't be raises a ToolError.
+        """
 
 
 class Tool(Struct, frozen=True):

@@ -3,10 +3,10 @@
 from workshop.config.values import WebConfig
 from workshop.tools import web
 from workshop.tools.base import Tool
-from workshop.tools.files import read_write, search
+from workshop.tools.files import change, read, search
 from workshop.tools.shell import bash
 
 
 def built_in_tools(web_config: WebConfig) -> dict[str, Tool]:
-    tools = [*read_write.TOOLS, *search.TOOLS, *bash.TOOLS, *web.tools(web_config)]
+    tools = [*read.TOOLS, *change.TOOLS, *search.TOOLS, *bash.TOOLS, *web.tools(web_config)]
     return {tool.name: tool for tool in tools}

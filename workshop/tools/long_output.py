@@ -9,6 +9,7 @@ from workshop.tools.output_limits import head
 
 
 def capped(text: str, context: Context) -> str:
+    text = context.without_keys(text)
     shown = head(text)
     if shown == text:
         return text

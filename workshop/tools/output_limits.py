@@ -1,7 +1,6 @@
 """Limits how much of a tool's output the model gets."""
 
 MAX_LINES, MAX_BYTES = 2000, 50 * 1024
-MAX_IMAGE_BYTES = 15 * 2**18  # 5 MiB as base64, past which providers refuse the whole request
 
 
 def head(text: str, lines: int = MAX_LINES) -> str:

@@ -42,6 +42,6 @@ def argument_problem(record: RunRecord, args: Json) -> str | None:
 
 def task_events(run: RunContext, request: Request) -> Answer:
     after, task = min(request.args.get("last", 0), 2**32), request.args["task"]
-    entries = run.project.journal.entries(run.record.id, after=after)
-    own = (entry.event(run.record.id) for entry in entries if entry.is_event and entry.task == task)
+    entries = run.project.journal.task_events(run.record.id, task, after=after)
+    own = (entry.event(run.record.id) for entry in entries)
     return Answer([without_none(**it.as_json()) for it in own if not it.kind.startswith("run_")])

@@ -57,13 +57,14 @@ async def call(run: RunContext, request: Request) -> Answer:
     is_checked = request.is_a_models_call  # A model's call was checked with its round.
     if not is_checked and (problem := schemas.argument_problem(arguments, tool.parameters)):
         raise ToolError(problem)
+    context = ToolContext(run, request)
     try:
-        result = await tool.run(arguments, ToolContext(run, request))
+        result = await tool.run(arguments, context)
     except WorkshopError:
         raise
     except Exception as error:  # One tool's fault must not take the run down.
         raise ToolError(f"{name} failed: {type(error).__name__}: {error}") from None
-    return Answer(without_none(**asdict(result)))
+    return Answer(without_none(**asdict(result), seen_files=context.seen_files or None))
 
 
 async def _what_to_do(run: RunContext, request: Request) -> str:

@@ -11,6 +11,7 @@ from workshop.errors import Code, Failure, Pause
 from workshop.events import ToolOutput
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Request, stopped
+from workshop.text import well_formed
 from workshop.tools.base import Approval
 
 
@@ -19,6 +20,7 @@ class ToolContext(Struct):
 
     run: RunContext
     request: Request
+    seen_files: dict[str, str] = {}  # These versions are recorded with the answer.
 
     @property
     def folder(self) -> Path:
@@ -43,6 +45,30 @@ class ToolContext(Struct):
     def environment(self) -> dict[str, str]:
         secret = self.run.project.secrets.variables
         return {name: value for name, value in os.environ.items() if name not in secret}
+
+    @property
+    def is_for_model(self) -> bool:
+        return self.request.is_a_models_call
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.run.project.secrets.keys
+
+    def last_seen(self, path: Path) -> str | None:
+        if not self.is_for_model:
+            return None
+        return self.run.seen_files.version(self._lasting_name(path), self.request.task)
+
+    def remember(self, path: Path, version: str) -> None:
+        # A model that has no way to read a file again could never write it again.
+        can_read = self.request.args["name"] == "read" or self.run.message_log.has_offered("read")
+        if self.is_for_model and (can_read or self.last_seen(path)):
+            self.seen_files[self._lasting_name(path)] = version
+
+    def _lasting_name(self, path: Path) -> str:
+        """The name stays the same if the run's folder is moved."""
+        own = self.run.record.workspace
+        return well_formed(str(path.relative_to(own) if path.is_relative_to(own) else path))
 
     def without_keys(self, text: str) -> str:
         return self.run.project.secrets.hide(text)

@@ -132,6 +132,7 @@ async def _todays_start(run: RunContext, recorded: Json, warnings: list[str]) ->
     is_same_file = well_formed(str(entry.path)) == settings.path
     warnings += agent.warnings if is_same_file else programs.announcements(agent, entry)
     _adopt(record, agent, entry, Needs.of(agent, project.catalog))
+    run.permissions.is_trusted = entry.trusted
     record.library = project.journal.pin(lua.library())
     run.recorder.add("source", to_json({"file": agent.file, "source": agent.source}))
     return {"program": program, "fanout_arms": project.config.limits.fanout_arms}

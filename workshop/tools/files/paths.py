@@ -9,19 +9,27 @@ from msgspec import Struct
 
 from workshop.errors import did_you_mean
 from workshop.tools.base import Approval, Context, ToolError
+from workshop.tools.files import look_alikes
+
+PATH = {"type": "string", "description": "Relative to the workspace, or absolute"}
 
 
 class Place(Struct, frozen=True):
     name: str  # as the model gave it
     real: Path  # with links resolved
     is_outside: bool
+    look_alike: str = ""  # the name that stands in for one that does not exist
 
     @classmethod
     def of(cls, name: str, context: Context) -> "Place":
         if "\0" in name:
             raise ToolError("a path can't hold a NUL character")
         real = Path(os.path.realpath(context.folder / os.path.expanduser(name)))
-        return cls(name or ".", real, not context.is_inside(real))
+        look_alike = ""
+        if context.is_inside(real) and (found := _look_alike(real, context)) and found != real:
+            look_alike = os.path.relpath(found, context.folder)
+            real = Path(os.path.realpath(found))
+        return cls(name or ".", real, not context.is_inside(real), look_alike)
 
     @classmethod
     async def to_read(cls, tool: str, name: str, context: Context) -> "Place":
@@ -52,3 +60,19 @@ class Place(Struct, frozen=True):
             if not self.is_outside:  # one approved path is no leave to list its neighbours
                 return did_you_mean(self.real.name, os.listdir(self.real.parent)[:2000])
         return ""
+
+
+def _look_alike(path: Path, context: Context) -> Path | None:
+    """Return `path` if it exists, or else the only one inside the workspace that looks the same."""
+    found = next(it for it in (path, *path.parents) if os.path.lexists(it))
+    for part in path.relative_to(found).parts:
+        try:
+            names = os.listdir(found) if context.is_inside(found) else []
+        except OSError:
+            return None
+        wanted = look_alikes.plain(part)
+        alike = [part] if part in names else [it for it in names if look_alikes.plain(it) == wanted]
+        if len(alike) != 1:
+            return None
+        found /= alike[0]
+    return found

@@ -6,9 +6,11 @@ import re
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from workshop.secrets import without
+from workshop.tools.files import pdf
 from workshop.tools.files.globs import BadGlob, matcher, readings
 from workshop.tools.files.textfile import as_text, open_regular, with_lf
 from workshop.tools.files.walk import Walk
@@ -17,6 +19,7 @@ from workshop.tools.output_limits import MAX_BYTES, MAX_LINES
 _BLOCK = 2**22
 _LINE_WIDTH = 500
 _ROOM_FOR_NOTES = 400
+_NAMED_PDFS = 3
 _POSIX_CLASSES = {
     "alnum": "a-zA-Z0-9",
     "alpha": "a-zA-Z",
@@ -31,8 +34,12 @@ _POSIX_CLASSES = {
 
 
 class Scan:
-    def __init__(self, start: str, workspace: str, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, start: str, workspace: str, arguments: dict[str, Any], keys: list[str]
+    ) -> None:
         self.start, self.workspace, self.arguments = start, workspace, arguments
+        self.keys = keys
+        self.skipped: list[str] = []  # PDFs that could not be searched, each with the reason
         self.walk = Walk(start, workspace, arguments.get("include_ignored", False))
 
     def ls(self) -> Iterator[str]:
@@ -55,38 +62,69 @@ class Scan:
         pattern = re.compile(_without_posix_classes(source), flags)
         if not os.path.isdir(self.start):
             with open_regular(self.start) as file:
-                if not (stream := as_text(file)):
+                if pdf.is_pdf(file.peek()):
+                    yield from self._pdf_matches(self.start, file, pattern)
+                elif stream := as_text(file):
+                    yield from self._matches(self.start, _blocks(stream), pattern)
+                else:
                     raise OSError(0, "it is binary; inspect it with bash")
-                yield from self._matches(self.start, stream, pattern)
             return
-        is_wanted = self._glob(self.arguments.get("glob", ""))
+        is_wanted, pdfs = self._glob(self.arguments.get("glob", "")), []
         for entry in self.walk.entries():
             if entry.is_file(follow_symlinks=False) and is_wanted(entry):
                 try:
                     with open_regular(entry.path) as file:
-                        if stream := as_text(file):
-                            yield from self._matches(entry.path, stream, pattern)
+                        if pdf.is_pdf(file.peek()):
+                            pdfs.append(entry.path)
+                        elif stream := as_text(file):
+                            yield from self._matches(entry.path, _blocks(stream), pattern)
                 except (OSError, UnicodeError):
                     self.walk.unreadable += 1
+        for path in pdfs:  # They are slow, so they must not keep the time from the other files.
+            try:
+                with open_regular(path) as file:
+                    yield from self._pdf_matches(path, file, pattern)
+            except OSError as error:
+                self.skipped.append(f"{_clip(self._name(path))} was not searched: {error.strerror}")
 
-    def _matches(self, path: str, text: io.TextIOWrapper, regex: re.Pattern[str]) -> Iterator[str]:
+    def _pdf_matches(
+        self, path: str, file: io.BufferedReader, regex: re.Pattern[str]
+    ) -> Iterator[str]:
+        has_text = False
+        for number, text in pdf.Pdf(file).pages():
+            has_text |= bool(text)
+            for line in self._matches(path, [text], regex, page=number):
+                yield line
+                if self.arguments.get("names_only"):
+                    return
+        if not has_text:
+            raise OSError(0, pdf.NO_TEXT)
+
+    def _matches(
+        self, path: str, blocks: Iterable[str], regex: re.Pattern[str], page: int = 0
+    ) -> Iterator[str]:
         name, around = self._name(path), int(self.arguments.get("context", 0))
+
+        def cite(number: int, sign: str) -> str:
+            return f"{name}{sign}{f'page {page}' if page else number}{sign}"
+
         earlier: deque[tuple[int, str]] = deque(maxlen=around)
         first, shown_until = 1, 0
-        while block := text.read(_BLOCK) + text.readline(_BLOCK):
-            lines = with_lf(block).removesuffix("\n").split("\n")
+        for block in blocks:
+            # Keys are hidden first, or a match would confirm a guess at one.
+            lines = without(self.keys, with_lf(block)).removesuffix("\n").split("\n")
             if around or any(map(regex.search, lines)):
                 for number, line in enumerate(lines, first):
                     if match := regex.search(line):
                         if self.arguments.get("names_only"):
                             yield name
                             return
-                        yield from (f"{name}-{at}-{_clip(before)}" for at, before in earlier)
-                        yield f"{name}:{number}:{_clip(line, match.start())}"
+                        yield from (cite(at, "-") + _clip(before) for at, before in earlier)
+                        yield cite(number, ":") + _clip(line, match.start())
                         earlier.clear()
                         shown_until = number + around
                     elif number <= shown_until:
-                        yield f"{name}-{number}-{_clip(line)}"
+                        yield cite(number, "-") + _clip(line)
                     else:
                         earlier.append((number, line))
             first += block.count("\n")
@@ -113,6 +151,11 @@ class Scan:
 
     def _name(self, path: str) -> str:
         return path.removeprefix(os.path.join(self.workspace, ""))
+
+
+def _blocks(text: io.TextIOWrapper) -> Iterator[str]:
+    while block := text.read(_BLOCK) + text.readline(_BLOCK):
+        yield block
 
 
 def _without_posix_classes(pattern: str) -> str:
@@ -147,14 +190,17 @@ def _report(tool: str, scan: Scan) -> Iterator[str]:
         yield "(empty folder)" if tool == "ls" and not scan.walk.ignored else "(no matches)"
     if scan.walk.ignored and (tool == "ls" or not count):
         yield f"\n[{scan.walk.ignored} left out by .gitignore; include_ignored=true takes them in.]"
-    if scan.walk.unreadable:
-        yield f"\n[{scan.walk.unreadable} could not be read.]"
+    yield from (f"\n[{note}.]" for note in scan.skipped[:_NAMED_PDFS])
+    if unreadable := scan.walk.unreadable + len(scan.skipped[_NAMED_PDFS:]):
+        yield f"\n[{unreadable} could not be read.]"
 
 
-def main(tool: str, start: str, workspace: str, arguments: dict[str, Any], seconds: int) -> None:
+def main(
+    tool: str, start: str, workspace: str, arguments: dict[str, Any], keys: list[str], seconds: int
+) -> None:
     signal.alarm(seconds)  # this holds even if Workshop has been killed
     try:
-        for line in _report(tool, Scan(start, workspace, arguments)):
+        for line in _report(tool, Scan(start, workspace, arguments, keys)):
             os.write(1, f"{line}\n".encode(errors="replace"))
     except (re.error, OverflowError, RecursionError) as error:
         advice = "; escape it, or pass literal=true" if tool == "grep" else ""

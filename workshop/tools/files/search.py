@@ -23,8 +23,9 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
         arguments = {"limit": GREP_LINES} | arguments
     process = await children.start(
         "files.scanner",
-        *(tool, str(place.real), os.path.realpath(context.folder), arguments, MAX_SECONDS),
-        libraries=("wcmatch", "bracex"),
+        *(tool, str(place.real), os.path.realpath(context.folder), arguments),
+        *(list(context.keys), MAX_SECONDS),
+        libraries=("wcmatch", "bracex", "pypdf"),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
         env=context.environment,
@@ -69,7 +70,8 @@ TOOLS = [
     ),
     Tool(
         "grep",
-        "Search text files line by line, without what .gitignore names. Gives path:line:text.",
+        "Search text files and PDFs line by line, without what .gitignore names. "
+        "Gives path:line:text.",
         parameters(
             "pattern",
             pattern={"type": "string", "description": "A Python regular expression"},

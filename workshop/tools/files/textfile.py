@@ -2,6 +2,7 @@
 
 import codecs
 import errno
+import hashlib
 import io
 import os
 import stat
@@ -9,6 +10,7 @@ from functools import cached_property
 
 from workshop.text import decode
 
+MAX_FILE_BYTES = 8 * 2**20  # to change a file, or to count its lines
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
@@ -30,6 +32,15 @@ def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
 
 def is_binary(data: bytes) -> bool:
     return "\0" in decode(data[:_SNIFFED])[0]
+
+
+def is_guessed(start: bytes, *, is_whole: bool) -> bool:
+    """Say whether a file that starts so is read as Windows-1252 for want of anything better."""
+    return decode(start if is_whole else start[: start.rfind(b"\n") + 1])[1]
+
+
+def version_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper | None:
@@ -108,10 +119,7 @@ class TextFile:
         """Encode new content in this file's encoding, and with CRLF if all its lines had that."""
         if "\r" not in content and 0 < self.exact.count("\r\n") == self.exact.count("\n"):
             content = content.replace("\n", "\r\n")
-        try:
-            return self._encode(self._spell(content.lstrip("\ufeff") if self.mark else content))
-        except UnicodeEncodeError:
-            return content.encode()
+        return self._encode(self._spell(content.lstrip("\ufeff") if self.mark else content))
 
     def _exact_place(self, place: int) -> int:
         """Find where `text[place]` is in `exact`."""
@@ -120,10 +128,20 @@ class TextFile:
         return len(self.exact) - len(rest_of_file) + column
 
     def _spell(self, new: str) -> str:
-        """In a file with stray bytes and no UTF-8 beyond ASCII, new text is Windows-1252 too."""
-        if self.mark or self.exact.isascii() or not self.exact.encode(errors="ignore").isascii():
+        """A file that is not UTF-8 takes only what the encoding that is assumed for it holds."""
+        well_read = self.exact.encode(errors="ignore").decode()
+        if self.mark or well_read == self.exact:
             return new
-        return new.encode("cp1252").decode("ascii", "surrogateescape")
+        # If a part of it does read as UTF-8, only ASCII is sure to be right.
+        codec = "cp1252" if well_read.isascii() else "ascii"
+        try:
+            return new.encode(codec).decode("ascii", "surrogateescape")
+        except UnicodeEncodeError as error:
+            raise OSError(
+                errno.EILSEQ,
+                f"it is not UTF-8 and can't hold {new[error.start]!r}; use an escape, or convert "
+                "the file first, as with iconv",
+            ) from None
 
     def _encode(self, exact: str) -> bytes:
         return self.mark + exact.encode(self.codec, "surrogateescape")

@@ -8,9 +8,8 @@ import mcp_types as types
 
 from workshop.files import image_type
 from workshop.text import size
-from workshop.tools.base import Context
+from workshop.tools.base import Context, ToolError
 from workshop.tools.long_output import capped
-from workshop.tools.output_limits import MAX_IMAGE_BYTES
 
 
 def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:
@@ -51,6 +50,9 @@ def _attachment(encoded: str, label: str, tool: str, context: Context) -> str:
     except ValueError:
         return f"[left out: damaged {label}]"
     media_type = image_type(data)
-    if not media_type or len(data) > MAX_IMAGE_BYTES:
+    if not media_type:
         return f"[left out: {size(len(data))} of {label}, which a model can't take]"
-    return context.image(tool, media_type, data)
+    try:
+        return context.image(tool, media_type, data)
+    except ToolError as error:
+        return f"[left out: {error}]"

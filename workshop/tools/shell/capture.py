@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from workshop.text import printable, size
+from workshop.text import KEY_MARK, printable, size
 from workshop.tools.base import Context
 from workshop.tools.output_limits import MAX_BYTES, count_lines, tail
 
@@ -20,6 +20,8 @@ class Capture:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._decoder = codecs.getincrementaldecoder("utf-8")("workshop-cp1252")
+        self._keys = [os.fsencode(key) for key in context.keys]
+        self._held = b""  # It may turn out to be the start of a key.
         self._kept = ""
         self._unshown, self._shown = 0, 0
         self._timer: asyncio.TimerHandle | None = None
@@ -29,13 +31,22 @@ class Capture:
         self._is_cut = False
 
     def add(self, data: bytes) -> None:
+        """Keys are hidden before anything is cut or saved, even one that comes in two pieces."""
+        data = self._held + data
+        for key in self._keys:
+            data = data.replace(key, KEY_MARK.encode())
+        sure = min((_unfinished(key, data) for key in self._keys), default=len(data))
+        self._held = data[sure:]
+        self._take(data[:sure])
+
+    def _take(self, data: bytes, is_last: bool = False) -> None:
         if self._bytes == self._saved + len(self._unsaved):  # nothing has been lost yet
             self._unsaved += data[: MAX_SAVED_BYTES - self._bytes]
         self._bytes += len(data)
         self._lines += data.count(b"\n")
         if len(self._unsaved) > _KEPT:
             self._save()
-        text = self._decoder.decode(data, final=not data)
+        text = self._decoder.decode(data, final=is_last)
         self._is_cut |= len(self._kept) + len(text) > _KEPT
         self._kept = (self._kept + text)[-_KEPT:]
         self._unshown += len(text)
@@ -44,7 +55,7 @@ class Capture:
 
     def finish(self) -> str:
         """Stop capturing, and return the text that the model gets."""
-        self.add(b"")
+        self._take(self._held, is_last=True)
         self.close()
         lines = self._kept.split("\n")  # of each, what a terminal would be left showing
         text = printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
@@ -82,3 +93,9 @@ class Capture:
             with open(self._path, "ab", opener=lambda at, how: os.open(at, how, 0o600)) as file:
                 file.write(data)
             self._saved += len(data)
+
+
+def _unfinished(key: bytes, data: bytes) -> int:
+    """Find where `data` ends in the start of `key`, or else return its length."""
+    places = range(max(0, len(data) - len(key) + 1), len(data))
+    return next((at for at in places if key.startswith(data[at:])), len(data))

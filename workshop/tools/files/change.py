@@ -1,67 +1,33 @@
-"""The tools read, write and edit."""
+"""The tools write and edit."""
 
 import asyncio
 import errno
 import io
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
-from workshop.files import image_type, write_atomically
+from workshop.files import write_atomically
 from workshop.messages import Json
-from workshop.text import KEY_MARK, size, well_formed
+from workshop.text import KEY_MARK, counted, size, well_formed
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
-from workshop.tools.files import diffs
-from workshop.tools.files.paths import Place
-from workshop.tools.files.textfile import TextFile, as_text, open_regular, with_lf
-from workshop.tools.output_limits import MAX_BYTES, MAX_IMAGE_BYTES, MAX_LINES, count_lines, head
-
-MAX_FILE_BYTES = 8 * 2**20  # to change a file, or to count its lines
-_BLOCK = 2**20
-
-
-async def read(arguments: Json, context: Context) -> Result:
-    place = await Place.to_read("read", arguments["path"], context)
-    first = max(1, int(arguments.get("offset", 1)))
-    limit = min(int(arguments.get("limit", MAX_LINES)), MAX_LINES)
-    with place.explaining("read"), open_regular(place.real) as file:
-        length = os.fstat(file.fileno()).st_size
-        if media_type := image_type(file.peek()):
-            if length > MAX_IMAGE_BYTES:
-                raise ToolError(
-                    f"{place.name} is {size(length)}, and the limit for a picture is "
-                    f"{size(MAX_IMAGE_BYTES)}; make a smaller copy"
-                )
-            return Result(context.image(place.real.name, media_type, file.read()))
-        if not (stream := as_text(file)):
-            raise ToolError(f"{place.name} is binary ({size(length)}); inspect it with bash")
-        is_small = length <= MAX_FILE_BYTES
-        rest = await _skip_to(first, stream, place.name)
-        rest = with_lf(rest + stream.read(MAX_FILE_BYTES if is_small else 4 * MAX_BYTES))
-    shown = head(rest, limit)
-    if shown == rest:
-        return Result(shown or "(empty file)")
-    last = first + count_lines(shown) - 1
-    whole = first + count_lines(rest) - 1 if is_small else f"a {size(length)} file"
-    if shown.endswith("\n"):
-        return Result(f"{shown}\n[Lines {first}-{last} of {whole}. Go on with offset={last + 1}.]")
-    return Result(
-        f"{shown}\n\n[Line {first} is cut at {size(MAX_BYTES)}. For the rest of it use grep, or "
-        f"bash with sed -n {first}p and cut -c. For any later lines, use offset={first + 1}.]"
-    )
+from workshop.tools.files import diffs, look_alikes, notebook
+from workshop.tools.files.paths import PATH, Place
+from workshop.tools.files.textfile import (
+    MAX_FILE_BYTES,
+    TextFile,
+    open_regular,
+    version_of,
+    with_lf,
+)
+from workshop.tools.output_limits import count_lines, head
 
 
-async def _skip_to(line: int, stream: io.TextIOWrapper, name: str) -> str:
-    """Read up to `line`, and return what was read from there on."""
-    passed, is_mid_line = 0, False
-    while block := stream.read(_BLOCK):
-        ends = block.count("\n")
-        if passed + ends >= line - 1 and (rest := block.split("\n", line - 1 - passed)[-1]):
-            return rest
-        passed, is_mid_line = passed + ends, not block.endswith("\n")
-        await asyncio.sleep(0)  # a file of any size can be stopped
-    if line > 1:
-        raise ToolError(f"offset {line} is past the end: {name} has {passed + is_mid_line} lines")
-    return ""
+class _Change(NamedTuple):
+    old: bytes | None
+    new: bytes
+    diff: str
+    note: str  # what else the result has to say
 
 
 async def write(arguments: Json, context: Context) -> Result:
@@ -69,18 +35,42 @@ async def write(arguments: Json, context: Context) -> Result:
     if place.name.endswith("/"):
         raise ToolError(f"{place.name} names a folder; write a file in it, and it will be made")
 
+    if place.look_alike:
+        raise ToolError(
+            f"{place.name} does not exist, but {place.look_alike!a} does, which looks the same; "
+            "name that file exactly, use edit, or choose another name"
+        )
+
     def rewrite(old: bytes | None) -> bytes:
-        file = TextFile.of(old or b"")
-        if file and KEY_MARK in content and context.without_keys(file.text) != file.text:
+        if old is None or not (file := TextFile.of(old)):
+            return content.encode()
+        if seen not in (None, version_of(old)):
+            raise ToolError(
+                f"{place.name} has changed since you last saw it, and was left alone; "
+                "read it again, and keep those changes"
+            )
+        if KEY_MARK in content and context.without_keys(file.text) != file.text:
             raise ToolError(
                 f"{place.name} holds a key that you see only as {KEY_MARK}, and writing that "
                 "would destroy it; use edit, and leave the key out of old_text"
             )
-        return file.with_content(content) if file else content.encode()
+        if (
+            context.is_for_model
+            and _is_notebook(place, old)
+            and not _is_notebook(place, content.encode())
+        ):
+            raise ToolError(f"{place.name} is a notebook, and this is not one; write its JSON")
+        return file.with_content(content)
 
-    old, new, diff = await _change("write", place, rewrite, context)
+    seen = context.last_seen(place.real)
+    old, new, diff, note = await _change("write", place, rewrite, context)
+    context.remember(place.real, version_of(new))
     verb = "Created" if old is None else "Replaced"
-    return Result(f"{verb} {place.name} ({size(len(new))}).", diff=diff)
+    return Result(f"{verb} {place.name} ({size(len(new))}).{note}", diff=diff)
+
+
+def _is_notebook(place: Place, data: bytes) -> bool:
+    return notebook.cells(place.real.name, io.BytesIO(data)) is not None
 
 
 async def edit(arguments: Json, context: Context) -> Result:
@@ -98,24 +88,26 @@ async def edit(arguments: Json, context: Context) -> Result:
             raise FileNotFoundError
         if not (file := TextFile.of(old)):
             raise ToolError(f"{place.name} is binary, so it can't be edited as text")
-        start = _only_match(file.text, old_text, place.name)
+        start = _only_match(file.text, old_text, place.name, context)
         line = file.text.count("\n", 0, start) + 1
-        try:
-            return file.with_change(start, start + len(old_text), new_text)
-        except UnicodeEncodeError as error:
-            raise ToolError(
-                f"{place.name} is not UTF-8 and can't hold {error.object[error.start]!r}; "
-                "use an escape, or convert the file first"
-            ) from None
+        return file.with_change(start, start + len(old_text), new_text)
 
-    *_, diff = await _change("edit", place, replace, context)
-    return Result(f"Edited {place.name} at line {line}.", diff=diff)
+    old, new, diff, note = await _change("edit", place, replace, context)
+    # The model knows the result only if it knew all that the edit left as it was.
+    if context.last_seen(place.real) == version_of(old or b""):
+        context.remember(place.real, version_of(new))
+    return Result(f"Edited {place.name} at line {line}.{note}", diff=diff)
 
 
-def _only_match(text: str, wanted: str, name: str) -> int:
+def _only_match(text: str, wanted: str, name: str, context: Context) -> int:
+    shown, typed = context.without_keys(text), wanted
+    # A match on part of a key would confirm a guess at it, so each is blanked in its place.
+    for number, key in enumerate(context.keys):
+        blank = chr(0xD800 + number) * len(key)  # No argument holds a lone surrogate.
+        text, wanted = text.replace(key, blank), wanted.replace(key, blank)
     starts = [text.find(wanted)]
     if starts[0] < 0:
-        raise ToolError(f"found 0 matches for old_text in {name}; {_why_not(text, wanted)}")
+        raise ToolError(f"found 0 matches for old_text in {name}; {_why_not(shown, typed)}")
     while len(starts) <= 10 and (start := text.find(wanted, starts[-1] + 1)) >= 0:
         starts.append(start)  # overlapping ones too: they are just as ambiguous
     if len(starts) == 1:
@@ -129,20 +121,27 @@ def _only_match(text: str, wanted: str, name: str) -> int:
 
 def _why_not(text: str, wanted: str) -> str:
     def squeezed(part: str) -> str:
-        return "\n".join("".join(line.split()) for line in part.split("\n"))
+        return "\n".join("".join(line.split()) for line in look_alikes.plain(part).split("\n"))
 
     loose, target = squeezed(text), squeezed(wanted).strip("\n")
     if not target or (start := loose.find(target)) < 0:
         return "read the file again and copy the text exactly"
     skipped = loose.count("\n", 0, start)
-    lines = text.split("\n")[skipped : skipped + count_lines(target)]
-    return f"this, at line {skipped + 1}, differs only in white space:\n" + head("\n".join(lines))
+    found = head("\n".join(text.split("\n")[skipped : skipped + count_lines(target)]))
+    if "".join(wanted.split()) in "".join(found.split()):
+        how = "white space"
+    else:
+        how = "characters that look alike"
+    odd = look_alikes.differences(found, wanted)
+    return (
+        f"this, at line {skipped + 1}, differs only in {how}{odd and f' (it has {odd})'}:\n{found}"
+    )
 
 
 async def _change(
     tool: str, place: Place, make: Callable[[bytes | None], bytes], context: Context
-) -> tuple[bytes | None, bytes, str]:
-    """Ask with the diff, then write. Return the old bytes, the new ones and the diff."""
+) -> _Change:
+    """Ask with the diff, and then write."""
     summary = f"{tool} {place.name}"
     label = str(place.real) if place.is_outside else os.path.relpath(place.real, context.folder)
     try:
@@ -166,9 +165,19 @@ async def _change(
             if tool == "write":
                 raise ToolError(f"{place.name} changed meanwhile and was left alone; read it again")
             old, new = current, make(current)
+        note = _other_names(place) if old not in (None, new) else ""
         if new != old:
             write_atomically(place.real, new)
-    return old, new, await asyncio.to_thread(diffs.of_bytes, label, old, new) if is_stale else diff
+    if is_stale:
+        diff = await asyncio.to_thread(diffs.of_bytes, label, old, new)
+    return _Change(old, new, diff, note)
+
+
+def _other_names(place: Place) -> str:
+    """A change in place would reach hard links outside the workspace, such as a package cache's."""
+    if not (others := place.real.stat().st_nlink - 1):
+        return ""
+    return f" It was a hard link, and the old content stays under {counted(others, 'other name')}."
 
 
 def _load(place: Place) -> bytes | None:
@@ -186,25 +195,11 @@ def _load(place: Place) -> bytes | None:
     return data
 
 
-_PATH = {"type": "string", "description": "Relative to the workspace, or absolute"}
-
 TOOLS = [
-    Tool(
-        "read",
-        "Read a text file, or see a PNG, JPEG, GIF or WebP picture. "
-        f"Gives at most {MAX_LINES} lines or {size(MAX_BYTES)}; use offset for more.",
-        parameters(
-            "path",
-            path=_PATH,
-            offset={"type": "integer", "minimum": 0, "description": "First line, counted from 1"},
-            limit={"type": "integer", "minimum": 1, "description": "How many lines"},
-        ),
-        read,
-    ),
     Tool(
         "write",
         "Create a file, and its folders, or replace a whole file. To change a part, use edit.",
-        parameters("path", "content", path=_PATH, content={"type": "string"}),
+        parameters("path", "content", path=PATH, content={"type": "string"}),
         write,
     ),
     Tool(
@@ -213,7 +208,7 @@ TOOLS = [
         "space included: quote enough lines to make it unique.",
         parameters(
             *("path", "old_text", "new_text"),
-            path=_PATH,
+            path=PATH,
             old_text={"type": "string"},
             new_text={"type": "string"},
         ),

@@ -1,0 +1,135 @@
+"""A tool neither guesses at a file's bytes nor gives away a key."""
+
+import asyncio
+import os
+
+import pytest
+from support.play import drive, play
+from support.server import Say
+from support.tools import Bench
+
+from workshop.launch import Fork, Opening, Options, Resume
+from workshop.tools.long_output import capped
+from workshop.tools.output_limits import MAX_BYTES
+from workshop.tools.shell.capture import Capture
+
+KEY = "sk-abcdef123456"
+READ = Say(calls=[("read", {"path": "a"})])
+WRITE = Say(calls=[("write", {"path": "a", "content": "the model's\n"})])
+
+
+@pytest.fixture
+def bench():
+    bench = Bench()
+    bench.is_for_model, bench.keys = True, (KEY,)
+    return bench
+
+
+def go_on(launch, **options):
+    options = Options(allow=("write",), **options)
+    return drive(lambda engine: engine.open(launch, options, Opening("Go on")))
+
+
+@pytest.mark.parametrize("way", ["resume", "reload", "fork"])
+def test_a_model_may_not_write_over_what_it_has_not_seen(workshop, server, way):
+    path = workshop.write("a", "one\n")
+    server.script(READ, "Read.", *([READ, "Read again."] if way == "fork" else ["Nothing."]))
+    run = play("coder", "Read it").run
+    path.write_text("one\nthe user's\n")
+    go_on(Resume(run))  # The fork leaves out this turn, and so knows nothing of its read.
+    server.script(WRITE, READ, WRITE, WRITE, "Done.")
+    go_on(Fork(run, 2) if way == "fork" else Resume(run), reload=way == "reload")
+    refused, read, *written = (request.last for request in server.requests[-4:])
+    assert "changed since you last saw it" in refused and "the user's" in read
+    assert all(result.startswith("Replaced a") for result in written)
+
+
+@pytest.mark.parametrize(("tools", "result"), [("'read', 'write'", "changed"), ("'write'", "Rep")])
+def test_its_own_write_counts_as_seen_and_a_script_is_never_bound(lua, server, tools, result):
+    server.script(WRITE, "Done.", WRITE, "Done.")
+    code = f"""
+        tools.add{{ {tools} }}
+        models.loop(messages.new():user('go'))
+        tools.call('bash', {{ command = 'echo more >> a' }})
+        tools.call('write', {{ path = 'a', content = 'the script' }})
+        models.loop(messages.new():user('go'))
+    """
+    assert lua(code, allow=("all",)).status == "completed"
+    assert result in server.requests[-1].last
+
+
+def test_an_edit_keeps_a_view_fresh_but_does_not_make_it_so(bench):
+    path = bench.put("a", "one\n")
+    bench("read", path="a")
+    bench("edit", path="a", old_text="one", new_text="two")
+    bench("write", path="a", content="three\n")
+    path.write_text("three\ntheirs\n")
+    bench("edit", path="a", old_text="three", new_text="four")
+    assert "read it again" in bench.error("write", path="a", content="five\n")
+    assert path.read_text() == "four\ntheirs\n"
+
+
+@pytest.mark.parametrize("text", ["日本語", "ﾃｽﾄ 日本語"])  # The second is partly valid UTF-8.
+def test_a_file_that_is_not_utf8_takes_only_what_it_can_hold(bench, text):
+    path = bench.put("a", data := f"{text}\nend\n".encode("shift_jis"))
+    assert "Windows-1252 was guessed" in bench("read", path="a")
+    cause = "not UTF-8 and can't hold '追'"
+    assert cause in bench.error("edit", path="a", old_text="end", new_text="追加")
+    assert cause in bench.error("write", path="a", content="追加")
+    bench("edit", path="a", old_text="end", new_text="END")
+    assert path.read_bytes() == data.replace(b"end", b"END")
+
+
+def test_text_that_looks_alike_is_shown(bench):
+    bench.put("a", "first\nsay “it’s”\n")
+    error = bench.error("edit", path="a", old_text='say "it\'s"', new_text="x")
+    assert "at line 2" in error and "U+201C LEFT DOUBLE" in error and error.endswith("say “it’s”")
+
+
+def test_the_one_name_that_looks_alike_is_found(bench):
+    bench.put("cafe\u0301/9.41\u202fAM.txt", "tea")
+    typed = "café/9.41 AM.txt"
+    assert bench("read", path=typed) == "tea"
+    assert "9.41\\u202fAM" in bench.error("write", path=typed, content="x")
+    bench.put("cafe\u0301/9.41\u00a0AM.txt")
+    assert "does not exist" in bench.error("read", path=typed)
+
+
+def test_a_look_alike_that_leads_outside_is_asked_about(bench):
+    os.symlink(bench.put("../secret", "x"), "a\u202fb")
+    bench.refuses = True
+    assert "outside the workspace" in bench.error("read", path="a b")
+
+
+def test_parting_hard_links_is_said(bench):
+    os.link(bench.put("a", "one"), "b")
+    assert "stays under 1 other name" in bench("edit", path="a", old_text="one", new_text="two")
+    assert bench("edit", path="a", old_text="two", new_text="three") == "Edited a at line 1."
+
+
+def test_a_guess_at_a_key_is_not_confirmed(bench):
+    path = bench.put(".env", f"KEY={KEY}\nDEBUG=0\n")
+    assert bench("grep", pattern="KEY=sk-a") == "(no matches)"
+    assert bench("grep", pattern="KEY") == ".env:1:KEY=[key]"
+    guesses = ("KEY=sk-a", "KEY=sk-z", "KEY = sk-a")
+    assert len({bench.error("edit", path=".env", old_text=it, new_text="") for it in guesses}) == 1
+    bench("edit", path=".env", old_text="DEBUG=0", new_text="DEBUG=1")
+    assert path.read_text() == f"KEY={KEY}\nDEBUG=1\n"
+
+
+def test_no_cut_leaves_half_a_key_and_no_saved_output_a_whole_one(bench):
+    bench.put("a", long := "x" * (MAX_BYTES - 8) + KEY + "y" * 100)
+    assert "sk-" not in bench("read", path="a") + capped(long, bench)
+    assert "Output is cut" in bench("bash", command="cat a; seq 3000")
+    saved = [path.read_text() for path in bench.scratch.iterdir()]
+    assert len(saved) == 2 and all("x[key]y" in text for text in saved)
+
+
+def test_a_key_that_comes_in_pieces_is_hidden(bench):
+    async def captured():
+        capture = Capture(bench)
+        for byte in f"a {KEY} sk-a".encode():
+            capture.add(bytes([byte]))
+        return capture.finish()
+
+    assert asyncio.run(captured()) == "".join(bench.shown) == "a [key] sk-a"
