@@ -147,21 +147,22 @@ def test_a_misspelt_permission_is_pointed_out_at_the_start(workshop):
     assert warned == "warning: --allow bsh names no built-in tool; did you mean 'bash'?\n"
 
 
-@pytest.mark.parametrize("is_sub_agent", [False, True])
-def test_a_resume_has_the_trust_of_today(workshop, is_sub_agent):
+@pytest.mark.parametrize("role", ["agent", "sub-agent", "module"])
+def test_a_resume_has_the_trust_of_today(workshop, role):
     def wrote():
         return drive(lambda engine: engine.open(Resume(run), Options(), Opening("go"))).printed
 
     workshop.configure(STANDING)
     attempt = "print((pcall(tools.call, 'write', { path = 'a', content = 'x' })))"
     chat = "while select(2, user_input()) do %s end"
-    workshop.agent(attempt if is_sub_agent else chat % attempt)
-    if is_sub_agent:
-        (workshop.home / "agents").mkdir()
-        workshop.agent(chat % "agents.run('test')", "mine")
-        (workshop.project / "agents/mine.md").rename(workshop.home / "agents/mine.md")
+    workshop.agent(chat % attempt if role == "agent" else attempt)
+    workshop.write("agents/lib/theirs.lua", "return 1")
+    workshop.write("../home/agents/lib/own.lua", "return 1")
+    use = "agents.run('test')" if role == "sub-agent" else f"require 'theirs' {attempt}"
+    workshop.agent(chat % f"require 'own' {use}", "mine")
+    (workshop.project / "agents/mine.md").rename(workshop.home / "agents/mine.md")
     config.trust(config.load())
-    run = play("mine" if is_sub_agent else "test", "go").run
+    run = play("test" if role == "agent" else "mine", "go").run
     assert wrote() == ["true"]
     shutil.rmtree(config.load().data / "trusted")
     assert wrote() == ["false"]

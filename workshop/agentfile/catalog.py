@@ -46,8 +46,9 @@ class Entry(Struct, frozen=True):
     def _read(self) -> bytes:
         if self.is_stray_link and os.path.isfile(self.path):
             raise self._unreadable(
-                f"this links to {well_formed(str(_real(self.path)))}, which is no Markdown file of "
-                "this project; remove the link, or look it over and run `workshop trust`"
+                f"this links to {well_formed(str(_real(self.path)))}, which is not one of the "
+                f"project's {self.path.suffix} files; remove the link, or look it over and run "
+                "`workshop trust`"
             )
         try:
             if not stat.S_ISREG(self.path.stat().st_mode):
@@ -150,9 +151,10 @@ class Catalog:
     def recorded(self, path: Path, file: str) -> Entry:
         """How the file that a run has copied stands today. `file` is the name that it cites."""
         is_in_workspace = path == self._config.workspace / file and os.path.lexists(path)
-        if file == f"builtin/{path.name}" and not is_in_workspace:
-            return self._entry(BUILTIN / path.name, "builtin")  # An upgrade may have moved it.
-        return self._entry(path, "path")
+        if file.startswith("builtin/") and not is_in_workspace:  # An upgrade may have moved it.
+            return self._entry(BUILTIN / file.removeprefix("builtin/"), "builtin")
+        is_users_module = path.suffix == ".lua" and path.is_relative_to(self._config.user_agents)
+        return self._entry(path, "user" if is_users_module else "path")
 
     def _entry(self, path: Path, origin: Origin, shadows: bool = False) -> Entry:
         config = self._config
@@ -173,7 +175,7 @@ class Catalog:
             return False
         homes = config.project, config.user_agents, BUILTIN
         is_at_home = any(real.is_relative_to(_real(home)) for home in homes)
-        return not (is_at_home and real.suffix.lower() == ".md")
+        return not (is_at_home and real.suffix.lower() == path.suffix.lower())
 
     def _cited(self, path: Path) -> str:
         workspace = self._config.workspace

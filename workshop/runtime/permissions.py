@@ -63,6 +63,11 @@ class Permissions:
     def use_standing(self, words: Iterable[str]) -> None:
         self._standing = _patterns(words)
 
+    def limit_trust(self, is_file_trusted: bool) -> None:
+        """All of a run's code shares one VM, so it is only as trustworthy as the least of it."""
+        self._recorder.run.settings.trusted &= is_file_trusted
+        self.is_trusted &= is_file_trusted
+
     async def require(self, request: Request, approval: Approval) -> None:
         if not self._missing(approval):
             return

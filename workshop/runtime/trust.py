@@ -9,10 +9,10 @@ from workshop.records import RunRecord
 
 
 def is_trusted(catalog: Catalog, record: RunRecord, sources: Iterable[Json]) -> bool:
-    """`sources` are the run's copies of its agent and its sub-agents, which all have to be."""
+    """`sources` are the run's copies of its agent, sub-agents and modules, which all have to be."""
     for pinned in sources:
-        is_sub_agent = "name" in pinned
-        path = Path(record.workspace, pinned["file"] if is_sub_agent else record.settings.path)
+        is_main = "name" not in pinned and "module" not in pinned
+        path = Path(record.workspace, record.settings.path if is_main else pinned["file"])
         entry = catalog.recorded(path, pinned["file"])
         if not entry.trusted:
             return False

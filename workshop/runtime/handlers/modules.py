@@ -17,8 +17,7 @@ def load(run: RunContext, request: Request) -> Answer:
         except WorkshopError as error:
             raise Failure("lua", f"require '{name}': {error}") from None
         entry = module.entry
-        # A module runs in the same VM, so the run is only as trustworthy as it is.
-        run.record.settings.trusted &= entry.trusted
+        run.permissions.limit_trust(entry.trusted)
         if entry.shadows_builtin and not entry.trusted:
             warnings.append(Warned(f"using {entry.path} in place of the built-in module {name}"))
         pinned = {"module": name, "file": entry.file, "source": module.source}

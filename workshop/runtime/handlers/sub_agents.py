@@ -36,9 +36,7 @@ def _find(run: RunContext, name: str, warnings: list[str]) -> Json:
     entry = run.project.catalog.find(name)
     agent = programs.load(entry)
     warnings += programs.announcements(agent, entry)
-    # Tasks share one VM, so the run is only as trustworthy as the least of its agents.
-    run.record.settings.trusted &= entry.trusted
-    run.permissions.is_trusted &= entry.trusted
+    run.permissions.limit_trust(entry.trusted)
     store = programs.store_key(agent, entry)
     return {"name": name, "file": agent.file, "source": agent.source, "store": store}
 
