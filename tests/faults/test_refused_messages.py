@@ -27,11 +27,12 @@ def left_out(played):
     [
         ("taboo", FILTERED),
         ("taboo", Fail(413, "")),
+        ("taboo", Fail(400, "Requests for hidden reasoning are not allowed")),
         ("taboo", Say("Well, ", finish="refusal")),
         ("taboo", Say(finish="refusal")),
         (f"taboo {LOG}", None),  # This one fails our own check of the window.
     ],
-    ids=["400", "413", "half-way", "blank", "log"],
+    ids=["400", "413", "like an option", "half-way", "blank", "log"],
 )
 def test_the_chat_goes_on_without_a_refused_message(workshop, server, message, reply):
     refusing(server, reply)
@@ -58,8 +59,8 @@ def test_it_goes_on_after_each_resume(workshop, server, message):
 
 def test_only_what_is_refused_is_left_out(workshop, server):
     refusing(server)
-    server.script("fine", Fail(402, "no credit"))
-    played = play("chat", "hi", "innocent", "taboo one", "taboo two", "hello")
+    server.script("fine", FILTERED, Fail(402, "no credit"))
+    played = play("chat", "hi", "taboo one", "innocent", "taboo two", "hello")
     assert len(played.of_kind("round_failed")) == 3
     assert "innocent" in sent(server.requests[-1]) and server.requests[-1].last.endswith("hello")
 

@@ -7,7 +7,7 @@ from support.models import APIS, Models, said, user
 from support.server import Fail, Raw, Say
 
 from workshop.config.values import Limits
-from workshop.messages import Image
+from workshop.messages import Image, ToolSpec
 from workshop.providers import retries
 from workshop.providers.base import Overflow, ProviderError, Refusal
 from workshop.providers.endpoints import Endpoint
@@ -124,6 +124,24 @@ def test_a_refused_schema_is_dropped_though_no_field_is_named(server, api):
     assert "format`; going on without it" in models.heard.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("api", "complaint"),
+    [
+        ("openai-responses", "Invalid schema for function 'odd': 'x' is not valid"),
+        ("anthropic", "tools.1.custom.input_schema: JSON schema is invalid"),
+        ("openai-chat", "Unknown name \"x\" at 'tools[0].function_declarations[1].parameters'"),
+    ],
+)
+def test_a_tool_whose_schema_is_refused_is_the_only_one_dropped(server, api, complaint):
+    server.script(Fail(400, complaint))
+    plain, odd = (ToolSpec(name, "", {}) for name in ("plain", "odd"))
+    with Models.on(server.url, api) as models:
+        for tools in ([plain, odd], [plain, odd], [odd]):
+            models.ask(tools=tools)
+    assert [each.tools for each in server.requests] == [["plain", "odd"], ["plain"], ["plain"], []]
+    assert "the tool `odd`" in models.heard.warnings[0]
+
+
 def test_an_option_is_sent_again_if_dropping_it_did_not_help(server, models):
     server.script(*[Fail(400, "no talk of temperature here")] * 2)
     failure(models, temperature=0)
@@ -147,7 +165,7 @@ def test_earlier_pictures_are_left_out_once_refused(server, models, reply):
 
 
 @pytest.mark.parametrize(
-    "reply", [Fail(400, "Model Not Exist"), Fail(404, "The model `flush` does not exist")]
+    "reply", [Fail(400, "Model Not Exist"), Fail(404, "The model `flush-thinking` does not exist")]
 )
 def test_an_unknown_models_error_lists_the_servers(server, models, reply):
     server.models = dict.fromkeys([*(f"m{n}" for n in range(20)), "flash"], 100)

@@ -35,6 +35,11 @@ _BY_WORDS = (
         r"|inappropriate|prohibited.content|invalid_prompt",
     ),
     (
+        Refusal.MODEL,
+        r"model.{0,80}(not.found|not exist|is retired|decommissioned)|supported (api )?model names"
+        r"|(unknown|invalid|no such|not a valid) model",
+    ),
+    (
         Refusal.PICTURE,
         rf"({_PICTURE_FAULT}).{{0,60}}image|image.{{0,60}}({_PICTURE_FAULT})|multimodal",
     ),
@@ -44,16 +49,11 @@ _BY_WORDS = (
         r"|thinking.{0,40}cannot be modified|reasoning.{0,40}required following item",
     ),
     (Refusal.THINKING, r"reasoning(?!_content)|thinking|\beffort\b"),
-    (Refusal.SCHEMA, r"schema|grammar|response_format|structured output"),
+    (Refusal.SCHEMA, r"schema|grammar|response_format|structured output|function_declarations"),
     (
         Refusal.OPTION,
         r"(unsupported|unknown|unrecognized).(parameter|value|field|request argument)"
         r"|extra inputs are not permitted",
-    ),
-    (
-        Refusal.MODEL,
-        r"model.{0,80}(not.found|not exist|is retired|decommissioned)|supported (api )?model names"
-        r"|(unknown|invalid|no such|not a valid) model",
     ),
 )
 _BY_STATUS: dict[int | None, Refusal] = {

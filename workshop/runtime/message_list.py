@@ -23,7 +23,7 @@ class MessageList:
         self.call_ids: set[str] = set()
         # These were sent, and got no reply before the list went on with other messages.
         self.passed_over: list[Message] = []
-        self._awaiting: list[Message] = []  # These have come since the last reply or round.
+        self.awaiting: list[Message] = []  # These have come since the last reply or round.
         self._were_sent = False
         self._merged: list[Message] = []
         self._pieces: list[list[Message]] = []  # what each merged message was joined from
@@ -36,7 +36,7 @@ class MessageList:
         self.bytes += size
         self._check(message)
         if message.role == "assistant":
-            self._awaiting, self._were_sent = [], False
+            self.awaiting, self._were_sent = [], False
         if message.role == "tool" or message.tool_calls or not _is_blank(message):
             self._merge(message)
             if message.role in ("user", "tool"):
@@ -53,9 +53,9 @@ class MessageList:
 
     def _await_reply(self, message: Message) -> None:
         if self._were_sent:
-            self.passed_over += self._awaiting
-            self._awaiting, self._were_sent = [], False
-        self._awaiting.append(message)
+            self.passed_over += self.awaiting
+            self.awaiting, self._were_sent = [], False
+        self.awaiting.append(message)
 
     def replaced(self, messages: list[Message], stand_ins: StandIns) -> list[Message]:
         """Put `stand_ins` into the `messages` that `sendable` gave."""

@@ -72,8 +72,8 @@ class HttpAdapter(ABC):
         fields = await self.fields(encoder, listener)
         blamed: list[bytes] = []
         while True:
-            for path in self._options.remove_refused(fields):
-                warning = f"{request.model.id} refused `{path}`; going on without it"
+            for part in self._options.remove_refused(fields):
+                warning = f"{request.model.id} refused {part}; going on without it"
                 self.warnings.give(listener, warning)
             try:
                 return await self._try(fields, encoder, listener)

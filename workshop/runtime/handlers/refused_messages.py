@@ -9,20 +9,27 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from workshop.messages import Message, Reply
 from workshop.providers import pictures
-from workshop.providers.base import ProviderError, Refusal
-from workshop.runtime.message_list import StandIns
+from workshop.providers.base import ProviderError, Refusal, Rejected
+from workshop.runtime.message_list import MessageList, StandIns
 from workshop.text import one_line
 
 _NOTE = "[A message is left out here, since this model refused it.]"
+_WAS_REFUSED = "its own round was refused"
 _MOST_TRIED_ALONE = 3
-ABOUT_CONTENT = (Refusal.MESSAGE, Refusal.PICTURE, Refusal.TOO_LONG)
+
+
+def may_lie_in_a_message(error: ProviderError) -> bool:
+    """Any rejection that gets this far may, since the provider has found no option to blame."""
+    about_content = (Refusal.MESSAGE, Refusal.PICTURE, Refusal.TOO_LONG)
+    return isinstance(error, Rejected) or error.refusal in about_content
 
 
 class RefusedMessages:
     """What one model has refused of the messages in a list that got no reply."""
 
-    def __init__(self, passed_over: list[Message], model: str, warn: Callable[[str], None]) -> None:
-        self._passed_over, self._warn = passed_over, warn
+    def __init__(self, listed: MessageList, model: str, warn: Callable[[str], None]) -> None:
+        self._passed_over, self._awaiting = list(listed.passed_over), list(listed.awaiting)
+        self._model, self._warn = model, warn
         self._key = _NOTE, model
 
     @property
@@ -38,14 +45,17 @@ class RefusedMessages:
             try:
                 reply = await send(self.known | stand_ins)
             except ProviderError as error:
-                if error.refusal not in ABOUT_CONTENT:
+                if not may_lie_in_a_message(error):
                     raise
                 continue
             for message, stand_in in stand_ins.items():
                 message.encoded[self._key] = stand_in
             left_out = ", ".join(_name(*pair) for pair in stand_ins.items())
-            self._warn(f"going on without {left_out}, which the model refused: {refused}")
+            why = "found too long" if refused.refusal is Refusal.TOO_LONG else "refused"
+            self._warn(f"going on without {left_out}, which {self._model} {why}")
             return reply
+        for message in self._awaiting:
+            message.encoded[_WAS_REFUSED] = True
         raise refused
 
     def _ways(self, refused: ProviderError) -> Iterator[StandIns]:
@@ -58,11 +68,13 @@ class RefusedMessages:
             return
         if refused.refusal is Refusal.TOO_LONG:
             suspects.sort(key=lambda it: len(it.text), reverse=True)
+        # A message that was only stopped, or met some other fault, is the last to go.
+        suspects.sort(key=lambda it: _WAS_REFUSED not in it.encoded)
         for message in suspects[:_MOST_TRIED_ALONE]:
             yield {message: _note_for(message)}
-        count = 1
-        while count < len(suspects):
-            count *= 2
+        likely = sum(_WAS_REFUSED in it.encoded for it in suspects)
+        doubling = (2**power for power in range(1, len(suspects).bit_length()))
+        for count in sorted({likely, *doubling, len(suspects)} - {0, 1}):
             yield {it: _note_for(it) for it in suspects[:count]}
 
 
