@@ -3,7 +3,7 @@ import signal
 import threading
 
 from support.server import Say
-from support.terminal import CTRL_D, CTRL_U, ENTER, Terminal, said
+from support.terminal import CTRL_D, CTRL_U, ENTER, ESC, Terminal, said
 from support.workshop import wait_for
 
 from workshop.runtime.resume.log import RunLog
@@ -134,3 +134,16 @@ def test_the_resume_command_has_the_same_menu(workshop):
     with Terminal("resume") as terminal:
         terminal.expect("→ second").send("fir")
         terminal.expect("echo: first").prompt()
+
+
+def test_forks_are_one_conversation_with_its_branches_inside(chat, server):
+    talk(chat, "one", "two", "three", "four")
+    for undone in ("four", "three", "two"):
+        chat.send("/undo").prompt(undone).type(CTRL_U)
+    chat.send("/new").expect("New conversation").prompt().send("/resume")
+    chat.expect("→ one")
+    assert chat.text.count("ago · chat") == 1
+    chat.expect("4 branches").type(ENTER).expect("Branch ›").expect("4 messages").type(ESC)
+    chat.expect("Resume ›").type(ENTER).expect("Branch ›").send("three")
+    talk(chat.expect("Resumed chat").prompt(), "five")
+    assert asked(server) == ["one", "two", "three", "five"]

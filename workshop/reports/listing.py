@@ -37,6 +37,25 @@ def summary(run: RunRecord) -> Json:
     }
 
 
+def conversations(
+    runs: Sequence[RunRecord], others: Sequence[RunRecord] = ()
+) -> list[list[RunRecord]]:
+    """Group the runs that were forked from one another, keeping their order.
+
+    Each group is the branches of one conversation. `others` are runs that are not to be listed,
+    but may be the link between two that are.
+    """
+    parents = {run.id: run.parent for run in (*others, *runs)}
+    groups: dict[str, list[RunRecord]] = {}
+    for run in runs:
+        root, passed = run.id, {run.id}
+        # The id of a run is derived from its key, so an erased one can return as its own heir.
+        while (parent := parents.get(root)) and parent not in passed:
+            passed.add(root := parent)
+        groups.setdefault(root, []).append(run)
+    return list(groups.values())
+
+
 def table(runs: Sequence[RunRecord], now: float, width: int | None) -> Iterator[str]:
     """With no `width`, nothing is cut."""
     rows = [dict(zip(_COLUMNS, row, strict=True)) for row in (_COLUMNS, *_rows(runs, now))]

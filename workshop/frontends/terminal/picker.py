@@ -6,12 +6,14 @@ import time
 
 from workshop.engine import Engine
 from workshop.errors import WorkshopError
+from workshop.events import UserInput
 from workshop.frontends.terminal import line_input, menu
 from workshop.frontends.terminal.menu import Chooser, Item
 from workshop.frontends.terminal.theme import is_dumb
 from workshop.records import RunRecord
+from workshop.reports import listing
 from workshop.reports.figures import age
-from workshop.text import one_line
+from workshop.text import counted, one_line
 
 _MOST = 500
 
@@ -23,9 +25,14 @@ async def pick_run(engine: Engine) -> str | None:
 
 async def choose_run(engine: Engine, choose: Chooser, but: str = "") -> str | None:
     """The menu knows titles only, so words that it doesn't list are sought in all that was said."""
-    words = ""
-    while items := [item for item in run_items(engine, words) if item.value != but]:
+    words, here = "", str(engine.config.workspace)
+    while found := {branches[0].id: branches for branches in _conversations(engine, words, but)}:
+        items = [_item(branches, here) for branches in found.values()]
         picked = await choose(f"Runs that mention {words}" if words else "Resume", items, "")
+        if picked and len(branches := found.get(picked, [])) > 1:
+            picked = await choose("Branch", [_branch_item(engine, run) for run in branches], "")
+            if not picked:
+                continue
         if not picked:
             return None
         with contextlib.suppress(WorkshopError):
@@ -35,11 +42,18 @@ async def choose_run(engine: Engine, choose: Chooser, but: str = "") -> str | No
 
 
 def run_items(engine: Engine, words: str = "") -> list[Item]:
-    """List this folder's runs and then the others, each with the latest first."""
+    """Each conversation is one item, whose value is its latest branch."""
     here = str(engine.config.workspace)
-    runs = [run for run in engine.runs(words, limit=_MOST) if not _is_blank(run)]
+    return [_item(branches, here) for branches in _conversations(engine, words)]
+
+
+def _conversations(engine: Engine, words: str, but: str = "") -> list[list[RunRecord]]:
+    """List this folder's conversations and then the others, each with the latest first."""
+    here, latest = str(engine.config.workspace), engine.runs(limit=_MOST)
+    found = engine.runs(words, limit=_MOST) if words else latest
+    runs = [run for run in found if run.id != but and not _is_blank(run)]
     runs.sort(key=lambda run: run.workspace != here)
-    return [_item(run, here) for run in runs]
+    return listing.conversations(runs, latest)
 
 
 def _is_blank(run: RunRecord) -> bool:
@@ -48,14 +62,25 @@ def _is_blank(run: RunRecord) -> bool:
     return run.status == "completed" and not did_something
 
 
-def _item(run: RunRecord, here: str) -> Item:
+def _item(branches: list[RunRecord], here: str) -> Item:
+    run = branches[0]
+    title = next((branch.title for branch in branches if branch.title), "")
     details = (
         f"{age(time.time() - run.updated)} ago",
         run.agent,
-        run.parent and "fork",
+        f"{len(branches)} branches" if len(branches) > 1 else run.parent and "fork",
         run.status != "completed" and run.status,
         run.workspace != here and f"in {os.path.basename(run.workspace)}",
         run.id,
     )
-    label = ": ".join(filter(None, (run.name, run.title))) or run.agent
+    label = ": ".join(filter(None, (run.name, title))) or run.agent
     return Item(run.id, " · ".join(detail for detail in details if detail), one_line(label, 36))
+
+
+def _branch_item(engine: Engine, run: RunRecord) -> Item:
+    """Branches begin alike, so each is shown by how it ends."""
+    events = engine.latest_events(run, before=None, limit=-1)
+    said = [event.text for event in events if isinstance(event, UserInput) and not event.steering]
+    details = (counted(len(said), "message"), f"{age(time.time() - run.updated)} ago", run.id)
+    label = ": ".join(filter(None, (run.name, *said[:1]))) or "The start"
+    return Item(run.id, " · ".join(details), one_line(label, 36))
