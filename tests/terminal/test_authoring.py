@@ -68,3 +68,30 @@ def test_a_fanout_shows_its_progress(workshop, server):
     with Terminal("run", "fan.md") as terminal:
         terminal.expect("Review ━━━━━━━━━━───── 7 of 10")
         assert "seen" not in terminal.text
+
+
+def test_a_projects_own_chat_is_announced_until_the_project_is_trusted(workshop):
+    workshop.agent("print('my own') user_input()", name="chat")
+    with Terminal(columns=300) as terminal:
+        terminal.expect("`workshop trust` ends this warning")
+    workshop("trust")
+    with Terminal(columns=300) as terminal:
+        assert "in place of" not in terminal.expect("my own").prompt().text
+
+
+def test_a_command_that_replaces_a_built_in_one_is_announced_once(workshop):
+    workshop.agent("""
+        commands.add('model', 'Mine', function() print('my model') end)
+        commands.add('other', 'Mine too', print)
+        user_input()
+    """)
+    with Terminal("run", "test") as terminal:
+        terminal.expect("! test has its own /model").prompt().send("/model")
+        assert terminal.expect("my model").text.count("has its own") == 1
+
+
+def test_text_that_looks_like_a_command_is_sent_with_a_warning(workshop):
+    with Terminal("run", "chat", "/nope now", "-i") as terminal:
+        terminal.expect("/nope is sent as text").expect("echo: /nope now").prompt()
+        terminal.send("/agent chat /help").expect("/help is sent as text").expect("echo: /help")
+    assert "sent as text" not in workshop("run", "chat", "/tmp is full").err

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from support.server import Say
 from support.terminal import ALT_ENTER, CTRL_U, ENTER, ESC, Terminal, said
@@ -116,3 +118,20 @@ def test_a_dumb_terminal_steers_forks_by_number_and_prints_what_it_takes_back(wo
         terminal.expect("echo: two").send("/fork")
         terminal.expect("2. two").expect("a number or a name").send("9\r2")
         terminal.expect("Forked before message 2").expect("Not sent: two")
+
+
+def test_compact_shows_its_summary_and_moves_the_gauge(workshop, server):
+    def respond(request):
+        is_summary = request.last.endswith("keep the parser notes")
+        return Say("The gist." if is_summary else "ok " * 400, usage=(20000, 400))
+
+    def gauge():
+        return int(re.findall(r"(\d+)% of", coder.text)[-1])
+
+    server.respond = respond
+    workshop("run", "coder", "-n", "long", "--each-line", stdin="\n".join("abcdefghij"))
+    with Terminal("resume", "long") as coder:
+        coder.expect("% of").prompt()
+        before = gauge()
+        coder.send("/compact keep the parser notes").expect("The gist.").prompt()
+        coder.until(lambda: gauge() < before)

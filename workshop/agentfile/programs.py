@@ -48,7 +48,10 @@ def load(entry: Entry, cache_in: Path | None = None) -> Agent:
 
 def announcements(agent: Agent, entry: Entry) -> list[str]:
     shadowing = f"using {entry.path} in place of the built-in {entry.name}"
-    return [*([shadowing] if entry.shadows_builtin else []), *agent.warnings]
+    if entry.origin == "project":
+        shadowing += "; if you mean to, `workshop trust` ends this warning"
+    is_unexpected = entry.shadows_builtin and not entry.trusted
+    return [*([shadowing] if is_unexpected else []), *agent.warnings]
 
 
 def for_lua(tool: Tool, alias: str | None = None) -> Json:

@@ -18,6 +18,7 @@ from workshop.agentfile.needs import Needs
 from workshop.engine import Engine, Run
 from workshop.errors import COMPLETED, Failure, Remedy, WorkshopError
 from workshop.events import ApprovalRequested, Event, InputRequested, QuestionAsked
+from workshop.frontends import slash
 from workshop.frontends.cli import stdin
 from workshop.frontends.cli.console import json_text, tell
 from workshop.frontends.cli.pipe import JsonLines, PlainText, Stdout
@@ -129,6 +130,8 @@ class Launcher:
         """Call a method of `Workshop`, show its run to the end, and return the exit status."""
         engine, flags = self._engine, self._flags
         run = await set_going(self._text, **self._given)
+        if warning := slash.warning_for_text(typed_text(flags.text)):
+            tell(f"warning: {warning}")
         if flags.detach:
             return self._report_detached(run)
         loop = asyncio.get_running_loop()

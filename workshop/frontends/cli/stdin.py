@@ -134,12 +134,20 @@ class LineFeeder:
 
 
 def reopen_terminal() -> bool:
-    """Make the controlling terminal stdin, after piped input has been read."""
-    try:
-        terminal = os.open("/dev/tty", os.O_RDWR)
-    except OSError:
+    """Make the terminal stdin, after piped input has been read."""
+    if (terminal := _open_terminal()) is None:
         return False
     os.dup2(terminal, 0)
     os.close(terminal)
     sys.stdin = open(0, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
     return True
+
+
+def _open_terminal() -> int | None:
+    """The device's own name comes first, since the event loop on macOS can't watch /dev/tty."""
+    for output in (1, 2):
+        with contextlib.suppress(OSError):
+            return os.open(os.ttyname(output), os.O_RDWR | os.O_NOCTTY)
+    with contextlib.suppress(OSError):
+        return os.open("/dev/tty", os.O_RDWR)
+    return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -28,6 +28,7 @@ class Conversation:
         options: Options,
         heading: Callable[[int], list[Row]],
         changed: Callable[[], None],
+        built_in_commands: Collection[str],
         *,
         verbose: bool,
         echo: bool,
@@ -52,8 +53,10 @@ class Conversation:
         self._answered_request: events.InputRequested | None = None
         self._run = run
         self._changed = changed
+        self._unreplaced_commands = set(built_in_commands)
         self.view.scroll.add(Card(heading, once=True))
         self._draw_recap(run.history())
+        self._warn_of_replaced_commands()
         run.listen(self._on_event)
         self.finished = asyncio.ensure_future(run.finish())
 
@@ -152,6 +155,13 @@ class Conversation:
             self.view.tell(cards.note, f"{what} left out; to read it all: {show}")
         self.view.draw_earlier([*recent, *self.state.live_events()])
 
+    def _warn_of_replaced_commands(self) -> None:
+        for name in self.state.commands:
+            if name in self._unreplaced_commands:
+                self._unreplaced_commands.remove(name)
+                news = f"{self.agent} has its own /{name}, which replaces the built-in command."
+                self.view.tell(cards.warning, news)
+
     def _hand_back(self, text: str) -> None:
         self.handed_back.append(text)
         self.unsent = text
@@ -167,6 +177,8 @@ class Conversation:
             case events.Reloaded() | events.ReloadRefused() if self._is_reloading:
                 self._is_reloading = False
                 self.saved_files.start_over()
+            case events.CommandsChanged():
+                self._warn_of_replaced_commands()
             case events.TypedBack():
                 self._hand_back(event.text)
             case events.RunFinished():

@@ -1,19 +1,16 @@
 """What a line of input does: it runs a command, gives an answer, or is sent as a message."""
 
 import os
-import re
 
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.events import ApprovalRequested, QuestionAsked
+from workshop.frontends import slash
 from workshop.frontends.terminal import cards, question
 from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.commands import COMMANDS, descriptions
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.tabs import AFTER_THE_END, Tabs
 from workshop.posts import Post, approval_answer
-
-# A line such as "/etc/hosts is wrong" is a message.
-_COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
 
 
 async def submit(tabs: Tabs, line: str, *, queue: bool = False, asked: Asked | None = None) -> None:
@@ -22,7 +19,7 @@ async def submit(tabs: Tabs, line: str, *, queue: bool = False, asked: Asked | N
     `asked` is what was asked on screen when the line was begun. It can answer no other.
     """
     async with tabs.input_lock:
-        command = _COMMAND.fullmatch(line.rstrip())
+        command = slash.COMMAND.fullmatch(line.rstrip())
         if command and command[2] and _is_a_path(tabs, command[1]):
             command = None
         if isinstance(asked, QuestionAsked) and line.strip() in asked.choices:

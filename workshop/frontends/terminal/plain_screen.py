@@ -12,6 +12,7 @@ from workshop.engine import Engine, Run
 from workshop.events import ApprovalRequested, RunFinished
 from workshop.frontends.terminal import approval, cards, question
 from workshop.frontends.terminal.asking import Asked
+from workshop.frontends.terminal.commands import COMMANDS
 from workshop.frontends.terminal.dispatch import submit
 from workshop.frontends.terminal.line_input import choose, read_line, until_typed_or, write
 from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
@@ -26,7 +27,14 @@ class PlainScreen:
         self._interrupted = 0.0
         self._prompt = ""  # of the line that is being read
         self._tabs = Tabs(
-            engine, run, options, verbose=verbose, choose=choose, changed=self._draw, echo=False
+            engine,
+            run,
+            options,
+            COMMANDS,
+            verbose=verbose,
+            choose=choose,
+            changed=self._draw,
+            echo=False,
         )
 
     async def run(self) -> RunFinished:

@@ -16,10 +16,21 @@ _SETTLED = 0.3  # seconds; while a window is dragged, the width of the last fram
 class Reflow:
     def __init__(self) -> None:
         self._rewraps = "XTERM_VERSION" not in os.environ and any(map(os.environ.get, _SIGNS))
-        self._rewraps |= "TMUX" in os.environ
+        self._is_tmux = "TMUX" in os.environ
+        self._rewraps |= self._is_tmux
+        self.padding = 0  # blank rows that keep the live ones down, until there is more output
         self._lengths: list[int] = []  # of the rows down to the cursor
         self._columns = 0
         self._resized = 0.0
+
+    def make_headroom(self, app: Application[None]) -> None:
+        """Start at the foot of a tmux pane.
+
+        tmux finds room for rewrapped lines by pushing the top ones into the scrollback, even on an
+        empty screen. Nothing can be erased there, so the live rows keep away from the top.
+        """
+        if self._is_tmux:
+            app.output.cursor_down(app.output.get_size().rows)
 
     def note_frame(self, app: Application[None]) -> None:
         screen = app.renderer.last_rendered_screen
@@ -35,6 +46,8 @@ class Reflow:
             return
         is_erased = app.renderer.last_rendered_screen is None
         if is_erased and now - self._resized > _SETTLED:
-            app.output.cursor_up(sum(length // columns for length in self._lengths))
+            leftovers = sum(length // columns for length in self._lengths)
+            app.output.cursor_up(leftovers)
             app.output.erase_down()
+            self.padding += leftovers if self._is_tmux else 0
         self._columns, self._resized = columns, now

@@ -12,6 +12,7 @@ from workshop.engine import Engine, Run
 from workshop.events import ApprovalRequested, RunFinished
 from workshop.frontends.terminal import approval, question, tab_bar
 from workshop.frontends.terminal.activity import TICK
+from workshop.frontends.terminal.commands import COMMANDS
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.editor import Editor
 from workshop.frontends.terminal.menu import Item, Menu, listing
@@ -45,7 +46,13 @@ class Screen:
         self._reflow = Reflow()
         self._menu = menu = Menu()
         self._tabs = Tabs(
-            engine, run, options, verbose=verbose, choose=menu.choose, changed=self._draw_soon
+            engine,
+            run,
+            options,
+            COMMANDS,
+            verbose=verbose,
+            choose=menu.choose,
+            changed=self._draw_soon,
         )
         self._editor = editor = Editor(self._tabs)
         typing = HSplit([editor.window, rows_window(lambda: self._below), editor.search])
@@ -67,6 +74,7 @@ class Screen:
             if self._app.is_running and not self._app.is_done:
                 self._app.exit()
 
+        self._reflow.make_headroom(self._app)
         try:
             await self._app.run_async(pre_run=lambda: finishing.add_done_callback(close))
             rows = self._tabs.final_rows(self._app.output.get_size().columns - 1)
@@ -117,10 +125,12 @@ class Screen:
         height = app.output.get_size().rows
         typed = self._editor.window.preferred_height(width + 1, height).preferred
         room = height - (Menu.TALLEST if self._menu.is_open() else typed + len(self._below))
-        self._above = above[-max(room - 1, 1) :]
 
         app.output.write_raw(HOLD)
         self._reflow.erase_leftovers(app)
+        if rows:
+            self._reflow.padding = 0
+        self._above = ([""] * self._reflow.padding + above)[-max(room - 1, 1) :]
         # Left to itself, prompt_toolkit never gives back a row that it once took.
         last = app.renderer.last_rendered_screen
         needed = app.layout.container.preferred_height(width + 1, height).preferred

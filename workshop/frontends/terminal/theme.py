@@ -16,6 +16,9 @@ SPEAKERS = (PURPLE, TEAL, AMBER, GREEN, 168, 69, 130, 100)
 FRAME = 0.04  # seconds for which events are gathered before they are drawn
 # What is written between these appears at once, on a terminal that knows them.
 HOLD, SHOW = "\x1b[?2026h", "\x1b[?2026l"
+# This erases from the start of a row. It steps aside first, since tmux takes an erasure from the
+# top left corner for `clear`, and copies the screen to the scrollback.
+ERASE_DOWN = "\x1b[C\x1b[J\r\x1b[K"
 
 
 def is_dumb() -> bool:

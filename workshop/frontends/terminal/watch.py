@@ -9,7 +9,7 @@ from workshop.events import Event, RunFinished
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.activity import TICK
 from workshop.frontends.terminal.run_view import RunView
-from workshop.frontends.terminal.theme import FRAME, HOLD, SHOW, Row, is_dumb
+from workshop.frontends.terminal.theme import ERASE_DOWN, FRAME, HOLD, SHOW, Row, is_dumb
 from workshop.state import RunState
 from workshop.text import printable
 
@@ -61,7 +61,7 @@ class Printer:
 
     def _write(self, final: list[tuple[Row, bool]], live: list[Row]) -> None:
         if self._live:
-            sys.stdout.write(f"{HOLD}\r\x1b[{len(self._live)}A\x1b[J")
+            sys.stdout.write(f"{HOLD}\r\x1b[{len(self._live)}A{ERASE_DOWN}")
         for row, alert in final:
             if alert:
                 sys.stdout.flush()

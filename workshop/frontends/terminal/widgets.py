@@ -14,13 +14,17 @@ from prompt_toolkit.layout import AnyContainer, Dimension, FormattedTextControl,
 from prompt_toolkit.output import ColorDepth
 from prompt_toolkit.output.vt100 import Vt100_Output
 
-from workshop.frontends.terminal.theme import Row
+from workshop.frontends.terminal.keyboard import keyboard
+from workshop.frontends.terminal.theme import ERASE_DOWN, Row
 
 # Alt and a key arrive together, as Esc and that key. Esc by itself need not wait for more.
 escape_alone = Condition(lambda: not get_app().key_processor.input_queue)
 
 
 class _Output(Vt100_Output):
+    def erase_down(self) -> None:
+        self.write_raw(ERASE_DOWN)
+
     def flush(self) -> None:
         # A closed window sends SIGHUP. An error here would leave prompt_toolkit waiting for Enter.
         with contextlib.suppress(OSError):
@@ -33,6 +37,7 @@ def application(root: AnyContainer, **settings: Any) -> Application[None]:
     output.enable_cpr = False
     app: Application[None] = Application(
         Layout(root),
+        input=keyboard(),
         output=output,
         erase_when_done=True,
         color_depth=ColorDepth.DEPTH_1_BIT

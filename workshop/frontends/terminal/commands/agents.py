@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from workshop.engine import Run
 from workshop.errors import WorkshopError
+from workshop.frontends import slash
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
@@ -80,7 +81,10 @@ async def _start(tabs: Tabs, text: str) -> tuple[Run, Options] | None:
     )
     # The other flags were meant for the first agent.
     options = replace(current.options, roles=roles, store=None, output=None)
-    return await tabs.engine.open(start, options, opening), options
+    run = await tabs.engine.open(start, options, opening)
+    if warning := slash.warning_for_text(opening.text):
+        current.view.tell(cards.warning, warning)
+    return run, options
 
 
 def _parse_launch(line: str, names: set[str]) -> tuple[Start, dict[str, str], Opening]:
