@@ -105,3 +105,9 @@ def test_an_h1_block_may_take_plain_text_apart_itself(workshop):
     assert workshop("replay", played.run, "--agent", "test").code == 0
     assert play(args={"from": "A", "to": "B"}).result == "A>B"
     assert "add --arg to=STRING" in workshop("run", "test", "--arg", "from=A").err
+
+
+def test_frontmatter_pasted_from_a_web_page_may_have_no_break_spaces():
+    header = "name: a\ndescription:\xa0Reviews\xa0code\ntools:\n\xa0\xa0-\xa0Read"
+    found = parse(f"---\n{header}\n---\nHelp.", "a.md")
+    assert (found.description, found.offered) == ("Reviews\xa0code", ("read",))

@@ -22,7 +22,8 @@ _OPENING = re.compile(r"\s*---[ \t]*\n")
 _DELIMITER = re.compile(r"^[ \t]*---[ \t]*$", re.M)
 _FLUSH_DELIMITER = re.compile(r"^---[ \t]*$", re.M)
 _BLOCK_TEXT = re.compile(r":[ \t]+[|>][-+\d]{0,2}[ \t]*$", re.M)
-_INDENT = re.compile(r"^[ \t\xa0]+", re.M)
+# This is a line's indent, and the space after its dash or its key. Web pages paste U+00A0 there.
+_SPACING = re.compile(r"^[ \t\xa0]*(-[ \xa0]+)?([\w-]+:[ \xa0]+)?", re.M)
 # A key that may hold free text, with its value and the deeper lines that continue it.
 _FREE_TEXT = re.compile(
     r"^(?P<key>(?P<indent> *)(?:description|name|argument-hint) *:[ \t]+|[\w-]+:[ \t]+(?![\[{]))"
@@ -108,7 +109,7 @@ def _as_meant(header: str) -> str:
             pass  # it is refused again, with its true line, when the whole is read
         return match[0]
 
-    header = _INDENT.sub(lambda indent: indent[0].replace("\xa0", " ").expandtabs(4), header)
+    header = _SPACING.sub(lambda spacing: spacing[0].replace("\xa0", " ").expandtabs(4), header)
     return _FREE_TEXT.sub(quote, header)
 
 
