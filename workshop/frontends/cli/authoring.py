@@ -65,7 +65,7 @@ def check_command(agents: tuple[str, ...]) -> int:
 
 def _verdict(agent: Agent) -> str:
     is_code_meant = agent.system and re.search(r"^\s*(```|~~~)", agent.system, re.M)
-    return "ok, as a chat: none of its fences is a top-level ```lua" if is_code_meant else "ok"
+    return "ok, as a chat: none of its fences runs as top-level ```lua" if is_code_meant else "ok"
 
 
 class RunCommand(click.Command):
