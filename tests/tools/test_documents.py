@@ -5,6 +5,7 @@ import io
 import json
 import random
 
+import mcp_types as types
 import pytest
 from PIL import Image
 from pypdf import PdfWriter
@@ -15,6 +16,7 @@ from workshop.errors import WorkshopError
 from workshop.runtime.attachments import Images
 from workshop.tools import pictures
 from workshop.tools.files import pdf
+from workshop.tools.mcp.content import as_text
 
 
 @pytest.fixture
@@ -64,6 +66,15 @@ def test_a_scaled_picture_stays_upright_and_keeps_its_greys(bench):
     assert attached(bench, photo)[1].size == (50, 2000)
     grey = saved(Image.new("I;16", (4000, 10), 2**15))
     assert attached(bench, grey)[1].getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_a_picture_from_an_mcp_server_is_fitted_too(bench):
+    def result(data):
+        part = types.ImageContent(data=base64.b64encode(data).decode(), mime_type="image/gif")
+        return as_text(types.CallToolResult(content=[part]), "shot", bench)
+
+    assert result(saved(Image.new("P", (4000, 100)), "GIF")).startswith("[shot image/png ")
+    assert result(b"GIF89a" + bytes(2**22)).startswith("[left out: shot is over 3.75 MiB")
 
 
 def test_too_many_pixels_are_refused(bench):

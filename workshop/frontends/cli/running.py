@@ -54,7 +54,7 @@ _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
         "files",
         type=_FILE,
         multiple=True,
-        help="Attach a text file or a picture.",
+        help="Attach a text file, a PDF or a picture.",
     ),
     click.option(
         "-i", "--interactive", is_flag=True, help="Go on at the terminal after TEXT or piped input."

@@ -42,13 +42,13 @@ async def write(arguments: Json, context: Context) -> Result:
         )
 
     def rewrite(old: bytes | None) -> bytes:
-        if old is None or not (file := TextFile.of(old)):
-            return content.encode()
-        if seen not in (None, version_of(old)):
+        if old is not None and seen not in (None, version_of(old)):
             raise ToolError(
                 f"{place.name} has changed since you last saw it, and was left alone; "
                 "read it again, and keep those changes"
             )
+        if old is None or not (file := TextFile.of(old)):
+            return content.encode()
         if KEY_MARK in content and context.without_keys(file.text) != file.text:
             raise ToolError(
                 f"{place.name} holds a key that you see only as {KEY_MARK}, and writing that "
