@@ -25,7 +25,7 @@ from workshop.agentfile import check, parse
 from workshop.config.values import MIB, ProviderConfig
 from workshop.errors import WorkshopError
 from workshop.journal.recording import Recording
-from workshop.providers import Providers, registry
+from workshop.providers import Providers, retries
 from workshop.providers.reply_builder import ThinkSplitter
 from workshop.runtime import schemas
 from workshop.runtime.resume.replay import replay
@@ -199,7 +199,7 @@ def events_of(api, arguments='{"n": 1}'):
 @pytest.fixture
 def talk(workshop, server, monkeypatch):
     """Plays a chat whose first reply is `lines`. Taken or refused, the chat must go on."""
-    monkeypatch.setattr(registry, "_backoff", lambda attempt: 0)
+    monkeypatch.setattr(retries, "_backoff", lambda error, attempt: 0)
     workshop.agent(TALKER)
     server.respond = lambda request: "fine"
 
