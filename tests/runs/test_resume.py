@@ -471,3 +471,17 @@ def test_a_sub_agent_stays_as_it_was_at_its_first_call(workshop):
     run = play("test", "one").run
     helper.unlink()
     assert workshop("resume", run, "two").out == "old\n"
+
+
+def test_a_caught_failure_stays_if_a_later_task_was_built_on_it(workshop, server):
+    workshop.agent("""
+        local ok = pcall(models.infer, 'optional')
+        local command = ('echo %s >> log'):format(ok)
+        tasks.when_all{ tasks.spawn(tools.call, 'bash', { command = command }) }
+        local _, is_done, result = tasks.when_any{ tasks.spawn(models.infer, 'last') }
+        return is_done and result or error(result)
+    """)
+    server.script(Fail(400, "no"), Fail(400, "not now"))
+    assert workshop("run", "test", "-n", "x", "--allow", "bash").code == 1
+    assert workshop("resume", "x", "--allow", "bash").out == "echo: last\n"
+    assert (workshop.project / "log").read_text() == "false\n"

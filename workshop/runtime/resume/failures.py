@@ -39,7 +39,7 @@ def _was_stopped(exchange: Exchange) -> bool:
 def _with_its_company(culprit: Exchange, course: Sequence[Exchange]) -> list[Exchange]:
     """An outage or a stop fails several tasks, and any of them may be the one that is raised."""
     retried, is_before = [], False
-    went_on: set[str] = set()  # tasks that did work later
+    went_on: set[str] = set()  # tasks that did work later, or under which some was done
     built: set[str] = set()  # tasks that did work later, but before the culprit failed
     for exchange in reversed(course):
         task = exchange.request.task
@@ -51,6 +51,6 @@ def _with_its_company(culprit: Exchange, course: Sequence[Exchange]) -> list[Exc
             if is_its_last and not built.intersection(owners(task)):
                 retried.append(exchange)
         elif exchange.is_work:
-            went_on.add(task)
+            went_on.update(owners(task))
             built.update([task] if is_before else [])
     return retried[::-1]
