@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Container, Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from workshop import events
 from workshop.errors import did_you_mean
@@ -57,6 +58,8 @@ class Permissions:
         self.is_trusted = recorder.run.settings.trusted
         self.granted: set[str] = set()  # for this run, until it ends or is interrupted
         self._turn = asyncio.Lock()  # One "for this run" then answers those behind it.
+        self.is_sandboxed = False  # The sandbox was chosen, and its probe has passed.
+        self.denied_paths: tuple[Path, ...] = ()  # real paths that exist and may not be read
         self._told: set[str] = set()
         self.last_lacked: list[str] = []  # what nobody was there to approve
 

@@ -1,0 +1,5 @@
+"""Whether a run may do something: by a rule, by the sandbox, or by asking."""
+
+from workshop.runtime.permissions.gate import Permissions, misspelt
+
+__all__ = ["Permissions", "misspelt"]
