@@ -1,10 +1,12 @@
 """Keeps the user's keys out of child processes, messages and the journal."""
 
 import os
+import re
 from collections.abc import Iterable
 
 from workshop.text import KEY_MARK
 
+REFERENCE = re.compile(r"\$\{(\w+)\}")  # A setting names a variable like this: ${LAB_KEY}.
 _SHORTEST_KEY = 6
 _LONGEST_PLACEHOLDER = 11
 
@@ -17,14 +19,15 @@ class Secrets:
     characters, or at least six with both a letter and a digit among them.
     """
 
-    def __init__(self, variables: Iterable[str | None]) -> None:
+    def __init__(self, variables: Iterable[str | None], only_hidden: Iterable[str] = ()) -> None:
         self.variables = frozenset(filter(None, variables))  # No child process inherits these.
+        self._hidden = self.variables.union(only_hidden)
         self._keys: list[str] = []
         self.refresh()
 
     def refresh(self) -> None:
         """Read the variables again. A key that has been replaced stays hidden."""
-        values = (os.environ.get(name, "").strip() for name in self.variables)
+        values = (os.environ.get(name, "").strip() for name in self._hidden)
         keys = {*self._keys, *filter(_is_key, values)}
         # The longest goes first, or a key that holds another would be hidden only in part.
         self._keys = sorted(keys, key=len, reverse=True)

@@ -72,9 +72,9 @@ def test_the_default_is_the_first_provider_with_a_key(no_extra, monkeypatch):
     assert Providers(config()).default_model() is None
     monkeypatch.setenv("DEEPSEEK_API_KEY", "d")
     providers = Providers(config())
-    assert providers.default_model() == "deepseek/deepseek-chat"
+    assert providers.default_model() == "deepseek/deepseek-flash"
     offered = [choice.model_or_provider for choice in providers.choices()]
-    assert offered == ["deepseek/deepseek-chat", "ollama", "lmstudio", "llamacpp", "vllm"]
+    assert offered == ["deepseek/deepseek-flash", "ollama", "lmstudio", "llamacpp", "vllm"]
 
 
 def test_the_environment_moves_the_vendors(server, keys, monkeypatch):

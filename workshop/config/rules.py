@@ -1,5 +1,6 @@
 """The rules that a setting can be declared with: what each accepts, and how it is tidied."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,15 @@ def _is_contact(value: Any) -> bool:
 
 def _is_variable(value: Any) -> bool:
     return _is_text(value) and bool(re.fullmatch(r"[A-Za-z_]\w*", value.strip()))
+
+
+def _are_request_fields(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    own = {"model", "messages", "input", "stream", "tools"}
+    return isinstance(value, dict) and own.isdisjoint(value)
 
 
 def _is_list_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -96,5 +106,14 @@ VARIABLE = Rule(
     'the name of an environment variable such as "LAB_KEY", not the key itself',
     _is_variable,
     str.strip,
+)
+REGION = Rule(
+    'a region such as "us-east-1"',
+    lambda value: _is_text(value) and re.fullmatch(r"[a-z0-9-]+", _folded(value)),
+    _folded,
+)
+REQUEST_FIELDS = Rule(
+    "a table such as { top_k = 20 }, without model, messages, input, stream or tools",
+    _are_request_fields,
 )
 ANY_TEXT = Rule("text in quotes", lambda value: isinstance(value, str))

@@ -4,7 +4,7 @@ A struct is a table with fixed keys, and a dict is one whose keys the user choos
 """
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Struct
 
@@ -18,13 +18,24 @@ class AgentsConfig(Struct, frozen=True):
     path: Annotated[str, rules.text('a folder such as "agents"')] = "agents"
 
 
+_PROTOCOLS = ("openai-chat", "openai-responses", "anthropic")
+_CLOUDS = ("bedrock", "vertex", "foundry", "azure")
+
+
 class ProviderConfig(Struct, frozen=True):
     """A `[providers.x]` table. Under a preset's name, what is unset comes from the preset."""
 
-    api: Annotated[str | None, rules.one_of("openai-chat", "openai-responses", "anthropic")] = None
+    api: Annotated[str | None, rules.one_of(*_PROTOCOLS, *_CLOUDS)] = None
     base_url: Annotated[str | None, rules.url("http://127.0.0.1:8080/v1")] = None
     api_key_env: Annotated[str | None, rules.VARIABLE] = None
     context: Annotated[int | None, rules.COUNT] = None
+    region: Annotated[str | None, rules.REGION] = None
+    project: Annotated[str | None, rules.text("the id of a Google Cloud project")] = None
+    headers: dict[str, Annotated[str, rules.ANY_TEXT]] = {}
+    body: Annotated[dict[str, Any], rules.REQUEST_FIELDS] = {}
+
+    def __repr__(self) -> str:  # It omits the headers, which may hold keys.
+        return f"ProviderConfig({self.api}, {self.base_url})"
 
 
 class McpConfig(Struct, frozen=True):

@@ -4,8 +4,15 @@ from typing import Any
 
 from workshop.messages import Image, Json, Message, Usage
 from workshop.providers import faults
-from workshop.providers.encoding import Encoder, call_id, dump
-from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined, token_count
+from workshop.providers.encoding import Encoder, call_id, dump, short_call_id
+from workshop.providers.reply_builder import (
+    PartialCall,
+    ReplyBuilder,
+    extend,
+    joined,
+    reconciled,
+    token_count,
+)
 
 
 def content_parts(encoder: Encoder, message: Message) -> list[Json]:
@@ -19,11 +26,12 @@ def content_parts(encoder: Encoder, message: Message) -> list[Json]:
 
 
 def chat_messages(encoder: Encoder, message: Message) -> list[Json]:
+    fitted_id = short_call_id if encoder.quirks.short_call_ids else call_id
     record: Json = {"role": message.role, "content": message.text}
     if message.role == "user" and message.has_picture:
         record["content"] = content_parts(encoder, message)
     elif message.role == "tool":
-        record["tool_call_id"] = call_id(message.tool_call_id)
+        record["tool_call_id"] = fitted_id(message.tool_call_id)
     elif message.role == "assistant":
         native = encoder.native(message)
         native = native if isinstance(native, dict) else {}
@@ -33,7 +41,7 @@ def chat_messages(encoder: Encoder, message: Message) -> list[Json]:
         extras = iter(native.get("calls", ()))
         if message.tool_calls:
             record["tool_calls"] = [
-                {"id": call_id(call.id), "type": "function", "function": encoder.function(call)}
+                {"id": fitted_id(call.id), "type": "function", "function": encoder.function(call)}
                 | next(extras, {})
                 for call in message.tool_calls
             ]
@@ -46,7 +54,7 @@ class ChatReplyBuilder(ReplyBuilder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._by_index: dict[Any, PartialCall] = {}
-        self._reasoning: list[str] = []
+        self._reasoning: dict[str, list[str]] = {}  # by the field that it came in
         self._details: list[Json] = []
         self._refused = False
 
@@ -58,6 +66,7 @@ class ChatReplyBuilder(ReplyBuilder):
                 token_count(usage, "prompt_tokens_details", "cached_tokens"),
                 token_count(usage, "completion_tokens_details", "reasoning_tokens"),
             )
+            self.usage = reconciled(self.usage, token_count(usage, "total_tokens"))
         for choice in (event.get("choices") or [])[:1]:
             if choice.get("error"):
                 raise faults.from_event(choice)
@@ -68,7 +77,9 @@ class ChatReplyBuilder(ReplyBuilder):
 
     def _delta(self, delta: Json) -> None:
         if delta.get("reasoning_content") is not None:
-            self._reasoning.append(delta["reasoning_content"])
+            self._reasoning.setdefault("reasoning_content", []).append(delta["reasoning_content"])
+        elif delta.get("reasoning"):
+            self._reasoning.setdefault("reasoning", []).append(delta["reasoning"])
         self.thinking(shown := delta.get("reasoning_content") or delta.get("reasoning") or "")
         for detail in delta.get("reasoning_details") or ():
             for name in ("text", "summary", "data"):
@@ -119,9 +130,10 @@ class ChatReplyBuilder(ReplyBuilder):
 
     def native(self) -> Json | None:
         fields: Json = {}
-        if self._reasoning and (self.calls or self._encoder.quirks.wants_reasoning_back):
-            fields["reasoning_content"] = "".join(self._reasoning)
+        if self.calls or self._encoder.quirks.wants_reasoning_back:
+            fields = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         if self._details:
+            fields.pop("reasoning", None)  # The details hold the same text.
             fields["reasoning_details"] = list(map(joined, self._details))
         extras = [call.fields for call in self.calls]
         return {"fields": fields, "calls": extras} if fields or any(extras) else None

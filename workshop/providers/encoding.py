@@ -1,5 +1,6 @@
 """Encodes a request for any protocol: names and ids are fitted, and messages are cached."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from workshop.messages import Image, Json, Message, ToolCall, ToolSpec
 from workshop.names import plain_name
 from workshop.providers.base import Request
 from workshop.providers.quirks import Quirks
+from workshop.providers.schemas import plain_object
 from workshop.text import well_formed
 
 _WITHDRAWN = "native withdrawn"
@@ -27,6 +29,16 @@ def with_list(fields: Json, name: str, items: Iterable[bytes]) -> bytes:
     return b'%s,"%s":[%s]}' % (dump(fields)[:-1], name.encode(), b",".join(filter(None, items)))
 
 
+def overlaid(fields: Json, extra: Json) -> Json:
+    """Lay the user's `body` over a request's fields. Tables that both have are merged."""
+    return fields | {
+        name: overlaid(fields[name], value)
+        if isinstance(value, dict) and isinstance(fields.get(name), dict)
+        else value
+        for name, value in extra.items()
+    }
+
+
 def anthropic_block(part: str | Image) -> Json:
     """Make a block for the Messages API. It is here so that Claude Code needs no SDK."""
     if isinstance(part, str):
@@ -43,6 +55,13 @@ def call_id(given: str) -> str:
     return plain_name(given, 40)
 
 
+def short_call_id(given: str) -> str:
+    """Fit a call's id to Mistral's nine letters and digits."""
+    if len(given) == 9 and given.isascii() and given.isalnum():
+        return given
+    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
 def _readable(name: str) -> str:
     return plain_name(name, distinct=False)
 
@@ -51,7 +70,7 @@ class Encoder:
     """Encodes one request's tools and history, and maps tools' names to the wire and back."""
 
     def __init__(self, request: Request, quirks: Quirks | None = None) -> None:
-        self.request, self.quirks = request, quirks or Quirks()
+        self.request, self.quirks = request, (quirks or Quirks()).for_model(request.model.name)
         self._own_names = {
             tool.name: tool.name for tool in request.tools if _readable(tool.name) == tool.name
         }
@@ -69,9 +88,7 @@ class Encoder:
         return self._own_names.get(wire_name, wire_name)
 
     def tool(self, tool: ToolSpec, schema_field: str = "parameters") -> Json:
-        schema = {"type": "object", **tool.parameters}
-        schema["properties"] = schema.get("properties") or {}
-        schema["required"] = schema.get("required") or []
+        schema = plain_object(tool.parameters)
         name = self.wire_name(tool.name)
         return {"name": name, "description": tool.description, schema_field: schema}
 

@@ -1,6 +1,7 @@
 """Says where each provider is and which key it gets, from presets, environment and settings."""
 
 import os
+import re
 import shutil
 from importlib.util import find_spec
 from typing import Any
@@ -10,9 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from workshop.config.rules import is_web_address
-from workshop.config.values import Config
+from workshop.config.values import Config, ProviderConfig
 from workshop.errors import WorkshopError
+from workshop.messages import Json
+from workshop.providers.clouds import CLOUDS, Cloud
 from workshop.providers.quirks import Quirks
+from workshop.secrets import REFERENCE, Secrets
 
 SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL_MODEL = "local/Qwen/Qwen3-1.7B"
@@ -32,6 +36,7 @@ MODULES = {
     "anthropic": "http.anthropic_messages",
     "openai-responses": "http.openai_responses",
     "openai-chat": "http.openai_chat",
+    **{name: f"http.clouds.{name}" for name in CLOUDS},
     "local": "local.adapter",
     "claude-code": "coding_cli.claude_code",
     "codex": "coding_cli.codex",
@@ -61,6 +66,29 @@ class Endpoint(Struct, frozen=True):
     quirks: Quirks = Quirks()
     configured: bool = False  # The user gave it a table or an address.
     context: int | None = None
+    listed_as: str = ""  # This is its name in the table of `genai-prices`.
+    region: str = ""
+    project: str = ""
+    header_templates: dict[str, str] = {}
+    body: Json = {}
+
+    def __repr__(self) -> str:  # It omits the headers, which may hold keys.
+        return f"Endpoint({self.name})"
+
+    @property
+    def cloud(self) -> Cloud | None:
+        return CLOUDS.get(self.api)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {
+            name: REFERENCE.sub(lambda match: _variable(match[1]), template).strip()
+            for name, template in self.header_templates.items()
+        }
+
+    @property
+    def header_variables(self) -> list[str]:
+        return REFERENCE.findall(" ".join(self.header_templates.values()))
 
     @property
     def key(self) -> str:
@@ -68,7 +96,8 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def set_up(self) -> bool:
-        return self.configured or bool(self.key)
+        """A cloud's variables are often set for other programs, so they choose nothing."""
+        return self.configured or bool(self.key and not self.cloud)
 
     @property
     def host(self) -> str:
@@ -77,7 +106,7 @@ class Endpoint(Struct, frozen=True):
     @property
     def address(self) -> str:
         """The address is the host and port, without any password that the URL holds."""
-        return urlsplit(self.url).netloc.rpartition("@")[2]
+        return urlsplit(self.url).netloc.rpartition("@")[2] or self.label
 
     @property
     def program(self) -> str:
@@ -102,24 +131,57 @@ class Endpoint(Struct, frozen=True):
                 f"[providers.{self.name}] has api = {self.api!r}; "
                 "use openai-chat, openai-responses or anthropic"
             )
+        else:
+            self._check_server()
+            self._check_headers()
+
+    def _check_server(self) -> None:
+        if cloud := self.cloud:
+            if not (cloud.is_installed or (cloud.key_is_enough and self.key)):
+                instead = f", or set {self.key_variable}" * (
+                    cloud.key_is_enough and cloud.needs_url
+                )
+                raise WorkshopError(
+                    f"{self.name} needs Workshop's `{cloud.extra}` extra; "
+                    f"run `pip install '{cloud.package}'`{instead}"
+                )
+            if (cloud.needs_url or self.url) and not is_web_address(self.url):
+                raise WorkshopError(f"{self.name} needs its https address; set {self.url_variable}")
         elif not is_web_address(self.url):
             raise WorkshopError(
                 f"{self.name} needs an address such as http://127.0.0.1:8080/v1; "
                 f"set base_url under [providers.{self.name}] in workshop.toml"
             )
-        elif self.needs_key and not self.key:
+        if self.needs_key and not self.key:
             raise WorkshopError(f"{self.name} needs a key; set {self.key_variable}")
-        elif not (self.key.isascii() and self.key.isprintable()):
+        if not (self.key.isascii() and self.key.isprintable()):
             raise WorkshopError(
                 f"{self.key_variable} holds characters that no key has; copy it again"
             )
 
+    def _check_headers(self) -> None:
+        table = f"[providers.{self.name}]"
+        for variable in self.header_variables:
+            if not _variable(variable):
+                raise WorkshopError(f"a header in {table} uses {variable}, which is not set")
+        for name, value in self.headers.items():
+            if not (re.fullmatch(r"[\w.-]+", name, re.A) and re.fullmatch("[ -~]*", value)):
+                raise WorkshopError(f"the header {name!r} in {table} must be one line of ASCII")
+
 
 def _hosted(label: str, url: str, default_model: str, **fields: Any) -> Endpoint:
     variable = f"{label.upper()}_API_KEY"
+    fields.setdefault("listed_as", label.lower())
     return Endpoint(
         label.lower(), url, variable, default_model, label=label, needs_key=True, **fields
     )
+
+
+def _cloud(
+    name: str, label: str, listed_as: str, key_variable: str, url_variable: str, **fields: Any
+) -> Endpoint:
+    fields |= {"key_variable": key_variable, "url_variable": url_variable, "listed_as": listed_as}
+    return Endpoint(name, api=name, label=label, quirks=Quirks(streams_arguments=True), **fields)
 
 
 PRESETS = (
@@ -148,19 +210,42 @@ PRESETS = (
         "OpenRouter",
         "https://openrouter.ai/api/v1",
         "openrouter/auto",
-        quirks=Quirks(thinking_switch="reasoning", cache_control_for=("anthropic/",)),
+        quirks=Quirks(
+            thinking_switch="reasoning",
+            cache_control_for=("anthropic/", "~anthropic/", "openrouter/auto", "auto"),
+        ),
     ),
     _hosted(
         "DeepSeek",
         "https://api.deepseek.com/v1",
-        "deepseek-chat",
+        "deepseek-flash",
         quirks=Quirks(thinking_switch="thinking", wants_reasoning_back=True),
     ),
     _hosted(
         "Gemini",
         "https://generativelanguage.googleapis.com/v1beta/openai",
         "gemini-flash-latest",
+        listed_as="google",
         quirks=Quirks(thinking_switch="reasoning_effort", listed_prefix="models/"),
+    ),
+    _cloud(
+        "bedrock", "Amazon Bedrock", "aws", "AWS_BEARER_TOKEN_BEDROCK", "ANTHROPIC_BEDROCK_BASE_URL"
+    ),
+    _cloud("vertex", "Vertex AI", "google", "", "ANTHROPIC_VERTEX_BASE_URL"),
+    _cloud(
+        "foundry",
+        "Microsoft Foundry",
+        "azure",
+        "ANTHROPIC_FOUNDRY_API_KEY",
+        "ANTHROPIC_FOUNDRY_BASE_URL",
+    ),
+    _cloud(
+        "azure",
+        "Azure OpenAI",
+        "azure",
+        "AZURE_OPENAI_API_KEY",
+        "AZURE_OPENAI_ENDPOINT",
+        other_key_variable="AZURE_OPENAI_AD_TOKEN",
     ),
     Endpoint(
         "ollama",
@@ -195,32 +280,73 @@ _HOST_QUIRKS: dict[str, dict[str, Any]] = {
         "strict_schemas": True,
         "takes_cache_key": True,
     },
+    "api.anthropic.com": {"streams_arguments": True},
 }
+# These addresses speak Responses, and their new models take no tools in Chat Completions.
+_OPENAI_ITSELF = (
+    r"(?i)https://([\w-]+\.)*"
+    r"(api\.openai\.com|(openai|cognitiveservices|services\.ai)\.azure\.com/openai)/v1"
+)
 
 
 def endpoints(config: Config) -> dict[str, Endpoint]:
     """Return every provider by name. Settings override the environment, and that the presets."""
     found = {preset.name: _from_environment(preset) for preset in PRESETS}
+    presets = dict(found)
     for name, table in config.providers.items():
-        endpoint = _moved(found.get(name, Endpoint(name, label=name)), table.base_url)
+        endpoint = _moved(_starting_point(name, table, presets), table.base_url)
         found[name] = replace(
             endpoint,
             api=table.api or endpoint.api,
             key_variable=table.api_key_env or endpoint.key_variable,
             needs_key=endpoint.needs_key or bool(table.api_key_env),
             context=table.context,
+            region=table.region or endpoint.region,
+            project=table.project or endpoint.project,
+            header_templates=table.headers,
+            body=table.body,
             configured=True,
         )
     return {name: _with_host_quirks(endpoint) for name, endpoint in found.items()}
+
+
+def secrets_of(config: Config, known: dict[str, Endpoint]) -> Secrets:
+    """Gather every key. A cloud's stay with shell commands unless the settings use that cloud."""
+    named = {name.partition("/")[0] for name in (config.model or "", *config.roles.values())}
+    withheld = [config.web.api_key_env]
+    for each in (*PRESETS, *known.values()):
+        if not each.cloud:
+            withheld += [each.key_variable, *each.header_variables]
+        elif each.configured or (each.name in named and known[each.name] is each):
+            withheld += [each.key_variable, *each.header_variables]
+            withheld += each.cloud.credential_variables
+    hidden = [name for cloud in CLOUDS.values() for name in cloud.credential_variables]
+    return Secrets(withheld, only_hidden=hidden)
 
 
 def has_local_extra() -> bool:
     return all(find_spec(name) for name in ("mistralrs", "huggingface_hub"))
 
 
+def _starting_point(name: str, table: ProviderConfig, presets: dict[str, Endpoint]) -> Endpoint:
+    """Return the endpoint that a table changes."""
+    if table.api in CLOUDS:
+        return replace(presets[table.api], name=name)
+    # A table with a protocol or an address is a plain server, even under a cloud's name.
+    if name not in presets or (name in CLOUDS and (table.api or table.base_url)):
+        return Endpoint(name, label=name)
+    return presets[name]
+
+
 def _from_environment(preset: Endpoint) -> Endpoint:
     if not preset.key and _variable(preset.other_key_variable):
         preset = replace(preset, key_variable=preset.other_key_variable)
+    if cloud := preset.cloud:
+        url = _variable(preset.url_variable).rstrip("/")
+        if preset.name == "foundry" and (resource := _variable("ANTHROPIC_FOUNDRY_RESOURCE")):
+            url = url or f"https://{resource}.services.ai.azure.com/anthropic"
+        region, project = _variable(*cloud.region_variables), _variable(*cloud.project_variables)
+        return replace(preset, url=url, region=region, project=project)
     if host := _variable(preset.host_variable).rstrip("/"):
         if "://" not in host:
             has_port = host.rpartition(":")[2].isdigit()
@@ -229,8 +355,9 @@ def _from_environment(preset: Endpoint) -> Endpoint:
     return _moved(preset, _variable(preset.url_variable))
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip() if name else ""
+def _variable(*names: str) -> str:
+    """Return the value of the first of these variables that is set."""
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names if name)), "")
 
 
 def _with_host_quirks(endpoint: Endpoint) -> Endpoint:
@@ -244,5 +371,7 @@ def _moved(endpoint: Endpoint, url: str | None) -> Endpoint:
     url = (url or "").strip().rstrip("/")
     if not url or url == endpoint.url:
         return endpoint
-    api = "openai-chat" if endpoint.api == "openai-responses" else endpoint.api
+    api = endpoint.api
+    if api == "openai-responses" and not re.fullmatch(_OPENAI_ITSELF, url):
+        api = "openai-chat"
     return replace(endpoint, url=url, api=api, needs_key=False, configured=True)

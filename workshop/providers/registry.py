@@ -25,14 +25,14 @@ from workshop.providers.endpoints import (
     CODING_CLIS,
     EMBEDDED,
     MODULES,
-    PRESETS,
     SMALL_MODEL,
     endpoints,
     has_local_extra,
+    secrets_of,
 )
+from workshop.providers.known_models import KnownModels
 from workshop.providers.listening import GuardedListener, ListenerFailed
 from workshop.providers.naming import parse
-from workshop.secrets import Secrets
 from workshop.text import one_line
 
 _MOST_MODELS_NAMED = 12
@@ -47,8 +47,8 @@ class Providers:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._endpoints = endpoints(config)
-        variables = [each.key_variable for each in (*PRESETS, *self._endpoints.values())]
-        self.secrets = Secrets([*variables, config.web.api_key_env])
+        self.secrets = secrets_of(config, self._endpoints)
+        self._known = KnownModels(config.data)
         self._open: dict[str, Provider] = {}
         self._picked: set[str] = set()
         self._models_refusing_pictures: set[str] = set()
@@ -89,6 +89,8 @@ class Providers:
         servers: list[Choice] = []
         for each in self._endpoints.values():
             if each.api in ("local", *CODING_CLIS) or (each.needs_key and not each.key):
+                continue
+            if each.cloud:  # It has no list of models to choose from.
                 continue
             if each.key and each.default_model:
                 model = f"{each.name}/{each.default_model}"
@@ -153,7 +155,15 @@ class Providers:
         listener.warning(f"{error}; going on without the pictures")
 
     async def info(self, model: ModelName) -> ModelInfo:
-        """Return what is known of `model`. A server that can't be asked is no error."""
+        """Return what is known of `model`, with a published window where none is reported."""
+        info = await self.reported(model)
+        if info.context:
+            return info
+        known = await self._known.find(self._endpoints[model.provider], model.name)
+        return replace(info, context=known.context)
+
+    async def reported(self, model: ModelName) -> ModelInfo:
+        """Return what the settings or the server say. A server that can't be asked is no error."""
         with contextlib.suppress(Exception):
             if context := self._endpoints[model.provider].context:
                 return ModelInfo(model.id, context)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop.messages import Json, Native, Reply, ToolCall, Usage
 from workshop.providers import finishes
@@ -172,6 +173,16 @@ def token_count(counts: Any, *path: str) -> int | None:
     for name in path:
         counts = counts.get(name) if isinstance(counts, dict) else None
     return counts if type(counts) is int and 0 <= counts < MAX_TOKENS else None
+
+
+def reconciled(usage: Usage, total: int | None) -> Usage:
+    """Count the tokens that a server tells only in its total, as Gemini does its thinking."""
+    prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
+    if not total or total <= prompt + completion:
+        return usage
+    if not prompt:
+        return replace(usage, prompt_tokens=total - completion)
+    return replace(usage, completion_tokens=total - prompt)
 
 
 def read_value(text: str) -> Any:

@@ -1,6 +1,6 @@
-"""Cuts a reply's JSON Schema down to what hosted providers can enforce.
+"""Cuts JSON Schemas down to what hosted providers take.
 
-Bounds and patterns are left out: the host checks every reply against the whole schema.
+The host checks every reply and every call against the whole schema.
 """
 
 from typing import Any
@@ -9,6 +9,7 @@ from workshop.messages import Json
 
 _KEPT = ("type", "description", "enum", "const")
 _UNSUPPORTED = ("allOf", "prefixItems", "patternProperties", "$dynamicRef")
+_NOT_AT_ROOT = ("anyOf", "oneOf", "allOf", "$ref", "not", "enum")
 _MAX_NODES = 2000
 
 
@@ -64,9 +65,42 @@ def for_openai(schema: Json) -> Json | None:
     return {"name": "reply", "schema": strict or schema, "strict": bool(strict)}
 
 
+def plain_object(schema: Json) -> Json:
+    """Give a tool's schema the root that vendors demand: one object, with no alternatives."""
+    properties: dict[str, list[Any]] = {}
+    followed: dict[str, list[str]] = {}
+
+    def gather(node: Any) -> list[str]:
+        """Collect the properties of every branch, and return those that are always required."""
+        if not isinstance(node, dict):
+            return []
+        for name, each in (node.get("properties") or {}).items():
+            if each not in properties.setdefault(name, []):
+                properties[name].append(each)
+        required = list(node.get("required") or [])
+        if isinstance(reference := node.get("$ref"), str):
+            if reference not in followed:
+                followed[reference] = []  # This ends a cycle.
+                followed[reference] = gather(_target(schema, reference))
+            required += followed[reference]
+        for part in node.get("allOf") or ():
+            required += gather(part)
+        for word in ("anyOf", "oneOf"):
+            first, *others = [gather(option) for option in node.get(word) or [True]]
+            required += [name for name in first if all(name in other for other in others)]
+        return required
+
+    required = list(dict.fromkeys(gather(schema)))
+    merged = {
+        name: ways[0] if len(ways) == 1 else {"anyOf": ways} for name, ways in properties.items()
+    }
+    kept = {word: value for word, value in schema.items() if word not in _NOT_AT_ROOT}
+    return kept | {"type": "object", "properties": merged, "required": required}
+
+
 def _target(schema: Json, reference: str) -> Any:
     if not reference.startswith("#/"):
-        raise _Inexpressible
+        return None
     node: Any = schema
     for name in reference.split("/")[1:]:
         node = node.get(name) if isinstance(node, dict) else None

@@ -117,8 +117,10 @@ class MessageLog:
                 for part in parts
                 for piece in (self._images.expand(part) if isinstance(part, str) else [part])
             ]
-        native = _native(record.data.get("native"))
-        message = Message(role, tuple(parts), _calls(calls, at, record.tools), call_id, native)
+        tool_calls = _calls(calls, at, record.tools)
+        holders = [record.data, *(calls or ())]  # `models.chat` gives it with the first call.
+        native = _native(next((each["native"] for each in holders if each.get("native")), None))
+        message = Message(role, tuple(parts), tool_calls, call_id, native)
         record.bytes = len((message.text + (to_json(calls) if calls else "")).encode())
         record.message = message
         return message

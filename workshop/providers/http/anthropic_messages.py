@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from workshop.config.values import Config
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers.base import EFFORTS, Listener, ModelInfo, Request
-from workshop.providers.encoding import Encoder, anthropic_block, call_id, dump, with_list
+from workshop.providers.encoding import Encoder, anthropic_block, call_id, dump, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
 from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined, token_count
@@ -100,12 +100,13 @@ class Adapter(HttpAdapter):
 
     def __init__(self, endpoint: Endpoint, config: Config) -> None:
         super().__init__(endpoint, config)
-        self._sdk = anthropic.AsyncAnthropic(
-            api_key=endpoint.key or "none",
-            base_url=endpoint.url.removesuffix("/v1"),
-            http_client=self.connection.client,
-            timeout=self.connection.client.timeout,
-            max_retries=0,
+        self._sdk = self.make_client()
+
+    def make_client(self) -> Any:
+        return anthropic.AsyncAnthropic(
+            api_key=self.endpoint.key or "none",
+            base_url=self.endpoint.url.removesuffix("/v1"),
+            **self.connection.sdk_options,
         )
 
     async def fields(self, encoder: Encoder, listener: Listener) -> Json:
@@ -117,7 +118,9 @@ class Adapter(HttpAdapter):
         if system := "\n\n".join(m.text for m in request.messages if m.role == "system").strip():
             fields["system"] = system
         if request.tools:
-            fields["tools"] = [encoder.tool(tool, "input_schema") for tool in request.tools]
+            # Without this, a long call is silence until all of it has been written.
+            eager = {"eager_input_streaming": True} if self.quirks.streams_arguments else {}
+            fields["tools"] = [encoder.tool(tool, "input_schema") | eager for tool in request.tools]
         if thinking := _thinking(request, entry, max_tokens):
             fields["thinking"] = thinking
         if effort := _effort(request.model.effort, entry):
@@ -134,17 +137,23 @@ class Adapter(HttpAdapter):
 
     @asynccontextmanager
     async def post(self, fields: Json, encoder: Encoder) -> AsyncIterator[httpx2.Response]:
+        body = with_list(overlaid(fields, self.endpoint.body), "messages", _turns(encoder))
+        async with await self.send(body) as stream:
+            yield stream.response
+
+    async def send(self, body: bytes) -> Any:
         # The SDK's typed methods would walk and encode the whole history again.
-        stream = await self._sdk.post(
+        return await self.open_stream(content=body)
+
+    async def open_stream(self, **payload: Any) -> Any:
+        return await self._sdk.post(
             "/v1/messages",
-            content=with_list(fields, "messages", _turns(encoder)),
+            **payload,
             options={"headers": {"Content-Type": "application/json"}},
             cast_to=object,
             stream=True,
             stream_cls=anthropic.AsyncStream[object],
         )
-        async with stream:
-            yield stream.response
 
     async def fetch_models(self) -> list[Json]:
         page: Any = await self._sdk.get("/v1/models?limit=1000", cast_to=object)

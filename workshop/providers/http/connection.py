@@ -10,9 +10,11 @@ import httpx2
 from workshop.providers import faults
 from workshop.providers.base import ProviderError
 from workshop.providers.endpoints import Endpoint
+from workshop.text import KEY_MARK
 
 _PROTOCOL_HEADERS = {"host", "accept", "accept-encoding", "connection", "user-agent"}
 _PROTOCOL_HEADERS |= {"content-type", "content-length", "anthropic-version", "authorization"}
+_CREDENTIAL_HEADERS = ("authorization", "x-amz-security-token")
 
 
 class Connection:
@@ -24,12 +26,18 @@ class Connection:
         self._keeps_sdk_headers = endpoint.quirks.vendor == vendor
         self.client = httpx2.AsyncClient(
             # Loading the certificates costs time and memory that plain HTTP has no use for.
-            verify=endpoint.url.lower().startswith("https:") and httpx2.create_ssl_context(),
+            verify=not endpoint.url.lower().startswith("http:") and httpx2.create_ssl_context(),
             trust_env=not _is_loopback(endpoint.host),
             timeout=httpx2.Timeout(idle_seconds, connect=5, pool=None),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=16),
             event_hooks={"request": [self._authorize], "response": [self._check_status]},
         )
+
+    @property
+    def sdk_options(self) -> dict[str, Any]:
+        """These make an SDK's client use this connection, and leave the retrying to us."""
+        options = {"http_client": self.client, "timeout": self.client.timeout, "max_retries": 0}
+        return options | {"default_headers": self._endpoint.headers}
 
     async def get_json(self, url: str) -> Any:
         return (await self.client.get(url)).json()
@@ -59,6 +67,8 @@ class Connection:
 
     async def _authorize(self, request: httpx2.Request) -> None:
         """Send this server its own key, and nothing that an SDK found for another."""
+        if self._endpoint.cloud:
+            return  # The SDK has signed the request, headers and all.
         if not self._keeps_sdk_headers:
             for name in set(request.headers) - _PROTOCOL_HEADERS:
                 del request.headers[name]
@@ -66,10 +76,13 @@ class Connection:
             request.headers["authorization"] = f"Bearer {key}"
         elif not httpx2.URL(self._endpoint.url).userinfo:
             request.headers.pop("authorization", None)
+        request.headers.update(self._endpoint.headers)
 
     async def _check_status(self, response: httpx2.Response) -> None:
         if not response.is_success:
             body = await read_body(response, 2**16)
+            if self._endpoint.cloud:
+                body = _without_tokens(body, response.request)
             status, variable = response.status_code, self._endpoint.key_variable
             raise faults.from_status(status, body, response.headers, variable)
 
@@ -82,6 +95,14 @@ async def read_body(response: httpx2.Response, limit: int) -> str:
         if len(data) > limit:
             break
     return data.decode("utf-8-sig", "replace").strip()
+
+
+def _without_tokens(body: str, request: httpx2.Request) -> str:
+    """A cloud may quote a token that its SDK fetched, which is in no variable to hide it by."""
+    for name in _CREDENTIAL_HEADERS:
+        if token := request.headers.get(name, "").rpartition(" ")[2]:
+            body = body.replace(token, KEY_MARK)
+    return body
 
 
 def was_dropped(error: Exception) -> bool:

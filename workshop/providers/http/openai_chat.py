@@ -10,13 +10,14 @@ from workshop.errors import Failure
 from workshop.messages import Json, Message, Reply
 from workshop.providers.base import Listener, Overflow, Request
 from workshop.providers.chat_format import ChatReplyBuilder, chat_messages, content_parts
-from workshop.providers.encoding import Encoder, dump, with_list
+from workshop.providers.encoding import Encoder, dump, overlaid, with_list
 from workshop.providers.http.adapter import HttpAdapter
 from workshop.providers.quirks import ThinkingSwitch
 from workshop.providers.reply_builder import ReplyBuilder
 from workshop.providers.schemas import for_openai
 
 _IMAGES_NOTE = dump({"type": "text", "text": "The images from the tool results above:"})
+_AFTER_RESULTS = dump({"role": "assistant", "content": "I have the results."})
 
 
 class Adapter(HttpAdapter):
@@ -71,7 +72,7 @@ class Adapter(HttpAdapter):
         return self.connection.client.stream(
             "POST",
             f"{self.endpoint.url}/chat/completions",
-            content=with_list(fields, "messages", _history(encoder)),
+            content=with_list(overlaid(fields, self.endpoint.body), "messages", _history(encoder)),
             headers={"content-type": "application/json"},
         )
 
@@ -129,7 +130,12 @@ def _thinking_fields(request: Request, switch: ThinkingSwitch) -> Json:
 def _history(encoder: Encoder) -> Iterator[bytes]:
     """Only a user can send images, so those of tool results lead the next user message."""
     images: list[bytes] = []
+    bridge = _AFTER_RESULTS if encoder.quirks.assistant_follows_results else b""
+    last_role = ""
     for message in encoder.request.messages:
+        if last_role == "tool" and message.role != "tool" and (images or message.role == "user"):
+            yield bridge
+        last_role = message.role
         if images and message.role != "tool":
             joined = message.role == "user"
             yield _from_user([*images, encoder.once(message, content_parts) if joined else b""])
@@ -140,6 +146,7 @@ def _history(encoder: Encoder) -> Iterator[bytes]:
         if message.role == "tool" and (found := encoder.once(message, _images)):
             images.append(found)
     if images:
+        yield bridge
         yield _from_user(images)
 
 

@@ -11,10 +11,10 @@ from workshop.config.values import Config
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers import faults
 from workshop.providers.base import Listener
-from workshop.providers.encoding import Encoder, call_id, dump, with_list
+from workshop.providers.encoding import Encoder, call_id, dump, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
-from workshop.providers.reply_builder import PartialCall, ReplyBuilder, token_count
+from workshop.providers.reply_builder import PartialCall, ReplyBuilder, reconciled, token_count
 from workshop.providers.schemas import for_openai
 
 
@@ -73,6 +73,7 @@ class ResponsesReplyBuilder(ReplyBuilder):
             token_count(usage, "input_tokens_details", "cached_tokens"),
             token_count(usage, "output_tokens_details", "reasoning_tokens"),
         )
+        self.usage = reconciled(self.usage, token_count(usage, "total_tokens"))
         reason = (response.get("incomplete_details") or {}).get("reason")
         limit = self._encoder.request.max_tokens  # llama.cpp calls a reply at the limit complete.
         if self._refused:
@@ -99,12 +100,13 @@ class Adapter(HttpAdapter):
 
     def __init__(self, endpoint: Endpoint, config: Config) -> None:
         super().__init__(endpoint, config)
-        self._sdk = openai.AsyncOpenAI(
-            api_key=endpoint.key or "none",
-            base_url=endpoint.url,
-            http_client=self.connection.client,
-            timeout=self.connection.client.timeout,
-            max_retries=0,
+        self._sdk = self.make_client()
+
+    def make_client(self) -> Any:
+        return openai.AsyncOpenAI(
+            api_key=self.endpoint.key or "none",
+            base_url=self.endpoint.url,
+            **self.connection.sdk_options,
         )
 
     async def fields(self, encoder: Encoder, listener: Listener) -> Json:
@@ -131,17 +133,20 @@ class Adapter(HttpAdapter):
     @asynccontextmanager
     async def post(self, fields: Json, encoder: Encoder) -> AsyncIterator[httpx2.Response]:
         items = (encoder.once(message, _items) for message in encoder.request.messages)
+        body = with_list(overlaid(fields, self.endpoint.body), "input", items)
+        async with await self.send(body) as stream:
+            yield stream.response
+
+    async def send(self, body: bytes) -> Any:
         # The SDK's typed methods would walk and encode the whole history again.
-        stream = await self._sdk.post(
+        return await self._sdk.post(
             "/responses",
-            content=with_list(fields, "input", items),
+            content=body,
             options={"headers": {"Content-Type": "application/json"}},
             cast_to=object,
             stream=True,
             stream_cls=openai.AsyncStream[object],
         )
-        async with stream:
-            yield stream.response
 
     async def fetch_models(self) -> list[Json]:
         page: Any = await self._sdk.get("/models", cast_to=object)
@@ -167,9 +172,12 @@ def _items(encoder: Encoder, message: Message) -> list[Json]:
 
 def _output(encoder: Encoder, piece: str | ToolCall | None, fields: Json) -> Json:
     if isinstance(piece, str):
+        message = {"type": "message", "role": "assistant"}
+        if "id" not in fields:  # Only an item that the server made may have the form of output.
+            return message | {"content": piece} | fields
         content = [{"type": "output_text", "text": piece, "annotations": []}]
-        return {"type": "message", "role": "assistant", "content": content} | fields
+        return message | {"content": content, "status": "completed"} | fields
     if isinstance(piece, ToolCall):
-        call = {"type": "function_call", "call_id": call_id(piece.id)}
+        call = {"type": "function_call", "call_id": call_id(piece.id), "status": "completed"}
         return call | encoder.function(piece) | fields
     return fields

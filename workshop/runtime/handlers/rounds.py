@@ -50,7 +50,7 @@ async def _perform(run: RunContext, request: Request, stream: RoundStream) -> An
         notice = Reply(UNKNOWN_OUTCOME.format("; ".join(request.intent["effects"])))
         return _judge(request, stream, prompt, notice, schema, stream.metrics(notice))
 
-    window = (await run.project.providers.info(model)).context
+    window = (await run.project.providers.reported(model)).context
     sender = RoundSender(run, request, stream, prompt, window)
     reply = await sender.send(model, schema)
     metrics = stream.metrics(reply)
@@ -96,6 +96,9 @@ def _judge(
     if reply.tool_calls:
         value["calls"] = calls = model_calls.checked_calls(request.id, prompt, reply)
         told.append(events.AssistantToolCalls(text, calls, metrics, **about))
+        if reply.native and request.args["origin"] == "chat":
+            # The script builds the next record from the calls alone, so a signature rides on one.
+            value["calls"] = [calls[0] | {"native": value["native"]}, *calls[1:]]
     elif problems:
         told.append(events.RoundDropped(text, "; ".join(problems), **about))
     else:

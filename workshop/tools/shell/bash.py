@@ -115,7 +115,7 @@ TOOLS = [
             command={"type": "string"},
             timeout={
                 "type": "number",
-                "exclusiveMinimum": 0,
+                "minimum": 0.001,  # Gemini refuses exclusiveMinimum.
                 "description": f"In seconds; default {DEFAULT_SECONDS}",
             },
         ),
