@@ -137,8 +137,8 @@ def test_without_a_key_microsoft_gets_an_entra_token(server, monkeypatch, cloud,
 
 def test_unreadable_google_credentials_say_how_to_sign_in(server, monkeypatch, tmp_path):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "absent.json"))
-    with on("vertex", server.url, project="p") as models:
-        error = pytest.raises(ProviderError, models.ask)
+    with on("vertex", server.url, project="p") as models, pytest.raises(ProviderError) as error:
+        models.ask()
     assert "gcloud auth" in str(error.value)
 
 

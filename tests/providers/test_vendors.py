@@ -11,6 +11,7 @@ from support.server import Fail, Raw, Say
 from workshop.config.values import ProviderConfig
 from workshop.errors import WorkshopError
 from workshop.messages import Image, Message, ToolSpec
+from workshop.providers.base import ProviderError
 from workshop.providers.endpoints import endpoints
 from workshop.providers.schemas import plain_object
 
@@ -30,7 +31,8 @@ def test_a_gateway_gets_headers_and_fields_and_their_secrets_are_kept(server, mo
             models.ask()
         monkeypatch.setenv("GATE", "gate-0123456789")
         server.script(Fail(403, "gate-0123456789 is barred"))
-        error = pytest.raises(Exception, models.ask)
+        with pytest.raises(ProviderError) as error:
+            models.ask()
         assert "is barred" in str(error.value) and "gate-01" not in str(error.value)
         assert "GATE" in models.providers.secrets.variables
     assert server.requests[0].headers["authorization"] == "Token gate-0123456789"
@@ -60,6 +62,14 @@ def test_a_published_window_is_looked_up_once_and_never_for_a_round(server, monk
 def test_openais_own_addresses_get_responses(url, api):
     found = endpoints(config(providers={"openai": ProviderConfig(base_url=url)}))
     assert found["openai"].api == api  # No request is made.
+
+
+def test_a_model_that_needs_responses_is_moved_there_once(server):
+    server.script(Fail(400, "Function tools are not supported here. Please use /v1/responses."))
+    with Models.on(server.url) as models:
+        assert [models.ask(tools=[NOW]).text for _ in range(2)] == ["echo: hi"] * 2
+    paths = [request.path for request in server.requests]
+    assert paths == ["/v1/chat/completions", "/v1/responses", "/v1/responses"]
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])

@@ -6,11 +6,14 @@ from contextlib import AbstractAsyncContextManager
 
 import httpx2
 
+from workshop import threads
+from workshop.config.values import Config
 from workshop.errors import Failure
 from workshop.messages import Json, Message, Reply
 from workshop.providers.base import Listener, Overflow, Request
 from workshop.providers.chat_format import ChatReplyBuilder, chat_messages, content_parts
 from workshop.providers.encoding import Encoder, dump, overlaid, with_list
+from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
 from workshop.providers.quirks import ThinkingSwitch
 from workshop.providers.reply_builder import ReplyBuilder
@@ -18,6 +21,10 @@ from workshop.providers.schemas import for_openai
 
 _IMAGES_NOTE = dump({"type": "text", "text": "The images from the tool results above:"})
 _AFTER_RESULTS = dump({"role": "assistant", "content": "I have the results."})
+
+
+class _NeedsResponses(Exception):
+    """The server says that it takes this request only in Responses."""
 
 
 class Adapter(HttpAdapter):
@@ -28,12 +35,36 @@ class Adapter(HttpAdapter):
         *("temperature", "cache_control", "prompt_cache_key"),
     )
 
+    def __init__(self, endpoint: Endpoint, config: Config) -> None:
+        super().__init__(endpoint, config)
+        self._config = config
+        self._responses: HttpAdapter | None = None
+        self._models_on_responses: set[str] = set()
+
     async def round(self, request: Request, listener: Listener) -> Reply:
-        reply = await super().round(request, listener)
+        if request.model.name in self._models_on_responses:
+            return await self._round_on_responses(request, listener)
+        try:
+            reply = await super().round(request, listener)
+        except _NeedsResponses:
+            self.warnings.give(listener, f"{request.model.id} needs the Responses API; using that")
+            return await self._round_on_responses(request, listener)
         entry = self.model_list.cached_entry(request.model.name)
         if self.quirks.loaded_models_page and not entry.get("context_length"):
             self.model_list.forget()  # Now that the model is loaded, its window can be had.
         return reply
+
+    async def _round_on_responses(self, request: Request, listener: Listener) -> Reply:
+        module = await threads.preload("workshop.providers.http.openai_responses")
+        self._responses = self._responses or module.Adapter(self.endpoint, self._config)
+        reply = await self._responses.round(request, listener)
+        self._models_on_responses.add(request.model.name)
+        return reply
+
+    async def close(self) -> None:
+        await super().close()
+        if self._responses:
+            await self._responses.close()
 
     async def fields(self, encoder: Encoder, listener: Listener) -> Json:
         request, quirks = encoder.request, self.quirks
@@ -63,6 +94,8 @@ class Adapter(HttpAdapter):
         return fields | _thinking_fields(request, quirks.thinking_switch)
 
     def adapt(self, complaint: str, fields: Json, encoder: Encoder) -> bool:
+        if "/v1/responses" in complaint:
+            raise _NeedsResponses
         if "max_completion_tokens" in complaint and "max_tokens" in fields:
             fields["max_completion_tokens"] = fields.pop("max_tokens")
             return True
