@@ -215,6 +215,9 @@ class Case:
         for entry in self.shop.engine.log(self.run.record).all_entries:
             if entry.kind == "request":
                 asked[entry.request] = re.findall(r'"(s\d+)[ ."]', entry.body)
+                if (request := entry.data())["op"] == "tools":  # A stop can hit this look-up too.
+                    users = self.script.of_kind(request["args"]["name"])
+                    asked[entry.request] = [step.label for step in users]
             elif entry.kind == "answer" and "error" in entry.data():
                 # A turn's second round does not name its step, so it may be that of any turn.
                 turns = [step.label for step in self.script.of_kind("turn")]
