@@ -4,7 +4,7 @@ import pytest
 from support.models import Models, config, said
 
 from workshop.config.values import ProviderConfig
-from workshop.providers.endpoints import endpoints
+from workshop.providers.presets import endpoints
 
 SWITCHES = {"reasoning", "reasoning_effort", "thinking", "chat_template_kwargs"}
 HIGH = {"reasoning_effort": "high"}

@@ -12,7 +12,7 @@ from workshop.config.values import ProviderConfig
 from workshop.errors import WorkshopError
 from workshop.messages import Image, Message, ToolSpec
 from workshop.providers.base import ProviderError
-from workshop.providers.endpoints import endpoints
+from workshop.providers.presets import endpoints
 from workshop.providers.schemas import plain_object
 
 NOW = ToolSpec("now", "The time.", {})

@@ -26,13 +26,12 @@ from workshop.providers.endpoints import (
     EMBEDDED,
     MODULES,
     SMALL_MODEL,
-    endpoints,
     has_local_extra,
-    secrets_of,
 )
 from workshop.providers.known_models import KnownModels
 from workshop.providers.listening import GuardedListener, ListenerFailed
 from workshop.providers.naming import parse
+from workshop.providers.presets import endpoints, secrets_of
 from workshop.text import one_line
 
 _MOST_MODELS_NAMED = 12

@@ -1,0 +1,216 @@
+"""The built-in providers, and how the environment and the settings change them."""
+
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from workshop.config.rules import is_web_address
+from workshop.config.values import Config, ProviderConfig
+from workshop.providers.clouds import CLOUDS
+from workshop.providers.endpoints import SMALL_MODEL, Endpoint, read_variable
+from workshop.providers.quirks import Quirks
+from workshop.secrets import Secrets
+
+
+def _hosted(label: str, url: str, default_model: str, **fields: Any) -> Endpoint:
+    variable = f"{label.upper()}_API_KEY"
+    fields.setdefault("listed_as", label.lower())
+    return Endpoint(
+        label.lower(), url, variable, default_model, label=label, needs_key=True, **fields
+    )
+
+
+def _cloud(
+    name: str, label: str, listed_as: str, key_variable: str, url_variable: str, **fields: Any
+) -> Endpoint:
+    fields |= {"key_variable": key_variable, "url_variable": url_variable, "listed_as": listed_as}
+    return Endpoint(name, api=name, label=label, quirks=Quirks(streams_arguments=True), **fields)
+
+
+PRESETS = (
+    _hosted(
+        "Anthropic",
+        "https://api.anthropic.com",
+        "claude-sonnet-5-6",
+        api="anthropic",
+        other_key_variable="ANTHROPIC_AUTH_TOKEN",
+        url_variable="ANTHROPIC_BASE_URL",
+        model_pattern="claude-",
+        own_models_only=True,
+        quirks=Quirks(vendor="anthropic"),
+    ),
+    _hosted(
+        "OpenAI",
+        "https://api.openai.com/v1",
+        "gpt-6.2-sol",
+        api="openai-responses",
+        url_variable="OPENAI_BASE_URL",
+        model_pattern="gpt-(?!oss)",
+        own_models_only=True,
+        quirks=Quirks(vendor="openai", thinking_switch="reasoning_effort"),
+    ),
+    _hosted(
+        "OpenRouter",
+        "https://openrouter.ai/api/v1",
+        "openrouter/auto",
+        quirks=Quirks(
+            thinking_switch="reasoning",
+            cache_control_for=("anthropic/", "~anthropic/", "openrouter/auto", "auto"),
+        ),
+    ),
+    _hosted(
+        "DeepSeek",
+        "https://api.deepseek.com/v1",
+        "deepseek-flash",
+        quirks=Quirks(thinking_switch="thinking", wants_reasoning_back=True),
+    ),
+    _hosted(
+        "Gemini",
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        "gemini-flash-latest",
+        listed_as="google",
+        quirks=Quirks(thinking_switch="reasoning_effort", listed_prefix="models/"),
+    ),
+    _cloud(
+        "bedrock", "Amazon Bedrock", "aws", "AWS_BEARER_TOKEN_BEDROCK", "ANTHROPIC_BEDROCK_BASE_URL"
+    ),
+    _cloud("vertex", "Vertex AI", "google", "", "ANTHROPIC_VERTEX_BASE_URL"),
+    _cloud(
+        "foundry",
+        "Microsoft Foundry",
+        "azure",
+        "ANTHROPIC_FOUNDRY_API_KEY",
+        "ANTHROPIC_FOUNDRY_BASE_URL",
+    ),
+    _cloud(
+        "azure",
+        "Azure OpenAI",
+        "azure",
+        "AZURE_OPENAI_API_KEY",
+        "AZURE_OPENAI_ENDPOINT",
+        other_key_variable="AZURE_OPENAI_AD_TOKEN",
+    ),
+    Endpoint(
+        "ollama",
+        "http://127.0.0.1:11434/v1",
+        label="Ollama",
+        host_variable="OLLAMA_HOST",
+        quirks=Quirks(thinking_switch="reasoning_effort", loaded_models_page="/api/ps"),
+    ),
+    Endpoint(
+        "lmstudio",
+        "http://127.0.0.1:1234/v1",
+        "LM_API_TOKEN",
+        label="LM Studio",
+        quirks=Quirks(
+            thinking_switch="reasoning_effort",
+            loaded_models_page="/api/v1/models",
+            silent_on_overflow=True,
+        ),
+    ),
+    Endpoint("llamacpp", "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", label="llama.cpp"),
+    Endpoint("vllm", "http://127.0.0.1:8000/v1", "VLLM_API_KEY", label="vLLM"),
+    Endpoint(
+        "local", default_model=SMALL_MODEL.removeprefix("local/"), api="local", own_models_only=True
+    ),
+    Endpoint("claude-code", default_model="default", api="claude-code", label="Claude Code"),
+    Endpoint("codex", default_model="default", api="codex", label="Codex"),
+)
+# These go with the host, whatever the provider that points at it is called.
+_HOST_QUIRKS: dict[str, dict[str, Any]] = {
+    "api.openai.com": {
+        "max_tokens_field": "max_completion_tokens",
+        "strict_schemas": True,
+        "takes_cache_key": True,
+    },
+    "api.anthropic.com": {"streams_arguments": True},
+}
+# These addresses speak Responses, and their new models take no tools in Chat Completions.
+_OPENAI_ITSELF = (
+    r"(?i)https://([\w-]+\.)*"
+    r"(api\.openai\.com|(openai|cognitiveservices|services\.ai)\.azure\.com/openai)/v1"
+)
+
+
+def endpoints(config: Config) -> dict[str, Endpoint]:
+    """Return every provider by name. Settings override the environment, and that the presets."""
+    found = {preset.name: _from_environment(preset) for preset in PRESETS}
+    presets = dict(found)
+    for name, table in config.providers.items():
+        endpoint = _moved(_starting_point(name, table, presets), table.base_url)
+        found[name] = replace(
+            endpoint,
+            api=table.api or endpoint.api,
+            key_variable=table.api_key_env or endpoint.key_variable,
+            needs_key=endpoint.needs_key or bool(table.api_key_env),
+            context=table.context,
+            region=table.region or endpoint.region,
+            project=table.project or endpoint.project,
+            header_templates=table.headers,
+            body=table.body,
+            configured=True,
+        )
+    return {name: _with_host_quirks(endpoint) for name, endpoint in found.items()}
+
+
+def secrets_of(config: Config, known: dict[str, Endpoint]) -> Secrets:
+    """Gather every key. A cloud's stay with shell commands unless the settings use that cloud."""
+    named = {name.partition("/")[0] for name in (config.model or "", *config.roles.values())}
+    withheld = [config.web.api_key_env]
+    for each in (*PRESETS, *known.values()):
+        if not each.cloud:
+            withheld += [each.key_variable, *each.header_variables]
+        elif each.configured or (each.name in named and known[each.name] is each):
+            withheld += [each.key_variable, *each.header_variables]
+            withheld += each.cloud.credential_variables
+    hidden = [name for cloud in CLOUDS.values() for name in cloud.credential_variables]
+    return Secrets(withheld, only_hidden=hidden)
+
+
+def _starting_point(name: str, table: ProviderConfig, presets: dict[str, Endpoint]) -> Endpoint:
+    """Return the endpoint that a table changes."""
+    if table.api in CLOUDS:
+        return replace(presets[table.api], name=name)
+    # A table with a protocol or an address is a plain server, even under a cloud's name.
+    if name not in presets or (name in CLOUDS and (table.api or table.base_url)):
+        return Endpoint(name, label=name)
+    return presets[name]
+
+
+def _from_environment(preset: Endpoint) -> Endpoint:
+    if not preset.key and read_variable(preset.other_key_variable):
+        preset = replace(preset, key_variable=preset.other_key_variable)
+    if cloud := preset.cloud:
+        url = read_variable(preset.url_variable).rstrip("/")
+        if preset.name == "foundry" and (resource := read_variable("ANTHROPIC_FOUNDRY_RESOURCE")):
+            url = url or f"https://{resource}.services.ai.azure.com/anthropic"
+        region, project = (
+            read_variable(*cloud.region_variables),
+            read_variable(*cloud.project_variables),
+        )
+        return replace(preset, url=url, region=region, project=project)
+    if host := read_variable(preset.host_variable).rstrip("/"):
+        if "://" not in host:
+            has_port = host.rpartition(":")[2].isdigit()
+            host = f"http://{host}" if has_port else f"http://{host}:{urlsplit(preset.url).port}"
+        return _moved(preset, host.removesuffix("/v1") + "/v1")
+    return _moved(preset, read_variable(preset.url_variable))
+
+
+def _with_host_quirks(endpoint: Endpoint) -> Endpoint:
+    if is_web_address(endpoint.url) and (quirks := _HOST_QUIRKS.get(endpoint.host)):
+        return replace(endpoint, quirks=replace(endpoint.quirks, **quirks))
+    return endpoint
+
+
+def _moved(endpoint: Endpoint, url: str | None) -> Endpoint:
+    """Point `endpoint` at another server, which may need no key and may not speak Responses."""
+    url = (url or "").strip().rstrip("/")
+    if not url or url == endpoint.url:
+        return endpoint
+    api = endpoint.api
+    if api == "openai-responses" and not re.fullmatch(_OPENAI_ITSELF, url):
+        api = "openai-chat"
+    return replace(endpoint, url=url, api=api, needs_key=False, configured=True)
