@@ -111,6 +111,14 @@ def test_the_time_server_from_lua(workshop):
     assert done.code == 0 and "T21:00:00+09:00" in done.out and "untrusted" in done.out
 
 
+def test_a_script_lists_the_servers_without_waiting_for_them(workshop):
+    workshop.agent("return #tools.servers() .. ':' .. table.concat(tools.servers(), ' ')")
+    assert workshop("run", "test").out.strip() == "0:"
+    workshop.configure('[mcp.mute]\ncommand = ["sleep", "600"]\n[mcp.absent]\ncommand = ["absent"]')
+    done = workshop("run", "test")
+    assert (done.code, done.out.strip()) == (0, "2:absent mute")
+
+
 def test_the_git_server():
     subprocess.run(["git", "init", "-q"], check=True)
     using = Using("mcp-server-git")

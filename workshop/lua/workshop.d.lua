@@ -369,6 +369,10 @@ function tools.get(name) end
 ---@return ToolObject[]
 function tools.offered() end
 
+---The names of the MCP servers in force. They start in the background, and this does not wait.
+---@return string[]
+function tools.servers() end
+
 ---@deprecated Always raises. Give the model a tool that calls `agents.run`.
 function tools.allow_tasks() end
 

@@ -81,6 +81,13 @@ KINDS = {
     "tools": RequestKind(
         tool_calls.find, Nature.LOOKS_UP, tool_calls.label, is_stoppable=True, reads_sources=True
     ),
+    "servers": RequestKind(
+        tool_calls.servers,
+        Nature.LOOKS_UP,
+        "tools.servers",
+        stand_in=lambda run, args: [],
+        reads_sources=True,
+    ),
     "agent": RequestKind(
         sub_agents.load,
         Nature.LOOKS_UP,

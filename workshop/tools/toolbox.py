@@ -19,7 +19,7 @@ class NoSuchTool(ToolError):
 class Toolbox:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._servers = Servers(config.mcp, config.data / "logs", config.workspace)
+        self.servers = Servers(config.mcp, config.data / "logs", config.workspace)
         self._python: asyncio.Future[tuple[list[Tool], list[str]]] | None = None
 
     @cached_property
@@ -34,7 +34,7 @@ class Toolbox:
         server = name.partition(".")[0]
         problems: list[str] = []
         if "." in name and server in self._config.mcp:
-            known = await self._servers.tools(server)
+            known = await self.servers.tools(server)
             found = [tool for tool in known if fnmatch.fnmatchcase(tool.name, name)]
         else:
             known, problems = await self._python_tools()
@@ -59,7 +59,7 @@ class Toolbox:
         """List all the tools, and why some failed to load. This starts every MCP server."""
         own, problems = await self._python_tools()
         tools, problems = [*self._built_in.values(), *own], list(problems)
-        listings = (self._servers.tools(server) for server in self._config.mcp)
+        listings = (self.servers.tools(server) for server in self._config.mcp)
         for listing in await asyncio.gather(*listings, return_exceptions=True):
             if isinstance(listing, BaseException):
                 problems.append(str(listing))
@@ -68,7 +68,7 @@ class Toolbox:
         return tools, problems
 
     async def close(self) -> None:
-        await self._servers.close()
+        await self.servers.close()
 
     async def _python_tools(self) -> tuple[list[Tool], list[str]]:
         if not self._python:

@@ -195,6 +195,10 @@ function api.offered()
   return objects
 end
 
+function api.servers()
+  return scheduler.look_up('servers', {})
+end
+
 function api.allow_tasks()
   errors.misuse('tools.allow_tasks is not supported; to let a model start work, give it a tool '
     .. 'that calls agents.run')

@@ -48,6 +48,13 @@ async def find(run: RunContext, request: Request) -> Answer:
     return Answer(without_none(tools=[for_lua(tool) for tool in found], server=server))
 
 
+def servers(run: RunContext, request: Request) -> Answer:
+    names = sorted(run.project.config.mcp)
+    if names:
+        run.project.toolbox.servers.start_all()
+    return Answer(names)
+
+
 async def call(run: RunContext, request: Request) -> Answer:
     is_unknown = request.intent is not None and not request.is_repeatable
     if is_unknown and await _what_to_do(run, request) == "skip":

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     from workshop.tools.mcp.connection import Connection
 
+PROMPT_SECONDS = 0.2  # Importing the SDK competes for the interpreter, so the prompt goes first.
+
 
 class Servers:
     def __init__(
@@ -23,7 +25,18 @@ class Servers:
         self._logs = logs
         self._folder = folder  # where a server's command runs
         self._connections: dict[str, Connection] = {}
+        self._starting: asyncio.Task[None] | None = None
         self._is_closed = False
+
+    def start_all(self) -> None:
+        """Start the servers in the background. Whoever uses one later hears of any failure."""
+
+        async def start() -> None:
+            await asyncio.sleep(PROMPT_SECONDS)
+            unstarted = [name for name in self._configs if name not in self._connections]
+            await asyncio.gather(*map(self._connected, unstarted), return_exceptions=True)
+
+        self._starting = self._starting or asyncio.create_task(start())
 
     async def tools(self, server: str) -> list[Tool]:
         connection = await self._connected(server)
@@ -32,6 +45,8 @@ class Servers:
 
     async def close(self) -> None:
         self._is_closed = True
+        if self._starting:
+            self._starting.cancel()
         await asyncio.gather(*(connection.close() for connection in self._connections.values()))
 
     async def _connected(self, server: str) -> "Connection":
