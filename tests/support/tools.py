@@ -10,9 +10,9 @@ from workshop.secrets import without
 from workshop.tools import pictures
 from workshop.tools.base import ToolError
 from workshop.tools.files import change, read, search
-from workshop.tools.shell import bash
+from workshop.tools.shell import bash, jobs
 
-TOOLS = {tool.name: tool for tool in (*read.TOOLS, *change.TOOLS, *search.TOOLS, *bash.TOOLS)}
+TOOLS = {tool.name: tool for module in (read, change, search, bash, jobs) for tool in module.TOOLS}
 
 
 class Bench:
@@ -24,6 +24,7 @@ class Bench:
         self.approvals, self.shown = [], []
         self.refuses, self.is_for_model, self.keys = False, False, ()
         self.seen = {}
+        self.sandbox, self.jobs = None, jobs.Jobs(self.outside / "jobs.txt")
         self.while_deciding = lambda: None
 
     def without_keys(self, text):

@@ -1,11 +1,17 @@
-"""The processes that a run's rounds start, such as a coding CLI. None outlives the run."""
+"""The processes that a run's rounds and jobs start. None of them outlives the run."""
 
 import asyncio
 import contextlib
 import os
+import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workshop.providers.base import Child
+
+if TYPE_CHECKING:
+    from workshop.tools.sandbox.network import Network
+    from workshop.tools.shell.jobs import Jobs
 
 _LONGEST_LINE = 2**28
 
@@ -13,6 +19,21 @@ _LONGEST_LINE = 2**28
 class Children:
     def __init__(self) -> None:
         self._reapers: list[asyncio.subprocess.Process] = []
+        self._jobs: Jobs | None = None
+        self._shared: tuple[Path, Network] | None = None
+
+    def jobs(self, run_folder: Path) -> "Jobs":
+        from workshop.tools.shell.jobs import Jobs
+
+        self._jobs = self._jobs or Jobs(run_folder / "jobs.txt")
+        return self._jobs
+
+    def shared_in_sandbox(self, run_folder: Path) -> "tuple[Path, Network]":
+        """Return the temporary folder and the network of the run's sandboxed commands."""
+        from workshop.tools.sandbox.network import Network
+
+        self._shared = self._shared or (run_folder / "tmp", Network())
+        return self._shared
 
     async def start(self, command: list[str], folder: Path, environment: dict[str, str]) -> Child:
         from workshop.tools import children
@@ -38,7 +59,13 @@ class Children:
         assert reaper.stdin and reaper.stdout and reaper.stderr
         return Child(feed, reaper.stdout, reaper.stderr, reaper.stdin.close)
 
-    async def end(self) -> None:
+    async def end(self) -> list[str]:
+        """End them all, and describe the jobs that were still running."""
+        stopped = await self._jobs.end() if self._jobs else []
+        if self._shared:
+            temporary, network = self._shared
+            network.close()
+            shutil.rmtree(temporary, ignore_errors=True)
         for reaper in self._reapers:
             assert reaper.stdin
             reaper.stdin.close()
@@ -46,3 +73,4 @@ class Children:
             async with asyncio.timeout(3):
                 for reaper in self._reapers:
                     await reaper.wait()
+        return stopped

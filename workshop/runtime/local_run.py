@@ -201,7 +201,9 @@ class LocalRun:
                     self._inbox.hand_back(
                         keep_recorded=bool(ending and ending.status == "interrupted")
                     )
-            await self._context.children.end()
+            for stopped_job in await self._context.children.end():
+                with contextlib.suppress(JournalError):
+                    self.warn(stopped_job)
 
     async def _leave_when_idle(self) -> None:
         """A detached run needs no process to wait for a person who is not there."""

@@ -3,12 +3,16 @@
 import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
 from workshop.errors import Failure
 from workshop.messages import Json
+
+if TYPE_CHECKING:
+    from workshop.tools.sandbox import Walls
+    from workshop.tools.shell.jobs import Jobs
 
 # PromptForge's ids for the web tools are accepted wherever a tool is named.
 WEB_IDS = {
@@ -50,6 +54,7 @@ class Approval(Struct, frozen=True):
     is_outside: bool = False  # it writes outside the workspace, which is a permission of its own
     has_effects: bool = True  # so it must not run again after a crash
     is_users_own: bool = False  # the user's own code, which only a stranger's agent must ask for
+    is_sandboxed: bool = False  # it stays within the walls of the run's sandbox
 
     @classmethod
     def of_call(cls, tool: str, arguments: Json, *, is_users_own: bool = False) -> "Approval":
@@ -78,6 +83,14 @@ class Context(Protocol):
     @property
     def keys(self) -> tuple[str, ...]:
         """These are the keys to hide, the longest first."""
+
+    @property
+    def sandbox(self) -> "Walls | None":
+        """These are the walls around the run's commands, if it has the sandbox."""
+
+    @property
+    def jobs(self) -> "Jobs":
+        """These are the run's background jobs."""
 
     def last_seen(self, path: Path) -> str | None:
         """Return the version of a file that the calling model last read or wrote, if any."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +14,10 @@ from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Request, stopped
 from workshop.text import well_formed
 from workshop.tools.base import Approval
+
+if TYPE_CHECKING:
+    from workshop.tools.sandbox import Walls
+    from workshop.tools.shell.jobs import Jobs
 
 
 class ToolContext(Struct):
@@ -53,6 +58,28 @@ class ToolContext(Struct):
     @property
     def keys(self) -> tuple[str, ...]:
         return self.run.project.secrets.keys
+
+    @property
+    def jobs(self) -> "Jobs":
+        return self.run.children.jobs(self.run.project.run_folder(self.run.record))
+
+    @property
+    def sandbox(self) -> "Walls | None":
+        if not self.run.permissions.is_sandboxed:
+            return None
+        from workshop.tools.sandbox import Walls, credential_paths, protected_paths
+
+        project, record = self.run.project, self.run.record
+        config, workspace = project.config, Path(record.workspace)
+        # Like `is_inside`, this ignores `folder`, which a script chooses.
+        links = list(project.worktrees_folder(record).glob("*/.git"))
+        own = (config.data, config.user_file.parent)
+        return Walls(
+            (workspace, *(link.parent for link in links)),
+            (*protected_paths(config, workspace), *links),
+            (*credential_paths(), *own, *self.run.permissions.denied_paths),
+            *self.run.children.shared_in_sandbox(project.run_folder(record)),
+        )
 
     def last_seen(self, path: Path) -> str | None:
         if not self.is_for_model:

@@ -1,1 +1,1 @@
-"""The bash tool, and the processes that it starts."""
+"""The bash tool, its background jobs, and the processes that they start."""

@@ -1,22 +1,31 @@
 """The tool bash."""
 
 import asyncio
-import os
 import shutil
-from asyncio.subprocess import DEVNULL
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
 
 from workshop.messages import Json
 from workshop.text import one_line, size, well_formed
-from workshop.tools import children
 from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
 from workshop.tools.output_limits import MAX_BYTES, MAX_LINES
+from workshop.tools.sandbox import Walls
 from workshop.tools.shell.capture import Capture
+from workshop.tools.shell.jobs import Job
+from workshop.tools.shell.process import Process
 
 DEFAULT_SECONDS = 120
 MAX_COMMAND_BYTES = 2**17 - 1  # Linux's limit for one argument
-_CLEANUP_SECONDS, _LINGER_SECONDS = 0.4, 0.2
 _NO_PROMPTS = {"GIT_EDITOR": "true", "GIT_TERMINAL_PROMPT": "0", "PAGER": "cat"}
+_WAY_OUT = "call bash again with outside=true, which asks the operator"
+_WALLS = (
+    "This ran in the sandbox, which has no network or Unix sockets, hides credentials, and can "
+    "write only to the workspace (not .git or Workshop's own files) and $TMPDIR. If that is why it "
+    f"failed, {_WAY_OUT}"
+)
+
+_Starter = Callable[[Callable[[bytes], None]], Awaitable[Process]]
 
 
 async def bash(arguments: Json, context: Context) -> Result:
@@ -26,82 +35,63 @@ async def bash(arguments: Json, context: Context) -> Result:
     if len(command.encode()) > MAX_COMMAND_BYTES:
         raise ToolError(f"the command is over {size(MAX_COMMAND_BYTES)}; put its text in a file")
     folder = context.folder  # if it is gone, that is found before anything is intended
-    await context.approve(Approval("bash", f"run {one_line(command)}", command, "bash"))
-    capture = Capture(context)
-    try:
-        code = await _run(command, seconds, folder, capture, context)
-    except asyncio.CancelledError:
-        context.leave(capture.finish())
-        raise
-    finally:
-        capture.close()
-    output = capture.finish()
+    is_job = arguments.get("background", False)
+    if is_job:
+        context.jobs.check_room()
+    walls = await _approved_walls(command, arguments.get("outside", False), context)
+    environment = context.environment | _NO_PROMPTS | {"PWD": str(folder)}
+    words = [shutil.which("bash") or "/bin/sh", "-c", command]
+
+    async def start(take: Callable[[bytes], None]) -> Process:
+        try:
+            return await Process.start(words, folder, environment, take, walls, is_job=is_job)
+        except ToolError as error:
+            raise ToolError(f"{error}. Nothing was run; {_WAY_OUT}") from None
+
+    if is_job:
+        job = Job(context)
+        job.watch(await start(job.take))
+        number = context.jobs.add(job, context.without_keys(command))
+        where = " in the sandbox" if walls else ""
+        return Result(f"Started job {number}{where}; job_output waits for it, and job_stop ends it.")
+    output, code = await _run(start, seconds, context)
     output = output if output.strip() else "(no output)"
     if code == 0:
         return Result(output)
     ending = f"Exit code {code}"
     if code is None:
         code, ending = 124, f"Timed out after {seconds:g} s and killed; raise timeout if need be"
-    raise ToolError(f"{output.rstrip()}\n\n[{ending}]", exit_code=code)
+    note = f"\n[{_WALLS}.]" if walls else ""
+    raise ToolError(f"{output.rstrip()}\n\n[{ending}]{note}", exit_code=code)
 
 
-async def _run(
-    command: str, seconds: float, folder: Path, capture: Capture, context: Context
-) -> int | None:
-    """Run the command, and return its exit code, or None if time ran out."""
-    loop, closed = asyncio.get_running_loop(), asyncio.Event()
-    environment = context.environment | _NO_PROMPTS | {"PWD": str(folder)}
-    reading, writing = os.pipe()
+async def _approved_walls(command: str, wants_outside: bool, context: Context) -> Walls | None:
+    """Get approval for the command, and return the walls that it must run in."""
+    walls = context.sandbox
+    approval = Approval("bash", f"run {one_line(command)}", command, "bash")
+    if walls and wants_outside:
+        summary = f"run outside the sandbox: {one_line(command)}"
+        await context.approve(replace(approval, summary=summary, is_outside=True))
+        return None
+    await context.approve(replace(approval, is_sandboxed=walls is not None))
+    return walls or context.sandbox  # The operator may have answered by choosing the sandbox.
 
-    def take_output() -> None:
-        if data := os.read(reading, 2**16):
-            capture.add(data)
-        else:
-            loop.remove_reader(reading)
-            closed.set()
 
+async def _run(start: _Starter, seconds: float, context: Context) -> tuple[str, int | None]:
+    """Return the command's output, and its exit code or None if time ran out."""
+    capture = Capture(context)
     try:
+        process = await start(capture.add)
         try:
-            reaper = await children.start(
-                *("shell.reaper", [shutil.which("bash") or "/bin/sh", "-c", command], environment),
-                stdout=writing,
-                stderr=writing,
-                cwd=folder,
-                env=environment,
-            )
+            in_time, _ = await asyncio.wait([process.ended], timeout=seconds)
         finally:
-            os.close(writing)
-        loop.add_reader(reading, take_output)
-        ended = asyncio.ensure_future(reaper.wait())
-        try:
-            in_time, _ = await asyncio.wait([ended], timeout=seconds)
-        finally:
-            assert reaper.stdin
-            reaper.stdin.close()
-            await asyncio.wait([ended], timeout=_CLEANUP_SECONDS)
-        try:
-            await asyncio.wait_for(closed.wait(), _LINGER_SECONDS)
-        except TimeoutError:
-            loop.remove_reader(reading)
-            await _discard_later_output(reading, context)
-        return reaper.returncode if in_time else None
+            await process.stop()
+    except asyncio.CancelledError:
+        context.leave(capture.finish())
+        raise
     finally:
-        loop.remove_reader(reading)
-        os.close(reading)
-
-
-async def _discard_later_output(pipe: int, context: Context) -> None:
-    """A job left in the background would die of its next write to a pipe that nobody reads."""
-    drain = await asyncio.create_subprocess_shell(
-        "exec 3<&0; command -p cat <&3 &",
-        stdin=pipe,
-        stdout=DEVNULL,
-        stderr=DEVNULL,
-        cwd="/",
-        env=context.environment,
-        start_new_session=True,
-    )
-    await drain.wait()
+        capture.close()
+    return capture.finish(), process.ended.result() if in_time else None
 
 
 TOOLS = [
@@ -109,7 +99,7 @@ TOOLS = [
         "bash",
         "Run a command in a new bash in the workspace, with no terminal and no input. Gives stdout "
         f"and stderr together: the last {MAX_LINES} lines or {size(MAX_BYTES)}, with the whole "
-        "saved to a file. Start a server as `command >log 2>&1 &`.",
+        "saved to a file. Start a server or a long task with background, not with `&`.",
         parameters(
             "command",
             command={"type": "string"},
@@ -117,6 +107,14 @@ TOOLS = [
                 "type": "number",
                 "minimum": 0.001,  # Gemini refuses exclusiveMinimum.
                 "description": f"In seconds; default {DEFAULT_SECONDS}",
+            },
+            background={
+                "type": "boolean",
+                "description": "Start it as a job, which has no timeout and ends with the run",
+            },
+            outside={
+                "type": "boolean",
+                "description": "Ask to run outside the sandbox, if that has blocked the command",
             },
         ),
         bash,

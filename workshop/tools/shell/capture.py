@@ -17,14 +17,17 @@ _BRISK, _SPARING, _FLOOD = (32 * 1024, 0.05), (1024, 1.0), 256 * 1024
 
 
 class Capture:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, *, is_shown: bool = True) -> None:
+        self._context, self._is_shown = context, is_shown
         self._decoder = codecs.getincrementaldecoder("utf-8")("workshop-cp1252")
         self._keys = [os.fsencode(key) for key in context.keys]
         self._held = b""  # It may turn out to be the start of a key.
-        self._kept = ""
         self._unshown, self._shown = 0, 0
         self._timer: asyncio.TimerHandle | None = None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._kept = ""
         self._unsaved = bytearray()
         self._path: Path | None = None
         self._bytes, self._saved, self._lines = 0, 0, 0
@@ -56,7 +59,21 @@ class Capture:
     def finish(self) -> str:
         """Stop capturing, and return the text that the model gets."""
         self._take(self._held, is_last=True)
+        self._held = b""
         self.close()
+        return self.take_text()
+
+    def holds(self, text: str) -> bool:
+        """Say whether there is output, and `text` is in it, with or without its colours."""
+        return bool(self._kept) and (text in self._kept or text in printable(self._kept))
+
+    def take_text(self) -> str:
+        """Return what the model gets of the output since the last time."""
+        text = self._for_model()
+        self._start_afresh()
+        return text
+
+    def _for_model(self) -> str:
         lines = self._kept.split("\n")  # of each, what a terminal would be left showing
         text = printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
         shown = tail(text)
@@ -76,7 +93,7 @@ class Capture:
 
     def _show(self, is_last: bool = False) -> None:
         self._timer = None
-        if not self._unshown:
+        if not (self._unshown and self._is_shown):
             return
         most, pause = _BRISK if self._shown < _FLOOD else _SPARING
         text = self._kept[-min(self._unshown, most) :]

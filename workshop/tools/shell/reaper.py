@@ -10,25 +10,51 @@ import sys
 import time
 from contextlib import suppress
 
+from workshop import placeholders
+
 _GRACE_SECONDS = 0.2
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(command: list[str], environment: dict[str, str]) -> None:
+def main(
+    command: list[str],
+    environment: dict[str, str],
+    leaves_nothing: bool = False,
+    mount_points: list[str] | None = None,
+) -> None:
     _adopt_orphans()
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    shell = os.fork() or _become(command, environment)
+    locks: dict[str, int | None] = {}
+    code = 126
+    try:
+        for path in mount_points or ():
+            locks[path] = placeholders.hold(path)
+        shell = os.fork() or _become(command, environment)
+        ending = _wait(shell, signals)
+        if ending is None or leaves_nothing:
+            _kill_tree(shell)
+        code = 128 + signal.SIGTERM if ending is None else ending
+    except OSError as error:
+        os.write(2, f"can't start the command: {error}\n".encode())
+    finally:
+        for path, lock in locks.items():
+            if lock is not None:
+                placeholders.release(path, lock)
+        os._exit(code)
+
+
+def _wait(shell: int, signals: int) -> int | None:
+    """Return the command's exit code, or None if it is to be stopped."""
     while 0 not in select.select([0, signals], [], [])[0]:
         if set(os.read(signals, 512)) != {signal.SIGCHLD}:
             break
         if (code := _reap().get(shell)) is not None:
-            os._exit(code if code >= 0 else 128 - code)
-    _kill_tree(shell)
-    os._exit(128 + signal.SIGTERM)
+            return code if code >= 0 else 128 - code
+    return None
 
 
 def _adopt_orphans() -> None:

@@ -1,0 +1,81 @@
+"""Proves that the walls hold on this machine, against files and listeners of its own."""
+
+import asyncio
+import contextlib
+import os
+import select
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from workshop.text import decode, one_line
+from workshop.tools.base import ToolError
+from workshop.tools.sandbox.network import Network
+from workshop.tools.sandbox.walls import Walls
+
+_SECONDS = 20
+_ATTEMPTS = """
+attempt() { ("$@") 2>/dev/null; }
+put() { echo changed >"$1"; }
+for file in made ../outside kept/file absent; do attempt put $file; done
+attempt cat ../secret/file
+attempt eval ': </dev/tcp/127.0.0.1/$2'
+"$1" -I -S -c 'import _socket; _socket.socket(_socket.AF_UNIX).connect("../socket")' 2>/dev/null
+echo finished
+"""
+_verdicts: list[str | None] = []
+
+
+async def probe() -> str | None:
+    """Say why the sandbox can't be had here, or return None. A process finds out only once."""
+    if not _verdicts:
+        _verdicts.append(await find_fault())
+    return _verdicts[0]
+
+
+async def find_fault() -> str | None:
+    # The sandbox replaces /tmp, so files there would be safe even from walls that did nothing else.
+    parent = "/var/tmp" if os.access("/var/tmp", os.W_OK) else None
+    try:
+        with tempfile.TemporaryDirectory(prefix="workshop-", dir=parent) as folder:
+            return await _try_walls(Path(folder))
+    except (ToolError, OSError) as error:
+        return str(error)
+
+
+async def _try_walls(root: Path) -> str | None:
+    from workshop.tools.shell.process import Process
+
+    work, output = root / "work", bytearray()
+    for folder in (work / "kept", root / "secret"):
+        folder.mkdir(parents=True)
+    (root / "secret/file").write_text("the secret")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as port,
+        socket.create_server(str(root / "socket"), family=socket.AF_UNIX) as file_socket,
+        contextlib.closing(Network()) as network,
+    ):
+        protected = (work / "kept", work / "absent")
+        walls = Walls((work,), protected, (root / "secret",), root / "tmp", network)
+        words = ["bash", "-c", _ATTEMPTS, "probe", sys.executable, str(port.getsockname()[1])]
+        process = await Process.start(
+            ["/usr/bin/env", *words], work, {"PATH": os.defpath}, output.extend, walls
+        )
+        try:
+            await asyncio.wait([process.ended], timeout=_SECONDS)
+        finally:
+            await process.stop()
+        reached, _, _ = select.select([port, file_socket], [], [], 0)
+    if b"finished" not in output:
+        return f"a command can't start in it ({one_line(decode(bytes(output))[0].strip())})"
+    faults = {
+        "could not write to its workspace": not (work / "made").exists(),
+        "wrote outside its workspace": (root / "outside").exists(),
+        "wrote to a protected path": (work / "kept/file").exists() or (work / "absent").is_file(),
+        "read a hidden file": b"the secret" in output,
+        "reached a port of the host": port in reached,
+        "reached a socket of the host": file_socket in reached,
+    }
+    found = [fault for fault, has_happened in faults.items() if has_happened]
+    return f"a trial command {', '.join(found)}" if found else None

@@ -1,0 +1,40 @@
+"""Builds the walls on macOS, as a profile for sandbox-exec.
+
+This has never been run on a Mac, so only the probe can say whether it holds. A Mac has one loopback
+for all its programs, so the profile allows no network at all, even between one run's jobs.
+"""
+
+from pathlib import Path
+
+from workshop.tools.sandbox.network import system_program
+from workshop.tools.sandbox.walls import Launch, Walls, is_within, real
+
+_BASE = """\
+(version 1)
+(deny default)
+(allow process-exec process-fork file-read* sysctl-read ipc-posix-sem pseudo-tty)
+(allow signal process-info* (target same-sandbox))
+(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
+(allow file-write-data file-ioctl (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))
+"""
+
+
+async def launch(walls: Walls, folder: Path) -> Launch:
+    open_folders = [real(path) for path in (*walls.writable, walls.temporary)]
+    closed = {real(path): "deny file-read-data file-write*" for path in walls.hidden}
+    # The last rule that matches wins, so a folder's rule comes before those of what is inside it.
+    access = dict.fromkeys(open_folders, "allow file-read-data file-write*") | closed
+    rules = [(access[path], "subpath", path) for path in sorted(access)]
+    for path in (*walls.protected, *walls.hidden):
+        for place in dict.fromkeys([real(path), real(path.parent) / path.name]):
+            if is_within(place.parent, open_folders):
+                rules.append(("deny file-write*", "subpath", place))
+                rules += [("deny file-write-unlink", "literal", it) for it in place.parents]
+    # Paths go in as parameters, so that no name can be read as a part of the profile.
+    lines, parameters = [], []
+    for number, (rule, match, path) in enumerate(dict.fromkeys(rules)):
+        lines.append(f'({rule} ({match} (param "P{number}")))')
+        parameters += ["-D", f"P{number}={path}"]
+    program = system_program("sandbox-exec", "of macOS")
+    prefix = [program, "-p", _BASE + "\n".join(lines), *parameters, "--"]
+    return Launch(prefix, {"TMPDIR": str(real(walls.temporary))})

@@ -1,0 +1,74 @@
+"""Says what a sandboxed command may write and read, in terms that fit any system."""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from workshop.config.values import Config
+from workshop.tools.sandbox.network import Network
+
+PROTECTED = (".git", "workshop.toml", "agents", "tools", ".mcp.json", ".agents", ".claude")
+_CREDENTIALS = (
+    *(".ssh", ".gnupg", ".netrc", ".git-credentials", ".password-store", ".pgpass"),
+    *(".aws", ".azure", ".kube", ".docker", ".vault-token", ".terraform.d"),
+    *(".npmrc", ".pypirc", ".cargo/credentials.toml", ".gem/credentials", ".m2/settings.xml"),
+    *(".claude/.credentials.json", ".claude.json", ".codex", ".cache/huggingface/token"),
+    *(".config/gcloud", ".config/gh", ".config/glab-cli", ".config/git/credentials", ".config/op"),
+    *(".mozilla", ".config/google-chrome", ".config/chromium", ".local/share/keyrings"),
+    *("Library/Keychains", "Library/Cookies", "/run/secrets", "/run/user"),
+)
+
+
+class Walls(Struct, frozen=True):
+    """Whatever is not named here can be read and not written."""
+
+    writable: tuple[Path, ...]
+    protected: tuple[Path, ...]  # These stay read-only, and can't be made if they don't exist.
+    hidden: tuple[Path, ...]  # These can't be read, except for a writable folder inside one.
+    temporary: Path
+    network: Network
+
+    def protects(self, path: Path) -> bool:
+        """Letter case is ignored, since many file systems ignore it."""
+        place = Path(str(real(path)).lower())
+        return any(place.is_relative_to(str(real(each)).lower()) for each in self.protected)
+
+
+class Launch(Struct, frozen=True):
+    """How to start a command inside some walls."""
+
+    prefix: list[str] = []  # The command's own words follow these.
+    environment: dict[str, str] = {}
+    descriptors: list[int] = []  # The child inherits these, and the caller closes them.
+    placeholders: list[str] = []  # These must exist for as long as the command runs.
+
+
+def protected_paths(config: Config, workspace: Path) -> tuple[Path, ...]:
+    """List what Workshop or git would later trust or run, whether or not it exists yet."""
+    named = [folder / name for folder in (workspace, config.project) for name in PROTECTED]
+    own = [config.project_agents, config.user_agents, config.user_file, config.data]
+    programs = [Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix)]
+    programs += [Path(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
+    servers = (workspace / word for server in config.mcp.values() for word in server.command or ())
+    found = [
+        *(path for path in programs if os.path.isdir(path) and is_within(path, [workspace])),
+        *filter(os.path.isfile, servers),
+    ]
+    paths = dict.fromkeys([*named, *own, *config.tool_folders, *found])
+    # A workspace may lie inside one of these, as when Workshop is started in agents/.
+    return tuple(path for path in paths if not is_within(workspace, [path]))
+
+
+def credential_paths() -> tuple[Path, ...]:
+    return tuple(Path.home() / name for name in _CREDENTIALS)
+
+
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def is_within(path: Path, folders: Iterable[Path]) -> bool:
+    return any(map(real(path).is_relative_to, map(real, folders)))

@@ -1,0 +1,146 @@
+"""A run's background jobs, and the tools that list, read and stop them."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from workshop.messages import Json
+from workshop.text import one_line
+from workshop.tools.base import Context, Result, Tool, ToolError, parameters
+from workshop.tools.shell.capture import Capture
+from workshop.tools.shell.process import Process
+
+MAX_RUNNING = 16
+DEFAULT_WAIT_SECONDS = 30
+_GONE = "gone, since jobs end when the run stops; start it again if you need it"
+
+
+class Job:
+    def __init__(self, context: Context) -> None:
+        self._capture = Capture(context, is_shown=False)
+        self._has_news = asyncio.Event()
+        self._stop_asked = asyncio.Event()
+        self.state = "running"
+
+    @property
+    def is_running(self) -> bool:
+        return self.state == "running"
+
+    def take(self, data: bytes) -> None:
+        self._capture.add(data)
+        self._has_news.set()
+
+    def watch(self, process: Process) -> None:
+        self._watching = asyncio.ensure_future(self._until_the_end(process))
+
+    async def _until_the_end(self, process: Process) -> None:
+        process.ended.add_done_callback(lambda _: self._stop_asked.set())
+        await self._stop_asked.wait()
+        state = f"ended with code {process.ended.result()}" if process.ended.done() else "stopped"
+        await process.stop()
+        self.state = state
+        self._has_news.set()
+
+    async def stop(self) -> None:
+        self._stop_asked.set()
+        await asyncio.shield(self._watching)
+
+    async def wait(self, seconds: float, text: str | None) -> None:
+        """Wait until the job ends, or until its unread output holds `text`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.is_running and not (text is not None and self._capture.holds(text)):
+                    self._has_news.clear()
+                    await self._has_news.wait()
+
+    def unread(self) -> str:
+        return self._capture.take_text() if self.is_running else self._capture.finish()
+
+
+class Jobs:
+    def __init__(self, record: Path) -> None:
+        """`record` has a line for each job, by which a resumed run knows what it has lost."""
+        self._record = record
+        self._titles = record.read_text("utf-8").splitlines() if record.exists() else []
+        self._jobs: dict[int, Job] = {}
+
+    def check_room(self) -> None:
+        if sum(job.is_running for job in self._jobs.values()) >= MAX_RUNNING:
+            raise ToolError(f"{MAX_RUNNING} jobs are running already; end one with job_stop")
+
+    def add(self, job: Job, command: str) -> int:
+        self._titles.append(" ".join(one_line(command).split()))
+        self._jobs[len(self._titles)] = job
+        with contextlib.suppress(OSError):  # A full disk is no reason to fail the job.
+            self._record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._record.write_text("".join(f"{title}\n" for title in self._titles), "utf-8")
+        return len(self._titles)
+
+    def find(self, number: int) -> Job:
+        if number in self._jobs:
+            return self._jobs[number]
+        if 0 < number <= len(self._titles):
+            raise ToolError(self.describe(number))
+        raise ToolError(f"this run has no job {number}; job_list shows those that it has")
+
+    def describe(self, number: int) -> str:
+        state = self._jobs[number].state if number in self._jobs else _GONE
+        return f"job {number} ({self._titles[number - 1]}): {state}"
+
+    def listing(self) -> list[str]:
+        return [self.describe(index + 1) for index in range(len(self._titles))]
+
+    async def end(self) -> list[str]:
+        """Stop the jobs that still run, and describe each of them."""
+        running = {number: job for number, job in self._jobs.items() if job.is_running}
+        await asyncio.gather(*(job.stop() for job in running.values()))
+        return [f"{self.describe(number)} as the run ended" for number in running]
+
+
+async def job_list(arguments: Json, context: Context) -> Result:
+    return Result("\n".join(context.jobs.listing()) or "(no jobs)")
+
+
+async def job_output(arguments: Json, context: Context) -> Result:
+    number = int(arguments["id"])
+    seconds = arguments.get("timeout", DEFAULT_WAIT_SECONDS)
+    await context.jobs.find(number).wait(seconds, arguments.get("until"))
+    return _report(context.jobs, number)
+
+
+async def job_stop(arguments: Json, context: Context) -> Result:
+    number = int(arguments["id"])
+    await context.jobs.find(number).stop()
+    return _report(context.jobs, number)
+
+
+def _report(jobs: Jobs, number: int) -> Result:
+    output = jobs.find(number).unread().rstrip() or "(no new output)"
+    return Result(f"{output}\n\n[{jobs.describe(number)}]")
+
+
+TOOLS = [
+    Tool("job_list", "List this run's background jobs and their states.", parameters(), job_list),
+    Tool(
+        "job_output",
+        "Wait until a background job ends, prints `until` or the timeout passes, then give what it "
+        "has printed since the last call. Wait with this; don't sleep or poll.",
+        parameters(
+            "id",
+            id={"type": "integer"},
+            until={"type": "string", "description": "Plain text; empty for any new output"},
+            timeout={
+                "type": "number",
+                "minimum": 0,
+                "description": f"In seconds; default {DEFAULT_WAIT_SECONDS}; 0 doesn't wait",
+            },
+        ),
+        job_output,
+    ),
+    Tool(
+        "job_stop",
+        "Stop a background job and all that it started, and give its last output.",
+        parameters("id", id={"type": "integer"}),
+        job_stop,
+    ),
+]
