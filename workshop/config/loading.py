@@ -10,6 +10,7 @@ from workshop.config.schema import Table, built, merged
 from workshop.config.trusting import GUARDED, Claims
 from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
+from workshop.placeholders import is_placeholder
 from workshop.text import printable
 
 
@@ -85,6 +86,8 @@ def _user_folders() -> tuple[Path, Path]:
 def _project_file(workspace: Path, user_file: Path) -> Path | None:
     for folder in (workspace, *workspace.parents):
         file = folder / FILE_NAME
+        if is_placeholder(file):  # A sandboxed command is running there.
+            continue
         if os.path.lexists(file) and os.path.realpath(file) != os.path.realpath(user_file):
             return file
     return None

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from workshop.placeholders import is_placeholder
 from workshop.tools.base import ToolError
 from workshop.tools.sandbox import socket_filter
 from workshop.tools.sandbox.network import system_program
 from workshop.tools.sandbox.walls import Launch, Walls, real
-from workshop.placeholders import is_placeholder
 
 _TMP = Path("/tmp")
 _ISOLATION = (
@@ -66,7 +66,9 @@ def _mounts(walls: Walls, writable: list[Path], protected: list[Path]) -> list[s
     plan |= {path: ("--bind", str(path)) for path in (*pinned, *writable)}
     plan |= {path: ("--ro-bind", str(path)) for path in protected}
     emptied = [path for path in hidden if os.path.isdir(path)]
-    plan |= {path: ("--tmpfs",) if path in emptied else ("--ro-bind", os.devnull) for path in hidden}
+    plan |= {
+        path: ("--tmpfs",) if path in emptied else ("--ro-bind", os.devnull) for path in hidden
+    }
     words = [word for path in sorted(plan) for word in (*plan[path], str(path))]
     return words + [word for path in emptied for word in ("--remount-ro", str(path))]
 

@@ -53,7 +53,7 @@ async def bash(arguments: Json, context: Context) -> Result:
         job.watch(await start(job.take))
         number = context.jobs.add(job, context.without_keys(command))
         where = " in the sandbox" if walls else ""
-        return Result(f"Started job {number}{where}; job_output waits for it, and job_stop ends it.")
+        return Result(f"Started job {number}{where}; use job_output and job_stop.")
     output, code = await _run(start, seconds, context)
     output = output if output.strip() else "(no output)"
     if code == 0:
