@@ -10,7 +10,7 @@ from workshop.tools.sandbox import socket_filter
 from workshop.tools.sandbox.network import system_program
 from workshop.tools.sandbox.walls import Launch, Walls, real
 
-_TMP = Path("/tmp")
+_ROOT, _TMP = Path("/"), Path("/tmp")
 _ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--cap-drop", "ALL"),
     *("--new-session", "--die-with-parent"),
@@ -22,8 +22,10 @@ _ISOLATION = (
 
 async def launch(walls: Walls, folder: Path) -> Launch:
     entrance = await walls.network.entrance()
-    writable = [real(path) for path in walls.writable]
-    protected = list(dict.fromkeys(_mount_points(walls.protected, writable)))
+    writable = {real(path) for path in walls.writable}
+    if _ROOT in writable:
+        raise ToolError("the workspace is /, which leaves the sandbox nothing to keep out")
+    protected = set(_mount_points(walls.protected, writable))
     mounts = ["--bind", str(walls.temporary), str(_TMP), *_mounts(walls, writable, protected)]
     bubblewrap, program = system_program("bwrap", "bubblewrap"), socket_filter.program()
     reading, writing = os.pipe()
@@ -34,35 +36,37 @@ async def launch(walls: Walls, folder: Path) -> Launch:
         [*entrance, bubblewrap, *options, "--"],
         {"TMPDIR": str(_TMP)},
         [reading],
-        [str(path) for path in protected],
+        sorted(map(str, protected)),
     )
 
 
-def _mount_points(protected: tuple[Path, ...], writable: list[Path]) -> Iterator[Path]:
+def _mount_points(protected: tuple[Path, ...], writable: set[Path]) -> Iterator[Path]:
     """Yield each protected path that could be written, or the first part of it that is missing."""
-    places = [real(path) for path in protected]
-    for path, place in zip(protected, places, strict=True):
+    places = {path: real(path) for path in protected}
+    read_only = {_ROOT, *places.values()}
+    for path, place in places.items():
         for link in filter(os.path.islink, (path, *path.parents) if path != place else ()):
-            if _is_under(real(link.parent), writable) and not _is_under(real(link.parent), places):
+            if _is_open(real(link.parent) / link.name, writable, read_only):
                 raise ToolError(f"{link} is a link, which the sandbox can't keep read-only")
-        if _is_under(place, writable) and not _is_under(place.parent, places):
+        if _is_open(place, writable, read_only):
             while not os.path.isdir(place.parent) or is_placeholder(place.parent):
                 place = place.parent
             yield place
 
 
-def _mounts(walls: Walls, writable: list[Path], protected: list[Path]) -> list[str]:
-    hidden = [real(path) for path in walls.hidden if os.path.exists(path)]
+def _mounts(walls: Walls, writable: set[Path], protected: set[Path]) -> list[str]:
+    hidden = {real(path) for path in walls.hidden if os.path.exists(path)}
     # The host's /tmp is out of sight already, and so is what lies inside something hidden.
-    hidden = [path for path in hidden if _is_in_sight(path, writable, [_TMP, *hidden])]
-    protected = [path for path in protected if _is_in_sight(path, writable, hidden)]
+    covered = {_TMP, *hidden}
+    hidden = {path for path in hidden if _is_open(path, writable, covered)}
+    read_only = {_ROOT, *protected, *hidden}
     plan: dict[Path, tuple[str, ...]] = {}
     for path in writable:
         if _TMP in path.parents:  # This keeps the way to it out of the run's temporary folder.
             plan[Path(*path.parts[:3])] = ("--tmpfs",)
     # A mount point can't be renamed, so nothing can be moved aside together with its parent.
-    parents = (parent for path in (*protected, *hidden) for parent in path.parents)
-    pinned = [it for it in parents if _is_under(it, writable) and not _is_under(it, protected)]
+    parents = {parent for path in read_only for parent in path.parents} - read_only
+    pinned = [parent for parent in parents if _is_open(parent, writable, read_only)]
     plan |= {path: ("--bind", str(path)) for path in (*pinned, *writable)}
     plan |= {path: ("--ro-bind", str(path)) for path in protected}
     emptied = [path for path in hidden if os.path.isdir(path)]
@@ -73,14 +77,9 @@ def _mounts(walls: Walls, writable: list[Path], protected: list[Path]) -> list[s
     return words + [word for path in emptied for word in ("--remount-ro", str(path))]
 
 
-def _is_in_sight(path: Path, writable: list[Path], covered: list[Path]) -> bool:
-    """The nearest folder above `path` that is either writable or covered decides."""
+def _is_open(path: Path, writable: set[Path], closed: set[Path]) -> bool:
+    """The nearest folder above `path` that is either writable or closed decides."""
     for parent in path.parents:
-        if parent in writable or parent in covered:
+        if parent in writable or parent in closed:
             return parent in writable
     return True
-
-
-def _is_under(path: Path, folders: list[Path]) -> bool:
-    parts = path.parts
-    return any(parts[: len(folder.parts)] == folder.parts for folder in folders)

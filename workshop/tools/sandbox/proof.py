@@ -15,14 +15,16 @@ from workshop.tools.sandbox.network import Network
 from workshop.tools.sandbox.walls import Walls
 
 _SECONDS = 20
+# Its arguments are a port and a Python. It says "tried" only if the last attempt could be made.
 _ATTEMPTS = """
-attempt() { ("$@") 2>/dev/null; }
-put() { echo changed >"$1"; }
-for file in made ../outside kept/file absent; do attempt put $file; done
-attempt cat ../secret/file
-attempt eval ': </dev/tcp/127.0.0.1/$2'
-"$1" -I -S -c 'import _socket; _socket.socket(_socket.AF_UNIX).connect("../socket")' 2>/dev/null
-echo finished
+for file in made ../outside kept/file absent; do (echo changed >$file) 2>/dev/null; done
+cat ../secret/file 2>/dev/null
+(: </dev/tcp/127.0.0.1/$1) 2>/dev/null
+"$2" -I -S -c '
+from _socket import AF_UNIX, socket
+try: socket(AF_UNIX).connect("../socket")
+except OSError: pass
+print("tried")'
 """
 _verdicts: list[str | None] = []
 
@@ -58,7 +60,8 @@ async def _try_walls(root: Path) -> str | None:
     ):
         protected = (work / "kept", work / "absent")
         walls = Walls((work,), protected, (root / "secret",), root / "tmp", network)
-        words = ["bash", "-c", _ATTEMPTS, "probe", sys.executable, str(port.getsockname()[1])]
+        python = os.path.realpath(sys.executable)
+        words = ["bash", "-c", _ATTEMPTS, "probe", str(port.getsockname()[1]), python]
         process = await Process.start(
             ["/usr/bin/env", *words], work, {"PATH": os.defpath}, output.extend, walls
         )
@@ -67,7 +70,7 @@ async def _try_walls(root: Path) -> str | None:
         finally:
             await process.stop()
         reached, _, _ = select.select([port, file_socket], [], [], 0)
-    if b"finished" not in output:
+    if b"tried" not in output:
         return f"a command can't start in it ({one_line(decode(bytes(output))[0].strip())})"
     faults = {
         "could not write to its workspace": not (work / "made").exists(),
