@@ -32,6 +32,11 @@ class Secrets:
         # The longest goes first, or a key that holds another would be hidden only in part.
         self._keys = sorted(keys, key=len, reverse=True)
 
+    def add(self, token: str) -> None:
+        """Hide from now on a secret that is in no variable."""
+        if _is_key(token) and token not in self._keys:
+            self._keys = sorted([*self._keys, token], key=len, reverse=True)
+
     def hide(self, text: str) -> str:
         """Return `text` with a mark in place of each key."""
         return without(self._keys, text)

@@ -69,7 +69,7 @@ OWN = (sys.executable, "-c", SERVER)
 class Using(Bench):
     def __init__(self, *command, **settings):
         super().__init__()
-        self.servers = Servers({"own": McpConfig(command, **settings)}, self.outside / "logs")
+        self.servers = Servers({"own": McpConfig(command, **settings)}, self.outside)
 
     async def call(self, name, **arguments):
         tools = {tool.name: tool for tool in await self.servers.tools("own")}

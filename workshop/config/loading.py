@@ -5,13 +5,14 @@ from pathlib import Path
 
 from msgspec import structs
 
+from workshop.config import mcp_file
 from workshop.config.reading import FILE_NAME, read
 from workshop.config.schema import Table, built, merged
 from workshop.config.trusting import GUARDED, Claims
 from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
 from workshop.placeholders import is_placeholder
-from workshop.text import printable
+from workshop.text import one_line, printable
 
 
 def load(workspace: Path | None = None) -> Config:
@@ -27,8 +28,14 @@ def load(workspace: Path | None = None) -> Config:
     local = read(project_file) if project_file else {}
 
     claims = Claims.of(project, local, home)
-    agreed = claims.agreed_digest(data)
+    agreed, agreed_mcp_json = claims.agreed(data)
     trusted = agreed is not None and agreed == claims.digest()
+    notices = () if trusted else _notices(claims, bool(project_file), agreed is not None)
+    servers = claims.mcp_json.servers | local.get("mcp", {})
+    if trusted and agreed_mcp_json == claims.mcp_json_digest():
+        local = local | {"mcp": servers}
+    elif claims.mcp_json.servers:
+        notices += (_mcp_json_notice(claims),)
     held: tuple[str, ...] = ()
     if not trusted:
         held = _models_of_own_providers(local)
@@ -46,7 +53,8 @@ def load(workspace: Path | None = None) -> Config:
         project_trusted=trusted,
         held_models=held,
         tool_folders=(home / "tools", *([project / "tools"] if trusted and claims.tools else [])),
-        notices=() if trusted else _notices(claims, bool(project_file), agreed is not None),
+        held_servers=tuple(name for name in servers if name not in local.get("mcp", {})),
+        notices=(*notices, *map(printable, claims.mcp_json.problems)),
     )
 
 
@@ -109,4 +117,12 @@ def _notices(claims: Claims, has_file: bool, was_trusted: bool) -> tuple[str, ..
             f"{claims.project} {state}, so Workshop ignores its {', '.join(claims.names())}; "
             "look them over, then run `workshop trust`"
         ),
+    )
+
+
+def _mcp_json_notice(claims: Claims) -> str:
+    names = one_line(", ".join(claims.mcp_json.servers))
+    return printable(
+        f"the MCP servers in {claims.project / mcp_file.FILE_NAME} ({names}) wait for trust; "
+        "look the file over, then run `workshop trust`"
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from workshop.config import mcp_file
 from workshop.config.reading import read
 from workshop.config.schema import Table
 from workshop.config.values import Config, Settings
@@ -25,38 +26,46 @@ class Claims(Struct, frozen=True):
     project: Path
     tables: Table
     tools: tuple[Path, ...]
+    mcp_json: mcp_file.McpFile
 
     @classmethod
     def of(cls, project: Path, settings: Table, user_folder: Path) -> "Claims":
         folder = project / "tools"
         is_users = os.path.realpath(folder) == os.path.realpath(user_folder / "tools")
         tools = () if is_users else tuple(sorted(filter(os.path.isfile, folder.glob("*.py"))))
-        return cls(project, {key: settings[key] for key in GUARDED if settings.get(key)}, tools)
+        tables = {key: settings[key] for key in GUARDED if settings.get(key)}
+        return cls(project, tables, tools, mcp_file.read(project))
 
     def names(self) -> list[str]:
         return [f"[{key}]" for key in self.tables] + (["tools/*.py"] if self.tools else [])
 
     def digest(self) -> str:
         code = {tool.name: _file_digest(tool) for tool in self.tools}
-        return hashlib.sha256(json.dumps([self.tables, code], sort_keys=True).encode()).hexdigest()
+        return _digest([self.tables, code])
+
+    def mcp_json_digest(self) -> str:
+        """It stands apart, so that a file which other programs edit holds back only itself."""
+        return _digest(self.mcp_json.servers)
 
     def record(self, data: Path) -> Path:
         """Each project has its own file, so that two commands can't overwrite each other."""
         folder = os.fsencode(os.path.realpath(self.project))
         return data / "trusted" / hashlib.sha256(folder).hexdigest()
 
-    def agreed_digest(self, data: Path) -> str | None:
+    def agreed(self, data: Path) -> tuple[str | None, str | None]:
+        """Return both digests as they were trusted. An older record has only the first."""
         try:
-            return self.record(data).read_bytes().partition(b"\n")[0].decode("ascii", "replace")
+            lines = self.record(data).read_bytes().decode("ascii", "replace").split("\n")
         except OSError:
-            return None
+            return None, None
+        return lines[0], lines[-2] if len(lines) > 3 else None
 
 
 def trust(config: Config) -> list[str]:
     """Record the project as trusted as it now stands, and say what that puts into effect."""
     settings = read(config.project_file) if config.project_file else {}
     claims = Claims.of(config.project, settings, config.user_file.parent)
-    record = f"{claims.digest()}\n".encode() + os.fsencode(config.project) + b"\n"
+    record = os.fsencode(f"{claims.digest()}\n{config.project}\n{claims.mcp_json_digest()}\n")
     try:
         config.data.mkdir(0o700, parents=True, exist_ok=True)
         write_atomically(claims.record(config.data), record, 0o600)
@@ -74,9 +83,11 @@ def _effects(claims: Claims) -> list[str]:
         f"provider {name}: {listed(table)}" for name, table in tables.get("providers", {}).items()
     ]
     for name, server in tables.get("mcp", {}).items():
-        action = server.get("url") or "runs " + shlex.join(server["command"])
-        extras = ", ".join([*server.get("env", ()), *server.get("headers", ())])  # no secrets
-        lines.append(f"MCP server {name}: {action}" + (f", setting {extras}" if extras else ""))
+        lines.append(f"MCP server {name}: {_server_effect(server)}")
+    for name, server in claims.mcp_json.servers.items():
+        if name not in tables.get("mcp", {}):
+            lines.append(f"MCP server {name}, from {mcp_file.FILE_NAME}: {_server_effect(server)}")
+    lines += claims.mcp_json.problems
     first = ("permissions", "web")
     for key in dict.fromkeys([*first, *GUARDED]):
         if key in tables and key not in ("providers", "mcp"):
@@ -84,6 +95,21 @@ def _effects(claims: Claims) -> list[str]:
             lines.append(f"{key}: {listed(value) if isinstance(value, dict) else value}")
     lines += [f"Python tools: tools/{tool.name}" for tool in claims.tools]
     return [*lines, f"agents in {claims.project} get your standing [permissions]"]
+
+
+def _server_effect(server: Table) -> str:
+    """Values in `env` and `headers` may be secrets, so only the names there are shown."""
+    effect: str = server.get("url") or "runs " + shlex.join(server["command"])
+    extras = server.get("env", {}) | server.get("headers", {})
+    if extras:
+        effect += f", setting {', '.join(extras)}"
+    if used := [it[1] for value in extras.values() for it in mcp_file.VARIABLE.finditer(value)]:
+        effect += f", from your {', '.join(f'${name}' for name in dict.fromkeys(used))}"
+    return effect
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _file_digest(path: Path) -> str | None:

@@ -45,6 +45,14 @@ class McpConfig(Struct, frozen=True):
     url: Annotated[str | None, rules.url("https://example.com/mcp")] = None
     env: dict[str, Annotated[str, rules.ANY_TEXT]] = {}
     headers: dict[str, Annotated[str, rules.ANY_TEXT]] = {}
+    transport: Annotated[str, rules.one_of("http", "sse")] = "http"  # for a URL
+
+    @property
+    def can_sign_in(self) -> bool:
+        """Whether it is at a URL, and its settings don't already say who the user is."""
+        if not self.url or "@" in self.url.partition("//")[2].partition("/")[0]:
+            return False
+        return "authorization" not in map(str.lower, self.headers)
 
     def __repr__(self) -> str:  # It omits env and headers, which may hold keys.
         return f"McpConfig({self.command or self.url})"
@@ -99,6 +107,7 @@ class Config(Settings, frozen=True):
     tool_folders: tuple[Path, ...] = ()  # of Python tools: the user's, then a trusted project's
     project_file: Path | None = None
     held_models: tuple[str, ...] = ()  # those a project names on providers that wait for trust
+    held_servers: tuple[str, ...] = ()  # the project's MCP servers that wait for trust
 
     @property
     def allow(self) -> tuple[str, ...]:

@@ -5,5 +5,6 @@ from workshop.engine.run import Run
 from workshop.providers import NO_MODEL
 from workshop.providers.base import ModelInfo
 from workshop.runtime.resume.log import RunLog
+from workshop.tools.mcp.servers import Servers
 
-__all__ = ["NO_MODEL", "Engine", "ModelInfo", "Run", "RunLog"]
+__all__ = ["NO_MODEL", "Engine", "ModelInfo", "Run", "RunLog", "Servers"]

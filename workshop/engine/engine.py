@@ -26,6 +26,7 @@ from workshop.runtime.project import Project
 from workshop.runtime.resume.log import RunLog
 from workshop.tools import worktrees
 from workshop.tools.base import Tool
+from workshop.tools.mcp.servers import Servers
 
 if TYPE_CHECKING:
     from workshop.journal.recording import Recording
@@ -56,6 +57,10 @@ class Engine:
     @property
     def providers(self) -> Providers:
         return self._home.providers
+
+    @property
+    def servers(self) -> Servers:
+        return self._home.toolbox.servers
 
     async def tools(self) -> tuple[list[Tool], list[str]]:
         """Every tool, and why some could not be had."""

@@ -15,6 +15,7 @@ from workshop.records import RunRecord
 from workshop.results import Result, RunFailed
 from workshop.runtime.local_run import LocalRun
 from workshop.state import RunState
+from workshop.tools.mcp.servers import Servers
 
 
 class Run:
@@ -137,6 +138,13 @@ class Run:
     def options(self) -> Options:
         """How the run goes on. Of a followed one, only `attended` is known, once it is joined."""
         return self._source.options
+
+    @property
+    def servers(self) -> Servers:
+        """The MCP servers that the run uses."""
+        if not isinstance(self._source, LocalRun):
+            raise WorkshopError(f"run {self.record.label} has its MCP servers in another process")
+        return self._source.servers
 
     def history(self) -> list[Event]:
         """The events from before this hold was taken, of which listeners will not hear."""

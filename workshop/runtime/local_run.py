@@ -28,6 +28,7 @@ from workshop.runtime.stepper import Stepper
 from workshop.state import RunState
 from workshop.text import to_json
 from workshop.tools import worktrees
+from workshop.tools.mcp.servers import Servers
 
 if TYPE_CHECKING:
     from workshop.runtime.resume.reload import Reloaded
@@ -68,6 +69,10 @@ class LocalRun:
     @property
     def _project(self) -> Project:
         return self._context.project
+
+    @property
+    def servers(self) -> Servers:
+        return self._project.toolbox.servers
 
     @property
     def _stepper(self) -> Stepper | None:

@@ -42,7 +42,7 @@ class Project:
     def toolbox(self) -> "Toolbox":
         from workshop.tools.toolbox import Toolbox
 
-        return Toolbox(self.config)
+        return Toolbox(self.config, self.secrets.add)
 
     def run_folder(self, run: RunRecord) -> Path:
         return self.config.data / "runs" / run.id

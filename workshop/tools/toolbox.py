@@ -2,6 +2,7 @@
 
 import asyncio
 import fnmatch
+from collections.abc import Callable
 from functools import cached_property
 
 from workshop.config.values import Config
@@ -17,9 +18,13 @@ class NoSuchTool(ToolError):
 
 
 class Toolbox:
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config, keep_secret: Callable[[str], None] = lambda secret: None
+    ) -> None:
         self._config = config
-        self.servers = Servers(config.mcp, config.data / "logs", config.workspace)
+        self.servers = Servers(
+            config.mcp, config.data, config.workspace, config.held_servers, keep_secret
+        )
         self._python: asyncio.Future[tuple[list[Tool], list[str]]] | None = None
 
     @cached_property
@@ -44,6 +49,8 @@ class Toolbox:
         names = [*self._built_in, *(tool.name for tool in known)]
         hint = did_you_mean(name, [*names, *(f"{server}.*" for server in self._config.mcp)])
         if "." in name and server not in self._config.mcp:
+            if server in self._config.held_servers:
+                hint = f"; the MCP server '{server}' waits for `workshop trust`"
             hint = hint or f"; no [mcp.{server}] is in force in workshop.toml"
         hint = hint or "; `workshop tools` lists them"
         raise NoSuchTool("\n".join([f"there is no tool '{name}'{hint}", *problems]))

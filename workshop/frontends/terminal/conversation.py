@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from msgspec.structs import replace
 
 from workshop import events
-from workshop.engine import Engine, Run
+from workshop.engine import Engine, Run, Servers
 from workshop.events import Event
 from workshop.frontends.terminal import cards, recap
 from workshop.frontends.terminal.asking import Asked
@@ -72,6 +72,10 @@ class Conversation:
     def window(self) -> int | None:
         """The model's context window is this many tokens, if that is known."""
         return self.state.window or self.known_windows.get(self.model)
+
+    @property
+    def servers(self) -> Servers:
+        return self._run.servers
 
     @property
     def is_busy(self) -> bool:

@@ -5,40 +5,49 @@ import hashlib
 import math
 import os
 import sys
+from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 from typing import TextIO
 
 import anyio
-import httpx2
 import mcp_types as types
 from mcp import Client, StdioServerParameters
-from mcp.client import stdio
-from mcp.client.streamable_http import streamable_http_client
+from mcp.client import oauth, stdio
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared import exceptions
 
 from workshop.config.values import MIB, McpConfig
 from workshop.messages import Json
-from workshop.text import decode, one_line, printable
-from workshop.threads import on_thread
+from workshop.text import counted, decode, one_line, printable
 from workshop.tools.base import ServerInfo, ToolError
 from workshop.tools.identity import version
 from workshop.tools.library_logs import quiet_logs
 from workshop.tools.mcp import watchdog
+from workshop.tools.mcp.http import HttpLink
 from workshop.tools.mcp.listing import list_tools, mend_listing
 from workshop.tools.mcp.shutdown import short_grace
+from workshop.tools.mcp.sign_in import SignIn
+from workshop.tools.mcp.status import Status
 from workshop.tools.mcp.variables import Variables
 
 START_SECONDS, CALL_SECONDS, CLOSE_SECONDS = 60.0, 300.0, 2.0
 RELIST_SECONDS, SUBSCRIBE_SECONDS = 10.0, 2.0
 TAIL_BYTES, TAIL_LINES, MAX_INSTRUCTIONS = 4096, 10, 8000
+_FAILURES = (exceptions.MCPError, oauth.OAuthError, ValueError)
 
 
 class Connection:
     """The SDK must be entered and left by one task, so a task of our own holds it for callers."""
 
-    def __init__(self, name: str, config: McpConfig, log: Path, folder: Path | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: McpConfig,
+        log: Path,
+        folder: Path | None,
+        sign_in: Callable[[], SignIn],
+    ) -> None:
         self.listing: list[types.Tool] = []
         self.info = ServerInfo(name)
         self._is_stale = False
@@ -50,7 +59,10 @@ class Connection:
         self._folder = folder
         self._log_start: int | None = None
         self._variables = Variables()
-        self._refusal = ""
+        self._http = HttpLink(config, self._variables)
+        self._sign_in = sign_in
+        self._needs_sign_in = False
+        self._loss = ""  # why it ended, if it did so after it had started
         self._client: Client | None = None
         self._fault = f"it gave no answer in {START_SECONDS:g} s"
         self._settled = asyncio.Event()
@@ -61,11 +73,23 @@ class Connection:
     def has_ended(self) -> bool:
         return self._owner.done()
 
+    @property
+    def status(self) -> Status:
+        name = self.info.name
+        if self._needs_sign_in:
+            return Status(name, "needs sign-in")
+        if not self._settled.is_set():
+            return Status(name, "starting")
+        if not self._client:
+            return Status(name, "failed", self._start_failure())
+        if self.has_ended:
+            return Status(name, "failed", self._report(f"is gone: {self._loss or self._fault}"))
+        return Status(name, "ready", counted(len(self.listing), "tool"))
+
     async def started(self) -> None:
         await self._settled.wait()
         if not self._client:
-            unset = "".join(f"; ${{{name}}} is not set" for name in self._variables.unset)
-            raise ToolError(self._report(f"{self._failed_to}: {self._fault}{unset}"))
+            raise ToolError(self._start_failure())
 
     async def refresh(self) -> None:
         """List the tools again if the server said they changed. On failure the old list stands."""
@@ -74,7 +98,7 @@ class Connection:
                 return
             self._is_stale, is_listed = False, False
             try:
-                with quiet_logs(), suppress(exceptions.MCPError, ValueError, TimeoutError):
+                with quiet_logs(), suppress(*_FAILURES, TimeoutError):
                     async with asyncio.timeout(RELIST_SECONDS):
                         await self._list(self._client)
                     is_listed = True
@@ -91,12 +115,17 @@ class Connection:
         except exceptions.RequestTimeoutError:
             what = f"gave no answer in {CALL_SECONDS:g} s; the call may still take effect"
         except (exceptions.ConnectionClosedError, exceptions.SessionNotFoundError) as error:
+            self._loss = self._reason(error)
             await self.close()
             what = (
-                f"is gone: {self._reason(error)}. The call was not repeated, and may or may not "
+                f"is gone: {self._loss}. The call was not repeated, and may or may not "
                 "have taken effect; the next one starts afresh"
             )
-        except (exceptions.MCPError, ValueError) as error:
+        except _FAILURES as error:
+            if self._asks_for_sign_in(error):
+                self._needs_sign_in = True
+                await self.close()  # The next use takes up any tokens that there are by then.
+                raise ToolError(self._how_to_sign_in()) from None
             raise ToolError(f"{self._title} failed the call: {self._reason(error)}") from None
         raise ToolError(self._report(what))
 
@@ -121,7 +150,7 @@ class Connection:
                     finally:
                         closing.enter_context(short_grace())
         except Exception as error:
-            self._fault = self._reason(error)
+            self._fault, self._needs_sign_in = self._reason(error), self._asks_for_sign_in(error)
         finally:
             self._settled.set()
 
@@ -158,11 +187,9 @@ class Connection:
                 await answered.wait()
 
     async def _connect(self, stack: AsyncExitStack) -> Client:
-        if url := self._config.url:
-            http = await stack.enter_async_context(await on_thread(self._http_client))
-            transport = streamable_http_client(
-                url, http_client=http, max_sse_event_size=16 * MIB, keep_open_on_network_error=True
-            )
+        if self._config.url:
+            sign_in = self._sign_in() if self._config.can_sign_in else None
+            transport = await self._http.transport(stack, sign_in)
         else:
             env = self._variables.in_table(self._config.env)
             program, *arguments = self._variables.in_command(self._config.command, env)
@@ -184,23 +211,6 @@ class Connection:
         )
         return await stack.enter_async_context(client)
 
-    def _http_client(self) -> httpx2.AsyncClient:
-        async def note(response: httpx2.Response) -> None:  # the SDK's errors omit the status
-            if response.request.method == "POST":
-                status = response.status_code
-                advice = "; check its headers" if status in (401, 403) else ""
-                self._refusal = f" (HTTP {status}{advice})" if response.is_error else ""
-
-        expanded = self._variables.in_table(self._config.headers)
-        headers = {name: value.strip() for name, value in expanded.items()}
-        for name, value in headers.items():
-            if not (value.isascii() and value.isprintable()):
-                raise ToolError(f"its header {name} must be one line of ASCII")
-        timeout = httpx2.Timeout(None, connect=10)
-        return httpx2.AsyncClient(
-            headers=headers, timeout=timeout, event_hooks={"response": [note]}
-        )
-
     def _open_log(self) -> TextIO:
         self._log.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._log.touch(0o600)
@@ -209,9 +219,24 @@ class Connection:
         self._log_start = self._log.stat().st_size
         return self._log.open("a")
 
+    def _asks_for_sign_in(self, error: BaseException) -> bool:
+        is_required = isinstance(_first(error), oauth.AuthorizationRequiredError)
+        return self._config.can_sign_in and (is_required or self._http.refusal == 401)
+
+    def _how_to_sign_in(self) -> str:
+        name = self.info.name
+        ways = f"run `workshop login {name}`, or type /mcp login {name}"
+        other = ", or else check its headers" if self._config.headers else ""
+        return f"{self._title} needs you to sign in; {ways}" + other
+
+    def _start_failure(self) -> str:
+        if self._needs_sign_in:
+            return self._how_to_sign_in()
+        unset = "".join(f"; ${{{name}}} is not set" for name in self._variables.unset)
+        return self._report(f"{self._failed_to}: {self._fault}{unset}")
+
     def _reason(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = _first(error)
         if isinstance(error, OSError) and error.filename:
             return f"{error.filename}: {error.strerror}"
         if isinstance(error, exceptions.ConnectionClosedError):
@@ -219,7 +244,9 @@ class Connection:
                 return "its process ended"
             error = error.__cause__ or error
         words = one_line(self._variables.hidden(str(error) or type(error).__name__), 1000)
-        return words.removesuffix(".") + self._refusal
+        status = self._http.refusal
+        advice = "; check its headers" if status in (401, 403) else ""
+        return words.removesuffix(".") + (f" (HTTP {status}{advice})" if status else "")
 
     def _report(self, what: str) -> str:
         tail = ""
@@ -229,3 +256,9 @@ class Connection:
                 lines = self._variables.hidden(decode(log.read(TAIL_BYTES))[0]).strip().splitlines()
                 tail = printable("\n".join(lines[-TAIL_LINES:]))
         return f"{self._title} {what}" + (tail and f"\nThe end of {self._log}:\n{tail}")
+
+
+def _first(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -1,28 +1,40 @@
 """The tools of MCP servers. A server starts on first use, and again after it has died."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workshop.config.values import McpConfig
+from workshop.errors import WorkshopError, did_you_mean
 from workshop.messages import Json
 from workshop.threads import preload
 from workshop.tools.base import Approval, Context, Result, ServerInfo, Tool, ToolError
+from workshop.tools.mcp.status import Status
 
 if TYPE_CHECKING:
     import mcp_types
 
     from workshop.tools.mcp.connection import Connection
+    from workshop.tools.mcp.sign_in import SignIn
 
 PROMPT_SECONDS = 0.2  # Importing the SDK competes for the interpreter, so the prompt goes first.
 
 
 class Servers:
     def __init__(
-        self, configs: dict[str, McpConfig], logs: Path, folder: Path | None = None
+        self,
+        configs: dict[str, McpConfig],
+        data: Path,
+        folder: Path | None = None,
+        held: tuple[str, ...] = (),
+        keep_secret: Callable[[str], None] = lambda secret: None,
     ) -> None:
-        self._configs = configs
-        self._logs = logs
+        self.configs = configs
+        self._data = data
+        self._held = held  # These wait for trust.
+        self._keep_secret = keep_secret
         self._folder = folder  # where a server's command runs
         self._connections: dict[str, Connection] = {}
         self._starting: asyncio.Task[None] | None = None
@@ -33,7 +45,7 @@ class Servers:
 
         async def start() -> None:
             await asyncio.sleep(PROMPT_SECONDS)
-            unstarted = [name for name in self._configs if name not in self._connections]
+            unstarted = [name for name in self.configs if name not in self._connections]
             await asyncio.gather(*map(self._connected, unstarted), return_exceptions=True)
 
         self._starting = self._starting or asyncio.create_task(start())
@@ -43,11 +55,64 @@ class Servers:
         await connection.refresh()
         return [self._tool(connection.info, listed) for listed in connection.listing]
 
+    def named(self, typed: str) -> str:
+        """Return the name of the server in force that the user means, or say why there is none."""
+        for name in (typed, *self.configs):
+            if name in self.configs and name.lower() == typed.lower():
+                return name
+        if typed in self._held:
+            raise WorkshopError(f"the MCP server '{typed}' waits for `workshop trust`")
+        raise WorkshopError(f"there is no MCP server '{typed}'{did_you_mean(typed, self.configs)}")
+
+    def statuses(self) -> list[Status]:
+        held = [Status(name, "waits for trust") for name in self._held]
+        return sorted([*map(self._status, self.configs), *held], key=lambda it: it.name)
+
+    async def restart(self, server: str) -> Status:
+        await self._stop(server)
+        with suppress(ToolError):
+            await self._connected(server)
+        return self._status(server)
+
+    async def sign_in(self, server: str, show_address: Callable[[str], None]) -> None:
+        """Only the user's own command comes here: a run never opens a browser."""
+        config = self.configs[server]
+        if not config.can_sign_in:
+            why = "its settings hold its key" if config.url else "it is a command"
+            raise WorkshopError(f"the MCP server '{server}' takes no sign-in, since {why}")
+        await preload("workshop.tools.mcp.connection")
+        await self._sign_in(server).begin(show_address)
+
+    async def sign_out(self, server: str) -> bool:
+        """Return whether the user was signed in."""
+        if not self.configs[server].url:
+            return False
+        await preload("workshop.tools.mcp.connection")
+        await self._stop(server)
+        return await self._sign_in(server).end()
+
     async def close(self) -> None:
         self._is_closed = True
         if self._starting:
             self._starting.cancel()
         await asyncio.gather(*(connection.close() for connection in self._connections.values()))
+
+    def _status(self, server: str) -> Status:
+        if connection := self._connections.get(server):
+            return connection.status
+        is_starting = self._starting and not self._starting.done()
+        return Status(server, "starting" if is_starting else "not started")
+
+    def _sign_in(self, server: str) -> "SignIn":
+        from workshop.tools.mcp.sign_in import SignIn
+
+        return SignIn(server, self.configs[server], self._data / "mcp", self._keep_secret)
+
+    async def _stop(self, server: str) -> None:
+        if connection := self._connections.get(server):
+            await connection.close()
+            if self._connections.get(server) is connection:
+                del self._connections[server]
 
     async def _connected(self, server: str) -> "Connection":
         if server not in self._connections:
@@ -58,8 +123,10 @@ class Servers:
             raise ToolError(f"the MCP server '{server}' was not started: Workshop is closing")
         connection = self._connections.get(server)
         if not connection or connection.has_ended:
-            log = self._logs / f"mcp-{server}.log"
-            connection = Connection(server, self._configs[server], log, self._folder)
+            config, log = self.configs[server], self._data / "logs" / f"mcp-{server}.log"
+            connection = Connection(
+                server, config, log, self._folder, lambda: self._sign_in(server)
+            )
             self._connections[server] = connection
         await connection.started()
         return connection

@@ -1,13 +1,14 @@
-"""Fills in each `${NAME}` in a server's settings, so that no key need be in a file."""
+"""Fills in `${NAME}` and `${NAME:-default}` in a server's settings, to keep keys out of files."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 
+from workshop.config.mcp_file import VARIABLE
+from workshop.config.rules import is_web_address
 from workshop.tools.base import ToolError
 
 SHORTEST_SECRET = 8
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SHELL_AND_FLAGS = re.compile(r"(^|[ /])(ba|da|k|z)?sh( -\S+)* -[a-z]*c$")
 
 
@@ -19,21 +20,32 @@ class Variables:
         self._secrets: list[str] = []
 
     def in_table(self, settings: Mapping[str, str]) -> dict[str, str]:
-        def variable(match: re.Match[str]) -> str:
-            if match[1] not in os.environ:
-                raise ToolError(f"its settings use the variable {match[1]}, which is not set")
-            self._secrets.append(os.environ[match[1]].strip())
-            return os.environ[match[1]]
-
-        expanded = {name: _VARIABLE.sub(variable, value) for name, value in settings.items()}
+        expanded = {name: VARIABLE.sub(self._required, value) for name, value in settings.items()}
         self._secrets += [value.strip().rpartition(" ")[2] for value in expanded.values()]
         return expanded
+
+    def in_url(self, url: str) -> str:
+        expanded = VARIABLE.sub(self._required, url).strip()
+        if not is_web_address(expanded):
+            raise ToolError("its url is not a web address once its variables are filled in")
+        return expanded
+
+    def _required(self, match: re.Match[str]) -> str:
+        value = os.environ.get(match[1])
+        if not value and match[2] is not None:
+            return match[2]
+        if value is None:
+            raise ToolError(f"its settings use the variable {match[1]}, which is not set")
+        self._secrets.append(value.strip())
+        return value
 
     def in_command(self, command: Sequence[str], env: Mapping[str, str]) -> list[str]:
         """A shell's script and an unset name stay as written: they are the command's own."""
 
         def variable(match: re.Match[str]) -> str:
             value = env.get(match[1], os.environ.get(match[1]))
+            if not value and match[2] is not None:
+                return match[2]
             if value is None:
                 self.unset.append(match[1])
                 return match[0]
@@ -44,7 +56,7 @@ class Variables:
         return [
             word
             if _SHELL_AND_FLAGS.search(" ".join(command[:at]))
-            else _VARIABLE.sub(variable, word)
+            else VARIABLE.sub(variable, word)
             for at, word in enumerate(command)
         ]
 

@@ -9,7 +9,14 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
-from workshop.frontends.terminal.commands import agents, leaving, messages, models, rewinding
+from workshop.frontends.terminal.commands import (
+    agents,
+    leaving,
+    messages,
+    models,
+    rewinding,
+    servers,
+)
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import ACCENT, GREY, Row, hang, is_dumb, paint
@@ -76,6 +83,9 @@ COMMANDS = {
     "runs": Command(rewinding.runs, "List the runs, or those that mention some words"),
     "attach": Command(messages.attach, "Send a file with the next message", takes_path=True),
     "copy": Command(messages.copy, "Copy the last reply"),
+    "mcp": Command(
+        servers.command, "Show the MCP servers; restart or sign in to one", servers.choices
+    ),
     "afk": Command(leaving.finish_unattended, "Let the work in hand finish without you, then end"),
     "help": Command(_help, "List the commands and keys"),
     "quit": Command(leaving.close_all, "End every conversation and leave"),

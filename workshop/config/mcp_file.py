@@ -1,0 +1,133 @@
+"""Reads a project's `.mcp.json`, in the form that Claude Code writes, as `[mcp.x]` tables."""
+
+import json
+import re
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from workshop.config import rules
+from workshop.config.reading import MOST_FAULTS, read_text, tidied
+from workshop.config.schema import Table
+from workshop.errors import WorkshopError
+from workshop.text import one_line
+
+FILE_NAME = ".mcp.json"
+VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")  # ${NAME}, or ${NAME:-default}
+
+_TYPES = ("stdio", "http", "streamable-http", "sse")
+_EXAMPLE = '{"mcpServers": {"time": {"command": "mcp-server-time"}}}'
+
+
+class McpFile(Struct, frozen=True):
+    """Other programs own this file too, so a fault in it is a notice, and costs one entry."""
+
+    servers: dict[str, Table] = {}
+    problems: tuple[str, ...] = ()
+
+
+class _BadEntry(Exception):
+    def __init__(self, key: str, problem: str) -> None:
+        self.key, self.problem = key, problem
+
+
+def read(project: Path) -> McpFile:
+    path = project / FILE_NAME
+    try:
+        text = tidied(read_text(path))
+        entries = _entries(path, text) if text.strip() else {}
+    except WorkshopError as error:
+        return McpFile(problems=(f"{error}. Its servers are left out",))
+    servers: dict[str, Table] = {}
+    problems: list[str] = []
+    for given, entry in entries.items():
+        name = re.sub(r"[^\w-]", "_", given.strip(), flags=re.ASCII)[:64]  # It is in tools' names.
+        try:
+            if not name or name in servers:
+                raise _BadEntry(given, "needs a name of its own, of letters, digits, '_' and '-'")
+            if not (isinstance(entry, dict) and entry.get("disabled") is True):
+                servers[name] = _table(entry)
+        except _BadEntry as bad:
+            if len(problems) < MOST_FAULTS:
+                place = f"{path}:{_line_of(text, 'mcpServers', given, bad.key)}"
+                problems.append(f"{place}: '{one_line(given)}' is left out: it {bad.problem}")
+    return McpFile(servers, tuple(problems))
+
+
+def _entries(path: Path, text: str) -> dict[str, Any]:
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        hint = "look for a comment, a curly quote, or a comma too many or too few"
+        raise WorkshopError(
+            f"{path}:{error.lineno}: not valid JSON ({error.msg}); {hint}"
+        ) from None
+    except (RecursionError, ValueError):
+        whole = None
+    entries = whole.get("mcpServers") if isinstance(whole, dict) else None
+    if whole != {} and not isinstance(entries, dict):
+        raise WorkshopError(f"{path}:{_line_of(text, 'mcpServers')}: write it as {_EXAMPLE}")
+    return entries or {}
+
+
+def _table(entry: Any) -> Table:
+    """No value is quoted in a fault, since any may be a secret."""
+    if not isinstance(entry, dict):
+        raise _BadEntry("", 'must be an object with a "command" or a "url"')
+    kind = str(entry.get("type") or ("http" if "url" in entry else "stdio")).strip().lower()
+    if kind not in _TYPES:
+        raise _BadEntry("type", 'must have the "type" stdio, http or sse')
+    if kind == "stdio":
+        command = [_text(entry, "command"), *_arguments(entry)]
+        return {"command": command, "env": _for_scripts(command) | _texts(entry, "env")}
+    url = _text(entry, "url")
+    if not (VARIABLE.search(url) or rules.is_web_address(url)):
+        raise _BadEntry("url", 'needs a "url" such as "https://example.com/mcp"')
+    transport = "sse" if kind == "sse" else "http"
+    return {"url": url, "transport": transport, "headers": _texts(entry, "headers")}
+
+
+def _text(entry: Table, key: str) -> str:
+    value = entry.get(key)
+    if not (isinstance(value, str) and value.strip()):
+        raise _BadEntry(key, f'needs a "{key}", as text in quotes')
+    return value.strip()
+
+
+def _arguments(entry: Table) -> list[str]:
+    words = entry.get("args") or []
+    if not isinstance(words, list):
+        raise _BadEntry("args", 'needs "args" to be a list such as ["--verbose"]')
+    return [_word(word, "args") for word in words]
+
+
+def _texts(entry: Table, key: str) -> dict[str, str]:
+    table = entry.get(key) or {}
+    if not isinstance(table, dict):
+        raise _BadEntry(key, f'needs "{key}" to be an object such as {{"NAME": "value"}}')
+    return {name: _word(value, key) for name, value in table.items()}
+
+
+def _word(value: Any, key: str) -> str:
+    if not isinstance(value, str | int | float):
+        raise _BadEntry(key, f'needs each value in "{key}" to be text in quotes')
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _for_scripts(command: list[str]) -> dict[str, str]:
+    """The script of `sh -c` is never filled in, so the shell is handed the variables it names."""
+    scripts = (word for flag, word in pairwise(command) if re.fullmatch(r"-[a-z]*c", flag))
+    names = (match[1] for script in scripts for match in VARIABLE.finditer(script))
+    return {name: f"${{{name}:-}}" for name in names}
+
+
+def _line_of(text: str, *keys: str) -> int:
+    """Follow the keys through the text, as far as they are found. `json` does not tell."""
+    at = 0
+    for key in keys:
+        pattern = re.compile(re.escape(json.dumps(key, ensure_ascii=False)) + r"\s*:")
+        if found := pattern.search(text, at):
+            at = found.start()
+    return text.count("\n", 0, at) + 1
