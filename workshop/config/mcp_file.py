@@ -12,6 +12,7 @@ from workshop.config import rules
 from workshop.config.reading import MOST_FAULTS, read_text, tidied
 from workshop.config.schema import Table
 from workshop.errors import WorkshopError
+from workshop.placeholders import is_placeholder
 from workshop.text import one_line
 
 FILE_NAME = ".mcp.json"
@@ -35,6 +36,8 @@ class _BadEntry(Exception):
 
 def read(project: Path) -> McpFile:
     path = project / FILE_NAME
+    if is_placeholder(path):  # A sandboxed command is running there.
+        return McpFile()
     try:
         text = tidied(read_text(path))
         entries = _entries(path, text) if text.strip() else {}
