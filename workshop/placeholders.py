@@ -14,9 +14,18 @@ _MODE = stat.S_ISVTX | 0o700  # No one else has a use for the sticky bit on a pr
 
 def is_placeholder(path: str | os.PathLike[str]) -> bool:
     try:
-        return os.lstat(path).st_mode & ~stat.S_ISGID == stat.S_IFDIR | _MODE
+        return _is_marked(path) and not os.listdir(path)
     except OSError:
         return False
+
+
+def is_real(path: str | os.PathLike[str]) -> bool:
+    """Say whether something other than a placeholder is at `path`."""
+    return os.path.lexists(path) and not is_placeholder(path)
+
+
+def _is_marked(path: str | os.PathLike[str]) -> bool:
+    return os.lstat(path).st_mode & ~stat.S_ISGID == stat.S_IFDIR | _MODE
 
 
 def hold(path: str) -> int | None:
@@ -24,9 +33,9 @@ def hold(path: str) -> int | None:
     while True:
         with suppress(FileExistsError):
             os.mkdir(path, _MODE)
-        if not is_placeholder(path) and os.path.lexists(path):
-            return None
         with suppress(FileNotFoundError):
+            if not _is_marked(path):
+                return None
             lock = os.open(path, os.O_RDONLY)
             fcntl.flock(lock, fcntl.LOCK_SH)
             if os.fstat(lock).st_nlink and os.path.samestat(os.fstat(lock), os.lstat(path)):

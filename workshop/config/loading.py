@@ -11,7 +11,7 @@ from workshop.config.schema import Table, built, merged
 from workshop.config.trusting import GUARDED, Claims
 from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
-from workshop.placeholders import is_placeholder
+from workshop.placeholders import is_real
 from workshop.text import one_line, printable
 
 
@@ -94,9 +94,7 @@ def _user_folders() -> tuple[Path, Path]:
 def _project_file(workspace: Path, user_file: Path) -> Path | None:
     for folder in (workspace, *workspace.parents):
         file = folder / FILE_NAME
-        if is_placeholder(file):  # A sandboxed command is running there.
-            continue
-        if os.path.lexists(file) and os.path.realpath(file) != os.path.realpath(user_file):
+        if is_real(file) and os.path.realpath(file) != os.path.realpath(user_file):
             return file
     return None
 

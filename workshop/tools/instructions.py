@@ -5,6 +5,7 @@ from pathlib import Path
 
 from workshop.errors import WorkshopError
 from workshop.files import read_limited
+from workshop.placeholders import is_real
 from workshop.text import decode
 from workshop.tools.base import ToolError
 
@@ -16,7 +17,7 @@ def instructions(workspace: Path) -> str:
     """Read each folder's file from the repository's root down, or else the workspace's own."""
     workspace = workspace.resolve()
     upward = [workspace, *workspace.parents]
-    root = next((folder for folder in upward if os.path.exists(folder / ".git")), workspace)
+    root = next((folder for folder in upward if is_real(folder / ".git")), workspace)
     texts = []
     for folder in reversed(upward[: upward.index(root) + 1]):
         for path in (folder / name for name in _INSTRUCTION_FILES):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from workshop.placeholders import is_real
 from workshop.tools.files.globs import Matcher, matcher
 from workshop.tools.files.textfile import open_regular
 
@@ -44,7 +45,7 @@ def _read_rules(folder: str, name: str) -> Iterator[Rule]:
 
 
 def _is_repository(folder: str) -> bool:
-    return os.path.lexists(os.path.join(folder, ".git"))
+    return is_real(os.path.join(folder, ".git"))
 
 
 @functools.cache

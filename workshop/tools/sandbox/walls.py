@@ -31,11 +31,6 @@ class Walls(Struct, frozen=True):
     temporary: Path
     network: Network
 
-    def protects(self, path: Path) -> bool:
-        """Letter case is ignored, since many file systems ignore it."""
-        place = Path(str(real(path)).lower())
-        return any(place.is_relative_to(str(real(each)).lower()) for each in self.protected)
-
 
 class Launch(Struct, frozen=True):
     """How to start a command inside some walls."""
