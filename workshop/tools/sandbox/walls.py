@@ -43,22 +43,24 @@ class Launch(Struct, frozen=True):
 
 def protected_paths(config: Config, workspace: Path) -> tuple[Path, ...]:
     """List what Workshop or git would later trust or run, whether or not it exists yet."""
-    named = [folder / name for folder in (workspace, config.project) for name in PROTECTED]
+    workspace = real(workspace)
+    named = [folder / name for folder in {workspace, config.project} for name in PROTECTED]
     own = [config.project_agents, config.user_agents, config.user_file, config.data]
     programs = [Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix)]
     programs += [Path(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
     servers = (workspace / word for server in config.mcp.values() for word in server.command or ())
     found = [
-        *(path for path in programs if os.path.isdir(path) and is_within(path, [workspace])),
+        *(path for path in programs if real(path).is_relative_to(workspace) and path.is_dir()),
         *filter(os.path.isfile, servers),
     ]
     paths = dict.fromkeys([*named, *own, *config.tool_folders, *found])
     # A workspace may lie inside one of these, as when Workshop is started in agents/.
-    return tuple(path for path in paths if not is_within(workspace, [path]))
+    return tuple(path for path in paths if not workspace.is_relative_to(real(path)))
 
 
 def credential_paths() -> tuple[Path, ...]:
-    return tuple(Path.home() / name for name in _CREDENTIALS)
+    home = Path.home()
+    return tuple(home / name for name in _CREDENTIALS)
 
 
 def real(path: Path) -> Path:

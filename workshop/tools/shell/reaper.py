@@ -35,7 +35,7 @@ def main(
             locks[path] = placeholders.hold(path)
         shell = os.fork() or _become(command, environment)
         ending = _wait(shell, signals)
-        if ending is None or leaves_nothing:
+        if ending is None or (leaves_nothing and not _children_end_soon(signals)):
             _kill_tree(shell)
         code = 128 + signal.SIGTERM if ending is None else ending
     except OSError as error:
@@ -55,6 +55,17 @@ def _wait(shell: int, signals: int) -> int | None:
         if (code := _reap().get(shell)) is not None:
             return code if code >= 0 else 128 - code
     return None
+
+
+def _children_end_soon(signals: int) -> bool:
+    """A sandbox ends just after its command, and waiting is cheaper than listing all processes."""
+    try:
+        for _ in range(4):
+            if not os.waitpid(-1, os.WNOHANG)[0] and select.select([signals], [], [], 0.03)[0]:
+                os.read(signals, 512)
+    except ChildProcessError:
+        return sys.platform == "linux"  # Elsewhere an orphan is not our child.
+    return False
 
 
 def _adopt_orphans() -> None:
