@@ -84,7 +84,7 @@ def test_a_shell_completes_commands_agents_and_runs(workshop, typed, offered):
 def test_near_misses_get_the_right_advice(workshop):
     workshop.write("agents/fenced.md", "# Fenced\n```\nreturn 1\n```\n")
     assert "ok, as a chat" in workshop("check", "fenced").out
-    assert "workshop run fenced" in workshop("fenced").err
+    assert "did you mean 'fenced'" in workshop("fencd").err
     assert "did you mean '--help'" in workshop("help").err
     assert "did you mean 'agents/fenced.md'" in workshop("run", "agents/fenced").err
     workshop.agent("models.loop('hi')", front="model: lab/m")

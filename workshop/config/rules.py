@@ -116,4 +116,5 @@ REQUEST_FIELDS = Rule(
     "a table such as { top_k = 20 }, without model, messages, input, stream or tools",
     _are_request_fields,
 )
+SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
 ANY_TEXT = Rule("text in quotes", lambda value: isinstance(value, str))

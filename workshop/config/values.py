@@ -70,6 +70,11 @@ class WebConfig(Struct, frozen=True):
     contact: Annotated[str | None, rules.CONTACT] = None  # sent to sites in the User-Agent
 
 
+class TerminalConfig(Struct, frozen=True):
+    agent: Annotated[str, rules.text('the name of an agent such as "coder"')] = "chat"
+    bell: Annotated[bool, rules.SWITCH] = True
+
+
 class Limits(Struct, frozen=True):
     fanout_arms: Annotated[int, rules.COUNT] = 8
     lua_heap_bytes: Annotated[int, rules.COUNT] = 64 * MIB
@@ -91,6 +96,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     mcp: dict[str, McpConfig] = {}
     permissions: PermissionsConfig = PermissionsConfig()
     web: WebConfig = WebConfig()
+    terminal: TerminalConfig = TerminalConfig()
 
 
 class Config(Settings, frozen=True):

@@ -2,9 +2,20 @@
 
 from workshop.engine.engine import Engine
 from workshop.engine.run import Run
+from workshop.engine.workspace import CommandOutput, Workspace
 from workshop.providers import NO_MODEL
-from workshop.providers.base import ModelInfo
+from workshop.providers.base import EFFORTS, ModelInfo
 from workshop.runtime.resume.log import RunLog
 from workshop.tools.mcp.servers import Servers
 
-__all__ = ["NO_MODEL", "Engine", "ModelInfo", "Run", "RunLog", "Servers"]
+__all__ = [
+    "EFFORTS",
+    "NO_MODEL",
+    "CommandOutput",
+    "Engine",
+    "ModelInfo",
+    "Run",
+    "RunLog",
+    "Servers",
+    "Workspace",
+]

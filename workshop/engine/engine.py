@@ -13,6 +13,7 @@ from workshop.agentfile import Catalog, programs
 from workshop.engine import follower, new_run
 from workshop.engine.follower import Follower
 from workshop.engine.run import Run
+from workshop.engine.workspace import Workspace
 from workshop.errors import CANCELLED, Code, Remedy, WorkshopError
 from workshop.events import Event
 from workshop.journal import Journal
@@ -231,6 +232,14 @@ class Engine:
         from workshop.runtime.resume import reload
 
         return reload.changed_files(self._project(record.workspace), record)
+
+    def workspace(self, record: RunRecord) -> Workspace:
+        return Workspace(self._home, record)
+
+    def rename(self, record: RunRecord, name: str) -> None:
+        new_run.check_name(name)
+        if not self._journal.rename(record, name):
+            raise WorkshopError(f"another run is named {name}; pick another", code=Code.NAME_TAKEN)
 
     def store_folder(self, record: RunRecord) -> Path:
         return self._home.store_folder(record)

@@ -89,6 +89,16 @@ class Journal:
                     ],
                 )
 
+    def rename(self, run: RunRecord, name: str) -> bool:
+        """False if another run goes by that name, or has it as its id."""
+        with self._writing() as db:
+            taken = "SELECT 1 FROM runs WHERE ? IN (name, id) AND id != ?"
+            if db.execute(taken, [name, run.id]).fetchone():
+                return False
+            db.execute("UPDATE runs SET name = ? WHERE id = ?", [name, run.id])
+        run.name = name
+        return True
+
     def named(self, name: str) -> RunRecord | None:
         return next(iter(self._select("WHERE name = ?", name)), None)
 

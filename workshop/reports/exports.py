@@ -11,6 +11,12 @@ from workshop.reports.timeline import Timeline
 from workshop.text import to_json
 
 SUFFIXES = {"md": "md", "html": "html", "jsonl": "jsonl", "trace": "json"}
+_FORM_OF_SUFFIX = {".html": "html", ".htm": "html", ".jsonl": "jsonl", ".json": "trace"}
+
+
+def form_for(file: Path | None) -> str:
+    """Return the format that a file's name suggests, or else Markdown."""
+    return _FORM_OF_SUFFIX.get(file.suffix.lower() if file else "", "md")
 
 
 def lines(engine: Engine, run: RunRecord, form: str) -> Iterable[str]:

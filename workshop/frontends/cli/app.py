@@ -2,13 +2,20 @@
 
 import importlib
 import io
-import shlex
+import os
 import sys
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from workshop.errors import CANCELLED, COMPLETED, FAILED, WorkshopError, did_you_mean
+from workshop.errors import CANCELLED, COMPLETED, FAILED, Code, WorkshopError, did_you_mean
 from workshop.frontends.cli.console import complain
+from workshop.text import one_line
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+_SETTINGS: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 # A command's module is imported only when it is run.
 COMMANDS = {
@@ -48,40 +55,75 @@ class Commands(click.Group):
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in COMMANDS and not ctx.resilient_parsing:
-            ctx.fail(f"there is no command '{args[0]}'{_advice(args[0])}")
-        return super().resolve_command(ctx, args)
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        from workshop.frontends.cli.completing import agents
 
-
-def _advice(word: str) -> str:
-    from workshop.frontends.cli.completing import agent_names
-
-    if word in agent_names() or word.lower().endswith(".md"):
-        return f"; to run that agent: workshop run {shlex.quote(word)}"
-    return did_you_mean(word, [*COMMANDS, "--help"]) or "; to ask something: workshop run chat TEXT"
+        found = super().shell_complete(ctx, incomplete)
+        return found or agents(ctx, click.Argument(["agent"]), incomplete)
 
 
 @click.group(
     cls=Commands,
     invoke_without_command=True,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    subcommand_metavar="[COMMAND | AGENT] [ARGS]...",
+    context_settings=_SETTINGS,
 )
-@click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort].")
-@click.option("-c", "--continue", "again", is_flag=True, help="Continue this folder's latest run.")
 @click.version_option(package_name="workshop", message="workshop %(version)s")
 @click.pass_context
-def workshop(context: click.Context, model: str | None, again: bool) -> int | None:
-    """Agents in one Markdown file, scripted in Lua. With no command, chat."""
-    if context.invoked_subcommand is None:
-        from workshop.frontends.cli.running import chat
+def workshop(context: click.Context) -> int | None:
+    """Agents in one Markdown file, scripted in Lua.
 
-        return chat(model, again)
-    if model or again:
-        context.fail(f"put options after the command: workshop {context.invoked_subcommand} ...")
-    return None
+    \b
+    workshop                 Chat, or open the agent that your settings name
+    workshop AGENT [TEXT]    Open an agent
+    workshop -c [TEXT]       Continue this folder's latest run
+
+    Each of these takes the options of `workshop run`, such as -m MODEL.
+    """
+    return None if context.invoked_subcommand else _open([])
+
+
+def _open(words: list[str]) -> int:
+    """Act on a command line that names no command."""
+    from workshop.frontends.cli.running import open_command
+
+    usage = click.Context(workshop, info_name="workshop", **_SETTINGS)
+    if words and not words[0].startswith("-"):
+        _require_agent(words[0], usage)
+    elif words:
+        parser = open_command.make_parser(usage)
+        parser.ignore_unknown_options = True
+        if (first := parser.parse_args(list(words))[0].get("agent")) in COMMANDS:
+            usage.fail(
+                f"put options after the command: workshop {first} ...; "
+                "or if it is a message, put it all in quotes"
+            )
+    code: int = open_command.main(words, "workshop", standalone_mode=False, **_SETTINGS)
+    return code
+
+
+def _require_agent(word: str, usage: click.Context) -> None:
+    """This comes before the options are read, since those may belong to a mistyped command."""
+    from workshop import config
+    from workshop.agentfile import Catalog
+
+    catalog = Catalog(config.load())
+    try:
+        catalog.find(word, paths=True)
+    except WorkshopError as error:
+        is_path = word.lower().endswith(".md") or os.path.isfile(f"{word}.md")
+        if error.code is not Code.NO_SUCH_AGENT or is_path:
+            raise
+        known = [*COMMANDS, *(entry.name for entry in catalog.entries()), "--help"]
+        advice = did_you_mean(word[:80].lower(), known) or "; to ask something: workshop chat TEXT"
+        usage.fail(f"there is no command or agent '{one_line(word)}'{advice}")
+
+
+def _dispatch(words: list[str]) -> object:
+    """A command's name wins over an agent's."""
+    if not words or words[0] in (*COMMANDS, "-h", "--help", "--version"):
+        return workshop.main(words, "workshop", standalone_mode=False)
+    return _open(words)
 
 
 def run_command_line() -> int:
@@ -89,7 +131,7 @@ def run_command_line() -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
-        code = workshop.main(prog_name="workshop", standalone_mode=False)
+        code = _dispatch(sys.argv[1:])
         if sys.stdout and not code:  # output that was lost is no success
             sys.stdout.flush()
     except click.ClickException as error:

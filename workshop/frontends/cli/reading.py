@@ -17,8 +17,6 @@ from workshop.frontends.cli.console import json_option, json_text, tell, with_en
 from workshop.records import RunRecord
 from workshop.text import printable
 
-_FORMAT_OF_SUFFIX = {".html": "html", ".htm": "html", ".jsonl": "jsonl", ".json": "trace"}
-
 
 @click.command("runs")
 @click.argument("words", nargs=-1)
@@ -86,12 +84,11 @@ def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
 )
 def export_command(run: str, form: str | None, output: Path | None) -> None:
     """Write a run as Markdown, a web page, a recording or a trace."""
-    form = form or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "md")
 
     async def work(engine: Engine) -> Iterable[str]:
         from workshop.reports import exports
 
-        return exports.lines(engine, engine.find(run), form)
+        return exports.lines(engine, engine.find(run), form or exports.form_for(output))
 
     lines = with_engine(work)
     if output and str(output) != "-":

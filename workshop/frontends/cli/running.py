@@ -1,4 +1,4 @@
-"""The commands that set a run going: chat, run, resume, answer and fork."""
+"""The commands that set a run going: `workshop` itself, run, resume, answer and fork."""
 
 import sys
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from workshop.api import Workshop
 from workshop.engine import Engine, Run
@@ -34,6 +35,9 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 _FOLDER = click.Path(path_type=Path, file_okay=False)
 _DETACH = click.option(
     "--detach", is_flag=True, help="Run in a process of its own, and print its id."
+)
+_ARGS = click.option(
+    "--arg", "args", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="Give an argument."
 )
 _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
     click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort]."),
@@ -94,8 +98,9 @@ def run_options(command: Callable[..., int]) -> Callable[..., int]:
     return command
 
 
-def _start(agent: str, args: dict[str, object], flags: Flags) -> int:
+def _start(named: str | None, args: dict[str, object], flags: Flags) -> int:
     async def work(shop: Workshop) -> int:
+        agent = named or shop.engine.config.terminal.agent
         launcher = Launcher(shop.engine, flags)
         await launcher.ask_for_a_model_once(agent)
         start = partial(shop.start, agent, args=args, name=flags.name, input=flags.input)
@@ -128,25 +133,43 @@ def _latest(engine: Engine) -> str:
     raise WorkshopError("no run has started in this folder; `workshop runs` lists all of them")
 
 
+def _is_at_a_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+
+
 async def _pick(engine: Engine) -> str | None:
-    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+    if not _is_at_a_terminal():
         raise WorkshopError("name the run to resume; `workshop runs` lists them")
     from workshop.frontends.terminal.picker import pick_run
 
     return await pick_run(engine)
 
 
-def chat(model: str | None, again: bool) -> int:
-    flags = Flags(model=model)
-    return _resume(None, flags, latest=True) if again else _start("chat", {}, flags)
+@click.command("workshop", cls=RunCommand)
+@click.argument("agent", required=False)
+@click.argument("text", nargs=-1)
+@click.option("-c", "--continue", "again", is_flag=True, help="Continue this folder's latest run.")
+@_ARGS
+@run_options
+def open_command(agent: str | None, again: bool, args: dict[str, object], **given: Any) -> int:
+    """Open an agent. At a terminal, the conversation goes on after TEXT."""
+    flags = Flags(**given)
+    is_scripted = flags.as_json or flags.quiet or flags.detach or flags.each_line or flags.no_stdin
+    if _is_at_a_terminal() and not is_scripted:
+        flags = replace(flags, interactive=True)
+    if not again:
+        return _start(agent, args, flags)
+    if args:
+        raise click.UsageError("--arg was fixed when the run started")
+    _refuse_for_old_runs(flags, "name", "input")
+    text = (agent, *flags.text) if agent else flags.text  # With -c, no word names an agent.
+    return _resume(None, replace(flags, text=text), latest=True)
 
 
 @click.command("run", cls=RunCommand)
 @click.argument("agent", shell_complete=completing.agents)
 @click.argument("text", nargs=-1)
-@click.option(
-    "--arg", "args", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="Give an argument."
-)
+@_ARGS
 @run_options
 def run_command(agent: str, args: dict[str, object], **flags: Any) -> int:
     """Run an agent: a name, or the path of a .md file."""

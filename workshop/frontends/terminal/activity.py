@@ -34,13 +34,24 @@ def rows(
             work.append(
                 spinner + cards.call_title(call.started.alias, call.started.arguments, width - 2)
             )
-            lines = call.output.splitlines()[-_OUTPUT_LINES:]
-            work += ["  " + paint(cards.clip(line, width - 2), GREY) for line in lines]
+            work += _tail(call.output, width)
     speakers = {each.started.speaker for each in state.rounds.values() if each.started.speaker}
     names = ", ".join(map(paint_name, sorted(speakers)[:_MOST_SPINNERS]))
     lead = ("  " if work and not names else spinner) + (names and names + " ")
     summary = " · ".join(filter(None, (_summary(state, seconds), hint)))
     return [*work, lead + paint(one_line(summary, max(width - len(printable(lead)), 8)), GREY)]
+
+
+def own_command(command: str, output: str, width: int) -> list[Row]:
+    """Draw a command of the operator's that is still running."""
+    hint = " · Esc stops"
+    title = paint(one_line(command, max(width - 2 - len(hint), 8)), bold=True)
+    return [paint(spinner_frame() + " ", ACCENT) + title + paint(hint, GREY), *_tail(output, width)]
+
+
+def _tail(output: str, width: int) -> list[Row]:
+    lines = output.splitlines()[-_OUTPUT_LINES:]
+    return ["  " + paint(cards.clip(line, width - 2), GREY) for line in lines]
 
 
 def _needs_spinner(state: RunState, seconds: float) -> bool:

@@ -26,7 +26,7 @@ def divider(title: str, width: int) -> list[Row]:
 
 def message(text: str, width: int) -> list[Row]:
     """Draw the start of a message, and the names of the files that were put at its end."""
-    typed, *files = _FILE.split(text) if text.endswith("\n</file>") else [text]
+    typed, *files = _FILE.split(text) if "\n</file>" in text else [text]
     lines = typed.strip("\n").split("\n")
     start = "\n".join(clip(line, _MESSAGE_LINES * width) for line in lines[:_MESSAGE_LINES])
     rows = hang(paint(PROMPT, ACCENT, bold=True), start, width, bold=True)
@@ -84,8 +84,19 @@ def call_title(alias: str, arguments: Any, width: int, *, brief: bool = False) -
     return f"{paint(name, bold=True)} {paint(clip(words, max(width - len(name) - 1, 8)))}"
 
 
-def tool(outcome: ToolResult, width: int, *, arguments: Any, was_previewed: bool) -> list[Row]:
-    """Draw a finished call. A diff that its approval has just shown is only counted."""
+def tool(
+    outcome: ToolResult,
+    width: int,
+    *,
+    arguments: Any,
+    was_previewed: bool,
+    whole: bool = False,
+    hint: str = "",
+) -> list[Row]:
+    """Draw a finished call. A diff that its approval has just shown is only counted.
+
+    Unless it is drawn `whole`, `hint` follows the count of the lines that are left out.
+    """
     ok = outcome.ok
     title = paint("● ", GREEN) if ok else paint("✗ ", RED, bold=True)
     if outcome.diff and was_previewed:
@@ -93,18 +104,32 @@ def tool(outcome: ToolResult, width: int, *, arguments: Any, was_previewed: bool
         added, removed = marks.count("+"), marks.count("-")
         body = [paint(f"+{added} ", GREEN) + paint(f"-{removed}", RED)]
     elif outcome.diff:
-        body = _first(diff(outcome.diff, width - 2), _DIFF_LINES)
+        body = diff(outcome.diff, width - 2)
+        body = body if whole else _first(body, _DIFF_LINES, hint)
     else:
         is_command = "command" in (arguments or {})
-        body = _excerpt(outcome.unfenced, width - 2, ok, from_end=is_command)
+        most = _RESULT_LINES if ok and not is_command else 2 * _RESULT_LINES
+        body = _output(outcome.unfenced, width - 2, ok, None if whole else most, is_command, hint)
     title += call_title(outcome.alias, arguments, width - 2, brief=bool(outcome.diff))
     return [title, *(f"  {row}" for row in body)]
 
 
-def _excerpt(text: str, width: int, ok: bool, *, from_end: bool) -> list[Row]:
-    """Draw a few lines of a result. How a command went is at the end of its output."""
+def own_command(
+    command: str, output: str, width: int, *, ok: bool, whole: bool = False, hint: str = ""
+) -> list[Row]:
+    """Draw a command that the operator ran."""
+    title = hang(paint("$ ", GREEN if ok else RED, bold=True), command, width, bold=True)
+    body = _output(output, width - 2, True, None if whole else _MESSAGE_LINES, True, hint)
+    return [*title, *(f"  {row}" for row in body)]
+
+
+def _output(
+    text: str, width: int, ok: bool, most: int | None, from_end: bool, hint: str
+) -> list[Row]:
+    """Draw about `most` lines of a result, or all. How a command went is at its output's end."""
     lines = text.strip("\n").splitlines()
-    most = _RESULT_LINES if ok and not from_end else 2 * _RESULT_LINES
+    if most is None:
+        return [paint(line, GREY if ok else RED) for line in lines]
     left_out = len(lines) - most if len(lines) > most + 1 else 0
     rows = []
     for line in lines[left_out:] if from_end else lines[: len(lines) - left_out]:
@@ -114,8 +139,8 @@ def _excerpt(text: str, width: int, ok: bool, *, from_end: bool) -> list[Row]:
     if not left_out:
         return rows
     if from_end:
-        return [paint(f"… {left_out} earlier lines", GREY), *rows]
-    return [*rows, paint(f"… {left_out} more lines", GREY)]
+        return [paint(f"… {left_out} earlier lines{hint}", GREY), *rows]
+    return [*rows, paint(f"… {left_out} more lines{hint}", GREY)]
 
 
 def diff(text: str, width: int) -> list[Row]:
@@ -145,10 +170,10 @@ def clip(line: str, width: int) -> str:
     return line if cell_len(line) <= width else set_cell_size(line, width - 1) + "…"
 
 
-def _first(rows: list[Row], count: int) -> list[Row]:
+def _first(rows: list[Row], count: int, hint: str) -> list[Row]:
     if len(rows) <= count + 1:
         return rows
-    return [*rows[:count], paint(f"… {len(rows) - count} more lines", GREY)]
+    return [*rows[:count], paint(f"… {len(rows) - count} more lines{hint}", GREY)]
 
 
 def _brief(value: Any) -> str:

@@ -1,13 +1,17 @@
-"""Putting text on the user's clipboard."""
+"""Putting text on the user's clipboard, and taking a picture from it."""
 
 import asyncio
 import base64
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 
 from workshop.errors import WorkshopError
+from workshop.files import image_type, write_atomically
 from workshop.frontends.terminal.theme import is_dumb
 from workshop.text import printable
 
@@ -17,6 +21,11 @@ _PROGRAMS = (
     (("wl-copy",), "WAYLAND_DISPLAY"),
     (("xclip", "-selection", "clipboard"), "DISPLAY"),
     (("xsel", "--clipboard", "--input"), "DISPLAY"),
+)
+_PICTURE_PROGRAMS = (
+    (("pngpaste", "-"), "HOME"),
+    (("wl-paste", "--type", "image/png"), "WAYLAND_DISPLAY"),
+    (("xclip", "-selection", "clipboard", "-target", "image/png", "-out"), "DISPLAY"),
 )
 
 
@@ -35,13 +44,35 @@ async def copy(text: str) -> str:
 
 def _through_program(data: bytes) -> bool:
     quiet = subprocess.DEVNULL
-    for command, variable in _PROGRAMS:
-        if os.environ.get(variable) and shutil.which(command[0]):
-            try:
-                subprocess.run(
-                    command, input=data, stdout=quiet, stderr=quiet, timeout=3, check=True
-                )
-            except (OSError, subprocess.SubprocessError):
-                continue
+    for command in _usable(_PROGRAMS):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            subprocess.run(command, input=data, stdout=quiet, stderr=quiet, timeout=3, check=True)
             return True
     return False
+
+
+def save_picture(folder: Path) -> Path:
+    """Save the clipboard's picture as a new file in `folder`."""
+    if not (commands := _usable(_PICTURE_PROGRAMS)):
+        raise WorkshopError(
+            "Pasting a picture needs pngpaste, wl-paste or xclip, and a desktop; "
+            "drag its file here, or use /attach"
+        )
+    quiet = subprocess.DEVNULL
+    for command in commands:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            data = subprocess.check_output(command, stdin=quiet, stderr=quiet, timeout=5)
+            if image_type(data):
+                break
+    else:
+        raise WorkshopError("There is no picture on the clipboard")
+    path = folder / f"pasted-{os.urandom(3).hex()}.png"
+    try:
+        write_atomically(path, data, 0o600)
+    except OSError as error:
+        raise WorkshopError(f"Can't save the picture in {folder}: {error.strerror}") from None
+    return path
+
+
+def _usable(programs: Iterable[tuple[tuple[str, ...], str]]) -> list[tuple[str, ...]]:
+    return [it for it, variable in programs if os.environ.get(variable) and shutil.which(it[0])]

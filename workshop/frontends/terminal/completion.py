@@ -37,7 +37,8 @@ class Suggestions(Completer):
         name, space, rest = text.partition(" ")
         if space and name.startswith("/") and (command := COMMANDS.get(name[1:])):
             if command.choices:
-                return rest, matching(await command.choices(self._tabs), rest)
+                found = matching(await command.choices(self._tabs), rest)
+                return rest, found + (command.endings(self._tabs, rest) if command.endings else [])
             if command.takes_path and (found := _paths(rest)):
                 return rest, found
         word = re.split(r"[\s\"'`(@]", text[-1000:])[-1]

@@ -11,10 +11,11 @@ from workshop.engine import Engine, Run, Servers
 from workshop.events import Event
 from workshop.frontends.terminal import cards, recap
 from workshop.frontends.terminal.asking import Asked
+from workshop.frontends.terminal.own_commands import OwnCommands
 from workshop.frontends.terminal.run_view import RunView
 from workshop.frontends.terminal.saved_files import SavedFiles
 from workshop.frontends.terminal.scroll import Card
-from workshop.frontends.terminal.theme import Row
+from workshop.frontends.terminal.theme import Row, is_dumb
 from workshop.launch import Options
 from workshop.posts import Post
 from workshop.text import counted
@@ -38,6 +39,9 @@ class Conversation:
         # These are for the runs that follow from this one, which go on in their own way.
         self.options = replace(options, reload=False, redo=False, unknown=None)
         self.view = RunView(self.state, verbose=verbose, echo=echo)
+        self.view.expand_hint = "" if is_dumb() else " · Ctrl-O"
+        self.workspace = engine.workspace(run.record)
+        self.own_commands = OwnCommands(self.workspace, self.view, changed)
         self.handed_back: list[str] = []  # text for the editor
         self.unsent = ""  # handed back just now, and lost if the terminal closes
         self.attachments: list[str] = []  # for the next message
@@ -125,6 +129,16 @@ class Conversation:
                 self._answered_question = self.state.questions.get(post.name)
             self._is_reloading |= post.kind == "reload"
             self.is_ending |= post.kind in ("end_input", "cancel")
+
+    def stop(self) -> bool:
+        """Stop the operator's own command, or else the turn. False if there was neither."""
+        if self.own_commands.is_running:
+            self.own_commands.stop()
+        elif self.is_busy:
+            self.post(Post("stop"))
+        else:
+            return False
+        return True
 
     def end(self, *, keep_question: bool = False) -> None:
         """With `keep_question`, a run that only waits for an answer is left waiting for it."""

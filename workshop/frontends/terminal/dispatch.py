@@ -1,11 +1,13 @@
 """What a line of input does: it runs a command, gives an answer, or is sent as a message."""
 
 import os
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.events import ApprovalRequested, QuestionAsked
 from workshop.frontends import slash
-from workshop.frontends.terminal import cards, question
+from workshop.frontends.terminal import cards, own_commands, question
 from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.commands import COMMANDS, descriptions
 from workshop.frontends.terminal.conversation import Conversation
@@ -13,20 +15,33 @@ from workshop.frontends.terminal.tabs import AFTER_THE_END, Tabs
 from workshop.posts import Post, approval_answer
 
 
-async def submit(tabs: Tabs, line: str, *, queue: bool = False, asked: Asked | None = None) -> None:
+async def submit(
+    tabs: Tabs,
+    line: str,
+    *,
+    queue: bool = False,
+    asked: Asked | None = None,
+    files: Sequence[str] = (),
+    is_text: bool = False,
+) -> None:
     """Act on a line. If that fails, say why and hand the line back.
 
-    `asked` is what was asked on screen when the line was begun. It can answer no other.
+    `asked` is what was asked on screen when the line was begun. It can answer no other. `files`
+    go with it if it is a message. With `is_text` it is no command, however it begins.
     """
     async with tabs.input_lock:
         command = slash.COMMAND.fullmatch(line.rstrip())
         if command and command[2] and _is_a_path(tabs, command[1]):
             command = None
-        if isinstance(asked, QuestionAsked) and line.strip() in asked.choices:
-            command = None
+        own = own_commands.LINE.fullmatch(line)
+        if is_text or (isinstance(asked, QuestionAsked) and line.strip() in asked.choices):
+            command = own = None
         try:
             if command:
                 await _run_command(tabs, command[1], command[2] or "")
+            elif own:
+                shell, release = tabs.current.own_commands, partial(_release, tabs.current)
+                _in_turn(tabs.current, line, partial(shell.start, own, then=release))
             elif isinstance(asked, QuestionAsked) and line.strip() and not queue:
                 _answer(tabs.current, asked, line)
             elif (
@@ -37,7 +52,7 @@ async def submit(tabs: Tabs, line: str, *, queue: bool = False, asked: Asked | N
                 if asked is tabs.current.state.approval:
                     tabs.current.post(Post("approval", answer, name=asked.approval))
             else:
-                _send(tabs.current, line, queue=queue)
+                _in_turn(tabs.current, line, partial(_send, tabs.current, line, files, queue=queue))
         except WorkshopError as error:
             tabs.current.view.tell(cards.error, str(error))
             if not command or command[2]:
@@ -56,13 +71,37 @@ def _answer(conversation: Conversation, asked: QuestionAsked, line: str) -> None
     conversation.post(Post("answer", answer, name=asked.question))
 
 
-def _send(conversation: Conversation, text: str, *, queue: bool) -> None:
+def _in_turn(conversation: Conversation, line: str, act: Callable[[], None]) -> None:
+    """A line waits for the operator's command before it, whose output it may be about."""
+    if not conversation.own_commands.is_running:
+        act()
+    elif line.strip():
+        conversation.own_commands.held.append((line, act))
+
+
+def _release(conversation: Conversation) -> None:
+    """Act on the lines that waited for a command. If that was stopped, hand them back."""
+    shell = conversation.own_commands
+    while shell.held and not shell.is_running:
+        line, act = shell.held.pop(0)
+        try:
+            if not shell.was_stopped:
+                act()
+                continue
+        except WorkshopError as error:
+            conversation.view.tell(cards.error, str(error))
+        conversation.handed_back.append(line)
+
+
+def _send(conversation: Conversation, text: str, files: Sequence[str], *, queue: bool) -> None:
     if text.strip() or conversation.attachments:
         if conversation.finished.done():
             raise WorkshopError(f"This run has ended. {AFTER_THE_END}")
-        files = tuple(conversation.attachments)
+        files = tuple(dict.fromkeys([*conversation.attachments, *files]))
+        text = conversation.own_commands.with_output(text)
         conversation.post(Post("queue" if queue else "message", text, files=files))
         conversation.attachments.clear()
+        conversation.own_commands.unsent.clear()
 
 
 def _is_a_path(tabs: Tabs, typed: str) -> bool:

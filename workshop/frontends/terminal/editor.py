@@ -10,22 +10,27 @@ from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.filters import Condition, has_completions, has_focus
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import FileHistory
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent, merge_key_bindings
 from prompt_toolkit.layout import BufferControl, Dimension, Window
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
+from workshop.errors import WorkshopError
+from workshop.frontends.terminal import cards, clipboard, own_commands
 from workshop.frontends.terminal.asking import AnswerGate, Asked
 from workshop.frontends.terminal.cards import PROMPT
 from workshop.frontends.terminal.commands import descriptions
 from workshop.frontends.terminal.completion import Suggestions
 from workshop.frontends.terminal.dispatch import submit
+from workshop.frontends.terminal.mentions import FileList, mentioned_files
+from workshop.frontends.terminal.pastes import Folds, dropped_pictures
 from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
-from workshop.frontends.terminal.theme import ACCENT, paint
-from workshop.frontends.terminal.widgets import escape_alone, fragments
+from workshop.frontends.terminal.theme import ACCENT, AMBER, paint
+from workshop.frontends.terminal.widgets import escape_alone, fragments, screen_width
 from workshop.locks import suspension_accepted
-from workshop.posts import Post, approval_answer
+from workshop.posts import approval_answer
 from workshop.text import well_formed
+from workshop.threads import on_thread
 
 _TALLEST = 10
 
@@ -60,29 +65,36 @@ class Editor:
             tempfile_suffix=".md",
             on_text_changed=self._note_beginning,
         )
+        self._folds = Folds()
+        self.file_list = FileList(tabs, self.buffer)
         self.search = SearchToolbar(backward_search_prompt="Search: ", ignore_case=True)
         control = BufferControl(
             self.buffer,
-            [TabsProcessor(char1=" ", char2=" ")],
+            [TabsProcessor(char1=" ", char2=" "), self._folds],
             search_buffer_control=self.search.control,
             preview_search=True,
-            key_bindings=self._keys(),
+            key_bindings=merge_key_bindings([self._keys(), self.file_list.keys()]),
         )
         self.window = Window(
             control,
             height=Dimension(min=1, max=_TALLEST),
             wrap_lines=True,
             dont_extend_height=True,
-            get_line_prefix=_margin,
+            get_line_prefix=self._margin,
         )
 
     @property
     def just_interrupted(self) -> bool:
         return time.monotonic() - self._interrupted < DOUBLE_PRESS
 
+    def mentioned_files(self) -> list[str]:
+        if own_commands.LINE.match(self.buffer.text):
+            return []
+        return mentioned_files(self.buffer.text, self._tabs.current.workspace.folder)
+
     def take_back(self, text: str, asked: Asked | None) -> None:
         """Put `text` before whatever has been typed since. It may answer only `asked`."""
-        self.buffer.text = "\n".join(filter(None, (text, self.buffer.text)))
+        self.buffer.text = "\n".join(filter(None, (self._folds.refolded(text), self.buffer.text)))
         self.buffer.cursor_position = len(self.buffer.text)
         self.asked = asked
 
@@ -91,16 +103,45 @@ class Editor:
             self.asked = self.gate.answerable
         self._was_empty = not buffer.text
 
+    def _margin(self, line: int, wraps: int) -> StyleAndTextTuples:
+        if line or wraps:
+            return fragments("  ")
+        is_shell = own_commands.LINE.match(self.buffer.text)  # Enter would run it.
+        return fragments(paint(PROMPT, AMBER if is_shell else ACCENT, bold=True))
+
+    def _paste(self, text: str) -> None:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        # A command such as /attach wants the path itself.
+        pictures = [] if self.buffer.text.startswith(("/", "!")) else dropped_pictures(text)
+        marks = "".join(f"{self._folds.picture(path)} " for path in pictures)
+        self.buffer.insert_text(marks or self._folds.fold(text), fire_event=False)
+
+    async def _paste_picture(self) -> None:
+        conversation = self._tabs.current
+        try:
+            path = await on_thread(clipboard.save_picture, conversation.workspace.scratch)
+            self.buffer.insert_text(f"{self._folds.picture(str(path))} ")
+        except WorkshopError as error:
+            conversation.view.tell(cards.error, str(error))
+        self._tabs.changed()
+
     def _clear(self) -> None:
+        self.file_list.close()
+        self.buffer.text = self._folds.unfolded(self.buffer.text)  # The history outlives the folds.
         self.buffer.reset(append_to_history=bool(self.buffer.text.strip()))  # Up brings it back
         self.asked, self._was_empty = None, True
 
     def _submit(self, event: KeyPressEvent, *, queue: bool) -> None:
-        line, asked = well_formed(self.buffer.text), self.asked
+        typed, asked = self.buffer.text, self.asked
+        line = well_formed(self._folds.unfolded(typed))
+        files = self._folds.pictures(typed) + self.mentioned_files()
+        is_text = not typed.startswith(("/", "!"))  # What a fold hides is never a command.
         if asked and approval_answer(line):
             self.buffer.text = ""  # an answer is not worth recalling
         self._clear()
-        event.app.create_background_task(submit(self._tabs, line, queue=queue, asked=asked))
+        event.app.create_background_task(
+            submit(self._tabs, line, queue=queue, asked=asked, files=files, is_text=is_text)
+        )
 
     def _keys(self) -> KeyBindings:
         keys, buffer, tabs = KeyBindings(), self.buffer, self._tabs
@@ -123,6 +164,21 @@ class Editor:
         def new_line(_: KeyPressEvent) -> None:
             buffer.insert_text("\n")
 
+        @keys.add("<bracketed-paste>")
+        def paste(event: KeyPressEvent) -> None:
+            if event.data:
+                self._paste(event.data)
+            else:  # Some terminals paste nothing when the clipboard holds a picture.
+                event.app.create_background_task(self._paste_picture())
+
+        @keys.add("c-v")
+        def paste_picture(event: KeyPressEvent) -> None:
+            event.app.create_background_task(self._paste_picture())
+
+        @keys.add("c-o")
+        def expand(_: KeyPressEvent) -> None:
+            tabs.current.view.expand(screen_width())
+
         @keys.add("tab")
         def complete(_: KeyPressEvent) -> None:
             state = buffer.complete_state
@@ -144,6 +200,8 @@ class Editor:
         @keys.add("c-g")
         @keys.add("c-x", "c-e")
         def open_editor(_: KeyPressEvent) -> None:
+            tabs.current.attachments += self._folds.pictures(buffer.text)
+            buffer.text = self._folds.unfolded(buffer.text)
             buffer.open_in_editor()
 
         @keys.add("c-z")
@@ -154,17 +212,15 @@ class Editor:
         def stop(_: KeyPressEvent) -> None:
             if has_completions():
                 buffer.cancel_completion()
-            elif tabs.current.is_busy:
-                tabs.current.post(Post("stop"))
+            else:
+                tabs.current.stop()
 
         @keys.add("c-c")
         @keys.add("<sigint>")
         def interrupt(_: KeyPressEvent) -> None:
             if self.just_interrupted:
                 tabs.cancel()
-            elif tabs.current.is_busy:
-                tabs.current.post(Post("stop"))
-            else:
+            elif not tabs.current.stop():
                 self._clear()
             self._interrupted = time.monotonic()
 
@@ -184,7 +240,3 @@ class _Buffer(Buffer):
 
 def _is_choosing(buffer: Buffer) -> bool:
     return bool(buffer.complete_state and buffer.complete_state.current_completion)
-
-
-def _margin(line: int, wraps: int) -> StyleAndTextTuples:
-    return fragments("  " if line or wraps else paint(PROMPT, ACCENT, bold=True))

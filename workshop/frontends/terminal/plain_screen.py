@@ -15,10 +15,10 @@ from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.commands import COMMANDS
 from workshop.frontends.terminal.dispatch import submit
 from workshop.frontends.terminal.line_input import choose, read_line, until_typed_or, write
+from workshop.frontends.terminal.mentions import mentioned_files
 from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
 from workshop.frontends.terminal.theme import FRAME
 from workshop.launch import Options
-from workshop.posts import Post
 
 
 class PlainScreen:
@@ -55,6 +55,9 @@ class PlainScreen:
             if conversation.is_ending and not conversation.is_parked:
                 await self._changed.wait()  # or a closed terminal would be read for ever
                 continue
+            if conversation.own_commands.is_running:
+                await self._changed.wait()
+                continue
             if select.select([sys.stdin], [], [], 0)[0]:
                 asked, prompt = None, ""  # a line that was typed ahead is a message
             elif asked:
@@ -72,7 +75,8 @@ class PlainScreen:
                 write("\n")
                 await self._tabs.leave()
             else:
-                await submit(self._tabs, line, asked=asked)
+                files = mentioned_files(line, conversation.workspace.folder)
+                await submit(self._tabs, line, asked=asked, files=files)
             await asyncio.sleep(FRAME)  # for the run to take it
 
     def _hint(self, asked: Asked) -> str:
@@ -97,8 +101,6 @@ class PlainScreen:
         conversation = self._tabs.current
         if time.monotonic() - self._interrupted < DOUBLE_PRESS:
             self._tabs.cancel()
-        elif conversation.is_busy:
-            conversation.post(Post("stop"))
-        else:
+        elif not conversation.stop():
             write("\nPress Ctrl-D to leave.\n> ")
         self._interrupted = time.monotonic()

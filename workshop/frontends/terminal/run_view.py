@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -18,7 +19,10 @@ from workshop.state import RunState
 
 # A function that draws its first argument at the given width, as those in `cards` do.
 Renderer = Callable[[Any, int], list[Row]]
+# A function of the width that also takes `whole` and `hint`, as `cards.tool` does.
+Expandable = Callable[..., list[Row]]
 
+_MOST_EXPANDABLE = 100
 _AFTER_A_REFUSAL = "The old code goes on. Mend the file and /reload, or start afresh with /new."
 
 
@@ -44,6 +48,8 @@ class RunView:
         self.drawn_reply = ""  # the latest one; a result that repeats it is left out
         self._drawn_failure = ""  # and so is an error that repeats this
         self._drawn_preview = ""  # and a diff that repeats the latest approval's
+        self.expand_hint = ""  # names the key for `expand`, where there is one
+        self._expandable: deque[Expandable] = deque(maxlen=_MOST_EXPANDABLE)
         self._state = state
         self._verbose = verbose
         self._echo = echo  # whether the user's messages are drawn
@@ -68,6 +74,21 @@ class RunView:
     def tell(self, render: Renderer, content: Any, **traits: Any) -> None:
         """Show something at once, ahead of any reply that is still arriving."""
         self.scroll.interject(Card(partial(render, content), **traits))
+
+    def tell_in_brief(self, draw: Expandable) -> None:
+        self.scroll.interject(self._brief_card(draw))
+
+    def expand(self, width: int) -> None:
+        """Show the whole of the latest output that was cut, and has not been shown whole yet."""
+        while self._expandable:
+            draw = self._expandable.pop()
+            if draw(width) != draw(width, whole=True):
+                return self.scroll.interject(Card(partial(draw, whole=True)))
+        self.tell(cards.note, "There is no more output to expand.")
+
+    def _brief_card(self, draw: Expandable, speaker: str | None = None) -> Card:
+        self._expandable.append(draw)
+        return Card(lambda width: draw(width, hint=self.expand_hint), speaker)
 
     def ask(self, asked: Asked) -> None:
         if isinstance(asked, events.ApprovalRequested):
@@ -100,8 +121,8 @@ class RunView:
             case events.ToolResult(shown=True):
                 arguments = state.ended_call and state.ended_call.started.arguments
                 was_previewed = event.diff == self._drawn_preview
-                render = partial(cards.tool, arguments=arguments, was_previewed=was_previewed)
-                self._add(render, event, speaker=event.speaker)
+                draw = partial(cards.tool, event, arguments=arguments, was_previewed=was_previewed)
+                self.scroll.add(self._brief_card(draw, event.speaker))
             case events.UserInput() if self._echo and event.text:
                 self._add(cards.message, event.text)
             case events.InputTaken():

@@ -12,6 +12,7 @@ from workshop.engine import Engine, Run
 from workshop.events import ApprovalRequested, RunFinished
 from workshop.frontends.terminal import approval, question, tab_bar
 from workshop.frontends.terminal.activity import TICK
+from workshop.frontends.terminal.attention import RESTORE_TITLE, SAVE_TITLE, Attention
 from workshop.frontends.terminal.commands import COMMANDS
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.editor import Editor
@@ -66,6 +67,8 @@ class Screen:
         )
         self._app = application(root, before_render=self._prepare, after_render=self._drawn)
         self._app.layout.focus(editor.window)
+        self._attention = Attention(self._tabs)
+        self._app.key_processor.before_key_press += self._attention.note_key
 
     async def run(self) -> RunFinished:
         finishing = asyncio.ensure_future(self._tabs.finish())
@@ -75,6 +78,7 @@ class Screen:
                 self._app.exit()
 
         self._reflow.make_headroom(self._app)
+        self._app.output.write_raw(SAVE_TITLE)
         try:
             await self._app.run_async(pre_run=lambda: finishing.add_done_callback(close))
             rows = self._tabs.final_rows(self._app.output.get_size().columns - 1)
@@ -82,6 +86,8 @@ class Screen:
         except (EOFError, OSError):  # the terminal is gone
             self._tabs.engine.interrupt(128 + signal.SIGHUP)
         finally:
+            self._app.output.write_raw(RESTORE_TITLE)
+            self._app.output.flush()
             if self._timer:
                 self._timer.cancel()
         return await finishing
@@ -113,8 +119,9 @@ class Screen:
         ]
         above = [
             *conversation.view.live_rows(width, "Esc stops"),
+            *conversation.own_commands.live_rows(width),
             "",
-            *_pinned(conversation, width),
+            *_pinned(conversation, self._editor.mentioned_files(), width),
             *(
                 paint(f"? {each.agent} {_wish(each)} · /switch {number}", AMBER)
                 for number, each in enumerate(everyone, 1)
@@ -126,7 +133,7 @@ class Screen:
         typed = self._editor.window.preferred_height(width + 1, height).preferred
         room = height - (Menu.TALLEST if self._menu.is_open() else typed + len(self._below))
 
-        app.output.write_raw(HOLD)
+        app.output.write_raw(HOLD + self._attention.news())
         self._reflow.erase_leftovers(app)
         if rows:
             self._reflow.padding = 0
@@ -140,7 +147,7 @@ class Screen:
             app.output.write_raw("".join(f"{row}\r\n" for row in rows))
         if conversation.view.scroll.is_behind:
             self._draw_soon(0.001)
-        elif any(each.is_busy or each.asked for each in everyone) or self._editor.just_interrupted:
+        elif any(map(_is_moving, everyone)) or self._editor.just_interrupted:
             self._draw_soon(TICK)
 
     def _drawn(self, app: Application[None]) -> None:
@@ -172,7 +179,7 @@ class Screen:
 
     def _completions(self, width: int) -> list[Row]:
         if not (state := self._editor.buffer.complete_state):
-            return []
+            return self._editor.file_list.rows(width)
         items = [Item(each.display_text, each.display_meta_text) for each in state.completions]
         return listing(items, state.complete_index, width)
 
@@ -199,17 +206,24 @@ class Screen:
         )
 
 
+def _is_moving(conversation: Conversation) -> bool:
+    return bool(conversation.is_busy or conversation.asked or conversation.own_commands.is_running)
+
+
 def _wish(conversation: Conversation) -> str:
     return "asks for approval" if conversation.state.approval else "has a question"
 
 
-def _pinned(conversation: Conversation, width: int) -> list[Row]:
+def _pinned(conversation: Conversation, mentioned: list[str], width: int) -> list[Row]:
     """List the messages and files that the agent has yet to take."""
     state, lines = conversation.state, list[str]()
     if not state.finished:  # at its end they went back to the editor
         lines += [f"steering: {text}" for text in state.steering]
         lines += [f"queued: {text}" for text in state.queued]
-    lines += [f"attached: {os.path.basename(path)}" for path in conversation.attachments]
+    lines += [f"after the command: {line}" for line, _ in conversation.own_commands.held]
+    lines += [f"attached: {name}" for name, _ in conversation.own_commands.unsent]
+    files = dict.fromkeys([*conversation.attachments, *mentioned])
+    lines += [f"attached: {os.path.basename(path)}" for path in files]
     if len(lines) > _MOST_PINNED:
         lines[_MOST_PINNED - 1 :] = [f"and {len(lines) - _MOST_PINNED + 1} more"]
     return [paint(f"  {one_line(line, width - 2)}", GREY) for line in lines]

@@ -102,6 +102,7 @@ class Tabs:
     def close(self, conversation: Conversation, *, cancel: bool = False) -> None:
         """End a conversation's run, and then close its tab."""
         conversation.stays_open = False
+        conversation.own_commands.stop()
         if conversation.finished.done():
             self._on_finished(conversation)
         elif cancel:
@@ -126,6 +127,7 @@ class Tabs:
     ) -> None:
         """End the run on screen, and only then let `run` go, so that it is the folder's latest."""
         self._replaced = old = self.current
+        old.own_commands.stop()
         if abandon:
             old.abandon()
         else:

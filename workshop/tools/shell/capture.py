@@ -5,9 +5,9 @@ import codecs
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from workshop.text import KEY_MARK, printable, size
-from workshop.tools.base import Context
 from workshop.tools.output_limits import MAX_BYTES, count_lines, tail
 
 MAX_SAVED_BYTES = 64 * 2**20
@@ -16,8 +16,20 @@ _KEPT = 4 * MAX_BYTES  # more than the model gets, since colours and progress ba
 _BRISK, _SPARING, _FLOOD = (32 * 1024, 0.05), (1024, 1.0), 256 * 1024
 
 
+class Audience(Protocol):
+    """This is the part of a tool's `Context` that a capture needs."""
+
+    @property
+    def keys(self) -> tuple[str, ...]: ...
+
+    @property
+    def scratch(self) -> Path: ...
+
+    def output(self, text: str) -> None: ...
+
+
 class Capture:
-    def __init__(self, context: Context, *, is_shown: bool = True) -> None:
+    def __init__(self, context: Audience, *, is_shown: bool = True) -> None:
         self._context, self._is_shown = context, is_shown
         self._decoder = codecs.getincrementaldecoder("utf-8")("workshop-cp1252")
         self._keys = [os.fsencode(key) for key in context.keys]

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from workshop.frontends.terminal.commands import (
     agents,
+    keeping,
     leaving,
     messages,
     models,
@@ -26,6 +27,10 @@ KEYS = {
     "Alt-Enter": "Queue a message for the next turn",
     "Ctrl-J": "New line; also Shift-Enter, or \\ then Enter",
     "Tab": "Complete a command, a model or a path",
+    "@": "Find a file by a few of its letters, and send it",
+    "!command": "Run it yourself; the next message takes its output, unless you type !!",
+    "Ctrl-V": "Paste a picture; or drag its file here",
+    "Ctrl-O": "Show the whole of the last output that was cut",
     "Up, Ctrl-R": "Recall or search earlier messages",
     "Ctrl-G": "Write the message in $EDITOR",
     "Esc, Ctrl-C": "Stop the turn; Ctrl-C twice cancels the run",
@@ -39,6 +44,7 @@ class Command(Struct, frozen=True):
     description: str
     choices: Callable[[Tabs], Awaitable[list[Item]]] | None = None  # offered as its argument
     takes_path: bool = False  # files are offered as its argument
+    endings: Callable[[Tabs, str], list[Item]] | None = None  # offered for what has been typed
 
 
 def descriptions(tabs: Tabs) -> dict[str, str]:
@@ -64,7 +70,12 @@ def _tables(tables: list[dict[str, str]], width: int) -> list[Row]:
 
 
 COMMANDS = {
-    "model": Command(models.select, "Choose the model for the next turn", models.choices),
+    "model": Command(
+        models.select,
+        "Choose the model for the next turn, or its effort",
+        models.choices,
+        endings=models.efforts,
+    ),
     "agent": Command(
         agents.start_instead, "Start a conversation with another agent", agents.choices
     ),
@@ -73,6 +84,7 @@ COMMANDS = {
     ),
     "switch": Command(agents.switch, "Show the next conversation, or the one with this number"),
     "new": Command(agents.restart, "Start a new conversation"),
+    "clear": Command(agents.clear, "Start a new conversation on a clear screen"),
     "reload": Command(
         agents.reload, "Go on with the agent's edited file, keeping the conversation"
     ),
@@ -86,6 +98,8 @@ COMMANDS = {
     "mcp": Command(
         servers.command, "Show the MCP servers; restart or sign in to one", servers.choices
     ),
+    "name": Command(keeping.name, "Name this run, to find and resume it by"),
+    "export": Command(keeping.export, "Save this conversation as .md or .html", takes_path=True),
     "afk": Command(leaving.finish_unattended, "Let the work in hand finish without you, then end"),
     "help": Command(_help, "List the commands and keys"),
     "quit": Command(leaving.close_all, "End every conversation and leave"),

@@ -4,6 +4,7 @@ import os
 import re
 
 from msgspec.structs import replace
+from prompt_toolkit.application import get_app
 
 from workshop.engine import Run
 from workshop.errors import WorkshopError
@@ -11,6 +12,7 @@ from workshop.frontends import slash
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
+from workshop.frontends.terminal.theme import is_dumb
 from workshop.launch import Opening, Options, Resume, Start
 from workshop.posts import Post
 
@@ -43,6 +45,12 @@ async def restart(tabs: Tabs, _: str) -> None:
     old = tabs.current
     run = await tabs.engine.restart(old.record, replace(old.options, model=old.model))
     await tabs.replace(run, old.options, f"New conversation with {run.record.agent}")
+
+
+async def clear(tabs: Tabs, text: str) -> None:
+    await restart(tabs, text)
+    if not is_dumb():
+        get_app().renderer.clear()
 
 
 async def reload(tabs: Tabs, _: str) -> None:

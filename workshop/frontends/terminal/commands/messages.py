@@ -13,10 +13,11 @@ from workshop.frontends.terminal.theme import is_dumb
 async def attach(tabs: Tabs, text: str) -> None:
     attachments = tabs.current.attachments
     if not text:
-        tabs.current.view.tell(
-            cards.note, "Attachments removed." if attachments else "Name a file: /attach PATH"
-        )
+        outputs = tabs.current.own_commands.unsent
+        news = "Attachments removed." if attachments or outputs else "Name a file: /attach PATH"
+        tabs.current.view.tell(cards.note, news)
         attachments.clear()
+        outputs.clear()
         return
     paths = [os.path.expanduser(path) for path in _paths(text)]
     for path in paths:

@@ -1,8 +1,8 @@
-"""The command that chooses the model."""
+"""The command that chooses the model, and how hard it thinks."""
 
 from collections.abc import Iterable
 
-from workshop.engine import ModelInfo
+from workshop.engine import EFFORTS, ModelInfo
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
@@ -17,9 +17,11 @@ async def select(tabs: Tabs, name: str | None) -> None:
             models, problems = await tabs.models(fresh=True)
             for problem in problems:
                 tabs.current.view.tell(cards.warning, problem)
-            return model_items(models)
+            return model_items(models) + efforts(tabs, ":")
 
         name = await tabs.choose("Model", items(), tabs.current.model or "")
+    elif tabs.current.model and name.lower().removeprefix(":") in EFFORTS:
+        name = f"{_without_effort(tabs.current.model)}:{name.removeprefix(':')}"
     if name:
         tabs.current.post(Post("model", name))
 
@@ -27,6 +29,19 @@ async def select(tabs: Tabs, name: str | None) -> None:
 async def choices(tabs: Tabs) -> list[Item]:
     models, _ = await tabs.models()
     return model_items(models)
+
+
+def efforts(tabs: Tabs, typed: str) -> list[Item]:
+    """Offer the efforts after a colon: of the model before it, or else of the selected one."""
+    model, colon, start = typed.rpartition(":")
+    if not (colon and (model := model or _without_effort(tabs.current.model or ""))):
+        return []
+    return [Item(f"{model}:{it}", "effort") for it in EFFORTS if it.startswith(start.lower())]
+
+
+def _without_effort(model: str) -> str:
+    name, _, effort = model.rpartition(":")
+    return name if effort in EFFORTS else model
 
 
 def model_items(models: Iterable[ModelInfo]) -> list[Item]:

@@ -1,0 +1,48 @@
+"""The window's title and the bell, which tell someone who is looking elsewhere that it waits."""
+
+import time
+
+from workshop.frontends.terminal.asking import Asked
+from workshop.frontends.terminal.conversation import Conversation
+from workshop.frontends.terminal.tabs import Tabs
+from workshop.text import one_line
+
+SAVE_TITLE, RESTORE_TITLE = "\x1b[22;2t", "\x1b[23;2t"
+LONG_TURN = 3.0  # seconds, after which the user may have turned to something else
+
+
+class Attention:
+    def __init__(self, tabs: Tabs) -> None:
+        self._tabs = tabs
+        self._title = ""
+        self._asked: list[Asked] = []
+        self._busy_since: dict[Conversation, float] = {}
+        self._last_key = time.monotonic()
+
+    def note_key(self, _: object) -> None:
+        self._last_key = time.monotonic()
+
+    def news(self) -> str:
+        """Return what to write to the terminal for all that has changed since the last call."""
+        now, everyone = time.monotonic(), self._tabs.conversations
+        asked = [each.asked for each in everyone if each.asked]
+        busy = {each: self._busy_since.get(each, now) for each in everyone if _works(each)}
+        rings = any(it not in self._asked for it in asked) or any(
+            each not in busy and now - max(since, self._last_key) > LONG_TURN
+            for each, since in self._busy_since.items()
+        )
+        self._asked, self._busy_since = asked, busy
+        bell = "\a" if rings and self._tabs.engine.config.terminal.bell else ""
+
+        current = self._tabs.current
+        state = "? waiting" if asked else "working" if busy else "ready"
+        place = current.record.name or current.workspace.folder.name
+        title = one_line(f"{state} · {current.agent} · {place}")
+        if title == self._title:
+            return bell
+        self._title = title
+        return f"\x1b]2;{title}\x1b\\{bell}"
+
+
+def _works(conversation: Conversation) -> bool:
+    return conversation.is_busy or conversation.own_commands.is_running

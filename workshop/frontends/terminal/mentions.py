@@ -1,0 +1,130 @@
+"""`@file` in a message: the list that completes it, and the files that then go with it."""
+
+import os
+import re
+from pathlib import Path
+
+from prompt_toolkit.buffer import Buffer
+from prompt_toolkit.filters import Condition
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+
+from workshop.files import image_type
+from workshop.frontends.terminal.file_index import FileIndex
+from workshop.frontends.terminal.menu import Item, listing
+from workshop.frontends.terminal.tabs import Tabs
+from workshop.frontends.terminal.theme import GREY, Row, paint
+from workshop.frontends.terminal.widgets import escape_alone
+
+_MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n\0]+)"|([^\s\0]+))')
+_UNFINISHED = re.compile(r'(?<![^\s(])@(?:"([^"\n]{0,200})|([^\s"]{0,200}))\Z')
+_LARGEST_TEXT = 100 * 1024
+_MOST_MENTIONS = 50
+
+
+def mentioned_files(line: str, folder: Path) -> list[str]:
+    """Return the pictures and the short text files that `line` names. Others are only named."""
+    files = []
+    for quoted, bare in _MENTION.findall(line)[:_MOST_MENTIONS]:
+        for name in (quoted,) if quoted else (bare, bare.rstrip(".,;:!?)")):
+            path = os.path.join(folder, os.path.expanduser(name))
+            # A message that /undo has handed back holds its files already.
+            is_included = re.search(rf'(<file name="|\[image ){re.escape(Path(name).name)}', line)
+            if _is_worth_sending(path) and not (is_included or _is_link_out(path, folder)):
+                files.append(path)
+    return list(dict.fromkeys(files))
+
+
+def _is_link_out(path: str, folder: Path) -> bool:
+    """A repository could give a harmless name to any of the user's files."""
+    looks_inside = Path(os.path.abspath(path)).is_relative_to(folder)
+    return looks_inside and not Path(path).resolve().is_relative_to(folder)
+
+
+def _is_worth_sending(path: str) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(_LARGEST_TEXT + 1)
+    is_short_text = len(start) <= _LARGEST_TEXT and b"\0" not in start
+    return bool(image_type(start)) or (is_short_text and not start.startswith(b"%PDF"))
+
+
+class FileList:
+    """The list opens when a mention is typed, and not when one is recalled or pasted."""
+
+    def __init__(self, tabs: Tabs, buffer: Buffer) -> None:
+        self._tabs, self._buffer = tabs, buffer
+        self._indexes: dict[Path, FileIndex] = {}
+        self._is_open = False
+        self._selected = 0
+        buffer.on_text_insert += self._open
+        buffer.on_text_changed += self._follow
+
+    def close(self) -> None:
+        self._is_open = False
+
+    def rows(self, width: int) -> list[Row]:
+        if paths := self._paths():
+            return listing([Item(path) for path in paths], self._selected % len(paths), width)
+        is_waiting = self._is_open and self._index.is_being_read
+        return [paint("  Looking…", GREY)] if is_waiting else []
+
+    def keys(self) -> KeyBindings:
+        keys, is_shown = KeyBindings(), Condition(lambda: bool(self._paths()))
+        for name, step in (("up", -1), ("c-p", -1), ("s-tab", -1), ("down", 1), ("c-n", 1)):
+
+            def move(_: KeyPressEvent, step: int = step) -> None:
+                self._selected += step
+
+            keys.add(name, filter=is_shown)(move)
+
+        # Enter sends a message that ends in a whole path.
+        is_partial = Condition(lambda: self._choice() != self._query())
+        keys.add("enter", filter=is_shown & is_partial)(self._accept)
+        keys.add("tab", filter=is_shown)(self._accept)
+        keys.add("escape", filter=is_shown, eager=escape_alone)(lambda _: self.close())
+        return keys
+
+    @property
+    def _index(self) -> FileIndex:
+        workspace = self._tabs.current.workspace
+        if workspace.folder not in self._indexes:
+            self._indexes[workspace.folder] = FileIndex(workspace.paths, self._tabs.changed)
+        return self._indexes[workspace.folder]
+
+    def _mention(self) -> re.Match[str] | None:
+        text, cursor = self._buffer.text, self._buffer.cursor_position
+        if text.startswith("!") or self._buffer.complete_state:
+            return None
+        return _UNFINISHED.search(text, max(cursor - 202, 0), cursor)
+
+    def _query(self) -> str | None:
+        mention = self._mention() if self._is_open else None
+        return (mention[1] or mention[2] or "") if mention else None
+
+    def _paths(self) -> list[str]:
+        query = self._query()
+        return [] if query is None else self._index.find(query)
+
+    def _choice(self) -> str:
+        paths = self._paths()
+        return paths[self._selected % len(paths)]
+
+    def _open(self, _: Buffer) -> None:
+        if not self._is_open and self._mention():
+            self._is_open = True
+            self._index.refresh()
+
+    def _follow(self, _: Buffer) -> None:
+        self._selected = 0
+        self._is_open = self._query() is not None
+
+    def _accept(self, _: KeyPressEvent) -> None:
+        path, mention = self._choice(), self._mention()
+        assert mention
+        if path.endswith("/") and path != self._query():  # The list goes on inside the folder.
+            text = f'"{path}' if " " in path else path
+        else:
+            text = f'"{path}" ' if " " in path else f"{path} "
+        self._buffer.delete_before_cursor(len(mention[0]) - 1)
+        self._buffer.insert_text(text)
