@@ -63,7 +63,7 @@ def test_arguments_are_offered_and_recalled_in_their_natural_order(server):
     server.script(call("edit", path="a", old_text="b", new_text="c"), "Done.")
     play("coder", "Go")
     body, order = server.requests[1].body, ["path", "old_text", "new_text"]
-    assert list(body["tools"][2]["function"]["parameters"]["properties"]) == order
+    assert list(body["tools"][2]["function"]["parameters"]["properties"]) == [*order, "edits"]
     recalled = body["messages"][2]["tool_calls"][0]["function"]["arguments"]
     assert list(json.loads(recalled)) == order
 

@@ -57,7 +57,8 @@ def announcements(agent: Agent, entry: Entry) -> list[str]:
 def for_lua(tool: Tool, alias: str | None = None) -> Json:
     spec = {"name": alias or tool.name, "description": tool.description}
     spec_with_schema = spec | {"parameters": tool.parameters}
-    return {"spec": spec_with_schema, "host": tool.name, "untrusted": tool.untrusted}
+    described = {"spec": spec_with_schema, "host": tool.name, "untrusted": tool.untrusted}
+    return described | ({"only_reads": True} if tool.only_reads else {})
 
 
 def store_key(agent: Agent, entry: Entry) -> str:

@@ -232,6 +232,7 @@ function messages.new() end
 ---@field quiet? boolean
 ---@field workspace? Worktree|string
 ---@field before_round? fun(list: Messages, size: {tokens: integer, window: integer?})
+---@field after_call? fun(call: {name: string, arguments: table}, result: string): string?
 ---@field thinking? boolean
 ---@field max_rounds? integer
 ---@field max_tokens? integer

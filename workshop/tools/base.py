@@ -128,6 +128,7 @@ class Tool(Struct, frozen=True):
     untrusted: bool = False  # its output comes from strangers
     origin: str = "built-in"  # or an MCP server, a file or a package, for `workshop tools`
     server: ServerInfo | None = None
+    only_reads: bool = False  # so a round's calls of such tools may run side by side
 
 
 def parameters(*required: str, **properties: Json) -> Json:

@@ -91,7 +91,7 @@ function chains.abandon_tasks(chain, reason)
 end
 
 local function drop_work(task, reason)
-  scheduler.withdraw(task.request)
+  scheduler.withdraw_all(task)
   if task.on_drop then task.on_drop() end
   local chain = task.chain
   while chain do

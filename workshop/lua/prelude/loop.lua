@@ -14,7 +14,8 @@ local tools = require 'tools'
 local api = { get = models.get, use = models.use, default = models.default }
 
 local OPTIONS = 'expect schema repairs tools report speaker quiet workspace before_round '
-  .. 'max_rounds max_tokens thinking compactor'
+  .. 'after_call max_rounds max_tokens thinking compactor'
+local READS_AT_ONCE = 8
 
 function api.infer(handle, text)
   if text == nil and not models.is_handle(handle) then handle, text = nil, handle end
@@ -126,15 +127,37 @@ local function round(loop, offered)
   error(reply, 0)
 end
 
+-- Starts the calls from `first` on that only read, if there are several, so that they run side by
+-- side. Any other call waits for those before it, since it may change what they read.
+local function start_reads(loop, offered, calls, first)
+  local reads = {}
+  for at = first, math.min(#calls, first + READS_AT_ONCE - 1) do
+    local tool = tools.named(offered, calls[at].name)
+    if calls[at].problem or not (tool and tool.only_reads) then break end
+    reads[#reads + 1] = tool
+  end
+  for offset, tool in ipairs(reads[2] and reads or {}) do
+    tools.start(tool, calls[first + offset - 1], loop)
+  end
+end
+
+local function call_after_call(loop, call, text)
+  local changed = loop.after_call({ name = call.name, arguments = json.copy(call.arguments) }, text)
+  return changed == nil and text or errors.check(changed, 'string', 'what after_call returns')
+end
+
 local function run_calls(loop, offered, reply)
-  local results, stop, waits = {}, nil, loop.task.waits
+  local results, stop, waits, succeeded = {}, nil, loop.task.waits, {}
   for at, call in ipairs(reply.calls) do
     local text = 'Not run: the operator stopped the turn.'
     if loop.reported then
       text = 'Not run: the report was already made.'
-    elseif not stop then
+    elseif call.request or not stop then
+      if not call.request then start_reads(loop, offered, reply.calls, at) end
+      if stop then scheduler.give_up(call.request, { kind = 'stopped', message = stop.message }) end
       local tool, ok, value = tools.named(offered, call.name), nil, nil
       text, ok, value = tools.run(tool, call, loop)
+      succeeded[at] = ok
       if not ok and errors.kind(value) == 'stopped' then
         stop = value
       elseif not ok and not call.problem and tool.errors_propagate then
@@ -152,6 +175,9 @@ local function run_calls(loop, offered, reply)
   }
   table.move(results, 1, #results, #list + 1, list)
   loop.has_results, loop.corrections = true, {}
+  for at, call in ipairs(loop.after_call and reply.calls or {}) do
+    if succeeded[at] then results[at].content = call_after_call(loop, call, results[at].content) end
+  end
   if stop then error(stop) end
   repeats.check(loop.repeats, reply.calls[1].name)
 end
@@ -209,7 +235,7 @@ local function new_loop(handle, list, options)
   local loop = tables.copy(errors.check_options(options, OPTIONS, 'models.loop'))
   for name, kind in tables.pairs{
     speaker = 'string', workspace = 'string', before_round = 'function', compactor = 'function',
-    thinking = 'boolean',
+    after_call = 'function', thinking = 'boolean',
   } do
     if name == 'workspace' and type(loop[name]) == 'table' then loop[name] = loop[name].path end
     if loop[name] ~= nil then errors.check(loop[name], kind, name) end

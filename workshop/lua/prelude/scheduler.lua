@@ -62,20 +62,33 @@ function scheduler.post(op, args, hold)
     id = request.id, op = op, args = args, hold = hold, task = task.id, section = task.section,
     place = errors.places(1)[1] or program.file .. ':' .. program.root.line,
   })
-  request_count, open_requests[request.id], task.request = request.id, request, request
+  request_count, open_requests[request.id] = request.id, request
+  task.requests = task.requests or {}
+  task.requests[request.id] = request
   return request
 end
 
 function scheduler.withdraw(request)
   if request and open_requests[request.id] then
-    open_requests[request.id] = nil
+    open_requests[request.id], request.task.requests[request.id] = nil, nil
     scheduler.send('cancel', { id = request.id })
   end
 end
 
+function scheduler.withdraw_all(task)
+  for _, request in tables.pairs(tables.copy(task.requests or {})) do
+    scheduler.withdraw(request)
+  end
+end
+
+-- Makes `fault` the outcome of a request, unless it already has one.
+function scheduler.give_up(request, fault)
+  scheduler.withdraw(request)
+  request.answer = request.answer or { error = fault }
+end
+
 function scheduler.outcome(request, blocked)
   while not request.answer do scheduler.park(blocked) end
-  request.task.request = nil
   if request.answer.slow then request.task.waits = request.task.waits + 1 end
   if not request.answer.error then return request.answer.value end
   local fault = errors.new(request.answer.error, request.id)
@@ -105,7 +118,7 @@ end
 
 function scheduler.answer(id, text)
   local request = assert(open_requests[id], 'an answer to no open request')
-  open_requests[id] = nil
+  open_requests[id], request.task.requests[id] = nil, nil
   local ok, answer = pcall(host.unhindered, json.decode, text)
   request.answer = ok and answer
     or { error = { kind = 'lua', message = tostring(errors.caught(answer)) } }

@@ -268,15 +268,18 @@ function tools.handle(handler, argument)
   return ok, value
 end
 
+local function request_for(tool, call, context)
+  return {
+    name = tool.host, arguments = call.arguments, call = call.id,
+    repeatable = context.repeatable or nil,
+    workspace = context.workspace or scheduler.task.chain.agent.workspace,
+  }
+end
+
 local function perform(tool, call, context)
   if call.problem then errors.raise('tool', call.problem) end
-  if tool.host then
-    return scheduler.ask('tool', {
-      name = tool.host, arguments = call.arguments, call = call.id,
-      repeatable = context.repeatable or nil,
-      workspace = context.workspace or scheduler.task.chain.agent.workspace,
-    }, 'tool_call')
-  end
+  if call.request then return scheduler.outcome(call.request, 'tool_call') end
+  if tool.host then return scheduler.ask('tool', request_for(tool, call, context), 'tool_call') end
   local ok, value = tools.handle(tool.run, data.without_nulls(json.copy(call.arguments)))
   if not ok then error(value, 0) end
   if type(value) == 'function' then
@@ -285,17 +288,29 @@ local function perform(tool, call, context)
   return { text = value == nil and '' or json.text(value) }
 end
 
+local function emit_for(call, context, kind, fields)
+  fields.turn, fields.tool_call_id, fields.alias = scheduler.task.turns, call.id, call.name
+  fields.speaker = context.speaker or scheduler.task.chain.agent.speaker
+  fields.shown = not context.quiet
+  scheduler.emit(kind, fields)
+end
+
+local function announce(tool, call, context)
+  if tool then count_attempt(call.name, context.choice) end
+  emit_for(call, context, 'tool_call_started', { arguments = call.arguments })
+end
+
+-- Sets a host tool going, ahead of the `tools.run` that takes its result.
+function tools.start(tool, call, context)
+  announce(tool, call, context)
+  call.request = scheduler.post('tool', request_for(tool, call, context))
+end
+
 -- Runs one call, with its events. Returns the result's text, then whether it succeeded, then its
 -- structured value or its error. `tool` is nil for a name that the model made up.
 function tools.run(tool, call, context)
-  local function emit(kind, fields)
-    fields.turn, fields.tool_call_id, fields.alias = scheduler.task.turns, call.id, call.name
-    fields.speaker = context.speaker or scheduler.task.chain.agent.speaker
-    fields.shown = not context.quiet
-    scheduler.emit(kind, fields)
-  end
-  if tool then count_attempt(call.name, context.choice) end
-  emit('tool_call_started', { arguments = call.arguments })
+  local function emit(kind, fields) emit_for(call, context, kind, fields) end
+  if not call.request then announce(tool, call, context) end
   local ok, result = pcall(perform, tool, call, context)
   if not ok then result = errors.caught(result) end
   local was_stopped = not ok and errors.kind(result) == 'stopped'

@@ -139,14 +139,17 @@ class EarlierWork:
 
     def _advance(self, ahead: deque[Exchange], reached: Exchange) -> dict[int, Mark]:
         """Move a task's course past an exchange. Work that it passes can still be claimed."""
-        marks, passed = {}, None
+        marks, passed, overtakers = {}, None, []
         while passed is not reached:
             passed = ahead.popleft()
-            if passed in self._unclaimed and self._is_claimable(passed):
+            if passed.left_at == reached.left_at and passed.asked_at > reached.asked_at:
+                overtakers.append(passed)  # It ran beside this one, and has yet to be asked for.
+            elif passed in self._unclaimed and self._is_claimable(passed):
                 marks[passed.marker.seq] = Mark.PASSED
             elif passed in self._unclaimed:
                 self._take(passed)
                 marks[passed.marker.seq] = Mark.DISCARDED
+        ahead.extendleft(reversed(overtakers))
         return marks
 
     def _is_outdated(self, exchange: Exchange, ahead: deque[Exchange]) -> bool:

@@ -4,7 +4,8 @@ import asyncio
 import errno
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from workshop.files import write_atomically
@@ -21,6 +22,8 @@ from workshop.tools.files.textfile import (
     with_lf,
 )
 from workshop.tools.output_limits import count_lines, head
+
+_PAIR = {"old_text": {"type": "string"}, "new_text": {"type": "string"}}
 
 
 class _Change(NamedTuple):
@@ -75,28 +78,60 @@ def _is_notebook(place: Place, data: bytes) -> bool:
 
 async def edit(arguments: Json, context: Context) -> Result:
     place = Place.of(arguments["path"], context)
-    old_text, new_text = (with_lf(well_formed(arguments[key])) for key in ("old_text", "new_text"))
-    if not old_text:
-        raise ToolError("old_text is empty; quote the text to replace, or use write for a new file")
-    if old_text == new_text:
-        raise ToolError("old_text and new_text are the same, line ends aside; nothing to change")
-    line = 0
+    replacements, lines = _replacements(arguments), list[int]()
 
-    def replace(old: bytes | None) -> bytes:
-        nonlocal line
-        if old is None:
+    def replace(data: bytes | None) -> bytes:
+        if data is None:
             raise FileNotFoundError
-        if not (file := TextFile.of(old)):
-            raise ToolError(f"{place.name} is binary, so it can't be edited as text")
-        start = _only_match(file.text, old_text, place.name, context)
-        line = file.text.count("\n", 0, start) + 1
-        return file.with_change(start, start + len(old_text), new_text)
+        lines.clear()
+        for number, (old_text, new_text) in enumerate(replacements, 1):
+            if not (file := TextFile.of(data)):
+                raise ToolError(f"{place.name} is binary, so it can't be edited as text")
+            with _naming_edit(number, len(replacements)):
+                start = _only_match(file.text, old_text, place.name, context)
+            lines.append(file.text.count("\n", 0, start) + 1)
+            data = file.with_change(start, start + len(old_text), new_text)
+        return data
 
     old, new, diff, note = await _change("edit", place, replace, context)
     # The model knows the result only if it knew all that the edit left as it was.
     if context.last_seen(place.real) == version_of(old or b""):
         context.remember(place.real, version_of(new))
-    return Result(f"Edited {place.name} at line {line}.{note}", diff=diff)
+    where = f"in {len(lines)} places" if lines[1:] else f"at line {lines[0]}"
+    return Result(f"Edited {place.name} {where}.{note}", diff=diff)
+
+
+def _replacements(arguments: Json) -> list[tuple[str, str]]:
+    """Some models fill in every field, so a blank pair beside `edits` is not one of them."""
+    edits = arguments.get("edits", [])
+    if arguments.get("old_text") or arguments.get("new_text") or not edits:
+        edits = [arguments, *edits]
+    pairs = []
+    for number, one in enumerate(edits, 1):
+        with _naming_edit(number, len(edits)):
+            pairs.append(_pair(one))
+    return pairs
+
+
+def _pair(one: Json) -> tuple[str, str]:
+    if missing := [key for key in _PAIR if key not in one]:
+        raise ToolError(f"{missing[0]} is required; give old_text and new_text, or else edits")
+    old_text, new_text = (with_lf(well_formed(one[key])) for key in _PAIR)
+    if not old_text:
+        raise ToolError("old_text is empty; quote the text to replace, or use write for a new file")
+    if old_text == new_text:
+        raise ToolError("old_text and new_text are the same, line ends aside; nothing to change")
+    return old_text, new_text
+
+
+@contextmanager
+def _naming_edit(number: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except ToolError as error:
+        if count == 1:
+            raise
+        raise ToolError(f"edit {number} of {count} failed, so none was made: {error}") from None
 
 
 def _only_match(text: str, wanted: str, name: str, context: Context) -> int:
@@ -205,12 +240,13 @@ TOOLS = [
     Tool(
         "edit",
         "Replace old_text with new_text in a file. old_text must match exactly one place, white "
-        "space included: quote enough lines to make it unique.",
+        "space included: quote enough lines to make it unique. For several changes to one file, "
+        "give edits instead: they are made in order, and all or none.",
         parameters(
-            *("path", "old_text", "new_text"),
+            "path",
             path=PATH,
-            old_text={"type": "string"},
-            new_text={"type": "string"},
+            **_PAIR,
+            edits={"type": "array", "items": parameters(*_PAIR, **_PAIR), "maxItems": 100},
         ),
         edit,
     ),

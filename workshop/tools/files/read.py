@@ -136,5 +136,6 @@ TOOLS = [
             raw={"type": "boolean", "description": "Give a notebook's JSON, not its cells"},
         ),
         read,
+        only_reads=True,
     )
 ]

@@ -55,6 +55,7 @@ TOOLS = [
         "List a folder, without what .gitignore names. Folders end in /.",
         parameters(path=_FOLDER, include_ignored=_FLAG),
         partial(_scan, "ls"),
+        only_reads=True,
     ),
     Tool(
         "find",
@@ -67,6 +68,7 @@ TOOLS = [
             include_ignored=_FLAG,
         ),
         partial(_scan, "find"),
+        only_reads=True,
     ),
     Tool(
         "grep",
@@ -90,5 +92,6 @@ TOOLS = [
             include_ignored=_FLAG,
         ),
         partial(_scan, "grep"),
+        only_reads=True,
     ),
 ]

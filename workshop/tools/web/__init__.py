@@ -54,6 +54,6 @@ def tools(config: WebConfig) -> list[Tool]:
     reading = "Read a web page as Markdown, or a text, JSON or XML document as it is."
     searching = "Search the web. Gives the title, URL and description of each result."
     return [
-        Tool("fetch", reading, _FETCH, run_fetch, untrusted=True),
-        Tool("search", searching, _SEARCH, run_search, untrusted=True),
+        Tool("fetch", reading, _FETCH, run_fetch, untrusted=True, only_reads=True),
+        Tool("search", searching, _SEARCH, run_search, untrusted=True, only_reads=True),
     ]
