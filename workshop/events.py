@@ -185,6 +185,12 @@ class Printed(Event, tag="print"):
     text: str
 
 
+class Noted(Event, tag="note"):
+    """An aside for the operator, which is no part of the run's output."""
+
+    text: str
+
+
 class Said(Event, tag="say"):
     speaker: str
     text: str

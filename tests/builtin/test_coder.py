@@ -56,7 +56,8 @@ def test_it_fixes_a_failing_test(workshop, server):
     results = [request.last for request in server.requests[1:]]
     assert "FAILED" in results[0] and "calc.py" in results[1] and "a - b" in results[2]
     assert "OK" in results[4] and "a + b" in code.read_text()
-    assert server.requests[0].tools == ["read", "write", "edit", "ls", "find", "grep", "bash"]
+    assert server.requests[0].tools[:7] == ["read", "write", "edit", "ls", "find", "grep", "bash"]
+    assert {"job_output", "job_stop", "fetch", "explore"} <= set(server.requests[0].tools)
 
 
 def test_arguments_are_offered_and_recalled_in_their_natural_order(server):

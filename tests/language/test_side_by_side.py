@@ -89,7 +89,7 @@ def test_going_on_sees_again_what_was_answered_out_of_order(workshop, lua, serve
     failed = lua(LOOP + "error('slip')", **when_asked("approval", "yes"))
     workshop.write("quick", "changed since")
     workshop.agent("    log('mended')" + LOOP + "    return 'ok'")
-    played = drive(lambda engine: engine.open(Resume(failed.run, reload=True), Options()))
+    played = drive(lambda engine: engine.open(Resume(failed.run), Options(reload=True)))
     assert played.result == "ok" and len(server.requests) == 2
 
 

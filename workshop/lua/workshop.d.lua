@@ -83,6 +83,10 @@ function ui.say(speaker, text) end
 ---@param text? string
 function ui.status(text) end
 
+---Shows an aside, which a pipe gets on stderr.
+---@param text string
+function ui.note(text) end
+
 ---Keeps a value in the run's record; `--verbose` shows it.
 ---@param value any
 function log(value) end
@@ -95,6 +99,10 @@ commands = {}
 ---@param description string
 ---@param run fun(text: string)
 function commands.add(name, description, run) end
+
+---From a command, makes `text` the operator's next message.
+---@param text string
+function commands.send(text) end
 
 ---Marks text as data that a model must not obey.
 ---@param text string|number
@@ -370,6 +378,12 @@ function tools.get(name) end
 ---@return ToolObject[]
 function tools.offered() end
 
+---Whether a host tool, or 'server.*', can be had within that time; if not, why.
+---@param name string
+---@param seconds number
+---@return boolean, string?
+function tools.ready(name, seconds) end
+
 ---The names of the MCP servers in force. They start in the background, and this does not wait.
 ---@return string[]
 function tools.servers() end
@@ -471,6 +485,29 @@ workspace = {}
 ---The project's AGENTS.md files, as one text.
 ---@return string
 function workspace.instructions() end
+
+---@alias Instruction {file: string, text: string, imported: boolean}
+---@alias SetupItem {name: string, description: string, for_model: boolean, built_in: boolean}
+
+---The instructions on the way to `path` that `workspace.instructions` does not hold.
+---@param path string
+---@return Instruction[]
+function workspace.instructions_for(path) end
+
+---What the project and the user have set up.
+---@return {instructions: Instruction[], skills: SetupItem[], prompts: SetupItem[], has_search: boolean}
+function workspace.setup() end
+
+---A skill's instructions, or another of its files.
+---@param name string
+---@param options? {file?: string, offset?: integer}
+---@return {text: string, folder: string}
+function workspace.skill(name, options) end
+
+---The text of a prompt file.
+---@param name string
+---@return string
+function workspace.prompt(name) end
 
 ---@param name string
 ---@return Worktree

@@ -16,6 +16,7 @@ from workshop.runtime.handlers import (
     modules,
     operator,
     rounds,
+    setup,
     stores,
     sub_agents,
     tool_calls,
@@ -57,6 +58,7 @@ KINDS = {
     "steering": RequestKind(
         operator.take_steering, Nature.LISTENS, "steering", stand_in=lambda run, args: []
     ),
+    "send": RequestKind(operator.send, Nature.LOOKS_UP, "send", stand_in=lambda run, args: None),
     # A stop ends a sleep, but not the timer behind a timeout.
     "sleep": RequestKind(clock.sleep, Nature.SLEEPS, "sleep", is_stoppable=True),
     "timer": RequestKind(clock.sleep, Nature.SLEEPS, "wait for tasks"),
@@ -76,8 +78,24 @@ KINDS = {
         look_ups.validate, Nature.LOOKS_UP, "validate", stand_in=look_ups.argument_problem
     ),
     "instructions": RequestKind(
-        tool_calls.instructions, Nature.LOOKS_UP, "instructions", reads_sources=True
+        setup.instructions, Nature.LOOKS_UP, "instructions", reads_sources=True
     ),
+    "nested_instructions": RequestKind(
+        setup.nested_instructions,
+        Nature.LOOKS_UP,
+        "a folder's instructions",
+        stand_in=lambda run, args: [],
+        reads_sources=True,
+    ),
+    "setup": RequestKind(
+        setup.everything,
+        Nature.LOOKS_UP,
+        "the set-up",
+        stand_in=lambda run, args: setup.NOTHING,
+        reads_sources=True,
+    ),
+    "skill": RequestKind(setup.skill, Nature.LOOKS_UP, "a skill", reads_sources=True),
+    "prompt": RequestKind(setup.prompt, Nature.LOOKS_UP, "a prompt file", reads_sources=True),
     "tools": RequestKind(
         tool_calls.find, Nature.LOOKS_UP, tool_calls.label, is_stoppable=True, reads_sources=True
     ),

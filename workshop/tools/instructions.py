@@ -1,33 +1,115 @@
-"""Reads the instructions that a repository gives to the agents that work in it."""
+"""Reads the instructions that a repository, or the user, gives to the agents that work for them."""
 
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
+
+from msgspec import Struct
 
 from workshop.errors import WorkshopError
 from workshop.files import read_limited
 from workshop.placeholders import is_real
-from workshop.text import decode
-from workshop.tools.base import ToolError
+from workshop.text import decode, well_formed
 
-_INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
-_MOST_INSTRUCTION_BYTES = 2**20
+MOST_BYTES = 2**20
+_MOST_IMPORTS, _DEEPEST_IMPORT = 100, 5
+_NAMES = ("AGENTS.md", "CLAUDE.md", ".agents/AGENTS.md", ".claude/CLAUDE.md")
+# The first two alternatives pass over code, in which an @ imports nothing.
+_IMPORT = re.compile(r"^ *(```|~~~).*?(?:^ *\1|\Z)|`[^`\n]*`|(?<!\S)@([^\s`\0]+)", re.M | re.S)
 
 
-def instructions(workspace: Path) -> str:
-    """Read each folder's file from the repository's root down, or else the workspace's own."""
-    workspace = workspace.resolve()
-    upward = [workspace, *workspace.parents]
-    root = next((folder for folder in upward if is_real(folder / ".git")), workspace)
-    texts = []
-    for folder in reversed(upward[: upward.index(root) + 1]):
-        for path in (folder / name for name in _INSTRUCTION_FILES):
+class Bounds(Struct, frozen=True):
+    """A folder whose files are read without asking, wherever its links and imports point."""
+
+    root: Path
+    denied: tuple[Path, ...] = ()
+
+    def holds(self, path: Path) -> bool:
+        found, root = real(path), real(self.root)
+        return (
+            found.is_relative_to(root)
+            and ".git" not in (part.lower() for part in found.relative_to(root).parts)
+            and not any(map(found.is_relative_to, self.denied))
+        )
+
+
+class Instruction(Struct, frozen=True):
+    file: str
+    text: str
+    is_import: bool
+
+
+class Instructions:
+    """Gathers files with their imports, each once. One that can't be had is noted and left out."""
+
+    def __init__(self, denied: tuple[Path, ...] = ()) -> None:
+        self.found: list[Instruction] = []
+        self.unreadable: list[str] = []
+        self.refused: list[str] = []
+        self._denied = denied
+        self._seen: set[Path] = set()
+        self._imports = 0
+
+    def add_personal(self, settings_folder: Path) -> None:
+        home = Path.home()
+        places = settings_folder / "AGENTS.md", home / _NAMES[2], home / _NAMES[3]
+        if path := next(filter(os.path.isfile, places), None):
+            self._add(path, from_home(path), Bounds(real(path).parent, self._denied))
+
+    def add_project(self, root: Path, folder: Path, *, below: Path | None = None) -> None:
+        """Add each folder's file, from `root` or else from just under `below`, down to `folder`."""
+        bounds = Bounds(root, self._denied)
+        for place in reversed([folder, *folder.parents]):
+            if place.is_relative_to(root) and not (below and below.is_relative_to(place)):
+                self._add_first((place / name for name in _NAMES), bounds)
+
+    def _add_first(self, paths: Iterable[Path], bounds: Bounds) -> None:
+        for path in filter(os.path.isfile, paths):
+            name = well_formed(str(path.relative_to(bounds.root)))
             # A cloned repository could link this name to any file of the user's.
-            real = Path(os.path.realpath(path))
-            if real.is_file() and real.is_relative_to(root) and real.suffix.lower() == ".md":
-                try:
-                    text = decode(read_limited(path, _MOST_INSTRUCTION_BYTES))[0].strip()
-                except WorkshopError as error:
-                    raise ToolError(str(error)) from None
-                texts.append(f"From {path.relative_to(root)}:\n\n" + text.replace("\r\n", "\n"))
-                break
-    return "\n\n".join(texts)
+            if bounds.holds(path) and real(path).suffix.lower() == ".md":
+                return self._add(path, name, bounds)
+            self.refused.append(f"{name} is not one of the project's readable .md files")
+
+    def _add(self, path: Path, name: str, bounds: Bounds, depth: int = 0) -> None:
+        if real(path) in self._seen:
+            return
+        self._seen.add(real(path))
+        try:
+            text = read_text(path).strip()
+        except WorkshopError as error:
+            return (self.refused if depth else self.unreadable).append(str(error))
+        self.found.append(Instruction(name, text, depth > 0))
+        for written in dict.fromkeys(match[2] for match in _IMPORT.finditer(text) if match[2]):
+            spellings = (os.path.expanduser(it) for it in (written, written.rstrip(".,;:!?)")))
+            paths = (real(path).parent / it for it in spellings)
+            if not (imported := next(filter(os.path.isfile, paths), None)):
+                continue  # It may as well be a person or a package.
+            if not bounds.holds(imported):
+                self.refused.append(f"{name} imports {written}, which is out of its bounds")
+            elif depth == _DEEPEST_IMPORT or self._imports == _MOST_IMPORTS:
+                return self.refused.append(f"{name} imports {written}, past the limit on imports")
+            else:
+                self._imports += 1
+                cited = well_formed(str(real(imported).relative_to(real(bounds.root))))
+                self._add(imported, cited, bounds, depth + 1)
+
+
+def repository_root(workspace: Path) -> Path:
+    """Outside a repository, the workspace is its own root."""
+    upward = (workspace, *workspace.parents)
+    return next((folder for folder in upward if is_real(folder / ".git")), workspace)
+
+
+def read_text(path: Path) -> str:
+    return decode(read_limited(path, MOST_BYTES))[0].replace("\r\n", "\n")
+
+
+def from_home(path: Path) -> str:
+    home = Path.home()
+    return well_formed(f"~/{path.relative_to(home)}" if path.is_relative_to(home) else str(path))
+
+
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # Unlike Path.resolve, this is calm about a loop of links.

@@ -59,6 +59,8 @@ class Notes:
         match event:
             case events.Warned():
                 tell(f"warning: {event.message}")
+            case events.Noted() if not self._quiet:
+                tell(event.text)
             case events.RoundFailed():
                 complain(event.message)
             case events.RoundRetry():

@@ -147,6 +147,8 @@ class RunView:
                 self._add(cards.note, _AFTER_A_REFUSAL, alert=True, joins=True)
             case events.Printed():
                 self._add(cards.plain, event.text, run_on=True)
+            case events.Noted():
+                self._add(cards.note, event.text)
             case events.Said():
                 self._add(cards.markdown, event.text, speaker=event.speaker)
             case events.Logged() if self._verbose:

@@ -28,13 +28,18 @@ function operator.commands.add(name, description, run)
   scheduler.emit('commands', { commands = listed })
 end
 
+function operator.commands.send(text)
+  if not scheduler.task.is_in_command then errors.misuse('only a command can use commands.send') end
+  scheduler.look_up('send', { text = errors.check(text, 'string', 'the text of commands.send') })
+end
+
 local function run_command(name, text)
   local task, command = scheduler.task, commands[name]
   if not command then return end -- It was typed before a reload took the command away.
   local scope = task.scope
-  task.scope = command.scope
+  task.scope, task.is_in_command = command.scope, true
   local ok, fault = tools.handle(command.run, text)
-  task.scope = scope
+  task.scope, task.is_in_command = scope, nil
   -- A command such as /compact may have changed the conversation.
   local is_counted, tokens = pcall(history.tokens, history.last_shown)
   if is_counted then scheduler.emit('context', { tokens = tokens }) end
@@ -93,6 +98,8 @@ function operator.ui.say(speaker, text)
   errors.check(speaker, 'string', 'the speaker')
   scheduler.emit('say', { speaker = speaker, text = show(text) })
 end
+
+function operator.ui.note(text) scheduler.emit('note', { text = show(text) }) end
 
 function operator.ui.status(text)
   scheduler.emit('status', { text = text ~= nil and show(text) or '' })

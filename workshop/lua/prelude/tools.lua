@@ -66,8 +66,8 @@ local function is_definition(value)
   return type(value) == 'table' and not behind_object[value] and (value.name or value.run) ~= nil
 end
 
-local function look_up(wanted)
-  local found = scheduler.look_up('tools', { name = wanted })
+local function look_up(wanted, seconds)
+  local found = scheduler.look_up('tools', { name = wanted, seconds = seconds })
   for _, tool in ipairs(found.server and found.tools or {}) do
     tool.server, tool.wanted = found.server, wanted
   end
@@ -185,6 +185,18 @@ function api.get(name)
   if not ok then error(found, 0) end
   if #found ~= 1 then errors.misuse("'%s' names %d tools; get one of them", name, #found) end
   return object_for(found[1], name)
+end
+
+function api.ready(name, seconds)
+  errors.check(name, 'string', 'the name of a tool')
+  errors.check_seconds(seconds, 'the wait of tools.ready')
+  local known = scheduler.task.chain.agent.host_tools
+  local ok, found = true, known[name]
+  if not found then ok, found = pcall(look_up, name, seconds) end
+  if not ok and errors.kind(found) == 'stopped' then error(found) end
+  if not ok or found.problem then return false, ok and found.problem or message_of(found) end
+  known[name] = found
+  return true
 end
 
 function api.offered()

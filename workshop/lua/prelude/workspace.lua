@@ -1,11 +1,33 @@
--- The `workspace` table: the project's instructions, and git worktrees to work in.
+-- The `workspace` table: what the project and the user have set up, and git worktrees to work in.
 local errors = require 'errors'
 local scheduler = require 'scheduler'
 
 local workspace = {}
 
-function workspace.instructions()
-  return scheduler.look_up('instructions', { workspace = scheduler.task.chain.agent.workspace })
+local function look_up(op, args)
+  args.workspace = scheduler.task.chain.agent.workspace
+  return scheduler.look_up(op, args)
+end
+
+function workspace.instructions() return look_up('instructions', {}) end
+
+function workspace.instructions_for(path)
+  return look_up('nested_instructions', { path = errors.check(path, 'string', 'the path') })
+end
+
+function workspace.setup() return look_up('setup', {}) end
+
+function workspace.prompt(name)
+  return look_up('prompt', { name = errors.check(name, 'string', 'the name of a prompt') })
+end
+
+function workspace.skill(name, options)
+  options = errors.check_options(options, 'file offset', 'workspace.skill')
+  return look_up('skill', {
+    name = errors.check(name, 'string', 'the name of a skill'),
+    file = options.file and errors.check(options.file, 'string', 'the file') or nil,
+    offset = options.offset and errors.check_integer(options.offset, 0, 1 << 30, 'offset') or nil,
+  })
 end
 
 function workspace.worktree(name)

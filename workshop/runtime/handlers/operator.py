@@ -14,6 +14,13 @@ async def take_message(run: RunContext, request: Request) -> Answer:
     return Answer({}) if run.judge.is_stalled else await run.inbox.take(request)
 
 
+def send(run: RunContext, request: Request) -> Answer:
+    """The text goes through the inbox, so that it begins a turn that can be undone like any."""
+    if not run.is_rehearsal:
+        run.inbox.given.append(request.args["text"])
+    return Answer()
+
+
 def take_steering(run: RunContext, request: Request) -> Answer:
     return run.inbox.take_steering()
 

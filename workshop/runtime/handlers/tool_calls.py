@@ -1,7 +1,7 @@
 """Requests that touch the user's machine. Each passes approval, and is recorded before it acts."""
 
+import asyncio
 import os
-from pathlib import Path
 
 from msgspec.structs import asdict
 
@@ -14,7 +14,6 @@ from workshop.runtime.context import RunContext
 from workshop.runtime.handlers import operator
 from workshop.runtime.handlers.tool_context import ToolContext
 from workshop.runtime.requests import UNKNOWN_OUTCOME, Answer, Request, Subject
-from workshop.tools import instructions as instruction_files
 from workshop.tools.base import Approval, ToolError
 from workshop.tools.worktrees import Worktree, has_changes
 
@@ -41,7 +40,10 @@ async def find(run: RunContext, request: Request) -> Answer:
     from workshop.tools.toolbox import NoSuchTool
 
     try:
-        found = await run.find_tools(request.args["name"])
+        async with asyncio.timeout(request.args.get("seconds")):
+            found = await run.find_tools(request.args["name"])
+    except TimeoutError:
+        return Answer({"problem": "it is still starting"})
     except NoSuchTool as error:
         return Answer({"problem": str(error)})
     server = found[0].server and without_none(**asdict(found[0].server))
@@ -85,12 +87,6 @@ async def _what_to_do(run: RunContext, request: Request) -> str:
     answer = await operator.ask(run, request, question, ("redo", "skip"))
     run.recorder.emit(QuestionAnswered(str(request.id), question, answer), request)
     return answer
-
-
-def instructions(run: RunContext, request: Request) -> Answer:
-    context = ToolContext(run, request)
-    folder = context.folder if context.is_inside(context.folder) else Path(run.record.workspace)
-    return Answer(instruction_files.instructions(folder))
 
 
 async def worktree(run: RunContext, request: Request) -> Answer:

@@ -43,6 +43,8 @@ export class Cards {
         return h("pre.printed", event.text);
       case "lua":
         return quietIf(true, h("pre.printed", event.message));
+      case "note":
+        return notice(event.text, "reason");
       case "warning":
         return notice(event.message, "warning");
       case "question_answered":

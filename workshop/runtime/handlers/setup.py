@@ -1,0 +1,129 @@
+"""Requests for what the project and the user have set up: instructions, skills and prompts.
+
+None of this is asked about, so the user's own files go only to a run that is trusted.
+"""
+
+from pathlib import Path
+
+from workshop.agentfile import skills
+from workshop.errors import WorkshopError, did_you_mean
+from workshop.events import Event, Warned
+from workshop.messages import Json
+from workshop.runtime.context import RunContext
+from workshop.runtime.handlers.tool_context import ToolContext
+from workshop.runtime.requests import Answer, Request
+from workshop.text import well_formed
+from workshop.tools.base import ToolError
+from workshop.tools.instructions import Bounds, Instructions, read_text, real, repository_root
+from workshop.tools.output_limits import count_lines, head
+
+NOTHING = {"instructions": [], "skills": [], "prompts": [], "has_search": False}
+
+
+def instructions(run: RunContext, request: Request) -> Answer:
+    folder, files = _folder(run, request), Instructions(run.permissions.denied_paths)
+    files.add_project(repository_root(folder), folder)
+    if files.unreadable:
+        raise ToolError(files.unreadable[0])
+    texts = (f"From {it['file']}:\n\n{it['text']}" for it in _for_lua(run, files))
+    return Answer("\n\n".join(texts))
+
+
+def nested_instructions(run: RunContext, request: Request) -> Answer:
+    folder, files = _folder(run, request), Instructions(run.permissions.denied_paths)
+    if "\0" not in (path := request.args["path"]):
+        files.add_project(repository_root(folder), real(folder / path), below=folder)
+    return Answer(_for_lua(run, files), events=_warnings(files.unreadable + files.refused))
+
+
+def everything(run: RunContext, request: Request) -> Answer:
+    config, folder, shelf = run.project.config, _folder(run, request), _shelf(run, request)
+    files = Instructions(run.permissions.denied_paths)
+    if run.permissions.is_trusted:
+        files.add_personal(config.user_file.parent)
+    files.add_project(repository_root(folder), folder)
+    found = {
+        "instructions": _for_lua(run, files),
+        "skills": [_listed(it) for it in shelf.skills().values()],
+        "prompts": [_listed(it) for it in shelf.prompts().values()],
+        "has_search": bool(config.web.search or config.web.search_url),
+    }
+    return Answer(found, events=_warnings(files.unreadable + files.refused + shelf.problems))
+
+
+def prompt(run: RunContext, request: Request) -> Answer:
+    found = _named("prompt", _shelf(run, request).prompts(), request.args["name"])
+    return Answer(run.project.secrets.hide(found.body))
+
+
+def skill(run: RunContext, request: Request) -> Answer:
+    found = _named("skill", _shelf(run, request).skills(), request.args["name"])
+    file = request.args.get("file")
+    text = _file_of(found, file, run.permissions.denied_paths) if file else found.body
+    text = _page(run.project.secrets.hide(text), max(1, request.args.get("offset", 1)))
+    return Answer({"text": text, "folder": well_formed(str(found.path.parent))})
+
+
+def _file_of(skill: skills.Item, name: str, denied: tuple[Path, ...]) -> str:
+    folder = skill.path.parent
+    all_bounds = Bounds(folder, denied), skill.place.bounds
+    if "\0" in name or not all(it.holds(folder / name) for it in all_bounds if it):
+        raise ToolError(f"{name} is not a readable file of the skill; name one within its folder")
+    try:
+        if (path := folder / name).is_dir():
+            return "\n".join(
+                well_formed(it.name) + "/" * it.is_dir() for it in sorted(path.iterdir())
+            )
+        if not path.is_file():
+            raise ToolError(f"the skill has no file {name}; the file '.' lists those that it has")
+        text = read_text(path)
+    except (OSError, WorkshopError) as error:
+        raise ToolError(str(error)) from None
+    if "\0" in text:
+        raise ToolError(f"{name} is binary; it is at {path}")
+    return text
+
+
+def _page(text: str, first: int) -> str:
+    rest = "\n".join(text.split("\n")[first - 1 :])
+    if (shown := head(rest)) == rest:
+        return rest
+    return f"{shown}\n[There is more. Go on with offset={first + count_lines(shown)}.]"
+
+
+def _folder(run: RunContext, request: Request) -> Path:
+    context = ToolContext(run, request)
+    return real(context.folder if context.is_inside(context.folder) else Path(run.record.workspace))
+
+
+def _shelf(run: RunContext, request: Request) -> skills.Shelf:
+    config, folder = run.project.config, _folder(run, request)
+    root = repository_root(folder)
+    bounds = None if config.project_trusted else Bounds(root, run.permissions.denied_paths)
+    own = skills.user_places(config) if run.permissions.is_trusted else []
+    # The home folder may be the project, and what is in it is then still the user's.
+    places = skills.project_places(root, folder, bounds)
+    places = [it for it in places if it.folder not in (place.folder for place in own)]
+    return skills.Shelf(places + own, config.data)
+
+
+def _named(kind: str, items: dict[str, skills.Item], name: str) -> skills.Item:
+    if name not in items:
+        raise ToolError(f"there is no {kind} '{name}'{did_you_mean(name, items)}")
+    return items[name]
+
+
+def _listed(item: skills.Item) -> Json:
+    flags = {"for_model": item.is_for_model, "built_in": item.place.is_built_in}
+    return {"name": item.name, "description": item.description} | flags
+
+
+def _for_lua(run: RunContext, files: Instructions) -> list[Json]:
+    hide = run.project.secrets.hide
+    return [
+        {"file": it.file, "text": hide(it.text), "imported": it.is_import} for it in files.found
+    ]
+
+
+def _warnings(problems: list[str]) -> list[Event]:
+    return [Warned(well_formed(problem)) for problem in problems]
