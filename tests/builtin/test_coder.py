@@ -69,6 +69,14 @@ def test_arguments_are_offered_and_recalled_in_their_natural_order(server):
     assert list(json.loads(recalled)) == order
 
 
+def test_a_list_of_edits_is_recalled_in_that_order_too(server):
+    server.script(call("edit", path="a", edits=[{"old_text": "b", "new_text": "c"}]), "Done.")
+    play("coder", "Go")
+    recalled = server.requests[1].body["messages"][2]["tool_calls"][0]["function"]["arguments"]
+    assert list(json.loads(recalled)["edits"][0]) == ["old_text", "new_text"]
+    assert "x-order" not in str(server.requests[1].body)
+
+
 def test_a_fork_recalls_a_call_as_its_parent_did(lua, server):
     server.script(call("edit", path="a", old_text="b", new_text="c"))
     parent = lua(

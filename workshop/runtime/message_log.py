@@ -9,7 +9,7 @@ from workshop.errors import Failure
 from workshop.messages import Image, Json, Message, Native, ToolCall, ToolSpec
 from workshop.runtime.attachments import Images
 from workshop.runtime.message_list import MessageList, Spans, refuse
-from workshop.runtime.schemas import in_order, normalised
+from workshop.runtime.schemas import as_declared, normalised
 from workshop.text import to_json
 
 _MOST_LISTS = 128
@@ -161,8 +161,7 @@ def _calls(calls: Any, at: int, tools: dict[str, _Record]) -> tuple[ToolCall, ..
                 arguments = call.get("arguments", {})
                 if not isinstance(arguments, dict):
                     refuse(at, f"the arguments of call '{call_id}' must be a table with names")
-                names = name in tools and _spec(tools[name]).parameters["properties"]
-                arguments = in_order(arguments, names) if isinstance(names, dict) else arguments
+                arguments = as_declared(arguments, name in tools and _spec(tools[name]).parameters)
                 read.append(ToolCall(call_id, name, arguments))
             case _:
                 refuse(at, "each tool call needs an id and a name")

@@ -14,6 +14,7 @@ from workshop.messages import Json
 from workshop.providers.reply_builder import read_value
 from workshop.runtime.schema_limits import limited, time_limit
 from workshop.text import one_line
+from workshop.tools.base import ORDER
 
 _LISTS = {"required", "enum", "anyOf", "allOf", "oneOf", "prefixItems"}
 _MAPS = {"properties", "patternProperties", "$defs", "definitions"}
@@ -26,9 +27,9 @@ def normalised(schema: Any) -> Json:
     if not isinstance(schema, dict):
         raise Failure("lua", "a schema must be a table with names, such as { type = 'object' }")
     members = {key: _member(key, value) for key, value in schema.items()}
-    properties, required = members.get("properties"), members.get("required")
-    if isinstance(properties, dict) and isinstance(required, list):
-        members["properties"] = in_order(properties, required)
+    properties, order = members.get("properties"), members.pop(ORDER, members.get("required"))
+    if isinstance(properties, dict) and isinstance(order, list):
+        members["properties"] = in_order(properties, order)
     return members
 
 
@@ -36,6 +37,16 @@ def in_order(fields: Json, names: Iterable[Any]) -> Json:
     """Lua sorts names, but a model writes them as it is shown them: `old_text`, then `new_text`."""
     first = (name for name in names if isinstance(name, str) and name in fields)
     return dict.fromkeys(first) | fields
+
+
+def as_declared(value: Any, schema: Any) -> Any:
+    """`value` with the names of each object in the order of its schema."""
+    schema = schema if isinstance(schema, dict) else {}
+    if isinstance(value, list) and "items" in schema:
+        return [as_declared(item, schema["items"]) for item in value]
+    if isinstance(value, dict) and isinstance(names := schema.get("properties"), dict):
+        return {key: as_declared(it, names.get(key)) for key, it in in_order(value, names).items()}
+    return value
 
 
 def _member(key: str, value: Any) -> Any:

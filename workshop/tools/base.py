@@ -21,6 +21,9 @@ WEB_IDS = {
     for name in ("fetch", "search")
 }
 
+# A schema lists its names under this key if optional ones have an order. No model is sent it.
+ORDER = "x-order"
+
 
 class ToolError(Failure):
     """The message goes to the model, so it says what to try."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from workshop.files import write_atomically
 from workshop.messages import Json
 from workshop.text import KEY_MARK, counted, size, well_formed
-from workshop.tools.base import Approval, Context, Result, Tool, ToolError, parameters
+from workshop.tools.base import ORDER, Approval, Context, Result, Tool, ToolError, parameters
 from workshop.tools.files import diffs, look_alikes, notebook
 from workshop.tools.files.paths import PATH, Place
 from workshop.tools.files.textfile import (
@@ -247,7 +247,8 @@ TOOLS = [
             path=PATH,
             **_PAIR,
             edits={"type": "array", "items": parameters(*_PAIR, **_PAIR), "maxItems": 100},
-        ),
+        )
+        | {ORDER: ["path", *_PAIR]},
         edit,
     ),
 ]
