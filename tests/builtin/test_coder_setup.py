@@ -116,6 +116,7 @@ def test_a_broken_skill_is_named_and_harms_nothing(workshop, server):
 
 
 def test_a_second_launch_loads_no_parser(workshop):
+    play("coder", "hi")  # The data folder is made, so that the agent's own parse is kept.
     skill(workshop, ".agents/skills/tea")
     code = "import sys, workshop; workshop.run('coder', 'hi'); print(*sys.modules)"
     first, second = (
@@ -255,7 +256,7 @@ def test_mcp_tools_are_offered_and_a_bad_server_blocks_nothing(workshop, server)
     """)
     played = session("one", "two")
     assert played.last_reply == "echo: two"
-    assert [name for name in server.requests[1].tools if "time" in name] == ["time__now"]
+    assert [name for name in server.requests[1].tools if "time" in name] == ["time_now"]
     broken, silent = (event["text"] for event in played.of_kind("note")[:2])
     assert "server broken" in broken and silent.endswith("silent: it is still starting")
 
