@@ -9,6 +9,7 @@ from workshop.engine import Engine, Run
 from workshop.errors import WorkshopError, closest
 from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
 from workshop.posts import Post
+from workshop.spending import Budget, checked_budget
 
 FilePath = str | os.PathLike[str]
 
@@ -19,7 +20,7 @@ class Flags(TypedDict, total=False):
     model: str | None
     roles: Mapping[str, str]
     allow: str | Iterable[str]
-    budget: int | None
+    budget: Budget | None  # tokens, or dollars such as "$2"
     attach: FilePath | Iterable[FilePath]  # files that go with the first message
     store: FilePath | None
     output: FilePath | None
@@ -122,7 +123,7 @@ class Workshop:
             attended=flags.get("attended", False),
             more_input=flags.get("more_input", False),
             allow=_several(flags.get("allow", ())),
-            budget=flags.get("budget"),
+            budget=None if (budget := flags.get("budget")) is None else checked_budget(budget),
             store=self._path(flags.get("store")),
             output=self._path(flags.get("output")),
             tools=tuple(flags.get("tools", ())),
@@ -164,5 +165,3 @@ def _check(text: str, flags: Flags) -> None:
         raise WorkshopError("a call of unknown outcome is met with 'redo' or 'skip'")
     if not isinstance(text, str):
         raise TypeError(f"the text must be a str, not {type(text).__name__}; data goes in args=")
-    if (budget := flags.get("budget")) is not None and not (type(budget) is int and budget > 0):
-        raise WorkshopError(f"the budget must be a whole number of tokens above 0, not {budget!r}")

@@ -42,7 +42,7 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
     action: Literal["resume", "answer", "attach", "forget"]
     run: str  # its name, or else its id
     allow: tuple[str, ...] = ()
-    budget: int | None = None
+    budget: int | str | None = None  # tokens, or dollars such as "$2"
     unknown: Literal["redo", "skip"] | None = None
     reload: bool = False  # once the agent's file is mended
     needs_folder: bool = False  # to be told where the project has moved

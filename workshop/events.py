@@ -4,11 +4,12 @@ import re
 from typing import Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from workshop.errors import Code, Remedy, WorkshopError
 from workshop.messages import Json
 from workshop.posts import approval_answer
+from workshop.spending import Spending
 from workshop.text import counted, one_line, well_formed
 
 MAIN_TASK = "0"
@@ -167,9 +168,26 @@ class Warned(Event, tag="warning"):
 
 
 class UsageChanged(LiveEvent, tag="usage"):
+    """These are the run's totals so far."""
+
     total_tokens: int
     context_tokens: int | None = None  # of a shown round
     window: int | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cost: float | UnsetType = UNSET  # In JSON an unknown cost is absent.
+    cost_is_partial: bool | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, spent: Spending) -> "UsageChanged":
+        return cls(**spent.as_json())
+
+    @property
+    def spent(self) -> Spending:
+        counts = self.total_tokens, self.input_tokens, self.output_tokens, self.cached_tokens
+        cost = None if self.cost is UNSET else self.cost
+        return Spending(*counts, cost, self.cost_is_partial is True)
 
 
 class ContextChanged(LiveEvent, tag="context"):

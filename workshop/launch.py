@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from workshop.spending import Budget
+
 
 class Start(Struct, frozen=True):
     """What makes a new run the run that it is."""
@@ -30,6 +32,7 @@ class Fork(Struct, frozen=True):
     at: int
     name: str | None = None
     key: str | None = None
+    carries_spending: bool = False  # It takes its parent's place, so the totals go on from there.
 
 
 Launch = Start | Resume | Fork
@@ -43,7 +46,7 @@ class Options(Struct, frozen=True):
     attended: bool = False  # a person answers
     more_input: bool = False  # unattended, but messages will be posted until end_input
     allow: tuple[str, ...] = ()
-    budget: int | None = None
+    budget: Budget | None = None
     store: Path | None = None
     output: Path | None = None
     tools: tuple[Callable[..., Any], ...] = ()  # the caller's functions, for this run alone

@@ -60,6 +60,8 @@ class Usage(Struct, frozen=True):
     completion_tokens: int | None = None
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
+    cache_write_tokens: int | None = None  # the part of the input that was put in the cache
+    cost: float | None = None  # in dollars, if the server says
 
 
 class Reply(Struct, frozen=True):

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from workshop.errors import Code, Remedy
 from workshop.events import RunFinished, Status, Wait
+from workshop.spending import Budget, Spending
 
 
 class Settings(Struct):
@@ -15,7 +16,7 @@ class Settings(Struct):
     model: str | None = None
     roles: dict[str, str] = {}
     replaced: list[str] = []  # models that -m has replaced, which the script may still name
-    budget: int | None = None
+    budget: Budget | None = None
     output_name: str | None = None  # the store file that the agent declares as its output
     output: str | None = None  # where --output wants that file
     path: str = ""  # of the agent's file
@@ -62,6 +63,16 @@ class RunRecord(Struct):
     title: str = ""
     parent: str | None = None  # the run that it was forked from
     outcome: Outcome = field(default_factory=Outcome)
+    spent: Spending = Spending()
+    carried: Spending = Spending()  # the part of `spent` that came from the run that it replaced
+
+    def __post_init__(self) -> None:
+        if self.tokens != self.spent.total_tokens:  # Format 1 kept only the total.
+            self.spent = Spending(self.tokens)
+
+    def charge(self, more: Spending) -> None:
+        self.spent += more
+        self.tokens = self.spent.total_tokens
 
     @property
     def label(self) -> str:
@@ -69,7 +80,7 @@ class RunRecord(Struct):
 
     @property
     def has_spent_budget(self) -> bool:
-        return self.settings.budget is not None and self.tokens >= self.settings.budget
+        return self.settings.budget is not None and self.spent.reaches(self.settings.budget)
 
     @property
     def wakes_at(self) -> float | None:
@@ -78,8 +89,8 @@ class RunRecord(Struct):
 
     @property
     def remedy(self) -> Remedy | None:
-        """How to go on, with the same permissions, and as many tokens again if those are spent."""
-        outcome = self.outcome
+        """How to go on, with the same permissions, and as much again if the budget is spent."""
+        outcome, budget = self.outcome, self.settings.budget
         if self.status == "waiting":
             is_asking = any(wait.takes_answer for wait in outcome.waits)
             return Remedy("answer" if is_asking else "resume", self.label)
@@ -90,7 +101,7 @@ class RunRecord(Struct):
             "resume",
             self.label,
             outcome.allow,
-            budget=self.tokens + (self.settings.budget or 0) if self.has_spent_budget else None,
+            budget=self.spent.renewed(budget) if budget and self.has_spent_budget else None,
             unknown="skip" if outcome.is_unknown else None,
             reload=not can_go_on,
             needs_folder=outcome.code is Code.FOLDER_GONE,

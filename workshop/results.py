@@ -4,18 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from workshop.errors import FAILED, Code, Remedy, WorkshopError
 from workshop.events import RunFinished, Status, Wait
 from workshop.records import RunRecord
-from workshop.state import RunState
+from workshop.spending import Spending
 
 
-class Usage(Struct, frozen=True):
-    total_tokens: int  # what counts against the budget, estimated where a server does not tell
-    input_tokens: int
-    output_tokens: int
-    cached_tokens: int  # the part of the input that the provider had cached
+class Usage(Spending, frozen=True):
+    """The tokens and dollars of a whole run."""
 
 
 class Result(Struct, frozen=True):
@@ -31,7 +29,7 @@ class Result(Struct, frozen=True):
     waits: tuple[Wait, ...] = ()  # of a run that is waiting
 
     @classmethod
-    def of(cls, record: RunRecord, finished: RunFinished, state: RunState) -> "Result":
+    def of(cls, record: RunRecord, finished: RunFinished) -> "Result":
         output = record.settings.output if finished.status == "completed" else None
         output = finished.output or output
         return cls(
@@ -39,7 +37,7 @@ class Result(Struct, frozen=True):
             finished.status,
             finished.text,
             finished.text if finished.value is None else finished.value,
-            Usage(record.tokens, state.input_tokens, state.output_tokens, state.cached_tokens),
+            Usage(*astuple(record.spent)),
             Path(output) if output else None,
             finished.error,
             finished.code,

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from workshop.text import KEY_MARK
 
@@ -12,23 +12,29 @@ _LONGEST_PLACEHOLDER = 11
 
 
 class Secrets:
-    """The keys in some environment variables.
+    """The keys in some environment variables, and those that `workshop login` has stored.
 
     A server that wants no key is often given a placeholder, such as `none` or `lm-studio`, which
     also turns up in ordinary text. So a value counts as a key only if it has at least twelve
     characters, or at least six with both a letter and a digit among them.
     """
 
-    def __init__(self, variables: Iterable[str | None], only_hidden: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        variables: Iterable[str | None],
+        only_hidden: Iterable[str] = (),
+        stored: Callable[[], Mapping[str, str]] = dict,
+    ) -> None:
+        self._stored = stored
         self.variables = frozenset(filter(None, variables))  # No child process inherits these.
         self._hidden = self.variables.union(only_hidden)
         self._keys: list[str] = []
         self.refresh()
 
     def refresh(self) -> None:
-        """Read the variables again. A key that has been replaced stays hidden."""
+        """Read the keys again. A key that has been replaced stays hidden."""
         values = (os.environ.get(name, "").strip() for name in self._hidden)
-        keys = {*self._keys, *filter(_is_key, values)}
+        keys = {*self._keys, *filter(_is_key, (*values, *self._stored().values()))}
         # The longest goes first, or a key that holds another would be hidden only in part.
         self._keys = sorted(keys, key=len, reverse=True)
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from workshop import events
 from workshop.events import Event
+from workshop.spending import Spending
 
 _MOST_TOOL_OUTPUT = 4000  # characters at the end of a running call's output
 
@@ -43,10 +44,7 @@ class RunState(Struct):
     last_reply: str | None = None  # the latest text that a model showed the operator
     last_failure: events.RoundFailed | None = None
 
-    total_tokens: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
+    spent: Spending = Spending()
     context_tokens: int | None = None  # what the latest shown round took of the window
     window: int | None = None
 
@@ -74,6 +72,10 @@ class RunState(Struct):
         for event in history:
             state.apply(event)
         return state
+
+    @property
+    def total_tokens(self) -> int:
+        return self.spent.total_tokens
 
     @property
     def is_busy(self) -> bool:
@@ -127,7 +129,7 @@ class RunState(Struct):
             case events.ModelSelected():
                 self.model, self.window, self._is_model_new = event.model, None, True
             case events.UsageChanged():
-                self.total_tokens, self._latest[events.UsageChanged] = event.total_tokens, event
+                self.spent, self._latest[events.UsageChanged] = event.spent, event
                 if event.context_tokens is not None:  # a quiet round leaves the window as it was
                     self.context_tokens = event.context_tokens
                     self.window = None if self._is_model_new else event.window
@@ -145,14 +147,10 @@ class RunState(Struct):
         self.ended_round = self.rounds.pop(event.round, None)
         if isinstance(event, events.RoundFailed):
             self.last_failure = event
-        elif isinstance(event, events.AssistantReply | events.AssistantToolCalls):
+        elif isinstance(event, events.AssistantReply | events.AssistantToolCalls) and event.shown:
             usage = event.metrics.get("usage", {})
-            self.input_tokens += usage.get("prompt_tokens", 0)
-            self.output_tokens += usage.get("completion_tokens", 0)
-            self.cached_tokens += usage.get("cached_tokens", 0)
-            if event.shown:
-                self.last_reply = event.text or self.last_reply
-                self.context_tokens = usage.get("total_tokens") or self.context_tokens
+            self.last_reply = event.text or self.last_reply
+            self.context_tokens = usage.get("total_tokens") or self.context_tokens
 
     def _apply_operator(self, event: Event) -> None:
         match event:

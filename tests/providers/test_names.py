@@ -74,7 +74,10 @@ def test_the_default_is_the_first_provider_with_a_key(no_extra, monkeypatch):
     providers = Providers(config())
     assert providers.default_model() == "deepseek/deepseek-flash"
     offered = [choice.model_or_provider for choice in providers.choices()]
-    assert offered == ["deepseek/deepseek-flash", "ollama", "lmstudio", "llamacpp", "vllm"]
+    hosted = [name.partition("/")[0] for name in offered[1:5]]
+    assert offered[0] == "deepseek/deepseek-flash"
+    assert hosted == ["anthropic", "openai", "openrouter", "gemini"]
+    assert offered[5:] == ["ollama", "lmstudio", "llamacpp", "vllm"]
 
 
 def test_the_environment_moves_the_vendors(server, keys, monkeypatch):

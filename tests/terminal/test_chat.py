@@ -31,7 +31,7 @@ def test_a_turn_is_drawn_once_and_ctrl_d_leaves(chat, server):
     reply = "# Hi\n\nSome **bold**.\n\n```python\ndef f(): ...\n```"
     server.script(Say(reply, usage=(8000, 192)))
     chat.send("hello")
-    chat.expect("8.19k tokens · 25% of 32.8k").expect("def f()").prompt()
+    chat.expect("↑8k ↓192 · 25% of 32.8k").expect("def f()").prompt()
     assert chat.cell("bold").bold
     assert chat.cell("def").fg != "default"
     chat.type(CTRL_D)
@@ -212,7 +212,7 @@ def test_a_model_picked_during_a_turn_is_not_shown_with_the_old_window(chat, ser
     chat.until(lambda: server.requests).send("/model lab/big")
     chat.expect("chat · lab/big")
     picked.set()
-    chat.expect("echo: one").expect("15 tokens").prompt()
+    chat.expect("echo: one").expect("↑10 ↓5").prompt()
     assert "% of" not in chat.text
     chat.send("two")
     chat.expect("% of 200k")

@@ -46,3 +46,15 @@ def test_a_dumb_terminal_gets_numbers(settings):
         terminal.expect("1. lab").send("1")
         terminal.expect("1. lab/m").send("1")
         terminal.expect("Saved lab/m")
+
+
+def test_hosted_providers_are_listed_and_a_key_is_taken(settings, server):
+    settings.write_text(settings.read_text() + 'api_key_env = "LAB_KEY"\n')
+    with Terminal() as terminal:
+        terminal.expect("→ Anthropic").expect("asks for your key").type("lab")
+        terminal.expect("→ lab").type(ENTER)
+        terminal.expect("Key for lab (hidden):").send("sk-typed-0123456789")
+        terminal.expect("→ lab/m").type(ENTER)
+        terminal.expect("chat · lab/m").send("hi")
+        assert "sk-typed" not in terminal.expect("echo: hi").raw
+    assert "Bearer sk-typed-0123456789" in server.requests[-1].headers.values()

@@ -26,7 +26,7 @@ def test_a_conversation_goes_on_under_a_file_that_shadows_the_built_in(chat, wor
     chat.expect("agents/chat.md has changed; /reload takes it.").send("/reload")
     chat.expect("Reloaded agents/chat.md. The conversation goes on").prompt()
     assert len(server.requests) == 1 and chat.text.count("echo: one") == 1
-    assert "chat · lab/m" in chat.text and "15 tokens" in chat.text
+    assert "chat · lab/m" in chat.text and "↑10 ↓5" in chat.text
     chat.send("/count").expect("3 messages").send("two").expect("echo: two").prompt()
     start = [("system", "Be brief."), ("user", "one"), ("assistant", "echo: one")]
     assert said(server) == [*start, ("user", "two")]

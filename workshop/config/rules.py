@@ -24,6 +24,16 @@ def is_web_address(text: str) -> bool:
         return False
 
 
+def is_dollars(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 10**6
+
+
+def _is_price(value: Any) -> bool:
+    needed, optional = {"input", "output"}, {"cached", "cache_write"}
+    has_names = isinstance(value, dict) and needed <= value.keys() <= needed | optional
+    return has_names and all(map(is_dollars, value.values()))
+
+
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip()) and "\0" not in value
 
@@ -117,4 +127,9 @@ REQUEST_FIELDS = Rule(
     _are_request_fields,
 )
 SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
+PRICE = Rule(
+    "a table such as { input = 3, output = 15 }, in dollars a million tokens; "
+    "it may also have cached and cache_write",
+    _is_price,
+)
 ANY_TEXT = Rule("text in quotes", lambda value: isinstance(value, str))

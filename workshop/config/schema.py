@@ -67,7 +67,7 @@ def _hint(key: str, kind: Any) -> str:
     if key == "model":
         return "; move it above the first [table]"
     if key == "api_key" and "api_key_env" in known:
-        return "; keep the key in an environment variable, and name that in api_key_env"
+        return "; store it with `workshop login`, or name a variable that holds it in api_key_env"
     return did_you_mean(key[:80], known) or "; the keys are " + ", ".join(known)
 
 

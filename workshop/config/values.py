@@ -33,6 +33,7 @@ class ProviderConfig(Struct, frozen=True):
     project: Annotated[str | None, rules.text("the id of a Google Cloud project")] = None
     headers: dict[str, Annotated[str, rules.ANY_TEXT]] = {}
     body: Annotated[dict[str, Any], rules.REQUEST_FIELDS] = {}
+    price: Annotated[dict[str, float] | None, rules.PRICE] = None
 
     def __repr__(self) -> str:  # It omits the headers, which may hold keys.
         return f"ProviderConfig({self.api}, {self.base_url})"

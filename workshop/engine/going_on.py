@@ -23,6 +23,7 @@ from workshop.runtime.resume import reload
 from workshop.runtime.resume.log import RunLog
 from workshop.runtime.resume.plan import Plan, Wish, plan_fork, plan_resume
 from workshop.runtime.resume.reload import Reloaded
+from workshop.spending import Spending
 
 
 def can_resume(record: RunRecord, log: RunLog) -> bool:
@@ -171,6 +172,7 @@ def forked(
     plan = plan_fork(parent, log, fork.at)
     kept = [entry for entry in plan.kept.entries if not _is_finish(entry)]
     fingerprint = new_run.fingerprint(parent.id, fork.at, initial.messages)
+    carried = parent.spent if fork.carries_spending else Spending()
     record = replace(
         parent,
         id=new_run.run_id(fork.key),
@@ -179,7 +181,9 @@ def forked(
         started=now(),
         updated=now(),
         status="running",
-        tokens=0,
+        tokens=carried.total_tokens,
+        spent=carried,
+        carried=carried,
         title=parent.title if fork.at > 1 else "",
         parent=parent.id,
         outcome=Outcome(),

@@ -113,6 +113,10 @@ async def started(
         takes_input=needs.may_take_input,
         heap_bytes=project.config.limits.lua_heap_bytes,
     )
+    if isinstance(options.budget, str):  # Any other model is checked before its first round.
+        named = [settings.roles[label] for label in options.roles]
+        for name in filter(None, [model if needs.needs_selection else None, *named]):
+            await project.providers.pricing.require(project.providers.resolve(name))
     program = await prepare.prepare(project, agent, args, settings.roles, model, warnings, tools)
     program["defaulted"] = defaulted(agent, start.args, initial.first)
     given = programs.given_args(program)

@@ -93,10 +93,8 @@ class Run:
 
     async def result(self) -> Result:
         """Wait for the end of the run. It raises `RunFailed` if the run has failed."""
-        finished, state = await self.finish(), self.state
-        if not self.is_local:  # A follower may not have heard the whole run.
-            state = RunState.of(self._recorded(after=0))
-        result = Result.of(self.record, finished, state)
+        finished = await self.finish()
+        result = Result.of(self.record, finished)
         if result.status == "failed":
             raise RunFailed(result)
         return result

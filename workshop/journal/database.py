@@ -28,6 +28,7 @@ _SEQS = 2**32
 _UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"  # Thai to Chinese
 _COLUMNS = "id name agent workspace library settings started updated status tokens title parent"
 _FIELDS = (*_COLUMNS.split(), "outcome")
+_FIGURES = ("spent", "carried")
 _SELECT = f"SELECT {', '.join(_FIELDS)} FROM runs"
 
 
@@ -85,7 +86,7 @@ class Journal:
                     " outcome = ?, library = ?, workspace = ? WHERE id = ?",
                     [
                         *(_stored(run.settings), run.updated, run.status, run.tokens),
-                        *(run.title, _stored(run.outcome), run.library, run.workspace, run.id),
+                        *(run.title, _stored_outcome(run), run.library, run.workspace, run.id),
                     ],
                 )
 
@@ -355,12 +356,19 @@ def _stored(value: msgspec.Struct) -> str:
     return to_json(to_builtins(value))
 
 
+def _stored_outcome(run: RunRecord) -> str:
+    """The `outcome` column also holds the figures behind `tokens`."""
+    figures = {name: to_builtins(getattr(run, name)) for name in _FIGURES}
+    return to_json(to_builtins(run.outcome) | figures)
+
+
 def _row(run: RunRecord) -> list[Any]:
-    nested = {"settings": _stored(run.settings), "outcome": _stored(run.outcome)}
+    nested = {"settings": _stored(run.settings), "outcome": _stored_outcome(run)}
     return [nested.get(name) or getattr(run, name) for name in _FIELDS]
 
 
 def _record(row: Sequence[Any]) -> RunRecord:
     values = dict(zip(_FIELDS, row, strict=True))
     nested = {name: json.loads(values[name]) for name in ("settings", "outcome")}
-    return msgspec.convert(values | nested, RunRecord)
+    figures = {name: nested["outcome"].pop(name, {}) for name in _FIGURES}
+    return msgspec.convert(values | nested | figures, RunRecord)

@@ -9,7 +9,7 @@ from typing import Protocol, Self
 from msgspec import Struct
 
 from workshop.errors import Code, Failure
-from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec, without_none
+from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec, Usage, without_none
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -82,7 +82,7 @@ class ProviderContext(Protocol):
     def diff(self, name: str, new: str, old: str | None = None) -> str:
         """Show a change for the operator. Without `old`, `new` replaces the whole file."""
 
-    def spend(self, tokens: int) -> None:
+    def spend(self, usage: Usage) -> None:
         """Charge the run's budget for tokens that no reply will report."""
 
 

@@ -11,6 +11,7 @@ from workshop.providers.reply_builder import (
     extend,
     joined,
     reconciled,
+    reported_cost,
     token_count,
 )
 
@@ -63,8 +64,11 @@ class ChatReplyBuilder(ReplyBuilder):
             self.usage = Usage(
                 token_count(usage, "prompt_tokens"),
                 token_count(usage, "completion_tokens"),
-                token_count(usage, "prompt_tokens_details", "cached_tokens"),
+                token_count(usage, "prompt_cache_hit_tokens")  # This is DeepSeek's name for it.
+                or token_count(usage, "prompt_tokens_details", "cached_tokens"),
                 token_count(usage, "completion_tokens_details", "reasoning_tokens"),
+                token_count(usage, "prompt_tokens_details", "cache_write_tokens") or None,
+                reported_cost(usage),
             )
             self.usage = reconciled(self.usage, token_count(usage, "total_tokens"))
         for choice in (event.get("choices") or [])[:1]:

@@ -8,10 +8,12 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from workshop.config.keys import KeyFile
 from workshop.config.rules import is_web_address
 from workshop.errors import WorkshopError
 from workshop.messages import Json
 from workshop.providers.clouds import CLOUDS, Cloud
+from workshop.providers.prices import Price
 from workshop.providers.quirks import Quirks
 from workshop.secrets import REFERENCE
 
@@ -23,6 +25,7 @@ EMBEDDED = {
 }
 INSTALL_LOCAL = "run `pip install mistralrs huggingface-hub`, which is Workshop's `local` extra"
 NO_MODEL = f"""No model is set up. Any one of these gives you one:
+  - run `workshop login PROVIDER` for anthropic, openai, openrouter, deepseek or gemini
   - set ANTHROPIC_API_KEY, OPENAI_API_KEY, OPENROUTER_API_KEY, DEEPSEEK_API_KEY or GEMINI_API_KEY
   - name a model on your own server, such as -m ollama/qwen3:8b (or lmstudio/, llamacpp/, vllm/)
   - use a coding CLI that you are logged in to: -m claude-code or -m codex
@@ -68,6 +71,11 @@ class Endpoint(Struct, frozen=True):
     project: str = ""
     header_templates: dict[str, str] = {}
     body: Json = {}
+    price: Price | None = None
+    # A stored key stands in for a variable, so it goes only where that variable would. A server
+    # that has no variable has its key stored under its address.
+    key_slot: str = ""
+    key_file: KeyFile | None = None
 
     def __repr__(self) -> str:  # It omits the headers, which may hold keys.
         return f"Endpoint({self.name})"
@@ -89,7 +97,26 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        return read_variable(self.key_variable)
+        if (key := read_variable(self.key_variable)) or not (self.key_file and self.key_slot):
+            return key
+        return self.key_file.read().get(self.key_slot, "")
+
+    @property
+    def has_key_in_environment(self) -> bool:
+        return bool(read_variable(self.key_variable))
+
+    @property
+    def key_advice(self) -> str:
+        """This says what to do when the server refuses the key."""
+        login, variable = f"`workshop login {self.name}`", self.key_variable
+        if self.has_key_in_environment:
+            return f"check {variable}, or unset it and run {login}"
+        if self.key:
+            return f"run {login} to replace the stored key"
+        if self.cloud:
+            return self.cloud.sign_in
+        other_way = f"set {variable}" if variable else "give the provider an api_key_env"
+        return f"run {login}, or {other_way}"
 
     @property
     def set_up(self) -> bool:
@@ -150,7 +177,10 @@ class Endpoint(Struct, frozen=True):
                 f"set base_url under [providers.{self.name}] in workshop.toml"
             )
         if self.needs_key and not self.key:
-            raise WorkshopError(f"{self.name} needs a key; set {self.key_variable}")
+            raise WorkshopError(
+                f"{self.name} needs a key; set {self.key_variable}, "
+                f"or run `workshop login {self.name}`"
+            )
         if not (self.key.isascii() and self.key.isprintable()):
             raise WorkshopError(
                 f"{self.key_variable} holds characters that no key has; copy it again"

@@ -90,7 +90,7 @@ def is_overflow(complaint: str) -> bool:
 
 
 def from_status(
-    status: int, body: str, headers: Mapping[str, str], key_variable: str
+    status: int, body: str, headers: Mapping[str, str], key_advice: str
 ) -> ProviderError:
     """Make the error for a response whose status is not a success."""
     try:
@@ -100,10 +100,8 @@ def from_status(
         words, codes = title[1] if title else body, ""
     message = f"{words.strip() or 'the server gave no reason'} (HTTP {status})"
     refusal = classify(f"{words} {codes}", status)
-    if status == 401:
-        message += (
-            f"; check {key_variable}" if key_variable else "; give the provider an api_key_env"
-        )
+    if status == 401 or (refusal is Refusal.ACCOUNT and re.search(r"(?i)api.key", words)):
+        message += f"; {key_advice}"
     elif refusal is Refusal.MODEL:
         message += "; check the address and the model's name"
     elif 300 <= status < 400:

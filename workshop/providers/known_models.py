@@ -4,9 +4,13 @@ The package is slow to import, so each answer is kept in the data folder until i
 """
 
 import contextlib
+import functools
 import os
+from collections.abc import Iterator
+from datetime import UTC
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -14,12 +18,16 @@ from msgspec import Struct
 from workshop import threads
 from workshop.files import write_atomically
 from workshop.providers.endpoints import Endpoint
+from workshop.providers.prices import Price
+
+_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 
 
 class KnownModel(Struct, frozen=True):
     """A row of the table. A model that is not there has an empty one."""
 
     context: int | None = None
+    prices: tuple[Price, ...] = ()
 
 
 class _Cache(Struct):
@@ -30,27 +38,34 @@ class _Cache(Struct):
 class KnownModels:
     def __init__(self, data: Path) -> None:
         self._file = data / "known-models.json"
-        self._cache: _Cache | None = None
 
     async def find(self, endpoint: Endpoint, name: str) -> KnownModel:
         """Look a model up under its provider, or else under whoever owns the server's address."""
+        if (known := self.at_hand(endpoint, name)) is None:
+            known = await threads.on_thread(_look_up, endpoint, name)
+            self._cache.models[_key(endpoint, name)] = known
+            with contextlib.suppress(OSError):  # The next process will look it up again.
+                write_atomically(self._file, msgspec.json.encode(self._cache))
+        return known
+
+    def at_hand(self, endpoint: Endpoint, name: str) -> KnownModel | None:
+        """Return what `find` would, or None if that takes the slow import."""
         if not (endpoint.listed_as or endpoint.url.startswith("https:")):
             return KnownModel()  # A local server's window is a setting of that server.
-        cache = self._cache = self._cache or self._read()
-        key = f"{endpoint.listed_as or endpoint.host} {name}"
-        if key not in cache.models:
-            cache.models[key] = await threads.on_thread(_look_up, endpoint, name)
-            with contextlib.suppress(OSError):  # The next process will look it up again.
-                write_atomically(self._file, msgspec.json.encode(cache))
-        return cache.models[key]
+        return self._cache.models.get(_key(endpoint, name))
 
-    def _read(self) -> _Cache:
+    @functools.cached_property
+    def _cache(self) -> _Cache:
         edition = _edition()
         with contextlib.suppress(OSError, msgspec.DecodeError):
             cache = msgspec.json.decode(self._file.read_bytes(), type=_Cache)
             if cache.edition == edition:
                 return cache
         return _Cache(edition)
+
+
+def _key(endpoint: Endpoint, name: str) -> str:
+    return f"{endpoint.listed_as or endpoint.host} {name}"
 
 
 def _edition() -> str:
@@ -70,4 +85,26 @@ def _look_up(endpoint: Endpoint, name: str) -> KnownModel:
         _, model = table.find_provider_model(name, None, provider_id, url)
     except LookupError:
         return KnownModel()
-    return KnownModel(model.context_window)
+    return KnownModel(model.context_window, tuple(_prices(model.prices)))
+
+
+def _prices(listed: Any) -> Iterator[Price]:
+    """Flatten the table's dates, hours and tiers, so that using them needs no import."""
+    for entry in listed if isinstance(listed, list) else [listed]:
+        rates = [getattr(getattr(entry, "prices", entry), name) for name in _RATES]
+        condition, hours = getattr(entry, "constraint", None), None
+        if condition and hasattr(condition, "start_time"):
+            start, end = condition.start_time, condition.end_time
+            hours = start.replace(tzinfo=start.tzinfo or UTC), end.replace(tzinfo=end.tzinfo or UTC)
+        since = getattr(condition, "start_date", None)
+        steps = {tier.start + 1 for rate in rates for tier in getattr(rate, "tiers", ())}
+        for least in sorted({0, *steps}):
+            sent, received, cached, written = (_rate_at(rate, least) for rate in rates)
+            if sent is not None and received is not None:
+                yield Price(sent, received, cached, written, least, since, hours)
+
+
+def _rate_at(rate: Any, input_tokens: int) -> float | None:
+    if hasattr(rate, "tiers"):
+        rate = [rate.base, *(tier.price for tier in rate.tiers if input_tokens > tier.start)][-1]
+    return None if rate is None else float(rate)

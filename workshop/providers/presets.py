@@ -4,12 +4,15 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
 from msgspec.structs import replace
 
+from workshop.config.keys import KeyFile
 from workshop.config.rules import is_web_address
 from workshop.config.values import Config, ProviderConfig
 from workshop.providers.clouds import CLOUDS
 from workshop.providers.endpoints import SMALL_MODEL, Endpoint, read_variable
+from workshop.providers.prices import Price
 from workshop.providers.quirks import Quirks
 from workshop.secrets import Secrets
 
@@ -57,6 +60,7 @@ PRESETS = (
         "openrouter/auto",
         quirks=Quirks(
             thinking_switch="reasoning",
+            reports_cost=True,
             cache_control_for=("anthropic/", "~anthropic/", "openrouter/auto", "auto"),
         ),
     ),
@@ -150,9 +154,12 @@ def endpoints(config: Config) -> dict[str, Endpoint]:
             project=table.project or endpoint.project,
             header_templates=table.headers,
             body=table.body,
+            price=msgspec.convert(table.price, Price) if table.price else None,
+            key_slot=table.api_key_env or endpoint.key_slot,
             configured=True,
         )
-    return {name: _with_host_quirks(endpoint) for name, endpoint in found.items()}
+    keys = KeyFile(config.data)
+    return {name: _with_keys(_with_host_quirks(each), keys) for name, each in found.items()}
 
 
 def secrets_of(config: Config, known: dict[str, Endpoint]) -> Secrets:
@@ -166,7 +173,7 @@ def secrets_of(config: Config, known: dict[str, Endpoint]) -> Secrets:
             withheld += [each.key_variable, *each.header_variables]
             withheld += each.cloud.credential_variables
     hidden = [name for cloud in CLOUDS.values() for name in cloud.credential_variables]
-    return Secrets(withheld, only_hidden=hidden)
+    return Secrets(withheld, only_hidden=hidden, stored=KeyFile(config.data).read)
 
 
 def _starting_point(name: str, table: ProviderConfig, presets: dict[str, Endpoint]) -> Endpoint:
@@ -179,7 +186,13 @@ def _starting_point(name: str, table: ProviderConfig, presets: dict[str, Endpoin
     return presets[name]
 
 
+def _with_keys(endpoint: Endpoint, keys: KeyFile) -> Endpoint:
+    address = "" if endpoint.cloud else endpoint.url
+    return replace(endpoint, key_file=keys, key_slot=endpoint.key_slot or address)
+
+
 def _from_environment(preset: Endpoint) -> Endpoint:
+    preset = replace(preset, key_slot=preset.key_variable)
     if not preset.key and read_variable(preset.other_key_variable):
         preset = replace(preset, key_variable=preset.other_key_variable)
     if cloud := preset.cloud:

@@ -18,6 +18,7 @@ class Quirks(Struct, frozen=True, kw_only=True):
 
     # What a Chat Completions request holds
     thinking_switch: ThinkingSwitch = "chat_template_kwargs"
+    reports_cost: bool = False  # Each reply says what it cost.
     max_tokens_field: str = "max_tokens"
     strict_schemas: bool = False  # It takes OpenAI's subset of JSON Schema, even beside tools.
     takes_cache_key: bool = False

@@ -7,6 +7,7 @@ import re
 from msgspec.structs import replace
 
 from workshop import threads
+from workshop.config.keys import KeyFile
 from workshop.config.values import Config
 from workshop.errors import WorkshopError, closest
 from workshop.messages import Reply
@@ -30,8 +31,10 @@ from workshop.providers.endpoints import (
 )
 from workshop.providers.known_models import KnownModels
 from workshop.providers.listening import GuardedListener, ListenerFailed
+from workshop.providers.logins import Logins
 from workshop.providers.naming import parse
 from workshop.providers.presets import endpoints, secrets_of
+from workshop.providers.pricing import Pricing
 from workshop.text import one_line
 
 _MOST_MODELS_NAMED = 12
@@ -48,6 +51,8 @@ class Providers:
         self._endpoints = endpoints(config)
         self.secrets = secrets_of(config, self._endpoints)
         self._known = KnownModels(config.data)
+        self.pricing = Pricing(self._endpoints, self._known)
+        self.logins = Logins(self._endpoints, KeyFile(config.data))
         self._open: dict[str, Provider] = {}
         self._picked: set[str] = set()
         self._models_refusing_pictures: set[str] = set()
@@ -85,20 +90,22 @@ class Providers:
     def choices(self) -> list[Choice]:
         """List what the first-run menu offers, with what is ready to use first."""
         ready: list[Choice] = []
+        hosted: list[Choice] = []
         servers: list[Choice] = []
         for each in self._endpoints.values():
-            if each.api in ("local", *CODING_CLIS) or (each.needs_key and not each.key):
+            if each.api in ("local", *CODING_CLIS) or each.cloud:  # A cloud lists no models.
                 continue
-            if each.cloud:  # It has no list of models to choose from.
-                continue
-            if each.key and each.default_model:
-                model = f"{each.name}/{each.default_model}"
-                ready.append(Choice(each.label, model, f"{model}, with {each.key_variable}"))
+            model = f"{each.name}/{each.default_model}" if each.default_model else each.name
+            if self.logins.is_missing(each.name):
+                hosted.append(Choice(each.label, model, "asks for your key"))
+            elif each.key and each.default_model:
+                key = each.key_variable if each.has_key_in_environment else "your stored key"
+                ready.append(Choice(each.label, model, f"{model}, with {key}"))
             else:
                 choice = Choice(each.label, each.name, f"a server at {each.address}")
                 (ready if each.set_up else servers).append(choice)
         embedded = [Choice(name.rpartition("/")[2], name, hint) for name, hint in EMBEDDED.items()]
-        return ready + (embedded if has_local_extra() else []) + servers
+        return ready + hosted + (embedded if has_local_extra() else []) + servers
 
     async def round(self, request: Request, listener: Listener) -> Reply:
         """Get the model's reply, retrying where that may help.
@@ -118,7 +125,8 @@ class Providers:
                 request = pictures.without_withdrawn(request)
             try:
                 provider = await self._provider(request.model.provider)
-                return await provider.round(request, listener)
+                replying = provider.round(request, listener)
+                return await self.pricing.look_up_during(request.model, replying)
             except Exception as raised:
                 message = self._describe(request.model.id, raised)
                 known = raised if isinstance(raised, ProviderError) else ProviderError(message)

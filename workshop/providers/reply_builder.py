@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from workshop.config.rules import is_dollars
 from workshop.messages import Json, Native, Reply, ToolCall, Usage
 from workshop.providers import finishes
 from workshop.providers.base import Listener, ProviderError
@@ -173,6 +174,12 @@ def token_count(counts: Any, *path: str) -> int | None:
     for name in path:
         counts = counts.get(name) if isinstance(counts, dict) else None
     return counts if type(counts) is int and 0 <= counts < MAX_TOKENS else None
+
+
+def reported_cost(usage: Any) -> float | None:
+    """Return the dollars that a gateway such as OpenRouter says it has charged."""
+    cost = usage.get("cost") if isinstance(usage, dict) else None
+    return float(cost) if cost is not None and is_dollars(cost) else None
 
 
 def reconciled(usage: Usage, total: int | None) -> Usage:

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 from workshop.messages import Json
+from workshop.spending import Spending, dollars
 
 
 def iso(time: float) -> str:
@@ -16,14 +17,33 @@ def age(seconds: float) -> str:
     return f"{max(seconds, 0) // 1:.0f}s"
 
 
+def token_counts(spent: Spending) -> str:
+    """Describe a run's tokens, as in "1,200 (1,000 in, 800 of them cached; 200 out)"."""
+    if not (spent.input_tokens or spent.output_tokens):
+        return f"{spent.total_tokens:,}"
+    cached = f", {spent.cached_tokens:,} of them cached" * bool(spent.cached_tokens)
+    return (
+        f"{spent.total_tokens:,} ({spent.input_tokens:,} in{cached}; {spent.output_tokens:,} out)"
+    )
+
+
+def run_cost(spent: Spending) -> str:
+    return (
+        spent.cost_text
+        and spent.cost_text + " (some rounds have no known cost)" * spent.cost_is_partial
+    )
+
+
 def cost(metrics: Json) -> list[str]:
-    """Describe the tokens and the time of a round, as far as they are known."""
+    """Describe the tokens, dollars and time of a round, as far as they are known."""
     usage, said = metrics.get("usage", {}), []
     if "prompt_tokens" in usage:
         cached = f" ({usage['cached_tokens']:,} cached)" if usage.get("cached_tokens") else ""
         said.append(f"{usage['prompt_tokens']:,} in{cached}")
     if "completion_tokens" in usage:
         said.append(f"{usage['completion_tokens']:,} out")
+    if "cost" in usage:
+        said.append(dollars(usage["cost"]))
     if (ms := metrics.get("client", {}).get("e2e_ms")) is not None:
         said.append(f"{ms} ms" if ms < 1000 else f"{ms / 1000:.1f} s")
     return said

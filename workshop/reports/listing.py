@@ -9,14 +9,24 @@ from workshop.messages import Json
 from workshop.records import RunRecord
 from workshop.reports import waiting
 from workshop.reports.figures import age, iso
+from workshop.spending import Spending
 from workshop.text import one_line
 
-_COLUMNS = ("ID", "NAME", "AGENT", "STATUS", "AGE", "TOKENS", "TITLE")
+_COLUMNS = ("ID", "NAME", "AGENT", "STATUS", "AGE", "TOKENS", "COST", "TITLE")
+_NUMBERS = ("AGE", "TOKENS", "COST")
 _GAP = "  "
 # In a narrow terminal columns give way in this order, each down to this width.
 _SHRINKING = (
     *(("TITLE", 20), ("NAME", 12), ("AGENT", 10), ("TITLE", 10)),
-    *(("TOKENS", 0), ("AGENT", 0), ("AGE", 0), ("TITLE", 0), ("NAME", 0), ("STATUS", 0)),
+    *(
+        ("TOKENS", 0),
+        ("AGENT", 0),
+        ("AGE", 0),
+        ("COST", 0),
+        ("TITLE", 0),
+        ("NAME", 0),
+        ("STATUS", 0),
+    ),
 )
 
 
@@ -28,13 +38,19 @@ def summary(run: RunRecord) -> Json:
         "status": run.status,
         "started": iso(run.started),
         "updated": iso(run.updated),
-        "tokens": run.tokens,
+        **_figures(run.spent),
+        **({"carried": _figures(run.carried)} if run.carried.total_tokens else {}),
         "title": run.title,
         "model": run.settings.model,
         "workspace": run.workspace,
         "parent": run.parent,
         "waits": to_builtins(run.outcome.waits),
     }
+
+
+def _figures(spent: Spending) -> Json:
+    figures = spent.as_json()
+    return {"tokens": figures.pop("total_tokens"), **figures}
 
 
 def conversations(
@@ -60,20 +76,22 @@ def table(runs: Sequence[RunRecord], now: float, width: int | None) -> Iterator[
     """With no `width`, nothing is cut."""
     rows = [dict(zip(_COLUMNS, row, strict=True)) for row in (_COLUMNS, *_rows(runs, now))]
     widths = {column: max(cell_len(row[column]) for row in rows) for column in _COLUMNS}
+    if all(run.spent.cost is None for run in runs):
+        del widths["COST"]
     for column, least in _SHRINKING if width else ():
         excess = sum(widths.values()) + len(_GAP) * (len(widths) - 1) - (width or 0)
         if excess > 0 and least:
             widths[column] = min(widths[column], max(least, widths[column] - excess))
         elif excess > 0:
-            del widths[column]
+            widths.pop(column, None)
     for row in rows:
-        cells = (_fit(row[name], room, name in ("AGE", "TOKENS")) for name, room in widths.items())
+        cells = (_fit(row[name], room, name in _NUMBERS) for name, room in widths.items())
         yield _GAP.join(cells).rstrip()
 
 
 def _rows(runs: Sequence[RunRecord], now: float) -> Iterator[list[str]]:
     for run in runs:
-        figures = (age(now - run.updated), f"{run.tokens:,}")
+        figures = (age(now - run.updated), f"{run.tokens:,}", run.spent.cost_text or "-")
         title = waiting.gist(run.outcome.waits) if run.outcome.waits else run.title
         cells = (run.id, run.name or "-", run.agent, run.status, *figures, title)
         yield [one_line(cell, 200) for cell in cells]

@@ -11,7 +11,7 @@ from workshop.reports.timeline import Item, Timeline
 from workshop.text import counted, one_line
 
 _FOLDED = ("thinking", "tool_result", "dropped")
-_UP_FRONT = ("agent", "model", "tokens", "started")
+_UP_FRONT = ("agent", "model", "tokens", "cost", "started")
 _MOST_OPEN_LINES = 20
 
 

@@ -15,8 +15,9 @@ from workshop.journal import Entry
 from workshop.messages import Image, Json
 from workshop.records import RunRecord
 from workshop.reports import waiting
-from workshop.reports.figures import cost, iso
+from workshop.reports.figures import cost, iso, run_cost, token_counts
 from workshop.runtime.attachments import Images
+from workshop.spending import Spending
 from workshop.text import counted, one_line, printable
 
 Kind = Literal[
@@ -83,7 +84,9 @@ class Timeline(Struct, frozen=True):
             "status": run.status,
             "model": run.settings.model,
             "roles": ", ".join(f"{role}={model}" for role, model in run.settings.roles.items()),
-            "tokens": f"{run.tokens:,}",
+            "tokens": token_counts(run.spent),
+            "cost": run_cost(run.spent),
+            "carried": _carried(run.carried),
             "started": iso(run.started),
             "workspace": run.workspace,
             "store": str(store),
@@ -92,6 +95,11 @@ class Timeline(Struct, frozen=True):
         }
         known = {name: _line(value) for name, value in facts.items() if value}
         return cls(run, store, _line(run.title or run.name or run.agent), known, items)
+
+
+def _carried(spent: Spending) -> str:
+    figures = " and ".join(filter(None, (f"{spent.total_tokens:,} tokens", spent.cost_text)))
+    return f"{figures} of that, from its parent" if spent.total_tokens else ""
 
 
 class _TimelineBuilder:

@@ -250,7 +250,7 @@ class LocalRun:
         )
         self._recorder.go_live(started)
         if run.tokens:
-            self._recorder.emit(events.UsageChanged(run.tokens))
+            self._recorder.emit(events.UsageChanged.of(run.spent))
 
     def _watch(self, event: events.Event) -> None:
         self._context.judge.watch(event)

@@ -271,6 +271,6 @@ class Stepper:
         """How the run ends, if this process can take it no further."""
         record, waits = self._run.record, self._run.waits
         if any(number in self._open for number in self._over_budget) and not self._is_working():
-            spent = f"{record.settings.budget:,} tokens is spent ({record.tokens:,} used)"
-            return failed(f"the budget of {spent}", Code.BUDGET_SPENT, paused=True)
+            overrun = record.spent.describe_overrun(record.settings.budget or 0)
+            return failed(overrun, Code.BUDGET_SPENT, paused=True)
         return waiting(waits.open) if waits.outlast_the_process and self.is_idle else None

@@ -34,6 +34,8 @@ COMMANDS = {
     "models": "listing",
     "tools": "listing",
     "trust": "listing",
+    "login": "login",
+    "logout": "login",
     "new": "authoring",
     "check": "authoring",
     "get": "sharing",

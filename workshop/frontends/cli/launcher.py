@@ -24,6 +24,7 @@ from workshop.frontends.cli.console import json_text, tell
 from workshop.frontends.cli.pipe import JsonLines, PlainText, Stdout
 from workshop.posts import Post
 from workshop.reports import waiting
+from workshop.spending import Budget
 from workshop.text import decode
 
 
@@ -44,7 +45,7 @@ class Flags(Struct, frozen=True):
     store: Path | None = None
     input: Path | None = None
     output: Path | None = None
-    budget: int | None = None
+    budget: Budget | None = None
     park: bool = False
     reload: bool = False
     redo: bool = False

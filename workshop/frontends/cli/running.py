@@ -17,6 +17,7 @@ from workshop.frontends.cli.authoring import RunCommand
 from workshop.frontends.cli.console import tell, with_workshop
 from workshop.frontends.cli.launcher import Flags, Launcher, output_options, typed_text
 from workshop.posts import Post
+from workshop.spending import Budget, checked_budget
 
 
 def _pairs(
@@ -29,6 +30,13 @@ def _pairs(
             raise click.BadParameter(f"'{value}' should be {option.metavar}")
         pairs[name.strip()] = rest
     return pairs
+
+
+def _budget(text: str) -> Budget:
+    try:
+        return checked_budget(int(text))
+    except ValueError:
+        return checked_budget(text)
 
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -75,9 +83,9 @@ _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
     ),
     click.option(
         "--budget",
-        type=click.IntRange(min=1),
-        metavar="TOKENS",
-        help="Stop when this many are spent.",
+        type=_budget,
+        metavar="TOKENS|'$DOLLARS'",
+        help="Stop when this much is spent.",
     ),
     click.option(
         "--park", is_flag=True, help="Wait for approvals and long sleeps with no process."

@@ -110,7 +110,8 @@ class Conversation:
         """Whether this run, now finished, has anything to go on with."""
         status, state = self.finished.result().status, self.state
         if status in ("cancelled", "interrupted"):
-            return bool(state.messages or state.total_tokens or state.context_tokens)
+            has_spent = state.total_tokens > self.record.carried.total_tokens
+            return bool(state.messages or has_spent or state.context_tokens)
         if status == "completed" and self.is_ending:
             return bool(state.messages)
         return self.finished.result().remedy is not None

@@ -11,10 +11,7 @@ from workshop.frontends.terminal.commands.models import model_items
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.theme import Row, is_dumb
 
-_WELCOME = (
-    "Choose a model to start with; /model changes it later. To use a hosted one that isn't "
-    "listed, set its key, such as ANTHROPIC_API_KEY or OPENAI_API_KEY, and start again."
-)
+_WELCOME = "Choose a model to start with; /model changes it later."
 
 
 async def choose_model(engine: Engine) -> str | None:
@@ -23,9 +20,11 @@ async def choose_model(engine: Engine) -> str | None:
     _say(cards.note, _WELCOME)
     _say(cards.plain, "")
     choose = line_input.choose if is_dumb() else menu.choose_alone
-    choices = [Item(c.model_or_provider, c.hint, c.label) for c in engine.providers.choices()]
-    while picked := await choose("Model", choices, ""):
+    while picked := await choose("Model", _choices(engine), ""):
         try:
+            provider = picked.partition("/")[0].lower()
+            if engine.providers.logins.is_missing(provider) and not await _log_in(engine, provider):
+                continue
             name = picked if "/" in picked else await _from_provider(engine, picked, choose)
             if name:
                 model = str(engine.providers.resolve(name))
@@ -35,6 +34,20 @@ async def choose_model(engine: Engine) -> str | None:
             _say(cards.error, str(error))
             _say(cards.plain, "")
     return None
+
+
+def _choices(engine: Engine) -> list[Item]:
+    return [Item(it.model_or_provider, it.hint, it.label) for it in engine.providers.choices()]
+
+
+async def _log_in(engine: Engine, provider: str) -> bool:
+    """Ask for a key and store it. The result is False if the user goes back."""
+    logins = engine.providers.logins
+    _say(cards.note, "Paste your API key, or press Enter to go back.")
+    if key := (await line_input.read_key(logins.find(provider).label)).strip():
+        _say(cards.note, logins.add(provider, key))
+        engine.providers.secrets.refresh()
+    return bool(key)
 
 
 async def _from_provider(engine: Engine, provider: str, choose: menu.Chooser) -> str | None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
+import termios
 from collections.abc import Sequence
 
 from workshop.frontends.terminal.menu import Items
@@ -36,6 +37,20 @@ async def read_line(prompt: str) -> str | None:
     if line.endswith("\\"):
         return f"{line[:-1]}\n{await read_line('  ') or ''}"
     return line if data else None
+
+
+async def read_key(provider: str) -> str:
+    """Read a provider's key without showing it."""
+    usual = termios.tcgetattr(sys.stdin)
+    silent = [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]]
+    termios.tcsetattr(sys.stdin, termios.TCSADRAIN, silent)
+    try:
+        return await read_line(f"Key for {provider} (hidden): ") or ""
+    finally:
+        # Any further lines of a paste are dropped, or the shell would run them.
+        with contextlib.suppress(termios.error):  # The terminal is gone.
+            termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, usual)
+        write("\n")
 
 
 async def choose(title: str, items: Items, current: str = "") -> str | None:

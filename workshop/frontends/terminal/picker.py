@@ -58,7 +58,7 @@ def _conversations(engine: Engine, words: str, but: str = "") -> list[list[RunRe
 
 def _is_blank(run: RunRecord) -> bool:
     """Whether the run was opened and then left without a word."""
-    did_something = run.title or run.name or run.tokens or run.outcome.result
+    did_something = run.title or run.name or run.spent != run.carried or run.outcome.result
     return run.status == "completed" and not did_something
 
 

@@ -10,7 +10,7 @@ from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
 from workshop.engine import Engine, Run
 from workshop.events import ApprovalRequested, RunFinished
-from workshop.frontends.terminal import approval, question, tab_bar
+from workshop.frontends.terminal import approval, question, spending_figures, tab_bar
 from workshop.frontends.terminal.activity import TICK
 from workshop.frontends.terminal.attention import RESTORE_TITLE, SAVE_TITLE, Attention
 from workshop.frontends.terminal.commands import COMMANDS
@@ -196,10 +196,9 @@ class Screen:
         if (window := conversation.window) and (used := state.context_tokens):
             full = f"{used / window:.0%} of {tokens(window)}"
             colour = RED if used > 0.9 * window else AMBER if used > 0.7 * window else GREY
-        spent = f"{tokens(total)} tokens" if (total := state.total_tokens) else ""
-        spent += " · " if spent and full else ""
-        if len(who + spent + full) + 2 > width:
-            spent = ""
+        gap = " · " if full else ""
+        spent = spending_figures.fitted(state.spent, width - len(who + gap + full) - 2)
+        spent += gap if spent else ""
         room = width - len(spent + full)
         return paint(one_line(who, max(room - 2, 8)).ljust(room) + spent, GREY) + paint(
             full, colour

@@ -111,7 +111,7 @@ class CliProcess(ABC):
 
     def record_usage(self, usage: Usage) -> None:
         """Note one request of the CLI's. The reply reports the latest; the others are charged."""
-        self.context.spend((self.usage.prompt_tokens or 0) + (self.usage.completion_tokens or 0))
+        self.context.spend(self.usage)
         self.usage = usage
 
     def new_paragraph(self) -> None:

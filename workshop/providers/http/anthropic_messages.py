@@ -15,7 +15,14 @@ from workshop.providers.base import EFFORTS, Listener, ModelInfo, Request
 from workshop.providers.encoding import Encoder, anthropic_block, call_id, dump, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
-from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined, token_count
+from workshop.providers.reply_builder import (
+    PartialCall,
+    ReplyBuilder,
+    extend,
+    joined,
+    reported_cost,
+    token_count,
+)
 from workshop.providers.schemas import closed
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
@@ -82,6 +89,8 @@ class MessagesReplyBuilder(ReplyBuilder):
             counts.get("output_tokens"),
             counts.get("cache_read_input_tokens"),
             token_count(usage, "output_tokens_details", "thinking_tokens"),
+            counts.get("cache_creation_input_tokens") or None,
+            reported_cost(usage),
         )
 
     def native(self) -> list[Json] | None:

@@ -83,8 +83,8 @@ class Connection:
             body = await read_body(response, 2**16)
             if self._endpoint.cloud:
                 body = _without_tokens(body, response.request)
-            status, variable = response.status_code, self._endpoint.key_variable
-            raise faults.from_status(status, body, response.headers, variable)
+            status, advice = response.status_code, self._endpoint.key_advice
+            raise faults.from_status(status, body, response.headers, advice)
 
 
 async def read_body(response: httpx2.Response, limit: int) -> str:

@@ -14,7 +14,13 @@ from workshop.providers.base import Listener
 from workshop.providers.encoding import Encoder, call_id, dump, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
-from workshop.providers.reply_builder import PartialCall, ReplyBuilder, reconciled, token_count
+from workshop.providers.reply_builder import (
+    PartialCall,
+    ReplyBuilder,
+    reconciled,
+    reported_cost,
+    token_count,
+)
 from workshop.providers.schemas import for_openai
 
 
@@ -72,6 +78,8 @@ class ResponsesReplyBuilder(ReplyBuilder):
             token_count(usage, "output_tokens"),
             token_count(usage, "input_tokens_details", "cached_tokens"),
             token_count(usage, "output_tokens_details", "reasoning_tokens"),
+            token_count(usage, "input_tokens_details", "cache_write_tokens") or None,
+            reported_cost(usage),
         )
         self.usage = reconciled(self.usage, token_count(usage, "total_tokens"))
         reason = (response.get("incomplete_details") or {}).get("reason")

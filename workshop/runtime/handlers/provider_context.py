@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from workshop.messages import Usage
 from workshop.providers.base import Action, Child
+from workshop.runtime.handlers.round_stream import RoundStream
 from workshop.runtime.handlers.tool_context import ToolContext
 from workshop.text import one_line
 from workshop.tools.base import Approval, ToolError
@@ -15,8 +17,8 @@ _NAMED_EFFECTS = 10
 class RoundContext:
     """This fits `providers.base.ProviderContext`, which documents its methods."""
 
-    def __init__(self, call: ToolContext) -> None:
-        self._call, self._run = call, call.run
+    def __init__(self, call: ToolContext, stream: RoundStream) -> None:
+        self._call, self._run, self._stream = call, call.run, stream
         self._effects: list[str] = []
 
     @property
@@ -61,5 +63,5 @@ class RoundContext:
             return diffs.of_writing(name, self.folder / name, new)
         return diffs.unified(name, f"{old}\n", f"{new}\n")
 
-    def spend(self, tokens: int) -> None:
-        self._run.record.tokens += tokens
+    def spend(self, usage: Usage) -> None:
+        self._stream.charge(usage)

@@ -44,7 +44,7 @@ class RoundSender:
             args.get("max_tokens"),
             args.get("thinking"),
             conversation=f"{self._run.record.id}-{args['conversation']}",
-            context=RoundContext(ToolContext(self._run, self._request)),
+            context=RoundContext(ToolContext(self._run, self._request), self._stream),
         )
         refused = RefusedMessages(prompt.source, model.id, self._stream.warning)
         try:
@@ -76,9 +76,7 @@ class RoundSender:
                 raise Overflow(message, status=error.status) from None
             raise
         self._stream.open()
-        usage = self._stream.metrics(reply).get("usage", {})
-        self.used = usage.get("total_tokens") or tokens + len(reply.text) // 4
-        self._run.record.tokens += self.used
+        self.used = self._stream.charge(reply.usage, estimate=tokens + len(reply.text) // 4)
         if reply.finish_reason in ("refusal", "error"):
             raise _unfinished(str(whole.model), reply)
         return reply

@@ -5,9 +5,11 @@ import time
 from msgspec.structs import asdict
 
 from workshop import events
-from workshop.messages import Json, Reply, ToolCall, without_none
+from workshop.messages import Json, Reply, ToolCall, Usage, without_none
+from workshop.providers.base import ModelName
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Request, stopped
+from workshop.spending import Spending
 
 _UNTRUSTED_TOOLS = ("fetch", "search")
 
@@ -17,12 +19,15 @@ class RoundStream:
 
     def __init__(self, run: RunContext, request: Request) -> None:
         self._run, self._request = run, request
+        self._pricing = run.project.providers.pricing
         self._parts: list[str] = []
         self._began = time.monotonic()
         self._first = self._last = 0.0  # when chunks came
         self._chunks = 0
         self._own_calls: dict[str, Json] = {}  # under way, each with the fields of its events
         self._is_open = False  # A round_started has yet to be ended.
+        self.model: ModelName | None = None
+        self.has_charged = False
         args = request.args
         self._turn: Json = {
             "turn": args["turn"],
@@ -75,7 +80,7 @@ class RoundStream:
         if so_far.thinking.strip():
             self._emit(events.Thinking(so_far.thinking, **self.about))
         metrics = self.metrics(so_far)
-        self._run.record.tokens += metrics.get("usage", {}).get("total_tokens", 0)
+        self.charge(so_far.usage)
         calls = [{"id": call.id, "name": call.name, "arguments": call.arguments}]
         self._emit(events.AssistantToolCalls(so_far.text, calls, metrics, **self.about))
         self._is_open, self._parts, self._first, self._chunks = False, [], 0, 0
@@ -95,14 +100,31 @@ class RoundStream:
     def stop(self) -> Answer:
         text = "".join(self._parts)
         error = stopped(text=text) if text.strip() else stopped()
-        return Answer(error=error, events=[events.RoundStopped(text, **self.about)])
+        told: list[events.Event] = [events.RoundStopped(text, **self.about)]
+        if self._chunks and self.model and self._pricing.covers(self.model):
+            # The vendor bills what was written so far, but it never says how much that was.
+            self._run.record.charge(Spending(cost_is_partial=True))
+            told.append(events.UsageChanged.of(self._run.record.spent))
+        return Answer(error=error, events=told)
 
     def drop(self, reason: str) -> None:
         self._is_open = True  # A tool that ends later must open no new round.
         self._emit(events.RoundDropped("".join(self._parts), reason, **self.about))
 
+    def charge(self, usage: Usage, estimate: int = 0) -> int:
+        """Add a reply to the run's totals, and return its tokens, or `estimate` if it has none."""
+        sent, received = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        total = (0 if usage.prompt_tokens is None else sent + received) or estimate
+        spent = Spending(total, sent, received, usage.cached_tokens or 0, self._cost(usage))
+        self._run.record.charge(spent)
+        self.has_charged |= bool(total)
+        return total
+
+    def _cost(self, usage: Usage) -> float | None:
+        return self._pricing.cost(self.model, usage) if self.model else None
+
     def metrics(self, reply: Reply) -> Json:
-        usage = without_none(**asdict(reply.usage))
+        usage = without_none(**asdict(reply.usage) | {"cost": self._cost(reply.usage)})
         if "prompt_tokens" in usage:
             usage["total_tokens"] = usage["prompt_tokens"] + usage.get("completion_tokens", 0)
         client: Json = {"e2e_ms": round((time.monotonic() - self._began) * 1000)}

@@ -3,7 +3,7 @@
 from msgspec.structs import asdict
 
 from workshop import events
-from workshop.errors import Failure
+from workshop.errors import Failure, Pause
 from workshop.messages import Json, Reply
 from workshop.providers import base as providers
 from workshop.runtime import schemas
@@ -35,7 +35,10 @@ async def perform(run: RunContext, request: Request) -> Answer:
         if isinstance(failure, providers.Overflow) and request.args.get("can_compact"):
             dropped = events.RoundDropped("", "it is too long; compacting", **stream.about)
             return Answer(error=failure, events=[dropped])
-        return Answer(error=failure, events=[events.RoundFailed(str(failure), **stream.about)])
+        told: list[events.Event] = [events.RoundFailed(str(failure), **stream.about)]
+        if stream.has_charged:  # A reply that is blank or refused is paid for too.
+            told.append(events.UsageChanged.of(run.record.spent))
+        return Answer(error=failure, events=told)
 
 
 async def _perform(run: RunContext, request: Request, stream: RoundStream) -> Answer:
@@ -43,7 +46,9 @@ async def _perform(run: RunContext, request: Request, stream: RoundStream) -> An
     prompt = run.message_log.prompt(args)
     schema = schemas.normalised(args["schema"]) if "schema" in args else None
     model = run.bindings.resolve(args)
-    stream.about["model"] = str(model)
+    if counts_dollars := isinstance(run.record.settings.budget, str):
+        await run.project.providers.pricing.require(model, Pause)
+    stream.model, stream.about["model"] = model, str(model)
     stream.open()
     request.when_stopped, request.when_unanswered = stream.stop, stream.drop
     if request.intent is not None and run.options.unknown != "redo":
@@ -55,7 +60,10 @@ async def _perform(run: RunContext, request: Request, stream: RoundStream) -> An
     reply = await sender.send(model, schema)
     metrics = stream.metrics(reply)
     answer = _judge(request, stream, prompt, reply, schema, metrics)
-    usage = events.UsageChanged(run.record.tokens)
+    if counts_dollars and "cost" not in metrics.get("usage", {}):
+        message = f"{model} did not say what its reply used, so the budget can't count it"
+        answer.events.append(events.Warned(message))
+    usage = events.UsageChanged.of(run.record.spent)
     if args.get("shown"):
         usage.context_tokens, usage.window = sender.used, window
     answer.events.append(usage)

@@ -102,7 +102,9 @@ async def _fork(tabs: Tabs, at: int, title: str, *, send: bool = False) -> None:
     parent = tabs.current
     text = "".join(parent.state.messages[at - 1 : at])
     options = replace(parent.options, model=None)  # the record has the one now selected
-    run = await tabs.engine.open(Fork(parent.record.id, at), options, Opening(text if send else ""))
+    run = await tabs.engine.open(
+        Fork(parent.record.id, at, carries_spending=True), options, Opening(text if send else "")
+    )
     await tabs.replace(run, parent.options, title, abandon=True)
     if text and not send:
         tabs.current.handed_back.insert(0, text)

@@ -1,0 +1,17 @@
+"""What the status line says of a run's tokens and dollars."""
+
+from workshop.frontends.terminal.theme import tokens
+from workshop.spending import Spending
+
+
+def fitted(spent: Spending, room: int) -> str:
+    """Return the fullest form that fits. The cost is the last figure to go."""
+    if not spent.total_tokens:
+        return ""
+    counts = [f"{tokens(spent.total_tokens)} tokens", ""]
+    if spent.input_tokens + spent.output_tokens == spent.total_tokens:  # None was estimated.
+        sent, received = f"↑{tokens(spent.input_tokens)}", f"↓{tokens(spent.output_tokens)}"
+        cached = f" ({tokens(spent.cached_tokens)} cached)" if spent.cached_tokens else ""
+        counts = [f"{sent}{cached} {received}", f"{sent} {received}", ""]
+    forms = (" · ".join(filter(None, (count, spent.cost_text))) for count in counts)
+    return next((form for form in forms if len(form) <= room), "")
