@@ -40,7 +40,7 @@ def test_the_figures_are_the_same_everywhere(workshop, server):
     assert done.of_kind("assistant_reply")[0]["metrics"]["usage"]["cost"] == 0.24
     assert "110,000  $0.24" in workshop("runs").out
     shown = workshop("show", "x").out
-    assert "100,000 in, 40,000 of them cached; 10,000 out" in shown and shown.count("$0.24") == 2
+    assert shown.count("100,000 in (40,000 cached), 10,000 out") == shown.count("$0.24") == 2
 
 
 def test_an_unknown_cost_is_absent_and_a_partly_known_one_says_so(workshop, server):

@@ -18,20 +18,16 @@ def age(seconds: float) -> str:
 
 
 def token_counts(spent: Spending) -> str:
-    """Describe a run's tokens, as in "1,200 (1,000 in, 800 of them cached; 200 out)"."""
+    """Split a run's tokens into input and output, if any server has told them apart."""
     if not (spent.input_tokens or spent.output_tokens):
-        return f"{spent.total_tokens:,}"
-    cached = f", {spent.cached_tokens:,} of them cached" * bool(spent.cached_tokens)
-    return (
-        f"{spent.total_tokens:,} ({spent.input_tokens:,} in{cached}; {spent.output_tokens:,} out)"
-    )
+        return ""
+    cached = f" ({spent.cached_tokens:,} cached)" if spent.cached_tokens else ""
+    return f"{spent.input_tokens:,} in{cached}, {spent.output_tokens:,} out"
 
 
 def run_cost(spent: Spending) -> str:
-    return (
-        spent.cost_text
-        and spent.cost_text + " (some rounds have no known cost)" * spent.cost_is_partial
-    )
+    is_partial = spent.cost_is_partial and spent.cost is not None
+    return spent.cost_text + (" (some rounds have no known cost)" if is_partial else "")
 
 
 def cost(metrics: Json) -> list[str]:
