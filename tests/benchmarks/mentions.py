@@ -37,6 +37,14 @@ def press(terminal, typed):
     return (time.perf_counter() - began) * 1000, (cpu_seconds(terminal) - before) * 1000
 
 
+def type_queries(terminal, queries=QUERIES):
+    keys = []
+    for query in queries:
+        terminal.type(CTRL_U).prompt()
+        keys += [press(terminal, query[:end]) for end in range(1, len(query) + 1)]
+    return keys
+
+
 def report(what, keys):
     wall, cpu = zip(*keys, strict=True)
     print(
@@ -57,8 +65,6 @@ with scratch() as workshop:
         print(f"Its first paths: {time.perf_counter() - began:.2f} s")
         chat.type("worker/worker/worker/worker_").expect("→ src/worker/worker/worker/worker_test")
         print(f"The last path of the folder: {time.perf_counter() - began:.2f} s")
-        keys = []
-        for query in QUERIES * 2:  # Each @ reads the folder again, while the keys are answered.
-            chat.type(CTRL_U).prompt()
-            keys += [press(chat, query[:end]) for end in range(1, len(query) + 1)]
-        report("After that", keys)
+        report("Once it is read", type_queries(chat))
+        workshop.write("new.txt", "")
+        report("While it is read again", type_queries(chat, QUERIES[:2]))

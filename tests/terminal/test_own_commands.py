@@ -3,7 +3,7 @@
 import os
 
 from support.server import Say
-from support.terminal import CTRL_C, CTRL_D, ESC, Terminal
+from support.terminal import CTRL_C, CTRL_D, ESC, UP, Terminal
 from support.workshop import wait_for
 
 CTRL_O = "\x0f"
@@ -70,6 +70,8 @@ def test_what_only_looks_like_a_command_is_a_message(chat, workshop, server):
         chat.prompt()
     chat.paste("!touch made\n" * 20)
     chat.send("").until(lambda: len(server.requests) == 4)
+    chat.prompt().type(UP).until(lambda: not chat.cursor_line)  # the end of the recalled paste
+    chat.send("").until(lambda: len(server.requests) == 5)
     assert not (workshop.project / "made").exists()
 
 

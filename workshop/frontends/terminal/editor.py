@@ -125,9 +125,15 @@ class Editor:
             conversation.view.tell(cards.error, str(error))
         self._tabs.changed()
 
+    def _unfold(self) -> None:
+        """A message stays a message, even if its first fold begins as a shell command does."""
+        text = self._folds.unfolded(self.buffer.text)
+        is_exposed = text.startswith("!") and not self.buffer.text.startswith("!")
+        self.buffer.text = " " * is_exposed + text
+
     def _clear(self) -> None:
         self.file_list.close()
-        self.buffer.text = self._folds.unfolded(self.buffer.text)  # The history outlives the folds.
+        self._unfold()  # The history outlives the folds.
         self.buffer.reset(append_to_history=bool(self.buffer.text.strip()))  # Up brings it back
         self.asked, self._was_empty = None, True
 
@@ -201,7 +207,7 @@ class Editor:
         @keys.add("c-x", "c-e")
         def open_editor(_: KeyPressEvent) -> None:
             tabs.current.attachments += self._folds.pictures(buffer.text)
-            buffer.text = self._folds.unfolded(buffer.text)
+            self._unfold()
             buffer.open_in_editor()
 
         @keys.add("c-z")

@@ -2,22 +2,26 @@
 
 import asyncio
 import contextlib
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
+from workshop.engine import Workspace
 from workshop.threads import on_thread
 
 MOST_PATHS = 100_000
 _MOST_MATCHES = 50
+_FIRST_GLIMPSE, _LATER_GLIMPSES = 0.02, 0.25  # seconds until a list that is being read is redrawn
 
 Entry = tuple[str, str, str]  # a path, that path in lower case, and the last part of that
 
 
 class FileIndex:
-    def __init__(self, walk: Callable[[], Iterable[str]], changed: Callable[[], None]) -> None:
-        self._walk, self._changed = walk, changed
+    def __init__(self, workspace: Workspace, changed: Callable[[], None]) -> None:
+        self._workspace, self._changed = workspace, changed
         self._entries: list[Entry] = []
+        self._stamps: dict[str, int] = {}  # when each folder and ignore file was last changed
         self._reading: asyncio.Future[None] | None = None
         self._latest: tuple[str, list[str]] | None = None  # Every frame asks the same again.
 
@@ -26,7 +30,7 @@ class FileIndex:
         return bool(self._reading and not self._reading.done())
 
     def refresh(self) -> None:
-        """Read the folder again on a thread. Until that is done, the old paths answer."""
+        """Read the folder on a thread, if it has changed. Meanwhile the old paths answer."""
         if not self.is_being_read:
             self._reading = asyncio.ensure_future(self._read())
 
@@ -37,18 +41,36 @@ class FileIndex:
 
     async def _read(self) -> None:
         found: list[Entry] = []
-        if not self._entries:  # The first time, what has been found so far is better than nothing.
-            self._entries = found
+        reading = asyncio.ensure_future(on_thread(self._gather, found))
+        pause, is_first = _FIRST_GLIMPSE, not self._entries
+        while is_first and not reading.done():  # What has been found so far is better than nothing.
+            await asyncio.wait([reading], timeout=pause)
+            self._show(found.copy())
+            pause = _LATER_GLIMPSES
+        self._show(await reading)
 
-        def gather() -> list[Entry]:
-            with contextlib.suppress(OSError):
-                for path in filter(str.isprintable, islice(self._walk(), MOST_PATHS)):
-                    found.append(entry_for(path))
-            return sorted(found, key=lambda entry: (entry[0].count("/", 0, -1), len(entry[2])))
-
-        self._entries = await on_thread(gather)
-        self._latest = None
+    def _show(self, entries: list[Entry]) -> None:
+        if entries is not self._entries:
+            self._entries, self._latest = entries, None
         self._changed()
+
+    def _gather(self, found: list[Entry]) -> list[Entry]:
+        """Return every entry, those nearest the top first. `found` gets each as it comes."""
+        if self._stamps and all(self._stamp(path) == it for path, it in self._stamps.items()):
+            return self._entries
+        self._stamps = {"": self._stamp("")}
+        with contextlib.suppress(OSError):
+            for path in filter(str.isprintable, islice(self._workspace.paths(), MOST_PATHS)):
+                found.append(entry_for(path))
+                if path.endswith(("/", ".gitignore")):
+                    self._stamps[path] = self._stamp(path)
+        return sorted(found, key=lambda entry: (entry[0].count("/", 0, -1), len(entry[2])))
+
+    def _stamp(self, path: str) -> int:
+        try:
+            return os.stat(os.path.join(self._workspace.folder, path)).st_ctime_ns
+        except OSError:
+            return 0
 
 
 def entry_for(path: str) -> Entry:
@@ -58,22 +80,23 @@ def entry_for(path: str) -> Entry:
 
 def best_matches(entries: list[Entry], query: str) -> list[str]:
     """Return the paths that hold the letters of `query` in order, the closest first."""
-    query = query.lower().removeprefix("./")
-    # Each letter is taken at its first chance and never given back, so a miss costs one pass.
-    spells = re.compile("".join(f"[^{c}]*+{c}" for c in map(re.escape, query))).match
-    found = [entry for entry in entries if spells(entry[1])]
-
-    def closest_first() -> Iterator[str]:
-        yield from (path for path, lower, name in found if query in (lower, name))
-        yield from (path for path, _, name in found if name.startswith(query))
-        yield from (path for path, _, name in found if query in name)
-        yield from (path for path, lower, _ in found if query in lower)
-        yield from (path for path, _, name in found if spells(name))
-        yield from (path for path, _, _ in found)
-
     best: dict[str, None] = {}
-    for path in closest_first():
+    for path in _closest_first(entries, query.lower().removeprefix("./")):
         best[path] = None
         if len(best) == _MOST_MATCHES:
             break
     return list(best)
+
+
+def _closest_first(entries: list[Entry], query: str) -> Iterator[str]:
+    """A path may come more than once. The dearer tests are made only if their turn comes."""
+    found = [entry for entry in entries if query in entry[1]]
+    yield from (path for path, lower, name in found if query in (lower, name))
+    yield from (path for path, _, name in found if name.startswith(query))
+    yield from (path for path, _, name in found if query in name)
+    yield from (path for path, _, _ in found)
+    # Each letter is taken at its first chance and never given back, so a miss costs one pass.
+    spells = re.compile("".join(f"[^{c}]*+{c}" for c in map(re.escape, query))).match
+    found = [entry for entry in entries if spells(entry[1])]
+    yield from (path for path, _, name in found if spells(name))
+    yield from (path for path, _, _ in found)

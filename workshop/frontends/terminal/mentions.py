@@ -89,7 +89,7 @@ class FileList:
     def _index(self) -> FileIndex:
         workspace = self._tabs.current.workspace
         if workspace.folder not in self._indexes:
-            self._indexes[workspace.folder] = FileIndex(workspace.paths, self._tabs.changed)
+            self._indexes[workspace.folder] = FileIndex(workspace, self._tabs.changed)
         return self._indexes[workspace.folder]
 
     def _mention(self) -> re.Match[str] | None:
