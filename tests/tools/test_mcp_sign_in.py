@@ -99,3 +99,11 @@ def test_a_later_run_uses_the_tokens_and_records_none(workshop):
     files = [it for it in load().data.rglob("*") if it.is_file() and it.parent.name != "mcp"]
     stored = b"".join(file.read_bytes() for file in files)
     assert b"yours are" in stored and not any(token.encode() in stored for token in tokens)
+
+
+def test_login_and_logout_on_the_command_line(workshop):
+    with guarded_server() as authority:
+        workshop.configure(f'[mcp.own]\nurl = "{authority.url}"')
+        done = workshop("login", "own")
+        assert done.code == 0 and "http://127.0.0.1:" in done.err and "has 1 tool" in done.err
+        assert "Signed out of own" in workshop("logout", "mcp.own").err and not authority.refresh

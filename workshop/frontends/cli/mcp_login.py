@@ -1,0 +1,34 @@
+"""What `workshop login` and `logout` do when they are given an MCP server's name."""
+
+from workshop.engine import Engine
+from workshop.errors import WorkshopError
+from workshop.frontends.cli.console import tell
+
+_PREFIX = "mcp."
+
+
+def server_named(engine: Engine, typed: str) -> str | None:
+    """Where a provider has the same name it comes first, and `mcp.NAME` means the server."""
+    name, config = typed.strip(), engine.config
+    if name.lower() in engine.providers.logins.sources():
+        return None
+    if name.startswith(_PREFIX):
+        return engine.servers.named(name.removeprefix(_PREFIX))
+    is_server = name.lower() in map(str.lower, (*config.mcp, *config.held_servers))
+    return engine.servers.named(name) if is_server else None
+
+
+async def sign_in(engine: Engine, server: str) -> None:
+    def show(address: str) -> None:
+        tell(f"To sign in to {server}, go on in your browser, or open:\n{address}")
+
+    await engine.servers.sign_in(server, show)
+    status = await engine.servers.restart(server)
+    if status.state != "ready":
+        raise WorkshopError(f"you are signed in, but {status.detail or 'the server refuses you'}")
+    tell(f"Signed in to {server}, which has {status.detail}")
+
+
+async def sign_out(engine: Engine, server: str) -> None:
+    had_tokens = await engine.servers.sign_out(server)
+    tell(f"Signed out of {server}" if had_tokens else f"{server} was not signed in")
