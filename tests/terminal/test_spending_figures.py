@@ -15,8 +15,10 @@ def priced(workshop):
 
 def test_the_figures_give_way_in_a_narrow_terminal():
     spent = Spending(8192, 8000, 192, 6000, 0.42)
-    forms = [fitted(spent, room) for room in (40, 20, 10, 4)]
-    assert forms == ["↑8k (6k cached) ↓192 · $0.42", "↑8k ↓192 · $0.42", "$0.42", ""]
+    forms = [fitted(spent, room) for room in (20, 10, 4)]
+    assert fitted(spent, 40) == "↑8k (6k cached) ↓192 · $0.42"
+    assert fitted(spent, 24) == "↑8k (6k) ↓192 · $0.42"
+    assert forms == ["↑8k ↓192 · $0.42", "$0.42", ""]
     assert fitted(Spending(15), 40) == "15 tokens"
 
 

@@ -35,6 +35,7 @@ from workshop.frontends.terminal.widgets import application, rows_window, screen
 from workshop.launch import Options
 from workshop.text import one_line
 
+_SHORTEST_NAMES = 24  # The agent's and model's names are cut this far to make room for the cost.
 _MOST_PINNED = 5
 _MOST_A_FRAME = 1500  # characters of a reply
 
@@ -198,6 +199,8 @@ class Screen:
             colour = RED if used > 0.9 * window else AMBER if used > 0.7 * window else GREY
         gap = " · " if full else ""
         spent = spending_figures.fitted(state.spent, width - len(who + gap + full) - 2)
+        if not spent and width - len(state.spent.cost_text + gap + full) >= _SHORTEST_NAMES:
+            spent = state.spent.cost_text
         spent += gap if spent else ""
         room = width - len(spent + full)
         return paint(one_line(who, max(room - 2, 8)).ljust(room) + spent, GREY) + paint(

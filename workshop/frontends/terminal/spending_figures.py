@@ -11,7 +11,9 @@ def fitted(spent: Spending, room: int) -> str:
     counts = [f"{tokens(spent.total_tokens)} tokens", ""]
     if spent.input_tokens + spent.output_tokens == spent.total_tokens:  # None was estimated.
         sent, received = f"↑{tokens(spent.input_tokens)}", f"↓{tokens(spent.output_tokens)}"
-        cached = f" ({tokens(spent.cached_tokens)} cached)" if spent.cached_tokens else ""
-        counts = [f"{sent}{cached} {received}", f"{sent} {received}", ""]
+        counts = [f"{sent} {received}", ""]
+        if spent.cached_tokens:
+            cached = tokens(spent.cached_tokens)
+            counts[:0] = [f"{sent} ({cached} cached) {received}", f"{sent} ({cached}) {received}"]
     forms = (" · ".join(filter(None, (count, spent.cost_text))) for count in counts)
     return next((form for form in forms if len(form) <= room), "")
