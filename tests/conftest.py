@@ -10,6 +10,7 @@ settings.load_profile("seeded")
 
 KEPT = ("PATH", "LANG", "TMPDIR", "SYSTEMROOT", "HF_", "SSL_", "REQUESTS_CA", "PYTEST_")
 MODEL_CACHE = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+IS_CI = bool(os.environ.get("CI"))
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +52,22 @@ def lua(workshop):
         return play(workshop.agent(code, front=front), *messages, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A PostgreSQL server of this test process's own."""
+    from support.postgres import PROGRAMS, Postgres
+
+    if not PROGRAMS:
+        (pytest.fail if IS_CI else pytest.skip)("PostgreSQL's server is not installed")
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture
+def shared(workshop, postgres):
+    """The `workshop` fixture, with its journal in a new database."""
+    workshop.database = postgres.new_database()
+    workshop.configure()
+    return workshop

@@ -11,8 +11,8 @@ from support.workshop import wait_for
 
 from workshop.engine import follower
 from workshop.errors import WorkshopError
+from workshop.journal.sockets import address
 from workshop.posts import Post
-from workshop.runtime.broadcast import address
 
 TWO_ROUNDS = """
 local talk = messages.new()
@@ -115,7 +115,7 @@ def test_an_attended_run_takes_posts_from_any_process(workshop, server):
 
 
 def test_the_socket_is_the_users_alone_and_goes_with_the_run(workshop, midway):
-    path = address(workshop.journal(), midway.id)
+    path = address(workshop.journal().live, midway.id)
     assert path.stat().st_mode & 0o777 == 0o600 and path.parent.stat().st_mode & 0o777 == 0o700
     workshop("cancel", "x")
     assert not path.exists()

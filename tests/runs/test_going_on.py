@@ -12,7 +12,7 @@ from support.workshop import wait_for
 
 from workshop import RunFailed, Workshop
 from workshop.errors import Code
-from workshop.journal import Journal, JournalError
+from workshop.journal import JournalError, SqliteJournal
 
 # `note` is a command that leaves a line, so that a test can count how often it ran.
 NOTE = """
@@ -262,7 +262,7 @@ def test_a_store_change_that_was_cut_off_does_not_hold_up_a_look_up(workshop, mo
         tasks.when_all{ writer }
         return store.read('second')
     """)
-    append = Journal.append
+    append = SqliteJournal.append
 
     def die_before_the_writers_answer(journal, run, entries, *more):
         if any(entry.kind == "answer" and entry.task == "0.0" for entry in entries):
@@ -270,7 +270,7 @@ def test_a_store_change_that_was_cut_off_does_not_hold_up_a_look_up(workshop, mo
         append(journal, run, entries, *more)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "append", die_before_the_writers_answer)
+        patch.setattr(SqliteJournal, "append", die_before_the_writers_answer)
         assert start().code is Code.JOURNAL
     edit(file, "tasks.when_all", "tools.add('ls') tasks.when_all")
     assert resume(reload=True).text == "x"

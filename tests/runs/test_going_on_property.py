@@ -19,7 +19,7 @@ from support.server import Fail, Say
 
 from workshop import RunFailed, Workshop
 from workshop.errors import Code
-from workshop.journal import Journal, JournalError
+from workshop.journal import JournalError, SqliteJournal
 from workshop.posts import Post
 
 CASES = int(os.environ.get("WORKSHOP_TEST_CASES", 50))
@@ -91,7 +91,7 @@ class Case:
         workshop.write("effects", "")
         self.save()
         workshop.server.respond = self.respond
-        monkeypatch.setattr(Journal, "append", self.with_trouble(Journal.append))
+        monkeypatch.setattr(SqliteJournal, "append", self.with_trouble(SqliteJournal.append))
 
     @property
     def stores(self):

@@ -28,6 +28,7 @@ class Workshop:
     def __init__(self, home, project, server):
         self.home, self.project, self.server = home, project, server
         self.processes = []
+        self.database = None  # the address of a shared journal
         self.configure()
 
     def __enter__(self):
@@ -41,16 +42,17 @@ class Workshop:
     def configure(self, extra="", api="openai-chat"):
         """Write the user's settings. `extra` goes on from the [providers.lab] table."""
         url = self.server.url if api == "anthropic" else f"{self.server.url}/v1"
+        journal = f'journal.url = "{self.database}"\n' if self.database else ""
         (self.home / "workshop.toml").write_text(
-            f'model = "lab/m"\n[providers.lab]\napi = "{api}"\nbase_url = "{url}"\n'
+            f'model = "lab/m"\n{journal}[providers.lab]\napi = "{api}"\nbase_url = "{url}"\n'
             + textwrap.dedent(extra)
         )
 
     def journal(self):
         from workshop import config
-        from workshop.journal import Journal
+        from workshop.journal import open_journal
 
-        return Journal(config.load().data)
+        return open_journal(config.load())
 
     def write(self, name, text):
         path = self.project / name

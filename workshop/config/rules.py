@@ -132,4 +132,9 @@ PRICE = Rule(
     "it may also have cached and cache_write",
     _is_price,
 )
+DATABASE = Rule(
+    'an address such as "postgresql://user@host/database"',
+    lambda value: _is_text(value) and value.strip().startswith(("postgresql://", "postgres://")),
+    str.strip,
+)
 ANY_TEXT = Rule("text in quotes", lambda value: isinstance(value, str))

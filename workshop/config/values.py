@@ -76,6 +76,13 @@ class TerminalConfig(Struct, frozen=True):
     bell: Annotated[bool, rules.SWITCH] = True
 
 
+class JournalConfig(Struct, frozen=True):
+    url: Annotated[str | None, rules.DATABASE] = None  # Without one, runs are kept on this machine.
+
+    def __repr__(self) -> str:  # The address may hold a password.
+        return f"JournalConfig({'shared' if self.url else 'local'})"
+
+
 class Limits(Struct, frozen=True):
     fanout_arms: Annotated[int, rules.COUNT] = 8
     lua_heap_bytes: Annotated[int, rules.COUNT] = 64 * MIB
@@ -98,6 +105,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     permissions: PermissionsConfig = PermissionsConfig()
     web: WebConfig = WebConfig()
     terminal: TerminalConfig = TerminalConfig()
+    journal: JournalConfig = JournalConfig()
 
 
 class Config(Settings, frozen=True):

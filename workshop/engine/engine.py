@@ -16,7 +16,7 @@ from workshop.engine.run import Run
 from workshop.engine.workspace import Workspace
 from workshop.errors import CANCELLED, Code, Remedy, WorkshopError
 from workshop.events import Event
-from workshop.journal import Journal
+from workshop.journal import open_journal
 from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
 from workshop.posts import Post
 from workshop.providers import Providers
@@ -30,6 +30,7 @@ from workshop.tools.base import Tool
 from workshop.tools.mcp.servers import Servers
 
 if TYPE_CHECKING:
+    from workshop.engine.copying import Copied
     from workshop.journal.recording import Recording
 
 NO_OPENING = Opening()
@@ -40,7 +41,7 @@ _LEAVING_SECONDS = 0.25
 class Engine:
     def __init__(self, folder: Path | None = None) -> None:
         loaded = config.load(folder)
-        self._journal = Journal(loaded.data)
+        self._journal = open_journal(loaded)
         self._home = Project(loaded, self._journal)
         self._runs: set[Run] = set()  # that this engine holds and that have not finished
         self.on_interrupt: list[Callable[[int], None]] = []
@@ -261,6 +262,14 @@ class Engine:
         today = programs.load(self.catalog.find(agent, paths=True)) if agent else None
         heap_bytes, catalog = self.config.limits.lua_heap_bytes, self.catalog if agent else None
         return await replay(recording, today, heap_bytes, catalog, loose=loose)
+
+    def copy_journal(self) -> "Copied":
+        """Copy this machine's runs and stores to the shared journal."""
+        if self._journal.is_local:
+            raise WorkshopError("there is nowhere to copy to; set [journal] url in workshop.toml")
+        from workshop.engine.copying import copy_journal
+
+        return copy_journal(self.config.data, self._journal)
 
     async def forget(self, reference: str) -> RunRecord:
         record = self.find(reference)

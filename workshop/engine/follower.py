@@ -1,4 +1,4 @@
-"""Follows a run that we do not own. The journal tells its past, and its socket tells the rest."""
+"""Follows a run that we do not own. The journal tells its past, and its channel tells the rest."""
 
 import asyncio
 import contextlib
@@ -13,21 +13,19 @@ from workshop import events
 from workshop.errors import FAILED, Code, Remedy, WorkshopError
 from workshop.events import Event, RunFinished
 from workshop.journal import Journal
+from workshop.journal.base import Streams
 from workshop.launch import Options
 from workshop.messages import Json
 from workshop.posts import Post
 from workshop.records import Outcome, RunRecord
-from workshop.runtime.broadcast import MOST_LINE_BYTES, address
 from workshop.runtime.outcome import cancelled
 from workshop.runtime.recorder import Recorder, now
 from workshop.state import RunState
 from workshop.text import to_json
 
 _RETRY_SECONDS = 0.05
-_PATIENCE_SECONDS = 10  # for a running run's socket to answer
+_PATIENCE_SECONDS = 10  # for a running run's channel to answer
 _GLANCE_SECONDS = 0.5
-
-_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Follower:
@@ -189,18 +187,18 @@ async def cancel(journal: Journal, run: RunRecord) -> RunRecord:
         recorder = Recorder(journal, journal.find(run.id), journal.last_seq(run.id))
         if recorder.run.status in ("running", "interrupted", "waiting"):
             recorder.is_live = True
-            recorder.conclude(*cancelled(), lock)
+            await recorder.conclude(*cancelled(), lock)
         return recorder.run
     finally:
         lock.release()
 
 
-async def _connect(journal: Journal, run: str) -> _Streams | None:
+async def _connect(journal: Journal, run: str) -> Streams | None:
     """None once the run has no process."""
     deadline = now() + _PATIENCE_SECONDS
     while (record := journal.find(run)).status == "running":
         try:
-            return await asyncio.open_unix_connection(address(journal, run), limit=MOST_LINE_BYTES)
+            return await journal.connect(run)
         except OSError as error:  # it is just starting, or just ending
             if now() > deadline:
                 raise WorkshopError(f"run {record.label} does not answer: {error}") from None

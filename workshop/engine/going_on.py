@@ -9,7 +9,7 @@ from workshop.engine import moving, new_run
 from workshop.engine.follower import Follower
 from workshop.errors import Code, Failure, Remedy, WorkshopError
 from workshop.events import Wait
-from workshop.journal import Entry, RunLock
+from workshop.journal import Entry, Lease
 from workshop.launch import Fork, Opening, Options, Resume
 from workshop.records import Outcome, RunRecord
 from workshop.runtime import waits
@@ -34,7 +34,7 @@ async def resume(
     project: Project, launch: Resume, options: Options, initial: InitialInput
 ) -> LocalRun | Follower:
     found = project.journal.find(launch.run)
-    lock = project.journal.own(found.id, found.label)
+    lock = await project.journal.off_loop(lambda: project.journal.own(found.id, found.label))
     try:
         record = project.journal.find(found.id)  # as its last owner left it
         if record.status == "running":
@@ -58,7 +58,7 @@ async def resume(
 async def _take(
     project: Project,
     record: RunRecord,
-    lock: RunLock,
+    lock: Lease,
     log: RunLog,
     launch: Resume,
     options: Options,

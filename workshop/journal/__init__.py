@@ -1,7 +1,33 @@
-"""Runs in SQLite: a row for each run, and its log of entries in one order."""
+"""Runs in a database: a row for each run, and its log of entries in one order."""
 
-from workshop.journal.database import Journal, JournalError
+from workshop.config import Config
+from workshop.errors import WorkshopError
+from workshop.journal.base import Journal, JournalError, Lease
 from workshop.journal.entries import FORMAT, FROM_LUA, Entry, Mark
-from workshop.journal.lock import RunLock
+from workshop.journal.sqlite import SqliteJournal
 
-__all__ = ["FORMAT", "FROM_LUA", "Entry", "Journal", "JournalError", "Mark", "RunLock"]
+__all__ = [
+    "FORMAT",
+    "FROM_LUA",
+    "Entry",
+    "Journal",
+    "JournalError",
+    "Lease",
+    "Mark",
+    "SqliteJournal",
+    "open_journal",
+]
+
+
+def open_journal(config: Config) -> Journal:
+    """The journal that the settings name. Nothing is connected to until it is used."""
+    if not config.journal.url:
+        return SqliteJournal(config.data)
+    try:
+        from workshop.journal.postgres.journal import PostgresJournal
+    except ModuleNotFoundError as error:
+        raise WorkshopError(
+            f"[journal] url needs the `cluster` extra, and {error.name} is missing; install "
+            "Workshop again with it, as in: pip install '.[cluster]'"
+        ) from None
+    return PostgresJournal(config.journal.url)

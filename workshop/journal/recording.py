@@ -8,7 +8,7 @@ from msgspec import Struct, ValidationError, convert, to_builtins
 
 from workshop.errors import WorkshopError
 from workshop.files import read_limited
-from workshop.journal.database import Journal
+from workshop.journal.base import Journal
 from workshop.journal.entries import FORMAT, Entry
 from workshop.records import RunRecord
 from workshop.text import decode, to_json

@@ -1,4 +1,4 @@
-"""A running run's socket, on which other processes hear its events and post to it.
+"""A running run's channel, on which other processes hear its events and post to it.
 
 Both ways it carries JSON lines. The run sends {"seq", "attended", "now"} first: the journal has
 the events up to `seq`, and `now` are the live ones that still hold. Events follow, and a
@@ -8,10 +8,7 @@ the events up to `seq`, and `now` are the live ones that still hold. Events foll
 import asyncio
 import contextlib
 import json
-import os
-import stat
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 
 from workshop.errors import WorkshopError
 from workshop.events import Event
@@ -20,50 +17,33 @@ from workshop.posts import Post
 from workshop.state import RunState
 from workshop.text import to_json
 
-MOST_LINE_BYTES = 2**28
 _MOST_UNSENT_BYTES = 2**26  # a follower further behind is dropped, and catches up from the journal
-_MOST_PATH_BYTES = 100  # of a socket's address
-
-
-def address(journal: Journal, run: str) -> Path:
-    path = journal.live / f"{run}.sock"
-    if len(bytes(path)) <= _MOST_PATH_BYTES:
-        return path
-    folder = Path(f"/tmp/workshop-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
-        raise PermissionError(f"{folder} is not private")
-    return folder / path.name
 
 
 class Broadcast:
     def __init__(self, post: Callable[[Post], None], attended: bool, state: RunState) -> None:
         self._post, self._attended = post, attended
         self._state = state
+        self._is_local = True  # whether those who connect are on this machine
         self._followers: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
 
     @contextlib.asynccontextmanager
     async def serving(
         self, journal: Journal, run: str, warn: Callable[[str], None]
     ) -> AsyncIterator[None]:
+        self._is_local = journal.is_local
         try:
-            path = address(journal, run)
-            server = await asyncio.start_unix_server(self._serve, path, limit=MOST_LINE_BYTES)
-            path.chmod(0o600)
-        except OSError as error:
-            warn(f"other processes can't attach to this run or cancel it: {error}")
-            yield
-            return
-        try:
-            yield
+            async with contextlib.AsyncExitStack() as stack:
+                try:
+                    await stack.enter_async_context(journal.serving(run, self._serve))
+                except OSError as error:
+                    warn(f"other processes can't attach to this run or cancel it: {error}")
+                yield
         finally:
-            server.close()
             serving = [task for task in self._followers.values() if task]
             for writer in self._followers:
-                writer.transport.abort()  # they read the end from the journal
+                writer.transport.abort()  # They read the end from the journal.
             await asyncio.gather(*serving)
-            path.unlink(missing_ok=True)
 
     @property
     def has_followers(self) -> bool:
@@ -91,6 +71,8 @@ class Broadcast:
             writer.close()
 
     def _refusal(self, post: Post) -> str | None:
+        if post.files and not self._is_local:  # Their paths would name our files, not the sender's.
+            return "files can't be attached through a shared journal; put their text in the message"
         try:
             self._post(post)
         except WorkshopError as error:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from workshop import events
 from workshop.errors import Pause, WorkshopError
-from workshop.journal import JournalError, RunLock
+from workshop.journal import JournalError, Lease
 from workshop.launch import Options
 from workshop.posts import Post
 from workshop.records import Outcome, RunRecord
@@ -41,7 +41,7 @@ class LocalRun:
         self,
         project: Project,
         record: RunRecord,
-        lock: RunLock,
+        lock: Lease,
         plan: Plan,
         options: Options,
         reloaded: "Reloaded | None" = None,
@@ -144,11 +144,11 @@ class LocalRun:
             self._complete(status, outcome)
             if self._recorder.is_live:
                 try:
-                    return self._recorder.conclude(status, outcome, self._lock)
+                    return await self._recorder.conclude(status, outcome, self._lock)
                 except JournalError as error:
                     status, outcome = failed(str(error), error.code)
             self._recorder.discard()
-            return self._recorder.conclude(status, outcome, self._lock)
+            return await self._recorder.conclude(status, outcome, self._lock)
         finally:
             self._is_over = True
             self._lock.release()

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from workshop.agentfile import Catalog
 from workshop.config import Config, load
@@ -13,6 +13,8 @@ from workshop.records import RunRecord
 from workshop.runtime.store import Store
 
 if TYPE_CHECKING:
+    from workshop.journal.postgres.journal import PostgresJournal
+    from workshop.runtime.database_store import DatabaseStore
     from workshop.tools.toolbox import Toolbox
 
 
@@ -57,8 +59,14 @@ class Project:
             return self.run_folder(run) / "stores" / key.removeprefix("run/")
         return self.config.data / key  # the folder of --store is absolute
 
-    def store(self, run: RunRecord, key: str | None = None) -> Store:
-        return Store(self.store_folder(run, key), self.config.limits.text_bytes)
+    def store(self, run: RunRecord, key: str | None = None) -> "Store | DatabaseStore":
+        folder, limit = self.store_folder(run, key), self.config.limits.text_bytes
+        if self.journal.is_local or Path(key or run.settings.store).is_absolute():
+            return Store(folder, limit)
+        from workshop.runtime.database_store import DatabaseStore
+
+        shared = cast("PostgresJournal", self.journal)
+        return DatabaseStore(shared, str(folder.relative_to(self.config.data)), run.id, limit)
 
     def output(self, run: RunRecord) -> str | None:
         """The text of the file that the agent declares as its output, if it declares one."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
 from workshop.events import MAIN_TASK, Event, Provenance, RunFinished, RunStarted, Status
-from workshop.journal import FROM_LUA, Entry, Journal, Mark, RunLock
+from workshop.journal import FROM_LUA, Entry, Journal, Lease, Mark
 from workshop.messages import Json
 from workshop.records import Outcome, RunRecord
 from workshop.runtime.requests import Request
@@ -74,11 +74,28 @@ class Recorder:
         self.add_event(event, *((request.task, request.section) if request else ()))
         self.commit()
 
+    async def declare(self, request: Request, intent: Json) -> None:
+        """Record that a side effect is about to happen. It may begin once this has returned."""
+        self._add_intent(request, intent)
+        await self.settled()
+
     def intend(self, request: Request, intent: Json) -> None:
-        """Record that a side effect is about to happen."""
+        """As `declare`, for a caller that can't await."""
+        self._add_intent(request, intent)
+        self._journal.settle(self.run.id)
+
+    def _add_intent(self, request: Request, intent: Json) -> None:
         request.has_acted = True
         self.add("intent", to_json(intent), request.id, request.task)
         self.commit()
+
+    def reserve(self, kind: str, body: str, request: Request) -> Entry:
+        """An entry with its place in the log, which the caller will commit in its own way."""
+        self.seq += 1
+        return Entry(self.seq, kind, request.id, request.task, now(), body)
+
+    async def settled(self) -> None:
+        await self._journal.settled(self.run.id)
 
     def go_live(self, started: RunStarted) -> None:
         """Make the run's first change in this process. Listeners hear of `started` first."""
@@ -101,10 +118,12 @@ class Recorder:
             self._journal.append(self.run, self._entries, self._marks)
             self._entries, self._marks = [], {}
 
-    def conclude(self, status: Status, outcome: Outcome, lock: RunLock) -> RunFinished:
+    async def conclude(self, status: Status, outcome: Outcome, lock: Lease) -> RunFinished:
         self.run.status, self.run.outcome = status, outcome
         self.add_event(finished := self.run.finished_event())
         self.write()
+        if self.is_live:
+            await self.settled()
         lock.release()  # Whoever hears of the end may take the run at once.
         self.publish()
         return finished

@@ -63,7 +63,8 @@ class RequestKind(Struct, frozen=True):
     """One row of the table in `request_table.py`."""
 
     # A plain function runs at the moment when Lua is given its answer, so it acts in the
-    # journal's order. A coroutine function runs beside the other requests.
+    # journal's order, even if it returns something to wait for. A coroutine function runs beside
+    # the other requests.
     handler: Callable[[Any, "Request"], Answer | Awaitable[Answer]]
     nature: Nature | Callable[[Json], Nature]
     label: str | Callable[[Json], str]  # what messages call the request

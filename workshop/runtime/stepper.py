@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from workshop import events
@@ -32,7 +32,7 @@ class Stepper:
         self._open: dict[int, Request] = {}
         self._unstarted: list[Request] = []
         self._workers: dict[int, asyncio.Task[Answer]] = {}
-        self._ready: dict[int, Callable[[], Answer]] = {}  # in the order that they became so
+        self._ready: dict[int, Callable[[], Answer | Awaitable[Answer]]] = {}  # the oldest first
         self._held: int | None = None
         self._over_budget: list[int] = []
         self._to_stop: set[str] = set()  # tasks that a stop found between two requests
@@ -59,7 +59,7 @@ class Stepper:
             if self._has_come_to_pause():
                 self._pause_wanted = False
                 return None
-            if step := self._next_step():
+            if step := await self._next_step():
                 await self._step([step])
             elif ending := self._standstill():
                 self._attempt.report(is_final=False)
@@ -191,8 +191,13 @@ class Stepper:
         elif request.nature is Nature.PAYS and record.has_spent_budget:
             self._over_budget.append(request.id)
         else:
-            worker = self._workers[request.id] = asyncio.ensure_future(handle())
+            worker = self._workers[request.id] = asyncio.ensure_future(self._work(request, handle))
             worker.add_done_callback(functools.partial(self._on_done, request))
+
+    async def _work(self, request: Request, handle: Callable[[], Awaitable[Answer]]) -> Answer:
+        if request.nature in (Nature.PAYS, Nature.CHANGES):
+            await self._recorder.settled()  # A process that has lost the run finds out here.
+        return await handle()
 
     def _on_done(self, request: Request, worker: asyncio.Future[Answer]) -> None:
         del self._workers[request.id]
@@ -210,7 +215,7 @@ class Stepper:
             worker.cancel()
         request.when_unanswered(reason)
 
-    def _next_step(self) -> Step | None:
+    async def _next_step(self) -> Step | None:
         if request := self._attempt.next_answered(self._held):
             del self._open[request.id]
             self._held = None
@@ -219,11 +224,12 @@ class Stepper:
             it for it in self._ready if not (self._pause_wanted and self._open[it].is_between_turns)
         )
         number = self._held or next(due, None)
-        return self._answer(number) if number in self._ready and number else None
+        return await self._answer(number) if number in self._ready and number else None
 
-    def _answer(self, number: int) -> Step:
+    async def _answer(self, number: int) -> Step:
         try:
-            answer = self._ready.pop(number)()
+            given = self._ready.pop(number)()
+            answer = given if isinstance(given, Answer) else await given
         except Failure as failure:
             answer = Answer(error=failure)
         request, self._held = self._open.pop(number), None

@@ -5,7 +5,8 @@ import errno
 import fnmatch
 import os
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,10 @@ class Store:
         A change is first described to `intend`. Given the last such `intent` after a crash, it is
         made only if it has not been.
         """
+        with failing_as(args["action"], args["path"]):
+            return self._perform(args, intent, intend)
+
+    def _perform(self, args: Json, intent: Json | None, intend: Callable[[Json], None]) -> Any:
         action, name = args["action"], args["path"]
         try:
             if action == "glob":
@@ -72,7 +77,7 @@ class Store:
             if action == "read_for_update":
                 return self._versioned(path)
             if action not in CHANGES:
-                return _lines(self._read(path), args, numbered=action == "read_numbered")
+                return lines_of(self._read(path), args, numbered=action == "read_numbered")
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with locks.holding_folder(self._folder):  # Runs in other processes may share it.
                 is_made = self._change(Changes(self._folder, intend), path, args, intent or {})
@@ -85,11 +90,11 @@ class Store:
                     f"can't write {self._folder / name}: {error.strerror}. "
                     "Free some disk space, then `workshop resume`"
                 ) from None
-            raise _failure(action, name, error.strerror) from None
-        except WorkshopError as error:
-            if type(error) is not WorkshopError:  # the journal's, not this operation's
-                raise
-            raise _failure(action, name, str(error)) from None
+            raise WorkshopError(error.strerror or str(error)) from None
+
+    def copy_to(self, folder: Path) -> None:
+        if self._folder.is_dir():
+            shutil.copytree(self._folder, folder, symlinks=True)
 
     def _locate(self, name: str) -> Path:
         check_path(name)
@@ -102,10 +107,6 @@ class Store:
         if not path.is_file():
             raise WorkshopError("it is a directory" if path.is_dir() else "file not found")
         return decode(read_limited(path, self._limit))[0]
-
-    def _fits(self, count: int) -> None:
-        if count > self._limit:
-            raise WorkshopError(f"the file would be over the limit of {size(self._limit)}")
 
     def _versioned(self, path: Path) -> Json:
         """An update names the version that it read, since Lua gets the text with keys hidden."""
@@ -137,12 +138,12 @@ class Store:
                     data = missing_part(path, intent["size"], data)
                     if not data and path.exists():
                         return True
-                self._fits(length_of(path) + len(data))
+                check_size(length_of(path) + len(data), self._limit)
                 changes.append(path, data)
             case "str_replace":
                 text = self._read(path)
                 if "after" not in intent or intent["after"] != digest(text):
-                    self._write(changes, path, _replace_once(text, args["old"], args["new"]))
+                    self._write(changes, path, replace_once(text, args["old"], args["new"]))
             case "update" if self._versioned(path)["version"] != args["version"]:
                 return False
             case _:
@@ -150,16 +151,12 @@ class Store:
         return True
 
     def _write(self, changes: Changes, path: Path, text: str) -> None:
-        self._fits(len(data := text.encode()))
+        check_size(len(data := text.encode()), self._limit)
         changes.replace(path, data)
 
     def _glob(self, pattern: str) -> list[str]:
-        _check_characters(pattern)
-        wanted = pattern.removesuffix("/").split("/")
-        if any("**" in part and part != "**" for part in wanted):
-            raise WorkshopError("** must be a whole part of the pattern, as in notes/**/*.md")
         reached = {""}  # the paths that the pattern so far matches, each with a leading slash
-        for part in wanted:
+        for part in pattern_parts(pattern):
             if part == "**":
                 reached = self._with_all_below(reached)
             else:
@@ -185,7 +182,7 @@ class Store:
         if "*" not in part:
             return [part] if os.path.lexists(f"{folder}/{part}") else []
         try:
-            return fnmatch.filter(os.listdir(folder), re.sub(r"[\[?]", r"[\g<0>]", part))
+            return fnmatch.filter(os.listdir(folder), stars_only(part))
         except OSError:
             return []
 
@@ -195,11 +192,36 @@ def call_label(action: str, name: str) -> str:
     return f"store.{action.removeprefix('read_for_')}('{name}')"
 
 
-def _failure(action: str, name: str, problem: str | None) -> Failure:
-    return Failure("lua", f"{call_label(action, one_line(name, 200))}: {problem}")
+@contextlib.contextmanager
+def failing_as(action: str, name: str) -> Iterator[None]:
+    """Turn what is wrong with an operation into a failure that the script can catch."""
+    try:
+        yield
+    except WorkshopError as error:
+        if type(error) is not WorkshopError:  # It is the journal's, not this operation's.
+            raise
+        raise Failure("lua", f"{call_label(action, one_line(name, 200))}: {error}") from None
 
 
-def _replace_once(text: str, old: str, new: str) -> str:
+def check_size(count: int, limit: int) -> None:
+    if count > limit:
+        raise WorkshopError(f"the file would be over the limit of {size(limit)}")
+
+
+def pattern_parts(pattern: str) -> list[str]:
+    _check_characters(pattern)
+    wanted = pattern.removesuffix("/").split("/")
+    if any("**" in part and part != "**" for part in wanted):
+        raise WorkshopError("** must be a whole part of the pattern, as in notes/**/*.md")
+    return wanted
+
+
+def stars_only(part: str) -> str:
+    """In a store's pattern, `?` and `[` stand for themselves."""
+    return re.sub(r"[\[?]", r"[\g<0>]", part)
+
+
+def replace_once(text: str, old: str, new: str) -> str:
     if not old:
         raise WorkshopError("the text to replace is empty")
     if old not in text:
@@ -212,7 +234,7 @@ def _replace_once(text: str, old: str, new: str) -> str:
     return text.replace(old, new)
 
 
-def _lines(text: str, args: Json, *, numbered: bool) -> str:
+def lines_of(text: str, args: Json, *, numbered: bool) -> str:
     first, last = args.get("first"), args.get("last")
     if first is None and last is not None:
         raise WorkshopError("a last line needs a first line")

@@ -43,6 +43,7 @@ COMMANDS = {
     "remove": "sharing",
     "serve": "panel",
     "mcp": "mcp",
+    "copy-journal": "cluster",
 }
 
 
@@ -54,7 +55,7 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module = importlib.import_module(f"workshop.frontends.cli.{COMMANDS[cmd_name]}")
-        command: click.Command = getattr(module, f"{cmd_name}_command")
+        command: click.Command = getattr(module, f"{cmd_name.replace('-', '_')}_command")
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":

@@ -51,7 +51,7 @@ class RoundContext:
             return str(error)
         if changes_a_file or tool == "bash":
             self._effects.append(summary)
-            self._run.recorder.intend(
+            await self._run.recorder.declare(
                 self._call.request, {"effects": self._effects[-_NAMED_EFFECTS:]}
             )
         return None

@@ -1,17 +1,36 @@
 """Requests for one operation on an agent's store."""
 
+from collections.abc import Awaitable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from workshop.messages import Json
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Nature, Request, Subject
-from workshop.runtime.store import CHANGES, call_label
+from workshop.runtime.store import CHANGES, Store, call_label
+from workshop.text import to_json
+
+if TYPE_CHECKING:
+    from workshop.runtime.database_store import DatabaseStore
 
 
-def perform(run: RunContext, request: Request) -> Answer:
+def perform(run: RunContext, request: Request) -> Answer | Awaitable[Answer]:
     store = run.project.store(run.record, request.args.get("store"))
+    if not isinstance(store, Store):
+        return _in_the_database(run, request, store)
     intend = partial(run.recorder.intend, request)
     return Answer(store.perform(request.args, request.intent, intend))
+
+
+async def _in_the_database(run: RunContext, request: Request, store: "DatabaseStore") -> Answer:
+    from workshop.runtime.database_store import LANDED
+
+    proof = None
+    if request.nature is Nature.CHANGES:
+        await run.recorder.settled()  # The proof must not be in the log without its request.
+        proof = run.recorder.reserve("intent", to_json(LANDED), request)
+    performing = partial(store.perform, request.args, request.intent, proof)
+    return Answer(await run.project.journal.off_loop(performing))
 
 
 def nature(args: Json) -> Nature:

@@ -116,7 +116,7 @@ class ToolContext(Struct):
             raise Failure("tool", "a finished turn can have no new side effect", denied=True)
         await self.require(approval)
         if has_effects:
-            self.run.recorder.intend(self.request, {"tool": approval.tool})
+            await self.run.recorder.declare(self.request, {"tool": approval.tool})
 
     def output(self, text: str) -> None:
         event = ToolOutput(self.request.args.get("call", ""), self.without_keys(text))

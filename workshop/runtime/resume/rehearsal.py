@@ -5,7 +5,6 @@ The result is the start of a new log, and a VM whose Lua state has been rebuilt.
 
 import heapq
 import inspect
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -151,9 +150,7 @@ class Rehearsal:
         """New changes go to a copy, until it is known that the file fits."""
         project, record, key = self._run.project, self._run.record, request.args.get("store")
         if request.nature is Nature.CHANGES and key not in self._copies:
-            folder, copy = project.store_folder(record, key), scratch / str(len(self._copies))
-            if folder.is_dir():
-                shutil.copytree(folder, copy, symlinks=True)
+            project.store(record, key).copy_to(copy := scratch / str(len(self._copies)))
             self._copies[key] = Store(copy, project.config.limits.text_bytes)
         value = (self._copies.get(key) or project.store(record, key)).perform(request.args)
         if request.nature is Nature.CHANGES:

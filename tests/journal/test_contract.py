@@ -1,0 +1,167 @@
+"""What every journal promises. Each test runs on SQLite and on PostgreSQL."""
+
+import asyncio
+import contextlib
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from workshop import config
+from workshop.errors import Code, Failure, WorkshopError
+from workshop.journal import Entry, Mark
+from workshop.records import RunRecord, Settings
+from workshop.runtime.project import Project
+from workshop.runtime.store import Store
+from workshop.spending import Spending
+from workshop.text import to_json
+
+
+@pytest.fixture(params=["workshop", "shared"], ids=["sqlite", "postgres"])
+def journals(request):
+    """Opens the one journal, each time as another process would."""
+    command = request.getfixturevalue(request.param)
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(contextlib.closing(command.journal()))
+
+
+def said(seq, text, task="0"):
+    return Entry(seq, "note", 0, task, 1.5, to_json({"kind": "print", "text": text}))
+
+
+def make(journal, run="abc123", name=None, entries=(), status="running", updated=1.0):
+    library = journal.pin({"main": "return 1"})
+    record = RunRecord(run, name, "chat", "/here", library, Settings("s"), 1.0, updated, status)
+    lease = journal.own(run, run)
+    if not journal.create(record, entries):
+        record = None
+    return record, lease
+
+
+def test_what_is_appended_is_read_back_whole_and_in_order(journals):
+    journal, odd = journals(), 'nul \0 quote " back \\ 新 😀 %s ?'
+    record, lease = make(journal, entries=[said(1, odd)])
+    record.title = "A title"
+    record.charge(Spending(7))
+    journal.append(record, [said(3, "b", "0.1"), said(4, "c")])
+    assert journal.last_seq(record.id) == 4
+    journal.settle(record.id)
+    other = journals()
+    assert other.entries(record.id) == [said(1, odd), said(3, "b", "0.1"), said(4, "c")]
+    assert other.find("abc") == record and other.library(record.library) == {"main": "return 1"}
+    assert [it.seq for it in other.entries(record.id, after=1)] == [3, 4]
+    assert [it.seq for it in other.latest_events(record.id, before=4, limit=1)] == [3]
+    assert [it.seq for it in other.task_events(record.id, "0.1", after=0)] == [3]
+    lease.release()
+
+
+def test_marks_take_entries_out_of_the_live_log(journals):
+    journal = journals()
+    record, _ = make(journal, entries=[said(1, "a"), said(2, "b")])
+    journal.append(record, [said(3, "c")], {1: Mark.DISCARDED})
+    assert not journal.has_set_aside(record.id)
+    journal.append(record, [said(4, "d")], {2: Mark.SET_ASIDE})
+    assert journal.has_set_aside(record.id)
+    assert [it.seq for it in journal.entries(record.id)] == [3, 4]
+    assert [it.superseded for it in journal.entries(record.id, superseded=True)] == [1, 2, 0, 0]
+
+
+def test_a_name_or_an_id_is_given_once(journals):
+    journal = journals()
+    make(journal, "one", "job")[1].release()
+    assert make(journal, "two", "job")[0] is None and make(journal, "one")[0] is None
+    assert [run.id for run in journal.runs()] == ["one"]
+
+
+def test_a_run_has_one_owner_and_is_interrupted_without_one(journals):
+    first, second = journals(), journals()
+    record, lease = make(first)
+    for journal in (first, second):
+        with pytest.raises(WorkshopError) as refusal:
+            journal.own(record.id, "it")
+        assert refusal.value.code is Code.RUN_IS_LIVE
+    assert second.find(record.id).status == "running"
+    lease.release()
+    assert second.find(record.id).status == "interrupted"
+    second.own(record.id, "it")
+    assert first.find(record.id).status == "running"
+
+
+def test_runs_are_found_by_what_was_said(journals):
+    journal = journals()
+    make(journal, "one", "trip", [said(1, "Café in src/Lisbon.txt")], "completed", updated=1)
+    make(journal, "two", None, [said(1, "新しい本 it's")], "waiting", updated=2)
+    wanted = {"": "two one", "lisb cafe": "one", "TRI": "one", "しい": "two", "'&": "", "isbon": ""}
+    assert {it: " ".join(run.id for run in journal.runs(it)) for it in wanted} == wanted
+    assert [run.id for run in journal.runs(limit=1)] == [it.id for it in journal.waiting()]
+    assert journal.runs(workspace="/there") == []
+
+
+def test_a_forgotten_run_is_gone(journals):
+    journal = journals()
+    (record, _), _ = make(journal, "one", "a", [said(1, "secret")]), make(journal, "two")
+    journal.forget(record)
+    assert [run.id for run in journal.runs()] == ["two"] and not journal.runs("secret")
+    with pytest.raises(WorkshopError, match="there is no run"):
+        journal.find("a")
+
+
+def test_a_channel_carries_long_lines_both_ways(journals):
+    owner, other, line = journals(), journals(), b"x" * 3_000_000 + b"\n"
+    record, _ = make(owner)
+
+    async def echo(reader, writer):
+        writer.write(await reader.readline())
+        await writer.drain()
+        writer.close()
+
+    async def talk():
+        async with owner.serving(record.id, echo):
+            reader, writer = await other.connect(record.id)
+            writer.write(line)
+            return await reader.read()
+
+    assert asyncio.run(talk()) == line
+
+
+PATHS = st.sampled_from(["a", "b.md", "d/a", "d/b.md", "d/e/a", "a/x", "../a"])
+TEXTS = st.sampled_from(["", "one\ntwo\n", "é\0", "two", "x" * 30])
+STEPS = st.one_of(
+    st.fixed_dictionaries(
+        {
+            "action": st.sampled_from(
+                ["write", "append", "str_replace", "read", "read_numbered", "read_for_update"]
+            ),
+            "path": PATHS,
+            "text": TEXTS,
+            "old": TEXTS,
+            "new": TEXTS,
+        }
+    ),
+    st.fixed_dictionaries({"action": st.just("exists"), "path": PATHS | st.just("d")}),
+    st.fixed_dictionaries(
+        {
+            "action": st.just("glob"),
+            "path": st.sampled_from(["*", "**", "**/*.md", "d/*", "*/", "**/", "d/**/a", "d/a"]),
+        }
+    ),
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
+@given(st.lists(STEPS, max_size=15))
+def test_a_store_in_the_database_acts_as_a_folder_does(shared, tmp_path_factory, steps):
+    folder = tmp_path_factory.mktemp("store")
+    shared.configure("[limits]\ntext_bytes = 50")
+    record = RunRecord("r", None, "", "", "", Settings(f"stores/{folder.name}"), 0, 0)
+
+    def outcome(store, step):
+        try:
+            return store.perform(step)
+        except Failure:
+            return Failure
+
+    with contextlib.closing(shared.journal()) as journal:
+        rows = Project(config.load(), journal).store(record)
+        for step in steps:
+            assert outcome(rows, step) == outcome(Store(folder, 50), step), step

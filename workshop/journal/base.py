@@ -1,0 +1,267 @@
+"""What any journal offers. The queries that SQLite and PostgreSQL share are here."""
+
+import abc
+import asyncio
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from workshop import locks
+from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
+from workshop.journal.entries import Entry
+from workshop.records import RunRecord
+from workshop.text import to_json
+
+T = TypeVar("T")
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Serve = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+MOST_LINE_BYTES = 2**28  # on a run's channel
+SEQS = 2**32  # An entry's key is its run's key times this, plus its seq.
+UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"  # Thai to Chinese
+_FIGURES = ("spent", "carried")  # These are kept in the column `outcome`.
+FIELDS = tuple(name for name in RunRecord.__struct_fields__ if name not in _FIGURES)  # the columns
+CHANGING = tuple(
+    name for name in FIELDS if name not in ("id", "name", "agent", "started", "parent")
+)
+_NESTED = ("settings", "outcome")
+_EVENTS = "kind IN ('event', 'note') AND superseded = 0"
+
+
+class JournalError(WorkshopError):
+    """What a run keeps can't be read or written. The run is left as a crash would leave it."""
+
+    code = Code.JOURNAL
+
+    @classmethod
+    def from_wait(cls, wait: locks.StillLocked) -> "JournalError":
+        error = cls(f"{wait}, then try again or `workshop resume`. All that was recorded is kept")
+        error.exit_code = wait.exit_code
+        return error
+
+
+class Lease(Protocol):
+    """The right to write to one run. It ends with its process, however that ends."""
+
+    def release(self) -> None: ...
+
+
+class Journal(abc.ABC):
+    is_local = True  # Only the processes of one machine use it.
+
+    def __init__(self) -> None:
+        self._libraries: dict[str, dict[str, str]] = {}
+
+    # Writing. Only the holder of a run's lease appends to it.
+
+    def own(self, run: str, label: str) -> Lease:
+        """It may be taken before the run is created."""
+        if lease := self._take(run):
+            return lease
+        raise WorkshopError(
+            f"run {label} is live in another process",
+            code=Code.RUN_IS_LIVE,
+            remedy=Remedy("attach", label),
+        )
+
+    @abc.abstractmethod
+    def create(self, run: RunRecord, entries: Sequence[Entry]) -> bool:
+        """Returns False if another run has its name or its id."""
+
+    @abc.abstractmethod
+    def append(
+        self, run: RunRecord, entries: Sequence[Entry], marks: Mapping[int, int] | None = None
+    ) -> None:
+        """In one transaction: add entries, mark earlier ones by their seqs, and save `run`.
+
+        Appends are committed in order, and this process reads its own. To others one is certain
+        only after `settled`.
+        """
+
+    async def settled(self, run: str) -> None:  # noqa: B027 (A local journal commits at once.)
+        """Wait until all that was appended to the run is committed, or raise why it is not."""
+
+    def settle(self, run: str) -> None:  # noqa: B027
+        """As `settled`, for a caller that can't await."""
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """Call methods that may wait for a server, without holding up the other runs."""
+        return work()
+
+    def rename(self, run: RunRecord, name: str) -> bool:
+        """It needs no lease. Returns False if another run has that name, or has it as its id."""
+        if self._query(
+            "SELECT 1 FROM runs WHERE (name = ? OR id = ?) AND id != ?", name, name, run.id
+        ):
+            return False
+        self._change("UPDATE runs SET name = ? WHERE id = ?", name, run.id)
+        run.name = name
+        return True
+
+    @abc.abstractmethod
+    def forget(self, run: RunRecord) -> None:
+        """Erase the run and all of its text."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    # A running run's channel, on which other processes hear its events and post to it
+
+    @abc.abstractmethod
+    def serving(self, run: str, serve: Serve) -> AbstractAsyncContextManager[None]:
+        """Call `serve` for each process that connects. Entering raises OSError if none can."""
+
+    @abc.abstractmethod
+    async def connect(self, run: str) -> Streams:
+        """Raises OSError if the run's owner is not serving."""
+
+    # Runs
+
+    def named(self, name: str) -> RunRecord | None:
+        return next(iter(self._select("WHERE name = ?", name)), None)
+
+    def with_id(self, run: str) -> RunRecord | None:
+        return next(iter(self._select("WHERE id = ?", run)), None)
+
+    def find(self, reference: str) -> RunRecord:
+        """The run with this name, or whose id starts so."""
+        exact = self._select("WHERE name = ? OR id = ?", reference, reference)
+        if exact:
+            return next((run for run in exact if run.name == reference), exact[0])
+        start = reference.strip().lower()
+        runs = self._select("WHERE id >= ? AND id < ? LIMIT 6", start, f"{start}~")
+        if len(runs) == 1 and start:
+            return runs[0]
+        if runs and start:
+            ids = ", ".join(run.id for run in runs)
+            raise WorkshopError(f"'{reference}' is the start of several runs ({ids}); give more")
+        names = [run.name for run in self.runs(limit=500) if run.name]
+        hint = did_you_mean(reference, names) or "; `workshop runs` lists them"
+        raise WorkshopError(f"there is no run '{reference}'{hint}", code=Code.NO_SUCH_RUN)
+
+    def runs(
+        self, words: str = "", *, workspace: str | None = None, limit: int = -1
+    ) -> list[RunRecord]:
+        """The latest first. Each of `words` starts a word that was said, or is in a label."""
+        tests, values = ["TRUE"], list[Any]()
+        for word in words.split():
+            test, given = self._mentions(word)
+            tests.append(f"({test})")
+            values += given
+        if workspace is not None:
+            tests.append("workspace = ?")
+            values.append(workspace)
+        order = "ORDER BY updated DESC, key DESC" + (f" LIMIT {limit:d}" if limit >= 0 else "")
+        return self._select(f"WHERE {' AND '.join(tests)} {order}", *values)
+
+    def waiting(self) -> list[RunRecord]:
+        return self._select("WHERE status = 'waiting' ORDER BY updated")
+
+    # Entries
+
+    def entries(
+        self, run: str, *, after: int = 0, superseded: bool = False, kind: str | None = None
+    ) -> list[Entry]:
+        """The run's log in order, with or without what a resume has superseded."""
+        tests = "TRUE" if superseded else "superseded = 0"
+        if kind:
+            return self._entries(run, after, SEQS, f"{tests} AND kind = ? ORDER BY key", kind)
+        return self._entries(run, after, SEQS, f"{tests} ORDER BY key")
+
+    def has_set_aside(self, run: str) -> bool:
+        """Whether an earlier attempt has left anything that may still be reused."""
+        return bool(self._entries(run, 0, SEQS, "superseded > 1 LIMIT 1"))
+
+    def latest_events(self, run: str, *, before: int, limit: int) -> list[Entry]:
+        """The events before a seq, the latest first."""
+        return self._entries(run, 0, before, f"{_EVENTS} ORDER BY key DESC LIMIT ?", limit)
+
+    def task_events(self, run: str, task: str, *, after: int) -> list[Entry]:
+        """One task's events in order, found without reading those of the others."""
+        return self._entries(run, after, SEQS, f"task = ? AND {_EVENTS} ORDER BY key", task)
+
+    def last_seq(self, run: str) -> int:
+        last = self._entries(run, 0, SEQS, "TRUE ORDER BY key DESC LIMIT 1")
+        return last[0].seq if last else 0
+
+    def _entries(self, run: str, after: int, before: int, rest: str, *values: Any) -> list[Entry]:
+        base = self._base(run)
+        rows = self._query(
+            "SELECT key - ?, kind, request, task, time, body, superseded FROM entries"
+            f" WHERE key > ? AND key < ? AND {rest}",
+            *(base, base + after, base + min(before, SEQS), *values),
+        )
+        return list(map(Entry._make, rows))
+
+    def _base(self, run: str) -> int:
+        for (key,) in self._query("SELECT key FROM runs WHERE id = ?", run):
+            return int(key) * SEQS
+        raise WorkshopError(f"run {run} has been forgotten", code=Code.NO_SUCH_RUN)
+
+    # The language library
+
+    def pin(self, modules: Mapping[str, str]) -> str:
+        """Keep a Lua library, and return the hash that runs name it by."""
+        for digest, known in self._libraries.items():
+            if known == modules:
+                return digest
+        digest = _digest(text := to_json(modules))
+        if not self._query("SELECT 1 FROM libraries WHERE hash = ?", digest):
+            self._change("INSERT INTO libraries VALUES (?, ?) ON CONFLICT DO NOTHING", digest, text)
+        self._libraries[digest] = dict(modules)
+        return digest
+
+    def library(self, digest: str) -> dict[str, str]:
+        if digest not in self._libraries:
+            rows = self._query("SELECT modules FROM libraries WHERE hash = ?", digest)
+            if not rows or _digest(rows[0][0]) != digest:
+                raise self._damaged("a run's Lua library is missing or changed")
+            self._libraries[digest] = json.loads(rows[0][0])
+        return self._libraries[digest]
+
+    def _record(self, row: Sequence[Any]) -> RunRecord:
+        values = dict(zip(FIELDS, row, strict=False))
+        try:
+            nested = {name: json.loads(values[name]) for name in _NESTED}
+            figures = {name: nested["outcome"].pop(name, {}) for name in _FIGURES}
+            return msgspec.convert(values | nested | figures, RunRecord)
+        except (ValueError, msgspec.MsgspecError) as error:
+            raise self._damaged(str(error)) from None
+
+    # What each database does in its own way. A query has `?` for each value.
+
+    @abc.abstractmethod
+    def _query(self, query: str, *values: Any) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def _change(self, statement: str, *values: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _select(self, clause: str, *values: Any) -> list[RunRecord]:
+        """A run that is recorded as running and whose owner is gone is `interrupted`."""
+
+    @abc.abstractmethod
+    def _mentions(self, word: str) -> tuple[str, list[str]]:
+        """A test of a row of `runs`, and its values."""
+
+    @abc.abstractmethod
+    def _take(self, run: str) -> Lease | None:
+        """Returns None if the run has an owner."""
+
+    @abc.abstractmethod
+    def _damaged(self, why: str) -> JournalError: ...
+
+
+def columns(run: RunRecord, names: Sequence[str]) -> list[Any]:
+    """The values of a run's row."""
+    values = msgspec.to_builtins(run)
+    values["outcome"] |= {name: values[name] for name in _FIGURES}
+    return [to_json(values[name]) if name in _NESTED else values[name] for name in names]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The journal in PostgreSQL, which several machines share. It needs the `cluster` extra."""

@@ -1,0 +1,123 @@
+"""Connections to the server, its tables, and its faults in words that hold no password."""
+
+import contextlib
+import queue
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from workshop.journal.base import JournalError
+from workshop.journal.entries import FORMAT
+from workshop.text import one_line
+
+SCHEMA = "workshop"  # All of our tables are in it, so the database may hold others.
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+_MOST_IDLE = 4
+# A process that is suspended in a transaction must not keep its locks, or no other could take over.
+_OPTIONS = f"-c search_path={SCHEMA} -c idle_in_transaction_session_timeout=5000"
+_DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "application_name": "workshop"}
+
+
+class Unreachable(JournalError):
+    """The server is down or out of reach, which may pass."""
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        try:
+            given = conninfo_to_dict(url)
+        except psycopg.Error:  # Its message quotes the address.
+            raise JournalError(
+                "[journal] url can't be read; write postgresql://USER:PASSWORD@HOST/DATABASE, "
+                "with %-escapes for any of :/@%# in the password"
+            ) from None
+        settings: dict[str, Any] = {**_DEFAULTS, **given}
+        settings["options"] = f"{given.get('options', '')} {_OPTIONS}"
+        self.conninfo = make_conninfo("", **settings)
+        self.name = f"the database {given.get('dbname', '')} at {given.get('host', 'this machine')}"
+        self._password = str(given.get("password", ""))
+        self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
+        self._is_ready = False
+
+    def query(self, query: str, values: Any = None) -> list[tuple[Any, ...]]:
+        """Run one statement that is safe to send twice, since a kept connection may be dead."""
+        for tries_left in (1, 0):
+            try:
+                with self.connection() as connection:
+                    cursor = connection.execute(query, values)
+                    return cursor.fetchall() if cursor.description else []
+            except Unreachable:
+                if not tries_left:
+                    raise
+        raise AssertionError
+
+    @contextlib.contextmanager
+    def connection(self) -> Iterator[Connection]:
+        """Each statement commits by itself, unless it is in `connection.transaction()`."""
+        try:
+            connection = self._take()
+            try:
+                yield connection
+            finally:
+                if connection.broken or self._idle.qsize() >= _MOST_IDLE:
+                    connection.close()
+                else:
+                    self._idle.put(connection)
+        except (psycopg.OperationalError, psycopg.errors.IdleInTransactionSessionTimeout) as error:
+            self.close()  # The others are likely to be dead as well.
+            raise Unreachable(
+                f"can't reach {self.name}: {self.reason(error)}. All that was recorded is kept; "
+                "check the server and [journal] url, then try again or `workshop resume`"
+            ) from None
+        except psycopg.Error as error:
+            raise JournalError(f"can't use {self.name}: {self.reason(error)}") from None
+
+    def reason(self, error: BaseException) -> str:
+        text = str(error).partition("\n")[0]
+        if self._password:
+            text = re.sub(rf"(?<!\w){re.escape(self._password)}(?!\w)", "…", text)
+        return one_line(text, 300)
+
+    def close(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._idle.get_nowait().close()
+
+    def _take(self) -> Connection:
+        with contextlib.suppress(queue.Empty):
+            return self._idle.get_nowait()
+        connection = psycopg.connect(self.conninfo, autocommit=True, client_encoding="utf8")
+        try:
+            if not self._is_ready:
+                self._set_up(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _set_up(self, connection: Connection) -> None:
+        if (found := _format_of(connection)) is None:
+            with connection.transaction():
+                connection.execute("SELECT pg_advisory_xact_lock(hashtext('workshop schema'))")
+                if (found := _format_of(connection)) is None:
+                    connection.execute(f"CREATE SCHEMA IF NOT EXISTS {SCHEMA}")
+                    connection.execute(Path(__file__).with_name("schema.sql").read_text("utf-8"))
+                    connection.execute("INSERT INTO format VALUES (%s)", [found := FORMAT])
+        if found > FORMAT:
+            raise JournalError(
+                f"{self.name} has format {found}, and this Workshop reads up to {FORMAT}; "
+                "upgrade Workshop. Nothing was changed"
+            )
+        self._is_ready = True
+
+
+def _format_of(connection: Connection) -> int | None:
+    made = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'format'"
+    if not connection.execute(made, [SCHEMA]).fetchone():
+        return None
+    return int(connection.execute(f"SELECT number FROM {SCHEMA}.format").fetchall()[0][0])

@@ -1,0 +1,226 @@
+"""Runs in PostgreSQL. A lease says who owns a run, and its epoch fences off earlier owners."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from workshop.journal.base import (
+    FIELDS,
+    SEQS,
+    UNSPACED,
+    Journal,
+    JournalError,
+    Serve,
+    Streams,
+    columns,
+)
+from workshop.journal.entries import Entry
+from workshop.journal.postgres.database import Database
+from workshop.journal.postgres.files import StoreRows
+from workshop.journal.postgres.presence import Presence
+from workshop.journal.postgres.writer import INSERT_ENTRIES, Fenced, Hold, Writer, as_row, words_of
+from workshop.records import RunRecord
+from workshop.text import to_json
+from workshop.threads import on_thread
+
+T = TypeVar("T")
+
+_IS_OWNED = "EXISTS (SELECT 1 FROM processes WHERE processes.id = owner AND expires > now())"
+_TAKE = f"""
+WITH taken AS (
+    UPDATE runs SET owner = %(me)s, epoch = epoch + 1
+    WHERE id = %(run)s AND (owner = %(me)s OR NOT {_IS_OWNED}) RETURNING epoch
+)
+SELECT key, (TABLE taken) FROM runs WHERE id = %(run)s
+"""
+_CREATE = f"""
+WITH made AS (
+    INSERT INTO runs ({", ".join(FIELDS)}, owner, epoch)
+    SELECT {", ".join(FIELDS)}, owner, 1 FROM json_populate_record(NULL::runs, %(run)s::json)
+    ON CONFLICT DO NOTHING RETURNING key
+), added AS ({INSERT_ENTRIES.format(key="(made.key << 32) + given.key", rest=", made")})
+TABLE made
+"""
+
+
+class PostgresLease:
+    def __init__(self, journal: "PostgresJournal", hold: Hold) -> None:
+        self._journal, self._hold = journal, hold
+
+    def release(self) -> None:
+        self._journal.let_go(self._hold)
+
+
+class PostgresJournal(Journal):
+    is_local = False
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self.database = Database(url)
+        self._presence = Presence(self.database, self._wait_for_all)
+        self._writer = Writer(self.database, self._presence.id)
+        self._holds: dict[str, Hold] = {}
+
+    def close(self) -> None:
+        self._writer.close()
+        self._presence.close()
+        self.database.close()
+
+    # Leases
+
+    def _take(self, run: str) -> PostgresLease | None:
+        claim = Hold(run, epoch=1)
+        claim.committed.set_result(None)
+        if self._holds.setdefault(run, claim) is not claim:
+            return None
+        try:
+            self._presence.start()
+            for claim.key, epoch in self.database.query(
+                _TAKE, {"me": self._presence.id, "run": run}
+            ):
+                if epoch is None:
+                    del self._holds[run]
+                    return None
+                claim.epoch = epoch
+        except BaseException:
+            del self._holds[run]
+            raise
+        return PostgresLease(self, claim)
+
+    def let_go(self, hold: Hold) -> None:
+        if self._holds.get(hold.run) is not hold:
+            return
+        hold.committed.result()
+        del self._holds[hold.run]
+        if hold.key and hold.row.get("owner", True):  # Otherwise its last append has freed it.
+            with contextlib.suppress(
+                JournalError
+            ):  # The lease ends with this process at the latest.
+                self._change(
+                    "UPDATE runs SET owner = NULL WHERE key = ? AND epoch = ?", hold.key, hold.epoch
+                )
+
+    # Writing
+
+    def create(self, run: RunRecord, entries: Sequence[Entry]) -> bool:
+        hold = self._holds.get(run.id)
+        owner = self._presence.id if hold and run.status == "running" else None
+        row = dict(zip(FIELDS, columns(run, FIELDS), strict=True)) | {"owner": owner}
+        values = {"run": to_json(row), "entries": to_json([as_row(0, it) for it in entries])}
+        made = self.database.query(_CREATE, values)
+        if made and hold:
+            hold.key, hold.row = made[0][0], {"owner": owner}
+        return bool(made)
+
+    def append(
+        self, run: RunRecord, entries: Sequence[Entry], marks: Mapping[int, int] | None = None
+    ) -> None:
+        self._writer.add(self._holds[run.id], run, entries, marks or {})
+
+    async def settled(self, run: str) -> None:
+        if (hold := self._holds.get(run)) and not hold.committed.done():
+            await asyncio.wrap_future(hold.committed)
+        if hold and hold.fault:
+            raise hold.fault
+
+    def settle(self, run: str) -> None:
+        if hold := self._holds.get(run):
+            hold.committed.result()
+            if hold.fault:
+                raise hold.fault
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        return await on_thread(work)
+
+    def forget(self, run: RunRecord) -> None:
+        self._change(
+            "WITH run AS (DELETE FROM runs WHERE id = ? RETURNING key << 32 AS base),"
+            " stored AS (DELETE FROM files WHERE store >= ? AND store < ?)"
+            f" DELETE FROM entries USING run WHERE key > base AND key < base + {SEQS}",
+            *(run.id, f"runs/{run.id}/", f"runs/{run.id}0"),
+        )
+
+    # Stores
+
+    @contextlib.contextmanager
+    def reading_store(self, store: str) -> Iterator[StoreRows]:
+        with self.database.connection() as connection:
+            yield StoreRows(connection, store)
+
+    @contextlib.contextmanager
+    def changing_store(self, store: str, run: str, proof: list[Entry]) -> Iterator[StoreRows]:
+        """One transaction, which also adds what the caller has put into `proof` to the run's log.
+
+        So that entry exists if and only if the change was made.
+        """
+        hold = self._holds.get(run)
+        with self.database.connection() as connection, connection.transaction():
+            (rows := StoreRows(connection, store)).lock()
+            yield rows
+            if hold and hold.key:
+                fence = "SELECT 1 FROM runs WHERE key = %s AND epoch = %s FOR SHARE"
+                if not connection.execute(fence, [hold.key, hold.epoch]).fetchone():
+                    raise Fenced(run)
+                entries = to_json([as_row(hold.key * SEQS, entry) for entry in proof])
+                connection.execute(INSERT_ENTRIES.format(key="key", rest=""), {"entries": entries})
+
+    # Channels
+
+    @contextlib.asynccontextmanager
+    async def serving(self, run: str, serve: Serve) -> AsyncIterator[None]:
+        self._presence.served[run] = asyncio.get_running_loop(), serve
+        try:
+            yield
+        finally:
+            del self._presence.served[run]
+
+    async def connect(self, run: str) -> Streams:
+        self._presence.start()
+        for (owner,) in self._query(f"SELECT owner FROM runs WHERE id = ? AND {_IS_OWNED}", run):
+            return await self._presence.connect(run, owner)
+        raise ConnectionRefusedError("no process owns it")
+
+    # Reading
+
+    def _query(self, query: str, *values: Any) -> list[Any]:
+        is_sendable = all("\0" not in value for value in values if isinstance(value, str))
+        return self.database.query(query.replace("?", "%s"), values) if is_sendable else []
+
+    def _change(self, statement: str, *values: Any) -> None:
+        self._query(statement, *values)
+
+    def _base(self, run: str) -> int:
+        if (hold := self._holds.get(run)) and hold.key:
+            hold.committed.result()  # A run reads what it has appended.
+            return hold.key * SEQS
+        return super()._base(run)
+
+    def _select(self, clause: str, *values: Any) -> list[RunRecord]:
+        query = f"SELECT {', '.join(FIELDS)}, status != 'running' OR {_IS_OWNED} FROM runs {clause}"
+        runs = []
+        for *row, is_as_recorded in self._query(query, *values):
+            runs.append(run := self._record(row))
+            run.status = run.status if is_as_recorded else "interrupted"
+        return runs
+
+    def _mentions(self, word: str) -> tuple[str, list[str]]:
+        said, wanted = "words @@ ?::tsquery", " & ".join(f"'{it}':*" for it in words_of(word))
+        if re.search(UNSPACED, word):  # The index can't tell where its words begin.
+            said, wanted = "strpos(body, ?) > 0", word
+        return (
+            f"key IN (SELECT key >> 32 FROM entries WHERE words IS NOT NULL AND {said})"
+            " OR strpos(lower(concat_ws(' ', id, agent, name)), lower(?)) > 0"
+            " OR strpos(lower(' ' || title), lower(' ' || ?)) > 0"
+        ), [wanted, word, word]
+
+    def _damaged(self, why: str) -> JournalError:
+        return JournalError(
+            f"a run in {self.database.name} is damaged ({why}); nothing was changed"
+        )
+
+    def _wait_for_all(self) -> None:
+        for hold in list(self._holds.values()):
+            concurrent.futures.wait([hold.committed], timeout=1)

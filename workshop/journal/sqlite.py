@@ -1,0 +1,223 @@
+"""Runs in one SQLite file. A file lock says who owns a run, and a socket is its channel."""
+
+import contextlib
+import logging
+import os
+import re
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from workshop import locks
+from workshop.journal import sockets
+from workshop.journal.base import (
+    CHANGING,
+    FIELDS,
+    SEQS,
+    UNSPACED,
+    Journal,
+    JournalError,
+    Serve,
+    Streams,
+    columns,
+)
+from workshop.journal.entries import FORMAT, FROM_LUA, Entry
+from workshop.journal.lock import RunLock, is_held
+from workshop.journal.mounts import network_file_system
+from workshop.records import RunRecord
+
+_BUSY_SECONDS = 0.25  # SQLite waits in silence, so `locks` takes over after this
+_SCHEMA = Path(__file__).with_name("schema")  # Each file leads to the format of its number.
+_SELECT = f"SELECT {', '.join(FIELDS)} FROM runs"
+_SAVE = f"UPDATE runs SET {', '.join(f'{name} = ?' for name in CHANGING)} WHERE id = ?"
+
+
+class SqliteJournal(Journal):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.path = folder / "runs.db"
+        self.live = folder / "live"  # a lock for each run that has a process
+        self._connection: sqlite3.Connection | None = None
+        self._is_syncing = False
+
+    def close(self) -> None:
+        if self._connection:
+            with locks.suspension_deferred():  # The last to close locks the file to tidy it.
+                self._connection.close()
+            self._connection = None
+
+    def create(self, run: RunRecord, entries: Sequence[Entry]) -> bool:
+        with self._writing() as db:
+            if db.execute(
+                "SELECT 1 FROM runs WHERE name = ? OR id = ?", [run.name, run.id]
+            ).fetchone():
+                return False
+            marks = ", ".join("?" * len(FIELDS))
+            db.execute(
+                f"INSERT INTO runs ({', '.join(FIELDS)}) VALUES ({marks})", columns(run, FIELDS)
+            )
+            self._insert(db, run.id, entries)
+        return True
+
+    def append(
+        self, run: RunRecord, entries: Sequence[Entry], marks: Mapping[int, int] | None = None
+    ) -> None:
+        save = any(entry.kind not in FROM_LUA for entry in entries)  # Lua alone changes no run
+        with self._writing(synced=any(entry.kind == "intent" for entry in entries)) as db:
+            base = self._insert(db, run.id, entries)
+            if marked := [(mark, base + seq) for seq, mark in (marks or {}).items()]:
+                db.executemany("UPDATE entries SET superseded = ? WHERE key = ?", marked)
+            if save:
+                db.execute(_SAVE, [*columns(run, CHANGING), run.id])
+
+    def forget(self, run: RunRecord) -> None:
+        """Erase the run, leaving none of its text in the file."""
+        with self._writing() as db:
+            base = self._base(run.id)
+            db.execute("DELETE FROM entries WHERE key > ? AND key < ?", [base, base + SEQS])
+            db.execute("DELETE FROM runs WHERE id = ?", [run.id])
+            db.execute("INSERT INTO words (words) VALUES ('optimize')")
+        with self._open() as db, contextlib.suppress(locks.StillLocked):
+            locks.wait_until(lambda: _try_to_empty_wal(db), self.path)
+
+    def serving(self, run: str, serve: Serve) -> contextlib.AbstractAsyncContextManager[None]:
+        return sockets.serving(self.live, run, serve)
+
+    async def connect(self, run: str) -> Streams:
+        return await sockets.connect(self.live, run)
+
+    def _take(self, run: str) -> RunLock | None:
+        with self._open():
+            return RunLock.take(self.live / f"{run}.lock")
+
+    def _query(self, query: str, *values: Any) -> list[Any]:
+        with self._open() as db:
+            return db.execute(query, values).fetchall()
+
+    def _change(self, statement: str, *values: Any) -> None:
+        with self._writing() as db:
+            db.execute(statement, values)
+
+    def _mentions(self, word: str) -> tuple[str, list[str]]:
+        said = " ".join(f'"{part}"*' for part in re.findall(r"[^\W_]+", word)) or '""'
+        among = f"SELECT rowid / {SEQS} FROM words WHERE words MATCH ?"
+        if re.search(UNSPACED, word):  # The index can't tell where its words begin.
+            among, said = f"SELECT key / {SEQS} FROM said WHERE instr(text, ?)", word
+        return (
+            f"key IN ({among})"
+            " OR instr(lower(id || ' ' || agent || ' ' || coalesce(name, '')), lower(?))"
+            " OR instr(lower(' ' || title), lower(' ' || ?))"
+        ), [said, word, word]
+
+    def _damaged(self, why: str) -> JournalError:
+        return JournalError(self._explain(sqlite3.DatabaseError(why)))
+
+    def _select(self, clause: str, *values: Any) -> list[RunRecord]:
+        with self._open() as db:
+            runs = [
+                self._record(row) for row in db.execute(f"{_SELECT} {clause}", values).fetchall()
+            ]
+            for at, run in enumerate(runs):
+                if run.status == "running" and not is_held(self.live / f"{run.id}.lock"):
+                    # It may have finished since it was read.
+                    row = db.execute(f"{_SELECT} WHERE id = ?", [run.id]).fetchone()
+                    runs[at] = run = self._record(row) if row else run
+                    if run.status == "running":
+                        run.status = "interrupted"
+            return runs
+
+    def _insert(self, db: sqlite3.Connection, run: str, entries: Sequence[Entry]) -> int:
+        base = self._base(run)
+        rows = [(base + entry.seq, *entry[1:]) for entry in entries]
+        db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        return base
+
+    @contextlib.contextmanager
+    def _writing(self, *, synced: bool = False) -> Iterator[sqlite3.Connection]:
+        """A transaction. Every commit survives kill -9, and a synced one a power cut too."""
+        with self._open() as db:
+            if synced != self._is_syncing:
+                db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+                self._is_syncing = synced
+            with locks.holding(lambda: _try(db, "BEGIN IMMEDIATE"), self.path), db:
+                yield db
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self._connection = self._connection or self._connect()
+            yield self._connection
+        except locks.StillLocked as error:
+            raise JournalError.from_wait(error) from None
+        except (sqlite3.Error, OSError) as error:
+            raise JournalError(self._explain(error)) from error
+
+    def _connect(self) -> sqlite3.Connection:
+        for folder in (self.path.parent, self.live):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # SQLite gives its other files the mode of this one.
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        db = sqlite3.connect(
+            self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        with locks.holding(lambda: _try(db, "PRAGMA user_version"), self.path):
+            is_old = _format_of(db) < FORMAT  # The first read may lock the file to recover it.
+        if is_old:
+            self._migrate(db)
+        if (found := _format_of(db)) > FORMAT:
+            raise JournalError(
+                f"{self.path} has format {found}, and this Workshop reads up to {FORMAT}; "
+                "upgrade Workshop. Nothing was changed"
+            )
+        db.execute("PRAGMA secure_delete = ON")  # so that `forget` leaves no old copy
+        db.execute("PRAGMA synchronous = NORMAL")
+        self._is_syncing = False
+        if kind := network_file_system(self.path.parent):
+            logging.getLogger("workshop").warning(
+                f"warning: {self.path} is on a network file system ({kind}), where runs can be "
+                "lost or damaged; set WORKSHOP_HOME to a folder on a local disk"
+            )
+        return db
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        # Switching to WAL does not wait for other processes as statements do, so take turns.
+        with locks.holding_folder(self.live):
+            if missing := range(_format_of(db) + 1, FORMAT + 1):
+                schema = "".join((_SCHEMA / f"{it}.sql").read_text("utf-8") for it in missing)
+                locks.wait_until(lambda: _try(db, "PRAGMA journal_mode = WAL"), self.path)
+                script = f"BEGIN IMMEDIATE; {schema} PRAGMA user_version = {FORMAT}; COMMIT;"
+                locks.wait_until(lambda: _try(db, script), self.path)
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, OSError | sqlite3.OperationalError):
+            return (
+                f"can't use {self.path}: {error}. All that was recorded is kept; check the free "
+                "disk space and the folder's permissions, then try again or `workshop resume`"
+            )
+        return (
+            f"{self.path} is damaged ({error}) and was left as it is; move it aside to start "
+            "afresh, and try `sqlite3 runs.db .recover` on a copy"
+        )
+
+
+def _try(db: sqlite3.Connection, statements: str) -> bool:
+    """Returns False if another connection's lock is in the way."""
+    try:
+        db.executescript(statements)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+            raise
+        db.rollback()
+        return False
+    return True
+
+
+def _try_to_empty_wal(db: sqlite3.Connection) -> bool:
+    with locks.suspension_deferred():
+        return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+
+def _format_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
