@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from workshop import config
 from workshop.agentfile import Catalog, programs
+from workshop.changes import Change, FileRestore, Restored
 from workshop.engine import follower, new_run
 from workshop.engine.follower import Follower
 from workshop.engine.run import Run
@@ -25,12 +26,14 @@ from workshop.runtime.attachments import InitialInput
 from workshop.runtime.local_run import LocalRun
 from workshop.runtime.project import Project
 from workshop.runtime.resume.log import RunLog
+from workshop.threads import on_thread
 from workshop.tools import worktrees
 from workshop.tools.base import Tool
 from workshop.tools.mcp.servers import Servers
 
 if TYPE_CHECKING:
     from workshop.engine.copying import Copied
+    from workshop.engine.file_history import FileHistory
     from workshop.journal.recording import Recording
 
 NO_OPENING = Opening()
@@ -272,6 +275,8 @@ class Engine:
         return copy_journal(self.config.data, self._journal)
 
     async def forget(self, reference: str) -> RunRecord:
+        from workshop.snapshots.repository import Repository
+
         record = self.find(reference)
         lock, trees = (
             self._journal.own(record.id, record.label),
@@ -282,9 +287,33 @@ class Engine:
             self._journal.forget(record)
             await worktrees.remove_all(Path(record.workspace), trees)
             shutil.rmtree(self._home.run_folder(record), ignore_errors=True)
+            await on_thread(Repository(self.config.data, record).forget)
         finally:
             lock.release()
         return record
+
+    # The files of a run's workspace
+
+    async def changes(self, record: RunRecord, turn: int | None = None) -> list[Change]:
+        """What the turn of that message did to the files, or else what all of the turns did."""
+        return await on_thread(self._files(record).changes, turn)
+
+    async def plan_restore(self, record: RunRecord, before: int) -> list[FileRestore]:
+        """What it takes to put the files back as they were before that message."""
+        return await on_thread(self._files(record).plan_restore, before)
+
+    async def plan_unrestore(self, record: RunRecord) -> list[FileRestore]:
+        """What it takes to undo the last restore that was made for this run."""
+        return await on_thread(self._files(record).plan_unrestore)
+
+    async def restore(self, record: RunRecord, files: Sequence[FileRestore]) -> Restored:
+        """Carry out a plan, or a part of one. `record` is the run that keeps the way back."""
+        return await on_thread(self._files(record).restore, files)
+
+    def _files(self, record: RunRecord) -> "FileHistory":
+        from workshop.engine.file_history import FileHistory
+
+        return FileHistory(self._home, record)
 
     # Ending
 

@@ -1,5 +1,6 @@
 """Going on from a recorded run: resuming it, repeating its start, or forking it."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
@@ -23,6 +24,9 @@ from workshop.runtime.resume import reload
 from workshop.runtime.resume.log import RunLog
 from workshop.runtime.resume.plan import Plan, Wish, plan_fork, plan_resume
 from workshop.runtime.resume.reload import Reloaded
+from workshop.runtime.snapshots import Snapshot
+from workshop.snapshots.git import SnapshotError
+from workshop.snapshots.repository import Repository
 from workshop.spending import Spending
 
 
@@ -170,7 +174,7 @@ def forked(
     new_run.check_name(fork.name)
     log = RunLog(parent.id, project.journal.entries(parent.id))
     plan = plan_fork(parent, log, fork.at)
-    kept = [entry for entry in plan.kept.entries if not _is_finish(entry)]
+    kept = [entry for entry in plan.kept.entries if _is_inherited(entry, fork.at)]
     fingerprint = new_run.fingerprint(parent.id, fork.at, initial.messages)
     carried = parent.spent if fork.carries_spending else Spending()
     record = replace(
@@ -190,7 +194,12 @@ def forked(
     )
     _adjust(project, record, options)
     kept += new_run.as_entries(project, new_run.opening_of(initial), after=kept[-1].seq)
-    return new_run.NewRun(record, kept, set_up=lambda: _rebuild_stores(project, record, kept))
+
+    def set_up() -> None:
+        _rebuild_stores(project, record, kept)
+        _keep_snapshots(project, record, kept)
+
+    return new_run.NewRun(record, kept, set_up=set_up)
 
 
 def _adjust(project: Project, record: RunRecord, options: Options) -> None:
@@ -226,5 +235,15 @@ def _rebuild_stores(project: Project, record: RunRecord, entries: Sequence[Entry
                 raise WorkshopError(f"can't rebuild the store for the fork: {error}") from None
 
 
-def _is_finish(entry: Entry) -> bool:
-    return entry.kind == "note" and entry.data()["kind"] == "run_finished"
+def _keep_snapshots(project: Project, record: RunRecord, entries: Sequence[Entry]) -> None:
+    """The fork's snapshots must outlast its parent. It goes on even if they have been deleted."""
+    if snapshots := [Snapshot.of(entry).id for entry in entries if entry.kind == "snapshot"]:
+        repository = Repository(project.config.data, record)
+        with contextlib.suppress(SnapshotError), repository.locked():
+            repository.keep(snapshots)
+
+
+def _is_inherited(entry: Entry, at: int) -> bool:
+    if entry.kind == "snapshot":  # After a reload, those of later turns come before the cut too.
+        return Snapshot.of(entry).turn < at
+    return not (entry.kind == "note" and entry.data()["kind"] == "run_finished")

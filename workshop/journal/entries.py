@@ -37,6 +37,7 @@ class Entry(NamedTuple):
     opening  messages that the launcher gave, for the agent to ask for
     untaken  messages that the operator has sent and the agent has not taken
     image    an attached picture, which messages name by its hash
+    snapshot the workspace at the start or the end of a turn that had side effects
     request, cancel, event    what Lua sent
     intent   written before a side effect of `request`
     answer   what Lua was given for `request`

@@ -14,6 +14,7 @@ from workshop.runtime.permissions import Permissions
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.seen_files import SeenFiles
+from workshop.runtime.snapshots import Snapshots
 from workshop.runtime.waits import Waits
 from workshop.text import to_json
 from workshop.tools.base import Tool
@@ -37,6 +38,7 @@ class RunContext:
         self.images = Images()
         self.message_log = MessageLog(self.images)
         self.children = Children()
+        self.snapshots = Snapshots(recorder, project.config.data)
         self.sub_agents: dict[str, Json] = {}  # by name, each as it was at its first call
         self.modules: dict[str, Json] = {}
         self.own_tools = own_tools(options)

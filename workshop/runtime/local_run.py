@@ -55,6 +55,7 @@ class LocalRun:
         self._recorder.mark(plan.marks)
         judge = OutcomeJudge(options.attended, self.history)
         self._context = RunContext(project, self._recorder, options, judge)
+        self._context.snapshots.current_turn = lambda: len(self.state.messages)
         self._context.images.urls |= plan.log.images
         self._inbox, self.waits = self._context.inbox, self._context.waits
         self._driver: Driver | None = None
@@ -209,6 +210,8 @@ class LocalRun:
             for stopped_job in await self._context.children.end():
                 with contextlib.suppress(JournalError):
                     self.warn(stopped_job)
+            with contextlib.suppress(JournalError):
+                await self._context.snapshots.end_turn()
 
     async def _leave_when_idle(self) -> None:
         """A detached run needs no process to wait for a person who is not there."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
 from msgspec.structs import replace
@@ -123,9 +123,18 @@ class Tabs:
         return await asyncio.shield(self._models)
 
     async def replace(
-        self, run: Run, options: Options, title: str, *, abandon: bool = False
+        self,
+        run: Run,
+        options: Options,
+        title: str,
+        *,
+        abandon: bool = False,
+        between: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """End the run on screen, and only then let `run` go, so that it is the folder's latest."""
+        """End the run on screen, and only then let `run` go, so that it is the folder's latest.
+
+        `between` is awaited while neither of them runs.
+        """
         self._replaced = old = self.current
         old.own_commands.stop()
         if abandon:
@@ -133,6 +142,8 @@ class Tabs:
         else:
             old.end()
         await asyncio.wait([old.finished])
+        if between:
+            await between()
         self._undrawn.append(old.take_rows)
         self.current = self._open(run, options, cards.divider, title)
         self.conversations = [self.current if c is old else c for c in self.conversations]

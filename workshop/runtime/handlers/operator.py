@@ -11,6 +11,8 @@ from workshop.text import one_line
 
 async def take_message(run: RunContext, request: Request) -> Answer:
     run.record.settings.takes_input = True  # however its code looked
+    if request.is_between_turns:
+        await run.snapshots.end_turn()
     return Answer({}) if run.judge.is_stalled else await run.inbox.take(request)
 
 

@@ -50,6 +50,7 @@ class RoundContext:
         except ToolError as error:
             return str(error)
         if changes_a_file or tool == "bash":
+            await self._run.snapshots.before_effect()
             self._effects.append(summary)
             await self._run.recorder.declare(
                 self._call.request, {"effects": self._effects[-_NAMED_EFFECTS:]}

@@ -115,6 +115,8 @@ class ToolContext(Struct):
         if has_effects and self.run.is_rehearsal:
             raise Failure("tool", "a finished turn can have no new side effect", denied=True)
         await self.require(approval)
+        if approval.has_effects:
+            await self.run.snapshots.before_effect()
         if has_effects:
             await self.run.recorder.declare(self.request, {"tool": approval.tool})
 

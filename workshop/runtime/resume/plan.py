@@ -17,7 +17,7 @@ from workshop.runtime.resume.exchanges import Exchange, Role, branch_of, busy_br
 from workshop.runtime.resume.log import RunLog
 
 # These entries belong to the run, not to one course of its script, so a cut leaves them.
-_LASTING = ("attempt", "image", "opening", "source", "untaken")
+_LASTING = ("attempt", "image", "opening", "snapshot", "source", "untaken")
 
 
 class Wish(Struct, frozen=True):

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from workshop.frontends.terminal.commands import (
     agents,
+    files,
     keeping,
     leaving,
     messages,
@@ -91,6 +92,8 @@ COMMANDS = {
     "undo": Command(rewinding.undo, "Take back the last message, to edit it"),
     "retry": Command(rewinding.retry, "Send the last message again"),
     "fork": Command(rewinding.fork, "Branch off before an earlier message"),
+    "diff": Command(files.diff, "Show what a turn changed in the files", files.diff_choices),
+    "unrestore": Command(files.unrestore, "Take back the last restore of files"),
     "resume": Command(rewinding.resume, "Go on with an earlier run", rewinding.run_choices),
     "runs": Command(rewinding.runs, "List the runs, or those that mention some words"),
     "attach": Command(messages.attach, "Send a file with the next message", takes_path=True),

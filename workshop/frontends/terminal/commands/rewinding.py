@@ -4,9 +4,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from workshop.changes import FileRestore
 from workshop.errors import WorkshopError
 from workshop.events import RunFinished
 from workshop.frontends.terminal import cards
+from workshop.frontends.terminal.commands import files
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.picker import choose_run, run_items
 from workshop.frontends.terminal.tabs import Tabs
@@ -101,10 +103,33 @@ async def _fork(tabs: Tabs, at: int, title: str, *, send: bool = False) -> None:
     """Branch off before message `at`, which is sent again or else handed to the editor."""
     parent = tabs.current
     text = "".join(parent.state.messages[at - 1 : at])
+    # What a turn under way has changed is only known once it has been cut off.
+    is_under_way = parent.is_busy
+    chosen = [] if is_under_way else await _choose_files(tabs, at)
+    if chosen is None:
+        return parent.view.tell(cards.note, "Nothing was changed.")
     options = replace(parent.options, model=None)  # the record has the one now selected
     run = await tabs.engine.open(
         Fork(parent.record.id, at, carries_spending=True), options, Opening(text if send else "")
     )
-    await tabs.replace(run, parent.options, title, abandon=True)
+
+    async def restore_files() -> None:
+        wanted = await _choose_files(tabs, at) if is_under_way else chosen
+        try:
+            await files.restore(tabs, run.record, wanted or [])
+        except WorkshopError as error:
+            parent.view.tell(cards.error, f"The files were not all restored: {error}")
+
+    await tabs.replace(run, parent.options, title, abandon=True, between=restore_files)
     if text and not send:
         tabs.current.handed_back.insert(0, text)
+
+
+async def _choose_files(tabs: Tabs, at: int) -> list[FileRestore] | None:
+    """The conversation can go back even if its files can't."""
+    try:
+        plan = await tabs.engine.plan_restore(tabs.current.record, at)
+    except WorkshopError as error:
+        tabs.current.view.tell(cards.warning, f"The files stay as they are: {error}")
+        return []
+    return await files.choose(tabs, plan)

@@ -1,0 +1,65 @@
+import subprocess
+
+import pytest
+from support.server import Say
+from support.terminal import CTRL_U, ENTER, ESC, Terminal
+
+FILES = {"a.py": b"x = 1\r\n", "b.py": b"y = 1"}
+CHANGED = {"a.py": b"x = 2\r\n", "c.py": b"z = 3\n"}
+
+
+def files(workshop):
+    return {path.name: path.read_bytes() for path in workshop.project.glob("*.py")}
+
+
+@pytest.fixture
+def coder(workshop, server):
+    """The coder has changed three files of a repository, each with another tool."""
+    for name, data in FILES.items():
+        (workshop.project / name).write_bytes(data)
+    subprocess.run("git init -q && git add -A", shell=True, check=True)
+    calls = [
+        ("edit", {"path": "a.py", "old_text": "1", "new_text": "2"}),
+        ("bash", {"command": "rm b.py"}),
+        ("write", {"path": "c.py", "content": "z = 3\n"}),
+    ]
+    server.script(Say(calls=calls), "Done.")
+    allowed = [word for name, _ in calls for word in ("--allow", name)]
+    with Terminal("run", "coder", *allowed) as terminal:
+        terminal.prompt().send("go").expect("Done.").prompt()
+        assert files(workshop) == CHANGED
+        yield terminal
+
+
+def test_three_files_are_shown_undone_and_put_back(coder, workshop):
+    coder.send("/diff").expect("3 files changed after message 1").expect("added c.py")
+    assert "deleted b.py\n  @@ -1,1 +0,0 @@\n  -y = 1" in coder.text
+    coder.send("/diff 7").expect("from 1 to 1").prompt("/diff 7").send(f"{CTRL_U}/undo")
+    coder.expect("bring back  b.py").expect("→ Yes, restore 3 files").type(ESC)
+    coder.expect("Nothing was changed").prompt()
+    assert files(workshop) == CHANGED
+    coder.send("/undo").expect("→ Yes").type(ENTER).expect("Restored 3 files").prompt("go")
+    assert files(workshop) == FILES
+    coder.send(f"{CTRL_U}/unrestore").expect("→ Yes").send("y")
+    coder.until(lambda: coder.text.count("Restored 3 files") == 2)
+    assert files(workshop) == CHANGED
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [("", FILES | {"a.py": b"mine"}), ("no", CHANGED | {"a.py": b"mine"}), ("overwrite", FILES)],
+)
+def test_an_edited_file_is_overwritten_only_by_choice(coder, workshop, answer, expected):
+    (workshop.project / "a.py").write_text("mine")
+    coder.send("/fork 1").expect("a.py (edited since)").expect("→ Yes, restore 2").send(answer)
+    coder.expect("Forked before message 1").prompt("go")
+    assert files(workshop) == expected
+
+
+def test_a_retry_during_a_turn_begins_from_the_restored_files(coder, workshop, server):
+    append = Say(calls=[("bash", {"command": "echo once >> c.py"})])
+    server.script(append, Say("Hmm", hang=True), append, "Again.")
+    coder.send("more").expect("Hmm").send("/retry")
+    coder.expect("→ Yes, restore 1 file").type(ENTER).expect("Again.").prompt()
+    assert files(workshop)["c.py"] == b"z = 3\nonce\n"
+    coder.send("/diff all").expect("3 files changed in this conversation")

@@ -1,0 +1,101 @@
+"""Finds which of a folder's files belong in a snapshot. It only reads."""
+
+import contextlib
+import os
+import stat
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from workshop.snapshots.git import GitFailed, SnapshotError, git, split
+from workshop.text import size
+
+MOST_FILES = 100_000
+MOST_BYTES = 2**30
+MOST_FILE_BYTES = 32 * 2**20
+MOST_SECONDS = 5
+
+
+class Survey:
+    def __init__(self, folder: Path, empty_repository: Path, data: Path) -> None:
+        """`empty_repository` lends git's ignore rules to a folder that is in no repository."""
+        self.modes: dict[str, int] = {}  # of each file and link
+        self.left_out: list[str] = []  # files and whole folders that exist and are not kept
+        self._folder, self._empty = folder, empty_repository
+        self._data = f"{os.path.relpath(data.resolve(), folder)}/"
+        self._bytes = 0
+        self._deadline = time.monotonic() + MOST_SECONDS
+        if Path.home().resolve().is_relative_to(folder):
+            raise SnapshotError("the workspace is the whole home folder; work in a project's own")
+        try:
+            self._add_repository("")
+        except subprocess.TimeoutExpired:
+            raise _too_large(f"takes more than {MOST_SECONDS} s to list") from None
+
+    def _add_repository(self, prefix: str) -> None:
+        listed, ignored = self._list(self._folder / prefix, is_nested=bool(prefix))
+        if len(self.modes) + len(listed) > MOST_FILES:
+            raise _too_large(f"has more than {MOST_FILES:,} files")
+        # Git also names a folder that is not ignored itself, if all that is in it is.
+        holders = {name.rstrip("/").rpartition("/")[0] + "/" for name in ignored}
+        self.left_out += [prefix + name.rstrip("/") for name in ignored if name not in holders]
+        root = f"{self._folder}/"
+        for path in self._reachable([prefix + name.rstrip("/") for name in listed]):
+            try:
+                status = os.lstat(root + path)
+            except PermissionError:
+                self.left_out.append(path)
+                continue
+            except OSError:  # The repository tracks it, and it has been deleted.
+                continue
+            mode = status.st_mode
+            if stat.S_ISREG(mode) and status.st_size <= MOST_FILE_BYTES and mode & stat.S_IRUSR:
+                self.modes[path] = mode
+                self._bytes += status.st_size
+            elif stat.S_ISLNK(mode):
+                self.modes[path] = stat.S_IFLNK
+            elif not stat.S_ISDIR(mode):
+                self.left_out.append(path)
+            elif os.path.lexists(f"{root}{path}/.git"):
+                self._add_repository(f"{path}/")
+        if self._bytes > MOST_BYTES:
+            raise _too_large(f"holds more than {size(MOST_BYTES)}")
+
+    def _reachable(self, paths: list[str]) -> Iterator[str]:
+        """A repository still lists the files of a folder that has been replaced by a link."""
+        is_real = {"": True}
+        for path in paths:
+            parent = path.rpartition("/")[0]
+            if parent not in is_real:
+                place = f"{self._folder}/{parent}"
+                is_real[parent] = os.path.realpath(place) == place
+            if is_real[parent] and not path.startswith(self._data):
+                yield path
+
+    def _list(self, folder: Path, *, is_nested: bool) -> tuple[list[str], list[str]]:
+        """Return the paths that git would add, and those that it ignores.
+
+        The folder's own repository knows best: it has excludes, and may track an ignored file.
+        """
+        above = [folder] if is_nested else [folder, *folder.parents]
+        if top := next((it for it in above if os.path.lexists(it / ".git")), None):
+            own = {"GIT_WORK_TREE": str(top)}
+            with contextlib.suppress(GitFailed):  # It is damaged, or belongs to someone else.
+                listed, ignored = self._ask(folder, own)
+                if top == folder or (listed and "./" not in ignored):
+                    return listed, ignored
+        lent = {"GIT_DIR": str(self._empty), "GIT_WORK_TREE": str(folder)}
+        return self._ask(folder, lent)
+
+    def _ask(self, folder: Path, variables: dict[str, str]) -> tuple[list[str], list[str]]:
+        def files(*which: str) -> list[str]:
+            command = "ls-files", "-z", "--others", "--exclude-standard", *which
+            seconds = self._deadline - time.monotonic()
+            return split(git(folder, variables, *command, seconds=seconds))
+
+        return files("--cached"), files("--ignored", "--directory")
+
+
+def _too_large(why: str) -> SnapshotError:
+    return SnapshotError(f"the workspace {why}; name what need not be kept in a .gitignore")
