@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
+from workshop.config import permission_rules
 from workshop.engine import Engine, Run
 from workshop.errors import WorkshopError, closest
 from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
@@ -21,6 +22,7 @@ class Flags(TypedDict, total=False):
     roles: Mapping[str, str]
     allow: str | Iterable[str]
     budget: Budget | None  # tokens, or dollars such as "$2"
+    sandbox: bool
     attach: FilePath | Iterable[FilePath]  # files that go with the first message
     store: FilePath | None
     output: FilePath | None
@@ -117,6 +119,7 @@ class Workshop:
         if self._is_closed:
             raise WorkshopError("this Workshop is closed; start runs inside its `async with` block")
         _check(text, flags)
+        permission_rules.parse(_several(flags.get("allow", ())))  # before a run is made for it
         options = Options(
             model=flags.get("model"),
             roles=dict(flags.get("roles", {})),
@@ -124,6 +127,7 @@ class Workshop:
             more_input=flags.get("more_input", False),
             allow=_several(flags.get("allow", ())),
             budget=None if (budget := flags.get("budget")) is None else checked_budget(budget),
+            sandbox=flags.get("sandbox", False),
             store=self._path(flags.get("store")),
             output=self._path(flags.get("output")),
             tools=tuple(flags.get("tools", ())),

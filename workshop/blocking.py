@@ -13,11 +13,11 @@ from workshop.api import FilePath, Flags, Workshop
 from workshop.engine import Run
 from workshop.errors import WorkshopError
 from workshop.events import ApprovalRequested, Event
-from workshop.posts import Post
+from workshop.posts import Offer, Post
 from workshop.results import Result
 
 OnEvent = Callable[[Event], object]
-Approve = Callable[[ApprovalRequested], bool]
+Approve = Callable[[ApprovalRequested], bool | Offer]
 
 
 def run(
@@ -79,6 +79,15 @@ def _for_a_caller_who_waits(flags: Flags, approve: Approve | None) -> Flags:
     return {**flags, "answers_approvals": approve is not None}
 
 
+def _answer_text(given: object, asked: ApprovalRequested) -> str:
+    if isinstance(given, bool):
+        return "once" if given else "no"
+    if isinstance(given, Offer) and given in asked.offers:
+        return given.answer
+    # The text "no" must not pass for a yes.
+    raise TypeError(f"approve must return True or False, or one of the offers, not {given!r}")
+
+
 class _BlockingRun:
     """The run has a thread and a loop of its own, so the caller's loop and signals stay theirs.
 
@@ -114,10 +123,7 @@ class _BlockingRun:
         if self._on_event:
             self._on_event(event)
         if self._approve and self._run and isinstance(event, ApprovalRequested):
-            is_approved: object = self._approve(event)
-            if not isinstance(is_approved, bool):  # The text "no" must not pass for a yes.
-                raise TypeError(f"approve must return True or False, not {is_approved!r}")
-            answer = Post("approval", "once" if is_approved else "no", event.approval)
+            answer = Post("approval", _answer_text(self._approve(event), event), event.approval)
             with contextlib.suppress(RuntimeError):  # The run has ended meanwhile.
                 self._loop.call_soon_threadsafe(self._run.post, answer)
 

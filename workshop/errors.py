@@ -46,12 +46,14 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
     unknown: Literal["redo", "skip"] | None = None
     reload: bool = False  # once the agent's file is mended
     needs_folder: bool = False  # to be told where the project has moved
+    sandbox: bool = False
 
     @property
     def command(self) -> str:
         """The remedy as a line for a shell."""
         words = ["workshop", self.action, self.run, *(["TEXT"] if self.action == "answer" else [])]
         words += [word for tool in self.allow for word in ("--allow", tool)]
+        words += ["--sandbox"] if self.sandbox else []
         words += ["--budget", str(self.budget)] if self.budget else []
         words += ["--unknown", self.unknown] if self.unknown else []
         words += ["--reload"] if self.reload else []

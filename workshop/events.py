@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from workshop.errors import Code, Remedy, WorkshopError
 from workshop.messages import Json
-from workshop.posts import approval_answer
+from workshop.posts import Offer, approval_answer
 from workshop.spending import Spending
 from workshop.text import counted, one_line, well_formed
 
@@ -33,6 +33,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     preview: str = ""
     language: str = ""  # of the preview
     until: float | None = None  # when a sleep ends
+    offers: tuple[Offer, ...] = ()  # all the answers that an approval can take
 
     @property
     def takes_answer(self) -> bool:
@@ -41,7 +42,11 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     def accept(self, typed: str) -> str:
         """The answer that `typed` stands for. It raises for one that is not among the choices."""
         if self.kind == "approval" and (answer := approval_answer(typed)):
-            return answer
+            offered = [offer.answer for offer in self.offers] or ["once", "run", "no"]
+            if answer in ("rule", "sandbox") and answer not in offered:
+                raise WorkshopError(f"this approval offers only: {', '.join(offered)}")
+            # Where a rule says to ask each time, "for this run" can't be had.
+            return "once" if answer == "run" and answer not in offered else well_formed(answer)
         for fold in (str.strip, lambda text: text.strip().casefold()):
             for choice in self.choices:
                 if fold(choice) == fold(typed):
@@ -439,11 +444,28 @@ class ApprovalRequested(LiveEvent, tag="approval_requested"):
     summary: str
     preview: str
     language: str
+    offers: tuple[Offer, ...] = ()
+
+    @classmethod
+    def of(cls, wait: Wait) -> "ApprovalRequested":
+        return cls(wait.id, wait.tool, wait.text, wait.preview, wait.language, wait.offers)
 
 
 class ApprovalAnswered(LiveEvent, tag="approval_answered"):
     approval: str
     answer: str
+    reason: str = ""  # for a no
+
+
+class RuleInForce(Struct, frozen=True):
+    effect: Literal["allow", "ask", "deny"]
+    rule: str
+    source: Literal["settings", "saved", "run"]  # The last two can be revoked.
+
+
+class PermissionsChanged(LiveEvent, tag="permissions_changed"):
+    mode: Literal["ask", "sandbox", "all"]
+    rules: tuple[RuleInForce, ...] = ()
 
 
 def _concrete(base: type[Event]) -> list[type[Event]]:

@@ -57,6 +57,7 @@ class Options(Struct, frozen=True):
     redo: bool = False  # It reuses nothing of what followed its failure.
     unknown: Literal["redo", "skip"] | None = None  # what becomes of a call of unknown outcome
     require_model: bool = False  # refuse at once an agent that would need the selected model
+    sandbox: bool = False  # Edits and commands go unasked, and commands run within walls.
 
     @property
     def has_input(self) -> bool:

@@ -47,6 +47,7 @@ class Outcome(Struct, omit_defaults=True):
     waits: tuple[Wait, ...] = ()
     park: bool = False
     attended: bool = False
+    sandbox: bool = False
 
 
 class RunRecord(Struct):
@@ -105,6 +106,7 @@ class RunRecord(Struct):
             unknown="skip" if outcome.is_unknown else None,
             reload=not can_go_on,
             needs_folder=outcome.code is Code.FOLDER_GONE,
+            sandbox=outcome.sandbox,
         )
 
     def finished_event(self) -> RunFinished:

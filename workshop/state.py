@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from workshop import events
@@ -57,6 +57,9 @@ class RunState(Struct):
     input_request: events.InputRequested | None = None
     approvals: dict[str, events.ApprovalRequested] = {}
     questions: dict[str, events.QuestionAsked] = {}
+    permissions: events.PermissionsChanged = field(
+        default_factory=lambda: events.PermissionsChanged("ask")
+    )
     steering: list[str] = []  # sent, and not yet taken
     queued: list[str] = []
 
@@ -177,6 +180,8 @@ class RunState(Struct):
                 self.approvals[event.approval] = event
             case events.ApprovalAnswered():
                 self.approvals.pop(event.approval, None)
+            case events.PermissionsChanged():
+                self.permissions = self._latest[events.PermissionsChanged] = event
 
     def live_events(self) -> list[Event]:
         """The events that the journal lacks, for someone who joins now to reach this state."""

@@ -40,6 +40,15 @@ class Bench:
         real = Path(os.path.realpath(path))
         return any(real.is_relative_to(root) for root in (self.folder, self.scratch))
 
+    def check_open(self, name, *paths):
+        pass
+
+    def unsearchable(self, folder):
+        return []
+
+    async def require(self, approval):
+        assert approval.is_free
+
     async def approve(self, approval):
         self.approvals.append(approval)
         self.while_deciding()

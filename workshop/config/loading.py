@@ -8,7 +8,7 @@ from msgspec import structs
 from workshop.config import mcp_file
 from workshop.config.reading import FILE_NAME, read
 from workshop.config.schema import Table, built, merged
-from workshop.config.trusting import GUARDED, Claims
+from workshop.config.trusting import GUARDED, Claims, narrowing_rules
 from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
 from workshop.placeholders import is_real
@@ -39,7 +39,8 @@ def load(workspace: Path | None = None) -> Config:
     held: tuple[str, ...] = ()
     if not trusted:
         held = _models_of_own_providers(local)
-        local = {key: value for key, value in local.items() if key not in GUARDED}
+        narrowing = {"permissions": narrowing_rules(local)}
+        local = {key: value for key, value in local.items() if key not in GUARDED} | narrowing
 
     return Config(
         **structs.asdict(_in_force(user, local)),

@@ -1,5 +1,6 @@
 """Reads one workshop.toml, and traces each fault to its line."""
 
+import contextlib
 import re
 import stat
 import tomllib
@@ -17,6 +18,7 @@ MOST_FAULTS = 20
 
 _KEY = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')"""
 _KEYED_LINE = rf"\s*+(\[*)[ \t]*({_KEY}(?:[ \t]*\.[ \t]*{_KEY})*)[ \t]*[=\]]"
+_QUOTED_OR_COMMENT = r""""(?:[^"\\]|\\.)*+"|'[^']*+'|#.*"""
 _BEFORE_TEXT = re.compile(r"""^[^"'#\n]+""", re.M)
 _LONG_PATH = re.compile(rf"^[ \t\[]*(?:{_KEY}[ \t]*\.[ \t]*){{32}}", re.M)
 
@@ -79,9 +81,10 @@ def _explain(error: ValueError, text: str) -> str:
 
 
 def _key_lines(text: str) -> dict[KeyPath, int]:
-    """Find the line where each key and table first appears, which tomllib does not tell."""
+    """Find the line where each key, table and quoted text first appears; tomllib can't."""
     lines: dict[KeyPath, int] = {}
     table: KeyPath = ()
+    path: KeyPath = ()
     for number, line in enumerate(text.split("\n"), 1):
         if match := re.match(_KEYED_LINE, line):
             path = tuple(part.strip("\"'") for part in re.findall(_KEY, match[2]))
@@ -91,6 +94,9 @@ def _key_lines(text: str) -> dict[KeyPath, int]:
                 path = table + path
             for length in range(len(path)):
                 lines.setdefault(path[: length + 1], number)
+        for quoted in re.findall(_QUOTED_OR_COMMENT, line):
+            with contextlib.suppress(ValueError):
+                lines.setdefault((*path, tomllib.loads(f"text = {quoted}")["text"]), number)
     return lines
 
 

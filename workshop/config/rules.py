@@ -8,12 +8,15 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from workshop.config import permission_rules
+
 
 class Rule(Struct, frozen=True):
     wanted: str  # completes the message "KEY must be ..."
     accepts: Callable[[Any], object]
     clean: Callable[[Any], Any] = lambda value: value  # gives the form that the program uses
     adds_up: bool = False  # a project's list extends the user's, and does not replace it
+    item_problem: Callable[[Any], str | None] | None = None  # what is wrong with one of a list
 
 
 def is_web_address(text: str) -> bool:
@@ -89,15 +92,17 @@ def command_line(example: str) -> Rule:
     return Rule(f"a list such as {example}", _is_list_of(_is_text), tuple)
 
 
-def names(example: str) -> Rule:
+def permissions(example: str, *, narrows: bool = False) -> Rule:
     return Rule(
         f"a list such as {example}",
         _is_list_of(_is_text),
         lambda values: tuple(dict.fromkeys(map(str.strip, values))),
         adds_up=True,
+        item_problem=lambda text: permission_rules.problem([text], narrows=narrows),
     )
 
 
+SWITCH = Rule("true or false, without quotes", lambda value: isinstance(value, bool))
 CONTACT = Rule("your email address or web page, in ASCII with no ( or )", _is_contact, str.strip)
 HOSTS = Rule(
     'a list such as ["wiki.internal", "localhost:3000"], of bare hosts',

@@ -41,11 +41,16 @@ def _member(kind: Any, key: str) -> Any:
 
 
 def faults(value: Any, kind: Any = Settings, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
-    """Yield each fault with the key that it is at. No value is quoted: any may be a secret."""
+    """Yield each fault with the key that it is at. Of values, only rules are quoted."""
     name = one_line(".".join(path))
     if rule := _rule(kind):
         if not rule.accepts(value):
             yield path, f"{name} must be {rule.wanted}"
+        elif rule.item_problem:
+            problems = ((item, rule.item_problem(item)) for item in value)
+            yield from (
+                ((*path, item), f"{name}: {problem}") for item, problem in problems if problem
+            )
         return
     if not isinstance(value, dict):
         yield path, f"{name} must be a table; write [{name}] with its keys on the lines below"

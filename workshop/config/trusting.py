@@ -20,6 +20,12 @@ _HARMLESS = ("model", "agents", "roles")
 GUARDED = tuple(key for key in Settings.__struct_fields__ if key not in _HARMLESS)
 
 
+def narrowing_rules(settings: Table) -> Table:
+    """A project's `deny` and `ask` only take permissions away, so they need no trust."""
+    permissions = settings.get("permissions", {})
+    return {key: permissions[key] for key in ("deny", "ask") if key in permissions}
+
+
 class Claims(Struct, frozen=True):
     """All that a project asks for and may not have until it is trusted."""
 
@@ -33,6 +39,9 @@ class Claims(Struct, frozen=True):
         folder = project / "tools"
         is_users = os.path.realpath(folder) == os.path.realpath(user_folder / "tools")
         tools = () if is_users else tuple(sorted(filter(os.path.isfile, folder.glob("*.py"))))
+        narrowing, permissions = narrowing_rules(settings), settings.get("permissions", {})
+        widening = {key: value for key, value in permissions.items() if key not in narrowing}
+        settings = settings | {"permissions": widening}
         tables = {key: settings[key] for key in GUARDED if settings.get(key)}
         return cls(project, tables, tools, mcp_file.read(project))
 

@@ -60,7 +60,10 @@ class McpConfig(Struct, frozen=True):
 
 
 class PermissionsConfig(Struct, frozen=True):
-    allow: Annotated[tuple[str, ...], rules.names('["edit", "time.*"]')] = ()
+    allow: Annotated[tuple[str, ...], rules.permissions('["edit", "time.*"]')] = ()
+    ask: Annotated[tuple[str, ...], rules.permissions('["refund"]', narrows=True)] = ()
+    deny: Annotated[tuple[str, ...], rules.permissions('["read(.env)"]', narrows=True)] = ()
+    sandbox: Annotated[bool, rules.SWITCH] = False
 
 
 class WebConfig(Struct, frozen=True):

@@ -76,7 +76,9 @@ async def _take(
         # If a person had been approving, what they have yet to see waits for them.
         is_left_alone = record.outcome.attended and not options.attended
         park = options.park or record.outcome.park or is_left_alone
-        options = replace(options, allow=allow, park=park)
+        options = replace(
+            options, allow=allow, park=park, sandbox=options.sandbox or record.outcome.sandbox
+        )
     if launch.moved_to:
         moving.follow(project, record, launch.moved_to)
     has_more_heap = project.config.limits.lua_heap_bytes > record.settings.heap_bytes

@@ -53,6 +53,7 @@ class Action(Struct, frozen=True):
     subject: str  # a command, a path, an address or a query
     preview: str = ""
     is_path: bool = False
+    is_open_ended: bool = False  # It stands for commands that will not be shown one by one.
 
 
 class Child(Struct, frozen=True):

@@ -33,6 +33,7 @@ def in_full(wait: Wait) -> str:
     lines = [heading(wait), *(f"    {line}" for line in wait.preview.splitlines())]
     if wait.choices:
         lines.append(f"choices: {', '.join(wait.choices)}")
+    lines += [f"  or {it.answer} ({it.meaning})" for it in wait.offers if it.meaning != it.answer]
     return visible("\n".join(lines))
 
 

@@ -1,7 +1,5 @@
 """All that a handler may use of the run that it serves."""
 
-from pathlib import Path
-
 from workshop.launch import Options
 from workshop.messages import Json
 from workshop.runtime.attachments import Images
@@ -50,8 +48,7 @@ class RunContext:
         self.project = project
         self.seen_files = SeenFiles(project.journal, self.record.id)  # A reload rewrites the log.
         self.bindings = Bindings(project.providers, self.record.settings)
-        is_here = Path(self.record.workspace).is_relative_to(project.config.project)
-        self.permissions.use_standing(project.config.allow if is_here else ())
+        self.permissions.use(project)
 
     async def find_tools(self, name: str) -> list[Tool]:
         if name in self.own_tools:

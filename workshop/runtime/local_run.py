@@ -121,6 +121,8 @@ class LocalRun:
             case "approval":  # Two people may press the same button.
                 if post.name in self.state.approvals:
                     self.waits.give(post.name, post.text, unless_answered=True)
+            case "revoke":
+                self._context.permissions.revoke(post.text)
             case "answer":
                 self.waits.give(post.name, post.text)
             case "reload" if self._stepper:
@@ -157,7 +159,8 @@ class LocalRun:
     def _complete(self, status: events.Status, outcome: Outcome) -> None:
         """Add what whoever goes on with the run must know."""
         permissions, options = self._context.permissions, self.options
-        outcome.last_reply, outcome.allow = self._context.judge.last_reply, options.allow
+        outcome.last_reply, outcome.allow = self._context.judge.last_reply, permissions.flags
+        outcome.sandbox = permissions.sandboxing.is_chosen
         if status == "waiting":
             outcome.allow += tuple(sorted(permissions.granted))
             outcome.park, outcome.attended = options.park, options.attended
@@ -172,6 +175,7 @@ class LocalRun:
 
     async def _run(self) -> Ending:
         try:
+            await self._context.permissions.prepare()
             ending = await self._step_to_the_end()
             if ending.status == "completed":
                 await self._wrap_up(ending.outcome)
@@ -252,6 +256,7 @@ class LocalRun:
             run.id, run.agent, run.name, run.settings.model, run.workspace, resumed
         )
         self._recorder.go_live(started)
+        self._context.permissions.announce()
         if run.tokens:
             self._recorder.emit(events.UsageChanged.of(run.spent))
 

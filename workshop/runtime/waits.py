@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from workshop.errors import Code, WorkshopError
 from workshop.events import Wait
 from workshop.launch import Options
@@ -54,9 +56,13 @@ class Waits:
 
     def take_brought(self, wait: Wait) -> str | None:
         """It counts only for the very thing that was shown, which may have changed since."""
-        if not self.brought or self.brought[0] != wait:
+        if not self.brought:
             return None
-        (_, answer), self.brought = self.brought, None
+        shown, answer = self.brought
+        is_still_offered = all(it in wait.offers for it in shown.offers if it.answer == answer)
+        if replace(shown, offers=wait.offers) != wait or not is_still_offered:
+            return None
+        self.brought = None
         return answer
 
     async def answer_to(self, request: Request, wait: Wait, announce: Callable[[], None]) -> str:

@@ -58,6 +58,10 @@ class Approval(Struct, frozen=True):
     has_effects: bool = True  # so it must not run again after a crash
     is_users_own: bool = False  # the user's own code, which only a stranger's agent must ask for
     is_sandboxed: bool = False  # it stays within the walls of the run's sandbox
+    is_free: bool = False  # It needs no approval, unless a rule says otherwise.
+    command: str | None = None  # the line that a shell will run
+    paths: tuple[Path, ...] = ()  # the file as it was named, and then with its links resolved
+    can_be_sandboxed: bool = False  # The command would run inside, if the sandbox were on.
 
     @classmethod
     def of_call(cls, tool: str, arguments: Json, *, is_users_own: bool = False) -> "Approval":
@@ -106,6 +110,15 @@ class Context(Protocol):
 
     def is_inside(self, path: Path) -> bool:
         """Say whether `path`, with its links resolved, is where the run may read without asking."""
+
+    def check_open(self, name: str, *paths: Path) -> None:
+        """Raise a ToolError if a rule closes the file `name`, which is at these paths."""
+
+    def unsearchable(self, folder: Path) -> list[str]:
+        """List the globs of what a search of this folder must leave out."""
+
+    async def require(self, approval: Approval) -> None:
+        """Put to the rules something that has no effect. It raises as `approve` does."""
 
     async def approve(self, approval: Approval) -> None:
         """Call this just before acting. It raises a ToolError if the answer is no."""

@@ -42,6 +42,7 @@ class Flags(Struct, frozen=True):
     verbose: bool = False
     detach: bool = False
     allow: tuple[str, ...] = ()
+    sandbox: bool = False
     store: Path | None = None
     input: Path | None = None
     output: Path | None = None
@@ -93,6 +94,7 @@ class Launcher:
             model=flags.model,
             roles=flags.roles,
             allow=flags.allow,
+            sandbox=flags.sandbox,
             budget=flags.budget,
             attach=flags.files,
             store=flags.store,

@@ -75,7 +75,10 @@ _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
     click.option("--no-stdin", is_flag=True, help="Don't read stdin."),
     output_options,
     _DETACH,
-    click.option("--allow", metavar="TOOL|all", multiple=True, help="Approve a tool in advance."),
+    click.option(
+        "--allow", metavar="RULE|all", multiple=True, help="Approve a tool, or bash(ls*)."
+    ),
+    click.option("--sandbox", is_flag=True, help="Confine commands, in place of approvals."),
     click.option("--store", type=_FOLDER, metavar="DIR", help="The folder of the agent's store."),
     click.option("--input", type=_FILE, help="The file that the agent declares as its input."),
     click.option(

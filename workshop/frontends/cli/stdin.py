@@ -72,7 +72,8 @@ class LineFeeder:
         state = self._run.state
         match event:
             case events.ApprovalRequested():
-                tell(visible(f"{event.preview}\n{event.summary}? y: once, a: for this run, n: no"))
+                offers = "".join(f"\n  {offer.key}: {offer.meaning}" for offer in event.offers)
+                tell(visible(f"{event.preview}\n{event.summary}?{offers}, or n and the reason"))
             case events.QuestionAsked() | events.QuestionClosed():
                 self._loop.call_soon(self._put_question)
             case events.InputRequested() if self._prompts and not state.question:
@@ -117,7 +118,8 @@ class LineFeeder:
         if line is None:
             self._run.post(Post("end_input"))
         elif asked := self._run.state.approval:
-            self._run.post(Post("approval", approval_answer(line) or "no", asked.approval))
+            if not self._try(Post("approval", approval_answer(line) or "no", asked.approval)):
+                self._read_a_line()
         elif self._question:
             if not self._try(Post("answer", line, self._question.question)):
                 self._read_a_line()

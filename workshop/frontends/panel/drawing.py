@@ -51,8 +51,7 @@ def asking(waits: Sequence[events.Wait]) -> Json:
         if wait.kind == "question":
             first["question"] = drawn(events.QuestionAsked(wait.id, wait.text, wait.choices))
         elif wait.kind == "approval":
-            shown = (wait.tool, wait.text, wait.preview, wait.language)
-            first["approval"] = drawn(events.ApprovalRequested(wait.id, *shown))
+            first["approval"] = drawn(events.ApprovalRequested.of(wait))
     return first
 
 

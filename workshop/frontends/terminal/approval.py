@@ -1,12 +1,18 @@
 """Asking the operator for permission, so that they know what they answer and mean to."""
 
-from workshop.events import ApprovalRequested
+from workshop.events import ApprovalAnswered, ApprovalRequested
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.theme import AMBER, GREY, Row, hang, paint
+from workshop.posts import Offer
 from workshop.text import one_line, visible
 
-HINT = "Allow it? y: once · a: for this run · n: no"
-_VERDICTS = {"once": "Allowed once", "run": "Allowed for this run", "no": "Not allowed"}
+_VERDICTS = {
+    "once": "Allowed once",
+    "run": "Allowed for this run",
+    "rule": "Allowed, and saved for this project; /permissions takes it back",
+    "sandbox": "The sandbox is on for this run",
+    "no": "Not allowed",
+}
 _TALL_PREVIEW = 8
 
 
@@ -21,8 +27,19 @@ def card(request: ApprovalRequested, width: int) -> list[Row]:
     return rows + [f"  {row}" for row in body if preview]
 
 
-def verdict(answer: str, width: int) -> list[Row]:
-    return [paint(f"  {_VERDICTS[answer]}", GREY)]
+def hint(request: ApprovalRequested) -> str:
+    """Say what can be typed, with a line for each answer that needs explaining."""
+    lines = ["Allow it? y: once · n: no · n REASON: no, and tell the agent why"]
+    return "\n".join([*lines, *(f"{it.key}: {visible(it.meaning)}" for it in explained(request))])
+
+
+def explained(request: ApprovalRequested) -> list[Offer]:
+    return [offer for offer in request.offers if offer.meaning != offer.answer]
+
+
+def verdict(answered: ApprovalAnswered, width: int) -> list[Row]:
+    reason = answered.reason and f": {answered.reason}"
+    return hang("  ", _VERDICTS[answered.answer] + reason, width, GREY)
 
 
 def pinned(request: ApprovalRequested, width: int, hint: str) -> list[Row]:

@@ -81,7 +81,7 @@ class PlainScreen:
 
     def _hint(self, asked: Asked) -> str:
         if isinstance(asked, ApprovalRequested):
-            return approval.HINT
+            return approval.hint(asked)
         is_in_view = self._tabs.current.view.ends_with_question(asked.question)
         reminder = [] if is_in_view else question.reminder(asked, shutil.get_terminal_size()[0] - 1)
         return "\n".join([*reminder, question.hint(asked)])

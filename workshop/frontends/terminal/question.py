@@ -56,8 +56,13 @@ def wait_card(wait: Wait, width: int) -> list[Row]:
             listed = hang("  ", f"Choices: {', '.join(wait.choices)}", width, GREY)
             return _text(wait.text, width) + (listed if wait.choices else [])
         case "approval":
-            request = ApprovalRequested(wait.id, wait.tool, wait.text, wait.preview, wait.language)
-            return [*approval.card(request, width), paint("  Choices: yes, no", GREY)]
+            request = ApprovalRequested.of(wait)
+            others = "".join(
+                f"\nor {it.answer} ({it.meaning})" for it in approval.explained(request)
+            )
+            return approval.card(request, width) + hang(
+                "  ", f"Choices: yes, no{others}", width, GREY
+            )
         case "sleep":
             until = time.strftime("%Y-%m-%d %H:%M", time.localtime(wait.until))
             return cards.note(f"The run sleeps until {until}.", width)

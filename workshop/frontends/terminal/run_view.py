@@ -131,7 +131,7 @@ class RunView:
                 self._drawn_preview = event.preview
                 self.ask(event)
             case events.ApprovalAnswered():
-                self.tell(approval.verdict, event.answer, joins=True, once=True)
+                self.tell(approval.verdict, event, joins=True, once=True)
             case events.QuestionAsked():
                 self.ask(event)
             case events.QuestionAnswered() if self.ends_with_question(event.question):

@@ -36,6 +36,7 @@ from workshop.launch import Options
 from workshop.text import one_line
 
 _SHORTEST_NAMES = 24  # The agent's and model's names are cut this far to make room for the cost.
+_MODES = {"ask": "", "sandbox": " · sandbox", "all": " · all allowed"}
 _MOST_PINNED = 5
 _MOST_A_FRAME = 1500  # characters of a reply
 
@@ -168,7 +169,11 @@ class Screen:
         editor.gate.show(request)
         if not request:
             return []
-        hint = approval.HINT if isinstance(request, ApprovalRequested) else question.hint(request)
+        hint = (
+            approval.hint(request)
+            if isinstance(request, ApprovalRequested)
+            else question.hint(request)
+        )
         hint = hint if editor.gate.answerable else ""
         if editor.buffer.text and editor.asked is not request:
             hint = "To answer, first send or clear what you were typing."
@@ -192,6 +197,7 @@ class Screen:
         if not state.started:
             return ""
         who = f"{conversation.agent} · {conversation.model or 'no model'}"
+        who += _MODES[state.permissions.mode]
         who += " · ending" if conversation.is_ending else ""
         full, colour = "", GREY
         if (window := conversation.window) and (used := state.context_tokens):

@@ -81,7 +81,7 @@ class CodexProcess(CliProcess):
         """Ask beforehand for what the user's own rules allow, since Codex runs that unasked."""
         texts = (file.read_text(errors="replace") for file in sorted(rules.glob("*.rules")))
         listed = "\n".join(text for text in texts if "prefix_rule" in text)
-        action = Action("bash", "whatever your Codex rules allow", listed)
+        action = Action("bash", "whatever your Codex rules allow", listed, is_open_ended=True)
         self._has_rules = bool(listed)
         return not (listed and await self.context.refusal(action))
 

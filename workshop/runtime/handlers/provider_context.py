@@ -37,14 +37,28 @@ class RoundContext:
         is_outside = action.is_path and not self._call.is_inside(self.folder / action.subject)
         summary = one_line(f"{'run' if tool == 'bash' else tool} {action.subject}")
         changes_a_file = tool in ("write", "edit")
-        if action.is_path and not changes_a_file:
-            if not is_outside:
-                return None
+        only_reads = action.is_path and not changes_a_file
+        named = self.folder / action.subject
+        paths = (
+            (Path(os.path.abspath(named)), Path(os.path.realpath(named))) if action.is_path else ()
+        )
+        if tool in ("find", "grep") and self._run.permissions.hides_something_in(named.resolve()):
+            return f"{summary} was refused: a rule closes a file in there; narrow the path"
+        if only_reads and is_outside:
             summary += " (outside the workspace)"
         if is_outside:
             preview = f"{os.path.realpath(self.folder / action.subject)}\n{preview}".rstrip()
         language = "diff" if changes_a_file else "bash" if tool == "bash" else ""
-        approval = Approval(tool, summary, preview, language, is_outside and changes_a_file)
+        approval = Approval(
+            tool,
+            summary,
+            preview,
+            language,
+            is_outside and changes_a_file,
+            is_free=only_reads and not is_outside,
+            command=action.subject if tool == "bash" and not action.is_open_ended else None,
+            paths=paths,
+        )
         try:
             await self._call.require(approval)
         except ToolError as error:

@@ -66,6 +66,7 @@ async def call(run: RunContext, request: Request) -> Answer:
     is_checked = request.is_a_models_call  # A model's call was checked with its round.
     if not is_checked and (problem := schemas.argument_problem(arguments, tool.parameters)):
         raise ToolError(problem)
+    await run.permissions.prepare()  # A reload may have turned the sandbox on.
     context = ToolContext(run, request)
     try:
         result = await tool.run(arguments, context)

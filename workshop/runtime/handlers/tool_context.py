@@ -76,7 +76,7 @@ class ToolContext(Struct):
         own = (config.data, config.user_file.parent)
         return Walls(
             (workspace, *(link.parent for link in links)),
-            (*protected_paths(config, workspace), *links),
+            (*protected_paths(config, workspace), *links, *self.run.permissions.read_only_paths),
             (*credential_paths(), *own, *self.run.permissions.denied_paths),
             *self.run.children.shared_in_sandbox(project.run_folder(record)),
         )
@@ -104,6 +104,12 @@ class ToolContext(Struct):
         # This ignores `folder`: a script may name any folder as its workspace, and gains nothing.
         record = self.run.record
         return _is_within(path, (Path(record.workspace), self.run.project.run_folder(record)))
+
+    def check_open(self, name: str, *paths: Path) -> None:
+        self.run.permissions.check_open(name, paths)
+
+    def unsearchable(self, folder: Path) -> list[str]:
+        return self.run.permissions.unsearchable(folder)
 
     async def require(self, approval: Approval) -> None:
         if "workspace" in self.request.args:  # The operator assumes the run's own otherwise.

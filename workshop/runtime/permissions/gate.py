@@ -1,51 +1,27 @@
-"""Whether a run may do something: by a flag, by the user's settings, or by asking."""
+"""Decides each approval of one run: `deny` first, then `ask`, then the sandbox and `allow`."""
 
 import asyncio
-import zlib
+import shlex
 from collections.abc import Container, Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from workshop import events
-from workshop.errors import did_you_mean
+from workshop.config.permission_rules import PermissionRule, parse, problem
+from workshop.errors import WorkshopError
 from workshop.launch import Options
+from workshop.runtime.permissions import asking, path_rules
+from workshop.runtime.permissions.policy import Policy
+from workshop.runtime.permissions.rule_set import WRITERS, Allowing
+from workshop.runtime.permissions.sandboxing import Sandboxing
+from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Request
 from workshop.runtime.waits import Waits
 from workshop.tools.base import Approval, ToolError
+from workshop.tools.files.path_globs import within
 
-OUTSIDE = "outside"  # the permission to write outside the workspace
+SANDBOX = "sandbox"  # the name by which the run's own choice of it is listed and revoked
 _NOBODY = "nobody is there to approve it"
-# Words that stand for more than a tool of that name.
-_ALSO = {
-    "all": ["*"],
-    "web": ["fetch", "search"],
-    "bash": ["worktree"],
-    "edit": ["worktree"],
-    "write": ["worktree"],
-}
-
-
-def _patterns(words: Iterable[str]) -> set[str]:
-    names = {name.strip().rpartition("/")[2] for word in words for name in word.split(",")}
-    return names.union(*(_ALSO.get(name, ()) for name in names))
-
-
-def misspelt(words: Iterable[str], source: str) -> list[str]:
-    """Warnings about --allow. A word that the agent's `source` has may name some other tool."""
-    known = [*_ALSO, *_ALSO["web"], OUTSIDE, "worktree", "read", "ls", "find", "grep"]
-    unknown = (
-        word for word in sorted(_patterns(words)) if word not in known and word not in source
-    )
-    return [
-        f"--allow {word} names no built-in tool{hint}"
-        for word in unknown
-        if (hint := did_you_mean(word, known))
-    ]
-
-
-def _covers(patterns: set[str], need: str) -> bool:
-    return any(fnmatchcase(need, pattern) for pattern in patterns)
 
 
 class Permissions:
@@ -54,25 +30,64 @@ class Permissions:
     ) -> None:
         self._recorder, self._waits = recorder, waits
         self._own_tools = own_tools  # The caller handed these to the run, and so has approved them.
-        self._flags, self._standing = _patterns(options.allow), set[str]()
-        self.is_trusted = recorder.run.settings.trusted
+        self.flags = options.allow
         self.granted: set[str] = set()  # for this run, until it ends or is interrupted
-        self._turn = asyncio.Lock()  # One "for this run" then answers those behind it.
-        self.is_sandboxed = False  # The sandbox was chosen, and its probe has passed.
-        self.denied_paths: tuple[Path, ...] = ()  # real paths that exist and may not be read
-        self._told: set[str] = set()
+        self.sandboxing = Sandboxing(options.sandbox)
+        self.is_trusted = recorder.run.settings.trusted
         self.last_lacked: list[str] = []  # what nobody was there to approve
+        self._turn = asyncio.Lock()  # One "for this run" then answers those behind it.
+        self._told: set[str] = set()
+        self._announced = events.PermissionsChanged("ask")
 
-    def use_standing(self, words: Iterable[str]) -> None:
-        self._standing = _patterns(words)
+    def use(self, project: Project) -> None:
+        """Take a folder's settings as they are now."""
+        run = self._recorder.run
+        self._workspace, worktrees = Path(run.workspace), project.worktrees_folder(run)
+        self._policy = Policy(project.config, self._workspace, worktrees)
+        self.sandboxing.use(project.config, self._workspace, worktrees)
+
+    async def prepare(self) -> None:
+        """Prove the sandbox before it is used, if it has been chosen."""
+        if why := await self.sandboxing.prove():
+            self._warn_once(f"the sandbox can't be used, so approvals are needed as usual: {why}")
+        self.announce()
 
     def limit_trust(self, is_file_trusted: bool) -> None:
         """All of a run's code shares one VM, so it is only as trustworthy as the least of it."""
         self._recorder.run.settings.trusted &= is_file_trusted
         self.is_trusted &= is_file_trusted
 
+    # What is closed
+
+    @property
+    def is_sandboxed(self) -> bool:
+        return self.sandboxing.is_on
+
+    @property
+    def denied_paths(self) -> tuple[Path, ...]:
+        """A sandboxed command asks nobody, so it can't read what `deny` or `ask` names."""
+        return tuple(path_rules.existing(self._policy.guarded("read"), self._workspace))
+
+    @property
+    def read_only_paths(self) -> tuple[Path, ...]:
+        return tuple(path_rules.existing(self._policy.guarded(*WRITERS), self._workspace))
+
+    def check_open(self, name: str, paths: tuple[Path, ...]) -> None:
+        self._check_not_denied(Approval("read", f"use {name}", paths=paths), by_pattern=True)
+
+    def unsearchable(self, folder: Path) -> list[str]:
+        """A rule that names the folder itself has had its say before the search."""
+        return [it for it in self._policy.guarded("read") if not within((it,))(str(folder))]
+
+    def hides_something_in(self, folder: Path) -> bool:
+        found = path_rules.existing(tuple(self.unsearchable(folder)), folder)
+        return any(path.is_relative_to(folder) for path in found)
+
+    # One approval
+
     async def require(self, request: Request, approval: Approval) -> None:
-        if not self._missing(approval):
+        self._check_not_denied(approval)
+        if not (self._policy.caution(approval) or self._missing(approval)):
             return
         with self._waits.idle(request):
             await self._turn.acquire()
@@ -81,64 +96,116 @@ class Permissions:
         finally:
             self._turn.release()
         if why:
-            raise ToolError(
-                f"permission to {approval.summary} was refused: {why}. Nothing was done; "
-                "don't try to reach the same end another way",
-                denied=True,
-            )
+            raise _refused(approval, why)
+
+    def _check_not_denied(self, approval: Approval, *, by_pattern: bool = False) -> None:
+        if rule := self._policy.deny.catching(approval, by_pattern=by_pattern):
+            raise _refused(approval, f"the operator's rules deny {rule}")
+
+    def _allowing(self) -> Allowing:
+        own = [*parse(self.flags), *map(PermissionRule, self.granted)]
+        allowing = self._policy.allowing(own, is_trusted=self.is_trusted)
+        self._warn_once(self._policy.problem)
+        return allowing
+
+    def _missing(self, approval: Approval) -> list[str]:
+        is_own = approval.is_users_own and (self.is_trusted or approval.tool in self._own_tools)
+        if approval.is_free or is_own or self.sandboxing.frees(approval, self.is_trusted):
+            return []
+        return self._allowing().missing(approval, is_protected=self.sandboxing.protects(approval))
 
     async def _refusal(self, request: Request, approval: Approval) -> str | None:
-        if not (missing := self._missing(approval)):
+        caution, missing = self._policy.caution(approval), self._missing(approval)
+        if not (caution or missing):  # An answer to one before it has covered it.
             return None
         waits = self._waits
         if not (waits.can_approve or waits.parks):
-            self._tell_of_the_flag(request, approval, missing)
-            self.last_lacked = missing
+            advice = f"{caution}, and nobody is there" if caution else self._flag_advice(approval)
+            self._warn_once(f"refused to {approval.summary}; {advice}", request, topic=advice)
+            self.last_lacked = [] if caution else missing
             return _NOBODY
-        if (answer := await self._ask(request, approval)) == "no":
-            return "the operator said no" if waits.can_approve or waits.parks else _NOBODY
+        if caution:  # No answer could spare the operator the next time.
+            offers = asking.offers([], [], has_sandbox=False, why=caution)
+        else:
+            has_sandbox = await self.sandboxing.would_free(approval)
+            offers = asking.offers(missing, self._proposal(approval), has_sandbox=has_sandbox)
+        answer, reason = await asking.ask(self._recorder, waits, request, approval, offers)
+        if answer == "no":
+            said = "the operator said no" + (reason and f', and added: "{reason}"')
+            return said if reason or waits.can_approve or waits.parks else _NOBODY
         self.granted.update(missing if answer == "run" else ())
+        self.sandboxing.is_chosen |= answer == SANDBOX
+        if answer == "rule":
+            self._save(rule for offer in offers for rule in offer.rules)
+        await self.prepare()
         return None
 
-    def _missing(self, approval: Approval) -> list[str]:
-        if approval.is_users_own and (self.is_trusted or approval.tool in self._own_tools):
+    def _proposal(self, approval: Approval) -> list[PermissionRule]:
+        """Only such rules are offered as would be in force, and would read back the same."""
+        if not (self.is_trusted and self._policy.is_here) or self.sandboxing.protects(approval):
             return []
-        patterns = self._flags | self._standing if self.is_trusted else self._flags
-        needs = [approval.tool, OUTSIDE] if approval.is_outside else [approval.tool]
-        return [need for need in needs if need not in self.granted and not _covers(patterns, need)]
+        rules = self._allowing().proposal(approval)
+        texts = [str(rule) for rule in rules]
+        is_sound = "".join(texts).isprintable() and not problem(texts, narrows=False)
+        return rules if is_sound and parse(texts) == rules else []
 
-    async def _ask(self, request: Request, approval: Approval) -> str:
-        outside = " (outside the workspace)" if approval.is_outside else ""
-        summary = approval.summary + (outside if outside not in approval.summary else "")
-        # The name is the same in any process that asks the same.
-        name = f"{request.id}.{zlib.crc32(ascii((summary, approval.preview)).encode()):x}"
-        tool, preview = approval.tool, (approval.preview, approval.language)
-        wait = events.Wait("approval", name, summary, ("yes", "no"), tool, *preview)
-        if brought := self._waits.take_brought(wait):
-            return brought
-        if self._waits.brought and self._waits.brought[0].id.startswith(f"{request.id}."):
-            self._waits.brought = None
-            changed = "what was to be approved has changed since, so that answer does not count"
-            self._recorder.emit(events.Warned(changed), request)
-        is_shown, answer = self._waits.can_approve, "no"
-
-        def announce() -> None:
-            if is_shown:
-                self._recorder.emit(
-                    events.ApprovalRequested(name, tool, summary, *preview), request
-                )
-
+    def _save(self, rules: Iterable[str]) -> None:
         try:
-            return (answer := await self._waits.answer_to(request, wait, announce))
-        finally:
-            if is_shown:
-                self._recorder.emit(events.ApprovalAnswered(name, answer), request)
+            self._policy.saved.add(parse(rules))
+        except WorkshopError as error:
+            self._warn_once(f"the rule was not saved: {error}")
 
-    def _tell_of_the_flag(self, request: Request, approval: Approval, missing: list[str]) -> None:
-        flags = " ".join(f"--allow {need}" for need in missing)
-        if flags not in self._told:
-            self._told.add(flags)
-            message = f"refused to {approval.summary}; to permit it, run with {flags}"
-            if approval.is_users_own or all(_covers(self._standing, need) for need in missing):
-                message += ", or read the agent and run `workshop trust` in its project"
+    def _flag_advice(self, approval: Approval) -> str:
+        flags = " ".join(f"--allow {shlex.quote(need)}" for need in self._missing(approval))
+        if approval.is_users_own or not self._policy.allowing([], is_trusted=True).missing(
+            approval
+        ):
+            flags += ", or read the agent and run `workshop trust` in its project"
+        return f"to permit it, run with {flags}"
+
+    # What the operator sees and takes back
+
+    def revoke(self, name: str) -> None:
+        flags = [str(rule) for rule in parse(self.flags)]
+        saved = [rule for rule in self._policy.saved_rules() if str(rule) == name]
+        if name == SANDBOX and self.sandboxing.is_chosen:
+            self.sandboxing.is_chosen = False
+        elif not (saved or name in flags or name in self.granted):
+            raise WorkshopError(
+                f"'{name}' is neither a saved rule nor one of this run's; "
+                "a rule in workshop.toml is taken back by editing that file"
+            )
+        for rule in saved:
+            self._policy.saved.remove(rule)
+        self.flags = tuple(flag for flag in flags if flag != name)
+        self.granted.discard(name)
+        self.announce()
+
+    def announce(self) -> None:
+        """Tell whoever is there to watch how the permissions stand, if that has changed."""
+        if not (self._recorder.is_live and self._waits.can_approve):
+            return
+        own = [*map(str, parse(self.flags)), *sorted(self.granted)]
+        own += [SANDBOX] if self.sandboxing.is_chosen and self.is_sandboxed else []
+        rules = self._policy.listing(is_trusted=self.is_trusted)
+        rules += [events.RuleInForce("allow", name, "run") for name in dict.fromkeys(own)]
+        allows_all = self._allowing().names("*")
+        now = events.PermissionsChanged(
+            "sandbox" if self.is_sandboxed else "all" if allows_all else "ask", tuple(rules)
+        )
+        if (now.mode, now.rules) != (self._announced.mode, self._announced.rules):
+            self._announced = now
+            self._recorder.emit(now)
+
+    def _warn_once(self, message: str, request: Request | None = None, topic: str = "") -> None:
+        if message and (topic or message) not in self._told:
+            self._told.add(topic or message)
             self._recorder.emit(events.Warned(message), request)
+
+
+def _refused(approval: Approval, why: str) -> ToolError:
+    return ToolError(
+        f"permission to {approval.summary} was refused: {why}. Nothing was done; "
+        "don't try to reach the same end another way",
+        denied=True,
+    )

@@ -187,12 +187,16 @@ async def _change(
         if place.is_outside:  # even a failure tells something of the file
             preview = f"{label}\nNothing would change. The agent would be told:\n{error}"
             await context.approve(
-                Approval(tool, summary, preview, is_outside=True, has_effects=False)
+                Approval(
+                    tool, summary, preview, is_outside=True, has_effects=False, paths=place.paths
+                )
             )
         raise
     diff = await asyncio.to_thread(diffs.of_bytes, label, old, new)
     preview = diff or "(no line changes)"
-    await context.approve(Approval(tool, summary, preview, "diff", is_outside=place.is_outside))
+    await context.approve(
+        Approval(tool, summary, preview, "diff", is_outside=place.is_outside, paths=place.paths)
+    )
     # Nothing is awaited from this look to the write, so calls in parallel lose no change.
     place.check_unmoved(context)
     with place.explaining(tool):

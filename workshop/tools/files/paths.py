@@ -16,6 +16,7 @@ PATH = {"type": "string", "description": "Relative to the workspace, or absolute
 
 class Place(Struct, frozen=True):
     name: str  # as the model gave it
+    named: Path  # in full, with its links as they are
     real: Path  # with links resolved
     is_outside: bool
     look_alike: str = ""  # the name that stands in for one that does not exist
@@ -24,12 +25,14 @@ class Place(Struct, frozen=True):
     def of(cls, name: str, context: Context) -> "Place":
         if "\0" in name:
             raise ToolError("a path can't hold a NUL character")
-        real = Path(os.path.realpath(context.folder / os.path.expanduser(name)))
+        named = context.folder / os.path.expanduser(name)
+        real, named = Path(os.path.realpath(named)), Path(os.path.abspath(named))
         look_alike = ""
         if context.is_inside(real) and (found := _look_alike(real, context)) and found != real:
             look_alike = os.path.relpath(found, context.folder)
             real = Path(os.path.realpath(found))
-        return cls(name or ".", real, not context.is_inside(real), look_alike)
+        context.check_open(name or ".", named, real)
+        return cls(name or ".", named, real, not context.is_inside(real), look_alike)
 
     @classmethod
     async def to_read(cls, tool: str, name: str, context: Context) -> "Place":
@@ -37,9 +40,19 @@ class Place(Struct, frozen=True):
         if place.is_outside:
             # The model sees the summary in a refusal, so where a link leads goes in the preview.
             summary = f"{tool} {place.name} (outside the workspace)"
-            await context.approve(Approval(tool, summary, str(place.real), has_effects=False))
-            place.check_unmoved(context)
+            approval = Approval(
+                tool, summary, str(place.real), has_effects=False, paths=place.paths
+            )
+            await context.approve(approval)
+        else:
+            summary = f"{tool} {place.name}"
+            await context.require(Approval(tool, summary, is_free=True, paths=place.paths))
+        place.check_unmoved(context)
         return place
+
+    @property
+    def paths(self) -> tuple[Path, Path]:
+        return self.named, self.real
 
     def check_unmoved(self, context: Context) -> None:
         if Place.of(self.name, context).real != self.real:

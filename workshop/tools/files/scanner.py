@@ -35,12 +35,17 @@ _POSIX_CLASSES = {
 
 class Scan:
     def __init__(
-        self, start: str, workspace: str, arguments: dict[str, Any], keys: list[str]
+        self,
+        start: str,
+        workspace: str,
+        arguments: dict[str, Any],
+        keys: list[str],
+        closed: list[str],
     ) -> None:
         self.start, self.workspace, self.arguments = start, workspace, arguments
         self.keys = keys
         self.skipped: list[str] = []  # PDFs that could not be searched, each with the reason
-        self.walk = Walk(start, workspace, arguments.get("include_ignored", False))
+        self.walk = Walk(start, workspace, arguments.get("include_ignored", False), closed)
 
     def ls(self) -> Iterator[str]:
         if not os.path.isdir(self.start):
@@ -187,20 +192,32 @@ def _report(tool: str, scan: Scan) -> Iterator[str]:
         count += 1
         yield line.replace("\n", "\\n")
     if not count:
-        yield "(empty folder)" if tool == "ls" and not scan.walk.ignored else "(no matches)"
+        yield (
+            "(empty folder)"
+            if tool == "ls" and not (scan.walk.ignored or scan.walk.closed)
+            else "(no matches)"
+        )
     if scan.walk.ignored and (tool == "ls" or not count):
         yield f"\n[{scan.walk.ignored} left out by .gitignore; include_ignored=true takes them in.]"
+    if scan.walk.closed:
+        yield f"\n[{scan.walk.closed} left out by the operator's rules.]"
     yield from (f"\n[{note}.]" for note in scan.skipped[:_NAMED_PDFS])
     if unreadable := scan.walk.unreadable + len(scan.skipped[_NAMED_PDFS:]):
         yield f"\n[{unreadable} could not be read.]"
 
 
 def main(
-    tool: str, start: str, workspace: str, arguments: dict[str, Any], keys: list[str], seconds: int
+    tool: str,
+    start: str,
+    workspace: str,
+    arguments: dict[str, Any],
+    keys: list[str],
+    closed: list[str],
+    seconds: int,
 ) -> None:
     signal.alarm(seconds)  # this holds even if Workshop has been killed
     try:
-        for line in _report(tool, Scan(start, workspace, arguments, keys)):
+        for line in _report(tool, Scan(start, workspace, arguments, keys, closed)):
             os.write(1, f"{line}\n".encode(errors="replace"))
     except (re.error, OverflowError, RecursionError) as error:
         advice = "; escape it, or pass literal=true" if tool == "grep" else ""

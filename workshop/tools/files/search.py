@@ -24,7 +24,7 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
     process = await children.start(
         "files.scanner",
         *(tool, str(place.real), os.path.realpath(context.folder), arguments),
-        *(list(context.keys), MAX_SECONDS),
+        *(list(context.keys), context.unsearchable(place.real), MAX_SECONDS),
         libraries=("wcmatch", "bracex", "pypdf"),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,

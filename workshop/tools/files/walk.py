@@ -4,12 +4,13 @@ import functools
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from workshop.placeholders import is_real
 from workshop.tools.files.globs import Matcher, matcher
+from workshop.tools.files.path_globs import within
 from workshop.tools.files.textfile import open_regular
 
 
@@ -90,8 +91,12 @@ def _rules_above(start: str, workspace: str) -> list[Rule]:
 class Walk:
     """Yields entries in the order of their names. It follows no link and never enters `.git`."""
 
-    def __init__(self, start: str, workspace: str, include_ignored: bool) -> None:
+    def __init__(
+        self, start: str, workspace: str, include_ignored: bool, closed: Iterable[str] = ()
+    ) -> None:
         self._start, self._workspace, self._include_ignored = start, workspace, include_ignored
+        self._is_closed = within(tuple(closed))
+        self.closed = 0
         self.ignored = 0
         self.unreadable = 0
 
@@ -110,7 +115,9 @@ class Walk:
         self, folder: str, inherited: list[Rule]
     ) -> list[tuple[os.DirEntry[str], list[Rule]]]:
         rules = [] if self._include_ignored else _rules_in(folder, inherited)
-        entries = [entry for entry in os.scandir(folder) if entry.name.lower() != ".git"]
+        found = [entry for entry in os.scandir(folder) if entry.name.lower() != ".git"]
+        entries = [entry for entry in found if not self._is_closed(entry.path)]
+        self.closed += len(found) - len(entries)
         entries.sort(key=lambda entry: (entry.name.lower(), entry.name), reverse=True)
         kept = [
             (entry, rules)

@@ -68,12 +68,12 @@ async def bash(arguments: Json, context: Context) -> Result:
 async def _approved_walls(command: str, wants_outside: bool, context: Context) -> Walls | None:
     """Get approval for the command, and return the walls that it must run in."""
     walls = context.sandbox
-    approval = Approval("bash", f"run {one_line(command)}", command, "bash")
+    approval = Approval("bash", f"run {one_line(command)}", command, "bash", command=command)
     if walls and wants_outside:
         summary = f"run outside the sandbox: {one_line(command)}"
         await context.approve(replace(approval, summary=summary, is_outside=True))
         return None
-    await context.approve(replace(approval, is_sandboxed=walls is not None))
+    await context.approve(replace(approval, is_sandboxed=walls is not None, can_be_sandboxed=True))
     return walls or context.sandbox  # The operator may have answered by choosing the sandbox.
 
 

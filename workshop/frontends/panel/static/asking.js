@@ -10,9 +10,29 @@ function answerButton(selector, label, send) {
   return it;
 }
 
-export function approvalCard({ approval, summary, html }, post) {
-  const answer = (selector, label, text) =>
-    answerButton(selector, label, () => post({ kind: "approval", name: approval, text }));
+const LABELS = {
+  once: "Allow once",
+  run: "For this run",
+  rule: "Save the rule",
+  sandbox: "Use the sandbox",
+  no: "Refuse",
+};
+// A run that began to wait under an earlier release lists no offers.
+const BASIC_OFFERS = ["once", "run", "no"].map((answer) => ({ answer, meaning: answer }));
+
+export function approvalCard({ approval, summary, html, offers = BASIC_OFFERS }, post) {
+  const hint = "If you refuse: a reason for the agent";
+  const reason = h("input", { dir: "auto", placeholder: hint, "aria-label": hint });
+  const send = (answer) => {
+    const why = answer === "no" && reason.value.trim();
+    return post({ kind: "approval", name: approval, text: why ? `no: ${why}` : answer });
+  };
+  const buttons = offers.map(({ answer }) =>
+    answerButton(answer === "once" ? "button.primary" : "button", LABELS[answer], () => send(answer)),
+  );
+  const meanings = offers
+    .filter(({ answer, meaning }) => meaning !== answer)
+    .map(({ meaning }) => h("li", meaning));
   const preview = rendered(html);
   const more = h("small.more", { hidden: true }, "There is more of it: scroll to its end.");
   // Phones draw no scroll bar, and the box may end neatly between two lines.
@@ -25,12 +45,9 @@ export function approvalCard({ approval, summary, html }, post) {
     h("p", "Allow the agent to ", h("b", summary), "?"),
     preview,
     more,
-    h(
-      "div.controls",
-      answer("button.primary", "Allow once", "once"),
-      answer("button", "For this run", "run"),
-      answer("button", "Refuse", "no"),
-    ),
+    h("ul.meanings", meanings),
+    reason,
+    h("div.controls", buttons),
   );
 }
 

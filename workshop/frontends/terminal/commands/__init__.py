@@ -16,6 +16,7 @@ from workshop.frontends.terminal.commands import (
     leaving,
     messages,
     models,
+    permissions,
     rewinding,
     servers,
 )
@@ -103,6 +104,9 @@ COMMANDS = {
     ),
     "name": Command(keeping.name, "Name this run, to find and resume it by"),
     "export": Command(keeping.export, "Save this conversation as .md or .html", takes_path=True),
+    "permissions": Command(
+        permissions.manage, "List what is allowed, or revoke it", permissions.choices
+    ),
     "afk": Command(leaving.finish_unattended, "Let the work in hand finish without you, then end"),
     "help": Command(_help, "List the commands and keys"),
     "quit": Command(leaving.close_all, "End every conversation and leave"),

@@ -30,7 +30,7 @@ async def resume(tabs: Tabs, reference: str | None) -> None:
             if conversation is current:
                 raise WorkshopError("That run is the one on screen")
             return tabs.show(conversation)
-    options = Options(attended=True, allow=current.options.allow)
+    options = Options(attended=True, allow=current.options.allow, sandbox=current.options.sandbox)
     run = await engine.open(Resume(record.id), options)
     if not run.is_local:
         current.view.tell(partial(_ending, record.label), await run.finish())

@@ -1,0 +1,42 @@
+"""The rules that were saved from approvals. They are in the user's data, where no project is."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+
+from workshop.config.permission_rules import BadRule, PermissionRule, parse
+from workshop.config.reading import read_text
+from workshop.config.values import Config
+from workshop.errors import WorkshopError
+from workshop.files import write_atomically
+
+
+class SavedRules:
+    """One file for each project, with a rule on each line. Every look reads it afresh."""
+
+    def __init__(self, config: Config) -> None:
+        self._project = os.path.realpath(config.project)
+        digest = hashlib.sha256(os.fsencode(self._project)).hexdigest()
+        self._file = config.data / "permissions" / digest
+
+    def read(self) -> list[PermissionRule]:
+        rules = []
+        for number, line in enumerate(read_text(self._file).splitlines(), 1):
+            try:
+                rules += [] if line.lstrip().startswith("#") else parse([line])
+            except BadRule as error:
+                raise WorkshopError(f"{self._file}:{number}: {error}") from None
+        return rules
+
+    def add(self, rules: Iterable[PermissionRule]) -> None:
+        self._write(dict.fromkeys([*self.read(), *rules]))
+
+    def remove(self, rule: PermissionRule) -> None:
+        self._write(kept for kept in self.read() if kept != rule)
+
+    def _write(self, rules: Iterable[PermissionRule]) -> None:
+        text = f"# Allowed in {self._project!a}\n" + "".join(f"{rule}\n" for rule in rules)
+        try:
+            write_atomically(self._file, text.encode(), 0o600)
+        except OSError as error:
+            raise WorkshopError(f"can't save to {self._file}: {error.strerror}") from None

@@ -1,0 +1,58 @@
+"""Turns the patterns of `read(...)` and `edit(...)` rules into globs of whole paths."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from workshop.tools.files.path_globs import within
+
+_SPECIAL = re.compile(r"[*?\[\]{}\\]")
+
+
+def escaped(path: Path | str) -> str:
+    return _SPECIAL.sub(r"\\\g<0>", str(path))
+
+
+class Roots(Struct, frozen=True):
+    """The folders from which a relative pattern starts."""
+
+    project: Path
+    worktrees: Path  # Each folder in it is a copy of the project.
+
+    def globs(self, patterns: Iterable[str], *, narrows: bool) -> tuple[str, ...]:
+        """A rule that narrows is read widely: it also holds for where its links lead."""
+        return tuple(glob for each in patterns for glob in self._globs(each, narrows))
+
+    def _globs(self, pattern: str, narrows: bool) -> Iterator[str]:
+        pattern = os.path.expanduser(pattern).rstrip("/") or "/"
+        is_name = "/" not in pattern and pattern not in (".", "..")
+        if is_name and narrows:
+            yield f"/**/{pattern}"
+        for root in (escaped(self.project), f"{escaped(os.path.realpath(self.worktrees))}/*"):
+            yield os.path.normpath(os.path.join(root, "**" if is_name else "", pattern))
+        if narrows or os.path.isabs(pattern):
+            parts = Path(pattern).parts
+            fixed = next((at for at, it in enumerate(parts) if _SPECIAL.search(it)), len(parts))
+            start = os.path.realpath(self.project.joinpath(*parts[:fixed]))
+            yield os.path.join(escaped(start), *parts[fixed:])
+
+
+def existing(globs: tuple[str, ...], folder: Path) -> Iterator[Path]:
+    """Find what the globs name today. A name that may be anywhere is sought in `folder` only."""
+    if not globs:
+        return
+    from wcmatch import glob
+
+    inside = ("/**/", f"{escaped(folder)}/")
+    deep = tuple(it for it in globs if it.startswith(inside) and "**/" in it)
+    is_named = within(deep)
+    for parent, folders, files in os.walk(folder) if deep else ():
+        named = {name for name in (*folders, *files) if is_named(os.path.join(parent, name))}
+        folders[:] = [name for name in folders if name not in named and name != ".git"]
+        yield from (Path(parent, name) for name in sorted(named))
+    if others := [it.removesuffix("/**") for it in globs if it not in deep]:
+        flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
+        yield from map(Path, glob.iglob(others, flags=flags))

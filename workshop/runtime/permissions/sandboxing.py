@@ -1,0 +1,72 @@
+"""Whether a run has the sandbox, and which approvals that spares the operator."""
+
+import os
+from pathlib import Path
+
+from workshop.config import Config
+from workshop.runtime.permissions.rule_set import WRITERS
+from workshop.tools.base import Approval
+
+
+class Sandboxing:
+    def __init__(self, is_chosen: bool) -> None:
+        self.is_chosen = is_chosen  # for this run, by the flag or by an answer
+        self._is_proven = False
+
+    def use(self, config: Config, workspace: Path, worktrees: Path) -> None:
+        self._config, self._workspace, self._worktrees = config, workspace, worktrees
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self.is_chosen or self._config.permissions.sandbox
+
+    @property
+    def is_on(self) -> bool:
+        return self._is_wanted and self._is_proven
+
+    async def prove(self) -> str | None:
+        """Say why the sandbox can't be had, if it is wanted."""
+        return await self._probe() if self._is_wanted else None
+
+    def frees(self, approval: Approval, is_trusted: bool) -> bool:
+        """The setting is a standing permission: an untrusted agent gets its walls, and no more."""
+        if not (self.is_on and (self.is_chosen or is_trusted)):
+            return False
+        return approval.is_sandboxed or self._is_ordinary_edit(approval)
+
+    async def would_free(self, approval: Approval) -> bool:
+        """Whether choosing the sandbox would be an answer to this approval."""
+        is_contained = approval.can_be_sandboxed or self._is_ordinary_edit(approval)
+        return is_contained and not approval.is_outside and not await self._probe()
+
+    def protects(self, approval: Approval) -> bool:
+        """Whether it changes something that Workshop or git would later trust or run."""
+        if approval.tool not in WRITERS or not approval.paths:
+            return False
+        from workshop.tools.sandbox import credential_paths, protected_paths
+
+        real = approval.paths[-1]
+        if ".git" in (part.lower() for part in real.parts):
+            return True
+        if _is_within(real, self._worktrees):  # They lie in the data folder, but are the run's own.
+            return False
+        own = (self._config.user_file.parent, *credential_paths())
+        guarded = [it for it in own if not _is_within(self._workspace, it)]
+        guarded += protected_paths(self._config, self._workspace)
+        return any(_is_within(real, path) for path in guarded)
+
+    def _is_ordinary_edit(self, approval: Approval) -> bool:
+        is_edit = approval.tool in WRITERS and bool(approval.paths)
+        return is_edit and not (approval.is_outside or self.protects(approval))
+
+    async def _probe(self) -> str | None:
+        from workshop.tools import sandbox
+
+        why = await sandbox.probe()
+        self._is_proven = why is None
+        return why
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    """Letter case is ignored, since many file systems ignore it."""
+    return Path(os.path.realpath(path).lower()).is_relative_to(os.path.realpath(folder).lower())

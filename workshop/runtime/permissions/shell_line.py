@@ -1,0 +1,122 @@
+"""Reads a command line into its simple commands, with tree-sitter's grammar of bash.
+
+That grammar is made for editors, and forgives what bash reads otherwise. So a line counts as plain
+only if every piece of it is of a kind that is listed here, with nothing but blanks in between.
+"""
+
+import functools
+import re
+import shlex
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
+
+_WORDS = {"word", "number", "raw_string", "string", "string_content", "concatenation"}
+_STRUCTURE = {"program", "list", "pipeline", "subshell", "negated_command", "redirected_statement"}
+_PLAIN = _WORDS | _STRUCTURE | {"command", "command_name", "comment", "file_descriptor"}
+_COMMANDS = {"command", "declaration_command", "unset_command"}
+_NOT_ARGUMENTS = {"file_redirect", "herestring_redirect", "variable_assignment"}
+_HARMLESS_REDIRECT = re.compile(r"\d?>&[12]|(\d?>>?|&>>?|<) ?/dev/null")
+_BETWEEN_WORDS = re.compile(r"[ \t]+(\\\n[ \t]*)*")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\$`]|\\[^$`\n])*\"""")
+# The grammar takes these for blanks or joins lines at them, and bash does not.
+_MISREAD = re.compile(r"[\0\r\v\f]|[^ \t]\\\n|\n[ \t]*\\|(?:^|\s)\\\s(?<!\n)")
+
+
+class Command(Struct, frozen=True):
+    words: tuple[str, ...]  # without their quotes
+    known: int  # how many of the first words bash will pass on just as they are
+
+
+class ShellLine(Struct, frozen=True):
+    commands: tuple[Command, ...]  # at any depth, those in substitutions included
+    is_understood: bool  # Otherwise it may hold commands that are not listed.
+    is_plain: bool  # It does nothing but run those commands.
+
+
+@functools.cache
+def _parser() -> "Parser":
+    import tree_sitter
+    import tree_sitter_bash
+
+    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
+
+
+@functools.lru_cache(maxsize=32)
+def read(line: str) -> ShellLine:
+    source = line.encode(errors="replace")
+    root = _parser().parse(source).root_node
+    nodes = list(_descendants(root))
+    found = [node for node in nodes if node.type in _COMMANDS]
+    is_understood = not (root.has_error or _MISREAD.search(line) or any(map(_is_misread, nodes)))
+    is_understood &= all(_has_clean_gaps(node, source) for node in found)
+    commands = tuple(map(_command, found))
+    is_plain = is_understood and all(map(_is_plain, nodes)) and all(it.known for it in commands)
+    return ShellLine(commands, is_understood, is_plain and bool(commands))
+
+
+def _descendants(root: "Node") -> Iterator["Node"]:
+    pending = [root]
+    while pending:
+        yield (node := pending.pop())
+        pending += reversed(node.named_children)
+
+
+def _text(node: "Node") -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
+def _is_misread(node: "Node") -> bool:
+    """Whether the grammar has taken for text something that bash would run."""
+    if node.type == "file_redirect":  # It swallows the arguments that follow it.
+        return len(node.children_by_field_name("destination")) > 1
+    if node.type == "heredoc_redirect":
+        is_literal = any(
+            it.type == "heredoc_start" and re.search(r"""['"\\]""", _text(it))
+            for it in node.children
+        )
+        return not is_literal and bool(re.search(r"`|\$\(", _text(node)))
+    if node.type == "command_substitution":  # Backticks nest by backslashes.
+        return _text(node).startswith("`") and bool(re.search(r"[\\`]", _text(node)[1:-1]))
+    if node.type == "comment":  # It begins only where a word could.
+        before = (
+            node.parent and _text(node.parent).encode()[: node.start_byte - node.parent.start_byte]
+        )
+        return bool(before and before[-1:] not in b" \t\n;&|(")
+    unescaped = re.sub(r"\\.", "", _text(node)) if node.type in ("word", "string_content") else ""
+    return bool(re.search(r"`|\$\(" + (r"|[ \t\n;&|<>]" if node.type == "word" else ""), unescaped))
+
+
+def _has_clean_gaps(command: "Node", source: bytes) -> bool:
+    gaps = (source[one.end_byte : two.start_byte] for one, two in pairwise(command.children))
+    return all(_BETWEEN_WORDS.fullmatch(gap.decode(errors="replace")) for gap in gaps)
+
+
+def _is_plain(node: "Node") -> bool:
+    if node.type == "file_redirect":
+        return bool(_HARMLESS_REDIRECT.fullmatch(_text(node)))
+    if node.type == "command":
+        return "$" not in re.sub(r"""\\.|'[^']*'|"(?:[^"\\$]|\\.)*\$?\"""", "", _text(node))
+    return node.type in _PLAIN
+
+
+def _command(node: "Node") -> Command:
+    written = [_text(child) for child in node.children if child.type not in _NOT_ARGUMENTS]
+    expanded = (at for at, word in enumerate(written) if _is_expanded(word))
+    return Command(tuple(map(_unquoted, written)), next(expanded, len(written)))
+
+
+def _is_expanded(word: str) -> bool:
+    return word != "{}" and bool(re.search(r"[$`*?\[{(]|^~", _QUOTED.sub("_", word)))
+
+
+def _unquoted(word: str) -> str:
+    try:
+        return " ".join(shlex.split(word))
+    except ValueError:
+        return word

@@ -1,0 +1,120 @@
+"""Matches command lines against the patterns of `bash(...)` rules, and proposes such patterns."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from workshop.runtime.permissions.shell_line import Command, read
+
+_BREAK = "\0"  # It stands between words, since no word can hold it.
+_DEEPEST = 4  # shells within shells
+_SHELLS = {"bash", "sh", "zsh", "dash", "eval", "trap", "watch"}
+_WRAPPERS = {
+    *("builtin", "command", "coproc", "doas", "env", "exec", "find", "nice", "nohup", "setsid"),
+    *("stdbuf", "sudo", "time", "timeout", "watch", "xargs"),
+}
+# A saved rule lets the arguments vary only after these. For any other, it is the exact command.
+_CHECKERS = {"eslint", "jest", "ls", "mypy", "pyright", "pytest", "ruff", "tsc", "vitest", "wc"}
+_WITH_SUBCOMMANDS = {
+    *("bun", "cargo", "dotnet", "git", "go", "gradle", "just", "make", "mvn", "npm", "pnpm"),
+    *("poetry", "uv", "yarn"),
+}
+_OPEN_ENDED = {"run", "exec", "dlx", "x", "tool", "config"}  # What follows decides what they do.
+
+
+def covers(patterns: Sequence[str], line: str) -> bool:
+    """Whether the line does nothing but run commands that the patterns allow."""
+    return bool(patterns) and read(line).is_plain and not _uncovered(patterns, line)
+
+
+def catches(pattern: str, line: str) -> bool:
+    """Whether a command of the line fits the pattern, however deep it stands."""
+    return any(it and _fits(pattern, it.words) for it in _all_commands(line))
+
+
+def may_catch(pattern: str, line: str) -> bool:
+    """Whether a command could fit, since part of the line is known only once it runs."""
+    fixed = _globs(pattern)[-1].partition("*")[0].removesuffix(_BREAK)
+    for command in _all_commands(line):
+        if command is None:
+            return True
+        if command.known < len(command.words):
+            start = "".join(word + _BREAK for word in command.words[: command.known])
+            if fixed.startswith(start) or start.startswith(fixed):
+                return True
+    return False
+
+
+def proposal(patterns: Sequence[str], line: str) -> list[str]:
+    """The patterns to add so that the line is covered, or none if no rule should cover it."""
+    if not read(line).is_plain:
+        return []
+    added = list(dict.fromkeys(map(_pattern_for, _uncovered(patterns, line))))
+    return added if all(it and it.isprintable() for it in added) else []
+
+
+def _uncovered(patterns: Sequence[str], line: str) -> list[Command]:
+    def allows(pattern: str, words: tuple[str, ...]) -> bool:
+        # The star of `pytest*` must not reach a program such as pytest/../mine.
+        is_same_depth = words[0].count("/") == shlex.split(pattern)[0].count("/")
+        return (is_same_depth or pattern == "*") and _fits(pattern, words)
+
+    commands = read(line).commands
+    return [it for it in commands if not any(allows(pattern, it.words) for pattern in patterns)]
+
+
+def _globs(pattern: str) -> list[str]:
+    """A star that is the last word may stand for no word. Other agents spell it `:*`."""
+    glob = re.sub(r"[?\[]", r"[\g<0>]", _BREAK.join(shlex.split(pattern)))
+    if glob.endswith((":*", f"{_BREAK}*")):
+        return [glob, f"{glob[:-2]}{_BREAK}*", glob[:-2]]
+    return [glob]
+
+
+def _fits(pattern: str, words: Sequence[str]) -> bool:
+    return any(fnmatchcase(_BREAK.join(words), glob) for glob in _globs(pattern))
+
+
+def _all_commands(line: str, depth: int = 0) -> Iterator[Command | None]:
+    """Yield every command, with those that others start. None is for what can't be read."""
+    if depth > _DEEPEST or not read(line).is_understood:
+        yield None
+    if depth > _DEEPEST:
+        return
+    for command in (it for each in read(line).commands for it in _readings(each)):
+        yield command
+        name, *arguments = command.words
+        if name in _SHELLS:
+            scripts = [" ".join(arguments)] if name == "eval" else arguments
+            for script in scripts:
+                yield from _all_commands(script, depth + 1)
+
+
+def _readings(command: Command) -> Iterator[Command]:
+    """A wrapper's own options are not known here, so its command may begin at any word."""
+    words = command.words
+    if not words:
+        return
+    yield command
+    is_wrapper = os.path.basename(words[0]) in _WRAPPERS
+    for at in range(min(len(words), 64) if is_wrapper else 1):
+        known = max(command.known - at, 0)
+        yield Command((os.path.basename(words[at]), *words[at + 1 :]), known)
+
+
+def _pattern_for(command: Command) -> str:
+    words = command.words
+    name, second = os.path.basename(words[0]), "".join(words[1:2])
+    if name in _CHECKERS:
+        fixed = 1
+    elif name in _WITH_SUBCOMMANDS and re.fullmatch(r"[a-z][\w-]*", second):
+        fixed = 0 if second in _OPEN_ENDED else 2
+    else:
+        is_checker = name.startswith("python") and second == "-m" and _CHECKERS & set(words[2:3])
+        fixed = 3 if is_checker else 0
+    kept = words[:fixed] if fixed else words
+    if any("*" in word for word in kept):  # In a rule, that star would stand for anything.
+        return ""
+    return shlex.join(kept) + " *" * bool(fixed)
