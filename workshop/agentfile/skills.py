@@ -56,8 +56,8 @@ def user_places(config: Config) -> list[Place]:
 class Shelf:
     """The items of some places, of which an earlier one hides a later one of the same name."""
 
-    def __init__(self, places: list[Place], data: Path) -> None:
-        self._places, self._data = [*places, Place(BUILTIN, is_built_in=True)], data
+    def __init__(self, places: list[Place], config: Config) -> None:
+        self._places, self._config = [*places, Place(BUILTIN, is_built_in=True)], config
         self.problems: list[str] = []
 
     def skills(self) -> dict[str, Item]:
@@ -73,10 +73,14 @@ class Shelf:
                 item = self._read(kind, place, path)
                 found.setdefault(item.name, item)
             except WorkshopError as error:
-                self.problems.append(f"the {kind} {from_home(path)} is left out: {error}")
+                self.problems.append(f"the {kind} {self._cited(path)} is left out: {error}")
         if next(files, None):
             self.problems.append(f"only the first {MOST_OF_A_KIND} {kind}s were read")
         return found
+
+    def _cited(self, path: Path) -> str:
+        here = self._config.workspace
+        return str(path.relative_to(here)) if path.is_relative_to(here) else from_home(path)
 
     def _read(self, kind: str, place: Place, path: Path) -> Item:
         if place.bounds and not (place.bounds.holds(path) and real(path).suffix.lower() == ".md"):
@@ -103,7 +107,8 @@ class Shelf:
 
     def _fields(self, header: str) -> dict[str, str]:
         """These are kept between launches, since loading a YAML parser would delay the prompt."""
-        slot = self._data / "parsed" / ".frontmatter" / hashlib.sha256(header.encode()).hexdigest()
+        digest = hashlib.sha256(header.encode()).hexdigest()
+        slot = self._config.data / "parsed" / ".frontmatter" / digest
         with contextlib.suppress(OSError, ValueError, AttributeError):
             return {key: str(value) for key, value in json.loads(slot.read_bytes()).items()}
         fields = _parse(header)

@@ -104,7 +104,7 @@ def _shelf(run: RunContext, request: Request) -> skills.Shelf:
     # The home folder may be the project, and what is in it is then still the user's.
     places = skills.project_places(root, folder, bounds)
     places = [it for it in places if it.folder not in (place.folder for place in own)]
-    return skills.Shelf(places + own, config.data)
+    return skills.Shelf(places + own, config)
 
 
 def _named(kind: str, items: dict[str, skills.Item], name: str) -> skills.Item:
