@@ -23,7 +23,7 @@ class Bench:
         self.environment = {name: os.environ[name] for name in ("PATH", "HOME")}
         self.approvals, self.shown = [], []
         self.refuses, self.is_for_model, self.keys = False, False, ()
-        self.seen = {}
+        self.seen, self.is_raw = {}, False
         self.sandbox, self.jobs = None, jobs.Jobs(self.outside / "jobs.txt")
         self.while_deciding = lambda: None
 

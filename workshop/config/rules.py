@@ -103,6 +103,11 @@ def permissions(example: str, *, narrows: bool = False) -> Rule:
 
 
 SWITCH = Rule("true or false, without quotes", lambda value: isinstance(value, bool))
+BASE_URL = Rule(
+    'an address such as "https://api.example.com/v1", with no user, query or variable',
+    lambda value: _is_url(value) and not re.search(r"[?#{]|//[^/]*@", value),
+    str.strip,
+)
 CONTACT = Rule("your email address or web page, in ASCII with no ( or )", _is_contact, str.strip)
 HOSTS = Rule(
     'a list such as ["wiki.internal", "localhost:3000"], of bare hosts',

@@ -97,11 +97,13 @@ def _effects(claims: Claims) -> list[str]:
         if name not in tables.get("mcp", {}):
             lines.append(f"MCP server {name}, from {mcp_file.FILE_NAME}: {_server_effect(server)}")
     lines += claims.mcp_json.problems
+    for name, api in tables.get("apis", {}).items():
+        lines.append(f"API {name}: {_server_effect(api | {'url': api['base_url']})}")
     if url := tables.get("journal", {}).get("url"):
         lines.append(f"journal: all runs go to {url.partition('?')[0].rpartition('@')[2]}")
     first = ("permissions", "web")
     for key in dict.fromkeys([*first, *GUARDED]):
-        if key in tables and key not in ("providers", "mcp", "journal"):
+        if key in tables and key not in ("providers", "mcp", "apis", "journal"):
             value = tables[key]
             lines.append(f"{key}: {listed(value) if isinstance(value, dict) else value}")
     lines += [f"Python tools: tools/{tool.name}" for tool in claims.tools]

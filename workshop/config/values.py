@@ -59,6 +59,18 @@ class McpConfig(Struct, frozen=True):
         return f"McpConfig({self.command or self.url})"
 
 
+class ApiConfig(Struct, frozen=True):
+    """An `[apis.x]` table, which makes the tool `x.request`."""
+
+    base_url: Annotated[str, rules.BASE_URL]
+    headers: dict[str, Annotated[str, rules.ANY_TEXT]] = {}
+    description: Annotated[str, rules.text("text that tells a model how to use the API")] = ""
+    timeout_seconds: Annotated[float, rules.SECONDS] = 30
+
+    def __repr__(self) -> str:  # It omits the headers, which may hold keys.
+        return f"ApiConfig({self.base_url})"
+
+
 class PermissionsConfig(Struct, frozen=True):
     allow: Annotated[tuple[str, ...], rules.permissions('["edit", "time.*"]')] = ()
     ask: Annotated[tuple[str, ...], rules.permissions('["refund"]', narrows=True)] = ()
@@ -105,6 +117,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     roles: dict[str, Annotated[str, rules.MODEL]] = {}
     limits: Limits = Limits()
     mcp: dict[str, McpConfig] = {}
+    apis: dict[str, ApiConfig] = {}
     permissions: PermissionsConfig = PermissionsConfig()
     web: WebConfig = WebConfig()
     terminal: TerminalConfig = TerminalConfig()

@@ -346,9 +346,14 @@ function tools.always(tool, description) end
 ---@param run fun(arguments: table): any
 function tools.add_local(alias, description, params, run) end
 
+---@class CallOptions
+---@field quiet? boolean Don't show the call
+---@field raw? boolean Give the data itself, without the fence for untrusted text
+---@field repeatable? boolean The call is safe to run again, as a check is
+
 ---@param tool Tool
 ---@param arguments? table
----@param options? {repeatable: boolean?} A repeatable call is safe to run again, as a check is.
+---@param options? CallOptions
 ---@return any
 function tools.call(tool, arguments, options) end
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from workshop.config.keys import KeyFile
+from workshop.config.mcp_file import VARIABLE
 from workshop.config.rules import is_web_address
 from workshop.config.values import Config, ProviderConfig
 from workshop.providers.clouds import CLOUDS
@@ -165,7 +166,8 @@ def endpoints(config: Config) -> dict[str, Endpoint]:
 def secrets_of(config: Config, known: dict[str, Endpoint]) -> Secrets:
     """Gather every key. A cloud's stay with shell commands unless the settings use that cloud."""
     named = {name.partition("/")[0] for name in (config.model or "", *config.roles.values())}
-    withheld = [config.web.api_key_env]
+    headers = (value for api in config.apis.values() for value in api.headers.values())
+    withheld = [config.web.api_key_env, *(it[1] for it in VARIABLE.finditer(" ".join(headers)))]
     for each in (*PRESETS, *known.values()):
         if not each.cloud:
             withheld += [each.key_variable, *each.header_variables]

@@ -34,7 +34,7 @@ class ToolError(Failure):
 
 class Result(Struct, frozen=True):
     text: str
-    structured: Any = None  # an object or array, which tools.call gives a script if it is trusted
+    structured: Any = None  # what tools.call gives a script in place of the text
     diff: str | None = None  # shown to the operator, not to the model
     edition: str | None = None  # that of the tool's MCP server, once the call was over
 
@@ -86,6 +86,10 @@ class Context(Protocol):
     @property
     def is_for_model(self) -> bool:
         """Whether a model made this call, and not a script."""
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether a script wants the data itself, whole and with nothing added."""
 
     @property
     def keys(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from workshop.config.values import Config
 from workshop.errors import did_you_mean
-from workshop.tools import python
+from workshop.tools import apis, python
 from workshop.tools.base import WEB_IDS, Tool, ToolError
 from workshop.tools.built_in import built_in_tools
 from workshop.tools.mcp.servers import Servers
@@ -25,6 +25,8 @@ class Toolbox:
         self.servers = Servers(
             config.mcp, config.data, config.workspace, config.held_servers, keep_secret
         )
+        made = (apis.tool(name, api, keep_secret) for name, api in config.apis.items())
+        self._apis = {tool.name: tool for tool in made}
         self._python: asyncio.Future[tuple[list[Tool], list[str]]] | None = None
 
     @cached_property
@@ -36,6 +38,8 @@ class Toolbox:
         name = self._name_for_id(name)
         if name in self._built_in:
             return [self._built_in[name]]
+        if name in self._apis:
+            return [self._apis[name]]
         server = name.partition(".")[0]
         problems: list[str] = []
         if "." in name and server in self._config.mcp:
@@ -46,12 +50,14 @@ class Toolbox:
             found = [tool for tool in known if tool.name == name]
         if found:
             return found
-        names = [*self._built_in, *(tool.name for tool in known)]
+        names = [*self._built_in, *self._apis, *(tool.name for tool in known)]
         hint = did_you_mean(name, [*names, *(f"{server}.*" for server in self._config.mcp)])
         if "." in name and server not in self._config.mcp:
             if server in self._config.held_servers:
                 hint = f"; the MCP server '{server}' waits for `workshop trust`"
             hint = hint or f"; no [mcp.{server}] is in force in workshop.toml"
+            if name.endswith(".request"):
+                hint = f"; no [apis.{server}] is in force; a project's waits for `workshop trust`"
         hint = hint or "; `workshop tools` lists them"
         raise NoSuchTool("\n".join([f"there is no tool '{name}'{hint}", *problems]))
 
@@ -65,7 +71,7 @@ class Toolbox:
     async def everything(self) -> tuple[list[Tool], list[str]]:
         """List all the tools, and why some failed to load. This starts every MCP server."""
         own, problems = await self._python_tools()
-        tools, problems = [*self._built_in.values(), *own], list(problems)
+        tools, problems = [*self._built_in.values(), *self._apis.values(), *own], list(problems)
         listings = (self.servers.tools(server) for server in self._config.mcp)
         for listing in await asyncio.gather(*listings, return_exceptions=True):
             if isinstance(listing, BaseException):

@@ -283,7 +283,7 @@ end
 local function request_for(tool, call, context)
   return {
     name = tool.host, arguments = call.arguments, call = call.id,
-    repeatable = context.repeatable or nil,
+    repeatable = context.repeatable or nil, raw = context.raw or nil,
     workspace = context.workspace or scheduler.task.chain.agent.workspace,
   }
 end
@@ -335,12 +335,12 @@ function tools.run(tool, call, context)
   emit('tool_result', { content = text, trusted = trusted, ok = ok, diff = diff })
   if not ok then return text, false, result end
   if result.edition and tool.server then follow_server(tool.server.name, result.edition) end
-  return text, true, trusted and result.structured or nil
+  return text, true, result.structured or context.raw and result.text or nil
 end
 
 function api.call(wanted, arguments, options)
   scheduler.check_can_wait('tools.call')
-  options = errors.check_options(options, 'repeatable', 'tools.call')
+  options = errors.check_options(options, 'quiet raw repeatable', 'tools.call')
   local found = resolve(wanted, 'unbound_tool')
   if #found ~= 1 then errors.misuse("'%s' names %d tools; call one of them", wanted, #found) end
   local tool = found[1]
@@ -351,7 +351,9 @@ function api.call(wanted, arguments, options)
     local schema = tool.spec.parameters
     call.problem = scheduler.look_up('validate', { schema = schema, value = arguments })
   end
-  local text, ok, value = tools.run(tool, call, { repeatable = options.repeatable and true })
+  local text, ok, value = tools.run(tool, call, {
+    quiet = options.quiet, raw = options.raw and true, repeatable = options.repeatable and true,
+  })
   if not ok then error(value, 0) end
   return value or text
 end

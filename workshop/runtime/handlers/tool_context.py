@@ -56,6 +56,10 @@ class ToolContext(Struct):
         return self.request.is_a_models_call
 
     @property
+    def is_raw(self) -> bool:
+        return bool(self.request.args.get("raw"))
+
+    @property
     def keys(self) -> tuple[str, ...]:
         return self.run.project.secrets.keys
 

@@ -1,4 +1,4 @@
-"""Turns the result of an MCP call into text and pictures for a model."""
+"""Turns the result of an MCP call into text and pictures for a model, or data for a script."""
 
 import base64
 import json
@@ -7,9 +7,12 @@ from typing import Any
 import mcp_types as types
 
 from workshop.files import image_type
-from workshop.text import size
-from workshop.tools.base import Context, ToolError
+from workshop.text import size, to_json
+from workshop.tools.base import Context, Result, ToolError
 from workshop.tools.long_output import capped
+from workshop.tools.script_data import for_script, parsed
+
+MAX_RAW_CHARACTERS = 8_000_000
 
 
 def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:
@@ -27,6 +30,22 @@ def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:
         texts.append(json.dumps(reply.structured_content, ensure_ascii=False))
     text = capped("\n".join(texts), context)  # pictures come after it, so that no cut loses one
     return "\n".join(filter(None, [text, *attachments])) or "(no output)"
+
+
+def as_data(reply: types.CallToolResult, context: Context) -> Result:
+    """Give a script the structured content, or else all of the text."""
+    structured = reply.structured_content
+    if structured is None:
+        parts = (it.resource if it.type == "resource" else it for it in reply.content)
+        texts = types.TextContent | types.TextResourceContents
+        text = "\n".join(part.text for part in parts if isinstance(part, texts))
+    else:
+        text = to_json(structured)
+    if len(text) > MAX_RAW_CHARACTERS:
+        raise ToolError(f"the result is over the limit of {MAX_RAW_CHARACTERS:,} characters")
+    text = context.without_keys(text)
+    data = None if structured is None else parsed(text)
+    return for_script(text, text if data is None else data)
 
 
 def _is_told(data: Any, texts: list[str]) -> bool:

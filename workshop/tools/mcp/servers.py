@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from workshop.config.values import McpConfig
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.messages import Json
@@ -140,11 +142,14 @@ class Servers:
             await context.approve(Approval.of_call(name, arguments))
             connection = await self._connected(server.name)
             reply = await connection.call(listed.name, arguments)
-            text = content.as_text(reply, name, context)
             if reply.is_error:
-                raise ToolError(text)
+                raise ToolError(content.as_text(reply, name, context))
+            if context.is_raw:
+                result = content.as_data(reply, context)
+            else:
+                result = Result(content.as_text(reply, name, context))
             await connection.refresh()
-            return Result(text, edition=connection.info.edition)
+            return replace(result, edition=connection.info.edition)
 
         description = listed.description or listed.title or listed.name
         origin = f"mcp.{server.name}"

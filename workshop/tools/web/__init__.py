@@ -43,7 +43,7 @@ def tools(config: WebConfig) -> list[Tool]:
         await preload("workshop.tools.web.fetch")
         from workshop.tools.web.fetch import fetch
 
-        return Result(await fetch(config, arguments, context))
+        return await fetch(config, arguments, context)
 
     async def run_search(arguments: Json, context: Context) -> Result:
         await preload("workshop.tools.web.search")

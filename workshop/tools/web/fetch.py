@@ -12,8 +12,9 @@ from workshop.config.values import MIB, WebConfig
 from workshop.messages import Json
 from workshop.text import decode, one_line, size, well_formed
 from workshop.threads import on_thread, preload
-from workshop.tools.base import Approval, Context, ToolError
+from workshop.tools.base import Approval, Context, Result, ToolError
 from workshop.tools.identity import user_agent
+from workshop.tools.script_data import for_script
 from workshop.tools.web import addresses
 from workshop.tools.web.addresses import Unfetched
 
@@ -33,34 +34,51 @@ class Page(Struct, frozen=True):
     is_cut: bool
 
 
-async def fetch(config: WebConfig, arguments: Json, context: Context) -> str:
+async def fetch(config: WebConfig, arguments: Json, context: Context) -> Result:
     try:
         url = httpx2.URL(arguments["url"].strip())
         addresses.check(url, config.allow_hosts)
     except (httpx2.InvalidURL, ValueError) as error:
         raise ToolError(f"that is not a URL: {one_line(str(error))}") from None
     except Unfetched as reason:
-        return _explanation(url, str(reason))
+        return _explanation(url, str(reason), context)
     # Before the look-up, since a name alone can carry a secret out.
     await context.approve(Approval("fetch", one_line(f"fetch {url}"), str(url), has_effects=False))
     try:
         async with asyncio.timeout(TOTAL_SECONDS):
             page = await _download(url, config)
-            mode, text, is_cut = await _content(page, arguments.get("raw", False))
+            if context.is_raw:
+                return await _as_data(page, arguments, context)
+            return await _for_reading(page, arguments)
     except Unfetched as reason:
-        return _explanation(url, str(reason))
+        return _explanation(url, str(reason), context)
     except TimeoutError:
-        return _explanation(url, f"timed out after {TOTAL_SECONDS} s")
+        return _explanation(url, f"timed out after {TOTAL_SECONDS} s", context)
     except httpx2.HTTPError as error:
-        return _explanation(url, network_fault(error))
+        return _explanation(url, network_fault(error), context)
+
+
+async def _for_reading(page: Page, arguments: Json) -> Result:
+    mode, text, is_cut = await _content(page, arguments.get("raw", False))
     limit = min(int(arguments.get("max_chars", MAX_CHARS)), MAX_CHARS)
     truncated = "true" if is_cut or len(text) > limit else "false"
     content = well_formed(text[:limit])
-    return f"url: {page.url}\ntruncated: {truncated}\nextraction: {mode}\n\n{content}"
+    return Result(f"url: {page.url}\ntruncated: {truncated}\nextraction: {mode}\n\n{content}")
 
 
-def _explanation(url: httpx2.URL, reason: str) -> str:
-    return f"could not fetch {one_line(str(url), 200)}: {one_line(reason, 400)}"
+async def _as_data(page: Page, arguments: Json, context: Context) -> Result:
+    if page.is_cut:
+        raise Unfetched(f"it is over the size limit of {size(MAX_BYTES)}")
+    text = context.without_keys(well_formed(await _source(page)))
+    text = text[: int(arguments.get("max_chars", len(text)))]
+    return for_script(text, text)
+
+
+def _explanation(url: httpx2.URL, reason: str, context: Context) -> Result:
+    message = f"could not fetch {one_line(str(url), 200)}: {one_line(reason, 400)}"
+    if context.is_raw:  # The script would take it for the document.
+        raise ToolError(message)
+    return Result(message)
 
 
 def network_fault(error: httpx2.HTTPError) -> str:
@@ -166,17 +184,23 @@ def _kind(media_type: str) -> str:
 
 async def _content(page: Page, is_raw: bool) -> tuple[str, str, bool]:
     """Return the extraction mode, the text, and whether some is left out."""
+    source = await _source(page)
     if page.kind != "html":
-        return "plain", await on_thread(_decoded, page.body, page.charset), page.is_cut
-    await preload("workshop.tools.web.article")
+        return "plain", source, page.is_cut
     from workshop.tools.web import article
 
-    charset = page.charset or article.declared_charset(page.body)
-    html = await on_thread(_decoded, page.body, charset)
-    return await on_thread(article.extract, html, str(page.url), is_raw)
+    return await on_thread(article.extract, source, str(page.url), is_raw)
 
 
-def _decoded(body: bytes, charset: str | None) -> str:
+async def _source(page: Page) -> str:
+    charset = page.charset
+    if page.kind == "html":
+        article = await preload("workshop.tools.web.article")
+        charset = charset or article.declared_charset(page.body)
+    return await on_thread(decoded, page.body, charset)
+
+
+def decoded(body: bytes, charset: str | None) -> str:
     # What is labelled Latin-1 is nearly always Windows-1252 or UTF-8, which `decode` tells apart.
     if charset and charset.lower() not in ("iso-8859-1", "latin1", "us-ascii"):
         with suppress(LookupError, ValueError):

@@ -1,0 +1,157 @@
+"""Makes one request of an API, and gives back its reply without the keys."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+
+import httpx2
+from msgspec import Struct
+
+from workshop.config.mcp_file import VARIABLE
+from workshop.config.values import MIB, ApiConfig
+from workshop.messages import Json, without_none
+from workshop.text import one_line, size, to_json, well_formed
+from workshop.threads import on_thread
+from workshop.tools.apis import scope
+from workshop.tools.apis.echoes import without_echoes
+from workshop.tools.base import Approval, Context, Result, ToolError
+from workshop.tools.identity import user_agent
+from workshop.tools.long_output import capped
+from workshop.tools.script_data import for_script, parsed
+from workshop.tools.web.fetch import MAX_REDIRECTS, decoded, network_fault, read_up_to
+
+MAX_BYTES = 4 * MIB
+_TOLD_TO_MODEL = ("content-type", "location", "link", "retry-after")
+
+
+class Api(Struct, frozen=True):
+    tool: str
+    config: ApiConfig
+    keep_secret: Callable[[str], None]
+
+    @property
+    def base(self) -> httpx2.URL:
+        return httpx2.URL(self.config.base_url)
+
+    async def request(self, arguments: Json, context: Context) -> Result:
+        method = arguments.get("method", "GET")
+        url = scope.address(self.base, arguments["path"].strip(), arguments.get("query", {}))
+        content, media_type = _content(method, arguments)
+        request = httpx2.Request(method, url, headers=self._headers(media_type), content=content)
+        await context.approve(self._approval(request))
+        try:
+            async with asyncio.timeout(self.config.timeout_seconds):
+                response, body = await self._send(request)
+        except TimeoutError:
+            why = f"no whole reply in {self.config.timeout_seconds:g} s; raise `timeout_seconds`"
+            raise _failure(request, why, context) from None
+        except httpx2.HTTPError as error:
+            was_sent = not isinstance(error, httpx2.ConnectError)
+            raise _failure(request, network_fault(error), context, was_sent) from None
+        if body is None:
+            why = f"its reply (HTTP {response.status_code}) is over the limit of {size(MAX_BYTES)}"
+            raise _failure(request, why, context)
+        return await on_thread(_result, response, body, context)
+
+    def _headers(self, media_type: str | None) -> httpx2.Headers:
+        headers = httpx2.Headers({"User-Agent": user_agent(None), "Accept-Encoding": "gzip"})
+        if media_type:
+            headers["Content-Type"] = media_type
+        for name, template in self.config.headers.items():
+            value = VARIABLE.sub(self._variable, template).strip()
+            if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and re.fullmatch(r"[ -~]*", value)):
+                raise ToolError(f"the header '{name}' of {self.tool} must be one line of ASCII")
+            if name.lower() == "authorization":  # It is a key even if the file spells it out.
+                self.keep_secret(value.rpartition(" ")[2])
+            headers[name] = value
+        return headers
+
+    def _variable(self, reference: re.Match[str]) -> str:
+        name, default = reference.groups()
+        if value := os.environ.get(name, "").strip():
+            self.keep_secret(value)
+            return value
+        if default is None:
+            raise ToolError(f"{self.tool} needs the variable {name}, which is not set")
+        return default
+
+    def _approval(self, request: httpx2.Request) -> Approval:
+        line = f"{request.method} {request.url}"
+        return Approval(
+            self.tool,
+            one_line(f"send {line}"),
+            f"{line}\n\n{request.content.decode()}".strip(),
+            has_effects=request.method != "GET",
+            is_users_own=True,
+        )
+
+    async def _send(self, request: httpx2.Request) -> tuple[httpx2.Response, bytes | None]:
+        """Return the last response with its body, or with None if that is too large.
+
+        A bare transport has no cookies or proxy, and never repeats or redirects by itself.
+        """
+        tls = await on_thread(httpx2.create_ssl_context) if self.base.scheme == "https" else None
+        async with httpx2.AsyncHTTPTransport(verify=tls or False, trust_env=False) as transport:
+            redirects = 0
+            while True:
+                async with aclosing(await transport.handle_async_request(request)) as response:
+                    onward = redirects < MAX_REDIRECTS and self._redirected(request, response)
+                    if not onward:
+                        body, is_cut = await read_up_to(response, MAX_BYTES)
+                        return response, None if is_cut else body
+                request, redirects = onward, redirects + 1
+
+    def _redirected(
+        self, request: httpx2.Request, response: httpx2.Response
+    ) -> httpx2.Request | None:
+        """Only a GET is sent on, since a change was approved for one address."""
+        if request.method == "GET" and response.has_redirect_location:
+            with suppress(httpx2.InvalidURL, ValueError):
+                url = request.url.join(response.headers["location"])
+                if scope.contains(self.base, url):
+                    return httpx2.Request("GET", url, headers=request.headers)
+        return None
+
+
+def _content(method: str, arguments: Json) -> tuple[bytes, str | None]:
+    """Return what is to be sent, and its media type."""
+    if "json" in arguments and "body" in arguments:
+        raise ToolError("give json or body, not both")
+    if "json" in arguments:
+        text, media_type = to_json(arguments["json"]), "application/json"
+    elif "body" in arguments:
+        text, media_type = well_formed(arguments["body"]), "text/plain; charset=utf-8"
+    else:
+        return b"", None
+    if method in ("GET", "HEAD"):
+        raise ToolError(f"a {method} sends no json or body; use query, or a method such as POST")
+    if len(content := text.encode()) > MAX_BYTES:
+        raise ToolError(f"what is to be sent is over the limit of {size(MAX_BYTES)}")
+    return content, media_type
+
+
+def _failure(
+    request: httpx2.Request, why: str, context: Context, was_sent: bool = True
+) -> ToolError:
+    why = one_line(without_echoes(context.keys, why), 400)
+    message = f"{request.method} {one_line(str(request.url), 200)} failed: {why}"
+    if was_sent and request.method != "GET":
+        message += ". The server may have acted on it; check before you repeat it"
+    return ToolError(message)
+
+
+def _result(response: httpx2.Response, content: bytes, context: Context) -> Result:
+    def hidden(text: str) -> str:
+        return without_echoes(context.keys, well_formed(text))
+
+    body = hidden(decoded(content, response.charset_encoding))
+    # A cookie is a credential that the server has made in exchange for the key.
+    headers = {hidden(k): hidden(v) for k, v in response.headers.items() if k != "set-cookie"}
+    lines = [f"{name}: {headers[name]}" for name in _TOLD_TO_MODEL if name in headers]
+    text = "\n".join([f"HTTP {response.status_code}", *lines, "", body]).rstrip()
+    if context.is_for_model:
+        return Result(capped(text, context))
+    reply = without_none(status=response.status_code, headers=headers, body=body, json=parsed(body))
+    return for_script(text, reply)
