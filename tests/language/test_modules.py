@@ -69,3 +69,13 @@ def test_a_strangers_module_costs_the_run_its_standing_permissions(workshop):
     assert play().result == "true"
     module(workshop, "word", "return 1")
     assert play().result == "false"
+
+
+def test_a_recording_replays_with_no_files(workshop, lua):
+    path = module(workshop, "word", "return require('csv').encode{ { 'a', 1 } }")
+    run = lua("return require 'word'").run
+    recording = workshop.write("x.jsonl", workshop("export", run, "--format", "jsonl").out)
+    path.unlink()
+    (workshop.project / "agents/test.md").unlink()
+    module(workshop, "csv", "error('this is not the recorded one')")
+    assert workshop("replay", recording).out.startswith("Same as recorded")

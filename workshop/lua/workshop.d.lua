@@ -1,6 +1,6 @@
 ---@meta
 -- What an agent's Lua can use, for lua-language-server. docs/language.md has the rules.
--- runtime/hints.py reads its names from here: start each declaration in the first column.
+-- agentfile/hints.py reads its names from here: start each declaration in the first column.
 
 ---@alias Target string A heading with its hashes, such as '## Draft'
 ---@alias Type 'string'|'boolean'|'integer'|'number'|'array'|'object'
@@ -138,6 +138,10 @@ function list_from_section(target) end
 ---@class prompt
 prompt = {}
 prompt.list = list_from_section
+
+---The Markdown above this block with its `{{ }}` still in it, for `text.render`.
+---@return string
+function prompt.template() end
 
 ---@class store
 store = {}

@@ -33,7 +33,7 @@ require('scope').api = {
   messages = { new = history.new },
   models = require 'loop',
   print = operator.print,
-  prompt = { list = walk.list_from_section },
+  prompt = { list = walk.list_from_section, template = walk.template },
   require = require('modules').require,
   store = require 'store',
   tasks = tasks,

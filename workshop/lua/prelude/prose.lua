@@ -1,4 +1,4 @@
--- Fills in the {{ paths }} of a block's prose.
+-- Fills in the {{ paths }} of a block's prose, or of a template that `text.render` is given.
 local data = require 'data'
 local errors = require 'errors'
 local json = require 'json'
@@ -10,7 +10,7 @@ local function member(value, key)
   if (errors.kind(found) or 'lua') ~= 'lua' then error(found, 0) end
 end
 
-local function lookup(scope, path, fail)
+local function lookup(scope, values, path, fail)
   local keys = {}
   for key in (path .. '.'):gmatch('(.-)%.') do
     if key == '' or key:find('^%s') or key:find('%s$') then
@@ -19,7 +19,10 @@ local function lookup(scope, path, fail)
     keys[#keys + 1] = key
   end
   local root, value = keys[1], nil
-  if root == 'args' or root == 'item' then
+  if values then
+    value = member(values, root)
+    if value == nil then fail('MissingKey', '{{ %s }} is not among the values') end
+  elseif root == 'args' or root == 'item' then
     if keys[2] then fail('NotATable', '{{ %s }}: args and item can only be used whole') end
     if root == 'args' then return scope.chain.args end
     if scope.item == nil then fail('NilItem', '{{ %s }} exists only in a worker section') end
@@ -47,19 +50,21 @@ local function lookup(scope, path, fail)
   return value
 end
 
-local function substitute(scope, text, open)
+local function substitute(scope, values, text, open)
   local close = text:find('}}', open + 2, true)
-  local path = close and text:sub(open + 2, close - 1):match('^%s*(.*%S)') or ''
+  local inside = close and text:sub(open + 2, close - 1) or ''
+  local path = inside:match('^.*%S', inside:find('%S') or 1) or ''
   local function fail(kind, message)
     errors.misuse('%s [%s at byte %d]', message:format(path), kind, open - 1)
   end
   if not close then fail('Unclosed', 'a {{ has no }}; write \\{{ for the braces themselves') end
-  local value = lookup(scope, path, fail)
+  local value = lookup(scope, values, path, fail)
   if not pcall(json.copy, value) then fail('Serialize', '{{ %s }} is not JSON data') end
   return json.text(value), close + 2
 end
 
-return function(scope, text)
+-- With `values`, a path can reach those alone.
+return function(scope, text, values)
   data.read_back_var(scope)
   local parts, at = {}, 1
   while true do
@@ -71,7 +76,7 @@ return function(scope, text)
     if escaped then
       parts[#parts + 1], at = escaped, mark + 1 + #escaped
     elseif text:find('^{{', mark) then
-      parts[#parts + 1], at = substitute(scope, text, mark)
+      parts[#parts + 1], at = substitute(scope, values, text, mark)
     else
       parts[#parts + 1], at = text:sub(mark, mark), mark + 1
     end

@@ -165,6 +165,8 @@ function walk.list_from_section(target)
   return json.array(tables.copy(section.items))
 end
 
+function walk.template() return scheduler.task.scope.block.prose end
+
 function walk.require(target)
   local scope = scheduler.task.scope
   local block, prose = scope.block, scope.prose
