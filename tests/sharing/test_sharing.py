@@ -141,3 +141,9 @@ def test_each_skill_is_named_after_its_folder(workshop, repo):
     assert workshop("update").code == 0
     installed = {it.stem: it.read_text().split()[-1] for it in workshop.home.glob("agents/*.md")}
     assert installed == {"pdf": "PDF", "sheets": "Newer", "repo": "Top", "maps": "Maps"}
+
+
+def test_a_repository_brings_the_modules_beside_an_agent(workshop, repo):
+    repo.commit({"agents/review.md": agent("return require 'x'"), "agents/lib/x.lua": "return 7"})
+    assert workshop("get", "owner/repo").code == 0
+    assert workshop("run", "review").out == "7\n"

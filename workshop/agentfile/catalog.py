@@ -101,9 +101,7 @@ class Catalog:
 
     def module(self, name: str) -> Entry:
         """The file of a Lua module, which is found and hidden as an agent is."""
-        if not re.fullmatch(r"[\w-]{1,64}([./][\w-]{1,64}){0,7}", name):
-            raise WorkshopError("a module's name is words joined by dots, as in 'shop.orders'")
-        within = Path("lib", name.replace(".", "/") + ".lua")
+        within = module_path(name)
         folders: list[tuple[Origin, Path]] = [*self._own_folders()[::-1], ("builtin", BUILTIN)]
         for origin, folder in folders:
             if os.path.lexists(folder / within):
@@ -182,6 +180,13 @@ class Catalog:
         return well_formed(
             str(path.relative_to(workspace) if path.is_relative_to(workspace) else path)
         )
+
+
+def module_path(name: str) -> Path:
+    """Where a module's file is within a folder of agents."""
+    if not re.fullmatch(r"[\w-]{1,64}([./][\w-]{1,64}){0,7}", name):
+        raise WorkshopError("a module's name is words joined by dots, as in 'shop.orders'")
+    return Path("lib", name.replace(".", "/") + ".lua")
 
 
 def _real(path: Path) -> Path:

@@ -36,6 +36,7 @@ class Use(Struct, frozen=True):
     is_called: bool
     is_indexed: bool
     literal: str | None  # the first argument, if it is one plain string
+    is_in_function: bool
 
     @property
     def path(self) -> str:
@@ -69,14 +70,15 @@ def names_in(block: Block) -> Code:
     padding = [_Token("", "", 0)] * 8
     tokens, code = [*padding, *_tokens(block), *padding], Code()
     texts = [token.text for token in tokens]
-    inside = [""]
+    inside, functions = [""], 0
     declaring = in_header = False  # among the names after `local` or `for`; after `function`
     for at, (kind, text, _) in enumerate(tokens):
         before = texts[at - 1]
         if text in _OPENERS:
             inside.append(text)
+            functions += text == "function"
         elif text in _CLOSERS and len(inside) > 1:
-            inside.pop()
+            functions -= inside.pop() == "function"
         if kind != "name":
             declaring = text in ("local", "for") or (declaring and text in (",", "<", ">"))
             in_header = text == "function" or (in_header and text != ")")
@@ -99,7 +101,7 @@ def names_in(block: Block) -> Code:
             _note_value(code, texts, at)
         else:
             declaring = False
-            code.uses.append(_use(tokens, at))
+            code.uses.append(_use(tokens, at, is_in_function=functions > 0))
     return code
 
 
@@ -118,7 +120,7 @@ def _note_value(code: Code, texts: list[str], at: int) -> None:
     code.holds_messages[texts[at]] = is_list and code.holds_messages.get(texts[at], True)
 
 
-def _use(tokens: list[_Token], at: int) -> Use:
+def _use(tokens: list[_Token], at: int, is_in_function: bool) -> Use:
     name, joint, member = tokens[at], "", ""
     if tokens[at + 1].text in (".", ":"):
         joint, member, at = tokens[at + 1].text, tokens[at + 2].text, at + 2
@@ -130,4 +132,5 @@ def _use(tokens: list[_Token], at: int) -> Use:
         is_called=first.text in ("(", "{") or first.kind == "string",
         is_indexed=bool(joint) or first.text == "[",
         literal=argument.text[1:-1] if is_plain else None,
+        is_in_function=is_in_function,
     )

@@ -8,7 +8,7 @@ from msgspec import Struct
 from workshop.agentfile.agent import Block
 from workshop.agentfile.catalog import Catalog, Entry
 from workshop.agentfile.faults import AgentFileError, Fault
-from workshop.agentfile.lua_names import identifiers, names_in
+from workshop.agentfile.lua_names import Use, identifiers, names_in
 from workshop.errors import WorkshopError
 from workshop.lua import syntax_error
 
@@ -25,10 +25,14 @@ class Module(Struct, frozen=True):
 def load(catalog: Catalog, name: str) -> Module:
     """Raises if there is no such module, or if Lua can't read it."""
     entry = catalog.module(name)
-    module = Module(entry, entry.text())
-    if fault := syntax_error(module.source, 1):
-        raise AgentFileError([Fault(entry.file, *fault)])
-    return module
+    return Module(entry, compiled(entry.text(), entry.file).code)
+
+
+def compiled(source: str, file: str) -> Block:
+    """Raises if Lua can't read the source."""
+    if fault := syntax_error(source, 1):
+        raise AgentFileError([Fault(file, *fault)])
+    return Block(source, 1)
 
 
 def is_module_name(target: str) -> bool:
@@ -36,21 +40,25 @@ def is_module_name(target: str) -> bool:
     return not target.lstrip().startswith("#")
 
 
-def required_in(blocks: Iterable[Block]) -> Iterator[tuple[int, str]]:
-    """The line and the name of each `require` whose module is written out."""
+def required_in(blocks: Iterable[Block]) -> Iterator[Use]:
+    """Each `require` whose module is written out, as its `literal`."""
     for block in blocks:
         for use in names_in(block).uses if "require" in identifiers(block) else ():
             if use.path == "require" and use.literal and is_module_name(use.literal):
-                yield use.line, use.literal
+                yield use
+
+
+def names_required_in(blocks: Iterable[Block]) -> list[str]:
+    return [use.literal for use in required_in(blocks) if use.literal]
 
 
 def reachable(catalog: Catalog, blocks: Iterable[Block]) -> dict[str, Module]:
     """The modules that some code requires, directly or not. Any that can't be had is left out."""
     found: dict[str, Module] = {}
-    wanted = [name for _, name in required_in(blocks)]
+    wanted = names_required_in(blocks)
     while wanted:
         if (name := wanted.pop()) not in found:
             with contextlib.suppress(WorkshopError):
                 found[name] = load(catalog, name)
-                wanted += (inner for _, inner in required_in([found[name].block]))
+                wanted += names_required_in([found[name].block])
     return found

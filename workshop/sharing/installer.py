@@ -10,9 +10,9 @@ from workshop.agentfile import Catalog
 from workshop.agentfile.catalog import BUILTIN
 from workshop.config import Config
 from workshop.errors import WorkshopError, did_you_mean
-from workshop.files import write_atomically
-from workshop.sharing.offers import Offer, opened
-from workshop.sharing.receipts import Receipt, Receipts, digest
+from workshop.sharing.library import Library
+from workshop.sharing.offers import Bundle, Offer, opened
+from workshop.sharing.receipts import Receipt, Receipts, digest, digest_of, write_over
 from workshop.sharing.source import Source
 
 
@@ -24,6 +24,7 @@ class Installer:
     ) -> None:
         self._config, self._say, self._confirm = config, say, confirm
         self._receipts = Receipts(config.user_agents)
+        self._library = Library(config, say)
         self._allowed = ", ".join(config.allow) or "none"
         self.problems: list[str] = []  # one agent's trouble holds up no other
 
@@ -78,15 +79,16 @@ class Installer:
             if name in receipts:
                 self._receipts.put(name, None)
             self._say(f"removed {name}")
+            self._library.release(receipts[name].modules if name in receipts else {})
             if (store := self._config.data / "stores" / name).is_dir():
                 self._say(f"its store stays, in {store}")
 
     def _get_one(self, offer: Offer, path: str, earlier: Receipt | None) -> None:
-        name, data = offer.name_of(path), offer.checked(path)
+        name, bundle = offer.name_of(path), offer.checked(path)
         file = self._file(name)
         shadows = (BUILTIN / f"{name}.md").exists()
         if file.exists() or file.is_symlink():
-            if _digest_of(file) != digest(data):
+            if digest_of(file) != digest(bundle.data):
                 origin = f"{name} is already installed from {earlier and earlier.source}"
                 self._confirm(_unsaved(file, earlier) or origin, "replace it")
         elif shadows:
@@ -95,7 +97,7 @@ class Installer:
                 f"with your standing [permissions] ({self._allowed})",
                 "install it",
             )
-        self._install(offer, name, path, data)
+        self._install(offer, name, path, bundle, self._library.changes(bundle.modules))
         self._say(f"installed {name}{_at(offer)} as {file}")
         if shadows:
             self._say(f"it shadows the built-in {name} until `workshop remove {name}`")
@@ -104,23 +106,50 @@ class Installer:
 
     def _update_one(self, offer: Offer, name: str, receipt: Receipt) -> None:
         path = receipt.source.path
-        data = offer.checked(path)
-        file = self._file(name)
-        if digest(data) == receipt.sha256:
+        bundle, file = offer.checked(path), self._file(name)
+        # What has not changed at the source is left alone, with any edits that it has.
+        is_same = digest(bundle.data) == receipt.sha256
+        fresh = {
+            module: data
+            for module, data in bundle.modules.items()
+            if digest(data) != receipt.modules.get(module) or not self._library.has(module)
+        }
+        changes = self._library.changes(fresh)
+        if is_same and not changes and receipt.modules == self._library.hashes(bundle.modules):
             self._say(f"{name} is up to date")
             return
-        if _digest_of(file) != digest(data) and (concern := _unsaved(file, receipt)):
+        is_replaced = not is_same and digest_of(file) != digest(bundle.data)
+        if is_replaced and (concern := _unsaved(file, receipt)):
             self._confirm(concern, "replace it")
-        self._install(offer, name, path, data)
+        self._install(offer, name, path, bundle, changes, keeps_file=is_same)
         self._say(f"updated {name}{_at(offer)}")
 
-    def _install(self, offer: Offer, name: str, path: str, data: bytes) -> None:
-        file = self._file(name)
-        if file.is_symlink():
-            file.unlink()  # what it leads to is not ours to change
-        write_atomically(file, data)
+    def _install(
+        self,
+        offer: Offer,
+        name: str,
+        path: str,
+        bundle: Bundle,
+        changes: dict[str, bytes],
+        keeps_file: bool = False,
+    ) -> None:
+        """Nothing is written until every question has been answered."""
+        for module in changes:
+            if concern := self._library.concern(module, name, offer.source):
+                self._confirm(*concern)
+        earlier = self._receipts.all().get(name)
+        self._library.write(changes)
+        if not keeps_file:
+            write_over(self._file(name), bundle.data)
+        hashes = self._library.hashes(bundle.modules, written=changes)
         source = replace(offer.source, path=path)
-        self._receipts.put(name, Receipt(source, offer.commit, offer.is_pinned, digest(data)))
+        receipt = Receipt(source, offer.commit, offer.is_pinned, digest(bundle.data), hashes)
+        self._receipts.put(name, receipt)
+        if earlier:
+            self._library.release(
+                {it: sha for it, sha in earlier.modules.items() if it not in hashes}
+            )
+        self._library.note_missing(name, sorted(bundle.absent))
 
     def _files(self) -> dict[str, Path]:
         """The user's own agents, with those that a project's would hide."""
@@ -141,15 +170,11 @@ class Installer:
             self.problems.append(f"can't change {place}: {error.strerror}{outcome}")
 
 
-def _digest_of(file: Path) -> str | None:
-    return digest(file.read_bytes()) if file.is_file() else None
-
-
 def _unsaved(file: Path, receipt: Receipt | None) -> str | None:
     """Why the file could not be got again, if it could not."""
     if receipt is None:
         return f"{file} was not installed by `workshop get`"
-    return f"{file} has local edits" if _digest_of(file) != receipt.sha256 else None
+    return f"{file} has local edits" if digest_of(file) != receipt.sha256 else None
 
 
 def _at(offer: Offer) -> str:

@@ -1,5 +1,6 @@
 """The agents that a source holds, each checked and none run."""
 
+import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -8,8 +9,10 @@ from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
-from workshop.agentfile import Entry, programs
-from workshop.agentfile.parser import stem_of
+from workshop.agentfile import Entry, modules, programs
+from workshop.agentfile.catalog import module_path
+from workshop.agentfile.faults import Report
+from workshop.agentfile.parser import source_of, stem_of
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.files import read_limited
 from workshop.sharing.git import Snapshot
@@ -26,11 +29,20 @@ _AGENT_KEY = re.compile(r"^(promptforge|runvil|name|description|tools|model)\s*:
 _LUA_FENCE = re.compile(r"^```lua\b", re.M | re.I)
 
 
+class Bundle(Struct, frozen=True):
+    """An agent's file, and the modules that it requires, directly or not."""
+
+    data: bytes
+    modules: dict[str, bytes]
+    absent: set[str]  # The source lacks these, so they are built in or the user's own.
+
+
 class Offer(Struct, frozen=True):
-    """The Markdown files of a source, by their paths within it."""
+    """The Markdown and Lua files of a source, by their paths within it."""
 
     source: Source
     paths: Collection[str]
+    lua_paths: Collection[str]
     read: Callable[[str], bytes]
     commit: str | None = None
     is_pinned: bool = False
@@ -68,8 +80,8 @@ class Offer(Struct, frozen=True):
         skills = filter(_is_skill, sorted(self.paths))
         return [path for path in skills if PurePosixPath(path).parent.parent in folders]
 
-    def checked(self, path: str) -> bytes:
-        """The file's bytes, if they are an agent that loads."""
+    def checked(self, path: str) -> Bundle:
+        """The file and its modules, if all of them load."""
         name = self.name_of(path)
         if path not in self.paths:
             raise WorkshopError(f"{self.source} no longer has {path}")
@@ -79,8 +91,22 @@ class Offer(Struct, frozen=True):
         with tempfile.NamedTemporaryFile() as copy:
             copy.write(data)
             copy.flush()
-            programs.load(Entry(name, Path(copy.name), "path", False, False, path, len(data)))
-        return data
+            entry = Entry(name, Path(copy.name), "path", False, False, path, len(data))
+            wanted = modules.names_required_in(programs.blocks(programs.load(entry)))
+        bundle = Bundle(data, {}, set())
+        while wanted:
+            module = wanted.pop().replace("/", ".")
+            try:
+                file = str(PurePosixPath(path).parent / module_path(module))
+            except WorkshopError as error:
+                raise WorkshopError(f"{path} requires '{one_line(module)}': {error}") from None
+            if file not in self.lua_paths:
+                bundle.absent.add(module)
+            elif module not in bundle.modules:
+                bundle.modules[module] = self.read(file)
+                source = source_of(bundle.modules[module], Report(file))
+                wanted += modules.names_required_in([modules.compiled(source, file)])
+        return bundle
 
     def _is_agent(self, path: str) -> bool:
         """Any text loads as a system message, so outside agents/ a file must look the part."""
@@ -108,7 +134,7 @@ def opened(source: Source, limit: int) -> Iterator[Offer]:
         return
     with tempfile.TemporaryDirectory(prefix="workshop-get-") as scratch:
         snapshot = Snapshot(source, Path(scratch))
-        files = {path: it for path, it in snapshot.files().items() if _is_markdown(path)}
+        files = snapshot.files()
 
         def read(path: str) -> bytes:
             blob, length = files[path]
@@ -119,7 +145,9 @@ def opened(source: Source, limit: int) -> Iterator[Offer]:
                 )
             return snapshot.read(blob)
 
-        yield Offer(source, files, read, snapshot.commit, snapshot.is_pinned)
+        paths = {path for path in files if _is_markdown(path)}
+        lua_paths = {path for path in files if path.endswith(".lua")}
+        yield Offer(source, paths, lua_paths, read, snapshot.commit, snapshot.is_pinned)
 
 
 def _on_disk(source: Source, limit: int) -> Offer:
@@ -133,7 +161,13 @@ def _on_disk(source: Source, limit: int) -> Offer:
     else:
         raise WorkshopError(f"there is no Markdown file (.md) or folder at {place}")
     paths = [str(file.relative_to(folder)) for file in files if _is_markdown(file.name)]
-    return Offer(source, paths, lambda path: read_limited(folder / path, limit))
+    libraries = {(folder / path).parent / "lib" for path in paths}
+    lua = (file.relative_to(folder) for it in libraries for file in it.rglob("*.lua"))
+    # As in a repository, no link is followed.
+    lua_paths = {
+        str(it) for it in lua if Path(os.path.realpath(folder / it)) == folder.resolve() / it
+    }
+    return Offer(source, paths, lua_paths, lambda path: read_limited(folder / path, limit))
 
 
 def _is_skill(path: str) -> bool:

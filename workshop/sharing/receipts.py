@@ -13,15 +13,26 @@ from workshop.sharing.source import Source
 VERSION = 1
 
 
-class Receipt(Struct, frozen=True):
+class Receipt(Struct, frozen=True, omit_defaults=True):
     source: Source  # its path is that of the one file
     commit: str | None
     is_pinned: bool
     sha256: str
+    modules: dict[str, str] = {}  # the hash of each module that came with it
 
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def digest_of(file: Path) -> str | None:
+    return digest(file.read_bytes()) if file.is_file() else None
+
+
+def write_over(file: Path, data: bytes) -> None:
+    if file.is_symlink():
+        file.unlink()  # what it leads to is not ours to change
+    write_atomically(file, data)
 
 
 class Receipts:
