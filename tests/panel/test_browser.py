@@ -277,3 +277,18 @@ def test_an_output_file_is_shown_and_offered(page, panel, workshop):
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
     assert download.value.path().read_text() == "**Done** <b>"
+
+
+def test_an_agents_module_is_opened_checked_and_saved(page, panel, workshop):
+    workshop.agent("return require 'shop.word'")
+    module = workshop.write("agents/lib/shop/word.lua", "--\nreturn stor.read('a')\n")
+    page.goto(f"{panel.url}#/edit/test")
+    expect(page.locator(".faults")).to_contain_text("agents/lib/shop/word.lua:2")
+    expect(page.locator(".gutter .faulty")).to_have_count(0)
+    page.get_by_role("link", name="shop.word", exact=True).click()
+    expect(page.locator(".gutter .faulty")).to_have_text("2")
+    page.get_by_label("Source").fill("return require 'csv'\n")
+    expect(page.get_by_text("No faults")).to_be_visible()
+    page.keyboard.press("Control+s")
+    expect(page.get_by_text("Saved", exact=True)).to_be_visible()
+    assert module.read_text() == "return require 'csv'\n"

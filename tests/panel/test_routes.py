@@ -110,3 +110,11 @@ def test_a_port_that_is_taken_is_explained(panel, workshop):
     done = workshop("serve", "--port", panel.port)
     assert done.code == 2
     assert "try another --port" in done.err
+
+
+def test_saving_a_built_in_module_writes_a_copy_into_the_project(panel, workshop):
+    opened = panel.get("modules/coder.plan")
+    saved = panel.post("modules/coder.plan", source="return 1\n", version=opened["version"])
+    assert (saved["name"], saved["origin"]) == ("coder.plan", "project")
+    assert (workshop.project / "agents/lib/coder/plan.lua").read_text() == "return 1\n"
+    assert "words joined by dots" in refusal(panel.http.get("modules/..chat"))

@@ -16,12 +16,14 @@ from workshop.agentfile import (
     Fault,
     Section,
     hints,
-    modules,
     parse,
     programs,
 )
 from workshop.agentfile.faults import MOST_FAULTS
 from workshop.agentfile.lua_names import Code, Use, names_in
+from workshop.agentfile.module_check import ModuleCheck
+from workshop.agentfile.modules import is_module_name
+from workshop.agentfile.name_check import NameCheck
 from workshop.lua import syntax_error
 from workshop.text import one_line
 from workshop.tools.base import WEB_IDS
@@ -33,12 +35,14 @@ _TAKE_A_TOOL = ("tools.add", "tools.always", "tools.call", "tools.offer", "tools
 _PLUGINS = ("web/", "user-input/", "promptforge/")
 
 
-def faults(agent_bytes: bytes, file: str) -> list[Fault]:
-    return examine(lambda: parse(agent_bytes, file))[0]
+def faults(agent_bytes: bytes, file: str, modules: ModuleCheck | None = None) -> list[Fault]:
+    return examine(lambda: parse(agent_bytes, file), modules)[0]
 
 
-def examine(load: Callable[[], Agent]) -> tuple[list[Fault], list[str]]:
-    """The faults of an agent in the order of their lines, and its warnings."""
+def examine(
+    load: Callable[[], Agent], modules: ModuleCheck | None = None
+) -> tuple[list[Fault], list[str]]:
+    """The faults of an agent in the order of their lines, then its modules', and its warnings."""
     found: list[Fault] = []
     try:
         agent = load()
@@ -53,7 +57,8 @@ def examine(load: Callable[[], Agent]) -> tuple[list[Fault], list[str]]:
     found += script.faults()
     if not found and (advice := _why_nothing_runs(agent)):
         found.append(Fault(agent.file, agent.root.line, f"there is nothing to run; {advice}"))
-    ordered = sorted(dict.fromkeys(found), key=lambda fault: fault.line)
+    found += modules.of_agent(agent) if modules else ()
+    ordered = sorted(dict.fromkeys(found), key=lambda it: (it.file != agent.file, it.file, it.line))
     warnings = map(str, islice(script.warnings(), MOST_FAULTS))
     return ordered[: MOST_FAULTS + 1], [*agent.warnings, *warnings]
 
@@ -125,19 +130,11 @@ class _Script:
         self.code = {block.line: names_in(block) for block in programs.blocks(agent)}
         self.sections = list(programs.sections(agent.root))[1:]
         self.everything = _Visible([_by_heading(self.sections)])
-        self.members = {name for code in self.code.values() for name in code.members}
-        self.own = {name for code in self.code.values() for name in code.globals}
-        self.own |= {*agent.tools, *agent.roles}
+        self.names = NameCheck(self.code.values(), agent, own=[*agent.tools, *agent.roles])
         uses = [use for code in self.code.values() for use in code.uses]
         self.required = {
             use.literal and _tidy(use.literal) for use in uses if use.path == "require"
         }
-        # A name that also stands alone may be tested first, as in `if os then os.exit() end`.
-        self.bare = {use.name for use in uses if not (use.is_called or use.is_indexed)}
-        self.makes_globals = any(
-            {"_G", "_ENV"} & {*code.locals, *code.globals, *(use.name for use in code.uses)}
-            for code in self.code.values()
-        )
 
     def _blocks(self) -> Iterator[tuple[Block, _Visible]]:
         root = self.agent.root
@@ -165,43 +162,12 @@ class _Script:
                         return
 
     def _fault(self, use: Use, code: Code, visible: _Visible) -> str | None:
-        api = hints.api()
-        if use.name in code.locals or use.name in self.own:
-            is_list = use.name in code.locals and code.holds_messages.get(use.name)
-            return self._member_fault(use, "Messages", ":") if is_list and use.is_called else None
-        if use.name not in api[""]:
-            return None if self.makes_globals else self._global_fault(use, code)
-        if use.name == "input" and use.joint:
-            if all(it.ref != programs.USER_INPUT for it in self.agent.capabilities):
-                return "input needs `plugins: [user-input]` in the frontmatter; or use user_input()"
-        elif use.name == "args" and use.joint == "." and not use.is_called:
-            return f"args is the input as text; a declared argument is argv.{use.member}"
-        elif use.path == "tools.allow_tasks":
-            return "tools.allow_tasks is not supported; offer a tool that calls agents.run"
-        elif use.path == "require" and use.literal and modules.is_module_name(use.literal):
+        takes_target = use.path in _TAKE_A_TARGET and not self.names.is_the_authors(use, code)
+        if not takes_target or use.literal is None:
+            return self.names.fault(use, code)
+        if use.path == "require" and use.literal and is_module_name(use.literal):
             return None
-        elif use.path in _TAKE_A_TARGET and use.literal is not None:
-            return self._target_fault(use.path, _tidy(use.literal), visible)
-        return self._member_fault(use, use.name, ".") if use.name in api else None
-
-    def _global_fault(self, use: Use, code: Code) -> str | None:
-        if use.name in self.bare or use.name == "self":
-            return None
-        if any(use.name in other.locals for other in self.code.values()):
-            return f"'{use.name}' is local to another block; make it a global, or keep it in var"
-        hint = hints.for_global(use.name, sorted({*self.own, *code.locals}))
-        return f"'{use.name}' is not defined{hint or '; define it, or see docs/language.md'}"
-
-    def _member_fault(self, use: Use, owner: str, joint: str) -> str | None:
-        known = hints.api()[owner]
-        if not use.member:
-            return None
-        if use.member in known:
-            return None if use.joint == joint else f"write {use.name}{joint}{use.member}"
-        hint = hints.nearest(use.member, known, use.name + joint)
-        if use.member in self.members or not (hint or use.is_called or owner == "sys"):
-            return None
-        return f"there is no {use.path}{hint or f'; {use.name} has ' + ', '.join(known)}"
+        return self._target_fault(use.path, _tidy(use.literal), visible)
 
     def _target_fault(self, function: str, target: str, visible: _Visible) -> str | None:
         shown = one_line(target)
@@ -237,7 +203,7 @@ class _Script:
     def _doubt(self, use: Use) -> str | None:
         """No fault, since a Python tool may have the name, and `call` may bring another argv."""
         tools, args = self.agent.tools, self.agent.args or {}
-        if use.name == "argv" and use.member not in args and use.member not in self.members:
+        if use.name == "argv" and use.member not in args and use.member not in self.names.members:
             hint = hints.nearest(use.member, args, "argv.")
             return hint and f"{use.path} is not declared{hint}"
         if use.path in _TAKE_A_TOOL and use.literal and use.literal not in (*tools, *WEB_IDS):

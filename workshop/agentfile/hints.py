@@ -65,6 +65,8 @@ def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
 def for_global(name: str, own: Iterable[str] = ()) -> str:
     if name in _INSTEAD:
         return f"; the sandbox has no {name}: {_INSTEAD[name]}"
+    if name in ("csv", "text", "markdown", "date"):
+        return f"; for the module, write local {name} = require '{name}'"
     return nearest(name, [*api()[""], *own])
 
 

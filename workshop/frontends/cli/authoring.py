@@ -7,6 +7,7 @@ import shlex
 import click
 
 from workshop.agentfile import Agent, Arg, Catalog, creating
+from workshop.agentfile.catalog import BUILTIN
 from workshop.agentfile.hints import DEFINITIONS
 from workshop.errors import COMPLETED, COULD_NOT_START, WorkshopError
 from workshop.frontends.cli import completing
@@ -38,7 +39,9 @@ def new_command(name: str, original: str | None) -> None:
     print(printable("\n".join([*lines, f"Lua definitions for your editor: {DEFINITIONS}"])))
 
 
-@click.command("check", epilog=f"\b\nLua definitions for your editor:\n{DEFINITIONS}")
+@click.command(
+    "check", epilog=f"\b\nLua definitions for your editor:\n{DEFINITIONS}\n{BUILTIN / 'lib'}"
+)
 @click.argument("agents", metavar="[AGENT]...", nargs=-1, shell_complete=completing.agents)
 def check_command(agents: tuple[str, ...]) -> int:
     """Find faults in agents without running them.
@@ -46,6 +49,7 @@ def check_command(agents: tuple[str, ...]) -> int:
     Each AGENT is a name or the path of a .md file. With none, all are checked.
     """
     from workshop.agentfile import check
+    from workshop.agentfile.module_check import ModuleCheck
 
     catalog, status = Catalog(settings()), COMPLETED
     for name in agents or [entry.name for entry in catalog.entries()]:
@@ -55,7 +59,7 @@ def check_command(agents: tuple[str, ...]) -> int:
             complain(str(error))
             status = COULD_NOT_START
             continue
-        faults, warnings = check.examine(entry.load)
+        faults, warnings = check.examine(entry.load, ModuleCheck(catalog))
         lines = [re.sub(r":\d+: ", r"\g<0>warning: ", warning, count=1) for warning in warnings]
         lines += [str(fault) for fault in faults] or [f"{entry.file}: {_verdict(entry.load())}"]
         print(printable("\n".join(lines)))

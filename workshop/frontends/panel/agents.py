@@ -1,14 +1,16 @@
-"""These routes list models and agents, and edit agents. An agent is named, never a path."""
+"""These routes list models and agents, and edit agents and modules, by name and never by path."""
 
 import asyncio
 import hashlib
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from workshop.agentfile import Entry, check, creating
+from workshop.agentfile.catalog import BUILTIN
+from workshop.agentfile.module_check import ModuleCheck
 from workshop.engine import NO_MODEL, Engine
 from workshop.errors import WorkshopError
 from workshop.files import read_limited, write_atomically
@@ -43,6 +45,9 @@ class Agents:
             Route("/agents/{name}", self.read),
             Route("/agents/{name}", self.save, methods=["POST"]),
             Route("/agents/{name}/check", self.check, methods=["POST"]),
+            Route("/modules/{module}", self.read),
+            Route("/modules/{module}", self.save, methods=["POST"]),
+            Route("/modules/{module}/check", self.check, methods=["POST"]),
         ]
 
     async def models(self, request: Request) -> Response:
@@ -74,8 +79,15 @@ class Agents:
 
     async def check(self, request: Request) -> Response:
         body, entry = await CheckBody.of(request, self._limit), self._entry(request)
-        faults = await asyncio.to_thread(check.faults, _encoded(body.source, entry), entry.file)
-        return Reply({"faults": [asdict(fault) for fault in faults]})
+        data, modules = _encoded(body.source, entry), ModuleCheck(self._catalog)
+        if name := request.path_params.get("module"):
+            faults = await asyncio.to_thread(modules.of_module, name, body.source)
+        else:
+            faults = await asyncio.to_thread(check.faults, data, entry.file, modules)
+        used = [
+            {"name": it, "file": found.file} for it, found in modules.found.items() if it != name
+        ]
+        return Reply({"faults": [asdict(fault) for fault in faults], "modules": used})
 
     async def save(self, request: Request) -> Response:
         body, entry = await SaveBody.of(request, self._limit), self._entry(request)
@@ -86,7 +98,7 @@ class Agents:
             why = f"{entry.file} has changed since you opened it; copy your text, then reload"
             return Reply({"error": why}, 409)
         if entry.origin == "builtin":
-            path = self._engine.config.project_agents / path.name
+            path = self._engine.config.project_agents / path.relative_to(BUILTIN)
         try:
             write_atomically(path, data)
         except OSError as error:
@@ -94,6 +106,8 @@ class Agents:
         return Reply(_opened(self._entry(request)))
 
     def _entry(self, request: Request) -> Entry:
+        if name := request.path_params.get("module"):
+            return replace(self._catalog.module(name), name=name)
         return self._catalog.find(request.path_params["name"])
 
 

@@ -1,9 +1,9 @@
-// Making an agent and editing one, with its faults marked by line.
+// Making an agent and editing it or its modules, with the faults marked by line.
 
 import { get, post } from "./api.js";
 import { action, button, debounced, field, fill, h } from "./dom.js";
 
-const unsaved = new Map(); // edits by agent, kept while other views are open
+const unsaved = new Map(); // edits by route, kept while other views are open
 
 addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
 
@@ -33,10 +33,15 @@ export async function newAgentView(_, signal) {
   );
 }
 
-export async function editorView(name, signal) {
-  const path = `agents/${encodeURIComponent(name)}`;
+export const editorView = (name, signal) => fileView("agents", name, signal);
+export const moduleView = (name, signal) => fileView("modules", name, signal);
+
+const moduleLink = (name, text) => h("a", { href: `#/module/${encodeURIComponent(name)}` }, text);
+
+async function fileView(kind, name, signal) {
+  const path = `${kind}/${encodeURIComponent(name)}`;
   let file = await get(path, signal);
-  const edit = unsaved.get(name);
+  const edit = unsaved.get(path);
   file = edit?.file ?? file;
   const box = h("textarea", {
     value: edit?.source ?? file.source,
@@ -48,13 +53,14 @@ export async function editorView(name, signal) {
   });
   const gutter = h("div.gutter", { "aria-hidden": "true" });
   const report = h("div.faults", { role: "status" });
+  const required = h("nav.modules", { "aria-label": "Modules" });
   const facts = h("small.facts");
   box.setSelectionRange(0, 0);
 
   function drawState(news) {
     const isDirty = box.value !== file.source;
-    if (isDirty) unsaved.set(name, { file, source: box.value });
-    else unsaved.delete(name);
+    if (isDirty) unsaved.set(path, { file, source: box.value });
+    else unsaved.delete(path);
     const place =
       file.origin === "builtin" ? "Built in: saving writes a copy into this project" : file.file;
     fill(facts, h("span", place), h("b", isDirty ? "Not saved" : news));
@@ -67,15 +73,18 @@ export async function editorView(name, signal) {
 
   async function check() {
     const source = box.value;
-    const { faults } = await post(`${path}/check`, { source }).catch(({ message }) => ({
+    const { faults, modules = [] } = await post(`${path}/check`, { source }).catch(({ message }) => ({
       faults: [{ line: 1, message }],
     }));
     if (source !== box.value) return;
     for (const marked of gutter.querySelectorAll(".faulty")) marked.classList.remove("faulty");
-    for (const { line } of faults) gutter.children[line - 1]?.classList.add("faulty");
-    const rows = faults.map(({ line, message }) =>
-      button("button.plain", [h("b", `Line ${line}`), message], () => goTo(line)),
-    );
+    const rows = faults.map(({ file, line, message }) => {
+      const module = modules.find((it) => it.file === file);
+      if (module) return moduleLink(module.name, [h("b", `${file}:${line}`), message]);
+      gutter.children[line - 1]?.classList.add("faulty");
+      return button("button.plain", [h("b", `Line ${line}`), message], () => goTo(line));
+    });
+    fill(required, modules.map(({ name }) => moduleLink(name, name)));
     fill(report, rows.length ? rows : h("span.sound", "No faults"));
   }
 
@@ -108,10 +117,11 @@ export async function editorView(name, signal) {
     if (box.value !== file.source) await write(); // what runs is what is on the screen
     location.hash = href;
   });
-  const start = h("a.button", { href, onclick }, "Run");
+  const start = kind === "agents" ? h("a.button", { href, onclick }, "Run") : [];
   return h(
     "div.editor",
     h("header.bar", h("div", h("h1", name), facts), h("div.controls", start, save)),
+    required,
     h("div.source", gutter, box),
     report,
   );

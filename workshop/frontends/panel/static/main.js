@@ -1,7 +1,7 @@
 // Shows the view that the address names after its #.
 
 import { fill, h } from "./dom.js";
-import { editorView, newAgentView } from "./editor.js";
+import { editorView, moduleView, newAgentView } from "./editor.js";
 import { runView } from "./run.js";
 import { refreshRuns } from "./sidebar.js";
 import { agentsView, startView } from "./start.js";
@@ -11,6 +11,7 @@ const VIEWS = {
   start: startView,
   run: runView,
   edit: editorView,
+  module: moduleView,
   new: newAgentView,
 };
 const main = document.querySelector("main");
