@@ -53,7 +53,7 @@ async function fileView(kind, name, signal) {
   });
   const gutter = h("div.gutter", { "aria-hidden": "true" });
   const report = h("div.faults", { role: "status" });
-  const required = h("nav.modules", { "aria-label": "Modules" });
+  const required = h("div.modules");
   const facts = h("small.facts");
   box.setSelectionRange(0, 0);
 
