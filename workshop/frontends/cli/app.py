@@ -38,6 +38,7 @@ COMMANDS = {
     "logout": "login",
     "new": "authoring",
     "check": "authoring",
+    "docs": "manual",
     "get": "sharing",
     "update": "sharing",
     "remove": "sharing",
