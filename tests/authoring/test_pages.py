@@ -26,13 +26,14 @@ def save(workshop, text):
 @pytest.mark.parametrize(
     ("page", "shown"),
     [
-        ("tutorial.md", ["- The tap drips.\n- I bought a washer.", "a rival: echo: As a rival"]),
+        ("tutorial.md", ["echo: Write one slogan for green tea", "a rival: echo: As a rival"]),
         ("authoring.md", ["agents/helper.md: ok", "agents/chat.md", "echo: How long"]),
     ],
 )
 def test_the_commands_of_a_page(workshop, page, shown):
     for text in fences(page, "markdown"):
-        save(workshop, text)
+        if "name: chat" not in text:  # tests/terminal/test_tutorial.py follows that part.
+            save(workshop, text)
     script = "set -e\n" + "".join(fences(page, "sh"))
     done = subprocess.run(["bash", "-c", script], input="", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

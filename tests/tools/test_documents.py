@@ -8,8 +8,7 @@ import random
 import mcp_types as types
 import pytest
 from PIL import Image
-from pypdf import PdfWriter
-from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+from support.pdf import document
 from support.tools import Bench
 
 from workshop.errors import WorkshopError
@@ -80,23 +79,6 @@ def test_a_picture_from_an_mcp_server_is_fitted_too(bench):
 def test_too_many_pixels_are_refused(bench):
     bench.put("bomb", saved(Image.new("1", (14_000, 14_000))))
     assert "too many pixels" in bench.error("read", path="bomb")
-
-
-def document(*pages, **encryption):
-    def names(**fields):
-        return DictionaryObject({NameObject(f"/{key}"): value for key, value in fields.items()})
-
-    writer = PdfWriter()
-    font = names(Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
-    for text in pages:
-        page, stream = writer.add_blank_page(600, 800), DecodedStreamObject()
-        page[NameObject("/Resources")] = names(Font=names(F=font))
-        stream.set_data(f"BT /F 12 Tf 50 700 Td ({text}) Tj ET".encode())
-        page.replace_contents(stream.flate_encode())
-    if encryption:
-        writer.encrypt(**encryption, algorithm="AES-128")
-    writer.write(file := io.BytesIO())
-    return file.getvalue()
 
 
 def test_a_pdf_is_read_and_searched_by_page(bench):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 RUNVIL = (
     "`runvil` marks another dialect, the successor of PromptForge's, which Workshop does not run; "
-    "rewrite the file for `promptforge: 0` (see docs/language.md)"
+    "rewrite the file for `promptforge: 0` (see `workshop docs language`)"
 )
 NO_TOOLS = (
     "this agent has no tools, though the assistant that it was written for would give it all; "

@@ -48,7 +48,8 @@ class NameCheck:
         if any(use.name in other.locals for other in self.blocks):
             return f"'{use.name}' is local to another block; make it a global, or keep it in var"
         hint = hints.for_global(use.name, sorted({*self.own, *code.locals}))
-        return f"'{use.name}' is not defined{hint or '; define it, or see docs/language.md'}"
+        advice = hint or "; define it, or see `workshop docs language`"
+        return f"'{use.name}' is not defined{advice}"
 
     def _member_fault(self, use: Use, known: list[str], joint: str) -> str | None:
         if not use.member:
