@@ -80,3 +80,13 @@ def test_the_examples_of_going_on(workshop, server):
     assert "reused 3 rounds" in done.stderr and len(server.requests) == 3
     played = [play(workshop.agent(code), allow=("bash",)) for code in fences("going-on.md", "lua")]
     assert [it.status for it in played] == ["completed", "waiting"]
+
+
+def test_what_the_reference_says_is_missing_of_promptforge_is_found_by_check():
+    rows = re.findall(r"(?m)^\| (.*?) \| .* \| Yes \|$", (ROOT / "docs/language.md").read_text())
+    names = re.findall("`(.*?)`", " ".join(rows))
+    assert "tools.allow_tasks" in names
+    for name in names:
+        source = f"---\npromptforge: 0\nplugins: [user-input]\n---\n# T\n```lua\n{name}()\n```\n"
+        (fault,) = check.faults(source.encode(), "t.md")
+        assert name.partition(".")[0] in fault.message
