@@ -46,6 +46,11 @@ def test_the_shell_examples_of_a_page_run_in_order(workshop, server, page):
     assert server.requests and not server.refused
 
 
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [it.name for it in ROOT.glob("docs/*.md") if f"(docs/{it.name})" not in readme] == []
+
+
 def test_every_link_in_the_docs_leads_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         prose = re.sub(r"(?s)(`+).*?\1", "", page.read_text())

@@ -98,6 +98,7 @@ def test_the_coder_writes_checks_mends_and_tries_an_agent(workshop, server):
     played = play("coder", "Write an agent that shouts.", allow=("bash", "write", "edit"))
     assert played.status == "completed" and not server.refused
 
+    assert "write-agent" in [it["name"] for it in played.of_kind("commands")[-1]["commands"]]
     system, *records = server.requests[-1].messages
     assert "- write-agent: " in system["content"]
     told = [record["content"] for record in records if record["role"] == "tool"]

@@ -1,4 +1,4 @@
-"""The tutorial's conversation, typed and edited as the page says."""
+"""The conversations of the tutorial and the README, typed and edited as those pages say."""
 
 import re
 import subprocess
@@ -7,7 +7,8 @@ from pathlib import Path
 from support.server import Say
 from support.terminal import Terminal, said
 
-PAGE = (Path(__file__).parents[2] / "docs/tutorial.md").read_text().partition("## Sections")[0]
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/tutorial.md").read_text().partition("## Sections")[0]
 CALLS = {
     "What is 1234 times 5678?": ("multiply", {"a": 1234, "b": 5678}),
     "Note that I like green tea.": ("note", {"fact": "Likes green tea."}),
@@ -19,15 +20,18 @@ def respond(request):
     return Say(calls=[CALLS[request.last]]) if request.last in CALLS else "Gladly."
 
 
+def send_and_wait(chat, text):
+    end = ENDS.get(text, "Gladly.")
+    wanted = chat.text.count(end) + 1
+    chat.send(text).until(lambda: chat.text.count(end) == wanted, end).prompt()
+
+
 def type_in(chat, lines):
     for line in lines.splitlines():
-        if not line.startswith("› "):
+        if line.startswith("› "):
+            send_and_wait(chat, line[2:])
+        else:
             chat.expect(line)
-            continue
-        end = ENDS.get(line[2:], "Gladly.")
-        wanted = chat.text.count(end) + 1
-        chat.send(line[2:])
-        chat.until(lambda: chat.text.count(end) == wanted, end).prompt()  # noqa: B023
 
 
 def test_the_chat_grows_in_the_middle_of_a_conversation(workshop, server):
@@ -58,3 +62,15 @@ def test_the_chat_grows_in_the_middle_of_a_conversation(workshop, server):
 
     with Terminal("-c") as chat:
         chat.expect("What do I drink?").prompt().send("/count").expect("1 here, 2 in all")
+
+
+def test_the_readme_replaces_the_chat_in_the_middle_of_a_conversation(workshop, server):
+    shown = re.search(r"(?s)```text\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    hello, greeting, notice, reload, action, outcome = shown.replace("› ", "").splitlines()
+    server.script(greeting, Say(calls=[("roll", {"sides": 1})]), outcome)
+    with Terminal() as chat:
+        chat.prompt().send(hello).expect(greeting).prompt()
+        workshop.write("agents/chat.md", (ROOT / "agents/dice.md").read_text())
+        chat.expect(notice).send(reload).expect("Reloaded").prompt().send(action).expect(outcome)
+    system, *turns = (text for _, text in said(server))
+    assert "adventure" in system and turns[:3] == [hello, greeting, action] and turns[-1] == "1"
