@@ -189,3 +189,9 @@ def test_an_empty_table_fits_an_optional_list(lua):
         return tools.call('count', { tags = {} })
     """)
     assert played.result == "0"
+
+
+def test_a_concurrency_that_cannot_be_had_is_told_once(lua):
+    played = lua("tasks.concurrency(8) tasks.concurrency(50) return tasks.concurrency(60)")
+    (warning,) = played.of_kind("warning")
+    assert played.result == "8" and "(50) gives only 8: fanout_arms" in warning["message"]

@@ -177,6 +177,16 @@ def test_an_untrusted_project_must_ask_and_cannot_set_up_an_api(api, lua, worksh
     assert f"API own: {api.url}, setting A, from your $TRACKER_TOKEN" in config.trust(config.load())
 
 
+def test_a_rule_binds_it_even_behind_a_wrapper(api, lua, workshop):
+    code = """
+        tools.add{ wraps = 'tracker.request', run = function(_, original) return original() end }
+        return tools.call('tracker.request', { path = 'a' }).status
+        """
+    assert lua(code).result == "404"
+    workshop.configure(api.table + '[permissions]\n        deny = ["tracker.*"]')
+    assert lua(code).status == "failed" and len(api.requests) == 1
+
+
 @pytest.mark.parametrize("line", ["", 'base_url = "https://me:pw@example.com"'])
 def test_a_table_needs_a_plain_base_url(workshop, line):
     workshop.configure(f"[apis.a]\n{line}")

@@ -37,6 +37,10 @@ def _is_price(value: Any) -> bool:
     return has_names and all(map(is_dollars, value.values()))
 
 
+def is_full_model_name(value: Any) -> bool:
+    return _is_text(value) and bool(re.fullmatch(r"[\w.-]+/\S.*", value.strip()))
+
+
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip()) and "\0" not in value
 
@@ -122,6 +126,11 @@ SECONDS = Rule(
     "a number of seconds above 0", lambda value: type(value) in (int, float) and 0 < value < 2**31
 )
 MODEL = text('a model such as "ollama/qwen3:8b"')
+FULL_MODEL_NAMES = Rule(
+    'a list such as ["ollama/qwen3:8b"], of models with their providers',
+    _is_list_of(is_full_model_name),
+    lambda values: tuple(dict.fromkeys(map(str.strip, values))),
+)
 VARIABLE = Rule(
     'the name of an environment variable such as "LAB_KEY", not the key itself',
     _is_variable,

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 from msgspec import structs
 
-from workshop.config.rules import Rule
+from workshop.config.rules import Rule, is_full_model_name
 from workshop.config.values import ApiConfig, McpConfig, Settings
 from workshop.errors import did_you_mean
 from workshop.text import one_line
@@ -59,14 +59,21 @@ def faults(value: Any, kind: Any = Settings, path: KeyPath = ()) -> Iterator[tup
         if (member := _member(kind, key)) is None:
             place = f" in [{name}]" if path else ""
             yield (*path, key), f"unknown key '{one_line(key)}'{place}{_hint(key, kind)}"
-        elif _has_free_names(kind) and len(path) == 1 and not _NAME.fullmatch(key):
-            yield (*path, key), f"a name in [{name}] must be letters, digits, '.', '_' and '-'"
+        elif _has_free_names(kind) and len(path) == 1 and (wanted := _wanted_name(name, key)):
+            yield (*path, key), f"a name in [{name}] must be {wanted}"
         else:
             yield from faults(item, member, (*path, key))
     if kind is McpConfig and bool(value.get("command")) == ("url" in value):
         yield path, f"[{name}] needs a command or a url, and not both"
     if kind is ApiConfig and "base_url" not in value:
         yield path, f"[{name}] needs a base_url"
+
+
+def _wanted_name(table: str, key: str) -> str | None:
+    """Say what a name in this table must be, unless `key` is one."""
+    if table == "fallbacks":
+        return None if is_full_model_name(key) else 'a model in quotes, such as "lab/big"'
+    return None if _NAME.fullmatch(key) else "letters, digits, '.', '_' and '-'"
 
 
 def _hint(key: str, kind: Any) -> str:

@@ -115,6 +115,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     agents: AgentsConfig = AgentsConfig()
     providers: dict[str, ProviderConfig] = {}
     roles: dict[str, Annotated[str, rules.MODEL]] = {}
+    fallbacks: dict[str, Annotated[tuple[str, ...], rules.FULL_MODEL_NAMES]] = {}
     limits: Limits = Limits()
     mcp: dict[str, McpConfig] = {}
     apis: dict[str, ApiConfig] = {}

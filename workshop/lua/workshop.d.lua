@@ -18,6 +18,9 @@
 ---@field enum? any[]
 ---@field items? Type|Field
 ---@field fields? Shape
+---@field min? number
+---@field max? number
+---@field min_length? integer
 ---@field max_length? integer
 
 ---The input of this chain, as text.
@@ -234,10 +237,31 @@ messages = {}
 ---@return Messages
 function messages.new() end
 
----@class LoopOptions
+---@class ModelOptions
 ---@field expect? Shape The reply must be JSON of this shape
 ---@field schema? table Like `expect`, in JSON Schema
+---@field temperature? number From 0 to 2
+---@field top_p? number From 0 to 1
+---@field seed? integer
+---@field max_tokens? integer
+---@field thinking? boolean
+
+---@class InferOptions: ModelOptions
 ---@field repairs? integer
+
+---@class ChatOptions: ModelOptions
+---@field model? Model|string
+---@field tools? Tool[]
+
+---@class ChatReply
+---@field reply? string
+---@field value? any With `expect` or `schema`
+---@field tool_calls? ToolCall[]
+---@field finish_reason string
+---@field model string
+---@field metrics table
+
+---@class LoopOptions: InferOptions
 ---@field tools? Tool[] Offer these alone
 ---@field report? Shape End at a call of the `report` tool
 ---@field speaker? string
@@ -245,9 +269,7 @@ function messages.new() end
 ---@field workspace? Worktree|string
 ---@field before_round? fun(list: Messages, size: {tokens: integer, window: integer?})
 ---@field after_call? fun(call: {name: string, arguments: table}, result: string): string?
----@field thinking? boolean
 ---@field max_rounds? integer
----@field max_tokens? integer
 ---@field compactor? Compactor
 
 ---@class Model
@@ -259,6 +281,8 @@ function messages.new() end
 ---@field context? integer
 ---@field thinking? boolean
 ---@field temperature? number
+---@field top_p? number
+---@field seed? integer
 ---@field max_tokens? integer
 local Model = {}
 
@@ -268,19 +292,30 @@ local Model = {}
 function Model:loop(list, options) end
 
 ---@param text string
----@return string
-function Model:infer(text) end
+---@param options? InferOptions
+---@return any
+function Model:infer(text, options) end
+
+---@param list Messages|Message[]
+---@param options? ChatOptions
+---@return ChatReply
+function Model:chat(list, options) end
 
 ---@class models
 models = {}
 
 ---@param name string A role or a model id
+---@param options? ModelOptions
 ---@return Model
-function models.get(name) end
+function models.get(name, options) end
+
+---What the run has spent so far. `cost` is in dollars.
+---@return {total_tokens: integer, input_tokens: integer, output_tokens: integer, cached_tokens: integer, cost: number?, cost_is_partial: boolean}
+function models.usage() end
 
 ---Selects a model for this section.
 ---@param name string|Model
----@param options? {temperature: number?, max_tokens: integer?}
+---@param options? ModelOptions
 ---@return Model
 function models.use(name, options) end
 
@@ -292,9 +327,10 @@ function models.default(label, description) end
 
 ---One round, with no history and no tools.
 ---@param text string
----@return string
----@overload fun(model: Model, text: string): string
-function models.infer(text) end
+---@param options? InferOptions
+---@return any reply Text, or the checked table with `expect` or `schema`
+---@overload fun(model: Model, text: string, options?: InferOptions): any
+function models.infer(text, options) end
 
 ---Asks, and runs tools, until the model answers. Appends it all to the list.
 ---@param list Messages|Message[]
@@ -305,8 +341,8 @@ function models.loop(list, options) end
 
 ---One round that runs no tool and leaves the list alone.
 ---@param list Messages|Message[]
----@param options? {model: Model|string?, tools: Tool[]?}
----@return {reply: string?, tool_calls: ToolCall[]?, finish_reason: string, model: string, metrics: table}
+---@param options? ChatOptions
+---@return ChatReply
 function models.chat(list, options) end
 
 ---@class compactors
@@ -323,11 +359,12 @@ function compactors.fail(reason) end
 ---@field id? string The name that `tools.get` was given
 
 ---@class ToolDefinition
----@field name string
+---@field name? string
+---@field wraps? Tool In place of `name`: the tool whose place this takes
 ---@field description? string
 ---@field params? Shape
 ---@field schema? table
----@field run fun(arguments: table): any
+---@field run fun(arguments: table, original: fun(arguments?: table): any): any
 
 ---@class tools
 ---@field calls? table<string, integer> Attempts in this section; nil before the first

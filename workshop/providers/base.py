@@ -99,6 +99,13 @@ class Request(Struct, frozen=True):
     thinking: bool | None = None
     conversation: str = ""  # the same for every round of one message list
     context: ProviderContext | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+    @property
+    def sampling(self) -> Json:
+        """The options for drawing tokens that the script has set."""
+        return without_none(temperature=self.temperature, top_p=self.top_p, seed=self.seed)
 
     @property
     def wants_thinking(self) -> bool | None:

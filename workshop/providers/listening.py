@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from workshop.messages import Reply, ToolCall
-from workshop.providers.base import Listener
+from workshop.messages import Json, Reply, ToolCall
+from workshop.providers.base import Listener, Request
 
 
 class ListenerFailed(BaseException):
@@ -64,3 +64,10 @@ class Warnings:
         if message not in self._given:
             self._given.add(message)
             listener.warning(message)
+
+    def sampling(self, listener: Listener, request: Request, *supported: str) -> Json:
+        """Return the request's sampling options that a protocol has, and warn of the others."""
+        for name in request.sampling:
+            if name not in supported:
+                self.give(listener, f"{request.model.id} takes no {name}; going on without it")
+        return {name: value for name, value in request.sampling.items() if name in supported}

@@ -165,7 +165,9 @@ def endpoints(config: Config) -> dict[str, Endpoint]:
 
 def secrets_of(config: Config, known: dict[str, Endpoint]) -> Secrets:
     """Gather every key. A cloud's stay with shell commands unless the settings use that cloud."""
-    named = {name.partition("/")[0] for name in (config.model or "", *config.roles.values())}
+    fallbacks = (name for names in config.fallbacks.values() for name in names)
+    models = (config.model or "", *config.roles.values(), *fallbacks)
+    named = {name.partition("/")[0] for name in models}
     headers = (value for api in config.apis.values() for value in api.headers.values())
     withheld = [config.web.api_key_env, *(it[1] for it in VARIABLE.finditer(" ".join(headers)))]
     for each in (*PRESETS, *known.values()):

@@ -81,6 +81,14 @@ class Providers:
         is_named = any(name.startswith(f"{model.provider}/") for name in named)
         return is_named or self._endpoints[model.provider].set_up
 
+    def fallbacks(self, model: ModelName) -> tuple[str, ...]:
+        """Name the models that stand in for `model`. An entry with no effort covers every one."""
+        entries = {}
+        for name, others in self._config.fallbacks.items():
+            provider, _, rest = name.strip().partition("/")
+            entries[f"{provider.lower()}/{rest}"] = others
+        return entries.get(str(model), entries.get(model.id, ()))
+
     def default_model(self) -> str | None:
         for endpoint in self._endpoints.values():
             if endpoint.key and endpoint.default_model:

@@ -17,7 +17,7 @@ from workshop.runtime.attachments import Images
 from workshop.runtime.message_log import MessageLog
 from workshop.text import one_line, printable
 
-_OPTIONS = ("temperature", "max_tokens", "thinking")
+_OPTIONS = ("temperature", "top_p", "seed", "max_tokens", "thinking")
 
 
 def prompt_of(entries: Sequence[Entry], round_id: int) -> Json:

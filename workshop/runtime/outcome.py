@@ -10,6 +10,7 @@ from workshop.messages import Json
 from workshop.providers import NO_MODEL
 from workshop.records import Outcome
 from workshop.runtime.requests import MODEL_FAILURES
+from workshop.text import one_line
 
 _IF_UNKNOWN = (
     "\n  A resume with --unknown redo runs the call again; --unknown skip goes on without it"
@@ -45,7 +46,11 @@ def describe(error: Json) -> str:
     if places and not any(f"{place}:" in message for place in places):
         message = f"{places[0]}: {message}"
     callers = [place for place in places if not message.startswith(f"{place}:")]
-    return "\n  from ".join([message, *callers])
+    arms = (
+        f"\n  in '{arm['section']}' for item {arm['index']}, {one_line(arm['item'])}"
+        for arm in error.get("arms", ())
+    )
+    return "\n  from ".join([message, *callers]) + "".join(arms)
 
 
 class OutcomeJudge:

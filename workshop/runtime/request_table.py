@@ -64,6 +64,9 @@ KINDS = {
     "timer": RequestKind(clock.sleep, Nature.SLEEPS, "wait for tasks"),
     "now": RequestKind(clock.now, Nature.LOOKS_UP, "now", stand_in=lambda run, args: run.started),
     "ui": RequestKind(look_ups.ui, Nature.LOOKS_UP, "ui", stand_in=look_ups.recorded_ui),
+    "usage": RequestKind(
+        look_ups.usage, Nature.LOOKS_UP, "usage", stand_in=look_ups.recorded_usage
+    ),
     "model": RequestKind(
         look_ups.model,
         Nature.LOOKS_UP,

@@ -4,6 +4,7 @@ local errors = require 'errors'
 local history = require 'history'
 local json = require 'json'
 local message_of = require('stdlib').message_of
+local model_options = require 'options'
 local models = require 'models'
 local repeats = require 'repeats'
 local scheduler = require 'scheduler'
@@ -11,19 +12,16 @@ local shapes = require 'shapes'
 local tables = require 'tables'
 local tools = require 'tools'
 
-local api = { get = models.get, use = models.use, default = models.default }
+local api = { get = models.get, use = models.use, default = models.default, usage = models.usage }
 
-local OPTIONS = 'expect schema repairs tools report speaker quiet workspace before_round '
-  .. 'after_call max_rounds max_tokens thinking compactor'
+local OPTIONS = model_options.NAMES .. ' repairs tools report speaker quiet workspace '
+  .. 'before_round after_call max_rounds compactor'
 local READS_AT_ONCE = 8
 
-function api.infer(handle, text)
-  if text == nil and not models.is_handle(handle) then handle, text = nil, handle end
-  errors.check(text, 'string', 'the text of models.infer')
-  local list = { { role = 'user', content = text } }
-  local reply = models.round(models.choose(handle), list, {}, { origin = 'infer' })
-  if reply.calls then errors.misuse('the model answered models.infer with a tool call') end
-  return reply.text
+local function reject(reply, problems)
+  local message = "the model's reply is not what was asked for: " .. table.concat(problems, '; ')
+  local fault = { kind = 'invalid_reply', message = message, problems = problems }
+  error(errors.new(fault, reply.request))
 end
 
 local function as_recorded(calls)
@@ -36,15 +34,18 @@ end
 
 function api.chat(list, options)
   errors.check(list, 'table', 'the list of models.chat')
-  options = errors.check_options(options, 'model tools', 'models.chat')
+  options = errors.check_options(options, 'model tools ' .. model_options.NAMES, 'models.chat')
   local specs = tools.specs(tools.only(options.tools or {}))
-  local reply = models.round(models.choose(options.model), list, specs, { origin = 'chat' })
+  local choice = models.choose(options.model, options)
+  local reply = models.round(choice, list, specs, { origin = 'chat' })
+  if reply.problems then reject(reply, reply.problems) end
   if reply.calls and reply.finish_reason == 'length' then
     errors.raise('internal', "the model's tool calls were cut off; allow more max_tokens")
   end
   return {
     -- A call that is not fit to run says why in its `problem`.
     reply = not reply.calls and reply.text or nil, tool_calls = reply.calls,
+    value = data.without_nulls(reply.value),
     finish_reason = reply.finish_reason, model = reply.model, metrics = reply.metrics,
   }
 end
@@ -104,8 +105,8 @@ local function try_round(loop, offered, can_compact)
     table.move(loop.corrections, 1, #loop.corrections, #list + 1, list)
   end
   return pcall(models.round, loop.choice, list, tools.specs(offered), {
-    origin = 'chat', shown = not loop.quiet, speaker = loop.speaker, workspace = loop.workspace,
-    schema = loop.schema, blank_ok = loop.has_results, can_compact = can_compact,
+    origin = loop.origin, shown = not loop.quiet, speaker = loop.speaker,
+    workspace = loop.workspace, blank_ok = loop.has_results, can_compact = can_compact,
   }, loop.list)
 end
 
@@ -184,17 +185,12 @@ end
 
 -- The rejected reply and the complaint go with the next round, but never into the author's list.
 local function ask_again(loop, reply, problems)
-  local reasons = table.concat(problems, '; ')
-  if loop.repairs == 0 then
-    local message = "the model's reply is not what was asked for: " .. reasons
-    local fault = { kind = 'invalid_reply', message = message, problems = problems }
-    error(errors.new(fault, reply.request))
-  end
+  if loop.repairs == 0 then reject(reply, problems) end
   loop.repairs = loop.repairs - 1
   local advice = loop.report_tool and 'Finish by calling it.'
     or not loop.schema and 'Call it through the tool-calling interface, not in your text.'
     or 'Answer again, with only JSON of this schema: ' .. json.encode(loop.schema)
-  local complaint = 'Not accepted: ' .. reasons .. '. ' .. advice
+  local complaint = 'Not accepted: ' .. table.concat(problems, '; ') .. '. ' .. advice
   table.insert(loop.corrections, { role = 'assistant', content = reply.text })
   table.insert(loop.corrections, { role = 'user', content = complaint })
 end
@@ -209,7 +205,7 @@ local function run(loop)
     if loop.report_tool then tools.put(offered, loop.report_tool) end
     local reply = round(loop, offered)
     -- Selecting another model counts from the next turn, not from the next round.
-    loop.choice.name, loop.model = loop.choice.name or reply.model, reply.model
+    loop.choice.name, loop.model = loop.choice.name or reply.in_place_of or reply.model, reply.model
     if not loop.quiet then last_speaker, history.last_shown = loop, loop.list end
     if reply.calls then
       rounds = rounds + 1
@@ -235,23 +231,23 @@ local function new_loop(handle, list, options)
   local loop = tables.copy(errors.check_options(options, OPTIONS, 'models.loop'))
   for name, kind in tables.pairs{
     speaker = 'string', workspace = 'string', before_round = 'function', compactor = 'function',
-    after_call = 'function', thinking = 'boolean',
+    after_call = 'function',
   } do
     if name == 'workspace' and type(loop[name]) == 'table' then loop[name] = loop[name].path end
     if loop[name] ~= nil then errors.check(loop[name], kind, name) end
   end
-  loop.task, loop.choice, loop.corrections = scheduler.task, models.choose(handle), {}
+  loop.task, loop.choice, loop.corrections = scheduler.task, models.choose(handle, loop), {}
   loop.repeats = repeats.new()
   loop.list = errors.check(list, 'table', 'the list of models.loop')
-  loop.choice.max_tokens = models.check_max_tokens(loop.max_tokens) or loop.choice.max_tokens
-  if loop.thinking ~= nil then loop.choice.thinking = loop.thinking end
   loop.max_rounds = errors.check_integer(
     loop.max_rounds or loop.task.chain.agent.program.max_tool_iterations, 1, 1000, 'max_rounds')
   loop.repairs = errors.check_integer(loop.repairs or 1, 0, 100, 'repairs')
-  loop.schema = loop.expect and shapes.schema(loop.expect, true) or json.copy(loop.schema)
   loop.tools = loop.tools and tools.only(loop.tools)
   if loop.report then
-    if loop.schema then errors.misuse('models.loop takes report or expect, not both') end
+    if loop.expect or loop.schema then
+      errors.misuse('models.loop takes report or expect, not both')
+    end
+    loop.choice.schema = nil
     loop.report_tool = tools.define{
       name = 'report',
       description = 'Hand in your final result. Call this once, when you are done.',
@@ -259,6 +255,7 @@ local function new_loop(handle, list, options)
       run = function(report) loop.reported = report return 'Received.' end,
     }
   end
+  loop.origin, loop.schema = 'chat', loop.choice.schema
   return loop
 end
 
@@ -277,6 +274,33 @@ function api.loop(handle, list, compactor, options)
   if ok then return result end
   show_failure(loop, result)
   error(result, 0)
+end
+
+-- A reply that must fit a shape may need repairs, which is the work of a loop.
+local function infer_value(handle, list, options)
+  local loop = new_loop(handle, list, options)
+  loop.origin, loop.quiet, loop.tools = 'infer', true, {}
+  return run(loop)
+end
+
+function api.infer(handle, text, options)
+  if not models.is_handle(handle) and (text == nil or handle and type(text) == 'table') then
+    handle, text, options = nil, handle, text
+  end
+  errors.check(text, 'string', 'the text of models.infer')
+  options = type(options) == 'table' and options or nil -- It may be the count of a `gsub`.
+  options = errors.check_options(options, model_options.NAMES .. ' repairs', 'models.infer')
+  local list, choice = { { role = 'user', content = text } }, models.choose(handle, options)
+  if choice.schema then return infer_value(handle, list, options) end
+  local reply = models.round(choice, list, {}, { origin = 'infer' })
+  if reply.calls then errors.misuse('the model answered models.infer with a tool call') end
+  return reply.text
+end
+
+function models.methods.chat(handle, list, options)
+  options = tables.copy(errors.check(options or {}, 'table', 'the options of models.chat'))
+  options.model = handle
+  return api.chat(list, options)
 end
 
 models.methods.loop, models.methods.infer = api.loop, api.infer

@@ -65,6 +65,7 @@ local function finish(task, ok, value)
       unknown = errors.kind(fault) and fault.unknown == true or nil,
       deadlock = errors.kind(fault) and fault.deadlock == true or nil,
       places = json.array(chains.places_of(task, value) or {}),
+      arms = chains.places_of(task, value) and task.trace.arms or nil,
     },
   })
 end

@@ -1,12 +1,13 @@
 -- Model handles, and the single round on which infer, chat and loop are built.
 local errors = require 'errors'
 local history = require 'history'
+local options = require 'options'
 local scheduler = require 'scheduler'
 local tables = require 'tables'
 
 local models = { methods = {} } -- loop.lua adds the methods of a handle
 
--- A choice is what a handle stands for: {name, role, temperature, max_tokens}.
+-- A choice is what a handle stands for: {name, role, schema} and the options' SETTINGS.
 -- With no name it is the operator's selected model.
 local choices = setmetatable({}, { __mode = 'k' })
 
@@ -26,7 +27,8 @@ local function window_of(choice)
   return ok and facts.context or nil
 end
 
-local MAY_BE_NIL = { thinking = true, temperature = true, max_tokens = true }
+local MAY_BE_NIL = {}
+for _, name in ipairs(options.SETTINGS) do MAY_BE_NIL[name] = true end
 
 local new_handle = tables.view_of('a model handle', {
   __tostring = function(handle) return handle.name end,
@@ -39,45 +41,47 @@ local new_handle = tables.view_of('a model handle', {
   end,
 })
 
-local function handle_for(name, options)
+local function handle_for(name, chosen)
   if errors.check(name, 'string', 'the name of a model') == '' or name:find('[\0-\31\127]') then
     errors.misuse('the name of a model must be non-empty, with no control characters')
   end
   local role = scheduler.task.chain.agent.program.roles[name]
-  local handle = new_handle{
+  local choice = tables.copy(chosen)
+  choice.name, choice.role = name, role
+  local fields = {
     name = name, label = name, model_id = not role and name or nil,
     description = role and role.description or name,
     capabilities = tables.copy(role and role.keywords or {}),
-    thinking = role and role.thinking,
-    temperature = options.temperature, max_tokens = options.max_tokens,
   }
-  choices[handle] = {
-    name = name, role = role, temperature = options.temperature, max_tokens = options.max_tokens,
-  }
+  for _, setting in ipairs(options.SETTINGS) do fields[setting] = choice[setting] end
+  if fields.thinking == nil then fields.thinking = role and role.thinking end
+  local handle = new_handle(fields)
+  choices[handle] = choice
   return handle
 end
 
 function models.is_handle(value) return choices[value] ~= nil end
 
-function models.get(name) return handle_for(name, {}) end
+-- handle -> the options that `get` gave it. Unlike those of `use`, they outlast the next `use`.
+local lasting = setmetatable({}, { __mode = 'k' })
 
-function models.check_max_tokens(count)
-  if count ~= nil then return errors.check_integer(count, 1, 0xFFFFFFFF, 'max_tokens') end
-end
-
-function models.use(name, options)
-  options = errors.check_options(options, 'temperature max_tokens', 'models.use')
-  local temperature = options.temperature
-  local fits = type(temperature) == 'number' and temperature >= 0 and temperature <= 2
-  if temperature ~= nil and not fits then
-    errors.misuse('temperature must be a number from 0 to 2')
-  end
-  local handle = handle_for(choices[name] and choices[name].name or name, {
-    temperature = temperature, max_tokens = models.check_max_tokens(options.max_tokens),
-  })
-  scheduler.task.scope.model = handle
+function models.get(name, given)
+  given = type(given) == 'table' and given or nil -- It may be the count of a `gsub`.
+  local chosen = options.over({}, errors.check_options(given, options.NAMES, 'models.get'))
+  local handle = handle_for(name, chosen)
+  lasting[handle] = chosen
   return handle
 end
+
+function models.use(name, given)
+  given = errors.check_options(given, options.NAMES, 'models.use')
+  local chosen = options.over(lasting[name] or {}, given)
+  local handle = handle_for(choices[name] and choices[name].name or name, chosen)
+  scheduler.task.scope.model, lasting[handle] = handle, lasting[name]
+  return handle
+end
+
+function models.usage() return scheduler.look_up('usage', {}) end
 
 function models.default(label, description)
   local agent = scheduler.task.chain.agent
@@ -105,14 +109,14 @@ function models.bind_globals(scope)
   end
 end
 
--- A copy of the choice for a round, which the caller may adjust.
-function models.choose(handle)
+-- The choice for a round: that of the handle, with the call's own options over it.
+function models.choose(handle, given)
   local agent = scheduler.task.chain.agent
   if type(handle) == 'string' then handle = models.get(handle) end
   handle = handle or scheduler.task.scope.model or agent.default
   if handle and not choices[handle] then errors.misuse('expected a handle from models.get') end
-  local choice = tables.copy(choices[handle] or {})
-  choice.thinking = choice.role and choice.role.thinking
+  local choice = options.over(choices[handle] or {}, given or {})
+  if choice.thinking == nil then choice.thinking = choice.role and choice.role.thinking end
   -- A sub-agent's model stands in for the operator's.
   if agent.model and not (choice.name and (not choice.role or choice.role.bound)) then
     choice.name, choice.role = agent.model, agent.program.roles[agent.model]
@@ -126,8 +130,8 @@ function models.round(choice, list, specs, args, identity)
   scheduler.check_can_wait('a model round')
   local task = scheduler.task
   local agent, conversation = task.chain.agent, history.conversation(identity or list)
-  args.model, args.role, args.thinking = choice.name, choice.role and true, choice.thinking
-  args.temperature, args.max_tokens = choice.temperature, choice.max_tokens
+  args.model, args.role, args.schema = choice.name, choice.role and true, choice.schema
+  for _, setting in ipairs(options.SETTINGS) do args[setting] = choice[setting] end
   args.turn, args.conversation = task.turns + 1, conversation.number
   args.speaker, args.workspace = args.speaker or agent.speaker, args.workspace or agent.workspace
   local request, estimate = history.post_round(args, list, specs)

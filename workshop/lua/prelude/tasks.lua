@@ -154,7 +154,15 @@ function tasks.concurrency(limit)
   local chain = scheduler.task.chain
   local current = chain.limit or chain.agent.run.fanout_arms
   if limit == nil then return current end
-  chain.limit = math.min(current, errors.check_integer(limit, 1, math.maxinteger, 'the limit'))
+  limit = errors.check_integer(limit, 1, math.maxinteger, 'the limit')
+  if limit > current and not chain.agent.was_told_of_limit then
+    chain.agent.was_told_of_limit = true
+    local why = current < chain.agent.run.fanout_arms and 'it was lowered, and cannot be raised'
+      or 'fanout_arms under [limits] allows more'
+    local message = ('tasks.concurrency(%d) gives only %d: %s'):format(limit, current, why)
+    scheduler.emit('warning', { message = message })
+  end
+  chain.limit = math.min(current, limit)
   return chain.limit
 end
 
@@ -227,10 +235,20 @@ local function members_of(collection)
   return members
 end
 
+-- The error itself passes unchanged, so what names its item goes beside it, in the trace.
+local function fail_with(arm, member)
+  local trace = chains.places_of(arm, arm.result) and arm.trace or { places = {} }
+  local arms = tables.copy(trace.arms or {})
+  arms[#arms + 1] = { section = arm.target, index = arm.position, item = json.encode(member) }
+  arm.trace = { fault = arm.result, places = trace.places, arms = arms }
+  if errors.kind(arm.result) then arm.result.item, arm.result.index = member, arm.position end
+  chains.reraise(arm)
+end
+
 local function result_of(arm, member)
   local text = arm.result
   if not arm.ok then
-    if errors.kind(arm.result) ~= 'tool_loop_exhausted' then chains.reraise(arm) end
+    if errors.kind(arm.result) ~= 'tool_loop_exhausted' then fail_with(arm, member) end
     chains.collect(arm)
     text = '## ' .. json.text(member) .. '\n\nUNKNOWN\n\n(section incomplete: tool loop exhausted)'
   end

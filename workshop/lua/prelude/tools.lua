@@ -2,6 +2,7 @@
 --
 -- A tool is {spec, run} if it is Lua, or {spec, host, untrusted} if the host runs it.
 -- One from an MCP server also has `server`, and `wanted`, the name or pattern that found it.
+-- A Lua tool that stands in for another has that one as `wrapped`.
 -- Its spec, {name, description, parameters}, is what a model is shown.
 local chains = require 'chains'
 local data = require 'data'
@@ -50,8 +51,30 @@ local function described(tool, description)
   return tool
 end
 
+local resolve
+
+local function resolve_one(wanted, missing_kind, verb)
+  local found = resolve(wanted, missing_kind)
+  if #found ~= 1 then errors.misuse("'%s' names %d tools; %s one of them", wanted, #found, verb) end
+  return found[1]
+end
+
+local function define_wrapper(definition)
+  errors.check_options(definition, 'wraps description params schema run', 'a wrapper')
+  local wrapped = resolve_one(definition.wraps, 'unbound_tool', 'wrap')
+  local spec = tables.copy(described(wrapped, definition.description).spec)
+  spec.parameters = json.copy(definition.schema)
+    or definition.params and shapes.schema(definition.params) or spec.parameters
+  return {
+    run = errors.check(definition.run, 'function', 'the run field of a tool'),
+    spec = spec, wrapped = wrapped, untrusted = wrapped.untrusted, server = wrapped.server,
+    errors_propagate = wrapped.errors_propagate,
+  }
+end
+
 function tools.define(definition)
-  errors.check_options(definition, 'name description params schema run', 'a tool')
+  if definition.wraps ~= nil then return define_wrapper(definition) end
+  errors.check_options(definition, 'name description params schema run wraps', 'a tool')
   return {
     run = errors.check(definition.run, 'function', 'the run field of a tool'),
     spec = {
@@ -63,7 +86,8 @@ function tools.define(definition)
 end
 
 local function is_definition(value)
-  return type(value) == 'table' and not behind_object[value] and (value.name or value.run) ~= nil
+  return type(value) == 'table' and not behind_object[value]
+    and (value.name or value.run or value.wraps) ~= nil
 end
 
 local function look_up(wanted, seconds)
@@ -89,7 +113,7 @@ local function follow_server(name, edition)
 end
 
 -- The tools that a name, a pattern, an object or a definition stands for.
-local function resolve(wanted, missing_kind)
+local function find(wanted, missing_kind)
   if behind_object[wanted] then return { behind_object[wanted] } end
   if is_definition(wanted) then return { tools.define(wanted) } end
   local scope = scheduler.task.scope
@@ -107,6 +131,21 @@ local function resolve(wanted, missing_kind)
   if found.problem then errors.raise(missing_kind or 'lua', found.problem, { name = wanted }) end
   agent.host_tools[wanted] = found
   return found.tools
+end
+
+-- However a tool is named, its wrapper takes its place, except within that wrapper itself.
+local function outermost(tool)
+  local task, name = scheduler.task, tool.spec.name
+  local wrapper = named(task.scope.locals, name) or named(task.scope.chain.agent.always, name)
+  if tool.host and wrapper and wrapper.wrapped then tool = wrapper end
+  while tool.wrapped and task.wrappers and task.wrappers[tool.run] do tool = tool.wrapped end
+  return tool
+end
+
+function resolve(wanted, missing_kind)
+  local found = {}
+  for at, tool in ipairs(find(wanted, missing_kind)) do found[at] = outermost(tool) end
+  return found
 end
 
 local function resolve_all(list)
@@ -146,7 +185,7 @@ end
 local function to_offer(wanted, description)
   local is_list = type(wanted) == 'table' and not (behind_object[wanted] or is_definition(wanted))
   if is_list and description ~= nil then errors.misuse('a list of tools takes no description') end
-  local found = is_list and resolve_all(wanted) or tables.copy(resolve(wanted))
+  local found = is_list and resolve_all(wanted) or resolve(wanted)
   for at, tool in ipairs(found) do found[at] = described(tool, description) end
   return found
 end
@@ -255,7 +294,7 @@ local call_counts = tables.view_of('tools.calls', {
     if by_id and by_id.tools and #by_id.tools == 1 then alias = by_id.tools[1].spec.name end
     local count = tables.contents(view)[alias]
     local offered = not count and named(tools.in_scope(), alias)
-    return count or offered and offered.host and 0
+    return count or offered and (offered.host or offered.wrapped) and 0
       or errors.misuse("tools.calls has no count for '%s', which has not been called", alias)
   end,
 })
@@ -288,16 +327,57 @@ local function request_for(tool, call, context)
   }
 end
 
-local function perform(tool, call, context)
-  if call.problem then errors.raise('tool', call.problem) end
-  if call.request then return scheduler.outcome(call.request, 'tool_call') end
-  if tool.host then return scheduler.ask('tool', request_for(tool, call, context), 'tool_call') end
-  local ok, value = tools.handle(tool.run, data.without_nulls(json.copy(call.arguments)))
-  if not ok then error(value, 0) end
+-- A call that a script has made up, which nothing has checked yet.
+local function call_of(tool, arguments, id)
+  arguments = json.copy(errors.check(arguments or {}, 'table', 'the arguments of tools.call'))
+  shapes.mark_arrays(arguments, tool.spec.parameters)
+  local call = { id = id, name = tool.spec.name, arguments = arguments }
+  if tool.run or id ~= '' then -- The host checks only what does not come under a model's id.
+    local schema = tool.spec.parameters
+    call.problem = scheduler.look_up('validate', { schema = schema, value = arguments })
+  end
+  return call
+end
+
+local function text_of(value, call)
   if type(value) == 'function' then
     errors.misuse("the tool '%s' returned a function", call.name)
   end
-  return { text = value == nil and '' or json.text(value) }
+  return value == nil and '' or json.text(value)
+end
+
+local perform
+
+-- The original runs as part of the same call, so it has the call's workspace, output and diff.
+local function perform_wrapper(tool, call, context)
+  local task, result = scheduler.task, {}
+  local function original(arguments)
+    scheduler.check_can_wait('the original of a tool')
+    local inner = call_of(tool.wrapped, arguments or call.arguments, call.id)
+    result = perform(tool.wrapped, inner, context)
+    return result.structured or result.text
+  end
+  local outer = task.wrappers
+  task.wrappers = tables.copy(outer or {})
+  task.wrappers[tool.run] = true
+  local ok, value = tools.handle(function(arguments) return tool.run(arguments, original) end,
+    json.copy(call.arguments))
+  task.wrappers = outer
+  if not ok then error(value, 0) end
+  return {
+    text = text_of(value, call), diff = result.diff, edition = result.edition,
+    structured = result.structured and type(value) == 'table' and value or nil,
+  }
+end
+
+function perform(tool, call, context)
+  if call.problem then errors.raise('tool', call.problem) end
+  if call.request then return scheduler.outcome(call.request, 'tool_call') end
+  if tool.host then return scheduler.ask('tool', request_for(tool, call, context), 'tool_call') end
+  if tool.wrapped then return perform_wrapper(tool, call, context) end
+  local ok, value = tools.handle(tool.run, data.without_nulls(json.copy(call.arguments)))
+  if not ok then error(value, 0) end
+  return { text = text_of(value, call) }
 end
 
 local function emit_for(call, context, kind, fields)
@@ -341,17 +421,8 @@ end
 function api.call(wanted, arguments, options)
   scheduler.check_can_wait('tools.call')
   options = errors.check_options(options, 'quiet raw repeatable', 'tools.call')
-  local found = resolve(wanted, 'unbound_tool')
-  if #found ~= 1 then errors.misuse("'%s' names %d tools; call one of them", wanted, #found) end
-  local tool = found[1]
-  arguments = json.copy(errors.check(arguments or {}, 'table', 'the arguments of tools.call'))
-  shapes.mark_arrays(arguments, tool.spec.parameters)
-  local call = { id = '', name = tool.spec.name, arguments = arguments }
-  if tool.run then
-    local schema = tool.spec.parameters
-    call.problem = scheduler.look_up('validate', { schema = schema, value = arguments })
-  end
-  local text, ok, value = tools.run(tool, call, {
+  local tool = resolve_one(wanted, 'unbound_tool', 'call')
+  local text, ok, value = tools.run(tool, call_of(tool, arguments, ''), {
     quiet = options.quiet, raw = options.raw and true, repeatable = options.repeatable and true,
   })
   if not ok then error(value, 0) end

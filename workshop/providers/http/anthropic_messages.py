@@ -138,10 +138,7 @@ class Adapter(HttpAdapter):
         if schema and _supports(entry, "structured_outputs") is not False:
             shape = {"type": "json_schema", "schema": schema}
             fields.setdefault("output_config", {})["format"] = shape
-        if request.temperature is not None:
-            self.warnings.give(
-                listener, f"{request.model.id} takes no temperature; going on without it"
-            )
+        self.warnings.sampling(listener, request)
         return fields
 
     @asynccontextmanager

@@ -32,7 +32,7 @@ class Adapter(HttpAdapter):
     reply_builder = ChatReplyBuilder
     optional_fields = (
         *("stream_options", "response_format", "reasoning_effort", "chat_template_kwargs"),
-        *("temperature", "cache_control", "prompt_cache_key"),
+        *("temperature", "top_p", "seed", "cache_control", "prompt_cache_key"),
     )
 
     def __init__(self, endpoint: Endpoint, config: Config) -> None:
@@ -83,8 +83,7 @@ class Adapter(HttpAdapter):
             whole = {"name": "reply", "schema": request.schema}
             if named := for_openai(request.schema) if quirks.strict_schemas else whole:
                 fields["response_format"] = {"type": "json_schema", "json_schema": named}
-        if request.temperature is not None:
-            fields["temperature"] = request.temperature
+        fields |= request.sampling
         if request.max_tokens:
             fields[quirks.max_tokens_field] = request.max_tokens
         if quirks.takes_cache_key and request.conversation:

@@ -103,7 +103,7 @@ class Adapter(HttpAdapter):
     reply_builder = ResponsesReplyBuilder
     optional_fields = (
         *("reasoning.summary", "reasoning.effort", "text.format"),
-        *("temperature", "prompt_cache_key", "include"),
+        *("temperature", "top_p", "prompt_cache_key", "include"),
     )
 
     def __init__(self, endpoint: Endpoint, config: Config) -> None:
@@ -130,8 +130,7 @@ class Adapter(HttpAdapter):
             fields["reasoning"] = {"effort": "none"}
         elif request.thinking or request.model.effort:
             fields["reasoning"] = {"effort": request.model.effort or "medium", "summary": "auto"}
-        if request.temperature is not None:
-            fields["temperature"] = request.temperature
+        fields |= self.warnings.sampling(listener, request, "temperature", "top_p")
         if request.max_tokens:
             fields["max_output_tokens"] = request.max_tokens
         if request.conversation:

@@ -86,6 +86,7 @@ class Adapter:
 
     async def round(self, request: Request, listener: Listener) -> Reply:
         model = request.model.id
+        self._warnings.sampling(listener, request, "temperature", "top_p")
         if model == SMALL_MODEL:
             self._warnings.give(
                 listener, f"{model} is a tiny model for trying things; expect poor answers"
@@ -171,6 +172,7 @@ def _fields(encoder: Encoder, number: int) -> Json:
         "round": number,
         "max_tokens": request.max_tokens,
         "temperature": request.temperature,
+        "top_p": request.top_p,
         "thinking": request.wants_thinking,
         "tools": [{"type": "function", "function": encoder.tool(tool)} for tool in request.tools],
         "schemas": [],

@@ -77,8 +77,9 @@ def _generate(runner: Any, request: Json, sampling: Json) -> Iterator[Any]:
         "enable_thinking": request["thinking"],
         **sampling,
     }
-    if request["temperature"] is not None:
-        options["temperature"] = request["temperature"]
+    for name in ("temperature", "top_p"):
+        if request[name] is not None:
+            options[name] = request[name]
     if request["tools"]:
         options["tool_schemas"] = [json.dumps(tool) for tool in request["tools"]]
         options["tool_choice"] = mistralrs.ToolChoice.Auto

@@ -1,5 +1,7 @@
 """Requests for the host's own state, each with what a replay answers in its place."""
 
+from msgspec.structs import asdict
+
 from workshop.events import Event, Warned
 from workshop.messages import Json, without_none
 from workshop.providers import NO_MODEL
@@ -30,6 +32,14 @@ async def model(run: RunContext, request: Request) -> Answer:
 
 def recorded_model(record: RunRecord, args: Json) -> Json:
     return {"id": record.settings.roles.get(args.get("model", ""), record.settings.model)}
+
+
+def usage(run: RunContext, request: Request) -> Answer:
+    return Answer(recorded_usage(run.record, request.args))
+
+
+def recorded_usage(record: RunRecord, args: Json) -> Json:
+    return without_none(**asdict(record.spent))
 
 
 def validate(run: RunContext, request: Request) -> Answer:

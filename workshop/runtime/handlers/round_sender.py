@@ -43,6 +43,8 @@ class RoundSender:
             args.get("temperature"),
             args.get("max_tokens"),
             args.get("thinking"),
+            top_p=args.get("top_p"),
+            seed=args.get("seed"),
             conversation=f"{self._run.record.id}-{args['conversation']}",
             context=RoundContext(ToolContext(self._run, self._request), self._stream),
         )

@@ -40,6 +40,10 @@ class RoundStream:
     def _emit(self, event: events.Event) -> None:
         self._run.recorder.emit(event, self._request)
 
+    def use(self, model: ModelName) -> None:
+        """From now on, events name this model and replies are charged at its price."""
+        self.model, self.about["model"] = model, str(model)
+
     def open(self) -> None:
         if not self._is_open:
             self._is_open = True

@@ -1,5 +1,7 @@
 """One model round: check it, send it, show it as it comes, and judge the reply."""
 
+from functools import partial
+
 from msgspec.structs import asdict
 
 from workshop import events
@@ -8,7 +10,7 @@ from workshop.messages import Json, Reply
 from workshop.providers import base as providers
 from workshop.runtime import schemas
 from workshop.runtime.context import RunContext
-from workshop.runtime.handlers import model_calls
+from workshop.runtime.handlers import fallbacks, model_calls
 from workshop.runtime.handlers.round_sender import RoundSender
 from workshop.runtime.handlers.round_stream import RoundStream
 from workshop.runtime.message_log import Prompt
@@ -46,25 +48,37 @@ async def _perform(run: RunContext, request: Request, stream: RoundStream) -> An
     prompt = run.message_log.prompt(args)
     schema = schemas.normalised(args["schema"]) if "schema" in args else None
     model = run.bindings.resolve(args)
-    if counts_dollars := isinstance(run.record.settings.budget, str):
+    if isinstance(run.record.settings.budget, str):
         await run.project.providers.pricing.require(model, Pause)
-    stream.model, stream.about["model"] = model, str(model)
+    stream.use(model)
     stream.open()
     request.when_stopped, request.when_unanswered = stream.stop, stream.drop
     if request.intent is not None and run.options.unknown != "redo":
         notice = Reply(UNKNOWN_OUTCOME.format("; ".join(request.intent["effects"])))
         return _judge(request, stream, prompt, notice, schema, stream.metrics(notice))
+    ask = partial(_ask, run, request, stream, prompt, schema)
+    return await fallbacks.first_answer(run, request, stream, model, ask)
 
+
+async def _ask(
+    run: RunContext,
+    request: Request,
+    stream: RoundStream,
+    prompt: Prompt,
+    schema: Json | None,
+    model: providers.ModelName,
+) -> Answer:
+    stream.use(model)
     window = (await run.project.providers.reported(model)).context
     sender = RoundSender(run, request, stream, prompt, window)
     reply = await sender.send(model, schema)
     metrics = stream.metrics(reply)
     answer = _judge(request, stream, prompt, reply, schema, metrics)
-    if counts_dollars and "cost" not in metrics.get("usage", {}):
+    if isinstance(run.record.settings.budget, str) and "cost" not in metrics.get("usage", {}):
         message = f"{model} did not say what its reply used, so the budget can't count it"
         answer.events.append(events.Warned(message))
     usage = events.UsageChanged.of(run.record.spent)
-    if args.get("shown"):
+    if request.args.get("shown"):
         usage.context_tokens, usage.window = sender.used, window
     answer.events.append(usage)
     return answer

@@ -12,7 +12,7 @@ from workshop.runtime.message_log import MessageLog
 from workshop.runtime.requests import Nature, Request
 from workshop.text import printable
 
-_ROUND_OPTIONS = ("model", "schema", "temperature", "max_tokens", "thinking")
+_ROUND_OPTIONS = ("model", "schema", "temperature", "top_p", "seed", "max_tokens", "thinking")
 _PLACE = re.compile(r"[^\s\"]*\.(?:md|lua):\d+", re.I)
 _CONTEXT = 40  # characters around a difference
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
