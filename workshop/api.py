@@ -27,6 +27,7 @@ class Flags(TypedDict, total=False):
     store: FilePath | None
     output: FilePath | None
     detach: bool
+    queue: bool
     park: bool
     reload: bool
     redo: bool
@@ -132,6 +133,7 @@ class Workshop:
             output=self._path(flags.get("output")),
             tools=tuple(flags.get("tools", ())),
             answers_approvals=flags.get("answers_approvals", False),
+            queue=flags.get("queue", False),
             park=flags.get("park", False),
             reload=flags.get("reload", False),
             redo=flags.get("redo", False),

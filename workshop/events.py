@@ -14,7 +14,7 @@ from workshop.text import counted, one_line, well_formed
 
 MAIN_TASK = "0"
 
-Status = Literal["running", "waiting", "interrupted", "completed", "failed", "cancelled"]
+Status = Literal["queued", "running", "waiting", "interrupted", "completed", "failed", "cancelled"]
 
 
 class Provenance(Struct, frozen=True):

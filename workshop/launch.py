@@ -58,6 +58,8 @@ class Options(Struct, frozen=True):
     unknown: Literal["redo", "skip"] | None = None  # what becomes of a call of unknown outcome
     require_model: bool = False  # refuse at once an agent that would need the selected model
     sandbox: bool = False  # Edits and commands go unasked, and commands run within walls.
+    queue: bool = False  # The run is only recorded, and some worker goes on with it.
+    on_worker: bool = False  # This process is such a worker.
 
     @property
     def has_input(self) -> bool:

@@ -1,6 +1,7 @@
 """What is known of a run without reading its log. docs/runs.md describes the stored format."""
 
 import json
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -26,6 +27,17 @@ class Settings(Struct):
     takes_input: bool = True  # false if its code never asks
     former_workspaces: list[str] = []  # where its folder was before it moved
     fingerprint: str = ""  # of the agent and its input, which tells a repeated start
+    queued: bool = False  # Workers go on with it, after a crash or a wait too.
+
+
+class Order(Struct, frozen=True, omit_defaults=True):
+    """What the worker that takes a queued run is to do."""
+
+    was: Status
+    answer: tuple[Wait, str] | None = None
+    reload: bool = False
+    redo: bool = False
+    unknown: Literal["redo", "skip"] | None = None
 
 
 class Outcome(Struct, omit_defaults=True):
@@ -48,6 +60,7 @@ class Outcome(Struct, omit_defaults=True):
     park: bool = False
     attended: bool = False
     sandbox: bool = False
+    order: Order | None = None
 
 
 class RunRecord(Struct):
@@ -92,6 +105,8 @@ class RunRecord(Struct):
     def remedy(self) -> Remedy | None:
         """How to go on, with the same permissions, and as much again if the budget is spent."""
         outcome, budget = self.outcome, self.settings.budget
+        if self.status == "queued":
+            return Remedy("attach", self.label)
         if self.status == "waiting":
             is_asking = any(wait.takes_answer for wait in outcome.waits)
             return Remedy("answer" if is_asking else "resume", self.label)

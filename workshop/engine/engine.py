@@ -4,14 +4,14 @@ import asyncio
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
 from workshop import config
 from workshop.agentfile import Catalog, programs
 from workshop.changes import Change, FileRestore, Restored
-from workshop.engine import follower, new_run
+from workshop.engine import follower, new_run, queueing
 from workshop.engine.follower import Follower
 from workshop.engine.run import Run
 from workshop.engine.workspace import Workspace
@@ -34,6 +34,7 @@ from workshop.tools.mcp.servers import Servers
 if TYPE_CHECKING:
     from workshop.engine.copying import Copied
     from workshop.engine.file_history import FileHistory
+    from workshop.journal.postgres.journal import PostgresJournal
     from workshop.journal.recording import Recording
 
 NO_OPENING = Opening()
@@ -47,7 +48,7 @@ class Engine:
         self._journal = open_journal(loaded)
         self._home = Project(loaded, self._journal)
         self._runs: set[Run] = set()  # that this engine holds and that have not finished
-        self.on_interrupt: list[Callable[[int], None]] = []
+        self.on_interrupt: list[Callable[[int], object]] = []
 
     # What there is in this engine's own folder
 
@@ -67,6 +68,11 @@ class Engine:
     def servers(self) -> Servers:
         return self._home.toolbox.servers
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether the journal is one that several machines use."""
+        return not self._journal.is_local
+
     async def tools(self) -> tuple[list[Tool], list[str]]:
         """Every tool, and why some could not be had."""
         return await self._home.toolbox.everything()
@@ -79,12 +85,17 @@ class Engine:
             return self.attach(earlier.id)
         parent = None if isinstance(launch, Start) else self.find(launch.run)
         moved_to = launch.moved_to if isinstance(launch, Resume) else None
-        project = self._project(str(moved_to or parent.workspace) if parent else None)
+        if self._answers_a_queued_run(launch):
+            options = replace(options, queue=True, attended=False)
+        folder = str(moved_to or parent.workspace) if parent and not options.on_worker else None
+        project = self._project(folder)
         return await self._open_in(project, launch, options, opening)
 
     async def _open_in(
         self, project: Project, launch: Launch, options: Options, opening: Opening
     ) -> Run:
+        if options.queue:
+            queueing.check(project, options)
         initial = InitialInput.of(opening, project.config.limits.text_bytes, options.has_input)
         if isinstance(launch, Start):
             new = await new_run.started(project, launch, options, initial)
@@ -103,7 +114,11 @@ class Engine:
 
         A launch is known again by its name or by its key, and the journal lets only one have it.
         """
-        if created := new_run.create(project, new, options, initial):
+        if options.queue:
+            queueing.mark(new.record, Options())
+            if await self._journal.off_loop(lambda: new_run.create_queued(project, new)):
+                return self._hold(Follower(self._journal, new.record))
+        elif created := new_run.create(project, new, options, initial):
             return self._hold(created)
         if keyed := self._journal.with_id(new.record.id):
             return self.attach(keyed.id)
@@ -122,6 +137,8 @@ class Engine:
         """As `open`, but the run gets a process of its own, which outlives this one."""
         from workshop.engine.detached import spawn
 
+        if options.queue or self._answers_a_queued_run(launch):
+            return await self.open(launch, options, opening)
         if options.tools:
             raise WorkshopError("a detached run can't call this process's functions")
         if earlier := self._keyed(launch):
@@ -157,6 +174,12 @@ class Engine:
         )
         return await self._open_in(project, again, options, NO_OPENING)
 
+    async def work(self, options: Options, at_once: int, tell: Callable[[str], None]) -> None:
+        """Be a worker of a shared journal, until this engine is interrupted."""
+        from workshop.engine.worker import Worker
+
+        await Worker(self, cast("PostgresJournal", self._journal), options, tell).work(at_once)
+
     # Runs in any process
 
     def attach(self, reference: str, *, after: int = 0) -> Run:
@@ -183,7 +206,9 @@ class Engine:
         await follower.send(self._journal, record, post)
 
     async def wake(self, record: RunRecord, *, attended: bool) -> None:
-        """Give a waiting run a process of its own."""
+        """Give a waiting run a process of its own, unless it is for the workers to wake."""
+        if record.settings.queued:
+            return
         try:
             await self.detach(Resume(record.id), Options(attended=attended))
         except WorkshopError as error:
@@ -336,6 +361,11 @@ class Engine:
         run = Run(source, self._journal, on_finished=self._runs.discard)
         self._runs.add(run)
         return run
+
+    def _answers_a_queued_run(self, launch: Launch) -> bool:
+        if isinstance(launch, Resume) and launch.answer is not None:
+            return self.find(launch.run).settings.queued
+        return False
 
     def _keyed(self, launch: Launch) -> RunRecord | None:
         key = _key_of(launch)

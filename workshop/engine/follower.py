@@ -26,6 +26,8 @@ from workshop.text import to_json
 _RETRY_SECONDS = 0.05
 _PATIENCE_SECONDS = 10  # for a running run's channel to answer
 _GLANCE_SECONDS = 0.5
+_UNFINISHED = ("queued", "running", "interrupted", "waiting")
+_QUEUED_SECONDS = 0.25  # between looks at a run that no worker has yet
 
 
 class Follower:
@@ -80,21 +82,28 @@ class Follower:
         return finished
 
     async def _follow(self) -> None:
-        is_running = self.record.status == "running"
-        while is_running and (streams := await _connect(self._journal, self.record.id)):
-            reader, self._writer = streams
-            try:
-                with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
-                    await self._hear(reader)
-            finally:
-                self._writer.close()
-                self._writer = None
-        if is_running:
+        while self.record.status in ("running", "queued"):
+            if streams := await _connect(self._journal, self.record.id):
+                await self._hear_to_its_end(streams)
+                continue
             self.record = self._journal.find(self.record.id)
+            if self.record.status == "queued":
+                if any(post.kind == "cancel" for post in self._unsent):
+                    break
+                await asyncio.sleep(_QUEUED_SECONDS)
         self._catch_up()
         if self.record.status == "interrupted":
             gone = "the run's process is gone"
             self.record.outcome = Outcome(FAILED, error=gone, code=Code.PROCESS_GONE)
+
+    async def _hear_to_its_end(self, streams: Streams) -> None:
+        reader, self._writer = streams
+        try:
+            with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
+                await self._hear(reader)
+        finally:
+            self._writer.close()
+            self._writer = None
 
     async def _hear(self, reader: asyncio.StreamReader) -> None:
         greeting = await _greeting(reader, self.record)
@@ -156,6 +165,8 @@ async def send(journal: Journal, run: RunRecord, post: Post) -> None:
 
 async def waits_for(journal: Journal, run: RunRecord) -> str | None:
     """What a run wants of a person: approval, question or input. None if it is slow to say."""
+    if run.status == "queued":
+        return None
     if run.status != "running":
         return next((it.kind for it in run.outcome.waits if it.kind != "sleep"), None)
     with contextlib.suppress(OSError, EOFError, ValueError, WorkshopError):
@@ -180,12 +191,18 @@ async def cancel(journal: Journal, run: RunRecord) -> RunRecord:
     follower = Follower(journal, journal.find(run.id), after=journal.last_seq(run.id))
     follower.post(Post("cancel"))
     await follower.finish()
-    if follower.record.status not in ("interrupted", "waiting"):
+    if follower.record.status not in _UNFINISHED:
         return follower.record
-    lock = journal.own(run.id, run.label)
+    try:
+        lock = journal.own(run.id, run.label)
+    except WorkshopError as error:
+        if error.code is not Code.RUN_IS_LIVE:
+            raise
+        await asyncio.sleep(_RETRY_SECONDS)  # A worker has just taken it.
+        return await cancel(journal, run)
     try:
         recorder = Recorder(journal, journal.find(run.id), journal.last_seq(run.id))
-        if recorder.run.status in ("running", "interrupted", "waiting"):
+        if recorder.run.status in _UNFINISHED:
             recorder.is_live = True
             await recorder.conclude(*cancelled(), lock)
         return recorder.run

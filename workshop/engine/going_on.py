@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from workshop.engine import moving, new_run
+from workshop.engine import moving, new_run, queueing
 from workshop.engine.follower import Follower
 from workshop.errors import Code, Failure, Remedy, WorkshopError
 from workshop.events import Wait
@@ -31,7 +31,9 @@ from workshop.spending import Spending
 
 
 def can_resume(record: RunRecord, log: RunLog) -> bool:
-    return record.status != "running" and bool(plan_resume(record, log, Wish(has_input=True)))
+    return record.status not in ("running", "queued") and bool(
+        plan_resume(record, log, Wish(has_input=True))
+    )
 
 
 async def resume(
@@ -44,7 +46,11 @@ async def resume(
         if record.status == "running":
             record.status = "interrupted"
         log = RunLog.to_go_on(project.journal, record.id)
-        if run := await _take(project, record, lock, log, launch, options, initial):
+        if options.queue:
+            if await _hand_to_workers(project, record, log, launch, options, initial):
+                lock.release()
+                return Follower(project.journal, record, log.last_seq)
+        elif run := await _take(project, record, lock, log, launch, options, initial):
             return run
     except BaseException:
         lock.release()
@@ -59,6 +65,30 @@ async def resume(
     return _told_again(project, record, options, after=log.last_seq)
 
 
+async def _hand_to_workers(
+    project: Project,
+    record: RunRecord,
+    log: RunLog,
+    launch: Resume,
+    options: Options,
+    initial: InitialInput,
+) -> bool:
+    """Returns False if the run has nothing more to do."""
+    if initial.messages:
+        raise WorkshopError("a queued run takes all of its input at the start")
+    answer = _answer_of(launch, record, options)
+    options, earlier_answer = queueing.unmark(record, options)
+    if not (options.reload or plan_resume(record, log, Wish(redo=options.redo))):
+        return False
+    _adjust(project, record, options)
+    hidden = answer and (answer[0], project.secrets.hide(answer[1]))
+    queueing.mark(record, options, hidden or earlier_answer)
+    record.updated = now()
+    project.journal.append(record, [])
+    await project.journal.settled(record.id)
+    return True
+
+
 async def _take(
     project: Project,
     record: RunRecord,
@@ -70,6 +100,13 @@ async def _take(
 ) -> LocalRun | None:
     """Returns None if the run has nothing more to do."""
     brought = _answer_of(launch, record, options)
+    if options.on_worker:
+        if not record.settings.queued or record.status not in ("queued", "interrupted", "waiting"):
+            return None  # Someone has taken it or cancelled it since the worker looked.
+        queueing.adopt(project, record)
+    if record.settings.queued:
+        options, queued_answer = queueing.unmark(record, options)
+        brought = brought or queued_answer
     was_waiting, unread, untaken = record.status == "waiting", log.unread_opening(), log.untaken()
     if was_waiting:
         allow = tuple(dict.fromkeys([*record.outcome.allow, *options.allow]))
@@ -183,7 +220,7 @@ def forked(
         parent,
         id=new_run.run_id(fork.key),
         name=fork.name,
-        settings=replace(parent.settings, fingerprint=fingerprint, output=None),
+        settings=replace(parent.settings, fingerprint=fingerprint, output=None, queued=False),
         started=now(),
         updated=now(),
         status="running",

@@ -12,6 +12,7 @@ from workshop.agentfile import Agent, build_args, defaulted, programs
 from workshop.agentfile.arguments import json_object
 from workshop.agentfile.needs import Needs
 from workshop.errors import Code, WorkshopError, did_you_mean
+from workshop.events import Warned
 from workshop.files import read_limited
 from workshop.journal import Entry
 from workshop.launch import Options, Start
@@ -63,6 +64,16 @@ def create(
     for warning in new.warnings:
         run.warn(warning)
     return run
+
+
+def create_queued(project: Project, new: NewRun) -> bool:
+    """Record the run for a worker to take. Its warnings are for whoever follows it."""
+    if new.record.name and project.journal.named(new.record.name):
+        return False
+    notes = [("note", Warned(warning).as_body()) for warning in new.warnings]
+    new.set_up()
+    entries = [*new.entries, *as_entries(project, notes, after=new.entries[-1].seq)]
+    return project.journal.create(new.record, entries)
 
 
 def fingerprint(*identity: object) -> str:

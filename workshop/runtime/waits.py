@@ -22,6 +22,7 @@ class Waits:
     def __init__(self, options: Options) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.parks = options.park
+        self._parks_sleeps = options.park or options.on_worker
         self.can_ask = options.attended
         self.can_approve = options.attended or options.answers_approvals
         # An attended run in the background may be posted to, so it leaves only after a while.
@@ -43,7 +44,7 @@ class Waits:
         kinds = {wait.kind for wait in self.open}
         if (self._lingers and self.can_ask) or any(map(self._is_answerable, kinds)):
             return False
-        return "question" in kinds or (self.parks and bool(kinds) and "input" not in kinds)
+        return "question" in kinds or (self._parks_sleeps and bool(kinds) and "input" not in kinds)
 
     @contextlib.contextmanager
     def idle(self, request: Request, wait: Wait | None = None) -> Iterator[None]:

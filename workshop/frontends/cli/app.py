@@ -44,6 +44,7 @@ COMMANDS = {
     "remove": "sharing",
     "serve": "panel",
     "mcp": "mcp",
+    "worker": "cluster",
     "copy-journal": "cluster",
 }
 

@@ -1,11 +1,45 @@
 """The commands for a journal that several machines share."""
 
+import asyncio
+import signal
+
 import click
 
+from workshop.config import permission_rules
 from workshop.engine import Engine
+from workshop.engine.sleepers import keep_waking
 from workshop.errors import COMPLETED, FAILED
 from workshop.frontends.cli.console import tell, with_engine
+from workshop.launch import Options
 from workshop.text import counted
+
+
+@click.command("worker")
+@click.option(
+    "--jobs", type=click.IntRange(1, 1000), default=8, metavar="N", help="Runs at once (8)."
+)
+@click.option("--allow", metavar="RULE|all", multiple=True, help="Approve a tool, or bash(ls*).")
+@click.option("--sandbox", is_flag=True, help="Confine commands, in place of approvals.")
+@click.option("--park", is_flag=True, help="Let other calls wait for anyone's `workshop answer`.")
+def worker_command(jobs: int, allow: tuple[str, ...], sandbox: bool, park: bool) -> int:
+    """Go on with queued runs, in this folder and with these permissions."""
+    permission_rules.parse(allow)
+
+    async def work(engine: Engine) -> int:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, engine.interrupt, 128 + number)
+        if engine.is_shared:
+            engine.runs(limit=1)  # A wrong address is an error now, and not something to wait for.
+            tell(f"taking queued runs in {engine.config.workspace}, {jobs} at a time")
+            await engine.work(Options(allow=allow, sandbox=sandbox, park=park), jobs, tell)
+        else:
+            tell("there is no queue without [journal] url, so this worker only wakes sleeping runs")
+            waking = asyncio.ensure_future(keep_waking(engine, tell))
+            engine.on_interrupt.append(lambda _: waking.cancel())
+            await asyncio.wait([waking])
+        return COMPLETED
+
+    return with_engine(work)
 
 
 @click.command("copy-journal")

@@ -41,6 +41,7 @@ class Flags(Struct, frozen=True):
     quiet: bool = False
     verbose: bool = False
     detach: bool = False
+    queue: bool = False
     allow: tuple[str, ...] = ()
     sandbox: bool = False
     store: Path | None = None
@@ -78,7 +79,7 @@ class Launcher:
         is_piped = stdin.is_piped() and not flags.no_stdin
         piped, lines = "", tuple[str, ...]()
         # A name stands for all of the input, and another process can't read ours.
-        reads_ahead = bool(flags.name or flags.interactive or flags.detach)
+        reads_ahead = bool(flags.name or flags.interactive or flags.detach or flags.queue)
         if not flags.each_line:
             piped = stdin.read_all(limit) if is_piped else ""
         elif reads_ahead:
@@ -100,6 +101,7 @@ class Launcher:
             store=flags.store,
             output=flags.output,
             detach=flags.detach,
+            queue=flags.queue,
             park=flags.park,
             reload=flags.reload,
             redo=flags.redo,
@@ -117,7 +119,7 @@ class Launcher:
                 raise WorkshopError("-i needs a terminal, and there is none; try --each-line")
             return True
         has_terminal = sys.stdin is not None and sys.stdin.isatty()
-        return has_terminal and not (flags.text or flags.each_line or flags.no_stdin)
+        return has_terminal and not (flags.text or flags.each_line or flags.no_stdin or flags.queue)
 
     async def ask_for_a_model_once(self, agent: str) -> None:
         engine, flags = self._engine, self._flags
@@ -135,7 +137,7 @@ class Launcher:
         run = await set_going(self._text, **self._given)
         if warning := slash.warning_for_text(typed_text(flags.text)):
             tell(f"warning: {warning}")
-        if flags.detach:
+        if flags.detach or run.record.status == "queued":
             return self._report_detached(run)
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -166,6 +168,8 @@ async def follow(engine: Engine, reference: str, flags: Flags) -> int:
     if can_answer and (record := engine.find(reference)).status == "waiting":
         await engine.wake(record, attended=True)
     run = engine.attach(reference)
+    if run.record.status == "queued":
+        tell("the run is queued; waiting for a worker to take it")
     if can_answer and run.record.status == "running":
         return await _chat(engine, run, flags)
 

@@ -75,6 +75,7 @@ _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
     click.option("--no-stdin", is_flag=True, help="Don't read stdin."),
     output_options,
     _DETACH,
+    click.option("--queue", is_flag=True, help="Hand the run to the workers, and print its id."),
     click.option(
         "--allow", metavar="RULE|all", multiple=True, help="Approve a tool, or bash(ls*)."
     ),
@@ -165,8 +166,8 @@ async def _pick(engine: Engine) -> str | None:
 def open_command(agent: str | None, again: bool, args: dict[str, object], **given: Any) -> int:
     """Open an agent. At a terminal, the conversation goes on after TEXT."""
     flags = Flags(**given)
-    is_scripted = flags.as_json or flags.quiet or flags.detach or flags.each_line or flags.no_stdin
-    if _is_at_a_terminal() and not is_scripted:
+    is_scripted = flags.as_json or flags.quiet or flags.each_line or flags.no_stdin
+    if _is_at_a_terminal() and not (is_scripted or flags.detach or flags.queue):
         flags = replace(flags, interactive=True)
     if not again:
         return _start(agent, args, flags)

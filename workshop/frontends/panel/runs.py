@@ -90,7 +90,7 @@ class Runs:
 
     async def describe(self, request: Request) -> Response:
         run = self._run(request)
-        ending = None if run.status == "running" else drawn(run.finished_event())
+        ending = None if run.status in ("queued", "running") else drawn(run.finished_event())
         if ending and run.status == "completed" and (name := run.settings.output_name):
             with contextlib.suppress(WorkshopError):  # the agent wrote none
                 text = await asyncio.to_thread(self._engine.output, run)

@@ -105,7 +105,10 @@ class Database:
             with connection.transaction():
                 connection.execute("SELECT pg_advisory_xact_lock(hashtext('workshop schema'))")
                 if (found := _format_of(connection)) is None:
+                    from procrastinate.schema import SchemaManager
+
                     connection.execute(f"CREATE SCHEMA IF NOT EXISTS {SCHEMA}")
+                    connection.execute(SchemaManager.get_schema())
                     connection.execute(Path(__file__).with_name("schema.sql").read_text("utf-8"))
                     connection.execute("INSERT INTO format VALUES (%s)", [found := FORMAT])
         if found > FORMAT:

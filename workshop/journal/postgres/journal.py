@@ -204,6 +204,8 @@ class PostgresJournal(Journal):
         for *row, is_as_recorded in self._query(query, *values):
             runs.append(run := self._record(row))
             run.status = run.status if is_as_recorded else "interrupted"
+            if run.status == "interrupted" and run.settings.queued:  # Its job is still there.
+                run.status = "queued"
         return runs
 
     def _mentions(self, word: str) -> tuple[str, list[str]]:

@@ -18,7 +18,7 @@ from workshop.journal.base import MOST_LINE_BYTES, JournalError, Serve, Streams
 from workshop.journal.postgres.database import Database
 
 LEASE_SECONDS = 15
-_BEAT_SECONDS = 3
+HEARTBEAT_SECONDS = 3
 _BUSY_SECONDS, _QUIET_SECONDS = 0.05, 0.25  # between two looks, with and without a channel open
 
 _BEAT = f"""
@@ -128,7 +128,7 @@ class Presence:
         last_beat = time.monotonic()
         while not self._is_stopping.wait(_BUSY_SECONDS if self._ends else _QUIET_SECONDS):
             try:
-                if time.monotonic() - last_beat >= _BEAT_SECONDS:
+                if time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
                     self._beat()
                     last_beat = time.monotonic()
                 if self.served or self._ends or self._outgoing:

@@ -189,7 +189,7 @@ class RunView {
     const percent = window && Math.round((100 * context_tokens) / window);
     this.#title.textContent = this.#title.title = titleOf(this.run);
     const hadFocus = document.activeElement === this.#cancel;
-    this.#cancel.hidden = !["running", "waiting", "interrupted"].includes(status);
+    this.#cancel.hidden = !["queued", "running", "waiting", "interrupted"].includes(status);
     this.#resume.hidden = !can_resume || status === "waiting";
     this.#fork.hidden = !this.run.takes_input && ["completed", "failed"].includes(status);
     if (hadFocus && this.#cancel.hidden) this.#resume.focus();

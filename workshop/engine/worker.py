@@ -1,0 +1,103 @@
+"""Goes on with queued runs, in this engine's folder and with its own keys and permissions."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from workshop.engine.engine import Engine
+from workshop.errors import Code, WorkshopError
+from workshop.journal.postgres.jobs import NotNow, take_jobs
+from workshop.journal.postgres.journal import PostgresJournal
+from workshop.launch import Options, Resume
+from workshop.records import RunRecord
+from workshop.runtime.outcome import Ending, failed
+from workshop.runtime.recorder import Recorder
+
+_HANDING_BACK_SECONDS = 10  # for a database that is away
+
+
+class Worker:
+    def __init__(
+        self,
+        engine: Engine,
+        journal: PostgresJournal,
+        options: Options,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._engine, self._journal, self._tell = engine, journal, tell
+        self._options = replace(options, on_worker=True, require_model=False)
+        self._stopping = asyncio.Event()
+        engine.on_interrupt.append(lambda _: self._stopping.set())
+
+    async def work(self, at_once: int) -> None:
+        """It runs until the engine is interrupted, and then hands its runs back."""
+        taking = asyncio.ensure_future(
+            take_jobs(self._journal.database, self._go_on, at_once, self._tell)
+        )
+        taking.add_done_callback(lambda _: self._stopping.set())
+        await self._stopping.wait()
+        taking.cancel()
+        with contextlib.suppress(asyncio.CancelledError, TimeoutError):
+            await asyncio.wait_for(asyncio.shield(taking), _HANDING_BACK_SECONDS)
+
+    async def _go_on(self, run: str) -> float | None:
+        """Returns when the run is due again, if it sleeps."""
+        while (record := await self._look_at(run)) and record.settings.queued:
+            if record.status == "running" or self._stopping.is_set():
+                raise NotNow  # The job must stay for as long as any worker may die with the run.
+            if record.status != "queued":
+                due = record.wakes_at if record.status == "waiting" else None
+                if due is None or due > time.time():
+                    return due
+            if await self._take_up(record) != "waiting":
+                break
+        return None
+
+    async def _take_up(self, record: RunRecord) -> str:
+        ending, is_recorded = await self._run(record)
+        if ending.status == "interrupted" or ending.outcome.code in (
+            Code.JOURNAL,
+            Code.RUN_IS_LIVE,
+        ):
+            self._tell(
+                f"{record.label} goes back to the queue: {ending.outcome.error or 'stopping'}"
+            )
+            raise NotNow
+        if not is_recorded:
+            await self._record_end(record, ending)
+        error = f": {ending.outcome.error}" if ending.outcome.error else ""
+        self._tell(f"{record.label} ({record.agent}) {ending.status}{error}")
+        return ending.status
+
+    async def _run(self, record: RunRecord) -> tuple[Ending, bool]:
+        """How it ended, and whether that has been recorded."""
+        try:
+            run = await self._engine.open(Resume(record.id), self._options)
+            if self._stopping.is_set():
+                run.leave()
+            await run.finish()
+        except WorkshopError as error:
+            if error.code in (Code.RUN_IS_LIVE, Code.NO_SUCH_RUN):
+                raise NotNow from None
+            return failed(str(error), error.code, paused=True), False
+        except Exception as fault:  # Trying it again would only meet the same fault for ever.
+            return failed(f"a fault in Workshop: {fault!r}", Code.INVALID, paused=True), False
+        return Ending(run.record.status, run.record.outcome), run.record.updated != record.updated
+
+    async def _record_end(self, seen: RunRecord, ending: Ending) -> None:
+        """A run that changes nothing records nothing, and this one must not stay queued."""
+        journal = self._journal
+        lease = journal.own(seen.id, seen.label)
+        try:
+            if (record := journal.find(seen.id)).updated == seen.updated:
+                recorder = Recorder(journal, record, journal.last_seq(record.id))
+                recorder.is_live, ending.outcome.order = True, None
+                await recorder.conclude(*ending, lease)
+        finally:
+            lease.release()
+
+    async def _look_at(self, run: str) -> RunRecord | None:
+        return await self._journal.off_loop(lambda: self._journal.with_id(run))

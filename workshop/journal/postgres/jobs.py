@@ -1,0 +1,122 @@
+"""Takes the queue's jobs through Procrastinate. A trigger in schema.sql is what adds them."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import procrastinate
+import psycopg
+from procrastinate.exceptions import ConnectorException
+
+from workshop.journal.postgres.database import Database
+from workshop.journal.postgres.presence import HEARTBEAT_SECONDS, LEASE_SECONDS
+
+T = TypeVar("T")
+GoOn = Callable[[str], Awaitable[float | None]]  # It may return a time at which to come back.
+
+_RETRY_SECONDS = 1
+_FORGOTTEN_SECONDS = 86_400  # A worker that has been silent for so long must register again.
+
+
+class NotNow(Exception):
+    """The job stays in the queue, and some worker will try it again."""
+
+
+async def take_jobs(
+    database: Database, go_on: GoOn, at_once: int, tell: Callable[[str], None]
+) -> None:
+    """Call `go_on` with the run of each job. When cancelled, it waits for the calls under way."""
+    for name in ("procrastinate", "psycopg"):  # They would print tracebacks, and our address.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    asyncio.get_running_loop().set_exception_handler(_unless_job_is_gone)
+    app = procrastinate.App(connector=_PatientConnector(database, tell))
+
+    @app.task(name="go_on", retry=procrastinate.RetryStrategy(wait=_RETRY_SECONDS))
+    async def job(run: str) -> None:
+        if due := await go_on(run):
+            await job.configure(schedule_at=datetime.fromtimestamp(due, UTC)).defer_async(run=run)
+
+    async with app.open_async():
+        rescuing = asyncio.ensure_future(_rescue_stalled_jobs(app))
+        try:
+            while True:
+                with contextlib.suppress(ConnectorException):  # It may have been forgotten.
+                    await app.run_worker_async(
+                        concurrency=at_once,
+                        delete_jobs="successful",
+                        install_signal_handlers=False,
+                        fetch_job_polling_interval=_RETRY_SECONDS,
+                        update_heartbeat_interval=HEARTBEAT_SECONDS,
+                        stalled_worker_timeout=_FORGOTTEN_SECONDS,
+                    )
+                tell("this worker lost its place at the queue, and takes a new one")
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            rescuing.cancel()
+
+
+async def _rescue_stalled_jobs(app: procrastinate.App) -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        with contextlib.suppress(ConnectorException):  # Another worker was first.
+            for job in await app.job_manager.get_stalled_jobs(
+                seconds_since_heartbeat=LEASE_SECONDS
+            ):
+                await app.job_manager.retry_job(job)
+
+
+def _unless_job_is_gone(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A worker that was given up for dead finds that another has ended its jobs."""
+    if not isinstance(context.get("exception"), ConnectorException):
+        loop.default_exception_handler(context)
+
+
+class _PatientConnector(procrastinate.PsycopgConnector):
+    """It waits for a server that is away. Procrastinate would stop the worker."""
+
+    def __init__(self, database: Database, tell: Callable[[str], None]) -> None:
+        super().__init__(
+            conninfo=database.conninfo,
+            configure=lambda connection: connection.set_autocommit(True),
+            min_size=1,
+            max_size=4,
+            timeout=HEARTBEAT_SECONDS,
+            reconnect_timeout=HEARTBEAT_SECONDS,  # A longer one would back off for minutes.
+        )
+        self._database, self._tell, self._is_away = database, tell, False
+
+    async def execute_query_async(self, query: Any, **arguments: Any) -> None:
+        await self._patiently(super().execute_query_async, query, **arguments)
+
+    async def execute_query_one_async(self, query: Any, **arguments: Any) -> Any:
+        return await self._patiently(super().execute_query_one_async, query, **arguments)
+
+    async def execute_query_all_async(self, query: Any, **arguments: Any) -> Any:
+        return await self._patiently(super().execute_query_all_async, query, **arguments)
+
+    async def listen_notify(self, *args: Any, **kwargs: Any) -> None:
+        await self._patiently(super().listen_notify, *args, **kwargs)
+
+    async def _patiently(
+        self, call: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
+    ) -> T:
+        while True:
+            try:
+                result = await call(*args, **kwargs)
+            except (ConnectorException, psycopg.OperationalError) as error:
+                cause = error.__cause__ if isinstance(error, ConnectorException) else error
+                if not isinstance(cause, psycopg.OperationalError):
+                    raise
+                self._note(True, f"can't reach {self._database.name}; waiting for it")
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                self._note(False, f"{self._database.name} is back")
+                return result
+
+    def _note(self, is_away: bool, message: str) -> None:
+        if is_away != self._is_away:
+            self._is_away = is_away
+            self._tell(message)
