@@ -1,6 +1,7 @@
 """Keeps each agent as it was last parsed, since loading the parsers is a tenth of a launch."""
 
 import contextlib
+import functools
 import hashlib
 import pickle
 from pathlib import Path
@@ -20,10 +21,14 @@ class _ValuesOnly(pickle.Unpickler):
         return found
 
 
+@functools.cache
+def _parser_version() -> list[tuple[str, int]]:
+    return sorted((it.name, it.stat().st_mtime_ns) for it in Path(__file__).parent.glob("*.py"))
+
+
 def parse_once(data: bytes, file: str, data_folder: Path) -> Agent:
     """As `parse`. What is kept counts only for the same text, read by the same code."""
-    code = sorted((it.name, it.stat().st_mtime_ns) for it in Path(__file__).parent.glob("*.py"))
-    key = hashlib.sha256(ascii((file, code)).encode() + data).digest()
+    key = hashlib.sha256(ascii((file, _parser_version())).encode() + data).digest()
     slot = data_folder / "parsed" / stem_of(file)
     with contextlib.suppress(Exception), slot.open("rb") as kept:  # it may be damaged in any way
         if kept.read(len(key)) == key and isinstance(known := _ValuesOnly(kept).load(), Agent):

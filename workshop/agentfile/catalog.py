@@ -18,6 +18,7 @@ from workshop.errors import Code, WorkshopError, did_you_mean
 from workshop.text import one_line, size, well_formed
 
 Origin = Literal["project", "user", "builtin", "path"]
+_Place = tuple[Path, Origin, bool]  # an agent's file, its origin, and whether it hides a built-in
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _IN_CHECKOUT = (_PACKAGE.parent / "pyproject.toml").is_file()
@@ -84,12 +85,16 @@ class Catalog:
         self._config = config
 
     def entries(self) -> list[Entry]:
+        found = [self._entry(*place) for place in self._places().values()]
+        return sorted(found, key=lambda entry: (entry.name.casefold(), entry.name))
+
+    def _places(self) -> dict[str, _Place]:
         builtins = _agents_in(BUILTIN)
-        found = {name: self._entry(path, "builtin") for name, path in builtins.items()}
+        places: dict[str, _Place] = {name: (it, "builtin", False) for name, it in builtins.items()}
         for origin, folder in self._own_folders():
             for name, path in _agents_in(folder).items():
-                found[name] = self._entry(path, origin, shadows=name in builtins)
-        return sorted(found.values(), key=lambda entry: (entry.name.casefold(), entry.name))
+                places[name] = path, origin, name in builtins
+        return places
 
     def _own_folders(self) -> list[tuple[Origin, Path]]:
         """The user's folder and then the project's, whose files hide those of the same name."""
@@ -122,10 +127,10 @@ class Catalog:
 
     def find(self, name: str, *, paths: bool = False) -> Entry:
         """The listed agent of that name or, with `paths`, the .md file that it points to."""
-        listed = {entry.name: entry for entry in self.entries()}
+        listed = self._places()
         wanted = unicodedata.normalize("NFC", name)
         if wanted in listed:
-            return listed[wanted]
+            return self._entry(*listed[wanted])
         if paths and name.lower().endswith(".md"):
             for spelling in (name, wanted, unicodedata.normalize("NFD", name)):
                 path = self._config.workspace / os.path.expanduser(spelling)

@@ -90,16 +90,18 @@ function inside.setmetatable(value, meta)
   return setmetatable(value, meta)
 end
 
-local sources, loaded = {}, {}
+-- The host compiles each module of the library from its text, and gives the bytecode or the fault.
+local compiled, faults, loaded = {}, {}, {}
 
 function inside.require(name)
   if loaded[name] == nil then
-    loaded[name] = assert(load(sources[name], '=workshop/' .. name, 't', inside))() or true
+    local bytecode = assert(compiled[name], faults[name] or 'the library has no such module')
+    loaded[name] = assert(load(bytecode, name, 'b', inside))() or true
   end
   return loaded[name]
 end
 
-local function add_source(name, code) sources[name] = code end
+local function add_module(name, bytecode, fault) compiled[name], faults[name] = bytecode, fault end
 
 local function advance(request, text) inside.require('main')(request, text) end
 
@@ -113,4 +115,4 @@ local function step(request, text)
   if not ok then return type(fault) == 'string' and fault or 'an error with no message' end
 end
 
-return add_source, step
+return add_module, step

@@ -55,12 +55,33 @@ def _runtime() -> Any:
 
 @functools.cache
 def _compiler() -> Any:
-    return _runtime().eval("function(code) return (select(2, load(code, '=', 't'))) end")
+    """A function from Lua text to its bytecode and its fault, one of which is None."""
+    return _runtime().execute("""
+        return function(code, name)
+          local chunk, fault = load(code, name, 't')
+          return chunk and string.dump(chunk), fault
+        end
+    """)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(name: str, code: str) -> tuple[bytes | None, bytes | None]:
+    """Compiling the library is most of a VM's start, so a process does it once.
+
+    Bytecode can break out of any sandbox. This is its only source, and none is ever stored.
+    """
+    bytecode, fault = _compiler()(code.encode("utf-8", "replace"), f"=workshop/{name}".encode())
+    return bytecode, fault
+
+
+@functools.cache
+def _sandbox() -> bytes | None:
+    return _compiled("sandbox", (HERE / "sandbox.lua").read_text("utf-8"))[0]
 
 
 def syntax_error(code: str, first_line: int) -> tuple[int, str] | None:
     """The line and message of the fault in `code`, which is compiled but not run."""
-    fault = _compiler()(b" " + code.encode())  # a leading escape would mark it as bytecode
+    _, fault = _compiler()(b" " + code.encode(), b"=")  # A leading escape would mean bytecode.
     if fault is None:
         return None
     text = fault.decode("utf-8", "replace")
@@ -153,15 +174,14 @@ class Vm:
 
     def _boot(self, modules: Mapping[str, str], heap_bytes: int) -> Any:
         lua = _runtime()
-        add_source, step = lua.execute(
-            (HERE / "sandbox.lua").read_bytes(),
+        add_module, step = lua.execute(
+            _sandbox(),
             self._receive,
             lambda: self._closed,
             lambda count: count in self._unedited,
             lambda limit: lua.set_max_memory(limit),
             heap_bytes,
-            name="=workshop/sandbox",
         )
         for name, code in modules.items():
-            add_source(name.encode(), code.encode("utf-8", "replace"))
+            add_module(name.encode(), *_compiled(name, code))
         return step
