@@ -195,3 +195,20 @@ def test_a_concurrency_that_cannot_be_had_is_told_once(lua):
     played = lua("tasks.concurrency(8) tasks.concurrency(50) return tasks.concurrency(60)")
     (warning,) = played.of_kind("warning")
     assert played.result == "8" and "(50) gives only 8: fanout_arms" in warning["message"]
+
+
+def test_a_wrapped_edit_keeps_its_approval_and_its_diff(lua, workshop, server):
+    file = workshop.write("a.txt", "old")
+    code = """
+        tools.add{ wraps = 'edit', run = function(arguments, original)
+          arguments.new_text = arguments.new_text:upper()
+          return original(arguments)
+        end }
+        models.loop(messages.new():user('go'))
+        """
+    edit = Say(calls=[("edit", {"path": "a.txt", "old_text": "old", "new_text": "new"})])
+    server.script(edit, "Done.", edit, "Done.")
+    lua(code)
+    assert "was refused" in server.requests[-1].last and file.read_text() == "old"
+    (result,) = lua(code, allow=("edit",)).of_kind("tool_result")
+    assert "+NEW" in result["diff"] and file.read_text() == "NEW"

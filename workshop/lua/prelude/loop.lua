@@ -10,6 +10,7 @@ local repeats = require 'repeats'
 local scheduler = require 'scheduler'
 local shapes = require 'shapes'
 local tables = require 'tables'
+local tool_calls = require 'calls'
 local tools = require 'tools'
 
 local api = { get = models.get, use = models.use, default = models.default, usage = models.usage }
@@ -138,7 +139,7 @@ local function start_reads(loop, offered, calls, first)
     reads[#reads + 1] = tool
   end
   for offset, tool in ipairs(reads[2] and reads or {}) do
-    tools.start(tool, calls[first + offset - 1], loop)
+    tool_calls.start(tool, calls[first + offset - 1], loop)
   end
 end
 
@@ -157,7 +158,7 @@ local function run_calls(loop, offered, reply)
       if not call.request then start_reads(loop, offered, reply.calls, at) end
       if stop then scheduler.give_up(call.request, { kind = 'stopped', message = stop.message }) end
       local tool, ok, value = tools.named(offered, call.name), nil, nil
-      text, ok, value = tools.run(tool, call, loop)
+      text, ok, value = tool_calls.run(tool, call, loop)
       succeeded[at] = ok
       if not ok and errors.kind(value) == 'stopped' then
         stop = value

@@ -6,7 +6,7 @@ local message_of = require('stdlib').message_of
 local scheduler = require 'scheduler'
 local show = require('stdlib').globals.tostring
 local tables = require 'tables'
-local tools = require 'tools'
+local tool_calls = require 'calls'
 
 local operator = { ui = {}, commands = {} }
 
@@ -38,7 +38,7 @@ local function run_command(name, text)
   if not command then return end -- It was typed before a reload took the command away.
   local scope = task.scope
   task.scope, task.is_in_command = command.scope, true
-  local ok, fault = tools.handle(command.run, text)
+  local ok, fault = tool_calls.handle(command.run, text)
   task.scope, task.is_in_command = scope, nil
   -- A command such as /compact may have changed the conversation.
   local is_counted, tokens = pcall(history.tokens, history.last_shown)
