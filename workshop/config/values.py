@@ -34,6 +34,8 @@ class ProviderConfig(Struct, frozen=True):
     headers: dict[str, Annotated[str, rules.ANY_TEXT]] = {}
     body: Annotated[dict[str, Any], rules.REQUEST_FIELDS] = {}
     price: Annotated[dict[str, float] | None, rules.PRICE] = None
+    requests_per_minute: Annotated[int | None, rules.COUNT] = None
+    concurrency: Annotated[int | None, rules.COUNT] = None
 
     def __repr__(self) -> str:  # It omits the headers, which may hold keys.
         return f"ProviderConfig({self.api}, {self.base_url})"

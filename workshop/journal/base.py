@@ -15,6 +15,7 @@ from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.journal.entries import Entry
 from workshop.records import RunRecord
 from workshop.text import to_json
+from workshop.throttle import Throttle
 
 T = TypeVar("T")
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -52,6 +53,7 @@ class Lease(Protocol):
 
 class Journal(abc.ABC):
     is_local = True  # Only the processes of one machine use it.
+    throttle: Throttle | None = None  # A shared journal keeps the providers' rate limits too.
 
     def __init__(self) -> None:
         self._libraries: dict[str, dict[str, str]] = {}

@@ -16,6 +16,7 @@ from workshop.providers.clouds import CLOUDS, Cloud
 from workshop.providers.prices import Price
 from workshop.providers.quirks import Quirks
 from workshop.secrets import REFERENCE
+from workshop.throttle import Allowance
 
 SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL_MODEL = "local/Qwen/Qwen3-1.7B"
@@ -72,6 +73,7 @@ class Endpoint(Struct, frozen=True):
     header_templates: dict[str, str] = {}
     body: Json = {}
     price: Price | None = None
+    allowance: Allowance = Allowance()
     # A stored key stands in for a variable, so it goes only where that variable would. A server
     # that has no variable has its key stored under its address.
     key_slot: str = ""
@@ -131,6 +133,12 @@ class Endpoint(Struct, frozen=True):
     def address(self) -> str:
         """The address is the host and port, without any password that the URL holds."""
         return urlsplit(self.url).netloc.rpartition("@")[2] or self.label
+
+    @property
+    def account(self) -> str:
+        """Rounds share rate limits if this is equal. Each machine has its own local servers."""
+        is_here = self.host in ("", "localhost", "127.0.0.1", "::1") and not self.cloud
+        return f"{self.name} {self.address} {os.uname().nodename if is_here else self.region}"
 
     @property
     def program(self) -> str:

@@ -66,6 +66,8 @@ _BY_STATUS: dict[int | None, Refusal] = {
     422: Refusal.MESSAGE,
     429: Refusal.RATE_LIMIT,
 }
+# Gemini and OpenRouter word a quota for the day, or a plan that has none, like any rate limit.
+_QUOTA_GONE = r'"quotaId":\s*"[^"]*PerDay|\blimit: 0(?!\.?\d)|free-models-per-day'
 _PASSING = r"(?i)overloaded|server.?error|api_error|time.?out|unavailable"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|m|h)"
@@ -100,6 +102,8 @@ def from_status(
         words, codes = title[1] if title else body, ""
     message = f"{words.strip() or 'the server gave no reason'} (HTTP {status})"
     refusal = classify(f"{words} {codes}", status)
+    if status == 429 and re.search(_QUOTA_GONE, body):
+        refusal = Refusal.ACCOUNT
     if status == 401 or (refusal is Refusal.ACCOUNT and re.search(r"(?i)api.key", words)):
         message += f"; {key_advice}"
     elif refusal is Refusal.MODEL:

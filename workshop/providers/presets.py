@@ -16,6 +16,7 @@ from workshop.providers.endpoints import SMALL_MODEL, Endpoint, read_variable
 from workshop.providers.prices import Price
 from workshop.providers.quirks import Quirks
 from workshop.secrets import Secrets
+from workshop.throttle import Allowance
 
 
 def _hosted(label: str, url: str, default_model: str, **fields: Any) -> Endpoint:
@@ -157,6 +158,7 @@ def endpoints(config: Config) -> dict[str, Endpoint]:
             body=table.body,
             price=msgspec.convert(table.price, Price) if table.price else None,
             key_slot=table.api_key_env or endpoint.key_slot,
+            allowance=Allowance(table.requests_per_minute, table.concurrency),
             configured=True,
         )
     keys = KeyFile(config.data)

@@ -27,15 +27,18 @@ from workshop.providers.endpoints import (
     EMBEDDED,
     MODULES,
     SMALL_MODEL,
+    Endpoint,
     has_local_extra,
 )
 from workshop.providers.known_models import KnownModels
 from workshop.providers.listening import GuardedListener, ListenerFailed
 from workshop.providers.logins import Logins
 from workshop.providers.naming import parse
+from workshop.providers.pacing import Pacer
 from workshop.providers.presets import endpoints, secrets_of
 from workshop.providers.pricing import Pricing
 from workshop.text import one_line
+from workshop.throttle import Throttle, of_this_process
 
 _MOST_MODELS_NAMED = 12
 
@@ -43,11 +46,12 @@ _MOST_MODELS_NAMED = 12
 class Providers:
     """Every model that one configuration can reach.
 
-    An instance belongs to the event loop that first uses it, and shares nothing with any other.
+    An instance belongs to the event loop that first uses it, and shares only rate limits.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, shared_throttle: Throttle | None = None) -> None:
         self._config = config
+        self._throttle = shared_throttle or of_this_process(config.data)
         self._endpoints = endpoints(config)
         self.secrets = secrets_of(config, self._endpoints)
         self._known = KnownModels(config.data)
@@ -120,34 +124,56 @@ class Providers:
 
         A failure is a `ProviderError`. What `listener` raises passes unchanged.
         """
+        name, listener = request.model.provider, GuardedListener(listener)
+        if name not in self._open:  # Turns that were taken during its import would bunch up.
+            with contextlib.suppress(Exception):  # The first try will report the fault.
+                await self._provider(name)
+        pacer = Pacer(self._throttle, self._endpoints.get(name) or Endpoint(name), listener)
         try:
-            return await self._round_with_retries(request, GuardedListener(listener))
+            return await self._round_with_retries(request, listener, pacer)
         except ListenerFailed as failed:
             error = failed.error
+        finally:
+            pacer.close()
         raise error  # Outside the handler, it is not chained to its wrapper.
 
-    async def _round_with_retries(self, request: Request, listener: Listener) -> Reply:
-        attempt = 0
+    async def _round_with_retries(
+        self, request: Request, listener: Listener, pacer: Pacer
+    ) -> Reply:
+        model, attempt, failures = request.model, 0, 0
         while True:
-            if request.model.id in self._models_refusing_pictures:
-                request = pictures.without_withdrawn(request)
-            try:
-                provider = await self._provider(request.model.provider)
-                replying = provider.round(request, listener)
-                return await self.pricing.look_up_during(request.model, replying)
-            except Exception as raised:
-                message = self._describe(request.model.id, raised)
-                known = raised if isinstance(raised, ProviderError) else ProviderError(message)
-                error = known.reworded(message)
+            async with pacer.turn():
+                if model.id in self._models_refusing_pictures:
+                    request = pictures.without_withdrawn(request)
+                outcome = await self._try(request, listener)
+                if isinstance(outcome, Reply):
+                    pacer.note_reply()
+                    return outcome
+                error, wait = outcome, None
+                # The pause begins within the turn, or the next round would slip in before it.
+                if retries.asks_for_pause(error):
+                    wait = pacer.pause_all(error, has_fallback=bool(self.fallbacks(model)))
             if pictures.are_refused(request, error):
                 self._withdraw_pictures(request, listener, error)
-            elif error.refusal is Refusal.MODEL:
-                raise error.reworded(message + await self._models_on_offer(request.model))
-            else:
-                attempt += 1
-                wait = retries.delay(error, attempt)
-                listener.retrying(attempt, wait, message)
-                await retries.pause(wait)
+                continue
+            if error.refusal is Refusal.MODEL:
+                raise error.reworded(f"{error}{await self._models_on_offer(model)}")
+            if wait is None:
+                failures += 1
+                wait = retries.delay(error, failures)
+            attempt += 1
+            listener.retrying(attempt, wait, str(error))
+            await retries.pause(wait)
+
+    async def _try(self, request: Request, listener: Listener) -> Reply | ProviderError:
+        try:
+            provider = await self._provider(request.model.provider)
+            replying = provider.round(request, listener)
+            return await self.pricing.look_up_during(request.model, replying)
+        except Exception as raised:
+            message = self._describe(request.model.id, raised)
+            known = raised if isinstance(raised, ProviderError) else ProviderError(message)
+            return known.reworded(message)
 
     async def _models_on_offer(self, wanted: ModelName) -> str:
         """Return a clause that lists the server's models, with the likeliest one first."""

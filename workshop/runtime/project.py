@@ -27,7 +27,7 @@ class Project:
         self._tool_files = _tool_files(config)
         self.config = config
         self.catalog = Catalog(config)
-        self.providers = Providers(config)
+        self.providers = Providers(config, journal.throttle)
         self.secrets = self.providers.secrets
         self.journal = journal
 

@@ -21,6 +21,7 @@ from workshop.journal.entries import Entry
 from workshop.journal.postgres.database import Database
 from workshop.journal.postgres.files import StoreRows
 from workshop.journal.postgres.presence import Presence
+from workshop.journal.postgres.throttle import SharedThrottle
 from workshop.journal.postgres.writer import INSERT_ENTRIES, Fenced, Hold, Writer, as_row, words_of
 from workshop.records import RunRecord
 from workshop.text import to_json
@@ -56,15 +57,18 @@ class PostgresLease:
 
 class PostgresJournal(Journal):
     is_local = False
+    throttle: SharedThrottle
 
     def __init__(self, url: str) -> None:
         super().__init__()
         self.database = Database(url)
         self._presence = Presence(self.database, self._wait_for_all)
         self._writer = Writer(self.database, self._presence.id)
+        self.throttle = SharedThrottle(self.database, self._presence)
         self._holds: dict[str, Hold] = {}
 
     def close(self) -> None:
+        self.throttle.close()
         self._writer.close()
         self._presence.close()
         self.database.close()

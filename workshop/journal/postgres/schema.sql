@@ -68,3 +68,10 @@ BEGIN
 END $$;
 CREATE TRIGGER queued AFTER INSERT OR UPDATE OF status ON runs
     FOR EACH ROW WHEN (NEW.status = 'queued') EXECUTE FUNCTION add_job();
+
+-- What each provider is being sent, as JSON. It is only of use for a moment, so a crash may lose it.
+CREATE UNLOGGED TABLE traffic (
+    provider text PRIMARY KEY,
+    version bigint NOT NULL,
+    state text NOT NULL
+);

@@ -1,0 +1,156 @@
+"""Makes a round wait for its turn with a provider, and waits out the provider's rate limits."""
+
+import asyncio
+import bisect
+import contextlib
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import AsyncIterator
+
+from workshop.providers import retries
+from workshop.providers.base import Listener, ProviderError, Refusal
+from workshop.providers.endpoints import Endpoint
+from workshop.throttle import Delay, Throttle
+
+LONGEST_WAIT_FOR_TURN = 3600
+PATIENCE, PATIENCE_WITH_FALLBACK = 300, 60  # seconds of nothing but refusals
+_NOTICE_SECONDS = 1  # A shorter wait is not worth a word.
+_REMINDER_SECONDS = 300  # between two warnings that a setting holds rounds back
+
+
+class Line:
+    """This process's rounds that wait for one provider, oldest first, on whatever loops.
+
+    Only the first asks the throttle, so the database's work does not grow with the line.
+    """
+
+    def __init__(self) -> None:
+        self.delay: Delay | None = None  # the latest that the first round was given
+        self.delay_ends = 0.0
+        self.refused_since = math.inf  # A reply ends a spell of refusals.
+        self.next_reminder = 0.0
+        self._rounds: list[Pacer] = []
+        self._lock = threading.RLock()
+
+    def join(self, pacer: "Pacer") -> None:
+        with self._lock:
+            if pacer not in self._rounds:
+                bisect.insort(self._rounds, pacer, key=lambda each: each.began)
+
+    def leave(self, pacer: "Pacer") -> None:
+        with self._lock:
+            if pacer in self._rounds:
+                self._rounds.remove(pacer)
+                self.wake_first()
+
+    def note(self, delay: Delay) -> None:
+        self.delay, self.delay_ends = delay, time.monotonic() + delay.seconds
+
+    def is_first(self, pacer: "Pacer") -> bool:
+        with self._lock:
+            return self._rounds[0] is pacer
+
+    def wake_first(self) -> None:
+        with self._lock:
+            if self._rounds:
+                self._rounds[0].wake()
+
+
+_lines: weakref.WeakKeyDictionary[Throttle, dict[str, Line]] = weakref.WeakKeyDictionary()
+
+
+class Pacer:
+    """Paces the tries of one round, which keeps its place in the line from one to the next."""
+
+    def __init__(self, throttle: Throttle, endpoint: Endpoint, listener: Listener) -> None:
+        self._throttle, self._endpoint, self._listener = throttle, endpoint, listener
+        self._account = endpoint.account
+        self._line = _lines.setdefault(throttle, {}).setdefault(self._account, Line())
+        self._ticket = os.urandom(8).hex()
+        self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
+        self._refusals, self._paused_seconds = 0, 0.0
+        self.began = time.monotonic()
+
+    def close(self) -> None:
+        self._line.leave(self)
+
+    def wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._woken.set)
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Wait until a request may be sent, and count it as running until the block ends."""
+        try:
+            await self._wait_in_line()
+            yield
+        finally:
+            self._throttle.leave(self._account, self._ticket)
+            self._line.wake_first()
+
+    def note_reply(self) -> None:
+        self._line.refused_since = math.inf
+
+    def pause_all(self, error: ProviderError, has_fallback: bool) -> float:
+        """Pause the provider after a rate limit and return the seconds, or give up and raise."""
+        now, line = time.monotonic(), self._line
+        line.refused_since = min(line.refused_since, now)
+        refused_for = now - max(line.refused_since, self.began)
+        waited = max(refused_for, self._paused_seconds)
+        if waited >= (PATIENCE_WITH_FALLBACK if has_fallback else PATIENCE):
+            raise error.reworded(
+                f"{error}; still refused after {waited / 60:.0f} min, so check the account's quota"
+            )
+        self._refusals += 1
+        seconds = retries.rate_limit_delay(error, self._refusals)
+        self._paused_seconds += seconds
+        self._throttle.pause(self._account, self._ticket, seconds, str(error))
+        line.note(Delay("pause", seconds, str(error)))
+        line.join(self)  # No later round gets ahead while this one sleeps.
+        return seconds
+
+    async def _wait_in_line(self) -> None:
+        line, joined, has_told = self._line, time.monotonic(), False
+        line.join(self)
+        try:
+            while (left := joined + LONGEST_WAIT_FOR_TURN - time.monotonic()) > 0:
+                self._woken.clear()
+                if line.is_first(self):
+                    allowance = self._endpoint.allowance
+                    delay = await self._throttle.admit(self._account, allowance, self._ticket)
+                    if not delay:
+                        return
+                    line.note(delay)
+                    left = min(left, delay.seconds)
+                if not has_told and time.monotonic() - joined >= _NOTICE_SECONDS:
+                    has_told = self._tell_why()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(left if has_told else min(left, _NOTICE_SECONDS)):
+                        await self._woken.wait()
+        finally:
+            line.leave(self)
+        name = self._endpoint.name
+        raise ProviderError(
+            f"{name} had no room for this request in {LONGEST_WAIT_FOR_TURN / 60:.0f} min; run "
+            f"less at once, or raise requests_per_minute or concurrency under [providers.{name}]",
+            Refusal.RATE_LIMIT,
+            retryable=True,
+        )
+
+    def _tell_why(self) -> bool:
+        """Say what holds the line, and return whether that needs no more saying."""
+        line, name, now = self._line, self._endpoint.name, time.monotonic()
+        if not (delay := line.delay):
+            return False
+        if delay.cause == "pause":
+            if (seconds := round(line.delay_ends - now, 1)) < _NOTICE_SECONDS:
+                return False
+            self._listener.retrying(self._refusals, seconds, delay.refusal)
+        elif now >= line.next_reminder:
+            line.next_reminder = now + _REMINDER_SECONDS
+            setting = f"{delay.cause} = {getattr(self._endpoint.allowance, delay.cause)}"
+            self._listener.warning(f"waiting for a turn, since [providers.{name}] has {setting}")
+        return True
