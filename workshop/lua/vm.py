@@ -104,6 +104,7 @@ class Vm:
         self._outputs: deque[Output] = deque()
         self._closed = False
         self._read_at_once: Callable[[list[Output]], None] | None = None
+        self._lua: Any = None
         with _stack_size_lock:
             usual = threading.stack_size(STACK_BYTES)
             # A daemon, because a script that is stuck in a C function can only be abandoned.
@@ -171,15 +172,16 @@ class Vm:
                 outcome.set_result(next(filter(None, faults), b"").decode("utf-8", "replace"))
             except Exception as error:  # or whoever waits for the job would wait for ever
                 outcome.set_exception(error)
+        self._lua = None  # Lua's callbacks lead back here, and Python seldom collects cycles.
 
     def _boot(self, modules: Mapping[str, str], heap_bytes: int) -> Any:
-        lua = _runtime()
-        add_module, step = lua.execute(
+        self._lua = _runtime()
+        add_module, step = self._lua.execute(
             _sandbox(),
             self._receive,
             lambda: self._closed,
             lambda count: count in self._unedited,
-            lambda limit: lua.set_max_memory(limit),
+            lambda limit: self._lua.set_max_memory(limit),
             heap_bytes,
         )
         for name, code in modules.items():

@@ -1,8 +1,9 @@
 """Writes a run's entries to the journal, and only then tells listeners of its events."""
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from workshop.events import MAIN_TASK, Event, Provenance, RunFinished, RunStarted, Status
 from workshop.journal import FROM_LUA, Entry, Journal, Lease, Mark
@@ -32,7 +33,7 @@ class Recorder:
         self._entries: list[Entry] = []
         self._marks: dict[int, Mark] = {}
         self._events = deque[Event]()
-        self._is_publishing = False
+        self._is_publishing = self._is_gathering = False
 
     def add(self, kind: str, body: str, request: int = 0, task: str = MAIN_TASK) -> Entry:
         """Keys are taken out here, and Lua is given what was recorded, so neither holds one."""
@@ -104,11 +105,20 @@ class Recorder:
         for event in (started, *early):
             self.add_event(event)
         self.is_live = True
-        self.write()
-        self.publish()
+        self.commit()
+
+    @contextlib.contextmanager
+    def one_commit(self) -> Iterator[None]:
+        """Put off the body's commits until its end. The body must not await or start an effect."""
+        was_gathering, self._is_gathering = self._is_gathering, True
+        try:
+            yield
+        finally:
+            self._is_gathering = was_gathering
+            self.commit()
 
     def commit(self) -> None:
-        if self.is_live:
+        if self.is_live and not self._is_gathering:
             self.write()
             self.publish()
 

@@ -111,17 +111,17 @@ class Stepper:
         self._catch_up.check_complete("did nothing more")
 
     def _read(self, outputs: list[Output]) -> None:
-        for kind, text in outputs:
+        with self._recorder.one_commit():
+            for kind, text in outputs:
+                if self._catch_up.is_complete:
+                    self._go_live()
+                    self._take(kind, text)
+                elif isinstance(known := self._catch_up.recognise(kind, text), Request):
+                    self._register(known)
+                elif known:
+                    self._recorder.add_event(known)
             if self._catch_up.is_complete:
                 self._go_live()
-                self._take(kind, text)
-            elif isinstance(known := self._catch_up.recognise(kind, text), Request):
-                self._register(known)
-            elif known:
-                self._recorder.add_event(known)
-        if self._catch_up.is_complete:
-            self._go_live()
-        self._recorder.commit()
 
     def _take(self, kind: str, text: str) -> None:
         if kind == "request":
