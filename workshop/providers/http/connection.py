@@ -1,6 +1,7 @@
 """The HTTP client for one endpoint: its key, its timeouts, and its failures put into words."""
 
 import contextlib
+import functools
 import ipaddress
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +33,10 @@ class Connection:
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=16),
             event_hooks={"request": [self._authorize], "response": [self._check_status]},
         )
+
+    @functools.cached_property
+    def _has_password(self) -> bool:
+        return bool(httpx2.URL(self._endpoint.url).userinfo)
 
     @property
     def sdk_options(self) -> dict[str, Any]:
@@ -74,7 +79,7 @@ class Connection:
                 del request.headers[name]
         if key := self._endpoint.key:
             request.headers["authorization"] = f"Bearer {key}"
-        elif not httpx2.URL(self._endpoint.url).userinfo:
+        elif not self._has_password:
             request.headers.pop("authorization", None)
         request.headers.update(self._endpoint.headers)
 

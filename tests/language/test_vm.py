@@ -1,0 +1,60 @@
+import asyncio
+import gc
+import weakref
+
+import pytest
+from lupa.lua55 import LuaRuntime
+from support.workshop import wait_for
+
+from workshop.errors import Failure
+from workshop.lua import Vm
+
+COUNTER = """
+local count = 0
+return function()
+  count, string.count = count + 1, (string.count or 0) + 1
+  host.send('end', count .. ' ' .. string.count)
+end
+"""
+
+
+def first_step(vm):
+    outputs = []
+    try:
+        asyncio.run(vm.run([(0, "")], outputs.extend))
+    finally:
+        vm.close()
+    return outputs
+
+
+def test_vms_with_the_same_library_share_no_state():
+    for _ in range(2):
+        assert first_step(Vm({"main": COUNTER}, 2**20)) == [("end", "1 1")]
+
+
+def test_a_library_is_known_by_its_text_and_not_by_its_names():
+    for word in ("old", "new"):
+        library = {"main": f"return function() host.send('end', '{word}') end"}
+        assert first_step(Vm(library, 2**20)) == [("end", word)]
+
+
+def test_a_library_of_bytecode_is_refused():
+    bytecode = LuaRuntime(encoding=None).eval("string.dump(function() end)")
+    with pytest.raises(Failure, match="attempt to load a binary chunk"):
+        first_step(Vm({"main": bytecode.decode("latin-1")}, 2**20))
+
+
+def test_a_fault_in_the_library_names_its_module():
+    with pytest.raises(Failure, match="workshop/main:2:"):
+        first_step(Vm({"main": "\nreturn return"}, 2**20))
+
+
+def test_a_closed_vm_is_freed_without_a_collection():
+    gc.disable()
+    try:
+        first_step(vm := Vm({"main": COUNTER}, 2**20))
+        left = weakref.ref(vm)
+        del vm
+        wait_for(lambda: left() is None, 10)
+    finally:
+        gc.enable()
