@@ -6,7 +6,9 @@ TYPE_CHECKING = False  # Importing `typing` for this would be most of the cost o
 if TYPE_CHECKING:
     from workshop import events as events
     from workshop.api import Workshop as Workshop
+    from workshop.batch_records import Progress as Progress
     from workshop.blocking import answer as answer
+    from workshop.blocking import batch as batch
     from workshop.blocking import resume as resume
     from workshop.blocking import run as run
     from workshop.engine import Run as Run
@@ -14,14 +16,17 @@ if TYPE_CHECKING:
     from workshop.errors import Remedy as Remedy
     from workshop.errors import WorkshopError as WorkshopError
     from workshop.events import Event as Event
+    from workshop.results import BatchResult as BatchResult
     from workshop.results import Result as Result
     from workshop.results import RunFailed as RunFailed
     from workshop.results import Usage as Usage
 
 # Each name's module is imported when the name is first used.
 _MODULES = {
+    "BatchResult": "results",
     "Code": "errors",
     "Event": "events",
+    "Progress": "batch_records",
     "Remedy": "errors",
     "Result": "results",
     "Run": "engine",
@@ -30,6 +35,7 @@ _MODULES = {
     "Workshop": "api",
     "WorkshopError": "errors",
     "answer": "blocking",
+    "batch": "blocking",
     "resume": "blocking",
     "run": "blocking",
 }

@@ -3,16 +3,22 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, cast
 
+from workshop.batch_records import Progress
 from workshop.config import permission_rules
 from workshop.engine import Engine, Run
-from workshop.errors import WorkshopError, closest
-from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
+from workshop.errors import WorkshopError, closest, did_you_mean
+from workshop.launch import BatchStart, Fork, Launch, Opening, Options, Resume, Start
 from workshop.posts import Post
+from workshop.results import BatchResult
 from workshop.spending import Budget, checked_budget
 
+if TYPE_CHECKING:
+    from workshop.engine.batches import Batch
+
 FilePath = str | os.PathLike[str]
+Rows = FilePath | Iterable[Mapping[str, object] | str]
 
 
 class Flags(TypedDict, total=False):
@@ -38,6 +44,28 @@ class Flags(TypedDict, total=False):
     more_input: bool  # The caller sends messages, but approves nothing.
     answers_approvals: bool  # The caller answers approvals, but sends no messages.
     require_model: bool  # True unless it is given.
+
+
+class BatchFlags(TypedDict, total=False):
+    """The flags of `batch`, by the command's names."""
+
+    text: str | None  # the column that is the message
+    args: Mapping[str, object]
+    name: str | None
+    jobs: int
+    retry_failed: bool
+    max_failures: int | None
+    # The rest are as in `Flags`.
+    model: str | None
+    roles: Mapping[str, str]
+    allow: str | Iterable[str]
+    sandbox: bool
+    budget: Budget | None
+    store: FilePath | None
+    park: bool
+    reload: bool
+    unknown: Literal["redo", "skip"] | None
+    tools: Sequence[Callable[..., Any]]
 
 
 class Workshop:
@@ -98,6 +126,40 @@ class Workshop:
         """Start a new run from just before the `at`th message of another."""
         return await self._launch(Fork(run, at, name), text, flags)
 
+    async def batch(
+        self,
+        agent: FilePath,
+        rows: Rows,
+        *,
+        output: FilePath,
+        on_progress: Callable[[Progress], object] | None = None,
+        **flags: Unpack[BatchFlags],
+    ) -> BatchResult:
+        """Run an agent on each row of a table. The same call again goes on with the batch."""
+        batch = await self.open_batch(agent, rows, output=output, **flags)
+        return await batch.finish(on_progress or (lambda _: None))
+
+    async def open_batch(
+        self, agent: FilePath, rows: Rows, *, output: FilePath, **flags: Unpack[BatchFlags]
+    ) -> "Batch":
+        """As `batch`, for a front end that holds the batch while it runs."""
+        for name in flags.keys() - BatchFlags.__annotations__.keys():
+            hint = did_you_mean(name, BatchFlags.__annotations__)
+            raise TypeError(f"'{name}' is not an option of a batch{hint}")
+        for_rows = {name: it for name, it in flags.items() if name in Flags.__annotations__}
+        start = BatchStart(
+            os.fspath(agent),
+            self._located(rows) if isinstance(rows, str | os.PathLike) else rows,
+            self._located(output),
+            text=flags.get("text"),
+            args=dict(flags.get("args", {})),
+            name=flags.get("name"),
+            jobs=flags.get("jobs", 8),
+            retry_failed=flags.get("retry_failed", False),
+            max_failures=flags.get("max_failures"),
+        )
+        return await self.engine.open_batch(start, self._options("", cast(Flags, for_rows)))
+
     async def attach(self, run: str) -> Run:
         """Follow a run from its start, whether it is running elsewhere or has ended."""
         followed = self.engine.attach(run)
@@ -117,11 +179,20 @@ class Workshop:
         return await self.engine.replay(source, today, loose=loose)
 
     async def _launch(self, launch: Launch, text: str, flags: Flags) -> Run:
+        options = self._options(text, flags)
+        files = tuple(str(self._path(file)) for file in _several(flags.get("attach", ())))
+        opening = Opening(text, files, _several(flags.get("messages", ())))
+        set_going = self.engine.detach if flags.get("detach") else self.engine.open
+        run = await set_going(launch, options, opening)
+        run.begin()
+        return run
+
+    def _options(self, text: str, flags: Flags) -> Options:
         if self._is_closed:
             raise WorkshopError("this Workshop is closed; start runs inside its `async with` block")
         _check(text, flags)
         permission_rules.parse(_several(flags.get("allow", ())))  # before a run is made for it
-        options = Options(
+        return Options(
             model=flags.get("model"),
             roles=dict(flags.get("roles", {})),
             attended=flags.get("attended", False),
@@ -140,17 +211,12 @@ class Workshop:
             unknown=flags.get("unknown"),
             require_model=flags.get("require_model", True),
         )
-        files = tuple(str(self._path(file)) for file in _several(flags.get("attach", ())))
-        opening = Opening(text, files, _several(flags.get("messages", ())))
-        set_going = self.engine.detach if flags.get("detach") else self.engine.open
-        run = await set_going(launch, options, opening)
-        run.begin()
-        return run
 
     def _path(self, path: FilePath | None) -> Path | None:
+        return None if path is None else self._located(path)
+
+    def _located(self, path: FilePath) -> Path:
         """A relative path starts at this folder. It stays short if that is the working folder."""
-        if path is None:
-            return None
         folder, given = self.engine.config.workspace, Path(path).expanduser()
         return given if os.path.samefile(folder, ".") else folder / given
 

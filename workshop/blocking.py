@@ -1,21 +1,23 @@
-"""`run`, `resume` and `answer`, for callers that simply wait for the result."""
+"""`run`, `resume`, `answer` and `batch`, for callers that simply wait for the result."""
 
 import asyncio
 import contextlib
 import inspect
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
-from typing import Unpack
+from typing import Any, Generic, TypeVar, Unpack
 
-from workshop.api import FilePath, Flags, Workshop
+from workshop.api import BatchFlags, FilePath, Flags, Rows, Workshop
+from workshop.batch_records import Progress
 from workshop.engine import Run
 from workshop.errors import WorkshopError
 from workshop.events import ApprovalRequested, Event
 from workshop.posts import Offer, Post
-from workshop.results import Result
+from workshop.results import BatchResult, Result
 
+T = TypeVar("T")
 OnEvent = Callable[[Event], object]
 Approve = Callable[[ApprovalRequested], bool | Offer]
 
@@ -73,6 +75,29 @@ def answer(
     )
 
 
+def batch(
+    agent: FilePath,
+    rows: Rows,
+    *,
+    output: FilePath,
+    folder: FilePath | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
+    **flags: Unpack[BatchFlags],
+) -> BatchResult:
+    """Run an agent on each row of a table. Rows that fail are counted, and raise nothing."""
+    if inspect.iscoroutinefunction(on_progress):
+        raise TypeError("on_progress can't be async")
+    background = _Background[BatchResult]()
+
+    async def work() -> BatchResult:
+        async with Workshop(folder) as shop:
+            return await shop.batch(
+                agent, rows, output=output, on_progress=background.tell, **flags
+            )
+
+    return background.wait(work(), on_progress or (lambda _: None))
+
+
 def _for_a_caller_who_waits(flags: Flags, approve: Approve | None) -> Flags:
     if flags.get("attended") or flags.get("more_input"):
         raise WorkshopError("nobody could send this run a message; use Workshop.start for that")
@@ -89,35 +114,16 @@ def _answer_text(given: object, asked: ApprovalRequested) -> str:
 
 
 class _BlockingRun:
-    """The run has a thread and a loop of its own, so the caller's loop and signals stay theirs.
-
-    The callbacks run on the caller's thread, where they may block or ask at the terminal.
-    """
-
     def __init__(self, on_event: OnEvent | None, approve: Approve | None) -> None:
         for name, callback in (("on_event", on_event), ("approve", approve)):
             if inspect.iscoroutinefunction(callback):
                 raise TypeError(f"{name} can't be async here; use Workshop.start and run.events()")
         self._on_event, self._approve = on_event, approve
-        self._loop = asyncio.new_event_loop()
-        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self._outcome: Future[Result] = Future()
+        self._background = _Background[Result]()
         self._run: Run | None = None
 
     def wait(self, folder: FilePath | None, launch: Callable[[Workshop], Awaitable[Run]]) -> Result:
-        task = self._loop.create_task(self._follow(folder, launch))
-        thread = threading.Thread(target=self._work, args=(task,), name="workshop", daemon=True)
-        thread.start()
-        try:
-            while (event := self._events.get()) is not None:
-                self._call_back(event)
-        except BaseException:  # After Ctrl-C or a callback's fault, the run can be resumed.
-            with contextlib.suppress(RuntimeError):  # It has just ended by itself.
-                self._loop.call_soon_threadsafe(task.cancel)
-            raise
-        finally:
-            thread.join()
-        return self._outcome.result()
+        return self._background.wait(self._follow(folder, launch), self._call_back)
 
     def _call_back(self, event: Event) -> None:
         if self._on_event:
@@ -125,7 +131,7 @@ class _BlockingRun:
         if self._approve and self._run and isinstance(event, ApprovalRequested):
             answer = Post("approval", _answer_text(self._approve(event), event), event.approval)
             with contextlib.suppress(RuntimeError):  # The run has ended meanwhile.
-                self._loop.call_soon_threadsafe(self._run.post, answer)
+                self._background.loop.call_soon_threadsafe(self._run.post, answer)
 
     async def _follow(
         self, folder: FilePath | None, launch: Callable[[Workshop], Awaitable[Run]]
@@ -133,14 +139,44 @@ class _BlockingRun:
         async with Workshop(folder) as shop:
             self._run = await launch(shop)
             if self._on_event or self._approve:
-                self._run.listen(self._events.put)
+                self._run.listen(self._background.tell)
             return await self._run.result()
 
-    def _work(self, task: asyncio.Task[Result]) -> None:
+
+class _Background(Generic[T]):
+    """The work has a thread and a loop of its own, so the caller's loop and signals stay theirs.
+
+    The callback runs on the caller's thread, where it may block or ask at the terminal.
+    """
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._news: queue.SimpleQueue[object] = queue.SimpleQueue()  # None follows the last.
+        self._outcome: Future[T] = Future()
+
+    def tell(self, news: object) -> None:
+        self._news.put(news)
+
+    def wait(self, work: Coroutine[Any, Any, T], call_back: Callable[[Any], object]) -> T:
+        task = self.loop.create_task(work)
+        thread = threading.Thread(target=self._work, args=(task,), name="workshop", daemon=True)
+        thread.start()
         try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            while (news := self._news.get()) is not None:
+                call_back(news)
+        except BaseException:  # After Ctrl-C or a callback's fault, the work can be resumed.
+            with contextlib.suppress(RuntimeError):  # It has just ended by itself.
+                self.loop.call_soon_threadsafe(task.cancel)
+            raise
+        finally:
+            thread.join()
+        return self._outcome.result()
+
+    def _work(self, task: asyncio.Task[T]) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
                 self._outcome.set_result(runner.get_loop().run_until_complete(task))
         except BaseException as error:
             self._outcome.set_exception(error)
         finally:
-            self._events.put(None)
+            self._news.put(None)

@@ -34,6 +34,7 @@ class Code(enum.StrEnum):
     PROVIDER = "provider"
     REFUSED = "refused"  # a tool call was not permitted
     SCRIPT = "script"
+    ROWS_FAILED = "rows_failed"  # of a batch
 
 
 class Remedy(Struct, frozen=True, omit_defaults=True):

@@ -1,6 +1,6 @@
 """What a front end says when it starts or resumes a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,6 +36,20 @@ class Fork(Struct, frozen=True):
 
 
 Launch = Start | Resume | Fork
+
+
+class BatchStart(Struct, frozen=True):
+    """A table through an agent. The same output file means the same batch."""
+
+    agent: str
+    rows: Path | Iterable[object]
+    output: Path
+    text: str | None = None  # the column that is the message
+    args: dict[str, object] = {}  # for every row that has no such cell
+    name: str | None = None
+    jobs: int = 8
+    retry_failed: bool = False
+    max_failures: int | None = None
 
 
 class Options(Struct, frozen=True):

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from workshop.batch_records import BatchState
 from workshop.errors import Code, Remedy
 from workshop.events import RunFinished, Status, Wait
 from workshop.spending import Budget, Spending
@@ -27,6 +28,7 @@ class Settings(Struct):
     takes_input: bool = True  # false if its code never asks
     former_workspaces: list[str] = []  # where its folder was before it moved
     fingerprint: str = ""  # of the agent and its input, which tells a repeated start
+    batch: BatchState | None = None  # Only a batch's own record has it.
     queued: bool = False  # Workers go on with it, after a crash or a wait too.
 
 
@@ -52,6 +54,8 @@ class Outcome(Struct, omit_defaults=True):
     code: Code | None = None
     cause: int | None = None  # the request whose error the script raised, or 0 for its own
     retry: int | None = None  # a request that a resume would ask again; in format 1, the cause
+    refusal: str | None = None  # what the provider refused, such as "account" or "model"
+    retryable: bool = False  # The provider's fault may pass by itself.
     is_unknown: bool = False  # It would meet a call of unknown outcome.
     paused: bool = False  # the script never heard of the fault, so it can simply go on
     allow: tuple[str, ...] = ()  # the permissions that it had, and any that it lacked
@@ -61,6 +65,15 @@ class Outcome(Struct, omit_defaults=True):
     attended: bool = False
     sandbox: bool = False
     order: Order | None = None
+
+
+class Standing(Struct, frozen=True):
+    """The part of a run's record that a batch needs of each row, and that is quick to read."""
+
+    id: str
+    status: Status  # `running` is as recorded, so its process may be gone.
+    outcome: Outcome
+    spent: Spending = Spending()
 
 
 class RunRecord(Struct):
@@ -79,6 +92,7 @@ class RunRecord(Struct):
     outcome: Outcome = field(default_factory=Outcome)
     spent: Spending = Spending()
     carried: Spending = Spending()  # the part of `spent` that came from the run that it replaced
+    batch: str | None = None  # the id of the batch that it is a row of, or that it is itself
 
     def __post_init__(self) -> None:
         if self.tokens != self.spent.total_tokens:  # Format 1 kept only the total.
@@ -91,6 +105,10 @@ class RunRecord(Struct):
     @property
     def label(self) -> str:
         return self.name or self.id
+
+    @property
+    def is_batch(self) -> bool:
+        return self.batch == self.id
 
     @property
     def has_spent_budget(self) -> bool:

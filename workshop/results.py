@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from workshop.batch_records import Counts
 from workshop.errors import FAILED, Code, Remedy, WorkshopError
 from workshop.events import RunFinished, Status, Wait
 from workshop.records import RunRecord
@@ -43,6 +44,34 @@ class Result(Struct, frozen=True):
             finished.code,
             finished.remedy,
             finished.waits,
+        )
+
+
+class BatchResult(Struct, frozen=True):
+    id: str
+    status: Status
+    counts: Counts
+    usage: Usage
+    output: Path
+    exit_code: int
+    error: str | None = None
+    code: Code | None = None
+    remedy: Remedy | None = None
+
+    @classmethod
+    def of(cls, batch: RunRecord) -> "BatchResult":
+        state, outcome = batch.settings.batch, batch.outcome
+        assert state
+        return cls(
+            batch.id,
+            batch.status,
+            state.counts,
+            Usage(*astuple(batch.spent)),
+            Path(state.output),
+            outcome.exit_code or 0,
+            outcome.error,
+            outcome.code,
+            batch.remedy,
         )
 
 

@@ -33,6 +33,16 @@ class Spending(Struct, frozen=True, omit_defaults=True):
             self.cost_is_partial or other.cost_is_partial or bool(costs and has_unpriced),
         )
 
+    def since(self, earlier: "Spending") -> "Spending":
+        return Spending(
+            self.total_tokens - earlier.total_tokens,
+            self.input_tokens - earlier.input_tokens,
+            self.output_tokens - earlier.output_tokens,
+            self.cached_tokens - earlier.cached_tokens,
+            None if self.cost is None else rounded(self.cost - (earlier.cost or 0)),
+            self.cost_is_partial,
+        )
+
     def as_json(self) -> dict[str, Any]:
         """Give every count, and the cost only if it is known."""
         fields = asdict(self)

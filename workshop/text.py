@@ -1,6 +1,7 @@
 """Text on its way in from files and pipes, and on its way out to a terminal."""
 
 import codecs
+import io
 import json
 import re
 from typing import Any
@@ -28,6 +29,13 @@ def decode(data: bytes) -> tuple[str, bool]:
         return data.decode("utf-8-sig"), False
     except UnicodeDecodeError:
         return data.decode("utf-8-sig", "workshop-cp1252"), True
+
+
+def decoding(file: io.BufferedReader) -> io.TextIOWrapper:
+    """As `decode`, for a file that is read in pieces. Line ends are left as they are."""
+    if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return io.TextIOWrapper(file, "utf-16", "replace", newline="")
+    return io.TextIOWrapper(file, "utf-8-sig", "workshop-cp1252", newline="")
 
 
 def _as_cp1252(error: UnicodeError) -> tuple[str, int]:

@@ -29,9 +29,10 @@ def said(seq, text, task="0"):
     return Entry(seq, "note", 0, task, 1.5, to_json({"kind": "print", "text": text}))
 
 
-def make(journal, run="abc123", name=None, entries=(), status="running", updated=1.0):
+def make(journal, run="abc123", name=None, entries=(), status="running", updated=1.0, batch=None):
     library = journal.pin({"main": "return 1"})
     record = RunRecord(run, name, "chat", "/here", library, Settings("s"), 1.0, updated, status)
+    record.batch = batch
     lease = journal.own(run, run)
     if not journal.create(record, entries):
         record = None
@@ -165,3 +166,29 @@ def test_a_store_in_the_database_acts_as_a_folder_does(shared, tmp_path_factory,
         rows = Project(config.load(), journal).store(record)
         for step in steps:
             assert outcome(rows, step) == outcome(Store(folder, 50), step), step
+
+
+def test_a_batch_is_listed_once_and_forgotten_with_its_rows(journals):
+    journal = journals()
+    make(journal, "alone", status="completed")
+    batch, _ = make(journal, "batch", batch="batch", status="waiting")
+    row, lease = make(journal, "row1", entries=[said(1, "secret")], batch="batch")
+    make(journal, "row2", batch="batch", status="failed")
+    row.charge(Spending(7))
+    journal.append(row, [])
+    journal.settle(row.id)
+
+    def ids(**filters):
+        return [run.id for run in journal.runs(**filters)]
+
+    assert ids() == ["alone"] and ids(with_batches=True) == ["batch", "alone"]
+    assert ids(batch="batch") == ["row2", "row1"] and not journal.waiting()
+    assert ids(batch="batch", status="running", limit=1) == ["row1"]
+    lease.release()
+    assert ids(batch="batch", status="interrupted") == ["row1"]
+    assert ids(agent="CHAT", before=2.0) == ["alone"] and not ids(before=1.0)
+    rows = [(it.id, it.spent.total_tokens) for it in journal.rows_of("batch")]
+    assert rows == [("row1", 7), ("row2", 0)]
+    assert {it.status for it in journal.standings(["row2", "none"]).values()} == {"failed"}
+    journal.forget(batch)
+    assert ids(with_batches=True) == ["alone"] and not list(journal.rows_of("batch"))

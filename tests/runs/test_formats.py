@@ -67,3 +67,9 @@ def test_a_waiting_run_takes_its_answer(workshop, server):
 
     assert asyncio.run(answer()).text == "echo: draft; ship"
     assert not server.requests
+
+
+@since(3)
+def test_a_batch_is_shown_with_its_rows(workshop):
+    assert "completed: 2/2 rows" in workshop("show", "animals").out
+    assert "owls" in workshop("runs", "--batch", "animals").out

@@ -35,6 +35,7 @@ class Entry(Struct, frozen=True):
     file: str  # the path as errors cite it
     max_bytes: int
     is_stray_link: bool = False  # An untrusted folder could link to any file of the user's.
+    copy: bytes | None = None  # It is read in place of the file.
 
     def load(self, cache_in: Path | None = None) -> Agent:
         data = self._read()
@@ -45,6 +46,8 @@ class Entry(Struct, frozen=True):
         return source_of(self._read(), Report(self.file))
 
     def _read(self) -> bytes:
+        if self.copy is not None:
+            return self.copy
         if self.is_stray_link and os.path.isfile(self.path):
             raise self._unreadable(
                 f"this links to {well_formed(str(_real(self.path)))}, which is not one of the "

@@ -10,6 +10,7 @@ from msgspec import Struct
 from workshop.errors import WorkshopError
 from workshop.journal import Journal, SqliteJournal
 from workshop.journal.postgres.journal import PostgresJournal
+from workshop.records import RunRecord
 from workshop.runtime.store import check_path
 
 
@@ -26,7 +27,7 @@ def copy_journal(data: Path, shared: Journal) -> Copied:
     for folder in (*sorted(data.glob("stores/*")), *sorted(data.glob("runs/*/stores/*"))):
         _copy_store(folder, str(folder.relative_to(data)), shared, copied)
     with contextlib.closing(SqliteJournal(data)) as local:
-        for run in reversed(local.runs()):
+        for run in _runs_in(local):
             if run.status == "running":
                 copied.left_out.append(f"run {run.label} is running; copy again when it has ended")
             elif not shared.with_id(run.id):
@@ -36,6 +37,13 @@ def copy_journal(data: Path, shared: Journal) -> Copied:
                 else:
                     copied.left_out.append(f"another run there has the name {run.name}")
     return copied
+
+
+def _runs_in(journal: Journal) -> Iterator[RunRecord]:
+    for run in reversed(journal.runs(with_batches=True)):
+        yield run
+        if run.is_batch:
+            yield from (journal.find(row.id) for row in journal.rows_of(run.id))
 
 
 def _copy_store(folder: Path, key: str, shared: PostgresJournal, copied: Copied) -> None:

@@ -1,10 +1,10 @@
 """Starts, resumes, forks, finds and follows runs, each with the settings of its own folder."""
 
 import asyncio
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ from workshop.engine.workspace import Workspace
 from workshop.errors import CANCELLED, Code, Remedy, WorkshopError
 from workshop.events import Event
 from workshop.journal import open_journal
-from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
+from workshop.launch import BatchStart, Fork, Launch, Opening, Options, Resume, Start
 from workshop.posts import Post
 from workshop.providers import Providers
 from workshop.records import RunRecord
@@ -27,11 +27,11 @@ from workshop.runtime.local_run import LocalRun
 from workshop.runtime.project import Project
 from workshop.runtime.resume.log import RunLog
 from workshop.threads import on_thread
-from workshop.tools import worktrees
 from workshop.tools.base import Tool
 from workshop.tools.mcp.servers import Servers
 
 if TYPE_CHECKING:
+    from workshop.engine.batches import Batch
     from workshop.engine.copying import Copied
     from workshop.engine.file_history import FileHistory
     from workshop.journal.postgres.journal import PostgresJournal
@@ -48,6 +48,7 @@ class Engine:
         self._journal = open_journal(loaded)
         self._home = Project(loaded, self._journal)
         self._runs: set[Run] = set()  # that this engine holds and that have not finished
+        self._batches: WeakSet[Batch] = WeakSet()
         self.on_interrupt: list[Callable[[int], object]] = []
 
     # What there is in this engine's own folder
@@ -83,7 +84,7 @@ class Engine:
         """A run in this process. It raises what keeps the run from starting."""
         if earlier := self._keyed(launch):
             return self.attach(earlier.id)
-        parent = None if isinstance(launch, Start) else self.find(launch.run)
+        parent = None if isinstance(launch, Start) else _no_batch(self.find(launch.run))
         moved_to = launch.moved_to if isinstance(launch, Resume) else None
         if self._answers_a_queued_run(launch):
             options = replace(options, queue=True, attended=False)
@@ -180,6 +181,19 @@ class Engine:
 
         await Worker(self, cast("PostgresJournal", self._journal), options, tell).work(at_once)
 
+    async def open_batch(self, launch: BatchStart | Resume, options: Options) -> "Batch":
+        """A batch in this process. Its rows have been read, and `finish` runs them."""
+        from workshop.engine import batches
+
+        record = self.find(launch.run) if isinstance(launch, Resume) else None
+        project = self._project(record.workspace if record else None)
+        if record:
+            launch, options = batches.resumed(project, record, options)
+        assert isinstance(launch, BatchStart)
+        batch = await batches.open_batch(project, launch, options, self._hold)
+        self._batches.add(batch)
+        return batch
+
     # Runs in any process
 
     def attach(self, reference: str, *, after: int = 0) -> Run:
@@ -216,7 +230,11 @@ class Engine:
                 raise
 
     async def cancel(self, reference: str) -> RunRecord:
-        return await follower.cancel(self._journal, self.find(reference))
+        """A batch is cancelled with its rows that wait, so that none of them wakes."""
+        record = await follower.cancel(self._journal, self.find(reference))
+        for row in self.runs(batch=record.id, status="waiting") if record.is_batch else ():
+            await follower.cancel(self._journal, row)
+        return record
 
     async def waits_for(self, record: RunRecord) -> str | None:
         """What a run wants of a person, if anything: `approval`, `question` or `input`."""
@@ -228,13 +246,12 @@ class Engine:
         """The run with this name, or whose id starts so."""
         return self._journal.find(reference)
 
-    def runs(
-        self, words: str = "", *, workspace: str | None = None, limit: int = -1
-    ) -> list[RunRecord]:
-        return self._journal.runs(words, workspace=workspace, limit=limit)
+    def runs(self, words: str = "", **filters: Any) -> list[RunRecord]:
+        """`Journal.runs` has the filters."""
+        return self._journal.runs(words, **filters)
 
     def log(self, record: RunRecord) -> RunLog:
-        return RunLog(record.id, self._journal.entries(record.id, superseded=True))
+        return RunLog(_no_batch(record).id, self._journal.entries(record.id, superseded=True))
 
     def latest_events(self, record: RunRecord, *, before: int | None, limit: int) -> list[Event]:
         """The events before a seq, the latest first."""
@@ -245,7 +262,7 @@ class Engine:
     def recording(self, record: RunRecord) -> "Recording":
         from workshop.journal.recording import Recording
 
-        return Recording.of(self._journal, record)
+        return Recording.of(self._journal, _no_batch(record))
 
     def can_resume(self, record: RunRecord) -> bool:
         from workshop.engine import going_on
@@ -300,22 +317,16 @@ class Engine:
         return copy_journal(self.config.data, self._journal)
 
     async def forget(self, reference: str) -> RunRecord:
-        from workshop.snapshots.repository import Repository
+        from workshop.engine import forgetting
 
-        record = self.find(reference)
-        lock, trees = (
-            self._journal.own(record.id, record.label),
-            self._home.worktrees_folder(record),
-        )
-        try:
-            await worktrees.check_removable(trees)
-            self._journal.forget(record)
-            await worktrees.remove_all(Path(record.workspace), trees)
-            shutil.rmtree(self._home.run_folder(record), ignore_errors=True)
-            await on_thread(Repository(self.config.data, record).forget)
-        finally:
-            lock.release()
+        await forgetting.forget(self._home, [record := self.find(reference)])
         return record
+
+    async def forget_older(self, before: float) -> tuple[list[RunRecord], list[str]]:
+        """Erase all that ended before that time. Returns what went, and why the rest stayed."""
+        from workshop.engine import forgetting
+
+        return await forgetting.forget_older(self._home, before)
 
     # The files of a run's workspace
 
@@ -344,6 +355,8 @@ class Engine:
 
     def interrupt(self, exit_code: int) -> None:
         """Leave every run of this process as a crash would, but with its children ended."""
+        for batch in self._batches:
+            batch.leave(exit_code)
         for run in list(self._runs):
             run.leave(exit_code)
         for callback in list(self.on_interrupt):
@@ -353,6 +366,7 @@ class Engine:
         """Runs that are still under way are interrupted, and can be resumed."""
         self.interrupt(exit_code)
         await asyncio.gather(*(run.finish() for run in self._runs), return_exceptions=True)
+        await asyncio.gather(*(batch.stopped() for batch in self._batches))
         for project in self._home.family:
             await project.close()
         self._journal.close()
@@ -376,6 +390,15 @@ class Engine:
         if project.config.workspace == self.config.workspace:
             self._home = project
         return project
+
+
+def _no_batch(record: RunRecord) -> RunRecord:
+    if record.is_batch:
+        raise WorkshopError(
+            f"{record.label} is a batch, and this needs one run; to list its rows: "
+            f"workshop runs --batch {record.id}"
+        )
+    return record
 
 
 def _key_of(launch: Launch) -> str | None:

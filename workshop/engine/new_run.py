@@ -4,11 +4,13 @@ import hashlib
 import os
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from workshop import lua
 from workshop.agentfile import Agent, build_args, defaulted, programs
+from workshop.agentfile import Entry as AgentEntry
 from workshop.agentfile.arguments import json_object
 from workshop.agentfile.needs import Needs
 from workshop.errors import Code, WorkshopError, did_you_mean
@@ -36,6 +38,17 @@ class NewRun(Struct, frozen=True):
     entries: list[Entry]
     warnings: list[str] = []
     set_up: Callable[[], None] = lambda: None  # This makes its files, once it is known to be new.
+
+
+class LoadedAgent(NamedTuple):
+    entry: AgentEntry
+    agent: Agent
+    needs: Needs
+
+    @classmethod
+    def of(cls, project: Project, entry: AgentEntry) -> "LoadedAgent":
+        agent = programs.load(entry, cache_in=project.config.data)
+        return cls(entry, agent, Needs.of(agent, project.catalog))
 
 
 def run_id(key: str | None) -> str:
@@ -90,12 +103,17 @@ def resolved(providers: Providers, roles: Mapping[str, str], model: str | None) 
 
 
 async def started(
-    project: Project, start: Start, options: Options, initial: InitialInput
+    project: Project,
+    start: Start,
+    options: Options,
+    initial: InitialInput,
+    loaded: LoadedAgent | None = None,
 ) -> NewRun:
     check_name(start.name)
-    entry = project.catalog.find(start.agent, paths=start.is_path_allowed)
-    agent = programs.load(entry, cache_in=project.config.data)
-    needs, tools = Needs.of(agent, project.catalog), own_tools(options)
+    entry, agent, needs = loaded or LoadedAgent.of(
+        project, project.catalog.find(start.agent, paths=start.is_path_allowed)
+    )
+    tools = own_tools(options)
     args = build_args(agent, start.args, initial.first)
     supplied = _input_file(agent, start, project.config.limits.text_bytes)
     if options.output and not agent.output:
@@ -108,7 +126,7 @@ async def started(
         if label not in agent.source:
             hint = did_you_mean(label, agent.roles)
             warnings.append(f"{agent.stem} does not mention the role '{label}'{hint}")
-    model = _launch_model(project, agent, needs, options, warnings)
+    model = launch_model(project, agent, needs, options, warnings)
     if model is None and options.require_model and needs.needs_selection:
         raise WorkshopError(NO_MODEL, code=Code.NO_MODEL)
     settings = Settings(
@@ -190,7 +208,7 @@ def _input_file(agent: Agent, start: Start, limit: int) -> Json:
     return {"input": {"path": agent.input.path, "text": text}}
 
 
-def _launch_model(
+def launch_model(
     project: Project, agent: Agent, needs: Needs, options: Options, warnings: list[str]
 ) -> str | None:
     is_needed = needs.may_use_a_model

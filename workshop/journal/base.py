@@ -4,7 +4,7 @@ import abc
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
@@ -13,7 +13,8 @@ import msgspec
 from workshop import locks
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.journal.entries import Entry
-from workshop.records import RunRecord
+from workshop.records import Outcome, RunRecord, Standing
+from workshop.spending import Spending
 from workshop.text import to_json
 from workshop.throttle import Throttle
 
@@ -27,10 +28,15 @@ UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
 _FIGURES = ("spent", "carried")  # These are kept in the column `outcome`.
 FIELDS = tuple(name for name in RunRecord.__struct_fields__ if name not in _FIGURES)  # the columns
 CHANGING = tuple(
-    name for name in FIELDS if name not in ("id", "name", "agent", "started", "parent")
+    name for name in FIELDS if name not in ("id", "name", "agent", "started", "parent", "batch")
 )
 _NESTED = ("settings", "outcome")
 _EVENTS = "kind IN ('event', 'note') AND superseded = 0"
+_PAGE = 500  # A batch's rows are read this many at a time.
+
+
+class _Figures(msgspec.Struct):
+    spent: Spending = Spending()
 
 
 class JournalError(WorkshopError):
@@ -105,8 +111,8 @@ class Journal(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def forget(self, run: RunRecord) -> None:
-        """Erase the run and all of its text."""
+    def forget(self, *runs: RunRecord) -> None:
+        """Erase the runs and all of their text. A batch takes its rows with it."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -141,27 +147,82 @@ class Journal(abc.ABC):
         if runs and start:
             ids = ", ".join(run.id for run in runs)
             raise WorkshopError(f"'{reference}' is the start of several runs ({ids}); give more")
-        names = [run.name for run in self.runs(limit=500) if run.name]
+        names = [run.name for run in self.runs(with_batches=True, limit=500) if run.name]
         hint = did_you_mean(reference, names) or "; `workshop runs` lists them"
         raise WorkshopError(f"there is no run '{reference}'{hint}", code=Code.NO_SUCH_RUN)
 
     def runs(
-        self, words: str = "", *, workspace: str | None = None, limit: int = -1
+        self,
+        words: str = "",
+        *,
+        workspace: str | None = None,
+        agent: str | None = None,
+        status: str | None = None,
+        before: float | None = None,
+        batch: str | None = None,
+        with_batches: bool = False,
+        limit: int = -1,
     ) -> list[RunRecord]:
-        """The latest first. Each of `words` starts a word that was said, or is in a label."""
-        tests, values = ["TRUE"], list[Any]()
+        """The latest first. Each of `words` starts a word that was said, or is in a label.
+
+        A batch's rows are listed only if `batch` is its id.
+        """
+        tests, values = ["(batch IS NULL OR batch = id)"], list[Any]()
+        if batch:
+            tests, values = ["batch = ? AND id != batch"], [batch]
+        elif not with_batches:
+            tests.append("batch IS NULL")
         for word in words.split():
             test, given = self._mentions(word)
             tests.append(f"({test})")
             values += given
-        if workspace is not None:
-            tests.append("workspace = ?")
-            values.append(workspace)
-        order = "ORDER BY updated DESC, key DESC" + (f" LIMIT {limit:d}" if limit >= 0 else "")
-        return self._select(f"WHERE {' AND '.join(tests)} {order}", *values)
+        is_derived = status in ("running", "interrupted")  # It depends on whether the owner lives.
+        if is_derived:
+            tests.append("status IN ('running', 'interrupted')")
+        for test, value in (
+            ("workspace = ?", workspace),
+            ("lower(agent) = lower(?)", agent),
+            ("status = ?", None if is_derived else status),
+            ("updated < ?", before),
+        ):
+            if value is not None:
+                tests.append(test)
+                values.append(value)
+        most = f"LIMIT {limit:d}" if limit >= 0 and not is_derived else ""
+        clause = f"WHERE {' AND '.join(tests)} ORDER BY updated DESC, key DESC {most}"
+        found = [run for run in self._select(clause, *values) if status in (None, run.status)]
+        return found[:limit] if limit >= 0 else found
 
     def waiting(self) -> list[RunRecord]:
-        return self._select("WHERE status = 'waiting' ORDER BY updated")
+        return self._select(
+            "WHERE status = 'waiting' AND (batch IS NULL OR batch != id) ORDER BY updated"
+        )
+
+    # Batches
+
+    def rows_of(self, batch: str) -> Iterator[Standing]:
+        """Every run that the batch has started, the oldest first."""
+        clause, after = f"batch = ? AND key > ? AND id != batch ORDER BY key LIMIT {_PAGE}", 0
+        while page := self._standings(clause, batch, after):
+            yield from page.values()
+            after = max(page)
+
+    def standings(self, runs: Sequence[str]) -> dict[str, Standing]:
+        """Those of a few hundred runs that exist, by their ids."""
+        marks = ", ".join("?" * len(runs))
+        found = self._standings(f"id IN ({marks})", *runs) if runs else {}
+        return {it.id: it for it in found.values()}
+
+    def _standings(self, clause: str, *values: Any) -> dict[int, Standing]:
+        rows = self._query(f"SELECT key, id, status, outcome FROM runs WHERE {clause}", *values)
+        read = msgspec.json.decode
+        try:
+            return {
+                key: Standing(run, status, read(it, type=Outcome), read(it, type=_Figures).spent)
+                for key, run, status, it in rows
+            }
+        except msgspec.MsgspecError as error:
+            raise self._damaged(str(error)) from None
 
     # Entries
 

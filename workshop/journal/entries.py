@@ -10,7 +10,7 @@ from workshop import events
 from workshop.errors import WorkshopError
 from workshop.messages import Json
 
-FORMAT = 2
+FORMAT = 3
 FROM_LUA = ("request", "cancel", "event")  # the entries that a resumed script must send again
 
 

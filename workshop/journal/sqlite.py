@@ -63,7 +63,8 @@ class SqliteJournal(Journal):
     def append(
         self, run: RunRecord, entries: Sequence[Entry], marks: Mapping[int, int] | None = None
     ) -> None:
-        save = any(entry.kind not in FROM_LUA for entry in entries)  # Lua alone changes no run
+        # Lua alone changes no run.
+        save = not entries or any(entry.kind not in FROM_LUA for entry in entries)
         with self._writing(synced=any(entry.kind == "intent" for entry in entries)) as db:
             base = self._insert(db, run.id, entries)
             if marked := [(mark, base + seq) for seq, mark in (marks or {}).items()]:
@@ -71,14 +72,18 @@ class SqliteJournal(Journal):
             if save:
                 db.execute(_SAVE, [*columns(run, CHANGING), run.id])
 
-    def forget(self, run: RunRecord) -> None:
-        """Erase the run, leaving none of its text in the file."""
+    def forget(self, *runs: RunRecord) -> None:
+        """Erase the runs, leaving none of their text in the file."""
         with self._writing() as db:
-            base = self._base(run.id)
-            db.execute("DELETE FROM entries WHERE key > ? AND key < ?", [base, base + SEQS])
-            db.execute("DELETE FROM runs WHERE id = ?", [run.id])
+            for run in runs:
+                keys = self._query("SELECT key FROM runs WHERE id = ?1 OR batch = ?1", run.id)
+                spans = ((key * SEQS, (key + 1) * SEQS) for (key,) in keys)
+                db.executemany("DELETE FROM entries WHERE key > ? AND key < ?", spans)
+                db.executemany("DELETE FROM runs WHERE key = ?", keys)
             db.execute("INSERT INTO words (words) VALUES ('optimize')")
         with self._open() as db, contextlib.suppress(locks.StillLocked):
+            if _is_worth_shrinking(db):
+                locks.wait_until(lambda: _try_to_shrink(db), self.path)
             locks.wait_until(lambda: _try_to_empty_wal(db), self.path)
 
     def serving(self, run: str, serve: Serve) -> contextlib.AbstractAsyncContextManager[None]:
@@ -212,6 +217,17 @@ def _try(db: sqlite3.Connection, statements: str) -> bool:
         db.rollback()
         return False
     return True
+
+
+def _is_worth_shrinking(db: sqlite3.Connection) -> bool:
+    """Shrinking copies the whole file. Less than a tenth of it is left for new runs to fill."""
+    free, pages = db.execute("SELECT * FROM pragma_freelist_count, pragma_page_count").fetchone()
+    return bool(free > pages / 10)
+
+
+def _try_to_shrink(db: sqlite3.Connection) -> bool:
+    with locks.suspension_deferred():
+        return _try(db, "VACUUM")
 
 
 def _try_to_empty_wal(db: sqlite3.Connection) -> bool:

@@ -7,7 +7,7 @@ from rich.cells import cell_len, set_cell_size
 
 from workshop.messages import Json
 from workshop.records import RunRecord
-from workshop.reports import waiting
+from workshop.reports import batches, waiting
 from workshop.reports.figures import age, iso
 from workshop.spending import Spending
 from workshop.text import one_line
@@ -45,7 +45,16 @@ def summary(run: RunRecord) -> Json:
         "workspace": run.workspace,
         "parent": run.parent,
         "waits": to_builtins(run.outcome.waits),
+        **_of_batch(run),
     }
+
+
+def _of_batch(run: RunRecord) -> Json:
+    """A batch has its own id as `batch`, and so has each of its rows."""
+    if state := run.settings.batch:
+        counts = to_builtins(state.counts)
+        return {"batch": run.id, "counts": counts, "input": state.rows, "output": state.output}
+    return {"batch": run.batch} if run.batch else {}
 
 
 def _figures(spent: Spending) -> Json:
@@ -93,6 +102,8 @@ def _rows(runs: Sequence[RunRecord], now: float) -> Iterator[list[str]]:
     for run in runs:
         figures = (age(now - run.updated), f"{run.tokens:,}", run.spent.cost_text or "-")
         title = waiting.gist(run.outcome.waits) if run.outcome.waits else run.title
+        if state := run.settings.batch:
+            title = f"{batches.counts_text(state.counts)}: {title}"
         cells = (run.id, run.name or "-", run.agent, run.status, *figures, title)
         yield [one_line(cell, 200) for cell in cells]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from workshop import events
-from workshop.errors import Pause, WorkshopError
+from workshop.errors import Code, Pause, WorkshopError
 from workshop.journal import JournalError, Lease
 from workshop.launch import Options
 from workshop.posts import Post
@@ -170,6 +170,9 @@ class LocalRun:
             retried = failures_to_retry(ended, log)
             outcome.retry = retried[0].request.id if retried else None
             outcome.is_unknown = any(it.is_unknown for it in retried)
+            if retried and outcome.code is Code.PROVIDER:
+                outcome.refusal = retried[0].error.get("refusal")
+                outcome.retryable = retried[0].error.get("retryable", False)
             if any(it.error.get("denied") for it in retried):
                 outcome.allow += tuple(permissions.last_lacked)
 

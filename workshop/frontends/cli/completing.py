@@ -31,7 +31,7 @@ def runs(context: click.Context, parameter: click.Parameter, typed: str) -> list
     from workshop.engine import Engine
 
     try:
-        latest = Engine().runs(limit=_LATEST_RUNS)
+        latest = Engine().runs(with_batches=True, limit=_LATEST_RUNS)
     except WorkshopError:
         return []
     return [

@@ -24,11 +24,11 @@ def attach_command(run: str, as_json: bool, quiet: bool, verbose: bool) -> int:
 @click.command("cancel")
 @click.argument("run", shell_complete=completing.runs)
 def cancel_command(run: str) -> None:
-    """Cancel a run. What it has accepted stays, and it can be resumed."""
+    """Cancel a run or a batch. What it has accepted stays, and it can be resumed."""
 
     async def work(engine: Engine) -> None:
         record = await engine.cancel(run)
         ended = "is cancelled" if record.status == "cancelled" else f"had already {record.status}"
-        tell(f"run {record.label} {ended}")
+        tell(f"{'batch' if record.is_batch else 'run'} {record.label} {ended}")
 
     with_engine(work)

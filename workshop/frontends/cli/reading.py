@@ -1,9 +1,7 @@
-"""The commands that read recorded runs, and the one that erases them."""
+"""The commands that read recorded runs."""
 
 import contextlib
-import shutil
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,29 +11,9 @@ from workshop.engine import Engine, RunLog
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
 from workshop.frontends.cli import completing
-from workshop.frontends.cli.console import json_option, json_text, tell, with_engine
+from workshop.frontends.cli.console import json_option, json_text, print_lines, with_engine
 from workshop.records import RunRecord
 from workshop.text import printable
-
-
-@click.command("runs")
-@click.argument("words", nargs=-1)
-@json_option
-def runs_command(words: tuple[str, ...], as_json: bool) -> None:
-    """List the runs, or those in which all of WORDS were said."""
-    from workshop.reports import listing
-
-    async def work(engine: Engine) -> list[RunRecord]:
-        return engine.runs(printable(" ".join(words)))
-
-    runs = with_engine(work)
-    if as_json:
-        print(json_text([listing.summary(run) for run in runs], indent=2))
-    elif runs:
-        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        _print(listing.table(runs, time.time(), width))
-    else:
-        tell("no run has all of those words" if words else "there are no runs yet")
 
 
 @click.command("show")
@@ -43,21 +21,26 @@ def runs_command(words: tuple[str, ...], as_json: bool) -> None:
 @click.option("--prompts", "as_prompts", is_flag=True, help="Show what each round sent.")
 @json_option
 def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
-    """Show a run's transcript."""
+    """Show a run's transcript, or how a batch stands."""
     from workshop.reports import listing, plain, prompts
     from workshop.reports.timeline import Timeline
 
-    async def work(engine: Engine) -> tuple[Timeline, RunLog]:
+    async def work(engine: Engine) -> tuple[Timeline, RunLog] | None:
         record = engine.find(run)
+        if record.is_batch and not as_prompts:
+            _show_batch(engine, record, as_json)
+            return None
         log = engine.log(record)
         return Timeline.of(record, log, engine.store_folder(record)), log
 
-    timeline, log = with_engine(work)
+    if not (found := with_engine(work)):
+        return
+    timeline, log = found
     if as_prompts and as_json:
-        _print(_json_array(prompts.prompts(log.entries)))
+        print_lines(_json_array(prompts.prompts(log.entries)))
     elif as_prompts:
-        _print(plain.header(timeline))
-        _print(f"\n{prompts.as_text(prompt)}" for prompt in prompts.prompts(log.entries))
+        print_lines(plain.header(timeline))
+        print_lines(f"\n{prompts.as_text(prompt)}" for prompt in prompts.prompts(log.entries))
     elif as_json:
         details = {
             "store": str(timeline.store),
@@ -68,7 +51,17 @@ def show_command(run: str, as_prompts: bool, as_json: bool) -> None:
         }
         print(json_text(listing.summary(timeline.run) | details, indent=2))
     else:
-        _print(plain.lines(timeline))
+        print_lines(plain.lines(timeline))
+
+
+def _show_batch(engine: Engine, batch: RunRecord, as_json: bool) -> None:
+    from workshop.reports import batches, listing
+
+    if as_json:
+        print(json_text(listing.summary(batch) | {"error": batch.outcome.error}, indent=2))
+    else:
+        found = (engine.runs(batch=batch.id, status=it, limit=10) for it in ("waiting", "failed"))
+        print_lines(batches.overview(batch, [row for rows in found for row in rows]))
 
 
 @click.command("export")
@@ -94,24 +87,7 @@ def export_command(run: str, form: str | None, output: Path | None) -> None:
     if output and str(output) != "-":
         _save(output, "".join(f"{line}\n" for line in lines).encode())
     else:
-        _print(map(printable, lines) if sys.stdout.isatty() else lines)
-
-
-@click.command("forget")
-@click.argument("run", shell_complete=completing.runs)
-def forget_command(run: str) -> None:
-    """Erase a run for good."""
-
-    async def work(engine: Engine) -> None:
-        tell(f"forgot run {(await engine.forget(run)).label}")
-
-    with_engine(work)
-
-
-def _print(lines: Iterable[str]) -> None:
-    for line in lines:
-        print(line)
-    sys.stdout.flush()  # here, where a reader that has left is not an error
+        print_lines(map(printable, lines) if sys.stdout.isatty() else lines)
 
 
 def _json_array(values: Iterable[object]) -> Iterator[str]:

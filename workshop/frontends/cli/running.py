@@ -44,7 +44,7 @@ _FOLDER = click.Path(path_type=Path, file_okay=False)
 _DETACH = click.option(
     "--detach", is_flag=True, help="Run in a process of its own, and print its id."
 )
-_ARGS = click.option(
+ARGS = click.option(
     "--arg", "args", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="Give an argument."
 )
 _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
@@ -134,6 +134,10 @@ def _resume(
         run = reference or (_latest(shop.engine) if latest else await _pick(shop.engine))
         if run is None:
             raise click.Abort
+        if shop.engine.find(run).is_batch:
+            from workshop.frontends.cli.batch import resume_batch
+
+            return await resume_batch(shop.engine, run, flags, folder)
         return await Launcher(shop.engine, flags).launch(partial(shop.resume, run, moved_to=folder))
 
     return with_workshop(work)
@@ -161,7 +165,7 @@ async def _pick(engine: Engine) -> str | None:
 @click.argument("agent", required=False)
 @click.argument("text", nargs=-1)
 @click.option("-c", "--continue", "again", is_flag=True, help="Continue this folder's latest run.")
-@_ARGS
+@ARGS
 @run_options
 def open_command(agent: str | None, again: bool, args: dict[str, object], **given: Any) -> int:
     """Open an agent. At a terminal, the conversation goes on after TEXT."""
@@ -181,7 +185,7 @@ def open_command(agent: str | None, again: bool, args: dict[str, object], **give
 @click.command("run", cls=RunCommand)
 @click.argument("agent", shell_complete=completing.agents)
 @click.argument("text", nargs=-1)
-@_ARGS
+@ARGS
 @run_options
 def run_command(agent: str, args: dict[str, object], **flags: Any) -> int:
     """Run an agent: a name, or the path of a .md file."""
@@ -194,7 +198,7 @@ def run_command(agent: str, args: dict[str, object], **flags: Any) -> int:
 @click.option("--folder", type=_FOLDER, metavar="DIR", help="Where the run's project has moved.")
 @run_options
 def resume_command(run: str | None, folder: Path | None, **given: Any) -> int:
-    """Go on with a run from where it stopped."""
+    """Go on with a run or a batch from where it stopped."""
     _refuse_for_old_runs(flags := Flags(**given), "name", "input")
     return _resume(run, flags, folder)
 

@@ -45,6 +45,14 @@ WITH made AS (
 ), added AS ({INSERT_ENTRIES.format(key="(made.key << 32) + given.key", rest=", made")})
 TABLE made
 """
+_FORGET = f"""
+WITH run AS (
+    DELETE FROM runs WHERE id = ANY(?) OR batch = ANY(?) RETURNING id, key << 32 AS base
+), stored AS (
+    DELETE FROM files USING run WHERE store >= 'runs/' || id || '/' AND store < 'runs/' || id || '0'
+)
+DELETE FROM entries USING run WHERE key > base AND key < base + {SEQS}
+"""
 
 
 class PostgresLease:
@@ -139,13 +147,8 @@ class PostgresJournal(Journal):
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await on_thread(work)
 
-    def forget(self, run: RunRecord) -> None:
-        self._change(
-            "WITH run AS (DELETE FROM runs WHERE id = ? RETURNING key << 32 AS base),"
-            " stored AS (DELETE FROM files WHERE store >= ? AND store < ?)"
-            f" DELETE FROM entries USING run WHERE key > base AND key < base + {SEQS}",
-            *(run.id, f"runs/{run.id}/", f"runs/{run.id}0"),
-        )
+    def forget(self, *runs: RunRecord) -> None:
+        self._change(_FORGET, *[[run.id for run in runs]] * 2)
 
     # Stores
 

@@ -21,10 +21,13 @@ CREATE TABLE runs (
     title text NOT NULL,
     parent text,
     outcome text NOT NULL,
+    batch text COLLATE "C", -- A batch's own record has its own id here.
     owner text,
     epoch bigint NOT NULL
 ) WITH (fillfactor = 70); -- The room lets a row be saved again without touching an index.
 CREATE INDEX waiting_runs ON runs (key) WHERE status = 'waiting';
+CREATE INDEX batch_rows ON runs (batch, key) WHERE batch IS NOT NULL;
+CREATE INDEX listed_runs ON runs (key) WHERE batch IS NULL OR batch = id;
 
 -- An entry's key is its run's key times 2^32 plus its seq, so a run's log is one range of rows.
 CREATE TABLE entries (

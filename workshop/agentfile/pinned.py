@@ -1,0 +1,31 @@
+"""A catalog for many runs that must all see the same files."""
+
+from msgspec.structs import replace
+
+from workshop.agentfile.catalog import Catalog, Entry
+from workshop.config.values import Config
+
+
+class PinnedCatalog(Catalog):
+    """It reads each agent and module once, so saving a file later changes nothing."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._agents: dict[tuple[str, bool], Entry] = {}
+        self._modules: dict[str, Entry] = {}
+
+    def find(self, name: str, *, paths: bool = False) -> Entry:
+        if (name, paths) not in self._agents:
+            entry = super().find(name, paths=paths)
+            same = (it for it in self._agents.values() if it.path == entry.path)
+            self._agents[name, paths] = next(same, None) or _pinned(entry)
+        return self._agents[name, paths]
+
+    def module(self, name: str) -> Entry:
+        if name not in self._modules:
+            self._modules[name] = _pinned(super().module(name))
+        return self._modules[name]
+
+
+def _pinned(entry: Entry) -> Entry:
+    return replace(entry, copy=entry.text().encode())

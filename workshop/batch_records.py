@@ -1,0 +1,60 @@
+"""What is known of a batch: what it was told to do, and how far it has got."""
+
+from msgspec import Struct, field
+
+from workshop.spending import Spending
+
+
+class Counts(Struct):
+    rows: int = 0
+    completed: int = 0
+    failed: int = 0
+    waiting: int = 0
+
+    @property
+    def left(self) -> int:
+        return self.rows - self.completed - self.failed - self.waiting
+
+
+class Stamp(Struct, frozen=True):
+    """The bytes that a batch has written, by which it knows its output from any other file."""
+
+    size: int
+    digest: str
+
+
+class BatchState(Struct):
+    """This is kept with the batch's own record, so that a resume needs nothing but its name."""
+
+    output: str
+    rows: str | None = None  # the table's path, unless the rows came from a pipe or from Python
+    text: str | None = None  # the column that is the message
+    args: dict[str, object] = {}  # for every row
+    jobs: int = 8
+    max_failures: int | None = None
+    allow: tuple[str, ...] = ()
+    park: bool = False
+    sandbox: bool = False
+    counts: Counts = field(default_factory=Counts)
+    is_reloading: bool = False  # A reload has not reached every row yet.
+    stamps: list[Stamp] = []  # There are two while one file is taking the other's place.
+    is_growing: bool = False  # The output may have more than its stamp covers.
+
+
+class RowNotice(Struct, frozen=True):
+    """A row has failed, or it waits."""
+
+    place: str  # such as "rows.csv:12"
+    run: str | None  # It has none if it could not start.
+    message: str
+    is_waiting: bool = False
+
+
+class Progress(Struct, frozen=True):
+    counts: Counts
+    running: int
+    spent: Spending
+    rate: float | None = None  # rows a second, of late
+    seconds_left: float | None = None
+    notices: tuple[RowNotice, ...] = ()  # since the last report
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,83 @@
+"""Knows which rows have ended and how, and reads their lines of output from the journal."""
+
+import json
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec.structs import replace
+
+from workshop.batch_records import Counts
+from workshop.engine.batches.jobs import Job
+from workshop.engine.batches.output import Line
+from workshop.engine.batches.row_runs import own_store
+from workshop.engine.batches.spool import Spool
+from workshop.errors import Code, Remedy, WorkshopError
+from workshop.providers.base import Refusal
+from workshop.records import Outcome, RunRecord, Standing
+from workshop.runtime.project import Project
+
+Verdict = Literal["completed", "failed", "waiting"]
+
+
+def verdict_of(run: Standing | RunRecord) -> Verdict | None:
+    """Returns None for a run that was cut short, and can simply go on."""
+    if run.status == "completed" or run.status == "waiting":
+        return run.status
+    return "failed" if run.status == "failed" and not run.outcome.paused else None
+
+
+def no_row_can_pass(outcome: Outcome) -> bool:
+    return outcome.refusal in (Refusal.ACCOUNT, Refusal.MODEL) or outcome.code is Code.NO_MODEL
+
+
+class Ledger:
+    """It keeps only an id for each row, since the results are in the journal."""
+
+    def __init__(self, project: Project, batch: RunRecord, spool: Spool, counts: Counts) -> None:
+        self._project, self._batch, self._spool, self._counts = project, batch, spool, counts
+        self._ended: dict[str, str | None] = {}  # with the error, if no run has that
+
+    def __contains__(self, job: Job) -> bool:
+        return job.id in self._ended
+
+    def add(self, job: Job, verdict: Verdict, error: str | None = None) -> None:
+        self._ended[job.id] = error
+        setattr(self._counts, verdict, getattr(self._counts, verdict) + 1)
+
+    def lines(self) -> Iterator[Line]:
+        for page in self._spool.pages() if self._ended else ():
+            ended = [job for job in page if job in self]
+            runs = self._project.journal.standings([job.id for job in ended])
+            for job in ended:
+                if error := self._ended[job.id]:
+                    yield Line(job.row.cells, None, error)
+                elif job.id in runs:  # Otherwise someone has just forgotten it.
+                    yield self.line(job, runs[job.id])
+
+    def line(self, job: Job, run: Standing | RunRecord) -> Line:
+        outcome, cells = run.outcome, job.row.cells
+        if run.status == "waiting":
+            return Line(cells, None, _waiting_text(run))
+        if run.status != "completed":
+            return Line(cells, None, outcome.error or f"the run is {run.status}")
+        if outcome.result is not None:
+            result = json.loads(outcome.result) if outcome.is_data else outcome.result
+            return Line(cells, result, None)
+        try:
+            return Line(cells, self._output_of(run.id) or outcome.last_reply or "", None)
+        except WorkshopError as error:
+            return Line(cells, None, error.message)
+
+    def _output_of(self, run: str) -> str | None:
+        if not self._batch.settings.output_name:
+            return None
+        settings = replace(self._batch.settings, store=own_store(self._batch.agent))
+        return self._project.output(replace(self._batch, id=run, settings=settings))
+
+
+def _waiting_text(run: Standing | RunRecord) -> str:
+    for wait in run.outcome.waits:
+        if wait.takes_answer:
+            wanted = "an answer to:" if wait.kind == "question" else "approval to"
+            return f"waiting for {wanted} {wait.text} ({Remedy('answer', run.id).command})"
+    return "waiting for a sleep to end"

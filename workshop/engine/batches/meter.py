@@ -1,0 +1,42 @@
+"""Gathers what a batch has to tell, and works out its rate and the time that is left."""
+
+import time
+from collections import deque
+from copy import copy
+
+from workshop.batch_records import Counts, Progress, RowNotice
+from workshop.spending import Spending
+
+_RATE_SECONDS = 30  # The rate is that of this much of the past.
+_MOST_WARNINGS = 20
+
+
+class Meter:
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        self._samples = deque[tuple[float, int]]()  # when, and how many rows were left
+        self._notices: list[RowNotice] = []
+        self._warnings: dict[str, None] = {}
+        self._warnings_told = 0
+
+    def notice(self, notice: RowNotice) -> None:
+        self._notices.append(notice)
+
+    def warn(self, message: str) -> None:
+        """Every row may have the same warning, so each is told once."""
+        if len(self._warnings) < _MOST_WARNINGS:
+            self._warnings[message] = None
+
+    def read(self, running: int, spent: Spending) -> Progress:
+        now, left, samples = time.monotonic(), self._counts.left, self._samples
+        if len(samples) < 2 or samples[-1][1] != left:
+            samples.append((now, left))
+        while len(samples) > 10 and now - samples[1][0] > _RATE_SECONDS:  # Slow rows need longer.
+            samples.popleft()
+        then, left_then = samples[0]
+        rate = (left_then - left) / (now - then) if left < left_then and now > then else None
+        notices, self._notices = tuple(self._notices), []
+        warnings = tuple(self._warnings)[self._warnings_told :]
+        self._warnings_told += len(warnings)
+        seconds = left / rate if rate else None
+        return Progress(copy(self._counts), running, spent, rate, seconds, notices, warnings)

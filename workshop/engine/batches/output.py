@@ -1,0 +1,154 @@
+"""A batch's output file. It grows as rows end, and is put in order when the batch stops."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from workshop.batch_records import BatchState, Stamp
+from workshop.errors import Code, Pause, WorkshopError
+from workshop.tables import Format
+
+_FORESEEN_ROWS = 100  # Their results nearly always show every column, which saves a second pass.
+
+
+class Line(NamedTuple):
+    cells: dict[str, Any]
+    result: Any
+    error: str | None
+
+
+def check_is_ours(state: BatchState) -> None:
+    """Raise unless the file is missing, is empty, or has just what the batch wrote."""
+    path = Path(state.output)
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise WorkshopError(f"{path} is not a regular file; give another --output")
+    size = path.stat().st_size
+    fitting = (it for it in state.stamps if it.size == size or (state.is_growing and it.size))
+    if not size or any(_digest_of(path, it.size) == it.digest for it in fitting):
+        return
+    if state.stamps:
+        raise WorkshopError(
+            f"{path} has been changed since the batch wrote it; rename or remove it, and the "
+            "batch writes it again without redoing a row",
+            code=Code.OUTPUT,
+        )
+    raise WorkshopError(
+        f"{path} exists, and no batch that is on record wrote it; remove it, or give another "
+        "--output",
+        code=Code.OUTPUT,
+    )
+
+
+class OutputFile:
+    """`lines` yields all the rows that have ended, and `save` puts `state` in the journal."""
+
+    def __init__(
+        self,
+        state: BatchState,
+        form: Format,
+        lines: Callable[[], Iterator[Line]],
+        save: Callable[[], None],
+    ) -> None:
+        self._state, self._format, self._lines, self._save = state, form, lines, save
+        self._path = Path(state.output)
+        self._file: BinaryIO | None = None
+        self._hash, self._size = hashlib.sha256(), 0
+        self._is_in_order = True
+
+    def add(self, line: Line) -> None:
+        is_first = not self._size  # A stamp of no bytes would fit any file.
+        if self._format.make_room(line.result) or is_first or not self._file:
+            return self.rewrite()
+        self._is_in_order = False
+        with self._reporting_faults():
+            self._write(self._file, self._format.line(*line))
+            self._file.flush()
+        self._state.stamps = [self._stamp]
+
+    def rewrite(self) -> None:
+        """Whenever the process dies, the file that stays has a stamp in the journal."""
+        state, draft = self._state, self._path.with_name(f".{self._path.name}.workshop-tmp")
+        with self._reporting_faults():
+            self._close()
+            check_is_ours(state)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            draft.unlink(missing_ok=True)
+            try:
+                self._file = file = draft.open("xb")
+                if self._path.exists():
+                    draft.chmod(self._path.stat().st_mode & 0o7777)
+                for line in islice(self._lines(), _FORESEEN_ROWS):
+                    self._format.make_room(line.result)
+                while not self._write_all(file):
+                    file.seek(0)
+                    file.truncate()
+                file.flush()
+                state.stamps, state.is_growing = [*state.stamps, self._stamp], True
+                self._save()
+                draft.replace(self._path)
+            except BaseException:
+                self._close()
+                draft.unlink(missing_ok=True)
+                raise
+        state.stamps, self._is_in_order = [self._stamp], True
+
+    def finish(self) -> None:
+        if not self._file:
+            return
+        try:
+            with self._reporting_faults():
+                self._state.is_growing &= self._size != os.fstat(self._file.fileno()).st_size
+            if not self._is_in_order:
+                self.rewrite()
+            self._state.is_growing = False
+        finally:
+            self._close()
+
+    def _write_all(self, file: BinaryIO) -> bool:
+        """Returns False if a late row has added a column."""
+        self._hash, self._size, is_whole = hashlib.sha256(), 0, True
+        self._write(file, self._format.header())
+        for line in self._lines():
+            is_whole &= not self._format.make_room(line.result)
+            self._write(file, self._format.line(*line))
+        return is_whole
+
+    def _write(self, file: BinaryIO, data: bytes) -> None:
+        file.write(data)
+        self._hash.update(data)
+        self._size += len(data)
+
+    @property
+    def _stamp(self) -> Stamp:
+        return Stamp(self._size, self._hash.hexdigest())
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):  # The write that failed has been reported.
+                file.close()
+
+    @contextlib.contextmanager
+    def _reporting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Pause(
+                f"can't write {self._path}: {error.strerror}; the finished rows are on record",
+                code=Code.OUTPUT,
+            ) from None
+
+
+def _digest_of(path: Path, size: int) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while size and (piece := file.read(min(size, 2**20))):
+            digest.update(piece)
+            size -= len(piece)
+    return digest.hexdigest()

@@ -1,0 +1,63 @@
+"""Erases runs: their records, their own stores and their worktrees."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from workshop.errors import Code, WorkshopError
+from workshop.records import RunRecord
+from workshop.runtime.project import Project
+from workshop.snapshots.repository import Repository
+from workshop.threads import on_thread
+from workshop.tools import worktrees
+
+_AT_ONCE = 200  # Each is held meanwhile, which may take a file descriptor.
+
+
+async def forget(project: Project, records: Sequence[RunRecord]) -> None:
+    """A batch goes with its rows. Nothing is erased if any of them is live or has unsaved work."""
+    journal = project.journal
+    with contextlib.ExitStack() as held:
+        for record in records:
+            held.callback(journal.own(record.id, record.label).release)
+        runs = [*records, *(row for it in records for row in _rows_with_files(project, it))]
+        for run in runs:
+            await worktrees.check_removable(project.worktrees_folder(run))
+        journal.forget(*records)
+        for run in runs:
+            await worktrees.remove_all(Path(run.workspace), project.worktrees_folder(run))
+            shutil.rmtree(project.run_folder(run), ignore_errors=True)
+            await on_thread(Repository(project.config.data, run).forget)
+
+
+async def forget_older(project: Project, before: float) -> tuple[list[RunRecord], list[str]]:
+    """Return what was erased, and why the rest was kept."""
+    old, kept = list[RunRecord](), list[str]()
+    for run in project.journal.runs(before=before, with_batches=True):
+        try:
+            if run.status not in ("completed", "failed", "cancelled", "interrupted"):
+                raise WorkshopError(f"it is {run.status}")
+            for it in (run, *_rows_with_files(project, run)):
+                await worktrees.check_removable(project.worktrees_folder(it))
+            old.append(run)
+        except WorkshopError as error:
+            kept.append(f"{run.label}: {error}")
+    for start in range(0, len(old), _AT_ONCE):
+        await forget(project, old[start : start + _AT_ONCE])
+    return old, kept
+
+
+def _rows_with_files(project: Project, batch: RunRecord) -> list[RunRecord]:
+    if not batch.is_batch:
+        return []
+    journal, folders = project.journal, project.run_folder(batch).parent
+    for row in journal.runs(batch=batch.id, status="running", limit=1):
+        raise WorkshopError(
+            f"a row of batch {batch.label} is live in another process; first: workshop cancel "
+            f"{row.id}",
+            code=Code.RUN_IS_LIVE,
+        )
+    rows = (row.id for row in journal.rows_of(batch.id))
+    return [journal.find(row) for row in rows if os.path.isdir(os.path.join(folders, row))]

@@ -1,0 +1,198 @@
+"""The command that runs a table through an agent, and the line that shows how far it has got."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec import to_builtins
+
+from workshop.api import Workshop
+from workshop.batch_records import Progress, RowNotice
+from workshop.config import permission_rules
+from workshop.engine import Engine
+from workshop.errors import Code, Remedy
+from workshop.frontends.cli import completing
+from workshop.frontends.cli.console import complain, json_text, tell, with_workshop
+from workshop.frontends.cli.launcher import Flags
+from workshop.frontends.cli.running import ARGS, run_command
+from workshop.launch import Options, Resume
+from workshop.reports import batches
+from workshop.results import BatchResult
+from workshop.text import one_line
+
+if TYPE_CHECKING:
+    from workshop.engine.batches import Batch
+
+_MOST_NOTICES = 20  # The output has every error.
+_LOG_SECONDS = 30  # between lines of progress, where stderr is not a terminal
+_BAR_WIDTH = 20
+# These flags mean for each row what they mean for one run.
+_AS_FOR_A_RUN = (
+    "model",
+    "roles",
+    "allow",
+    "sandbox",
+    "store",
+    "budget",
+    "park",
+    "reload",
+    "unknown",
+)
+
+
+@click.command("batch")
+@click.argument("agent", shell_complete=completing.agents)
+@click.argument("rows", type=click.Path(path_type=Path, allow_dash=True))
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="The .csv, .tsv or .jsonl file for the results.",
+)
+@click.option("--text", metavar="COLUMN", help="The column that is the message.")
+@ARGS
+@click.option("-j", "--jobs", default=8, metavar="N", help="How many rows run at once (8).")
+@click.option("--retry-failed", is_flag=True, help="Try the rows that have failed again.")
+@click.option("--max-failures", type=int, metavar="N", help="Stop when this many rows have failed.")
+@click.option("-n", "--name", metavar="NAME", help="Name the batch.")
+@click.option("--quiet", is_flag=True, help="Show no progress.")
+@click.option("--json", "as_json", is_flag=True, help="Write progress as lines of JSON.")
+def batch_command(agent: str, rows: Path, quiet: bool, as_json: bool, **given: Any) -> int:
+    """Run an agent on each row of a table. Repeat the command to go on.
+
+    ROWS is CSV, TSV, JSON Lines, plain lines, a folder of files, or - for stdin. Columns fill the
+    agent's args of the same name.
+    """
+
+    async def work(shop: Workshop) -> int:
+        source = Path("/dev/stdin") if str(rows) == "-" else rows
+        opening = shop.open_batch(agent, source, **given)
+        return await _show(opening, quiet=quiet, as_json=as_json)
+
+    return with_workshop(work)
+
+
+batch_command.params += [it for it in run_command.params if it.name in _AS_FOR_A_RUN]
+
+
+async def resume_batch(engine: Engine, batch: str, flags: Flags, folder: Path | None) -> int:
+    given = {name: getattr(flags, name) for name in _AS_FOR_A_RUN}
+    allowed = Flags(quiet=flags.quiet, as_json=flags.as_json, no_stdin=flags.no_stdin, **given)
+    if flags != allowed or folder:
+        raise click.UsageError(
+            f"{batch} is a batch, which takes no TEXT, and only the flags that `workshop batch` "
+            "shares with `workshop run`"
+        )
+    permission_rules.parse(flags.allow)
+    opening = engine.open_batch(Resume(batch), Options(**given))
+    return await _show(opening, quiet=flags.quiet, as_json=flags.as_json)
+
+
+async def _show(opening: Awaitable["Batch"], *, quiet: bool, as_json: bool) -> int:
+    """Run the batch to its end, and return the exit status."""
+    batch, loop = await opening, asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, batch.cancel)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        loop.add_signal_handler(number, batch.leave, 128 + number)
+    if as_json:
+        result = await batch.finish(_JsonProgress())
+        print(json_text({"kind": "batch_finished", **to_builtins(result, enc_hook=str)}))
+        return result.exit_code
+    line = _ProgressLine(quiet)
+    try:
+        result = await batch.finish(line)
+    finally:
+        line.clear()
+    _sum_up(result, batch.record.label, quiet)
+    return result.exit_code
+
+
+class _JsonProgress:
+    def __init__(self) -> None:
+        self._last: object = None
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.counts != self._last or progress.notices or progress.warnings:
+            print(json_text({"kind": "batch_progress", **to_builtins(progress)}), flush=True)
+        self._last = progress.counts
+
+
+class _ProgressLine:
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._is_drawn = not quiet and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._logged, self._notices = time.monotonic(), 0
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.warnings or progress.notices:
+            self.clear()
+        for warning in progress.warnings:
+            tell(f"warning: {warning}")
+        for notice in progress.notices:
+            self._tell_of(notice)
+        if self._is_drawn:
+            self._draw(_fitted(progress, shutil.get_terminal_size().columns - 1))
+        elif not self._quiet and time.monotonic() - self._logged > _LOG_SECONDS:
+            tell(" · ".join(batches.progress_parts(progress)))
+            self._logged = time.monotonic()
+
+    def clear(self) -> None:
+        if self._is_drawn:
+            self._draw("")
+
+    def _draw(self, text: str) -> None:
+        try:
+            print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
+        except OSError:  # The terminal has gone.
+            self._is_drawn = False
+
+    def _tell_of(self, notice: RowNotice) -> None:
+        self._notices += 1
+        if self._notices <= _MOST_NOTICES:
+            run = f" (run {notice.run})" if notice.run and not notice.is_waiting else ""
+            tell(f"{notice.place}: {one_line(notice.message, 300)}{run}")
+        elif self._notices == _MOST_NOTICES + 1:
+            tell("the rest are only in the output, under `error`")
+
+
+def _fitted(progress: Progress, width: int) -> str:
+    counts, parts = progress.counts, batches.progress_parts(progress)
+    while len(parts) > 1 and len(" · ".join(parts)) > width:
+        parts.pop()
+    text, bar = " · ".join(parts), _BAR_WIDTH if width >= 100 else _BAR_WIDTH // 2
+    if len(text) + bar >= width:
+        return text[:width]
+    filled = bar * (counts.rows - counts.left) // counts.rows
+    return f"{'█' * filled}{'░' * (bar - filled)} {text}"
+
+
+def _sum_up(result: BatchResult, label: str, quiet: bool) -> None:
+    counts, here = result.counts, Path.cwd()
+    if quiet and result.status == "completed":
+        return
+    output = (
+        result.output.relative_to(here) if result.output.is_relative_to(here) else result.output
+    )
+    is_stopped = bool(counts.left) or result.code not in (None, Code.ROWS_FAILED)
+    if result.error and is_stopped:
+        complain(result.error)
+    figures = f"{batches.counts_text(counts)}, {batches.spent_text(result.usage)}"
+    tell(f"batch {label} {'stopped' if is_stopped else result.status}: {figures}, in {output}")
+    if result.remedy and result.remedy.budget:
+        tell(f"to go on: {result.remedy.command}")
+    elif is_stopped:
+        remedy = result.remedy or Remedy("resume", label)
+        tell(f"to go on, repeat the command, or: {remedy.command}")
+    elif counts.failed:
+        tell("to try the failed rows again, repeat the command with --retry-failed")
+    if counts.waiting:
+        listing = f"workshop runs --batch {result.id} --status waiting"
+        tell(f"once the waiting rows can go on, repeat the command; to list them: {listing}")

@@ -1,0 +1,64 @@
+"""Says how a batch stands."""
+
+from collections.abc import Iterator, Sequence
+
+from workshop.batch_records import Counts, Progress
+from workshop.records import RunRecord
+from workshop.reports import waiting
+from workshop.spending import Spending
+from workshop.text import counted, one_line, printable
+
+
+def counts_text(counts: Counts) -> str:
+    """As in "38/40 rows, 2 failed". A row that waits is not done."""
+    parts = [f"{counts.completed + counts.failed:,}/{counted(counts.rows, 'row')}"]
+    parts += [f"{counts.failed:,} failed"] if counts.failed else []
+    parts += [f"{counts.waiting:,} waiting"] if counts.waiting else []
+    return ", ".join(parts)
+
+
+def spent_text(spent: Spending) -> str:
+    return spent.cost_text or counted(spent.total_tokens, "token")
+
+
+def progress_parts(progress: Progress) -> list[str]:
+    """The most telling comes first, so that a narrow line can drop the last."""
+    parts = [counts_text(progress.counts)]
+    if progress.seconds_left is not None:
+        parts.append(f"{_duration(progress.seconds_left)} left")
+    if progress.spent.total_tokens:
+        parts.append(spent_text(progress.spent))
+    if rate := progress.rate:
+        figure, unit = (rate, "s") if rate >= 1 else (rate * 60, "min")
+        parts.append(f"{figure:,.{0 if figure >= 10 else 1}f} rows/{unit}")
+    return [*parts, f"{progress.running} running"]
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def overview(batch: RunRecord, troubled: Sequence[RunRecord]) -> Iterator[str]:
+    """What `show` prints. `troubled` are some of the rows that have failed or that wait."""
+    state = batch.settings.batch
+    assert state
+    facts = {
+        "batch": f"{batch.id} ({batch.name})" if batch.name else batch.id,
+        "agent": batch.agent,
+        "model": batch.settings.model,
+        "status": f"{batch.status}: {counts_text(state.counts)}",
+        "spent": ", ".join(filter(None, [counted(batch.tokens, "token"), batch.spent.cost_text])),
+        "input": state.rows,
+        "output": state.output,
+        "error": batch.outcome.error,
+    }
+    yield from (printable(f"{name:<7} {value}") for name, value in facts.items() if value)
+    if troubled:
+        yield ""
+    for row in troubled:
+        why = waiting.gist(row.outcome.waits) if row.outcome.waits else row.outcome.error
+        yield f"{row.id}  {row.status:<7}  {one_line(row.title, 30)}: {one_line(why or '', 120)}"
+    yield f"\nits rows: workshop runs --batch {batch.id}"
