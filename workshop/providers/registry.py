@@ -208,7 +208,8 @@ class Providers:
         with contextlib.suppress(Exception):
             if context := self._endpoints[model.provider].context:
                 return ModelInfo(model.id, context)
-            return await (await self._provider(model.provider)).info(model)
+            provider = self._open.get(model.provider) or await self._provider(model.provider)
+            return await provider.info(model)
         return ModelInfo(model.id)
 
     async def catalog(self, provider: str | None = None) -> tuple[list[ModelInfo], list[str]]:
