@@ -1,5 +1,7 @@
 """A catalog for many runs that must all see the same files."""
 
+from pathlib import Path
+
 from msgspec.structs import replace
 
 from workshop.agentfile.catalog import Catalog, Entry
@@ -13,6 +15,7 @@ class PinnedCatalog(Catalog):
         super().__init__(config)
         self._agents: dict[tuple[str, bool], Entry] = {}
         self._modules: dict[str, Entry] = {}
+        self._recorded: dict[tuple[Path, str], Entry] = {}
 
     def find(self, name: str, *, paths: bool = False) -> Entry:
         if (name, paths) not in self._agents:
@@ -25,6 +28,11 @@ class PinnedCatalog(Catalog):
         if name not in self._modules:
             self._modules[name] = _pinned(super().module(name))
         return self._modules[name]
+
+    def recorded(self, path: Path, file: str) -> Entry:
+        if (path, file) not in self._recorded:
+            self._recorded[path, file] = super().recorded(path, file)
+        return self._recorded[path, file]
 
 
 def _pinned(entry: Entry) -> Entry:
