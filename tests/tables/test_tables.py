@@ -30,6 +30,7 @@ def read(data, name="rows.csv"):
         ' ID , Text ,,\n\n1, "café, au lait",,\n,,,\n2,"two\nlines"\n,\n',
         f"Drinks, 2024\nExported today,\n\n{CLEAN}",
         f"Text,\n{CLEAN}",
+        f"```csv\n{CLEAN}```\n",
     ],
 )
 def test_each_way_of_saving_gives_the_same_rows(data):

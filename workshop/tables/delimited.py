@@ -54,7 +54,8 @@ def _trimmed(cells: list[str]) -> list[str]:
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
-    return cells
+    is_fence = len(cells) == 1 and re.fullmatch(r"```\w*", cells[0])  # as pasted from a chat
+    return [] if is_fence else cells
 
 
 def _records(name: str, lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:

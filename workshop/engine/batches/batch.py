@@ -143,19 +143,20 @@ class Batch:
 
     def _jobs_left(self) -> Iterator[tuple[Job, Standing | None]]:
         """Rows that the provider refused come last, in case the fault was theirs after all."""
-        for takes_refused in (False, True):
-            has_refused = False
-            for page in self._spool.pages():
-                jobs = [job for job in page if job not in self._ledger]
-                runs = self._journal.standings([job.id for job in jobs])
-                for job in jobs:
-                    run = runs.get(job.id)
-                    is_refused = bool(run and self._was_not_at_fault(run))
-                    has_refused |= is_refused
-                    if is_refused == takes_refused:
-                        yield job, run
-            if not has_refused:
-                return
+        refused = set[str]()
+        for job, run in self._jobs(lambda job: job not in self._ledger):
+            if run and self._was_not_at_fault(run):
+                refused.add(job.id)
+            else:
+                yield job, run
+        if refused:
+            yield from self._jobs(lambda job: job.id in refused)
+
+    def _jobs(self, is_wanted: Callable[[Job], bool]) -> Iterator[tuple[Job, Standing | None]]:
+        for page in self._spool.pages():
+            jobs = list(filter(is_wanted, page))
+            runs = self._journal.standings([job.id for job in jobs])
+            yield from ((job, runs.get(job.id)) for job in jobs)
 
     async def _worker(self, jobs: Iterator[tuple[Job, Standing | None]]) -> None:
         with self._stopping_at_faults():

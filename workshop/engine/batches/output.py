@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -102,8 +101,6 @@ class OutputFile:
         if not self._file:
             return
         try:
-            with self._reporting_faults():
-                self._state.is_growing &= self._size != os.fstat(self._file.fileno()).st_size
             if not self._is_in_order:
                 self.rewrite()
             self._state.is_growing = False
