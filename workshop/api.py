@@ -52,7 +52,7 @@ class BatchFlags(TypedDict, total=False):
     text: str | None  # the column that is the message
     args: Mapping[str, object]
     name: str | None
-    jobs: int
+    jobs: int | None
     retry_failed: bool
     max_failures: int | None
     # The rest are as in `Flags`.
@@ -62,6 +62,7 @@ class BatchFlags(TypedDict, total=False):
     sandbox: bool
     budget: Budget | None
     store: FilePath | None
+    queue: bool
     park: bool
     reload: bool
     unknown: Literal["redo", "skip"] | None
@@ -154,7 +155,7 @@ class Workshop:
             text=flags.get("text"),
             args=dict(flags.get("args", {})),
             name=flags.get("name"),
-            jobs=flags.get("jobs", 8),
+            jobs=flags.get("jobs"),
             retry_failed=flags.get("retry_failed", False),
             max_failures=flags.get("max_failures"),
         )

@@ -34,6 +34,7 @@ class BatchState(Struct):
     max_failures: int | None = None
     allow: tuple[str, ...] = ()
     park: bool = False
+    queue: bool = False
     sandbox: bool = False
     counts: Counts = field(default_factory=Counts)
     is_reloading: bool = False  # A reload has not reached every row yet.

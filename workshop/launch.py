@@ -47,7 +47,7 @@ class BatchStart(Struct, frozen=True):
     text: str | None = None  # the column that is the message
     args: dict[str, object] = {}  # for every row that has no such cell
     name: str | None = None
-    jobs: int = 8
+    jobs: int | None = None
     retry_failed: bool = False
     max_failures: int | None = None
 

@@ -116,8 +116,7 @@ class Engine:
         A launch is known again by its name or by its key, and the journal lets only one have it.
         """
         if options.queue:
-            queueing.mark(new.record, Options())
-            if await self._journal.off_loop(lambda: new_run.create_queued(project, new)):
+            if await new_run.create_queued(project, new):
                 return self._hold(Follower(self._journal, new.record))
         elif created := new_run.create(project, new, options, initial):
             return self._hold(created)

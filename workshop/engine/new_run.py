@@ -13,6 +13,7 @@ from workshop.agentfile import Agent, build_args, defaulted, programs
 from workshop.agentfile import Entry as AgentEntry
 from workshop.agentfile.arguments import json_object
 from workshop.agentfile.needs import Needs
+from workshop.engine import queueing
 from workshop.errors import Code, WorkshopError, did_you_mean
 from workshop.events import Warned
 from workshop.files import read_limited
@@ -79,14 +80,16 @@ def create(
     return run
 
 
-def create_queued(project: Project, new: NewRun) -> bool:
-    """Record the run for a worker to take. Its warnings are for whoever follows it."""
-    if new.record.name and project.journal.named(new.record.name):
+async def create_queued(project: Project, new: NewRun) -> bool:
+    """Record the run for a worker to take. Returns False if its name or its id is taken."""
+    record, journal = new.record, project.journal
+    if record.name and journal.named(record.name):
         return False
-    notes = [("note", Warned(warning).as_body()) for warning in new.warnings]
+    queueing.mark(record, Options())
     new.set_up()
+    notes = [("note", Warned(warning).as_body()) for warning in new.warnings]
     entries = [*new.entries, *as_entries(project, notes, after=new.entries[-1].seq)]
-    return project.journal.create(new.record, entries)
+    return await journal.off_loop(lambda: journal.create(record, entries))
 
 
 def fingerprint(*identity: object) -> str:

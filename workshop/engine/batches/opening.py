@@ -13,10 +13,11 @@ from workshop import lua, tables
 from workshop.agentfile import Entry, programs
 from workshop.agentfile.pinned import PinnedCatalog
 from workshop.batch_records import BatchState
-from workshop.engine import new_run
+from workshop.engine import new_run, queueing
 from workshop.engine.batches.batch import Batch
 from workshop.engine.batches.jobs import JobMaker, wanted_columns
 from workshop.engine.batches.output import check_is_ours
+from workshop.engine.batches.queued_rows import Lookout
 from workshop.engine.batches.row_runs import Hold, RowRuns
 from workshop.engine.batches.spool import Spool
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
@@ -29,12 +30,15 @@ from workshop.runtime.recorder import now
 from workshop.runtime.resume.reload import todays_entry
 from workshop.text import well_formed
 
-MOST_JOBS = 256
+USUAL_JOBS, MOST_JOBS = 8, 256
+USUAL_QUEUED, MOST_QUEUED = 256, 10_000
 
 
 async def open_batch(project: Project, start: BatchStart, options: Options, hold: Hold) -> Batch:
     """A batch is known by its output file. All the rows are read before the first one runs."""
-    _check(start)
+    _check(start, options)
+    if options.queue:
+        queueing.check(project, options)
     project, journal = _pinned(project), project.journal
     output = well_formed(os.path.realpath(start.output))
     batch_id = new_run.run_id(f"batch {output}")
@@ -54,7 +58,7 @@ async def open_batch(project: Project, start: BatchStart, options: Options, hold
         spool = undo.enter_context(contextlib.closing(Spool(project.config.data)))
         form = await _read(start.rows, batch_id, state, loaded, spool)
         record = _record(project, batch_id, start, state, loaded, options, earlier)
-        rows = RowRuns(project, batch_id, loaded, options, hold)
+        rows = RowRuns(project, batch_id, loaded, options, hold, Lookout(journal))
         batch = Batch(record, lease, rows, spool, form, start.retry_failed)
         undo.pop_all()
     for warning in warnings:
@@ -86,16 +90,18 @@ def resumed(project: Project, record: RunRecord, options: Options) -> tuple[Batc
         roles=settings.roles | options.roles,
         allow=tuple(dict.fromkeys([*state.allow * (record.status == "waiting"), *options.allow])),
         park=options.park or state.park,
+        queue=options.queue or state.queue,
         sandbox=options.sandbox or state.sandbox,
         store=options.store or (Path(settings.store) if os.path.isabs(settings.store) else None),
     )
 
 
-def _check(start: BatchStart) -> None:
+def _check(start: BatchStart, options: Options) -> None:
     new_run.check_name(start.name)
     tables.format_for(start.output, (), tables.Style())
-    if not 1 <= start.jobs <= MOST_JOBS:
-        raise WorkshopError(f"--jobs takes 1 to {MOST_JOBS}, not {start.jobs}")
+    most = MOST_QUEUED if options.queue else MOST_JOBS
+    if start.jobs is not None and not 1 <= start.jobs <= most:
+        raise WorkshopError(f"--jobs takes 1 to {most}, not {start.jobs}")
     if start.max_failures is not None and start.max_failures < 1:
         raise WorkshopError("--max-failures takes a number from 1")
     if isinstance(rows := start.rows, Path):
@@ -138,10 +144,11 @@ def _state(
         rows=well_formed(os.path.realpath(str(rows))) if can_read_again else None,
         text=start.text,
         args=start.args,
-        jobs=start.jobs,
+        jobs=start.jobs or (USUAL_QUEUED if options.queue else USUAL_JOBS),
         max_failures=start.max_failures,
         allow=options.allow,
         park=options.park,
+        queue=options.queue,
         sandbox=options.sandbox,
         is_reloading=before.is_reloading or bool(earlier and options.reload),
     )

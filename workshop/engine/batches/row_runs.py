@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from workshop.engine import going_on, new_run
 from workshop.engine.batches.jobs import Job
+from workshop.engine.batches.queued_rows import Lookout, QueuedRow
 from workshop.engine.follower import Follower
 from workshop.engine.run import Run
 from workshop.errors import Code, WorkshopError
@@ -37,6 +38,7 @@ class RowRuns(Struct, frozen=True):
     loaded: new_run.LoadedAgent
     options: Options
     hold: Hold
+    lookout: Lookout
 
     async def finish(self, job: Job, *, is_ended: bool, watch: Callable[[Run], None]) -> RunRecord:
         """Start the row's run or go on with it, and return it when it ends or waits.
@@ -47,15 +49,17 @@ class RowRuns(Struct, frozen=True):
         journal = self.project.journal
         earlier = await journal.off_loop(lambda: journal.with_id(job.id))
         if not earlier:
-            run = self.hold(await self._start(job))
-        elif earlier.status == "running":  # Someone has answered or resumed it elsewhere.
-            run = self.hold(Follower(journal, earlier, journal.last_seq(earlier.id)))
+            source = await self._start(job)
+        elif earlier.status == "running":  # A worker has it, or someone has answered it elsewhere.
+            source = Follower(journal, earlier, journal.last_seq(earlier.id))
         else:
             is_edited = self.options.reload and bool(reload.changed_files(self.project, earlier))
             if not is_edited and (is_ended or self._would_still_wait(earlier)):
                 return earlier
-            run = self.hold(await self._resume(earlier, replace(self.options, reload=is_edited)))
-        watch(run)
+            source = await self._resume(earlier, replace(self.options, reload=is_edited))
+        if isinstance(source, Follower) and source.record.settings.queued:
+            source = QueuedRow(self.lookout, source.record)
+        watch(run := self.hold(source))
         await run.finish()
         return run.record
 
@@ -88,7 +92,10 @@ class RowRuns(Struct, frozen=True):
 
     async def _start(self, job: Job) -> LocalRun | Follower:
         new, initial = await self.new_run(job)
-        if created := new_run.create(self.project, new, self.options, initial):
+        if self.options.queue:
+            if await new_run.create_queued(self.project, new):
+                return Follower(self.project.journal, new.record)
+        elif created := new_run.create(self.project, new, self.options, initial):
             return created
         return Follower(self.project.journal, self.project.journal.find(job.id), 0)
 
@@ -98,6 +105,8 @@ class RowRuns(Struct, frozen=True):
         except JournalError:
             raise
         except WorkshopError as error:
+            if error.code is Code.RUN_IS_LIVE and earlier.settings.queued:  # A worker was first.
+                return Follower(self.project.journal, earlier)
             raise RowError(error.message, code=error.code) from None
 
     def _would_still_wait(self, run: RunRecord) -> bool:

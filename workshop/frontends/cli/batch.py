@@ -42,6 +42,7 @@ _AS_FOR_A_RUN = (
     "store",
     "budget",
     "park",
+    "queue",
     "reload",
     "unknown",
 )
@@ -59,7 +60,7 @@ _AS_FOR_A_RUN = (
 )
 @click.option("--text", metavar="COLUMN", help="The column that is the message.")
 @ARGS
-@click.option("-j", "--jobs", default=8, metavar="N", help="How many rows run at once (8).")
+@click.option("-j", "--jobs", type=int, metavar="N", help="How many rows run at once (8).")
 @click.option("--retry-failed", is_flag=True, help="Try the rows that have failed again.")
 @click.option("--max-failures", type=int, metavar="N", help="Stop when this many rows have failed.")
 @click.option("-n", "--name", metavar="NAME", help="Name the batch.")
