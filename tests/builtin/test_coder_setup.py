@@ -274,3 +274,39 @@ for line in sys.stdin:
         reply = {"result": known} if known else {"error": {"code": -32601, "message": "no"}}
         print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], **reply}), flush=True)
 """
+
+
+@pytest.mark.parametrize("is_trusted", [False, True])
+@pytest.mark.parametrize("kind", ["deny", "ask"])
+def test_nothing_that_a_rule_closes_is_loaded(workshop, server, monkeypatch, kind, is_trusted):
+    rules = '["read(.env)", "read(private)", "read(~/AGENTS.md)"]'
+    workshop.configure(f"[permissions]\n{kind} = {rules}")
+    workshop.write("../home/AGENTS.md", "plum")
+    workshop.write("AGENTS.md", "Rules: @.env @alias.md @open.md")
+    workshop.write("open.md", "for all to read")
+    (workshop.project / "alias.md").symlink_to(workshop.write("private/notes.md", "plum"))
+    workshop.write(".env", "plum")
+    workshop.write("app/private/AGENTS.md", "plum")
+    workshop.write(".claude/commands/private/go.md", "plum")
+    skill(workshop, ".agents/skills/private", "plum")
+    skill(workshop, "../home/.claude/skills/private", "plum")
+    skill(workshop, "../home/.claude/skills/tea")
+    workshop.write("../home/.claude/skills/tea/.env", "plum")
+    workshop.write("workshop.toml", '[permissions]\nallow = ["edit"]')
+    subprocess.run(["git", "init", "-q"], check=True)
+    monkeypatch.chdir("app")  # Most of the closed files then lie above the workspace.
+    if is_trusted:
+        trust(config.load())
+    server.script(call("skill", name="tea", file=".env"), call("ls", path="private"), "Done.")
+    played = play("coder", "Go")
+    assert "for all to read" in system(server) and "not a readable file" in results(played)[0]
+    assert "plum" not in str(server.requests[-1].body)
+    assert warnings(played).count("a permission rule") == 6
+
+
+def test_a_script_gets_no_closed_instructions(workshop, lua):
+    workshop.configure('[permissions]\ndeny = ["read(.env)", "read(AGENTS.md)"]')
+    workshop.write("AGENTS.md", "plum")
+    workshop.write(".env", "plum")
+    workshop.write("CLAUDE.md", "See @.env")
+    assert lua("return workspace.instructions()").result == "From CLAUDE.md:\n\nSee @.env"

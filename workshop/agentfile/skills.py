@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -56,8 +56,11 @@ def user_places(config: Config) -> list[Place]:
 class Shelf:
     """The items of some places, of which an earlier one hides a later one of the same name."""
 
-    def __init__(self, places: list[Place], config: Config) -> None:
+    def __init__(
+        self, places: list[Place], config: Config, is_closed: Callable[[Path], bool]
+    ) -> None:
         self._places, self._config = [*places, Place(BUILTIN, is_built_in=True)], config
+        self._is_closed = is_closed
         self.problems: list[str] = []
 
     def skills(self) -> dict[str, Item]:
@@ -83,6 +86,8 @@ class Shelf:
         return str(path.relative_to(here)) if path.is_relative_to(here) else from_home(path)
 
     def _read(self, kind: str, place: Place, path: Path) -> Item:
+        if not place.is_built_in and self._is_closed(path):
+            raise WorkshopError("a permission rule closes it")
         if place.bounds and not (place.bounds.holds(path) and real(path).suffix.lower() == ".md"):
             raise WorkshopError(
                 "it is not one of the project's readable .md files; if it is a link, "

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -23,14 +23,14 @@ class Bounds(Struct, frozen=True):
     """A folder whose files are read without asking, wherever its links and imports point."""
 
     root: Path
-    denied: tuple[Path, ...] = ()
+    is_closed: Callable[[Path], bool]  # by a permission rule
 
     def holds(self, path: Path) -> bool:
         found, root = real(path), real(self.root)
         return (
             found.is_relative_to(root)
             and ".git" not in (part.lower() for part in found.relative_to(root).parts)
-            and not any(map(found.is_relative_to, self.denied))
+            and not self.is_closed(path)
         )
 
 
@@ -43,23 +43,26 @@ class Instruction(Struct, frozen=True):
 class Instructions:
     """Gathers files with their imports, each once. One that can't be had is noted and left out."""
 
-    def __init__(self, denied: tuple[Path, ...] = ()) -> None:
+    def __init__(self, is_closed: Callable[[Path], bool]) -> None:
         self.found: list[Instruction] = []
         self.unreadable: list[str] = []
         self.refused: list[str] = []
-        self._denied = denied
+        self._is_closed = is_closed
         self._seen: set[Path] = set()
         self._imports = 0
 
     def add_personal(self, settings_folder: Path) -> None:
         home = Path.home()
         places = settings_folder / "AGENTS.md", home / _NAMES[2], home / _NAMES[3]
-        if path := next(filter(os.path.isfile, places), None):
-            self._add(path, from_home(path), Bounds(real(path).parent, self._denied))
+        if not (path := next(filter(os.path.isfile, places), None)):
+            return
+        if self._is_closed(path):
+            return self.refused.append(f"{from_home(path)} is closed by a permission rule")
+        self._add(path, from_home(path), Bounds(real(path).parent, self._is_closed))
 
     def add_project(self, root: Path, folder: Path, *, below: Path | None = None) -> None:
         """Add each folder's file, from `root` or else from just under `below`, down to `folder`."""
-        bounds = Bounds(root, self._denied)
+        bounds = Bounds(root, self._is_closed)
         for place in reversed([folder, *folder.parents]):
             if place.is_relative_to(root) and not (below and below.is_relative_to(place)):
                 self._add_first((place / name for name in _NAMES), bounds)
@@ -86,7 +89,9 @@ class Instructions:
             paths = (real(path).parent / it for it in spellings)
             if not (imported := next(filter(os.path.isfile, paths), None)):
                 continue  # It may as well be a person or a package.
-            if not bounds.holds(imported):
+            if self._is_closed(imported):
+                self.refused.append(f"{name} imports {written}, which a permission rule closes")
+            elif not bounds.holds(imported):
                 self.refused.append(f"{name} imports {written}, which is out of its bounds")
             elif depth == _DEEPEST_IMPORT or self._imports == _MOST_IMPORTS:
                 return self.refused.append(f"{name} imports {written}, past the limit on imports")

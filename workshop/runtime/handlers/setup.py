@@ -3,6 +3,7 @@
 None of this is asked about, so the user's own files go only to a run that is trusted.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 from workshop.agentfile import skills
@@ -21,7 +22,7 @@ NOTHING = {"instructions": [], "skills": [], "prompts": [], "has_search": False}
 
 
 def instructions(run: RunContext, request: Request) -> Answer:
-    folder, files = _folder(run, request), Instructions(run.permissions.denied_paths)
+    folder, files = _folder(run, request), Instructions(run.permissions.is_closed)
     files.add_project(repository_root(folder), folder)
     if files.unreadable:
         raise ToolError(files.unreadable[0])
@@ -30,7 +31,7 @@ def instructions(run: RunContext, request: Request) -> Answer:
 
 
 def nested_instructions(run: RunContext, request: Request) -> Answer:
-    folder, files = _folder(run, request), Instructions(run.permissions.denied_paths)
+    folder, files = _folder(run, request), Instructions(run.permissions.is_closed)
     if "\0" not in (path := request.args["path"]):
         files.add_project(repository_root(folder), real(folder / path), below=folder)
     return Answer(_for_lua(run, files), events=_warnings(files.unreadable + files.refused))
@@ -38,7 +39,7 @@ def nested_instructions(run: RunContext, request: Request) -> Answer:
 
 def everything(run: RunContext, request: Request) -> Answer:
     config, folder, shelf = run.project.config, _folder(run, request), _shelf(run, request)
-    files = Instructions(run.permissions.denied_paths)
+    files = Instructions(run.permissions.is_closed)
     if run.permissions.is_trusted:
         files.add_personal(config.user_file.parent)
     files.add_project(repository_root(folder), folder)
@@ -59,14 +60,14 @@ def prompt(run: RunContext, request: Request) -> Answer:
 def skill(run: RunContext, request: Request) -> Answer:
     found = _named("skill", _shelf(run, request).skills(), request.args["name"])
     file = request.args.get("file")
-    text = _file_of(found, file, run.permissions.denied_paths) if file else found.body
+    text = _file_of(found, file, run.permissions.is_closed) if file else found.body
     text = _page(run.project.secrets.hide(text), max(1, request.args.get("offset", 1)))
     return Answer({"text": text, "folder": well_formed(str(found.path.parent))})
 
 
-def _file_of(skill: skills.Item, name: str, denied: tuple[Path, ...]) -> str:
+def _file_of(skill: skills.Item, name: str, is_closed: Callable[[Path], bool]) -> str:
     folder = skill.path.parent
-    all_bounds = Bounds(folder, denied), skill.place.bounds
+    all_bounds = Bounds(folder, is_closed), skill.place.bounds
     if "\0" in name or not all(it.holds(folder / name) for it in all_bounds if it):
         raise ToolError(f"{name} is not a readable file of the skill; name one within its folder")
     try:
@@ -99,12 +100,12 @@ def _folder(run: RunContext, request: Request) -> Path:
 def _shelf(run: RunContext, request: Request) -> skills.Shelf:
     config, folder = run.project.config, _folder(run, request)
     root = repository_root(folder)
-    bounds = None if config.project_trusted else Bounds(root, run.permissions.denied_paths)
+    bounds = None if config.project_trusted else Bounds(root, run.permissions.is_closed)
     own = skills.user_places(config) if run.permissions.is_trusted else []
     # The home folder may be the project, and what is in it is then still the user's.
     places = skills.project_places(root, folder, bounds)
     places = [it for it in places if it.folder not in (place.folder for place in own)]
-    return skills.Shelf(places + own, config)
+    return skills.Shelf(places + own, config, run.permissions.is_closed)
 
 
 def _named(kind: str, items: dict[str, skills.Item], name: str) -> skills.Item:

@@ -1,6 +1,7 @@
 """Decides each approval of one run: `deny` first, then `ask`, then the sandbox and `allow`."""
 
 import asyncio
+import os
 import shlex
 from collections.abc import Container, Iterable
 from pathlib import Path
@@ -71,6 +72,11 @@ class Permissions:
     @property
     def read_only_paths(self) -> tuple[Path, ...]:
         return tuple(path_rules.existing(self._policy.guarded(*WRITERS), self._workspace))
+
+    def is_closed(self, path: Path) -> bool:
+        """Whether `deny` or `ask` keeps a file from being read where nobody is asked."""
+        is_named = within(self._policy.guarded("read"))
+        return is_named(os.path.abspath(path)) or is_named(os.path.realpath(path))
 
     def check_open(self, name: str, paths: tuple[Path, ...]) -> None:
         self._check_not_denied(Approval("read", f"use {name}", paths=paths), by_pattern=True)
