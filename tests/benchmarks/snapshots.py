@@ -26,5 +26,11 @@ with scratch() as workshop:
     run = SimpleNamespace(id="run", workspace=str(workshop.project), settings=settings)
     repository = Repository(workshop.home / "data", run)
     print("first: {:.2f} s, {:.2f} s of CPU".format(*timed(repository)))
-    later = zip(*(timed(repository) for _ in range(REPEATS)), strict=True)
-    print("unchanged: {:.2f} s, {:.2f} s of CPU".format(*map(statistics.median, later)))
+    for name in ("unchanged", "one changed"):
+        costs = []
+        for number in range(REPEATS):
+            if name == "one changed":
+                workshop.write("src/0/0.py", f"value = {number}")
+            costs.append(timed(repository))
+        medians = map(statistics.median, zip(*costs, strict=True))
+        print("{}: {:.2f} s, {:.2f} s of CPU".format(name, *medians))

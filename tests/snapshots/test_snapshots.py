@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.play import drive, play
-from support.workshop import wait_for
+from support.workshop import everything, wait_for
 
 from workshop.engine import Engine
 from workshop.launch import Fork, Opening, Options, Resume
@@ -29,15 +29,6 @@ COMMIT = "git init -q; git add -A; git -c user.name=t -c user.email=t@t commit -
 
 def sh(command):
     subprocess.run(["bash", "-ec", command], check=True)
-
-
-def everything():
-    """Each path under the workspace, .git included, with its mode and its bytes."""
-
-    def content(path):
-        return path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
-
-    return {str(path): (path.lstat().st_mode, content(path)) for path in Path().rglob("*")}
 
 
 def ask(method, run, *arguments):
@@ -256,3 +247,25 @@ def test_runs_in_one_folder_share_the_repository(workshop, turns):
     with ThreadPoolExecutor() as pool:
         assert not any("undone" in said for said in pool.map(run, "xyz"))
     assert all(("added", name) in changed(name) for name in "xyz")
+
+
+@pytest.mark.parametrize(
+    ("command", "paths"),
+    [
+        ("true", []),
+        ("echo 3 > a/f; touch -r b/f a/f", ["a/f"]),
+        ("chmod 600 a/f", ["a/f"]),
+        ("mv a c; mv b a; mv c b", ["a/f", "b/f"]),
+        ("rm b/f", ["b/f"]),
+    ],
+)
+def test_the_short_cut_for_settled_files_misses_no_change(turns, monkeypatch, command, paths):
+    monkeypatch.setattr(survey, "SETTLING_SECONDS", 0)
+    sh("mkdir a b; echo 1 > a/f; echo 2 > b/f; touch -d 2020-01-01 a/f; touch -d 2021-01-01 b/f")
+    assert [path for _, path in changed(turns(command))] == paths
+
+
+def test_a_fresh_file_rules_out_the_short_cut(workshop, monkeypatch):
+    sh(f"touch a; {COMMIT}")
+    monkeypatch.setattr(survey, "SETTLING_SECONDS", 3600)
+    assert survey.Survey(workshop.project, workshop.home, workshop.home).fingerprint() is None

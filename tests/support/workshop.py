@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "workshop"]
 
@@ -93,3 +94,12 @@ def wait_for(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def everything(folder=Path()):
+    """Each path under a folder, .git included, with its mode and its bytes."""
+
+    def content(path):
+        return path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
+
+    return {str(path): (path.lstat().st_mode, content(path)) for path in folder.rglob("*")}

@@ -19,6 +19,7 @@ import msgspec
 
 from workshop import locks
 from workshop.changes import Change, Version
+from workshop.files import write_atomically
 from workshop.records import RunRecord
 from workshop.snapshots.git import GitFailed, SnapshotError, git, joined, split
 from workshop.snapshots.survey import Survey
@@ -74,6 +75,17 @@ class Repository:
     def take(self) -> str:
         """Snapshot the workspace. Only the files that have changed since the last time are read."""
         survey = Survey(self.workspace, self._git_dir, self._data)
+        fingerprint, latest = survey.fingerprint(), self._index.with_suffix(".latest")
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            seen, snapshot = latest.read_text().split()
+            if seen == fingerprint:
+                return snapshot
+        snapshot = self._store(survey)
+        if fingerprint:
+            write_atomically(latest, f"{fingerprint} {snapshot}".encode())
+        return snapshot
+
+    def _store(self, survey: Survey) -> str:
         self._index.with_suffix(".lock").unlink(missing_ok=True)  # A kill may have left it.
         try:
             files = self._write_tree(survey)

@@ -1,20 +1,24 @@
 """Finds which of a folder's files belong in a snapshot. It only reads."""
 
 import contextlib
+import hashlib
 import os
 import stat
 import subprocess
 import time
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-from workshop.snapshots.git import GitFailed, SnapshotError, git, split
+from workshop.placeholders import is_real
+from workshop.snapshots.git import GitFailed, SnapshotError, git, joined, split
 from workshop.text import size
 
 MOST_FILES = 100_000
 MOST_BYTES = 2**30
 MOST_FILE_BYTES = 32 * 2**20
 MOST_SECONDS = 5
+SETTLING_SECONDS = 2  # The coarsest file systems keep times in steps of this length.
 
 
 class Survey:
@@ -25,6 +29,8 @@ class Survey:
         self._folder, self._empty = folder, empty_repository
         self._data = f"{os.path.relpath(data.resolve(), folder)}/"
         self._bytes = 0
+        self._change_times, self._inodes = array("d"), array("Q")
+        self._began = time.time()
         self._deadline = time.monotonic() + MOST_SECONDS
         if Path.home().resolve().is_relative_to(folder):
             raise SnapshotError("the workspace is the whole home folder; work in a project's own")
@@ -32,6 +38,16 @@ class Survey:
             self._add_repository("")
         except subprocess.TimeoutExpired:
             raise _too_large(f"takes more than {MOST_SECONDS} s to list") from None
+
+    def fingerprint(self) -> str | None:
+        """Two surveys with the same fingerprint have seen the same files, with the same bytes.
+
+        There is none while a file is so fresh that another write might leave its time as it is.
+        """
+        if max(self._change_times, default=0) > self._began - SETTLING_SECONDS:
+            return None
+        names = joined([*self.modes, "", *self.left_out])
+        return hashlib.sha256(b"".join((names, self._change_times, self._inodes))).hexdigest()
 
     def _add_repository(self, prefix: str) -> None:
         listed, ignored = self._list(self._folder / prefix, is_nested=bool(prefix))
@@ -49,6 +65,8 @@ class Survey:
                 continue
             except OSError:  # The repository tracks it, and it has been deleted.
                 continue
+            self._change_times.append(status.st_ctime)  # Unlike st_mtime, it can't be set back.
+            self._inodes.append(status.st_ino)
             mode = status.st_mode
             if stat.S_ISREG(mode) and status.st_size <= MOST_FILE_BYTES and mode & stat.S_IRUSR:
                 self.modes[path] = mode
@@ -57,20 +75,20 @@ class Survey:
                 self.modes[path] = stat.S_IFLNK
             elif not stat.S_ISDIR(mode):
                 self.left_out.append(path)
-            elif os.path.lexists(f"{root}{path}/.git"):
+            elif is_real(f"{root}{path}/.git"):
                 self._add_repository(f"{path}/")
         if self._bytes > MOST_BYTES:
             raise _too_large(f"holds more than {size(MOST_BYTES)}")
 
     def _reachable(self, paths: list[str]) -> Iterator[str]:
         """A repository still lists the files of a folder that has been replaced by a link."""
-        is_real = {"": True}
+        is_direct = {"": True}
         for path in paths:
             parent = path.rpartition("/")[0]
-            if parent not in is_real:
+            if parent not in is_direct:
                 place = f"{self._folder}/{parent}"
-                is_real[parent] = os.path.realpath(place) == place
-            if is_real[parent] and not path.startswith(self._data):
+                is_direct[parent] = os.path.realpath(place) == place
+            if is_direct[parent] and not path.startswith(self._data):
                 yield path
 
     def _list(self, folder: Path, *, is_nested: bool) -> tuple[list[str], list[str]]:
@@ -79,7 +97,7 @@ class Survey:
         The folder's own repository knows best: it has excludes, and may track an ignored file.
         """
         above = [folder] if is_nested else [folder, *folder.parents]
-        if top := next((it for it in above if os.path.lexists(it / ".git")), None):
+        if top := next((it for it in above if is_real(it / ".git")), None):
             own = {"GIT_WORK_TREE": str(top)}
             with contextlib.suppress(GitFailed):  # It is damaged, or belongs to someone else.
                 listed, ignored = self._ask(folder, own)
