@@ -1,7 +1,11 @@
-"""What the sandbox adds to a command. The two kinds take turns, through the real engine."""
+"""What the sandbox adds to a command. The two kinds take turns, through the real engine.
+
+With --deny, the workspace has 20,000 files, and a rule denies a name at any depth.
+"""
 
 import resource
 import statistics
+import sys
 import time
 
 from common import scratch
@@ -35,6 +39,10 @@ def main():
             raise SystemExit(event["message"])
 
     with scratch() as workshop:
+        if "--deny" in sys.argv:
+            workshop.configure('[permissions]\ndeny = ["read(.env)"]')
+            for number in range(20_000):
+                workshop.write(f"src/{number // 100}/{number}.py", "")
         played = play(workshop.agent(SCRIPT), on_event=hear, sandbox=True, allow=("all",))
     assert played.status == "completed", played.error
     for name, pairs in costs.items():  # The first turn only warms the caches.

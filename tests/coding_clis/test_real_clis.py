@@ -278,3 +278,30 @@ def test_a_key_in_a_result_is_not_shown(workshop, server, cli):
     assert (
         "KEY=[key]" in chat(workshop, cli, "--allow", "bash").of_kind("tool_result")[0]["content"]
     )
+
+
+def test_deny_beats_allowing_all(workshop, server, cli):
+    workshop.configure('[permissions]\ndeny = ["bash(touch *)", "edit(*.lock)"]')
+    server.script(
+        Say(calls=[cli.shell("touch made")]),
+        Say(calls=[cli.write(workshop.project / "uv.lock", "hello")]),
+        Say(calls=[cli.write(workshop.project / "note", "hello")]),
+        "Done.",
+    )
+    results = chat(workshop, cli, "--allow", "all").of_kind("tool_result")
+    assert [each["ok"] for each in results] == [False, False, True]
+    assert "deny bash(touch *)" in results[0]["content"]
+    assert [path.name for path in workshop.project.iterdir()] == ["note"]
+
+
+def test_a_denied_file_is_closed_to_claudes_own_readers(workshop, server, claude):
+    workshop.configure('[permissions]\ndeny = ["read(.env)"]')
+    secret = workshop.write("app/.env", "KEY=plum-pudding")
+    server.script(
+        Say(calls=[("Read", {"file_path": str(secret)})]),
+        Say(calls=[("Grep", {"pattern": "KEY", "output_mode": "content"})]),
+        "Done.",
+    )
+    read, grep = chat(workshop, claude).of_kind("tool_result")
+    assert "deny read(.env)" in read["content"] and "a rule closes a file" in grep["content"]
+    assert "plum-pudding" not in sent(server.requests[-1])

@@ -26,3 +26,13 @@ def test_the_status_line_follows_the_mode(workshop, server):
         coder.prompt().expect("· all allowed").send("/permissions revoke all")
         coder.until(lambda: "· all allowed" not in coder.text).send("/permissions revoke all")
         coder.expect("neither a saved rule")
+
+
+def test_without_the_screen_the_same_offers_are_put_as_lines(workshop, server):
+    server.script(bash("rm -r x"), bash("touch one"), bash("touch two"), "Made.")
+    with Terminal("run", "coder", "go", "-i", "--quiet") as coder:
+        coder.expect("run rm -r x?\n  y: once\n  a: for this run: every bash call")
+        coder.expect("n: no, or n and the reason").send("n keep it")
+        coder.expect("r: always in this project: bash(touch").send("a").expect("type a line")
+    assert "keep it" in server.requests[1].last
+    assert sorted(path.name for path in workshop.project.iterdir()) == ["one", "two"]

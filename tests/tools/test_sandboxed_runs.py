@@ -8,7 +8,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.workshop import wait_for
+from support.server import Say
+from support.terminal import CTRL_U, ENTER, Terminal
+from support.workshop import everything, wait_for
 
 from workshop.tools.sandbox import probe
 
@@ -50,3 +52,53 @@ def test_a_kill_leaves_no_job_and_no_placeholder(workshop):
     workshop.finish(process)
     subprocess.run(["flock", "-w", "10", "lock", "true"], check=True)
     wait_for(lambda: set(os.listdir()) == before | {"lock", "up"})
+
+
+def test_allowing_all_covers_going_outside_unless_that_is_denied(lua, workshop):
+    code = "tools.call('bash', { command = 'echo >> made', outside = true })"
+    assert lua(code, sandbox=True, allow=("all",)).status == "completed"
+    workshop.configure('[permissions]\ndeny = ["outside"]')
+    assert "deny outside" in lua(code, sandbox=True, allow=("all",)).error
+    assert Path("made").read_text() == "\n"
+
+
+@pytest.mark.parametrize("rule", [".env", ".E*", "{.env,other}", "**/.env", "{a/**/.env,.env}"])
+def test_a_denied_name_is_hidden_at_any_depth(lua, workshop, rule):
+    workshop.configure(f'[permissions]\ndeny = ["read({rule})"]')
+    for name in (".env", "a/b/.env", "a/c/.env/inner", "a/open"):
+        workshop.write(name, "fig")
+    played = lua("return tools.call('bash', { command = 'grep -rls f[i]g; true' })", sandbox=True)
+    assert played.result.split() == ["a/open"]
+
+
+@pytest.mark.parametrize("folder", [".", "app"], ids=["at the root", "in a subfolder"])
+def test_three_files_change_unasked_and_go_back_to_the_byte(workshop, server, monkeypatch, folder):
+    """The job keeps the placeholders there while snapshots are taken and skills are read."""
+    for name in ("a.py", "b.py", "c.py"):
+        workshop.write(f"{folder}/{name}", "x = 1")
+    workshop.write(".gitignore", "*.log")
+    workshop.write(".agents/skills/tea/SKILL.md", "---\ndescription: Tea\n---\nBoil water.")
+    commit = "git init -q && git add -A && git -c user.name=t -c user.email=t@t commit -qm first"
+    subprocess.run(f"{commit} && echo staged > note && git add note", shell=True, check=True)
+    before = everything(workshop.project)
+    job = "echo up > job.log; sleep 60"
+    calls = [
+        ("bash", {"command": job, "background": True}),
+        ("edit", {"path": "a.py", "old_text": "1", "new_text": "2"}),
+        ("write", {"path": "b.py", "content": "x = 3"}),
+        ("bash", {"command": "sed -i s/1/4/ c.py; until [ -s job.log ]; do sleep .01; done"}),
+        ("skill", {"name": "tea"}),
+    ]
+    server.script(*(Say(calls=[call]) for call in calls), "Done.")
+    monkeypatch.chdir(folder)
+    with Terminal("coder", "--sandbox") as coder:
+        coder.prompt().expect("· sandbox").send("go").expect("Done.").prompt()
+        assert "Boil water." in server.requests[-1].last and os.path.isdir(".claude")
+        assert [Path(f"{name}.py").read_text()[-1] for name in "abc"] == ["2", "3", "4"]
+        coder.send("/diff").expect("3 files changed after message 1").expect("+x = 4").prompt()
+        coder.send("/undo").expect("→ Yes, restore 3 files").type(ENTER).expect("Restored 3 files")
+        coder.expect("job 1 (echo up").prompt("go").send(f"{CTRL_U}/quit").finish()
+        assert "Allow it?" not in coder.raw
+    Path("job.log").unlink()  # Git ignores it, so it has stayed.
+    wait_for(lambda: not os.path.exists(".claude"))
+    assert everything(workshop.project) == before

@@ -186,7 +186,8 @@ class Conversation:
         self.unsent = text
 
     def _on_event(self, event: Event) -> None:
-        if not self._is_abandoned:
+        # A warning still matters then, since it names the jobs that end with the run.
+        if not self._is_abandoned or isinstance(event, events.Warned):
             self.view.draw(event)
         match event:
             case events.ModelSelected():

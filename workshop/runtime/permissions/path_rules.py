@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -48,11 +49,26 @@ def existing(globs: tuple[str, ...], folder: Path) -> Iterator[Path]:
 
     inside = ("/**/", f"{escaped(folder)}/")
     deep = tuple(it for it in globs if it.startswith(inside) and "**/" in it)
-    is_named = within(deep)
-    for parent, folders, files in os.walk(folder) if deep else ():
-        named = {name for name in (*folders, *files) if is_named(os.path.join(parent, name))}
-        folders[:] = [name for name in folders if name not in named and name != ".git"]
-        yield from (Path(parent, name) for name in sorted(named))
+    if deep:
+        yield from _search(deep, folder)
     if others := [it.removesuffix("/**") for it in globs if it not in deep]:
         flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE
         yield from map(Path, glob.iglob(others, flags=flags))
+
+
+def _search(globs: tuple[str, ...], folder: Path) -> Iterator[Path]:
+    """This runs before each sandboxed command, so a quick test of the name comes first."""
+    from wcmatch import fnmatch
+
+    # Braces may hold a slash, and then the last part of a glob says nothing about the name.
+    ends = ["*" if "}" in it else it.removesuffix("/**").rpartition("/")[2] for it in globs]
+    patterns, _ = fnmatch.translate(ends, flags=fnmatch.DOTMATCH | fnmatch.IGNORECASE)
+    may_fit, is_named = re.compile("|".join(patterns)).match, within(globs)
+    is_all_named, pending = is_named(str(folder)), [str(folder)]
+    while pending:
+        with suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                if is_all_named or (may_fit(entry.name) and is_named(entry.path)):
+                    yield Path(entry.path)
+                elif entry.is_dir(follow_symlinks=False) and entry.name != ".git":
+                    pending.append(entry.path)
