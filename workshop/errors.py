@@ -48,6 +48,7 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
     reload: bool = False  # once the agent's file is mended
     needs_folder: bool = False  # to be told where the project has moved
     sandbox: bool = False
+    queue: bool = False
 
     @property
     def command(self) -> str:
@@ -55,6 +56,7 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
         words = ["workshop", self.action, self.run, *(["TEXT"] if self.action == "answer" else [])]
         words += [word for tool in self.allow for word in ("--allow", tool)]
         words += ["--sandbox"] if self.sandbox else []
+        words += ["--queue"] if self.queue else []
         words += ["--budget", str(self.budget)] if self.budget else []
         words += ["--unknown", self.unknown] if self.unknown else []
         words += ["--reload"] if self.reload else []

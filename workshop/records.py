@@ -131,15 +131,17 @@ class RunRecord(Struct):
         can_go_on = self.status in ("interrupted", "cancelled") or outcome.retry or outcome.paused
         if not (can_go_on or (outcome.code is Code.SCRIPT and self.tokens)):
             return None
+        is_queued = self.settings.queued  # Then the permissions were a worker's.
         return Remedy(
             "resume",
             self.label,
-            outcome.allow,
+            () if is_queued else outcome.allow,
             budget=self.spent.renewed(budget) if budget and self.has_spent_budget else None,
             unknown="skip" if outcome.is_unknown else None,
             reload=not can_go_on,
             needs_folder=outcome.code is Code.FOLDER_GONE,
-            sandbox=outcome.sandbox,
+            sandbox=outcome.sandbox and not is_queued,
+            queue=is_queued,
         )
 
     def finished_event(self) -> RunFinished:

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import closing
 
 import pytest
 from support.cluster import Cluster
@@ -42,7 +43,9 @@ def test_a_worker_uses_its_own_folder_and_permissions(shared, cluster):
     assert shared("run", "test", "-n", "x", "--park", "--allow", "write").code == 3
     strict = cluster.add_worker()
     shared("resume", "x", "--queue")
-    assert shared("attach", "x").code == 1 and not (strict.folder / "log").exists()
+    refused = shared("attach", "x")
+    assert refused.code == 1 and not (strict.folder / "log").exists()
+    assert "workshop resume x --queue" in refused.err
     strict.terminate()
     strict.wait(30)
     lenient = cluster.add_worker("--allow", "bash")
@@ -59,7 +62,7 @@ def test_a_waiting_run_holds_no_worker_and_is_answered_from_anywhere(shared, clu
     wait_for(lambda: not jobs(shared, postgres))
     assert shared("answer", "x", "go").code == 0
     assert "echo ran" in shared("attach", "x").err
-    assert "yes" in shared("answer", "x", "").err
+    assert shared("answer", "x", "rule").code == 2
     assert shared("answer", "x", "yes").code == shared("attach", "x").code == 0
     assert (worker.folder / "log").read_text() == "ran\n"
 
@@ -105,6 +108,45 @@ def test_what_keeps_a_worker_from_a_run_is_that_runs_error(shared, cluster):
     shared("resume", "x", "--reload", "--queue")
     done = shared("attach", "x")
     assert done.code == 1 and "test" in done.err
+
+
+def test_a_run_that_is_taken_back_has_this_folder_and_these_permissions(shared, cluster):
+    shared.agent(f"ui.ask('Go?') {TOUCH}")
+    worker = cluster.add_worker("--allow", "bash")
+    shared("run", "test", "-n", "x", "--queue")
+    assert shared("attach", "x").code == shared("resume", "x").code == 3
+    assert shared("answer", "x", "go").code == 1
+    assert shared("resume", "x", "--allow", "bash").code == 0
+    assert (shared.project / "log").exists() and not (worker.folder / "log").exists()
+
+
+def test_a_lease_that_could_not_be_given_up_ends_when_the_database_is_back(shared, postgres):
+    shared.agent("ui.ask('Go?')")
+    shared("run", "test", "-n", "x")
+    with closing(shared.journal()) as first, closing(shared.journal()) as second:
+        lease = first.own(run := first.find("x").id, "x")
+        postgres.stop()
+        lease.release()
+        postgres.start()
+        owners = "SELECT 1 FROM workshop.runs WHERE owner IS NOT NULL"
+        wait_for(lambda: not postgres.execute(shared.database, owners))
+        second.own(run, "x").release()
+
+
+@pytest.mark.parametrize("password", ["hush@quiet", "hush/quiet"])
+def test_a_password_that_was_not_escaped_is_not_shown(workshop, password):
+    workshop.database = f"postgresql://user:{password}@127.0.0.1/runs"
+    workshop.configure()
+    error = workshop("worker").err
+    assert "%-escapes" in error and "hush" not in error and "quiet" not in error
+
+
+def test_a_run_that_finds_the_password_does_not_record_it(shared, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "another-secret-7")
+    command = f"echo [$PGPASSWORD]; cat {shared.home}/workshop.toml"
+    shared.agent(f"return tools.call('bash', {{ command = '{command}' }})")
+    out = shared("run", "test", "--allow", "bash").out
+    assert "[]" in out and "postgresql://tester:" in out and PASSWORD not in out
 
 
 def test_python_queues_a_run_and_waits_for_its_result(shared, cluster):

@@ -3,6 +3,7 @@
 A struct is a table with fixed keys, and a dict is one whose keys the user chooses.
 """
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -95,6 +96,12 @@ class TerminalConfig(Struct, frozen=True):
 
 class JournalConfig(Struct, frozen=True):
     url: Annotated[str | None, rules.DATABASE] = None  # Without one, runs are kept on this machine.
+
+    @property
+    def password(self) -> str:
+        """As the address spells it, which is how a run would find it in the settings' file."""
+        found = re.search(r"://[^:/@]*:([^@]*)@|[?&]password=([^&]*)", self.url or "")
+        return (found[1] or found[2] or "") if found else ""
 
     def __repr__(self) -> str:  # The address may hold a password.
         return f"JournalConfig({'shared' if self.url else 'local'})"

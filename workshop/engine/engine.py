@@ -88,8 +88,10 @@ class Engine:
         moved_to = launch.moved_to if isinstance(launch, Resume) else None
         if self._answers_a_queued_run(launch):
             options = replace(options, queue=True, attended=False)
-        folder = str(moved_to or parent.workspace) if parent and not options.on_worker else None
-        project = self._project(folder)
+        # The folder of a queued run is that of some worker, and means nothing here.
+        has_folder = parent and not (parent.settings.queued or options.on_worker)
+        folder = moved_to or (parent.workspace if parent and has_folder else None)
+        project = self._project(str(folder) if folder else None)
         return await self._open_in(project, launch, options, opening)
 
     async def _open_in(

@@ -45,13 +45,14 @@ class Follower:
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: deque[Post] = deque()
         self._following: asyncio.Future[None] | None = None
-        self._is_detached = False
+        self._is_detached = self._is_cancelling = False
 
     def listen(self, listener: Callable[[Event], None]) -> None:
         self._listeners.append(listener)
 
     def post(self, post: Post) -> None:
         """If the run refuses it, a warning event says why."""
+        self._is_cancelling |= post.kind == "cancel"
         self._unsent.append(post)
         self._flush()
 
@@ -88,7 +89,7 @@ class Follower:
                 continue
             self.record = self._journal.find(self.record.id)
             if self.record.status == "queued":
-                if any(post.kind == "cancel" for post in self._unsent):
+                if self._is_cancelling:
                     break
                 await asyncio.sleep(_QUEUED_SECONDS)
         self._catch_up()
@@ -104,6 +105,8 @@ class Follower:
         finally:
             self._writer.close()
             self._writer = None
+            if self._is_cancelling:  # The run may have gone to another worker without hearing it.
+                self._unsent.append(Post("cancel"))
 
     async def _hear(self, reader: asyncio.StreamReader) -> None:
         greeting = await _greeting(reader, self.record)

@@ -29,6 +29,8 @@ from workshop.snapshots.git import SnapshotError
 from workshop.snapshots.repository import Repository
 from workshop.spending import Spending
 
+_DUE_TO_WORKERS = ("queued", "interrupted", "waiting")
+
 
 def can_resume(record: RunRecord, log: RunLog) -> bool:
     return record.status not in ("running", "queued") and bool(
@@ -100,11 +102,11 @@ async def _take(
 ) -> LocalRun | None:
     """Returns None if the run has nothing more to do."""
     brought = _answer_of(launch, record, options)
-    if options.on_worker:
-        if not record.settings.queued or record.status not in ("queued", "interrupted", "waiting"):
-            return None  # Someone has taken it or cancelled it since the worker looked.
-        queueing.adopt(project, record)
+    is_for_workers = record.settings.queued and record.status in _DUE_TO_WORKERS
+    if options.on_worker and not is_for_workers:
+        return None  # Someone has taken it or cancelled it since the worker looked.
     if record.settings.queued:
+        queueing.adopt(project, record)
         options, queued_answer = queueing.unmark(record, options)
         brought = brought or queued_answer
     was_waiting, unread, untaken = record.status == "waiting", log.unread_opening(), log.untaken()
@@ -231,6 +233,8 @@ def forked(
         parent=parent.id,
         outcome=Outcome(),
     )
+    if parent.settings.queued:
+        queueing.adopt(project, record)
     _adjust(project, record, options)
     kept += new_run.as_entries(project, new_run.opening_of(initial), after=kept[-1].seq)
 

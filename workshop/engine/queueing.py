@@ -1,6 +1,5 @@
 """Hands a run to the workers, and takes it from them. Both need the run's lease."""
 
-import contextlib
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -66,12 +65,14 @@ def unmark(record: RunRecord, options: Options) -> tuple[Options, tuple[Wait, st
 
 
 def adopt(project: Project, record: RunRecord) -> None:
-    """A worker runs it in its own folder, and trusts only a text that it has and trusts itself."""
+    """Whoever takes it runs it in their own folder, and trusts only a text that they have too."""
     settings, config = record.settings, project.config
     if record.workspace != str(config.workspace):
         moving.follow(project, record, config.workspace)
     if not Path(settings.path).is_relative_to(config.workspace):
-        with contextlib.suppress(WorkshopError):  # Then it runs as a stranger's agent does.
+        try:
             settings.path = str(project.catalog.find(record.agent).path)
+        except WorkshopError:  # It runs as a stranger's agent, and no reload looks elsewhere.
+            settings.path = str(config.workspace / Path(settings.path).name)
     settings.trusted = False
     settings.heap_bytes = min(settings.heap_bytes, config.limits.lua_heap_bytes)

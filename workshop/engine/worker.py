@@ -88,11 +88,13 @@ class Worker:
         return Ending(run.record.status, run.record.outcome), run.record.updated != record.updated
 
     async def _record_end(self, seen: RunRecord, ending: Ending) -> None:
-        """A run that changes nothing records nothing, and this one must not stay queued."""
+        """It has recorded no end of its own, and must not stay queued once its job is gone."""
         journal = self._journal
         lease = journal.own(seen.id, seen.label)
         try:
-            if (record := journal.find(seen.id)).updated == seen.updated:
+            record = journal.find(seen.id)
+            is_unfinished = record.status == "running" and record.settings.queued
+            if is_unfinished or record.updated == seen.updated:
                 recorder = Recorder(journal, record, journal.last_seq(record.id))
                 recorder.is_live, ending.outcome.order = True, None
                 await recorder.conclude(*ending, lease)

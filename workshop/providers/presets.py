@@ -179,7 +179,10 @@ def secrets_of(config: Config, known: dict[str, Endpoint]) -> Secrets:
             withheld += [each.key_variable, *each.header_variables]
             withheld += each.cloud.credential_variables
     hidden = [name for cloud in CLOUDS.values() for name in cloud.credential_variables]
-    return Secrets(withheld, only_hidden=hidden, stored=KeyFile(config.data).read)
+    withheld += ["PGPASSWORD"] if config.journal.url else []
+    secrets = Secrets(withheld, only_hidden=hidden, stored=KeyFile(config.data).read)
+    secrets.add(config.journal.password)
+    return secrets
 
 
 def _starting_point(name: str, table: ProviderConfig, presets: dict[str, Endpoint]) -> Endpoint:

@@ -25,6 +25,7 @@ class Broadcast:
         self._post, self._attended = post, attended
         self._state = state
         self._is_local = True  # whether those who connect are on this machine
+        self._has_ended = False
         self._followers: dict[asyncio.StreamWriter, asyncio.Task[None] | None] = {}
 
     @contextlib.asynccontextmanager
@@ -40,6 +41,7 @@ class Broadcast:
                     warn(f"other processes can't attach to this run or cancel it: {error}")
                 yield
         finally:
+            self._has_ended = True
             serving = [task for task in self._followers.values() if task]
             for writer in self._followers:
                 writer.transport.abort()  # They read the end from the journal.
@@ -59,6 +61,8 @@ class Broadcast:
                     writer.write(line)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self._has_ended:  # It was accepted just before the end, and nothing else would close it.
+            return writer.close()
         now = [event.as_json() for event in self._state.live_events()]
         writer.write(_line({"seq": self._state.seq, "attended": self._attended, "now": now}))
         self._followers[writer] = asyncio.current_task()

@@ -29,13 +29,7 @@ class Unreachable(JournalError):
 
 class Database:
     def __init__(self, url: str) -> None:
-        try:
-            given = conninfo_to_dict(url)
-        except psycopg.Error:  # Its message quotes the address.
-            raise JournalError(
-                "[journal] url can't be read; write postgresql://USER:PASSWORD@HOST/DATABASE, "
-                "with %-escapes for any of :/@%# in the password"
-            ) from None
+        given = _parts_of(url)
         settings: dict[str, Any] = {**_DEFAULTS, **given}
         settings["options"] = f"{given.get('options', '')} {_OPTIONS}"
         self.conninfo = make_conninfo("", **settings)
@@ -117,6 +111,19 @@ class Database:
                 "upgrade Workshop. Nothing was changed"
             )
         self._is_ready = True
+
+
+def _parts_of(url: str) -> dict[str, Any]:
+    """No error may quote the address, or a part that an unescaped password has spilt into."""
+    with contextlib.suppress(psycopg.Error):
+        parts = conninfo_to_dict(url)
+        names = f"{parts.get('host', '')} {parts.get('dbname', '')}"
+        if "@" not in names and re.fullmatch(r"[\d,]*", str(parts.get("port", ""))):
+            return parts
+    raise JournalError(
+        "[journal] url can't be read; write postgresql://USER:PASSWORD@HOST/DATABASE, "
+        "with %-escapes for any of :/@%# in the password"
+    )
 
 
 def _format_of(connection: Connection) -> int | None:

@@ -32,7 +32,7 @@ async def take_jobs(
     for name in ("procrastinate", "psycopg"):  # They would print tracebacks, and our address.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     asyncio.get_running_loop().set_exception_handler(_unless_job_is_gone)
-    app = procrastinate.App(connector=_PatientConnector(database, tell))
+    app = procrastinate.App(connector=(connector := _PatientConnector(database, tell)))
 
     @app.task(name="go_on", retry=procrastinate.RetryStrategy(wait=_RETRY_SECONDS))
     async def job(run: str) -> None:
@@ -40,7 +40,7 @@ async def take_jobs(
             await job.configure(schedule_at=datetime.fromtimestamp(due, UTC)).defer_async(run=run)
 
     async with app.open_async():
-        rescuing = asyncio.ensure_future(_rescue_stalled_jobs(app))
+        rescuing = asyncio.ensure_future(_rescue_stalled_jobs(app, connector))
         try:
             while True:
                 with contextlib.suppress(ConnectorException):  # It may have been forgotten.
@@ -58,14 +58,16 @@ async def take_jobs(
             rescuing.cancel()
 
 
-async def _rescue_stalled_jobs(app: procrastinate.App) -> None:
+async def _rescue_stalled_jobs(app: procrastinate.App, connector: "_PatientConnector") -> None:
+    jobs = app.job_manager
     while True:
         await asyncio.sleep(HEARTBEAT_SECONDS)
-        with contextlib.suppress(ConnectorException):  # Another worker was first.
-            for job in await app.job_manager.get_stalled_jobs(
-                seconds_since_heartbeat=LEASE_SECONDS
-            ):
-                await app.job_manager.retry_job(job)
+        # A job may have been given out in a reply that was lost, so after that all are suspect.
+        silence = 0 if connector.was_away else LEASE_SECONDS
+        connector.was_away = False
+        for job in await jobs.get_stalled_jobs(seconds_since_heartbeat=silence):
+            with contextlib.suppress(ConnectorException):  # Another worker was first.
+                await jobs.retry_job(job)
 
 
 def _unless_job_is_gone(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -87,6 +89,7 @@ class _PatientConnector(procrastinate.PsycopgConnector):
             reconnect_timeout=HEARTBEAT_SECONDS,  # A longer one would back off for minutes.
         )
         self._database, self._tell, self._is_away = database, tell, False
+        self.was_away = False
 
     async def execute_query_async(self, query: Any, **arguments: Any) -> None:
         await self._patiently(super().execute_query_async, query, **arguments)
@@ -118,5 +121,5 @@ class _PatientConnector(procrastinate.PsycopgConnector):
 
     def _note(self, is_away: bool, message: str) -> None:
         if is_away != self._is_away:
-            self._is_away = is_away
+            self._is_away, self.was_away = is_away, True
             self._tell(message)

@@ -107,13 +107,8 @@ class PostgresJournal(Journal):
             return
         hold.committed.result()
         del self._holds[hold.run]
-        if hold.key and hold.row.get("owner", True):  # Otherwise its last append has freed it.
-            with contextlib.suppress(
-                JournalError
-            ):  # The lease ends with this process at the latest.
-                self._change(
-                    "UPDATE runs SET owner = NULL WHERE key = ? AND epoch = ?", hold.key, hold.epoch
-                )
+        if hold.key and (hold.fault or hold.row.get("owner", True)):  # Or its last append did this.
+            self._presence.release(hold.key, hold.epoch)
 
     # Writing
 

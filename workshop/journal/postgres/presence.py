@@ -33,6 +33,7 @@ WITH gone AS (
 )
 SELECT id FROM processes WHERE expires > now() AND id = ANY(%(peers)s)
 """
+_RELEASE = "UPDATE runs SET owner = NULL WHERE key = %s AND epoch = %s"
 _EXCHANGE = """
 WITH sent AS (
     INSERT INTO relay (recipient, sender, channel, data)
@@ -59,6 +60,7 @@ class Presence:
         self._database, self._before_sending = database, before_sending
         self._ends: dict[tuple[bool, str], _End] = {}  # by whether we own the run, and by name
         self._outgoing: list[tuple[str, str, bytes | None]] = []
+        self._unreleased: list[tuple[int, int]] = []
         self._tasks: set[asyncio.Future[None]] = set()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
@@ -80,6 +82,13 @@ class Presence:
             with contextlib.suppress(JournalError):  # Otherwise its lease runs out by itself.
                 self._exchange()
                 self._database.query("DELETE FROM processes WHERE id = %s", [self.id])
+
+    def release(self, key: int, epoch: int) -> None:
+        """If the server is away, a later heartbeat does it, since that one would keep the lease."""
+        try:
+            self._database.query(_RELEASE, [key, epoch])
+        except JournalError:
+            self._unreleased.append((key, epoch))
 
     async def connect(self, run: str, owner: str) -> Streams:
         name, end = (
@@ -138,6 +147,9 @@ class Presence:
                     _give(end, None)
 
     def _beat(self) -> None:
+        while self._unreleased:
+            self._database.query(_RELEASE, self._unreleased[0])
+            del self._unreleased[0]
         ends = list(self._ends.values())
         values = {"me": self.id, "peers": [end.peer for end in ends]}
         alive = {peer for (peer,) in self._database.query(_BEAT, values)}

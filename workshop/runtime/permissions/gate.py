@@ -148,6 +148,8 @@ class Permissions:
 
     def _proposal(self, approval: Approval) -> list[PermissionRule]:
         """Only such rules are offered as would be in force, and would read back the same."""
+        if self._recorder.run.settings.queued:  # Whoever answers must not widen the worker.
+            return []
         if not (self.is_trusted and self._policy.is_here) or self.sandboxing.protects(approval):
             return []
         rules = self._allowing().proposal(approval)
