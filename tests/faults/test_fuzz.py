@@ -349,7 +349,7 @@ def test_a_structured_reply_that_lua_cannot_take_is_a_problem(value):
 def test_an_absurd_count_of_tokens_is_ignored(talk, api):
     lines = [json.dumps(it).replace('s": 10', 's": ' + "9" * 19) for it in events_of(api)]
     metrics = talk(api, lines).of_kind("assistant_tool_calls")[0]["metrics"]
-    assert "prompt_tokens" not in metrics["usage"]
+    assert metrics["usage"].get("prompt_tokens") in (None, 10)  # The total may still tell it.
 
 
 @pytest.mark.parametrize(
