@@ -346,6 +346,7 @@ class ToolResult(ToolEvent, tag="tool_result"):
     trusted: bool
     ok: bool
     diff: str | None = None
+    denied: bool = False  # It was not permitted, so nothing was done.
 
     @property
     def unfenced(self) -> str:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,3 +75,25 @@ def test_a_message_wakes_a_chat_and_the_page_follows_a_reload(workshop, page, pa
     expect(page.locator(".notice", has_text="Reloaded")).to_have_count(1)
     expect(page.locator(".printed")).to_have_text(["new one", "new two"])
     expect(page.locator(".message p")).to_have_text(["one", "two"])
+
+
+def test_a_run_with_no_process_shows_its_cost_and_what_it_waits_for(workshop, page, panel):
+    workshop.configure(
+        "price = { input = 1000, output = 2000 }\n[limits]\ndetached_idle_seconds = 2"
+    )
+    workshop.agent("models.infer('Hi') ui.ask('Go on?') return user_input()")
+    run = panel.run("test")
+    panel.post(f"runs/{run}/post", kind="queue", text="for later")
+    wait_for(lambda: panel.get(f"runs/{run}")["status"] == "waiting")
+    page.goto(f"{panel.url}#/run/{run}")
+    expect(page.locator(".waiting")).to_have_text("queuedfor later")
+    expect(page.locator(".facts")).to_contain_text("$0.02")
+
+    with contextlib.closing(workshop.journal()) as journal:
+        record = journal.find(run)
+        record.status = "queued"  # Only a shared journal would do this by itself.
+        journal.append(record, [])
+    page.reload()
+    expect(page.locator(".facts")).to_contain_text("waiting for a worker")
+    press(page, "Cancel run")
+    expect(page.locator(".bar .status")).to_have_text("cancelled")

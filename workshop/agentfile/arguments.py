@@ -56,7 +56,9 @@ def _fit(value: object, type: str) -> Scalar | None:
     return None
 
 
-def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
+def build_args(
+    agent: Agent, pairs: Mapping[str, object], text: str, *, names_flags: bool = True
+) -> str:
     """`text` itself if the agent declares no args, else a checked JSON object with defaults."""
     if agent.args is None:
         if pairs:
@@ -81,10 +83,12 @@ def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
             values[name] = fitted
         elif value is not None:
             found = one_line(json.dumps(value, ensure_ascii=False, default=repr), 40)
-            problems.append(f"the arg '{name}' must be {TYPES[arg.type]}, not {found}; try {usage}")
+            advice = f"; try {usage}" if names_flags else ""
+            problems.append(f"the arg '{name}' must be {TYPES[arg.type]}, not {found}{advice}")
         elif not arg.optional:
             about = f" ({one_line(arg.description)})" if arg.description else ""
-            problems.append(f"{agent.stem} needs the arg '{name}'{about}; add {usage}")
+            advice = f"; add {usage}" if names_flags else ""
+            problems.append(f"{agent.stem} needs the arg '{name}'{about}{advice}")
     is_plain_text = text.strip() and not pairs and json_object(text) is None
     if problems and is_plain_text and _takes_text_apart(agent):
         return text

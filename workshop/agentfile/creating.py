@@ -28,6 +28,11 @@ def clean_name(name: str) -> str:
 def create(config: Config, name: str, original: Entry | None) -> None:
     """`name` has been through `clean_name`."""
     text = original.load().source if original else _STARTER.read_text("utf-8")
+    create_from(config, name, text)
+
+
+def create_from(config: Config, name: str, text: str) -> None:
+    """Write `text` as a new agent, with its `name:` line changed to match."""
     _write_new(
         config.project_agents / f"{name}.md", re.sub(_NAME_LINE, lambda m: m[1] + name, text)
     )

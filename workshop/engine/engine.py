@@ -19,6 +19,7 @@ from workshop.errors import CANCELLED, Code, Remedy, WorkshopError
 from workshop.events import Event
 from workshop.journal import open_journal
 from workshop.launch import BatchStart, Fork, Launch, Opening, Options, Resume, Start
+from workshop.messages import Json
 from workshop.posts import Post
 from workshop.providers import Providers
 from workshop.records import RunRecord
@@ -258,6 +259,20 @@ class Engine:
         """The events before a seq, the latest first."""
         before = before or self._journal.last_seq(record.id) + 1
         entries = self._journal.latest_events(record.id, before=before, limit=limit)
+        return [entry.event(record.id) for entry in entries]
+
+    def program(self, record: RunRecord) -> Json:
+        """The agent as the run was started with it, with its args and its input file."""
+        log = RunLog(record.id, self._journal.entries(record.id, kind="start"))
+        return dict(log.start["program"])
+
+    def pictures(self, record: RunRecord) -> dict[str, str]:
+        """The run's pictures as `data:` URLs, by the hash that their markers have."""
+        return RunLog(record.id, self._journal.entries(record.id, kind="image")).images
+
+    def events_with(self, record: RunRecord, text: str, *, limit: int) -> list[Event]:
+        """The first events that may mention `text`, in any of their fields."""
+        entries = self._journal.events_with(record.id, text, limit=limit)
         return [entry.event(record.id) for entry in entries]
 
     def recording(self, record: RunRecord) -> "Recording":

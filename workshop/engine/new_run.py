@@ -153,6 +153,7 @@ async def started(
     program["defaulted"] = defaulted(agent, start.args, initial.first)
     given = programs.given_args(program)
     settings.fingerprint = fingerprint(agent.stem, given, initial.messages, supplied)
+    given_texts = [*start.args.values(), supplied.get("input", {}).get("text")]
     record = RunRecord(
         id=run_id(start.key),
         name=start.name,
@@ -162,7 +163,7 @@ async def started(
         settings=settings,
         started=now(),
         updated=now(),
-        title=title_of(project.secrets.hide(initial.first or _first_text(start.args))),
+        title=title_of(project.secrets.hide(initial.first or _first_text(given_texts))),
     )
     bodies = [
         ("source", {"file": agent.file, "source": agent.source}),
@@ -172,8 +173,8 @@ async def started(
     return NewRun(record, as_entries(project, bodies), warnings)
 
 
-def _first_text(args: Mapping[str, object]) -> str:
-    return next((value for value in args.values() if isinstance(value, str)), "")
+def _first_text(values: list[object]) -> str:
+    return next((value for value in values if isinstance(value, str)), "")
 
 
 def opening_of(initial: InitialInput) -> list[tuple[str, Json]]:

@@ -243,6 +243,11 @@ class Journal(abc.ABC):
         """The events before a seq, the latest first."""
         return self._entries(run, 0, before, f"{_EVENTS} ORDER BY key DESC LIMIT ?", limit)
 
+    def events_with(self, run: str, text: str, *, limit: int) -> list[Entry]:
+        """The first events whose JSON may hold `text`, in either case."""
+        rest = f"{_EVENTS} AND lower(body) LIKE lower(?) ORDER BY key LIMIT ?"
+        return self._entries(run, 0, SEQS, rest, f"%{text}%", limit)
+
     def task_events(self, run: str, task: str, *, after: int) -> list[Entry]:
         """One task's events in order, found without reading those of the others."""
         return self._entries(run, after, SEQS, f"task = ? AND {_EVENTS} ORDER BY key", task)

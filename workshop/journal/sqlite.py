@@ -32,6 +32,15 @@ _SCHEMA = Path(__file__).with_name("schema")  # Each file leads to the format of
 _SELECT = f"SELECT {', '.join(FIELDS)} FROM runs"
 _SAVE = f"UPDATE runs SET {', '.join(f'{name} = ?' for name in CHANGING)} WHERE id = ?"
 
+_TERMS = "CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, row)"
+# These are the args and the input file of a run, whose start is among its first entries.
+_GIVEN = f"""
+    SELECT json_extract(body, '$.program.args')
+        || ' ' || coalesce(json_extract(body, '$.program.input.text'), '')
+    FROM entries WHERE entries.key BETWEEN runs.key * {SEQS} AND runs.key * {SEQS} + 99
+        AND kind = 'start' AND json_valid(body)
+"""
+
 
 class SqliteJournal(Journal):
     def __init__(self, folder: Path) -> None:
@@ -109,11 +118,22 @@ class SqliteJournal(Journal):
         among = f"SELECT rowid / {SEQS} FROM words WHERE words MATCH ?"
         if re.search(UNSPACED, word):  # The index can't tell where its words begin.
             among, said = f"SELECT key / {SEQS} FROM said WHERE instr(text, ?)", word
+        elif word.isalnum():
+            said = " OR ".join([said, *(f'"{term}"' for term in self._unspaced_terms(word))])
         return (
             f"key IN ({among})"
             " OR instr(lower(id || ' ' || agent || ' ' || coalesce(name, '')), lower(?))"
             " OR instr(lower(' ' || title), lower(' ' || ?))"
-        ), [said, word, word]
+            f" OR instr(lower(({_GIVEN})), lower(?))"
+        ), [said, word, word, word]
+
+    def _unspaced_terms(self, word: str) -> list[str]:
+        """The index holds 新しいMacBook as one term, which a search for MacBook has to name."""
+        with self._open() as db:
+            db.execute(_TERMS)
+            query = "SELECT term FROM temp.terms WHERE term >= ? AND term GLOB ? LIMIT 500"
+            rows = db.execute(query, [UNSPACED[1], f"*{UNSPACED}{word.lower()}*"])
+            return [term for (term,) in rows]
 
     def _damaged(self, why: str) -> JournalError:
         return JournalError(self._explain(sqlite3.DatabaseError(why)))

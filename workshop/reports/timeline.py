@@ -16,6 +16,7 @@ from workshop.messages import Image, Json
 from workshop.records import RunRecord
 from workshop.reports import waiting
 from workshop.reports.figures import cost, iso, run_cost, token_counts
+from workshop.reports.given import given
 from workshop.runtime.attachments import Images
 from workshop.spending import Spending
 from workshop.text import counted, one_line, printable
@@ -115,7 +116,10 @@ class _TimelineBuilder:
         numbers = {seq: number for number, seq in enumerate(log.message_seqs, 1)}
         commands, number = log.commands, None
         for entry in log.entries:
-            if entry.kind == "image":
+            if entry.kind == "start":
+                for name, text in given(entry.data()["program"]):
+                    self._add(Item("print", f"given {name}", text))
+            elif entry.kind == "image":
                 self._images.urls |= entry.data()
             elif entry.kind == "answer":
                 number = numbers.get(entry.seq)

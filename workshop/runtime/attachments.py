@@ -21,6 +21,11 @@ from workshop.text import decode, one_line, well_formed
 from workshop.tools import pictures
 
 _MARKER = re.compile(r"\[image [^\]\n]{0,80} #([0-9a-f]{16})\]")
+_ATTACHED = re.compile(
+    r'(?:\A|\n\n)(?:<file name="([^\n]{1,255})">\n(.*?)(?:\n</file>(?=\n\n|\Z)|\Z)'
+    r"|\[image ([^\]\n]{0,80}) #([0-9a-f]{16})\])",
+    re.S,
+)
 
 
 class Images:
@@ -98,6 +103,15 @@ def title_of(message: str) -> str:
     """A line that tells one run from another: what was typed, or else what was attached."""
     typed = re.split(r'\n\n(?:<file name="|\[image )', message[:1000], maxsplit=1)[0]
     return one_line(typed)
+
+
+def taken_apart(message: str) -> tuple[str, list[dict[str, str]]]:
+    """What was typed, and each attachment: its `name`, with its `text` or its picture's `hash`."""
+    attached = [
+        {"name": file, "text": text} if file else {"name": picture, "hash": digest}
+        for file, text, picture, digest in _ATTACHED.findall(message)
+    ]
+    return _ATTACHED.sub("", message), attached
 
 
 def check_size(text: str, limit: int) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
@@ -54,7 +55,8 @@ class Inbox:
         typed = [message.text for message in self._messages if not message.command]
         self._messages.clear()
         if not keep_recorded:
-            self._show()
+            self._record(returned=typed)
+            self._recorder.commit()
         if typed:
             self._recorder.emit(events.TypedBack("\n".join(typed)))
 
@@ -109,7 +111,7 @@ class Inbox:
         self._record()
         self._recorder.commit()
 
-    def _record(self) -> None:
+    def _record(self, returned: Sequence[str] = ()) -> None:
         """Each message is written once, whole. Later entries only name those that still wait."""
         if list(self._messages) == list(self._recorded):
             return
@@ -118,7 +120,8 @@ class Inbox:
         self._recorded = {it: names.get(it) or self._recorded[it] for it in self._messages}
         added = {name: msgspec.to_builtins(message) for message, name in names.items()}
         waiting = list(self._recorded.values())
-        self._recorder.add("untaken", to_json({"added": added, "waiting": waiting}))
+        body = {"added": added, "waiting": waiting} | ({"returned": returned} if returned else {})
+        self._recorder.add("untaken", to_json(body))
         steering = [message.text for message in self._messages if message.steers]
         queued = [message.as_typed for message in self._messages if not message.steers]
         self._recorder.add_event(events.TypedAhead(steering, queued))

@@ -19,7 +19,7 @@ from workshop.runtime.context import RunContext
 from workshop.runtime.driver import Driver
 from workshop.runtime.inbox import QueuedMessage
 from workshop.runtime.outcome import Ending, OutcomeJudge, cancelled, failed, waiting
-from workshop.runtime.output import collect_output, uncollected_output
+from workshop.runtime.output import collect_output, keep_output, uncollected_output
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.resume.log import RunLog
@@ -237,6 +237,7 @@ class LocalRun:
         project, record, inbox = self._project, self.record, self._inbox
         if not record.settings.takes_input:  # Otherwise it may yet go on, and commit more.
             await worktrees.release_all(project.worktrees_folder(record))
+        keep_output(project, record)
         collect_output(project, record)
         outcome.output = uncollected_output(project, record)
         is_silent = outcome.result is None and not self._context.judge.has_output

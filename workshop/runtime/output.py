@@ -1,9 +1,10 @@
 """The file that an agent declares as its output, once its run has completed."""
 
+import contextlib
 import os
 from pathlib import Path
 
-from workshop.errors import Code, Pause
+from workshop.errors import Code, Pause, WorkshopError
 from workshop.files import write_atomically
 from workshop.records import RunRecord
 from workshop.runtime.project import Project
@@ -24,6 +25,14 @@ def collect_output(project: Project, run: RunRecord) -> None:
             raise Pause(
                 f"can't write {target}: {error.strerror}; it is in {kept}", code=Code.OUTPUT
             ) from None
+
+
+def keep_output(project: Project, run: RunRecord) -> None:
+    """Copy the output out of a store that is not the run's alone."""
+    is_shared = not project.store_folder(run).is_relative_to(project.run_folder(run))
+    if run.settings.output_name and is_shared:
+        with contextlib.suppress(WorkshopError, OSError):  # The store still has what there is.
+            write_atomically(project.kept_output(run), (project.output(run) or "").encode())
 
 
 def uncollected_output(project: Project, run: RunRecord) -> str | None:

@@ -68,10 +68,16 @@ class Project:
         shared = cast("PostgresJournal", self.journal)
         return DatabaseStore(shared, str(folder.relative_to(self.config.data)), run.id, limit)
 
+    def kept_output(self, run: RunRecord) -> Path:
+        """Where a completed run has its own copy of an output that other runs may write over."""
+        return self.run_folder(run) / "kept-output"
+
     def output(self, run: RunRecord) -> str | None:
         """The text of the file that the agent declares as its output, if it declares one."""
         if not (name := run.settings.output_name):
             return None
+        if run.status == "completed" and (kept := self.kept_output(run)).is_file():
+            return kept.read_bytes().decode()
         try:
             return str(self.store(run).perform({"action": "read", "path": name}))
         except Failure as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 
 from msgspec.structs import asdict, replace
 from starlette.requests import Request
@@ -11,6 +12,7 @@ from starlette.routing import Route
 from workshop.agentfile import Entry, check, creating
 from workshop.agentfile.catalog import BUILTIN
 from workshop.agentfile.module_check import ModuleCheck
+from workshop.agentfile.parser import parse
 from workshop.engine import NO_MODEL, Engine
 from workshop.errors import WorkshopError
 from workshop.files import read_limited, write_atomically
@@ -22,6 +24,11 @@ from workshop.text import decode, size
 class CreateBody(Body):
     name: str
     original: str | None = None
+    source: str | None = None  # to write in place of the starter
+
+
+class DeleteBody(Body):
+    version: str
 
 
 class CheckBody(Body):
@@ -45,6 +52,8 @@ class Agents:
             Route("/agents/{name}", self.read),
             Route("/agents/{name}", self.save, methods=["POST"]),
             Route("/agents/{name}/check", self.check, methods=["POST"]),
+            Route("/agents/{name}/delete", self.delete, methods=["POST"]),
+            Route("/modules/{module}/delete", self.delete, methods=["POST"]),
             Route("/modules/{module}", self.read),
             Route("/modules/{module}", self.save, methods=["POST"]),
             Route("/modules/{module}/check", self.check, methods=["POST"]),
@@ -71,7 +80,10 @@ class Agents:
         body = await CreateBody.of(request, self._limit)
         original = self._catalog.find(body.original) if body.original else None
         name = creating.clean_name(body.name)
-        creating.create(self._engine.config, name, original)
+        if body.source is None:
+            creating.create(self._engine.config, name, original)
+        else:
+            creating.create_from(self._engine.config, name, body.source)
         return Reply({"name": name})
 
     async def read(self, request: Request) -> Response:
@@ -80,14 +92,18 @@ class Agents:
     async def check(self, request: Request) -> Response:
         body, entry = await CheckBody.of(request, self._limit), self._entry(request)
         data, modules = _encoded(body.source, entry), ModuleCheck(self._catalog)
+        warnings: list[str] = []
         if name := request.path_params.get("module"):
             faults = await asyncio.to_thread(modules.of_module, name, body.source)
         else:
-            faults = await asyncio.to_thread(check.faults, data, entry.file, modules)
+            faults, warnings = await asyncio.to_thread(
+                check.examine, lambda: parse(data, entry.file), modules
+            )
         used = [
             {"name": it, "file": found.file} for it, found in modules.found.items() if it != name
         ]
-        return Reply({"faults": [asdict(fault) for fault in faults], "modules": used})
+        found = {"faults": list(map(asdict, faults)), "warnings": list(map(_placed, warnings))}
+        return Reply(found | {"modules": used})
 
     async def save(self, request: Request) -> Response:
         body, entry = await SaveBody.of(request, self._limit), self._entry(request)
@@ -95,8 +111,7 @@ class Agents:
         source = body.source.replace("\n", "\r\n") if b"\r\n" in old else body.source
         data, path = _encoded(source, entry), entry.path
         if _version(old) != body.version and old != data:
-            why = f"{entry.file} has changed since you opened it; copy your text, then reload"
-            return Reply({"error": why}, 409)
+            return _changed(entry)
         if entry.origin == "builtin":
             path = self._engine.config.project_agents / path.relative_to(BUILTIN)
         try:
@@ -105,10 +120,32 @@ class Agents:
             raise WorkshopError(f"can't write {path}: {error.strerror}") from None
         return Reply(_opened(self._entry(request)))
 
+    async def delete(self, request: Request) -> Response:
+        body, entry = await DeleteBody.of(request, self._limit), self._entry(request)
+        if entry.origin != "project":
+            raise WorkshopError(f"{entry.file} is not this project's, so it can't be deleted here")
+        if _version(read_limited(entry.path, entry.max_bytes)) != body.version:
+            return _changed(entry)
+        try:
+            entry.path.unlink()
+        except OSError as error:
+            raise WorkshopError(f"can't delete {entry.file}: {error.strerror}") from None
+        return Reply({})
+
     def _entry(self, request: Request) -> Entry:
         if name := request.path_params.get("module"):
             return replace(self._catalog.module(name), name=name)
         return self._catalog.find(request.path_params["name"])
+
+
+def _changed(entry: Entry) -> Response:
+    return Reply({"error": f"{entry.file} has changed since you opened it"}, 409)
+
+
+def _placed(warning: str) -> Json:
+    """Give a warning, which starts with its file and line, the fields of a fault."""
+    file, line, message = re.split(r":(\d+): ", warning, maxsplit=1)
+    return {"file": file, "line": int(line), "message": message}
 
 
 def _form(entry: Entry) -> Json:
@@ -132,6 +169,7 @@ def _opened(entry: Entry) -> Json:
     return {
         "name": entry.name,
         "origin": entry.origin,
+        "shadows_builtin": entry.shadows_builtin,
         "file": entry.file,
         "source": decode(data)[0].replace("\r\n", "\n"),
         "version": _version(data),

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from html import escape
 
 from workshop import events
+from workshop.agentfile.arguments import json_object
 from workshop.events import Event
 from workshop.messages import Json
 from workshop.reports.blocks import BlockSplitter
 from workshop.reports.figures import cost
+from workshop.reports.given import message_parts
 from workshop.reports.markup import code_block, to_html
 from workshop.text import one_line, visible
 
 _MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
 _MOST_TAIL = 2_000
+_MOST_DEPTH = 4  # of a result's fields; what lies deeper is shown as JSON
 
 
 def drawn(event: Event) -> Json:
@@ -36,11 +39,13 @@ def _additions(event: Event) -> Json:
             shortened = f"run {one_line(event.preview)}"  # the whole command follows
             summary = event.summary.replace(shortened, "run this", 1 if preview else 0)
             return {"html": html, "summary": visible(summary)}
+        case events.UserInput():
+            return message_parts(event.text)
         case events.Reused():
             return {"message": event.message}
         case events.RunFinished() if event.result:
             is_repeat = event.result.strip() == (event.last_reply or "").strip()
-            return {"html": "" if is_repeat else _reply_html(event.result)}
+            return {"html": "" if is_repeat else _result_html(event.result)}
     return {}
 
 
@@ -62,6 +67,27 @@ def with_file(ending: Json, name: str, text: str) -> Json:
     file = {"name": name, "html": to_html(start) if suffix == "md" else code_block(start, suffix)}
     is_repeat = text.strip() == (ending.get("result") or "").strip()
     return ending | {"file": file} | ({"html": ""} if is_repeat else {})
+
+
+def _result_html(text: str) -> str:
+    """An object is laid out as its fields, with the JSON folded below them."""
+    value = json_object(text) if len(text) <= _MOST_MARKDOWN else None
+    if not value:
+        return _reply_html(text)
+    return f"{_fields_html(value)}<details><summary>As JSON</summary>{_reply_html(text)}</details>"
+
+
+def _fields_html(value: object, depth: int = 0) -> str:
+    if value and depth < _MOST_DEPTH:
+        if isinstance(value, dict):
+            rows = (
+                f"<dt>{escape(name)}</dt><dd>{_fields_html(it, depth + 1)}</dd>"
+                for name, it in value.items()
+            )
+            return f"<dl>{''.join(rows)}</dl>"
+        if isinstance(value, list):
+            return f"<ol>{''.join(f'<li>{_fields_html(it, depth + 1)}</li>' for it in value)}</ol>"
+    return escape(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def _reply_html(text: str) -> str:

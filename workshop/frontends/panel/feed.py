@@ -117,6 +117,7 @@ def _page_state(state: RunState) -> Json:
         "status": progress[-1] if progress else state.status_text,
         "model": state.model,
         "total_tokens": state.total_tokens,
+        "cost_text": state.spent.cost_text,
         "context_tokens": state.context_tokens,
         "window": state.window,
     }

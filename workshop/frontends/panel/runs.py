@@ -1,7 +1,9 @@
 """These routes start, read and steer runs. No run lives in this process."""
 
 import asyncio
+import base64
 import contextlib
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
@@ -11,11 +13,14 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from workshop.agentfile.arguments import build_args
 from workshop.engine import Engine
 from workshop.errors import Code, WorkshopError
 from workshop.frontends.panel.bodies import Body, Reply, number_in
 from workshop.frontends.panel.drawing import asking, drawn, with_file
 from workshop.frontends.panel.feed import Feeds, history
+from workshop.frontends.panel.once import Once
+from workshop.frontends.panel.run_list import run_list
 from workshop.frontends.panel.uploads import WithUploads, as_files
 from workshop.launch import Fork, Opening, Options, Resume, Start
 from workshop.messages import Json
@@ -23,16 +28,21 @@ from workshop.posts import Post
 from workshop.records import RunRecord
 from workshop.reports import exports, listing
 from workshop.reports.figures import cost
+from workshop.reports.given import given
 from workshop.reports.prompts import prompt_of
+from workshop.state import RunState
 from workshop.text import printable, well_formed
 
-_MOST_LISTED = 100
+_MOST_GIVEN = 20_000  # characters of an arg or an input file that the page is sent
+_PICTURE = re.compile(r"data:(image/(?:png|jpeg|gif|webp));base64,")
+
+Key = Annotated[str, Meta(min_length=8, max_length=200)]
 
 
 class KeyedBody(Body):
     """A request that is sent twice with one key makes one run."""
 
-    key: Annotated[str, Meta(min_length=8, max_length=200)]
+    key: Key
 
 
 class StartBody(KeyedBody):
@@ -48,7 +58,14 @@ class ForkBody(KeyedBody):
     before: int | None = None  # the seq of a message's event; without one, the fork has them all
 
 
+class UndoBody(KeyedBody):
+    retry: bool = False  # The message is sent again, where it is otherwise handed back.
+
+
 class ResumeBody(WithUploads):
+    key: Key | None = None
+    reload: bool = False
+    renews_budget: bool = False  # by as much as the run's remedy says
     text: str = ""
     model: str | None = None
     roles: dict[str, str] = field(default_factory=dict)
@@ -58,11 +75,13 @@ class PostBody(WithUploads, kw_only=True):
     kind: Literal["message", "queue", "command", "model", "approval", "answer", "stop"]
     text: str = ""
     name: str = ""
+    key: Key | None = None
 
 
 class Runs:
     def __init__(self, engine: Engine, feeds: Feeds) -> None:
         self._engine, self._feeds = engine, feeds
+        self._once = Once()
         self._limit = engine.config.limits.text_bytes
 
     def routes(self) -> list[Route]:
@@ -75,6 +94,8 @@ class Runs:
             Route("/runs/{run}/rounds/{round:int}", self.prompt),
             Route("/runs/{run}/export/{format}", self.export),
             Route("/runs/{run}/output", self.output),
+            Route("/runs/{run}/pictures/{hash}", self.picture),
+            Route("/runs/{run}/undo", self.undo, methods=["POST"]),
             Route("/runs/{run}/post", self.post, methods=["POST"]),
             Route("/runs/{run}/cancel", self.cancel, methods=["POST"]),
             Route("/runs/{run}/resume", self.can_resume),
@@ -84,9 +105,7 @@ class Runs:
 
     async def search(self, request: Request) -> Response:
         words = printable(request.query_params.get("words", ""))[:200]
-        runs = self._engine.runs(words, limit=_MOST_LISTED + 1)
-        shown = await asyncio.gather(*map(self._listed, runs[:_MOST_LISTED]))
-        return Reply({"runs": shown, "has_more": len(runs) > len(shown)})
+        return Reply(await run_list(self._engine, words))
 
     async def describe(self, request: Request) -> Response:
         run = self._run(request)
@@ -95,13 +114,29 @@ class Runs:
             with contextlib.suppress(WorkshopError):  # the agent wrote none
                 text = await asyncio.to_thread(self._engine.output, run)
                 ending = with_file(ending, name, text or "")
-        more: Json = {"roles": run.settings.roles, "takes_input": run.settings.takes_input}
-        more["asking"] = asking(run.outcome.waits)
+        program = self._engine.program(run)
+        has_roles = any(role.get("declared") for role in program["roles"].values())
+        more: Json = {
+            "roles": run.settings.roles,
+            "takes_input": run.settings.takes_input,
+            # A role keeps the model that it had at the launch.
+            "can_switch_model": run.settings.reads_selection or not has_roles,
+            "asking": asking(run.outcome.waits),
+            "given": [(name, text[:_MOST_GIVEN]) for name, text in given(program)],
+            "cost_text": run.spent.cost_text,
+            "upload_bytes": self._limit * 3 // 4,  # They travel as base64.
+            "editable": self._editable(run),
+        }
         return Reply(listing.summary(run) | more | {"ending": ending})
 
     async def can_resume(self, request: Request) -> Response:
         """This is kept apart from `describe`, since it reads the whole run."""
-        return Reply({"can_resume": self._engine.can_resume(self._run(request))})
+        run = self._run(request)
+        log = self._engine.log(run)
+        untaken = [message.as_typed for message in log.untaken()]
+        queued, unsent = (untaken, []) if run.status == "waiting" else ([], untaken)
+        typed = {"queued": queued, "unsent": "\n".join(unsent or log.returned())}
+        return Reply({"can_resume": self._engine.can_resume(run), **typed})
 
     async def events(self, request: Request) -> Response:
         return Reply(history(self._engine, self._run(request), number_in(request, "before")))
@@ -128,11 +163,20 @@ class Runs:
         text = await asyncio.to_thread(self._engine.output, run)
         return _download(Path(name).name, text or "")
 
+    async def picture(self, request: Request) -> Response:
+        url = self._engine.pictures(self._run(request)).get(request.path_params["hash"], "")
+        if not (head := _PICTURE.match(url)):
+            raise WorkshopError("this run has no such picture")
+        return Response(base64.b64decode(url[head.end() :]), media_type=head[1])
+
     async def post(self, request: Request) -> Response:
-        body = await PostBody.of(request, self._limit)
-        with as_files(body.uploads) as files:
-            post = Post(body.kind, body.text, body.name, files)
-            await self._engine.post(self._run(request).id, post)
+        body, run = await PostBody.of(request, self._limit), self._run(request)
+
+        async def deliver() -> None:
+            with as_files(body.uploads) as files:
+                await self._engine.post(run.id, Post(body.kind, body.text, body.name, files))
+
+        await self._once.do(body.key, deliver)
         return Reply({})
 
     async def cancel(self, request: Request) -> Response:
@@ -140,6 +184,8 @@ class Runs:
 
     async def start(self, request: Request) -> Response:
         body = await StartBody.of(request, self._limit)
+        agent = await asyncio.to_thread(self._engine.catalog.find(body.agent).load)
+        build_args(agent, body.args, body.text, names_flags=False)  # A form has no flags.
         start = Start(body.agent, args=body.args, input=body.input, key=body.key)
         options = Options(body.model, body.roles, attended=True)
         return Reply({"id": (await self._engine.detach(start, options, Opening(body.text))).id})
@@ -151,28 +197,47 @@ class Runs:
         fork = await self._engine.detach(Fork(run.id, at, key=body.key), Options(attended=True))
         return Reply({"id": fork.id})
 
+    async def undo(self, request: Request) -> Response:
+        """A fork from before the last message takes the run's place, as in the terminal."""
+        body, run = await UndoBody.of(request, self._limit), self._run_with_folder(request)
+        if not (said := RunState.of(self._engine.log(run).events()).messages):
+            raise WorkshopError("there is no message to take back")
+        launch = Fork(run.id, len(said), key=body.key, carries_spending=True)
+        opening = Opening(said[-1] if body.retry else "")
+        fork = await self._engine.detach(launch, Options(attended=True), opening)
+        await self._engine.cancel(run.id)
+        return Reply({"id": fork.id, "text": "" if body.retry else said[-1]})
+
     async def resume(self, request: Request) -> Response:
         body, run = await ResumeBody.of(request, self._limit), self._run_with_folder(request)
+        await self._once.do(body.key, lambda: self._resume(run, body))
+        return Reply({"id": run.id})
+
+    async def _resume(self, run: RunRecord, body: ResumeBody) -> None:
         if body.uploads and not body.text.strip():
             raise WorkshopError("type a message to go with the files, or resume first")
-        options = Options(body.model, body.roles, attended=True)
+        budget = run.remedy.budget if body.renews_budget and run.remedy else None
+        options = Options(body.model, body.roles, attended=True, budget=budget, reload=body.reload)
         try:
             with as_files(body.uploads) as files:
                 await self._engine.detach(Resume(run.id), options, Opening(body.text, files))
         except WorkshopError as error:
-            if (
-                error.code is not Code.RUN_IS_LIVE or body.text
-            ):  # Without text, that is all we want.
+            # Without text, a live run is all that we want.
+            if error.code is not Code.RUN_IS_LIVE or body.text:
                 raise
-        return Reply({"id": run.id})
 
     def _run_with_folder(self, request: Request) -> RunRecord:
         if not Path((run := self._run(request)).workspace).is_dir():
             raise WorkshopError(f"the run's folder {run.workspace} is gone; put it back to go on")
         return run
 
-    async def _listed(self, run: RunRecord) -> Json:
-        return listing.summary(run) | {"waits_for": await self._engine.waits_for(run)}
+    def _editable(self, run: RunRecord) -> Json | None:
+        """The listed agent that the run came from, and the line of it that its error cites."""
+        for entry in self._engine.catalog.entries():
+            if str(entry.path) == run.settings.path:
+                cited = re.search(rf"{re.escape(entry.file)}:(\d+)", run.outcome.error or "")
+                return {"name": entry.name, "line": cited and int(cited[1])}
+        return None
 
     def _run(self, request: Request) -> RunRecord:
         return self._engine.find(request.path_params["run"])

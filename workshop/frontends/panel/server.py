@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import uvicorn
+from msgspec import to_builtins
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
@@ -77,4 +78,7 @@ async def _page(request: Request) -> Response:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return Reply({"error": str(error)}, 400)
+    """The page words a remedy itself, so `message` is the error without its shell command."""
+    assert isinstance(error, WorkshopError)
+    parts = {"message": error.message, "code": error.code, "remedy": to_builtins(error.remedy)}
+    return Reply({"error": str(error), **parts}, 400)

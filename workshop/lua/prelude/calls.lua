@@ -137,7 +137,8 @@ function calls.run(tool, call, context)
   if not trusted then text = untrusted(text) end
   emit(ok and 'tool_call_succeeded' or 'tool_call_failed', {})
   local diff = ok and result.diff or nil
-  emit('tool_result', { content = text, trusted = trusted, ok = ok, diff = diff })
+  local denied = not ok and errors.kind(result) and result.denied == true or nil
+  emit('tool_result', { content = text, trusted = trusted, ok = ok, diff = diff, denied = denied })
   if not ok then return text, false, result end
   if result.edition and tool.server then tools.follow_server(tool.server.name, result.edition) end
   return text, true, result.structured or context.raw and result.text or nil

@@ -103,6 +103,12 @@ class RunLog:
             waiting = in_format_1 or [added[name] for name in data.get("waiting", ())]
         return msgspec.convert(waiting, list[QueuedMessage])
 
+    def returned(self) -> list[str]:
+        """What was last handed back to the operator, if they have sent no message since."""
+        since = max([*(it.seq for it in self.of("opening")), *self.message_seqs], default=0)
+        later = [it.data() for it in self.of("untaken") if it.seq > since]
+        return list(later[-1].get("returned", ())) if later else []
+
     @cached_property
     def _input_answers(self) -> list[tuple[int, Json]]:
         asking = {it.id for it in self.requests.values() if it.awaits_message}

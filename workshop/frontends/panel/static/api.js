@@ -9,11 +9,13 @@ async function ask(path, options) {
   try {
     response = await fetch(`api/${path}`, options);
   } catch (error) {
-    throw error.name === "AbortError" ? error : new Error(GONE);
+    throw error.name === "AbortError" ? error : Object.assign(new Error(GONE), { isLost: true });
   }
   if (response.ok) return response;
-  const { error } = await response.json().catch(() => ({}));
-  throw new Error(error ?? `The server answered ${response.status}.`);
+  const { status } = response;
+  const { error, message = error, code, remedy } = await response.json().catch(() => ({}));
+  const refusal = new Error(message ?? `The server answered ${status}.`);
+  throw Object.assign(refusal, { status, code, remedy });
 }
 
 export const get = async (path, signal) => (await ask(path, { signal })).json();

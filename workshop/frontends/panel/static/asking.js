@@ -1,6 +1,8 @@
-// What a run asks of the operator: an approval, or a question. `post(body)` sends the answer.
+// What a run asks of the operator: an approval, or a question. `post(body)` sends the answer,
+// and `run` is the id under which a half-written one is kept.
 
 import { action, button, h, rendered } from "./dom.js";
+import { kept } from "./kept.js";
 
 const UNREAD_MS = 600; // so that a double click on one card can't answer the next
 
@@ -20,9 +22,10 @@ const LABELS = {
 // A run that began to wait under an earlier release lists no offers.
 const BASIC_OFFERS = ["once", "run", "no"].map((answer) => ({ answer, meaning: answer }));
 
-export function approvalCard({ approval, summary, html, offers = BASIC_OFFERS }, post) {
-  const hint = "If you refuse: a reason for the agent";
+export function approvalCard({ approval, summary, html, offers = BASIC_OFFERS }, post, run) {
+  const hint = "If you refuse: your reason";
   const reason = h("input", { dir: "auto", placeholder: hint, "aria-label": hint });
+  kept(`reason/${run}/${approval}`, reason);
   const send = (answer) => {
     const why = answer === "no" && reason.value.trim();
     return post({ kind: "approval", name: approval, text: why ? `no: ${why}` : answer });
@@ -51,20 +54,21 @@ export function approvalCard({ approval, summary, html, offers = BASIC_OFFERS },
   );
 }
 
-export function questionCard({ question, text, choices }, post) {
+export function questionCard({ question, text, choices }, post, run) {
   const send = (answer) => post({ kind: "answer", name: question, text: answer });
   const buttons = choices.map((choice) => answerButton("button", choice, () => send(choice)));
   return h(
     "section.approval.question",
     { "aria-label": "Question" },
     h("p", { dir: "auto" }, text),
-    choices.length ? h("div.controls", buttons) : answerForm(send),
+    choices.length ? h("div.controls", buttons) : answerForm(send, `answer/${run}/${question}`),
   );
 }
 
 // It has a box of its own, so that a message that was being typed can't pass for the answer.
-function answerForm(send) {
+function answerForm(send, key) {
   const box = h("textarea", { rows: 1, dir: "auto", required: true, "aria-label": "Your answer" });
+  kept(key, box);
   const onsubmit = action(() => send(box.value));
   const form = h("form", { onsubmit }, box, h("button.primary", "Answer"));
   box.onkeydown = (event) => {

@@ -1,6 +1,11 @@
 // The files that are to go with the next message: picked, pasted or dropped.
 
-import { button, fill, h } from "./dom.js";
+import { button, complain, fill, h } from "./dom.js";
+import { keepFiles } from "./kept.js";
+
+const mebibytes = (bytes) => `${Number((bytes / 2 ** 20).toFixed(2))} MiB`;
+
+export const filesKey = (id) => `files/${id}`;
 
 const base64 = (file) =>
   new Promise((resolve, reject) => {
@@ -19,9 +24,10 @@ export class Attachments {
   button = button("button.plain", "Attach", () => this.#picker.click());
   files = [];
 
-  /** `box` is the message's, which takes pastes and drops. */
-  constructor(box) {
-    this.box = box;
+  /** `box` is the message's, which takes pastes and drops. `run.files` were attached before. */
+  constructor(box, run) {
+    Object.assign(this, { box, run });
+    this.#draw(run.files);
     this.#picker.onchange = () => {
       this.add(this.#picker.files);
       this.#picker.value = "";
@@ -36,7 +42,13 @@ export class Attachments {
   }
 
   add(files) {
-    this.#show([...this.files, ...files]);
+    const all = [...this.files, ...files];
+    const total = all.reduce((sum, file) => sum + file.size, 0);
+    if (total <= this.run.upload_bytes) return this.#show(all);
+    const why =
+      `That makes ${mebibytes(total)} of files, and a message can carry ` +
+      `${mebibytes(this.run.upload_bytes)}. Attach less, or raise text_bytes under [limits].`;
+    complain(new Error(why));
   }
 
   take() {
@@ -46,6 +58,12 @@ export class Attachments {
   }
 
   #show(files) {
+    keepFiles(filesKey(this.run.id), files);
+    this.#draw(files);
+    this.box.focus();
+  }
+
+  #draw(files) {
     this.files = files;
     const item = (file) => {
       const others = files.filter((it) => it !== file);
@@ -54,6 +72,5 @@ export class Attachments {
       return h("li", h("span", file.name), remove);
     };
     fill(this.list, files.map(item));
-    this.box.focus();
   }
 }

@@ -17,7 +17,7 @@ export const folded = (label, ...body) => h("details.fold", h("summary", label),
 export class Cards {
   #hues = new Map();
 
-  /** `actions` has openPrompt(round) and forkBefore(event). */
+  /** `actions` has openPrompt(round), forkBefore(event), pictureAddress(hash) and perhaps undo(). */
   constructor(actions) {
     this.actions = actions;
   }
@@ -36,7 +36,7 @@ export class Cards {
       case "round_dropped":
         return this.turn(event, rendered(event.html), notice(event.reason, "reason"));
       case "round_failed":
-        return this.turn({ ...event, shown: true }, notice(event.message, "fault"));
+        return this.turn({ ...event, shown: true }, notice(event.message, "fault"), this.#ways());
       case "thinking":
         return quietIf(!event.shown, folded("Reasoning", rendered(event.html)));
       case "print":
@@ -44,7 +44,7 @@ export class Cards {
       case "lua":
         return quietIf(true, h("pre.printed", event.message));
       case "note":
-        return notice(event.text, "reason");
+        return notice(event.text, "note");
       case "warning":
         return notice(event.message, "warning");
       case "question_answered":
@@ -94,7 +94,26 @@ export class Cards {
     return h(
       "article.message",
       h("header", h("b", "you"), aside),
-      h("p", { dir: "auto" }, event.text),
+      h("p", { dir: "auto" }, event.typed ?? event.text),
+      event.attached?.map((it) => this.#attachment(it)),
+    );
+  }
+
+  #attachment({ name, text, hash }) {
+    if (!hash) return folded(name, h("pre", text));
+    const href = this.actions.pictureAddress(hash);
+    return h("a.picture", { href, target: "_blank" }, h("img", { src: href, alt: name }));
+  }
+
+  // The style sheet hides these once another message follows.
+  #ways() {
+    const { undo } = this.actions;
+    if (!undo) return null;
+    return h(
+      "div.controls.ways",
+      button("button", "Retry", () => undo({ retry: true })),
+      button("button", "Take it back", () => undo({ retry: false })),
+      h("small", "Either goes on in a fork. Files stay as they are."),
     );
   }
 
@@ -103,7 +122,8 @@ export class Cards {
     const given = call.arguments ?? {};
     const telling = [...TELLING.map((name) => given[name]), ...Object.values(given)];
     const gist = telling.find((value) => typeof value === "string") ?? "";
-    const state = call.ok === undefined ? "no result" : call.ok ? "done" : "failed";
+    const verdict = call.ok ? "done" : call.denied ? "refused" : "failed";
+    const state = call.ok === undefined ? "no result" : verdict;
     const whose = [call.speaker, state].filter(Boolean).join(" · ");
     card.dataset.state = state;
     card.classList.toggle("command", "command" in given);
@@ -129,26 +149,10 @@ export class Cards {
   }
 }
 
-/** `address` is where the agent's output file can be had. */
-export function ending({ status, error, html, file, remedy, resume, waits = [] }, address) {
-  const download = h("a", { href: address, download: "" }, "Download");
-  return h(
-    "div.ending",
-    html && h("article.result", h("header", h("b", "Result")), rendered(html)),
-    file && h("article.result", h("header", h("b", file.name), download), rendered(file.html)),
-    error && notice(error, "fault"),
-    remedy?.reload && h("p.reason", "Once the file is mended: ", h("code", resume)),
-    notice(standing(status, waits)),
-  );
-}
-
-function standing(status, waits) {
-  if (status === "interrupted") return "Interrupted: the run's process is gone";
-  if (status !== "waiting") return `Run ${status}`;
-  const ends = waits.map(({ until }) => until).filter(Boolean);
-  if (!ends.length) return "Waiting for you, for as long as it takes";
-  const time = new Date(1000 * Math.min(...ends)).toLocaleString();
-  return ends.length < waits.length ? `Waiting for you until ${time}` : `Asleep until ${time}`;
+/** The args and the input file that a run began with. */
+export function givenCard(given) {
+  const row = ([name, text]) => [h("dt", name), h("dd", { dir: "auto" }, text)];
+  return given.length && h("dl.given", { "aria-label": "Given" }, given.map(row));
 }
 
 function quietIf(isQuiet, card) {

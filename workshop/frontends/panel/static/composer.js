@@ -3,6 +3,7 @@
 import { approvalCard, questionCard } from "./asking.js";
 import { Attachments, uploadsOf } from "./attachments.js";
 import { action, button, complain, fill, h } from "./dom.js";
+import { keep, kept, recall } from "./kept.js";
 import { modelMenu } from "./models.js";
 
 // This stands in until the live feed sends the run's state (panel/feed.py).
@@ -12,7 +13,7 @@ export const unsentKey = (id) => `unsent/${id}`;
 
 export class Composer {
   #box = h("textarea", { rows: 1, dir: "auto", "aria-label": "Message", "data-focus": "" });
-  #attachments = new Attachments(this.#box);
+  #attachments;
   #approval = h("div");
   #question = h("div");
   #waiting = h("ul.waiting");
@@ -25,17 +26,19 @@ export class Composer {
   #roles;
   #state = UNKNOWN_STATE;
 
-  /** `actions` has post(body), and resume(text, uploads) for a run that is not live. */
+  /** `actions` has post(body), and resume(body) for a run that is not live. */
   constructor(run, actions) {
     this.run = run;
     this.actions = actions;
+    this.#attachments = new Attachments(this.#box, run);
     this.model = modelMenu({ onpick: (model) => this.#pick(model) });
     this.model.setAttribute("aria-label", "Model");
     this.model.choose(run.model);
+    if (!this.#isLive && !this.#isParked) kept(`models/${run.id}`, this.model);
     this.#roles = Object.entries(run.roles).map(([label, model]) => {
       const menu = modelMenu({});
       menu.choose(model);
-      return [label, menu];
+      return [label, kept(`models/${run.id}/${label}`, menu)];
     });
     this.#rebinding.append(...this.#roles.map((parts) => h("label", ...parts)));
     this.#queue.title = "Hold it until the agent next asks";
@@ -49,7 +52,7 @@ export class Composer {
       h("div.controls", this.model, this.#doing, buttons),
     );
     this.element = h("footer.column", this.#approval, this.#question, this.#waiting, this.#form);
-    this.#box.value = sessionStorage.getItem(unsentKey(run.id)) ?? "";
+    this.#box.value = recall(unsentKey(run.id)) ?? "";
     this.#box.oninput = () => this.#write(this.#box.value);
     this.#box.onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -80,7 +83,8 @@ export class Composer {
 
   /** Forget the live state. `status` is shown until the run tells of its own. */
   reset(status = "") {
-    this.show({ ...UNKNOWN_STATE, ...this.run.asking, status });
+    const queued = (this.#isParked && this.run.queued) || [];
+    this.show({ ...UNKNOWN_STATE, ...this.run.asking, queued, status });
   }
 
   stop() {
@@ -105,7 +109,7 @@ export class Composer {
   #showCard(place, kind, state, card) {
     if (state[kind]?.[kind] === this.#state[kind]?.[kind]) return;
     if (place.contains(document.activeElement)) this.#box.focus();
-    fill(place, state[kind] && card(state[kind], this.actions.post));
+    fill(place, state[kind] && card(state[kind], this.actions.post, this.run.id));
   }
 
   #draw() {
@@ -120,6 +124,8 @@ export class Composer {
     this.#box.hidden = isMute && !this.#box.value; // what was never taken can still be copied
     this.element.hidden = this.#box.hidden && !this.run.can_resume && !wanted;
     this.#form.hidden = this.#box.hidden && this.#isParked;
+    const takesPosts = this.#isLive || this.#isParked;
+    this.model.hidden = !(takesPosts ? this.run.can_switch_model : this.run.can_resume);
     this.#rebinding.hidden = this.#isLive || this.#isParked || !this.#roles.length;
     this.#stop.hidden = !(this.#isLive && state.is_busy);
     this.#queue.hidden = !isWorking || !this.run.takes_input;
@@ -142,21 +148,29 @@ export class Composer {
       throw new Error(`${why}. To send it as text, put a space first.`);
     }
     const files = isCommand ? [] : this.#attachments.take();
+    // A send whose reply was lost may have landed. With the same key, the server takes it once.
+    const sending = `sending/${this.run.id}`;
+    const what = [text, ...files.map((file) => file.name)].join();
+    const key = recall(sending)?.what === what ? recall(sending).key : crypto.randomUUID();
     this.#write("");
     this.#box.focus();
+    keep(sending, null);
     try {
-      const uploads = await uploadsOf(files);
-      const body = isCommand ? { kind: "command", name, text: rest } : { kind, text, uploads };
+      const message = { key, text, uploads: await uploadsOf(files) };
+      const body = isCommand ? { key, kind: "command", name, text: rest } : { kind, ...message };
       const takesPosts = this.#isLive || this.#isParked;
-      await (takesPosts ? this.actions.post(body) : this.actions.resume(text, uploads));
+      await (takesPosts ? this.actions.post(body) : this.actions.resume(message));
     } catch (error) {
-      this.putBack(text);
+      keep(sending, { what, key });
+      this.#prepend(text);
       this.#attachments.add(files);
       throw error;
     }
   }
 
   #stopTurn() {
+    const why = `${this.run.agent} takes no messages, so a stop will end the run. Stop it?`;
+    if (!this.run.takes_input && !confirm(why)) return;
     this.#box.focus();
     return this.actions.post({ kind: "stop" });
   }
@@ -169,16 +183,24 @@ export class Composer {
     });
   }
 
+  /** The run has handed back text that it never took. */
   putBack(text) {
+    keep(`returned/${this.run.id}`, text);
+    this.#prepend(text);
+  }
+
+  /** The run has stopped, perhaps while this page was away and could not take `unsent` back. */
+  showUnsent(unsent) {
+    if (unsent && unsent !== recall(`returned/${this.run.id}`)) this.putBack(unsent);
+    this.reset(unsent && this.#box.value.includes(unsent) ? "The agent never got this" : "");
+  }
+
+  #prepend(text) {
     this.#write([text, this.#box.value].filter(Boolean).join("\n"));
   }
 
   #write(text) {
     if (this.#box.value !== text) this.#box.value = text;
-    try {
-      sessionStorage.setItem(unsentKey(this.run.id), text);
-    } catch {
-      sessionStorage.removeItem(unsentKey(this.run.id)); // too long to keep over a reload
-    }
+    keep(unsentKey(this.run.id), text || null);
   }
 }

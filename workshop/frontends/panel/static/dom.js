@@ -34,8 +34,14 @@ export function complain(error) {
   if (error.name === "AbortError") return;
   const alerts = document.querySelector("#alerts");
   const dismiss = h("button.plain", { onclick: () => fill(alerts) }, "Dismiss");
-  fill(alerts, h("div.alert", h("span", error.message), dismiss));
+  const href = error.remedy && `#/run/${encodeURIComponent(error.remedy.run)}`;
+  const way = href && href !== location.hash && h("a", { href }, "Open the run");
+  const selector = error.isLost ? "div.alert.lost" : "div.alert";
+  fill(alerts, h(selector, h("span", error.message), way, dismiss));
 }
+
+/** The server has answered, so an alert that it doesn't is out of date. */
+export const clearLost = () => document.querySelector("#alerts .lost")?.remove();
 
 /** A handler that ignores repeats while it works, and shows its failure. */
 export function action(work) {

@@ -1,11 +1,24 @@
 // Making an agent and editing it or its modules, with the faults marked by line.
 
 import { get, post } from "./api.js";
-import { action, button, debounced, field, fill, h } from "./dom.js";
+import { action, button, complain, debounced, field, fill, h } from "./dom.js";
+import { forgetAll, keep, kept, recall } from "./kept.js";
 
-const unsaved = new Map(); // edits by route, kept while other views are open
+const unsaved = new Set(); // Edits outlive a reload, but not the closing of their tab.
 
 addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
+
+/** Makes an agent in the project and opens it. Returns false if the user thinks better of it. */
+async function createAgent(body) {
+  const { agents } = await get("agents");
+  const hidden = agents.find(({ name }) => name === body.name.trim().replace(/\.md$/i, ""));
+  const whose = { builtin: "the built-in", user: "your own" }[hidden?.origin];
+  if (whose && !confirm(`This will hide ${whose} ${hidden.name} in this project. Go on?`))
+    return false;
+  const { name } = await post("agents", body);
+  location.hash = `#/edit/${encodeURIComponent(name)}`;
+  return true;
+}
 
 export async function newAgentView(_, signal) {
   const { agents } = await get("agents", signal);
@@ -16,8 +29,8 @@ export async function newAgentView(_, signal) {
     agents.filter((agent) => !agent.error).map((agent) => new Option(agent.name, agent.name)),
   );
   const create = action(async () => {
-    const made = await post("agents", { name: name.value, original: original.value || null });
-    location.hash = `#/edit/${encodeURIComponent(made.name)}`;
+    const body = { name: name.value, original: original.value || null };
+    if (await createAgent(body)) forgetAll("new/");
   });
   return h(
     "div.sheet",
@@ -26,23 +39,23 @@ export async function newAgentView(_, signal) {
     h(
       "form",
       { onsubmit: create },
-      field("Name", name),
-      field("Begin with", original),
+      field("Name", kept("new/name", name)),
+      field("Begin with", kept("new/original", original)),
       h("button.primary", "Create"),
     ),
   );
 }
 
-export const editorView = (name, signal) => fileView("agents", name, signal);
-export const moduleView = (name, signal) => fileView("modules", name, signal);
+export const editorView = (...given) => fileView("agents", ...given);
+export const moduleView = (...given) => fileView("modules", ...given);
 
 const moduleLink = (name, text) => h("a", { href: `#/module/${encodeURIComponent(name)}` }, text);
 
-async function fileView(kind, name, signal) {
+async function fileView(kind, name, signal, reopen, firstLine) {
   const path = `${kind}/${encodeURIComponent(name)}`;
-  let file = await get(path, signal);
-  const edit = unsaved.get(path);
-  file = edit?.file ?? file;
+  const edit = recall(path);
+  let file = edit?.file ?? (await get(path, signal));
+  let saving = Promise.resolve();
   const box = h("textarea", {
     value: edit?.source ?? file.source,
     wrap: "off",
@@ -55,12 +68,16 @@ async function fileView(kind, name, signal) {
   const report = h("div.faults", { role: "status" });
   const required = h("div.modules");
   const facts = h("small.facts");
+  const conflict = h("div.conflict", { role: "alert" });
+  const remove = button("button", "Delete", deleteFile);
   box.setSelectionRange(0, 0);
 
   function drawState(news) {
     const isDirty = box.value !== file.source;
-    if (isDirty) unsaved.set(path, { file, source: box.value });
+    keep(path, isDirty ? { file, source: box.value } : null);
+    if (isDirty) unsaved.add(path);
     else unsaved.delete(path);
+    remove.hidden = file.origin !== "project";
     const place =
       file.origin === "builtin" ? "Built in: saving writes a copy into this project" : file.file;
     fill(facts, h("span", place), h("b", isDirty ? "Not saved" : news));
@@ -71,21 +88,27 @@ async function fileView(kind, name, signal) {
     }
   }
 
+  /** Returns the faults. */
   async function check() {
     const source = box.value;
-    const { faults, modules = [] } = await post(`${path}/check`, { source }).catch(({ message }) => ({
-      faults: [{ line: 1, message }],
-    }));
-    if (source !== box.value) return;
-    for (const marked of gutter.querySelectorAll(".faulty")) marked.classList.remove("faulty");
-    const rows = faults.map(({ file, line, message }) => {
+    const found = await post(`${path}/check`, { source }).catch((error) => {
+      if (error.code === "no_such_agent") showConflict(error);
+      else fill(report, h("span.fault", error.message));
+    });
+    if (!found || source !== box.value) return [];
+    const { faults, warnings, modules } = found;
+    for (const marked of gutter.querySelectorAll("[class]")) marked.removeAttribute("class");
+    const row = ({ file, line, message }, mark) => {
       const module = modules.find((it) => it.file === file);
       if (module) return moduleLink(module.name, [h("b", `${file}:${line}`), message]);
-      gutter.children[line - 1]?.classList.add("faulty");
-      return button("button.plain", [h("b", `Line ${line}`), message], () => goTo(line));
-    });
+      gutter.children[line - 1]?.classList.add(mark);
+      return button(`button.plain.${mark}`, [h("b", `Line ${line}`), message], () => goTo(line));
+    };
+    const rows = faults.map((it) => row(it, "faulty"));
+    rows.push(...warnings.map((it) => row(it, "doubtful")));
     fill(required, modules.map(({ name }) => moduleLink(name, name)));
     fill(report, rows.length ? rows : h("span.sound", "No faults"));
+    return faults;
   }
 
   function goTo(line) {
@@ -96,31 +119,92 @@ async function fileView(kind, name, signal) {
     box.scrollTop = (line - 4) * gutter.firstChild.getBoundingClientRect().height;
   }
 
-  async function write() {
-    file = await post(path, { source: box.value, version: file.version });
-    drawState("Saved");
+  /** Saves go one after another, since each needs the version that the last one made. */
+  function save() {
+    saving = saving.catch(() => {}).then(write);
+    return saving;
   }
 
-  const save = button("button.primary", "Save", write);
+  /** Returns whether the file now has the text. */
+  async function write() {
+    if (file.origin === "builtin") {
+      if (box.value === file.source) return true;
+      if (!confirm(`Save a copy that hides the built-in ${name} in this project?`)) return false;
+    }
+    try {
+      file = await post(path, { source: box.value, version: file.version });
+    } catch (error) {
+      if (error.status !== 409 && error.code !== "no_such_agent") throw error;
+      showConflict(error);
+      return false;
+    }
+    fill(conflict);
+    drawState("Saved");
+    return true;
+  }
+
+  function showConflict(error) {
+    const isGone = error.status !== 409;
+    fill(
+      conflict,
+      h("span", isGone ? `${file.file} has been moved or deleted.` : `${error.message}.`),
+      !isGone && button("button", "Overwrite it", overwrite),
+      kind === "agents" && button("button", "Save as…", saveAs),
+      button("button", "Discard my edits", () => (dropEdits(), reopen())),
+    );
+  }
+
+  async function overwrite() {
+    file = await get(path);
+    await save();
+  }
+
+  async function saveAs() {
+    const other = prompt("A name for the new agent", name);
+    if (!other || !(await createAgent({ name: other, source: box.value }))) return;
+    dropEdits();
+    if (other === name) await reopen();
+  }
+
+  function dropEdits() {
+    keep(path, null);
+    unsaved.delete(path);
+  }
+
+  async function deleteFile() {
+    const then = file.shadows_builtin ? "The built-in comes back." : "This can't be undone.";
+    if (!confirm(`Delete ${file.file}? ${then}`)) return;
+    await post(`${path}/delete`, { version: file.version });
+    dropEdits();
+    if (file.shadows_builtin) await reopen();
+    else location.hash = "#/";
+  }
+
   const checkSoon = debounced(check, 300);
   box.oninput = () => (drawState(), checkSoon());
   box.onscroll = () => (gutter.scrollTop = box.scrollTop);
   box.onkeydown = (event) => {
     if (event.key !== "s" || !(event.ctrlKey || event.metaKey)) return;
     event.preventDefault();
-    save.click();
+    save().catch(complain);
   };
   drawState();
-  check();
   const href = `#/start/${encodeURIComponent(name)}`;
   const onclick = action(async () => {
-    if (box.value !== file.source) await write(); // what runs is what is on the screen
-    location.hash = href;
+    if (box.value !== file.source && !(await save())) return; // What runs is what is shown.
+    const [fault] = await check();
+    if (!fault) return void (location.hash = href);
+    if (fault.file === file.file) goTo(fault.line);
+    throw new Error(`Mend this first. ${fault.file}:${fault.line}: ${fault.message}`);
   });
   const start = kind === "agents" ? h("a.button", { href, onclick }, "Run") : [];
+  const saveButton = h("button.primary", { onclick: () => save().catch(complain) }, "Save");
+  const onshown = () => (firstLine && goTo(firstLine), check());
   return h(
     "div.editor",
-    h("header.bar", h("div", h("h1", name), facts), h("div.controls", start, save)),
+    { onshown },
+    h("header.bar", h("div", h("h1", name), facts), h("div.controls", remove, start, saveButton)),
+    conflict,
     required,
     h("div.source", gutter, box),
     report,

@@ -1,9 +1,9 @@
 // Shows the view that the address names after its #.
 
-import { fill, h } from "./dom.js";
+import { button, fill, h } from "./dom.js";
 import { editorView, moduleView, newAgentView } from "./editor.js";
 import { runView } from "./run.js";
-import { refreshRuns } from "./sidebar.js";
+import { refreshRuns, setTitle } from "./sidebar.js";
 import { agentsView, startView } from "./start.js";
 
 const VIEWS = {
@@ -21,18 +21,22 @@ async function show() {
   leaving.abort();
   fill(document.querySelector("#alerts"));
   const { signal } = (leaving = new AbortController());
-  const [, view = "", subject = ""] = location.hash.split("/");
+  const [, view = "", subject = "", place] = location.hash.split("/");
   let content;
   refreshRuns();
   try {
-    content = await (VIEWS[view] ?? agentsView)(decodeURIComponent(subject), signal, show);
+    const open = VIEWS[view] ?? agentsView;
+    content = await open(decodeURIComponent(subject), signal, show, Number(place));
   } catch (error) {
-    content = h("div.sheet", h("h1", "This can't be shown"), h("p.fault", error.message));
+    const ways = [button("button", "Try again", show), h("a.button", { href: "#/" }, "All agents")];
+    const why = h("p.fault", error.message);
+    content = h("div.sheet", h("h1", "This can't be shown"), why, h("div.controls.ways", ways));
   }
   if (signal.aborted) return;
   fill(main, content);
-  document.title = `${main.querySelector("h1").textContent} · Workshop`;
+  setTitle(main.querySelector("h1").textContent);
   (main.querySelector("[data-focus]") ?? main).focus({ preventScroll: true });
+  content.onshown?.();
 }
 
 document.querySelector("#skip").onclick = () => main.focus();

@@ -23,7 +23,7 @@ export function modelMenu({ unset, onpick = () => {} }) {
   };
   menu.choose = (model) => {
     offer((chosen = model ?? ""));
-    menu.value = chosen;
+    menu.value = menu.chosen = chosen;
   };
   // Arrow keys change a closed menu at each press, so their choice waits for Enter or a Tab.
   let isBrowsing = false;
@@ -43,7 +43,9 @@ export function modelMenu({ unset, onpick = () => {} }) {
     menu.value = before; // the dialog takes the focus, which comes here again
     const typed = value === OTHER ? prompt("A model, as provider/model[:effort]") : value;
     menu.choose(typed?.trim() ?? before);
-    if (chosen !== before) onpick(chosen);
+    if (chosen === before) return;
+    menu.dispatchEvent(new Event("picked", { bubbles: true }));
+    onpick(chosen);
   };
   none.hidden = none.disabled = !unset;
   if (!unset) none.text = "Choose a model";

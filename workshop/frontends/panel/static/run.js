@@ -1,9 +1,12 @@
 // One run: its header, and the connection that feeds its transcript and composer.
 
 import { get, post, stream } from "./api.js";
-import { ending } from "./cards.js";
+import { filesKey } from "./attachments.js";
+import { givenCard } from "./cards.js";
 import { Composer, unsentKey } from "./composer.js";
 import { button, complain, fill, h } from "./dom.js";
+import { ending } from "./ending.js";
+import { forgetAll, keep, keepFiles, recall, recallFiles } from "./kept.js";
 import { showPrompt } from "./prompt.js";
 import { refreshRuns, titleOf } from "./sidebar.js";
 import { Transcript } from "./transcript.js";
@@ -11,11 +14,13 @@ import { Transcript } from "./transcript.js";
 const RECONNECT_MS = 1000;
 const FORMATS = { md: "Markdown", html: "Web page", jsonl: "Recording", trace: "Trace" };
 
-export async function runView(id, signal, reopen) {
+export async function runView(id, signal, reopen, seq) {
   const run = await get(`runs/${encodeURIComponent(id)}`, signal);
   const page = await get(`runs/${run.id}/events`, signal);
+  run.files = await recallFiles(filesKey(run.id));
   const view = new RunView(run, signal, reopen);
   view.open(page);
+  if (seq) view.element.onshown = () => view.transcript.reveal(seq).catch(complain);
   return view.element;
 }
 
@@ -23,7 +28,8 @@ class RunView {
   #title = h("h1", { dir: "auto" });
   #facts = h("small.facts");
   #cancel = button("button", "Cancel run", () => post(`${this.path}/cancel`).then(refreshRuns));
-  #resume = button("button.primary", "Resume", () => this.resume(""));
+  #resume = button("button.primary", "Resume", () => this.resume());
+  #download = h("a.button", { download: "" }, "Download");
   #fork = button("button", "Fork", () => this.fork());
   #forkKey = crypto.randomUUID();
   #state = {}; // as the live feed last sent it
@@ -33,19 +39,24 @@ class RunView {
 
   constructor(run, signal, reopen) {
     Object.assign(this, { run, signal, reopen, path: `runs/${run.id}` });
-    this.transcript = new Transcript({
+    const actions = {
       pageBefore: (seq) => get(`${this.path}/events?before=${seq}`, signal),
       openPrompt: async (round) => showPrompt(await get(`${this.path}/rounds/${round}`, signal)),
       forkBefore: (event) => this.fork(event.provenance.seq, event.text),
-    });
+      pictureAddress: (hash) => `api/${this.path}/pictures/${hash}`,
+      undo: run.takes_input && ((choice) => this.#undo(choice)),
+    };
+    this.transcript = new Transcript(actions, givenCard(run.given));
+    this.#download.href = `api/${this.path}/output`;
     this.composer = new Composer(run, {
       post: (body) => this.post(body),
-      resume: (text, uploads) => this.resume(text, uploads),
+      resume: (body) => this.resume(body),
     });
+    const buttons = [this.#download, this.#cancel, this.#resume];
     const header = h(
       "header.bar",
       h("div", this.#title, this.#facts),
-      h("div.controls", this.#quietSwitch(), this.#cancel, this.#resume, this.#menu()),
+      h("div.controls", this.#quietSwitch(), buttons, this.#menu()),
     );
     this.element = h("div.run", header, this.transcript.element, this.composer.element);
     const onEscape = ({ key, target, isComposing }) => {
@@ -73,8 +84,8 @@ class RunView {
     this.transcript.toEnd();
   }
 
-  resume(text, uploads = []) {
-    return this.#setGoing("resume", { text, uploads, ...this.composer.changes });
+  resume(body = {}) {
+    return this.#setGoing("resume", { ...body, ...this.composer.changes });
   }
 
   async #setGoing(route, body) {
@@ -84,13 +95,24 @@ class RunView {
     } finally {
       this.#isResuming = false;
     }
+    forgetAll(`models/${this.run.id}`);
     if (!this.signal.aborted) await this.reopen(); // a resume may set some of the history aside
   }
 
   async fork(before = null, text = "") {
     const { id } = await post(`${this.path}/fork`, { key: `${this.#forkKey}/${before}`, before });
+    keep(unsentKey(id), text);
     location.hash = `#/run/${id}`;
-    sessionStorage.setItem(unsentKey(id), text);
+  }
+
+  // The fork takes this run's place, so it takes over the draft too.
+  async #undo({ retry }) {
+    const key = `${this.#forkKey}/undo/${retry}`;
+    const { id, text } = await post(`${this.path}/undo`, { key, retry });
+    keep(unsentKey(id), [text, recall(unsentKey(this.run.id))].filter(Boolean).join("\n"));
+    await keepFiles(filesKey(id), await recallFiles(filesKey(this.run.id)));
+    await keepFiles(filesKey(this.run.id), []);
+    location.hash = `#/run/${id}`;
   }
 
   async #follow() {
@@ -144,6 +166,8 @@ class RunView {
   #showState(state) {
     this.#state = state;
     this.run.tokens = state.total_tokens || this.run.tokens;
+    this.run.cost_text = state.cost_text || this.run.cost_text;
+    if (this.run.status === "queued") this.run.status = "running"; // A worker has taken it.
     this.composer.show(state);
     this.#draw();
   }
@@ -166,9 +190,9 @@ class RunView {
   }
 
   async #showEnding() {
-    this.transcript.append(ending(this.run.ending, `api/${this.path}/output`));
+    this.transcript.append(ending(this.run, (choices) => this.resume(choices)));
     Object.assign(this.run, await get(`${this.path}/resume`, this.signal));
-    this.composer.reset();
+    this.composer.showUnsent(this.run.unsent);
     this.#draw();
   }
 
@@ -184,21 +208,24 @@ class RunView {
   }
 
   #draw() {
-    const { status, agent, tokens, parent, can_resume } = this.run;
+    const { status, agent, tokens, cost_text, parent, can_resume, ending } = this.run;
     const { context_tokens, window } = this.#state;
     const percent = window && Math.round((100 * context_tokens) / window);
     this.#title.textContent = this.#title.title = titleOf(this.run);
     const hadFocus = document.activeElement === this.#cancel;
     this.#cancel.hidden = !["queued", "running", "waiting", "interrupted"].includes(status);
-    this.#resume.hidden = !can_resume || status === "waiting";
+    this.#resume.hidden = !can_resume || status === "waiting" || Boolean(ending?.remedy?.budget);
+    this.#download.hidden = !ending?.file;
     this.#fork.hidden = !this.run.takes_input && ["completed", "failed"].includes(status);
     if (hadFocus && this.#cancel.hidden) this.#resume.focus();
     this.element.dataset.status = status;
     fill(
       this.#facts,
       h("span.status", { "data-status": status }, status),
+      status === "queued" && h("span", "waiting for a worker"),
       h("span", agent),
       tokens && h("span", `${tokens.toLocaleString("en")} tokens`),
+      cost_text && h("span", cost_text),
       percent && h("span", `${percent}% of the window`),
       parent && h("a", { href: `#/run/${parent}` }, "the run it was forked from"),
     );

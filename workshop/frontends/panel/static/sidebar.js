@@ -1,7 +1,8 @@
 // The list of runs, which keeps itself up to date.
 
 import { get } from "./api.js";
-import { debounced, fill, h } from "./dom.js";
+import { clearLost, debounced, fill, h } from "./dom.js";
+import { kept } from "./kept.js";
 
 const REFRESH_MS = 3000;
 const WAITS = { approval: "needs approval", question: "needs an answer", input: "your turn" };
@@ -10,6 +11,16 @@ const [search, list, note, drawer] = ["#search", "#runs", "#runs-note", "#drawer
 );
 let asked = 0;
 let drawn = "";
+let heading = "";
+let waiting = 0;
+
+/** The title begins with the count of the runs that need an approval or an answer. */
+export function setTitle(text = heading) {
+  heading = text;
+  document.title = `${waiting ? `(${waiting}) ` : ""}${heading} · Workshop`;
+}
+
+const isAsking = (run) => ["approval", "question"].includes(run.waits_for);
 
 export const titleOf = (run) => run.name || run.title || run.agent;
 
@@ -20,8 +31,11 @@ export async function refreshRuns() {
     const { runs, has_more } = await get(`runs?words=${encodeURIComponent(search.value)}`);
     if (turn !== asked) return;
     draw(runs);
+    clearLost();
+    if (!search.value) waiting = runs.filter(isAsking).length;
+    setTitle();
     const none = search.value ? "No run has all of those words." : "No runs yet.";
-    const more = has_more ? `These are the latest ${runs.length}. Search to find others.` : "";
+    const more = has_more ? "Older runs are not listed. Search to find them." : "";
     note.textContent = runs.length ? more : none;
     dispatchEvent(new CustomEvent("runs", { detail: runs }));
   } catch (error) {
@@ -40,16 +54,18 @@ function draw(runs) {
 }
 
 function row(run) {
-  const href = `#/run/${run.id}`;
+  const address = `#/run/${run.id}`;
+  const href = run.excerpt?.seq ? `${address}/${run.excerpt.seq}` : address;
   const status = WAITS[run.waits_for] ?? run.status;
   const facts = [h("span.status", { "data-status": status }, status), h("span", run.agent)];
   return h(
     "li",
     h(
       "a",
-      { href, "aria-current": href === location.hash },
+      { href, "aria-current": location.hash.startsWith(address) },
       h("b", { dir: "auto" }, titleOf(run)),
-      h("small", facts, h("time", age(run.updated))),
+      run.excerpt?.text && h("span.excerpt", { dir: "auto" }, run.excerpt.text),
+      h("small", facts, run.parent && h("span", "fork"), h("time", age(run.updated))),
     ),
   );
 }
@@ -70,5 +86,12 @@ drawer.onclick = () => setOpen(drawer.getAttribute("aria-expanded") === "false")
 document.querySelector("nav").onclick = ({ target }) => {
   if (target.closest("a")) setOpen(false);
 };
-search.oninput = debounced(refreshRuns, 150);
+kept("search", search).oninput = debounced(refreshRuns, 150);
+addEventListener("keydown", (event) => {
+  if (event.key !== "k" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  if (drawer.checkVisibility()) setOpen(true);
+  search.focus();
+  search.select();
+});
 setInterval(() => document.hidden || refreshRuns(), REFRESH_MS);

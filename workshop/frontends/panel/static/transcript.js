@@ -8,6 +8,9 @@ const MOST_OUTPUT_PIECES = 400;
 
 const endsRound = (kind) => /^(assistant_|round_(failed|stopped|dropped))/.test(kind);
 
+// A script's calls have no id, so only their tasks tell them apart.
+const callKey = (event) => JSON.stringify([event.provenance.task, event.tool_call_id]);
+
 export class Transcript {
   #list = h("div.cards");
   #earlier = h("div.earlier");
@@ -15,16 +18,17 @@ export class Transcript {
   #latest = button("button.latest", "↓ Latest", () => this.toEnd());
   #drafts = new Map(); // by round
   #calls = new Map();
-  #outputs = new Map(); // of the calls that are under way, by id
+  #outputs = new Map(); // of the calls that are under way
   #spoken = new Map(); // each speaker's last quiet round
   #follows = true;
+  #before = null; // the seq above which history has yet to be loaded
 
-  /** `actions` has pageBefore(seq), and what the cards need. */
-  constructor(actions) {
+  /** `actions` has pageBefore(seq), and what the cards need. `heading` goes above the rest. */
+  constructor(actions, heading) {
     this.actions = actions;
     this.cards = new Cards(actions);
     this.element = h("div.transcript", this.#scroller, this.#latest);
-    const column = h("div.column", this.#earlier, this.#list);
+    const column = h("div.column", heading, this.#earlier, this.#list);
     const scroller = this.#scroller;
     scroller.append(column);
     this.#latest.hidden = true;
@@ -47,8 +51,19 @@ export class Transcript {
     this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
+  /** Load history as far back as an event, and show its card. */
+  async reveal(seq) {
+    this.#follows = false;
+    while (this.#before > seq) this.prepend(await this.actions.pageBefore(this.#before));
+    const card = this.#list.querySelector(`[data-seq="${seq}"]`);
+    card?.classList.add("found");
+    card?.scrollIntoView({ block: "center" });
+    this.#follows = !card;
+  }
+
   /** Put a page of history above what is shown. */
   prepend({ events, earlier }) {
+    this.#before = earlier;
     const spoken = this.#list.firstChild ? new Map() : this.#spoken;
     const fromEnd = this.#scroller.scrollHeight - this.#scroller.scrollTop;
     this.#list.prepend(...events.map((event) => this.#card(event, spoken)).filter(Boolean));
@@ -102,7 +117,9 @@ export class Transcript {
     if (event.kind === "tool_call_started" || event.kind === "tool_result")
       return this.#call(event);
     if (event.kind.startsWith("assistant_") && !event.shown) spoken.set(event.speaker, event);
-    return this.cards.of(event, event.speaker && spoken.get(event.speaker));
+    const card = this.cards.of(event, event.speaker && spoken.get(event.speaker));
+    if (card) card.dataset.seq = event.provenance.seq;
+    return card;
   }
 
   // The halves of a call come in either order, since history is read backwards.
@@ -114,17 +131,17 @@ export class Transcript {
     this.cards.tool(card, { ...(isPair && half.event), ...event });
     if (isPair) this.#calls.delete(key);
     else this.#calls.set(key, { card, event });
-    if (event.kind === "tool_call_started" && !isPair) this.#outputs.set(event.tool_call_id, card);
-    else this.#outputs.delete(event.tool_call_id);
+    if (event.kind === "tool_call_started" && !isPair) this.#outputs.set(callKey(event), card);
+    else this.#outputs.delete(callKey(event));
     return !isPair && card;
   }
 
-  #showOutput({ tool_call_id, text }) {
-    const card = this.#outputs.get(tool_call_id);
+  #showOutput(event) {
+    const card = this.#outputs.get(callKey(event));
     if (!card) return;
     const output = card.querySelector(".output");
     card.open ||= !output.firstChild;
-    output.append(text);
+    output.append(event.text);
     if (output.childNodes.length > MOST_OUTPUT_PIECES) output.firstChild.remove();
   }
 }

@@ -1,0 +1,27 @@
+"""Lets a page send a request again when it can't tell whether the first one arrived."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+
+_MOST_KEYS = 1000
+
+
+class Once:
+    """Its memory may end with the server, since the token does too."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def do(self, key: str | None, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        """Do the work, unless work with this key is under way or has succeeded."""
+        if key is None:
+            return await work()
+        if key not in self._tasks:
+            self._tasks[key] = asyncio.create_task(work())
+            if len(self._tasks) > _MOST_KEYS:
+                del self._tasks[next(iter(self._tasks))]
+        try:
+            await asyncio.shield(self._tasks[key])
+        except Exception:
+            self._tasks.pop(key, None)
+            raise

@@ -1,0 +1,67 @@
+// What has been typed or picked and not yet sent. It outlives a change of view, and a reload.
+
+const memory = new Map(); // for what the browser's storage refuses
+
+export function recall(key) {
+  return memory.has(key) ? memory.get(key) : JSON.parse(sessionStorage.getItem(`kept/${key}`));
+}
+
+/** A `value` of null forgets the key. */
+export function keep(key, value) {
+  memory.delete(key);
+  sessionStorage.removeItem(`kept/${key}`);
+  try {
+    if (value !== null) sessionStorage.setItem(`kept/${key}`, JSON.stringify(value));
+  } catch {
+    memory.set(key, value);
+  }
+}
+
+/** Gives a box or a menu the value that it was left with, and keeps each change. */
+export function kept(key, control) {
+  const value = recall(key);
+  if (value !== null) control.choose ? control.choose(value) : (control.value = value);
+  for (const change of ["input", "picked"])
+    control.addEventListener(change, () => keep(key, control.chosen ?? control.value));
+  return control;
+}
+
+export function forgetAll(prefix) {
+  const stored = Object.keys(sessionStorage).map((key) => key.replace("kept/", ""));
+  for (const key of [...stored, ...memory.keys()]) if (key.startsWith(prefix)) keep(key, null);
+}
+
+// Files are too large for sessionStorage, so they go to IndexedDB.
+const settled = (request) =>
+  new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+let database;
+
+async function files() {
+  if (!database) {
+    const opening = indexedDB.open("workshop");
+    opening.onupgradeneeded = () => opening.result.createObjectStore("files");
+    database = settled(opening);
+  }
+  return (await database).transaction("files", "readwrite").objectStore("files");
+}
+
+export async function recallFiles(key) {
+  const stored = files().then((store) => settled(store.get(key)));
+  return memory.get(key) ?? (await stored.catch(() => null)) ?? [];
+}
+
+export async function keepFiles(key, list) {
+  memory.set(key, list);
+  try {
+    const store = await files();
+    await settled(list.length ? store.put(list, key) : store.delete(key));
+  } catch {
+    if (list.length) return; // They stay in memory.
+  }
+  if (memory.get(key) === list) memory.delete(key);
+}
+
+addEventListener("beforeunload", (event) => memory.size && event.preventDefault());
