@@ -1,11 +1,14 @@
 import asyncio
 import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 from support.workshop import wait_for
 
 from workshop import Workshop
+from workshop.journal import Entry
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -91,9 +94,22 @@ def test_a_run_with_no_process_shows_its_cost_and_what_it_waits_for(workshop, pa
 
     with contextlib.closing(workshop.journal()) as journal:
         record = journal.find(run)
+        for number in range(100):
+            later = replace(record, id=f"{number:012}", status="completed", updated=time.time())
+            journal.create(later, [])
+        assert panel.get("runs")["runs"][100]["id"] == run
         record.status = "queued"  # Only a shared journal would do this by itself.
-        journal.append(record, [])
+        seq = journal.last_seq(run) + 1
+        journal.append(record, [Entry(seq, "untaken", 0, "0", time.time(), "{}")])
     page.reload()
     expect(page.locator(".facts")).to_contain_text("waiting for a worker")
     press(page, "Cancel run")
     expect(page.locator(".bar .status")).to_have_text("cancelled")
+
+
+def test_a_spent_budget_is_raised_from_the_page(workshop, page, panel):
+    workshop.agent("models.infer('One') return models.infer('Two')")
+    assert workshop("run", "test", "-n", "mine", "--budget", "15").code == 1
+    page.goto(f"{panel.url}#/run/mine")
+    press(page, "Raise the budget to 30 tokens and resume")
+    expect(page.locator(".result")).to_contain_text("echo: Two")

@@ -33,9 +33,10 @@ _SELECT = f"SELECT {', '.join(FIELDS)} FROM runs"
 _SAVE = f"UPDATE runs SET {', '.join(f'{name} = ?' for name in CHANGING)} WHERE id = ?"
 
 _TERMS = "CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, row)"
-# These are the args and the input file of a run, whose start is among its first entries.
+# These are a run's declared args and input file. Its start is among its first entries.
 _GIVEN = f"""
-    SELECT json_extract(body, '$.program.args')
+    SELECT iif(json_extract(body, '$.program.declares_args'),
+            json_extract(body, '$.program.args'), '')
         || ' ' || coalesce(json_extract(body, '$.program.input.text'), '')
     FROM entries WHERE entries.key BETWEEN runs.key * {SEQS} AND runs.key * {SEQS} + 99
         AND kind = 'start' AND json_valid(body)

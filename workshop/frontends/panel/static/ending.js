@@ -6,12 +6,12 @@ import { button, h, rendered } from "./dom.js";
 /** `resume(choices)` sets the run going again. */
 export function ending({ ending, editable }, resume) {
   const { status, error, html, file, remedy, waits = [] } = ending;
-  const isMendable = editable && (remedy?.reload || ending.code === "script");
+  const isMendable = remedy?.reload || ending.code === "script";
   const renewal = remedy?.budget && { renews_budget: true };
   const budget = Number.isInteger(remedy?.budget) ? `${remedy.budget} tokens` : remedy?.budget;
   const ways = [
-    isMendable && editLink(editable),
-    remedy?.reload &&
+    isMendable && editable && editLink(editable),
+    isMendable &&
       button("button", "Resume with today's file", () => resume({ reload: true, ...renewal })),
     renewal && button("button", `Raise the budget to ${budget} and resume`, () => resume(renewal)),
   ].filter(Boolean);
