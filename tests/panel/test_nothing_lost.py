@@ -229,5 +229,6 @@ def test_commands_refusals_and_a_failure_that_is_mended(page, panel, server, wor
     expect(page.get_by_role("link", name="Edit line 13")).to_be_visible()
     workshop.agent(script % "return 'mended'")
     press(page, "Resume with today's file")
+    press(page, "Refuse")  # A resume asks again for what was refused.
     expect(page.locator(".result")).to_contain_text("mended")
     assert len(server.requests) == 1
