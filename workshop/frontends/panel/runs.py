@@ -170,11 +170,12 @@ class Runs:
         return Response(base64.b64decode(url[head.end() :]), media_type=head[1])
 
     async def post(self, request: Request) -> Response:
-        body, run = await PostBody.of(request, self._limit), self._run(request)
+        body = await PostBody.of(request, self._limit)
 
         async def deliver() -> None:
             with as_files(body.uploads) as files:
-                await self._engine.post(run.id, Post(body.kind, body.text, body.name, files))
+                post = Post(body.kind, body.text, body.name, files)
+                await self._engine.post(self._run(request).id, post)
 
         await self._once.do(body.key, deliver)
         return Reply({})

@@ -2,7 +2,7 @@
 // and `run` is the id under which a half-written one is kept.
 
 import { action, button, h, rendered } from "./dom.js";
-import { kept } from "./kept.js";
+import { keep, kept } from "./kept.js";
 
 const UNREAD_MS = 600; // so that a double click on one card can't answer the next
 
@@ -25,10 +25,12 @@ const BASIC_OFFERS = ["once", "run", "no"].map((answer) => ({ answer, meaning: a
 export function approvalCard({ approval, summary, html, offers = BASIC_OFFERS }, post, run) {
   const hint = "If you refuse: your reason";
   const reason = h("input", { dir: "auto", placeholder: hint, "aria-label": hint });
-  kept(`reason/${run}/${approval}`, reason);
-  const send = (answer) => {
+  const key = `reason/${run}/${approval}`;
+  kept(key, reason);
+  const send = async (answer) => {
     const why = answer === "no" && reason.value.trim();
-    return post({ kind: "approval", name: approval, text: why ? `no: ${why}` : answer });
+    await post({ kind: "approval", name: approval, text: why ? `no: ${why}` : answer });
+    keep(key, null);
   };
   const buttons = offers.map(({ answer }) =>
     answerButton(answer === "once" ? "button.primary" : "button", LABELS[answer], () => send(answer)),
@@ -69,7 +71,7 @@ export function questionCard({ question, text, choices }, post, run) {
 function answerForm(send, key) {
   const box = h("textarea", { rows: 1, dir: "auto", required: true, "aria-label": "Your answer" });
   kept(key, box);
-  const onsubmit = action(() => send(box.value));
+  const onsubmit = action(() => send(box.value).then(() => keep(key, null)));
   const form = h("form", { onsubmit }, box, h("button.primary", "Answer"));
   box.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
