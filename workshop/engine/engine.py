@@ -263,7 +263,7 @@ class Engine:
 
     def program(self, record: RunRecord) -> Json:
         """The agent as the run was started with it, with its args and its input file."""
-        log = RunLog(record.id, self._journal.entries(record.id, kind="start"))
+        log = RunLog(_no_batch(record).id, self._journal.entries(record.id, kind="start"))
         return dict(log.start["program"])
 
     def pictures(self, record: RunRecord) -> dict[str, str]:

@@ -20,7 +20,8 @@ async def run_list(engine: Engine, words: str) -> Json:
     latest = engine.runs(words, limit=_MOST_LISTED + 1)
     shown = {run.id: run for run in latest[:_MOST_LISTED]}
     if not words.split():
-        shown |= {run.id: run for run in reversed(engine.waiting()) if run.id not in shown}
+        waiting = (run for run in reversed(engine.waiting()) if not run.batch)
+        shown |= {run.id: run for run in waiting if run.id not in shown}
     rows = await asyncio.gather(*(_row(engine, run, words.split()) for run in shown.values()))
     return {"runs": rows, "has_more": len(latest) > _MOST_LISTED}
 
