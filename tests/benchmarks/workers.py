@@ -62,7 +62,7 @@ if __name__ == "__main__":
     with Postgres() as postgres:
         one, two = (measure(postgres, count, ROWS, JOBS, MODEL_SECONDS)[0] for count in (1, 2))
         print(f"one worker {one:.2f} rows/s, two {two:.2f}: {two / one:.2f}x")
-        rate, work = measure(postgres, 1, 500, 32, 0)
+        rate, work = measure(postgres, 1, 300, 32, 0)
         print(f"with no wait {rate:.0f} rows/s; for each row:")
         for name, amount in work.items():
             print(f"  {amount:,.1f} {name}")
