@@ -120,6 +120,20 @@ def test_a_run_that_is_taken_back_has_this_folder_and_these_permissions(shared, 
     assert (shared.project / "log").exists() and not (worker.folder / "log").exists()
 
 
+def test_a_call_on_a_run_that_has_just_ended_is_hung_up(shared):
+    shared.agent("return 1")
+    shared("run", "test", "-n", "x")
+
+    async def call(owner, caller):
+        owner.own(run := owner.find("x").id, "x")
+        reader, writer = await caller.connect(run)
+        with closing(writer):
+            return await reader.read()
+
+    with closing(shared.journal()) as owner, closing(shared.journal()) as caller:
+        assert asyncio.run(call(owner, caller)) == b""
+
+
 def test_a_lease_that_could_not_be_given_up_ends_when_the_database_is_back(shared, postgres):
     shared.agent("ui.ask('Go?')")
     shared("run", "test", "-n", "x")

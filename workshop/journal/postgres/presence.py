@@ -137,10 +137,11 @@ class Presence:
         last_beat = time.monotonic()
         while not self._is_stopping.wait(_BUSY_SECONDS if self._ends else _QUIET_SECONDS):
             try:
-                if time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
+                if is_due := time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
                     self._beat()
                     last_beat = time.monotonic()
-                if self.served or self._ends or self._outgoing:
+                # Even with nothing to serve, someone may be calling on a run that has just ended.
+                if is_due or self.served or self._ends or self._outgoing:
                     self._exchange()
             except JournalError:  # Bytes may be lost, so whoever follows must connect again.
                 for end in list(self._ends.values()):
