@@ -13,6 +13,11 @@ MODEL_CACHE = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface
 IS_CI = bool(os.environ.get("CI"))
 
 
+def pytest_xdist_auto_num_workers():
+    """Many tests mostly wait, so one more than there are cores keeps them all busy."""
+    return (os.cpu_count() or 1) + 1
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """No test sees the developer's settings, keys or proxies."""
