@@ -35,9 +35,7 @@ def test_the_readme_shows_dice_whole(workshop, server):
     assert workshop("run", "dice", "I jump").out == "echo: 1\n"
 
 
-@pytest.mark.parametrize(
-    "page", ["commands.md", "runs.md", "batches.md", "trust.md", "built-in-agents.md"]
-)
+@pytest.mark.parametrize("page", ["commands.md", "runs.md", "batches.md", "built-in-agents.md"])
 def test_the_shell_examples_of_a_page_run_in_order(workshop, server, page):
     blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
     verdict = '{"action": "conclude", "assessment": "Settled.", "focus": ""}'

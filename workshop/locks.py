@@ -35,6 +35,7 @@ def _log_wait(message: str) -> Iterator[None]:
 
 # This is entered for as long as a long wait lasts. The command puts its own in its place.
 show_wait: Callable[[str], AbstractContextManager[None]] = _log_wait
+_last_stopped = -QUIET_SECONDS  # when a signal last ended a wait
 
 
 @contextlib.contextmanager
@@ -93,6 +94,7 @@ def _masking_suspension(how: int) -> Iterator[None]:
 
 def wait_until(attempt: Callable[[], bool], path: Path) -> None:
     """Repeat what another process's lock on `path` hinders, until it succeeds."""
+    global _last_stopped
     if attempt():
         return
     began, is_shown = time.monotonic(), False
@@ -100,7 +102,9 @@ def wait_until(attempt: Callable[[], bool], path: Path) -> None:
     with _hearing_signals() as pause, ExitStack() as shown:
         while not attempt():
             waited = time.monotonic() - began
-            if pause(_POLL_SECONDS) & _ENDING_SIGNALS:
+            # One Ctrl-C also ends the waits that follow from it, as a run tidies up.
+            if pause(_POLL_SECONDS) & _ENDING_SIGNALS or began - _last_stopped < QUIET_SECONDS:
+                _last_stopped = time.monotonic()
                 error = StillLocked(f"stopped waiting: {cause}. {_ADVICE}")
                 error.exit_code = CANCELLED
                 raise error
