@@ -18,7 +18,7 @@ from workshop.launch import Options
 from workshop.messages import Json
 from workshop.posts import Post
 from workshop.records import Outcome, RunRecord
-from workshop.runtime.outcome import cancelled
+from workshop.runtime.outcome import Ending, cancelled
 from workshop.runtime.recorder import Recorder, now
 from workshop.state import RunState
 from workshop.text import to_json
@@ -197,20 +197,27 @@ async def cancel(journal: Journal, run: RunRecord) -> RunRecord:
     if follower.record.status not in _UNFINISHED:
         return follower.record
     try:
-        lock = journal.own(run.id, run.label)
+        return await record_end(journal, run, cancelled(), lambda it: it.status in _UNFINISHED)
     except WorkshopError as error:
         if error.code is not Code.RUN_IS_LIVE:
             raise
         await asyncio.sleep(_RETRY_SECONDS)  # A worker has just taken it.
         return await cancel(journal, run)
+
+
+async def record_end(
+    journal: Journal, run: RunRecord, ending: Ending, is_due: Callable[[RunRecord], bool]
+) -> RunRecord:
+    """End a run that has no owner, if `is_due` still holds once we have its lease."""
+    lease = journal.own(run.id, run.label)
     try:
-        recorder = Recorder(journal, journal.find(run.id), journal.last_seq(run.id))
-        if recorder.run.status in _UNFINISHED:
+        if is_due(record := journal.find(run.id)):
+            recorder = Recorder(journal, record, journal.last_seq(run.id))
             recorder.is_live = True
-            await recorder.conclude(*cancelled(), lock)
-        return recorder.run
+            await recorder.conclude(*ending, lease)
+        return record
     finally:
-        lock.release()
+        lease.release()
 
 
 async def _connect(journal: Journal, run: str) -> Streams | None:

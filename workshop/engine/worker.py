@@ -8,13 +8,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from workshop.engine.engine import Engine
+from workshop.engine.follower import record_end
 from workshop.errors import Code, WorkshopError
 from workshop.journal.postgres.jobs import NotNow, take_jobs
 from workshop.journal.postgres.journal import PostgresJournal
 from workshop.launch import Options, Resume
 from workshop.records import RunRecord
 from workshop.runtime.outcome import Ending, failed
-from workshop.runtime.recorder import Recorder
 
 _HANDING_BACK_SECONDS = 10  # for a database that is away
 
@@ -89,17 +89,13 @@ class Worker:
 
     async def _record_end(self, seen: RunRecord, ending: Ending) -> None:
         """It has recorded no end of its own, and must not stay queued once its job is gone."""
-        journal = self._journal
-        lease = journal.own(seen.id, seen.label)
-        try:
-            record = journal.find(seen.id)
+
+        def has_no_end(record: RunRecord) -> bool:
             is_unfinished = record.status == "running" and record.settings.queued
-            if is_unfinished or record.updated == seen.updated:
-                recorder = Recorder(journal, record, journal.last_seq(record.id))
-                recorder.is_live, ending.outcome.order = True, None
-                await recorder.conclude(*ending, lease)
-        finally:
-            lease.release()
+            return is_unfinished or record.updated == seen.updated
+
+        ending.outcome.order = None
+        await record_end(self._journal, seen, ending, has_no_end)
 
     async def _look_at(self, run: str) -> RunRecord | None:
         return await self._journal.off_loop(lambda: self._journal.with_id(run))
