@@ -2,21 +2,13 @@ import json
 import re
 
 import pytest
+from support.controls import press, say
 from support.server import Say
 from support.workshop import wait_for
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
 CONCLUDE = json.dumps({"action": "conclude", "assessment": "Tabs have it.", "focus": ""})
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def say(page, text, key="Enter"):
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press(key)
 
 
 def test_a_debate_outlives_its_page_and_its_server(context, page, panel, server):

@@ -5,19 +5,11 @@ import re
 
 import pytest
 from PIL import Image
+from support.controls import press, say
 from support.server import Fail, Say
 from support.workshop import wait_for
 
 expect = pytest.importorskip("playwright.sync_api").expect
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def say(page, text, key="Enter"):
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press(key)
 
 
 def choose(page, control, folder, files):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec.structs import replace
+from support.controls import press
 from support.workshop import wait_for
 
 from workshop import Workshop
@@ -21,10 +22,6 @@ while true do
   models.loop(talk:user(text))
 end
 """
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 async def reload(run):
