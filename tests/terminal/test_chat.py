@@ -322,6 +322,17 @@ def test_an_agent_adds_commands_and_speakers(workshop):
         assert terminal.text.endswith("✗ agents/test.md:9: boom")
 
 
+def test_a_command_that_is_added_late_is_offered_for_what_was_typed(workshop):
+    workshop.agent("""
+        while not store.exists("go") do time.sleep(0.05) end
+        commands.add("greet", "Say hello", function() end)
+        user_input()""")
+    with Terminal("run", "test", "--store", "kept") as terminal:
+        terminal.expect("test · lab/m").type("/gr").expect("› /gr")
+        workshop.write("kept/go", "")
+        terminal.expect("Say hello")
+
+
 def test_piped_input_is_the_first_message_and_the_terminal_gives_the_next(workshop):
     with Terminal(command=["sh", "-c", "echo piped | workshop run chat -i"]) as terminal:
         terminal.expect("echo: piped").prompt().send("typed")

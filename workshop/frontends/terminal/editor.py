@@ -58,6 +58,7 @@ class Editor:
         self.gate = AnswerGate()
         self.asked: Asked | None = None  # what was open when this text was begun
         self._was_empty = True
+        self._agents_commands: dict[str, str] = {}
         self.buffer: Buffer = _Buffer(
             history=_PrivateHistory(tabs.engine.config.data / "history"),
             completer=Suggestions(tabs),
@@ -97,6 +98,14 @@ class Editor:
         self.buffer.text = "\n".join(filter(None, (self._folds.refolded(text), self.buffer.text)))
         self.buffer.cursor_position = len(self.buffer.text)
         self.asked = asked
+
+    def follow_commands(self, commands: dict[str, str]) -> None:
+        """An agent may add its commands after the first letters of one have been typed."""
+        if commands != self._agents_commands:
+            self._agents_commands = dict(commands)
+            if self.buffer.text.startswith("/") and not _is_choosing(self.buffer):
+                self.buffer.cancel_completion()
+                self.buffer.start_completion()
 
     def _note_beginning(self, buffer: Buffer) -> None:
         if self._was_empty:

@@ -113,6 +113,7 @@ class Screen:
         while conversation.handed_back:
             self._editor.take_back(conversation.handed_back.pop(), conversation.misanswered)
             conversation.misanswered = None
+        self._editor.follow_commands(conversation.state.commands)
         everyone = self._tabs.conversations
         others = tab_bar.rows(everyone, conversation, width)
         self._below = [
