@@ -23,25 +23,6 @@ class Stamp(Struct, frozen=True):
     digest: str
 
 
-class BatchState(Struct):
-    """This is kept with the batch's own record, so that a resume needs nothing but its name."""
-
-    output: str
-    rows: str | None = None  # the table's path, unless the rows came from a pipe or from Python
-    text: str | None = None  # the column that is the message
-    args: dict[str, object] = {}  # for every row
-    jobs: int = 8
-    max_failures: int | None = None
-    allow: tuple[str, ...] = ()
-    park: bool = False
-    queue: bool = False
-    sandbox: bool = False
-    counts: Counts = field(default_factory=Counts)
-    is_reloading: bool = False  # A reload has not reached every row yet.
-    stamps: list[Stamp] = []  # There are two while one file is taking the other's place.
-    is_growing: bool = False  # The output may have more than its stamp covers.
-
-
 class RowNotice(Struct, frozen=True):
     """A row has failed, or it waits."""
 
@@ -59,3 +40,23 @@ class Progress(Struct, frozen=True):
     seconds_left: float | None = None
     notices: tuple[RowNotice, ...] = ()  # since the last report
     warnings: tuple[str, ...] = ()
+
+
+class BatchState(Struct):
+    """This is kept with the batch's own record, so that a resume needs nothing but its name."""
+
+    output: str
+    rows: str | None = None  # the table's path, unless the rows came from a pipe or from Python
+    text: str | None = None  # the column that is the message
+    args: dict[str, object] = {}  # for every row
+    jobs: int = 8
+    max_failures: int | None = None
+    allow: tuple[str, ...] = ()
+    park: bool = False
+    queue: bool = False
+    sandbox: bool = False
+    counts: Counts = field(default_factory=Counts)
+    is_reloading: bool = False  # A reload has not reached every row yet.
+    stamps: list[Stamp] = []  # There are two while one file is taking the other's place.
+    is_growing: bool = False  # The output may have more than its stamp covers.
+    progress: Progress | None = None  # as the latest command saved it, for other processes to show

@@ -451,6 +451,11 @@ class ApprovalRequested(LiveEvent, tag="approval_requested"):
     def of(cls, wait: Wait) -> "ApprovalRequested":
         return cls(wait.id, wait.tool, wait.text, wait.preview, wait.language, wait.offers)
 
+    @property
+    def wait(self) -> Wait:
+        shown = self.tool, self.preview, self.language
+        return Wait("approval", self.approval, self.summary, (), *shown, offers=self.offers)
+
 
 class ApprovalAnswered(LiveEvent, tag="approval_answered"):
     approval: str

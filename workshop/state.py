@@ -96,6 +96,13 @@ class RunState(Struct):
         """The question that is to be answered next."""
         return next(iter(self.questions.values()), None)
 
+    @property
+    def waits(self) -> list[events.Wait]:
+        """All that the run wants of the operator, the most pressing first."""
+        asked = [it.wait for it in self.approvals.values()]
+        asked += [it.wait for it in self.questions.values()]
+        return [*asked, events.Wait("input", "")] if self.input_request else asked
+
     def apply(self, event: Event) -> None:
         self.seq = max(self.seq, event.provenance.seq)
         match event:

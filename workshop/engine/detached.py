@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from workshop.errors import Code, Remedy, WorkshopError
-from workshop.launch import Launch, Opening, Options
+from workshop.launch import BatchStart, Launch, Opening, Options
 from workshop.threads import on_thread
 
 
@@ -23,8 +23,13 @@ class Report(msgspec.Struct):
     remedy: Remedy | None = None
 
 
-async def spawn(launch: Launch, options: Options, opening: Opening, workspace: Path) -> str:
-    """Returns the run's id once it is recorded as running. Raises what keeps it from starting."""
+async def spawn(
+    launch: Launch | BatchStart, options: Options, opening: Opening | None, workspace: Path
+) -> str:
+    """Returns the run's id once it is recorded as running. Raises what keeps it from starting.
+
+    A batch has no `opening`.
+    """
     said = await on_thread(_start_process, pickle.dumps((launch, options, opening)), workspace)
     report = msgspec.json.decode(said, type=Report) if said else Report()
     if report.run is None:

@@ -16,7 +16,7 @@ from workshop.engine.follower import Follower
 from workshop.engine.run import Run
 from workshop.engine.workspace import Workspace
 from workshop.errors import CANCELLED, Code, Remedy, WorkshopError
-from workshop.events import Event
+from workshop.events import Event, Reused, Wait
 from workshop.journal import open_journal
 from workshop.launch import BatchStart, Fork, Launch, Opening, Options, Resume, Start
 from workshop.messages import Json
@@ -78,6 +78,10 @@ class Engine:
     async def tools(self) -> tuple[list[Tool], list[str]]:
         """Every tool, and why some could not be had."""
         return await self._home.toolbox.everything()
+
+    def refresh(self) -> None:
+        """Read the settings again, as each launch does."""
+        self._project(None)
 
     # Setting a run going
 
@@ -196,6 +200,12 @@ class Engine:
         self._batches.add(batch)
         return batch
 
+    async def detach_batch(self, launch: BatchStart | Resume, options: Options) -> RunRecord:
+        """As `open_batch`, but a process of its own runs the rows."""
+        from workshop.engine.detached import spawn
+
+        return self.find(await spawn(launch, options, None, self.config.workspace))
+
     # Runs in any process
 
     def attach(self, reference: str, *, after: int = 0) -> Run:
@@ -238,9 +248,9 @@ class Engine:
             await follower.cancel(self._journal, row)
         return record
 
-    async def waits_for(self, record: RunRecord) -> str | None:
-        """What a run wants of a person, if anything: `approval`, `question` or `input`."""
-        return await follower.waits_for(self._journal, record)
+    async def waits_of(self, record: RunRecord) -> list[Wait]:
+        """What a run wants of a person, whether or not it has a process."""
+        return await follower.waits_of(self._journal, record)
 
     # What is recorded
 
@@ -251,6 +261,12 @@ class Engine:
     def runs(self, words: str = "", **filters: Any) -> list[RunRecord]:
         """`Journal.runs` has the filters."""
         return self._journal.runs(words, **filters)
+
+    def rows(
+        self, batch: RunRecord, *, status: str | None, skip: int, limit: int
+    ) -> list[RunRecord]:
+        """Some of a batch's runs, in the order in which they began."""
+        return self._journal.page_of_rows(batch.id, status, skip, limit)
 
     def log(self, record: RunRecord) -> RunLog:
         return RunLog(_no_batch(record).id, self._journal.entries(record.id, superseded=True))
@@ -265,6 +281,10 @@ class Engine:
         """The agent as the run was started with it, with its args and its input file."""
         log = RunLog(_no_batch(record).id, self._journal.entries(record.id, kind="start"))
         return dict(log.start["program"])
+
+    def sources(self, record: RunRecord) -> list[Json]:
+        """The run's own copies of its files. A sub-agent's has a `name`, a module's `module`."""
+        return [entry.data() for entry in self._journal.entries(record.id, kind="source")]
 
     def pictures(self, record: RunRecord) -> dict[str, str]:
         """The run's pictures as `data:` URLs, by the hash that their markers have."""
@@ -284,6 +304,12 @@ class Engine:
         from workshop.engine import going_on
 
         return going_on.can_resume(record, RunLog.to_go_on(self._journal, record.id))
+
+    def reusable(self, record: RunRecord) -> Reused:
+        """The work that a resume would not do again, unless an edit changes what it asks."""
+        from workshop.runtime.resume.forecast import reusable
+
+        return reusable(record, RunLog.to_go_on(self._journal, record.id))
 
     def waiting(self) -> list[RunRecord]:
         """The runs that wait without a process, the longest first."""
@@ -345,6 +371,10 @@ class Engine:
         return await forgetting.forget_older(self._home, before)
 
     # The files of a run's workspace
+
+    def changing_turns(self, record: RunRecord) -> list[int]:
+        """The messages whose turns had side effects, and so may have changed files."""
+        return self._files(record).turns
 
     async def changes(self, record: RunRecord, turn: int | None = None) -> list[Change]:
         """What the turn of that message did to the files, or else what all of the turns did."""

@@ -29,6 +29,10 @@ class FileHistory:
         self._last_restore = project.run_folder(record) / "restore.json"
         self._hide_keys = project.secrets.hide
 
+    @property
+    def turns(self) -> list[int]:
+        return sorted({it.turn for it in self._snapshots})
+
     def changes(self, turn: int | None) -> list[Change]:
         starts = [it for it in self._snapshots if turn in (None, it.turn)]
         if not starts:

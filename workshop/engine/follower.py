@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from workshop import events
 from workshop.errors import FAILED, Code, Remedy, WorkshopError
-from workshop.events import Event, RunFinished
+from workshop.events import Event, RunFinished, Wait
 from workshop.journal import Journal
 from workshop.journal.base import Streams
 from workshop.launch import Options
@@ -166,27 +166,20 @@ async def send(journal: Journal, run: RunRecord, post: Post) -> None:
         )
 
 
-async def waits_for(journal: Journal, run: RunRecord) -> str | None:
-    """What a run wants of a person: approval, question or input. None if it is slow to say."""
+async def waits_of(journal: Journal, run: RunRecord) -> list[Wait]:
+    """What a run wants of a person, the most pressing first. It is nothing if it is slow to say."""
     if run.status == "queued":
-        return None
+        return []
     if run.status != "running":
-        return next((it.kind for it in run.outcome.waits if it.kind != "sleep"), None)
+        return [it for it in run.outcome.waits if it.kind != "sleep"]
     with contextlib.suppress(OSError, EOFError, ValueError, WorkshopError):
         async with asyncio.timeout(_GLANCE_SECONDS):
             if streams := await _connect(journal, run.id):
                 with contextlib.closing(streams[1]):
                     greeting = await _greeting(streams[0], run)
-                state = RunState.of(map(events.from_json, greeting["now"]))
-                wanted = {
-                    "approval": state.approval,
-                    "question": state.question,
-                    "input": state.input_request,
-                }
-                return next(
-                    (kind for kind in wanted if wanted[kind] and greeting["attended"]), None
-                )
-    return None
+                if greeting["attended"]:
+                    return RunState.of(map(events.from_json, greeting["now"])).waits
+    return []
 
 
 async def cancel(journal: Journal, run: RunRecord) -> RunRecord:

@@ -1,4 +1,4 @@
-"""The process of a detached run. It reads its launch from stdin, and reports on stdout."""
+"""The process of a detached run or batch. It reads its launch from stdin, and reports on stdout."""
 
 import asyncio
 import os
@@ -11,9 +11,10 @@ import msgspec
 
 from workshop.engine.detached import Report
 from workshop.engine.engine import Engine
+from workshop.engine.run import Run
 from workshop.errors import WorkshopError
 from workshop.events import Event, RunFinished
-from workshop.launch import Launch, Opening, Options
+from workshop.launch import BatchStart, Launch, Opening, Options, Resume
 from workshop.text import well_formed
 
 
@@ -29,23 +30,34 @@ def main() -> None:
     os._exit(0)  # A stuck script's thread would never end.
 
 
-async def _own(starter: BinaryIO, launch: Launch, options: Options, opening: Opening) -> None:
+async def _own(
+    starter: BinaryIO, launch: Launch | BatchStart, options: Options, opening: Opening | None
+) -> None:
+    engine, number = Engine(), signal.SIGTERM
+    asyncio.get_running_loop().add_signal_handler(number, engine.interrupt, 128 + number)
+    try:
+        if opening is None:
+            assert isinstance(launch, BatchStart | Resume)
+            batch = await engine.open_batch(launch, options)
+            await batch.finish(lambda _: _report(starter, Report(batch.record.id)))
+        else:
+            assert not isinstance(launch, BatchStart)
+            await _finish(starter, await engine.open(launch, options, opening))
+    finally:
+        await engine.close()
+
+
+async def _finish(starter: BinaryIO, run: Run) -> None:
     def report_first(event: Event) -> None:
         if isinstance(event, RunFinished) and event.error:
             _report(starter, Report(None, event.error, event.code))
         else:
             _report(starter, Report(event.execution))
 
-    engine, number = Engine(), signal.SIGTERM
-    asyncio.get_running_loop().add_signal_handler(number, engine.interrupt, 128 + number)
-    try:
-        run = await engine.open(launch, options, opening)
-        run.listen(report_first)
-        if not run.is_local:  # Another process was first, and there is no need to follow it.
-            run.listen(lambda _: run.leave())
-        await run.finish()
-    finally:
-        await engine.close()
+    run.listen(report_first)
+    if not run.is_local:  # Another process was first, and there is no need to follow it.
+        run.listen(lambda _: run.leave())
+    await run.finish()
 
 
 def _report(starter: BinaryIO, report: Report) -> None:

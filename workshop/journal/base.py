@@ -207,6 +207,14 @@ class Journal(abc.ABC):
             yield from page.values()
             after = max(page)
 
+    def page_of_rows(
+        self, batch: str, status: str | None, skip: int, limit: int
+    ) -> list[RunRecord]:
+        """Some of those runs in full, perhaps only of one recorded status."""
+        test, values = ("AND status = ?", [status]) if status else ("", [])
+        clause = f"WHERE batch = ? AND id != batch {test} ORDER BY key LIMIT ? OFFSET ?"
+        return self._select(clause, batch, *values, limit, skip)
+
     def standings(self, runs: Sequence[str]) -> dict[str, Standing]:
         """Those of a few hundred runs that exist, by their ids."""
         marks = ", ".join("?" * len(runs))

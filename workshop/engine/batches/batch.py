@@ -46,7 +46,7 @@ class Batch:
         assert record.settings.batch
         self.record, self._lease, self._rows, self._spool = record, lease, rows, spool
         self._state: BatchState = record.settings.batch
-        self._state.counts = Counts(spool.count)
+        self._state.counts, self._state.progress = Counts(spool.count), None
         self._journal, self._retry_failed = rows.project.journal, retry_failed
         self._had_outage = record.outcome.retryable
         self._ledger = Ledger(rows.project, record, spool, self._state.counts)
@@ -94,6 +94,7 @@ class Batch:
                 with self._stopping_at_faults():
                     self._output.finish()
                 self._state.is_reloading &= bool(self._state.counts.left)
+                self._sum_up()
                 ending = self._ending()
                 ending.outcome.allow = self._state.allow
                 await recorder.conclude(*ending, self._lease)
@@ -114,6 +115,7 @@ class Batch:
                     report(self._meter.read(len(self._running), self.record.spent))
                     await asyncio.wait(workers, timeout=_REPORT_SECONDS)
                     if time.monotonic() - saved > _SAVE_SECONDS:
+                        self._sum_up()
                         self._save(wait=False)
                         saved = time.monotonic()
         except BaseException:
@@ -243,6 +245,9 @@ class Batch:
         if counts.waiting:
             return Ending("waiting", Outcome(WAITING))
         return Ending("completed", Outcome(COMPLETED))
+
+    def _sum_up(self) -> None:
+        self._state.progress = self._meter.summary(len(self._running), self.record.spent)
 
     def _save(self, wait: bool = True) -> None:
         self.record.updated = now()

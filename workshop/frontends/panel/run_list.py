@@ -28,7 +28,8 @@ async def run_list(engine: Engine, words: str) -> Json:
 
 async def _row(engine: Engine, run: RunRecord, words: list[str]) -> Json:
     excerpt = (words and _match(engine, run, max(words, key=len))) or _fork_excerpt(engine, run)
-    return listing.summary(run) | {"waits_for": await engine.waits_for(run), "excerpt": excerpt}
+    waits_for = next((wait.kind for wait in await engine.waits_of(run)), None)
+    return listing.summary(run) | {"waits_for": waits_for, "excerpt": excerpt}
 
 
 def _match(engine: Engine, run: RunRecord, word: str) -> Json | None:
