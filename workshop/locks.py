@@ -17,6 +17,7 @@ from workshop.errors import CANCELLED, Code, WorkshopError
 QUIET_SECONDS, MOST_SECONDS = 1.0, 60.0
 
 _POLL_SECONDS = 0.002
+_SUSPENSION = {signal.SIGTSTP}
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _ADVICE = "If a run was suspended, bring it back with fg or end it"
 
@@ -41,16 +42,19 @@ _last_stopped = -QUIET_SECONDS  # when a signal last ended a wait
 @contextlib.contextmanager
 def holding(take: Callable[[], bool], path: Path) -> Iterator[None]:
     """Take a lock, which the body must release. Ctrl-Z takes effect only after the body."""
-    with ExitStack() as held:
+    deferral = suspension_deferred()
 
-        def attempt() -> bool:
-            held.enter_context(suspension_deferred())
-            if not (is_taken := take()):
-                held.close()
-            return is_taken
+    def attempt() -> bool:
+        deferral.begin()
+        if not (is_taken := take()):
+            deferral.end()
+        return is_taken
 
+    try:
         wait_until(attempt, path)
         yield
+    finally:
+        deferral.end()
 
 
 @contextlib.contextmanager
@@ -74,22 +78,32 @@ def try_lock(descriptor: int, mode: int) -> bool:
     return True
 
 
-def suspension_deferred() -> AbstractContextManager[None]:
+class _SuspensionMask:
+    """Blocks or unblocks Ctrl-Z on this thread for a while. Every commit does so."""
+
+    def __init__(self, how: int, back: int) -> None:
+        self._how, self._back = how, back
+        self._has_changed = False
+
+    def begin(self) -> None:
+        was_blocked = signal.SIGTSTP in signal.pthread_sigmask(self._how, _SUSPENSION)
+        self._has_changed = was_blocked != (self._how == signal.SIG_BLOCK)
+
+    def end(self, *_: object) -> None:
+        if self._has_changed:
+            self._has_changed = False
+            signal.pthread_sigmask(self._back, _SUSPENSION)
+
+    __enter__, __exit__ = begin, end
+
+
+def suspension_deferred() -> _SuspensionMask:
     """Keep Ctrl-Z pending. This needs the other threads to call `threads.refuse_suspension`."""
-    return _masking_suspension(signal.SIG_BLOCK)
+    return _SuspensionMask(signal.SIG_BLOCK, signal.SIG_UNBLOCK)
 
 
-def suspension_accepted() -> AbstractContextManager[None]:
-    return _masking_suspension(signal.SIG_UNBLOCK)
-
-
-@contextlib.contextmanager
-def _masking_suspension(how: int) -> Iterator[None]:
-    before = signal.pthread_sigmask(how, {signal.SIGTSTP})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def suspension_accepted() -> _SuspensionMask:
+    return _SuspensionMask(signal.SIG_UNBLOCK, signal.SIG_BLOCK)
 
 
 def wait_until(attempt: Callable[[], bool], path: Path) -> None:

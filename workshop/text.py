@@ -48,7 +48,7 @@ codecs.register_error("workshop-cp1252", _as_cp1252)
 
 def well_formed(text: str) -> str:
     """`text` made fit to encode as UTF-8: split surrogate pairs joined, lone halves replaced."""
-    if not _SURROGATES.search(text):
+    if text.isascii() or not _SURROGATES.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

@@ -3,6 +3,8 @@
 import hashlib
 import os
 from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
 
 from workshop.config.permission_rules import BadRule, PermissionRule, parse
 from workshop.config.reading import read_text
@@ -15,9 +17,16 @@ class SavedRules:
     """One file for each project, with a rule on each line. Every look reads it afresh."""
 
     def __init__(self, config: Config) -> None:
-        self._project = os.path.realpath(config.project)
+        self._config = config
+
+    @cached_property
+    def _project(self) -> str:
+        return os.path.realpath(self._config.project)
+
+    @cached_property
+    def _file(self) -> Path:
         digest = hashlib.sha256(os.fsencode(self._project)).hexdigest()
-        self._file = config.data / "permissions" / digest
+        return self._config.data / "permissions" / digest
 
     def read(self) -> list[PermissionRule]:
         rules = []

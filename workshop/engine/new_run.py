@@ -45,11 +45,12 @@ class LoadedAgent(NamedTuple):
     entry: AgentEntry
     agent: Agent
     needs: Needs
+    store: str
 
     @classmethod
     def of(cls, project: Project, entry: AgentEntry) -> "LoadedAgent":
         agent = programs.load(entry, cache_in=project.config.data)
-        return cls(entry, agent, Needs.of(agent, project.catalog))
+        return cls(entry, agent, Needs.of(agent, project.catalog), programs.store_key(agent, entry))
 
 
 def run_id(key: str | None) -> str:
@@ -113,7 +114,7 @@ async def started(
     loaded: LoadedAgent | None = None,
 ) -> NewRun:
     check_name(start.name)
-    entry, agent, needs = loaded or LoadedAgent.of(
+    entry, agent, needs, store = loaded or LoadedAgent.of(
         project, project.catalog.find(start.agent, paths=start.is_path_allowed)
     )
     tools = own_tools(options)
@@ -133,7 +134,7 @@ async def started(
     if model is None and options.require_model and needs.needs_selection:
         raise WorkshopError(NO_MODEL, code=Code.NO_MODEL)
     settings = Settings(
-        store=str(options.store.resolve()) if options.store else programs.store_key(agent, entry),
+        store=str(options.store.resolve()) if options.store else store,
         model=model,
         roles=project.config.roles | resolved(project.providers, options.roles, model),
         budget=options.budget,

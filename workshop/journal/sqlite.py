@@ -231,7 +231,10 @@ class SqliteJournal(Journal):
 def _try(db: sqlite3.Connection, statements: str) -> bool:
     """Returns False if another connection's lock is in the way."""
     try:
-        db.executescript(statements)
+        if ";" in statements:
+            db.executescript(statements)
+        else:  # This way it is compiled only once.
+            db.execute(statements).fetchall()
     except sqlite3.OperationalError as error:
         if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
             raise

@@ -1,5 +1,6 @@
 """The Lua VM. Nothing else imports lupa, and only JSON text goes in or comes out."""
 
-from workshop.lua.vm import VERSION, Vm, library, syntax_error
+from workshop.lua.compiling import syntax_error
+from workshop.lua.vm import VERSION, Vm, library
 
 __all__ = ["VERSION", "Vm", "library", "syntax_error"]

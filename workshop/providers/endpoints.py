@@ -184,12 +184,13 @@ class Endpoint(Struct, frozen=True):
                 f"{self.name} needs an address such as http://127.0.0.1:8080/v1; "
                 f"set base_url under [providers.{self.name}] in workshop.toml"
             )
-        if self.needs_key and not self.key:
+        key = self.key
+        if self.needs_key and not key:
             raise WorkshopError(
                 f"{self.name} needs a key; set {self.key_variable}, "
                 f"or run `workshop login {self.name}`"
             )
-        if not (self.key.isascii() and self.key.isprintable()):
+        if not (key.isascii() and key.isprintable()):
             raise WorkshopError(
                 f"{self.key_variable} holds characters that no key has; copy it again"
             )

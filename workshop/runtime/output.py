@@ -29,8 +29,9 @@ def collect_output(project: Project, run: RunRecord) -> None:
 
 def keep_output(project: Project, run: RunRecord) -> None:
     """Copy the output out of a store that is not the run's alone."""
-    is_shared = not project.store_folder(run).is_relative_to(project.run_folder(run))
-    if run.settings.output_name and is_shared:
+    if not run.settings.output_name:
+        return
+    if not project.store_folder(run).is_relative_to(project.run_folder(run)):
         with contextlib.suppress(WorkshopError, OSError):  # The store still has what there is.
             write_atomically(project.kept_output(run), (project.output(run) or "").encode())
 

@@ -247,7 +247,8 @@ class Stepper:
         for event in answer.events:
             self._recorder.add_event(event, request.task, request.section)
         self._attempt.note_answer(request, answer, self._open.values())
-        self._recorder.commit()
+        if request.nature is Nature.CHANGES:  # Any other answer shares the commit of its step.
+            self._recorder.commit()
         return number, entry.body
 
     # Coming to rest

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from workshop import lua, tables
-from workshop.agentfile import Entry, programs
+from workshop.agentfile import Entry
 from workshop.agentfile.pinned import PinnedCatalog
 from workshop.batch_records import BatchState
 from workshop.engine import new_run, queueing
@@ -236,9 +236,9 @@ def _record(
     options: Options,
     earlier: RunRecord | None,
 ) -> RunRecord:
-    journal, (entry, agent, _) = project.journal, loaded
+    journal, entry, agent = project.journal, loaded.entry, loaded.agent
     settings = Settings(
-        store=str(options.store.resolve()) if options.store else programs.store_key(agent, entry),
+        store=str(options.store.resolve()) if options.store else loaded.store,
         model=options.model,
         roles=options.roles,
         budget=options.budget,

@@ -29,7 +29,7 @@ class Options:
     def remove_refused(self, fields: Json) -> list[str]:
         """Take out of `fields` what their model has refused, and return their names."""
         removed = []
-        for path, key in self._in_use(fields):
+        for path, key in self._in_use(fields) if self._refused else ():
             if key in self._refused:
                 _remove(fields, path)
                 removed.append(f"`{path}`")
