@@ -30,6 +30,10 @@ from workshop.records import RunRecord
 _BUSY_SECONDS = 0.25  # SQLite waits in silence, so `locks` takes over after this
 _SCHEMA = Path(__file__).with_name("schema")  # Each file leads to the format of its number.
 _SELECT = f"SELECT {', '.join(FIELDS)} FROM runs"
+_CREATE = (
+    f"INSERT INTO runs ({', '.join(FIELDS)}) VALUES ({', '.join('?' * len(FIELDS))})"
+    " ON CONFLICT DO NOTHING"
+)
 _SAVE = f"UPDATE runs SET {', '.join(f'{name} = ?' for name in CHANGING)} WHERE id = ?"
 
 _TERMS = "CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, row)"
@@ -59,16 +63,10 @@ class SqliteJournal(Journal):
 
     def create(self, run: RunRecord, entries: Sequence[Entry]) -> bool:
         with self._writing() as db:
-            if db.execute(
-                "SELECT 1 FROM runs WHERE name = ? OR id = ?", [run.name, run.id]
-            ).fetchone():
-                return False
-            marks = ", ".join("?" * len(FIELDS))
-            db.execute(
-                f"INSERT INTO runs ({', '.join(FIELDS)}) VALUES ({marks})", columns(run, FIELDS)
-            )
-            self._insert(db, run.id, entries)
-        return True
+            made = db.execute(_CREATE, columns(run, FIELDS))
+            if made.rowcount and made.lastrowid:
+                _insert(db, made.lastrowid * SEQS, entries)
+        return bool(made.rowcount)
 
     def append(
         self, run: RunRecord, entries: Sequence[Entry], marks: Mapping[int, int] | None = None
@@ -76,7 +74,7 @@ class SqliteJournal(Journal):
         # Lua alone changes no run.
         save = not entries or any(entry.kind not in FROM_LUA for entry in entries)
         with self._writing(synced=any(entry.kind == "intent" for entry in entries)) as db:
-            base = self._insert(db, run.id, entries)
+            _insert(db, base := self._base(run.id), entries)
             if marked := [(mark, base + seq) for seq, mark in (marks or {}).items()]:
                 db.executemany("UPDATE entries SET superseded = ? WHERE key = ?", marked)
             if save:
@@ -153,12 +151,6 @@ class SqliteJournal(Journal):
                         run.status = "interrupted"
             return runs
 
-    def _insert(self, db: sqlite3.Connection, run: str, entries: Sequence[Entry]) -> int:
-        base = self._base(run)
-        rows = [(base + entry.seq, *entry[1:]) for entry in entries]
-        db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
-        return base
-
     @contextlib.contextmanager
     def _writing(self, *, synced: bool = False) -> Iterator[sqlite3.Connection]:
         """A transaction. Every commit survives kill -9, and a synced one a power cut too."""
@@ -226,6 +218,11 @@ class SqliteJournal(Journal):
             f"{self.path} is damaged ({error}) and was left as it is; move it aside to start "
             "afresh, and try `sqlite3 runs.db .recover` on a copy"
         )
+
+
+def _insert(db: sqlite3.Connection, base: int, entries: Sequence[Entry]) -> None:
+    rows = [(base + entry.seq, *entry[1:]) for entry in entries]
+    db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
 
 def _try(db: sqlite3.Connection, statements: str) -> bool:

@@ -47,7 +47,7 @@ class Project:
         return Toolbox(self.config, self.secrets.add)
 
     def run_folder(self, run: RunRecord) -> Path:
-        return self.config.data / "runs" / run.id
+        return self.config.data.joinpath("runs", run.id)
 
     def worktrees_folder(self, run: RunRecord) -> Path:
         return self.run_folder(run) / "worktrees"
