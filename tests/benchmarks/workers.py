@@ -1,4 +1,4 @@
-"""One worker beside two when the model is the wait, and the database's work for a row."""
+"""One worker beside two, the database's work for a row, and how soon a run is taken over."""
 
 import time
 from pathlib import Path
@@ -7,6 +7,7 @@ from common import scratch
 from support.cluster import Cluster
 from support.postgres import Postgres
 from support.server import Say
+from support.workshop import wait_for
 
 ROWS, JOBS, MODEL_SECONDS = 160, 8, 2
 CHANGED = "SELECT sum(n_tup_ins + n_tup_upd + n_tup_del) FROM pg_stat_user_tables"
@@ -58,8 +59,28 @@ def measure(postgres, workers, rows, jobs, model_seconds):
     return rate, {name: (after[name] - before[name]) / rows for name in after}
 
 
+def takeover(postgres):
+    """Seconds from a worker's death until another asks for its run's round again."""
+    with scratch() as workshop:
+        workshop.database = postgres.new_database()
+        workshop.configure()
+        workshop.agent("return models.infer('a')")
+        workshop.server.script(Say("half", hang=True))
+        first = (cluster := Cluster(workshop)).add_worker()
+        workshop("run", "test", "-n", "x", "--queue")
+        wait_for(lambda: workshop.server.hanging)
+        cluster.add_worker()
+        first.kill()
+        died, follower = time.monotonic(), workshop.start("attach", "x", "--quiet")
+        wait_for(lambda: len(workshop.server.requests) == 2, 60)
+        seconds = time.monotonic() - died
+        assert workshop.finish(follower).out == "echo: a\n"
+        return seconds
+
+
 if __name__ == "__main__":
     with Postgres() as postgres:
+        print(f"a dead worker's run goes on after {takeover(postgres):.1f} s")
         one, two = (measure(postgres, count, ROWS, JOBS, MODEL_SECONDS)[0] for count in (1, 2))
         print(f"one worker {one:.2f} rows/s, two {two:.2f}: {two / one:.2f}x")
         rate, work = measure(postgres, 1, 300, 32, 0)

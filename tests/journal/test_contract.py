@@ -98,6 +98,13 @@ def test_runs_are_found_by_what_was_said(journals):
     assert journal.runs(workspace="/there") == []
 
 
+def test_runs_are_found_by_their_args_and_their_input_file(journals):
+    journal = journals()
+    program = {"declares_args": True, "args": '{"city": "Porto"}', "input": {"text": "A memo"}}
+    make(journal, entries=[Entry(1, "start", 0, "0", 1.5, to_json({"program": program}))])
+    assert journal.runs("porto memo") and not journal.runs("declares")
+
+
 def test_a_forgotten_run_is_gone(journals):
     journal = journals()
     (record, _), _ = make(journal, "one", "a", [said(1, "secret")]), make(journal, "two")

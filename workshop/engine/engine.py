@@ -122,10 +122,7 @@ class Engine:
 
         A launch is known again by its name or by its key, and the journal lets only one have it.
         """
-        if options.queue:
-            if await new_run.create_queued(project, new):
-                return self._hold(Follower(self._journal, new.record))
-        elif created := new_run.create(project, new, options, initial):
+        if created := await new_run.create(project, new, options, initial):
             return self._hold(created)
         if keyed := self._journal.with_id(new.record.id):
             return self.attach(keyed.id)

@@ -109,7 +109,7 @@ class Follower:
                 self._unsent.append(Post("cancel"))
 
     async def _hear(self, reader: asyncio.StreamReader) -> None:
-        greeting = await _greeting(reader, self.record)
+        greeting = await _greeting(self._journal, reader, self.record)
         self.options = Options(attended=greeting["attended"])
         self._catch_up(greeting["seq"])
         for data in greeting["now"]:
@@ -151,7 +151,7 @@ async def send(journal: Journal, run: RunRecord, post: Post) -> None:
     if streams := await _connect(journal, run.id):
         reader, writer = streams
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, EOFError):
-            await _greeting(reader, run)
+            await _greeting(journal, reader, run)
             writer.write(_encoded(post))
             async for line in reader:
                 if line.startswith(b'{"refused"'):
@@ -176,7 +176,7 @@ async def waits_of(journal: Journal, run: RunRecord) -> list[Wait]:
         async with asyncio.timeout(_GLANCE_SECONDS):
             if streams := await _connect(journal, run.id):
                 with contextlib.closing(streams[1]):
-                    greeting = await _greeting(streams[0], run)
+                    greeting = await _greeting(journal, streams[0], run)
                 if greeting["attended"]:
                     return RunState.of(map(events.from_json, greeting["now"])).waits
     return []
@@ -226,9 +226,9 @@ async def _connect(journal: Journal, run: str) -> Streams | None:
     return None
 
 
-async def _greeting(reader: asyncio.StreamReader, run: RunRecord) -> Json:
+async def _greeting(journal: Journal, reader: asyncio.StreamReader, run: RunRecord) -> Json:
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_PATIENCE_SECONDS + journal.lease_seconds):
             return dict(json.loads(await reader.readuntil()))
     except TimeoutError:
         advice = "if Ctrl-Z has suspended it, bring it back with fg"

@@ -14,6 +14,7 @@ from workshop.agentfile import Entry as AgentEntry
 from workshop.agentfile.arguments import json_object
 from workshop.agentfile.needs import Needs
 from workshop.engine import queueing
+from workshop.engine.follower import Follower
 from workshop.errors import Code, WorkshopError, did_you_mean
 from workshop.events import Warned
 from workshop.files import read_limited
@@ -58,10 +59,12 @@ def run_id(key: str | None) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:12] if key else os.urandom(6).hex()
 
 
-def create(
+async def create(
     project: Project, new: NewRun, options: Options, initial: InitialInput
-) -> LocalRun | None:
-    """Record the run and take it. Returns None if its name or its id is taken."""
+) -> LocalRun | Follower | None:
+    """Record the run, for this process or for a worker. None means that its name or id is taken."""
+    if options.queue:
+        return await _create_for_workers(project, new)
     record, journal = new.record, project.journal
     lock = journal.own(record.id, record.label)
     try:
@@ -81,16 +84,16 @@ def create(
     return run
 
 
-async def create_queued(project: Project, new: NewRun) -> bool:
-    """Record the run for a worker to take. Returns False if its name or its id is taken."""
+async def _create_for_workers(project: Project, new: NewRun) -> Follower | None:
     record, journal = new.record, project.journal
     if record.name and journal.named(record.name):
-        return False
+        return None
     queueing.mark(record, Options())
     new.set_up()
     notes = [("note", Warned(warning).as_body()) for warning in new.warnings]
     entries = [*new.entries, *as_entries(project, notes, after=new.entries[-1].seq)]
-    return await journal.off_loop(lambda: journal.create(record, entries))
+    is_created = await journal.off_loop(lambda: journal.create(record, entries))
+    return Follower(journal, record) if is_created else None
 
 
 def fingerprint(*identity: object) -> str:

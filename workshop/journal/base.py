@@ -60,6 +60,8 @@ class Lease(Protocol):
 class Journal(abc.ABC):
     is_local = True  # Only the processes of one machine use it.
     throttle: Throttle | None = None  # A shared journal keeps the providers' rate limits too.
+    lease_seconds = 0.0  # For so long a run whose owner has died may still count as running.
+    outage_seconds = 0.0  # For so long a run waits for a journal that is away.
 
     def __init__(self) -> None:
         self._libraries: dict[str, dict[str, str]] = {}

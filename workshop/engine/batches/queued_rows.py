@@ -1,6 +1,7 @@
 """Waits for the rows that workers have. One query serves them all, where a follower has its own."""
 
 import asyncio
+import time
 
 from workshop.engine.follower import Follower
 from workshop.errors import WorkshopError
@@ -8,7 +9,6 @@ from workshop.journal import Journal
 from workshop.records import RunRecord
 
 _LOOK_SECONDS = 0.2
-_PATIENCE = 225  # looks, which is as long as a run waits for a database that is away
 _ON_ITS_WAY = ("queued", "running", "interrupted")
 
 
@@ -30,15 +30,15 @@ class Lookout:
         return await self.journal.off_loop(lambda: self.journal.find(run))
 
     async def _keep_looking(self) -> None:
-        failures = 0
+        last_answered = time.monotonic()
         while self._awaited:
             await asyncio.sleep(_LOOK_SECONDS)
             awaited = dict(self._awaited)
             try:
-                on_their_way, failures = await self._on_their_way(list(awaited)), 0
+                on_their_way = await self._on_their_way(list(awaited))
+                last_answered = time.monotonic()
             except WorkshopError:
-                failures += 1
-                if failures < _PATIENCE:
+                if time.monotonic() - last_answered < self.journal.outage_seconds:
                     continue
                 on_their_way = set()  # Each row then meets the fault for itself.
             for run, end in awaited.items():

@@ -92,10 +92,7 @@ class RowRuns(Struct, frozen=True):
 
     async def _start(self, job: Job) -> LocalRun | Follower:
         new, initial = await self.new_run(job)
-        if self.options.queue:
-            if await new_run.create_queued(self.project, new):
-                return Follower(self.project.journal, new.record)
-        elif created := new_run.create(self.project, new, self.options, initial):
+        if created := await new_run.create(self.project, new, self.options, initial):
             return created
         return Follower(self.project.journal, self.project.journal.find(job.id), 0)
 

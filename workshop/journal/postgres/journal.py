@@ -20,9 +20,17 @@ from workshop.journal.base import (
 from workshop.journal.entries import Entry
 from workshop.journal.postgres.database import Database
 from workshop.journal.postgres.files import StoreRows
-from workshop.journal.postgres.presence import Presence
+from workshop.journal.postgres.presence import HEARTBEAT_SECONDS, LEASE_SECONDS, Presence
 from workshop.journal.postgres.throttle import SharedThrottle
-from workshop.journal.postgres.writer import INSERT_ENTRIES, Fenced, Hold, Writer, as_row, words_of
+from workshop.journal.postgres.writer import (
+    INSERT_ENTRIES,
+    PATIENCE_SECONDS,
+    Fenced,
+    Hold,
+    Writer,
+    as_row,
+    words_of,
+)
 from workshop.records import RunRecord
 from workshop.text import to_json
 from workshop.threads import on_thread
@@ -66,6 +74,8 @@ class PostgresLease:
 class PostgresJournal(Journal):
     is_local = False
     throttle: SharedThrottle
+    lease_seconds = LEASE_SECONDS + HEARTBEAT_SECONDS
+    outage_seconds = PATIENCE_SECONDS
 
     def __init__(self, url: str) -> None:
         super().__init__()

@@ -18,6 +18,7 @@ from workshop.errors import Code, WorkshopError
 from workshop.journal.base import CHANGING, SEQS, JournalError, columns
 from workshop.journal.entries import Entry
 from workshop.journal.postgres.database import Database, Unreachable
+from workshop.messages import Json
 from workshop.records import RunRecord
 from workshop.text import to_json
 
@@ -177,14 +178,21 @@ def as_row(base: int, entry: Entry) -> dict[str, Any]:
 
 def _said(entry: Entry) -> str | None:
     """What a search looks in. The server's parser would keep a path or an address in one piece."""
-    if not entry.is_event or not ('"text":' in entry.body or '"result":"' in entry.body):
+    has_text = entry.is_event and ('"text":' in entry.body or '"result":"' in entry.body)
+    if not (has_text or entry.kind == "start"):
         return None
     try:
         data = entry.data()
     except WorkshopError:
         return None
-    text = data.get("text") or data.get("result")
-    return " ".join(words_of(text[:_MOST_INDEXED])) if isinstance(text, str) else None
+    text = (data.get("text") or data.get("result")) if has_text else _given(data.get("program", {}))
+    return " ".join(words_of(text[:_MOST_INDEXED])) if text and isinstance(text, str) else None
+
+
+def _given(program: Json) -> str:
+    """A run's declared args and its input file."""
+    args = program.get("args", "") if program.get("declares_args") else ""
+    return f"{args} {program.get('input', {}).get('text', '')}".strip()
 
 
 def words_of(text: str) -> list[str]:
