@@ -25,6 +25,7 @@ class Resume(Struct, frozen=True):
     moved_to: Path | None = None  # where the run's folder is now
     answer: str | None = None  # to what it waits for
     answer_to: str | None = None  # the id of that wait, if it is not simply the first
+    bookmark: int | None = None  # a seq; the resume is refused if the run has gone past it
 
 
 class Fork(Struct, frozen=True):
@@ -33,6 +34,7 @@ class Fork(Struct, frozen=True):
     name: str | None = None
     key: str | None = None
     carries_spending: bool = False  # It takes its parent's place, so the totals go on from there.
+    bookmark: int | None = None  # a seq; no answer or message that was given after it is kept
 
 
 Launch = Start | Resume | Fork

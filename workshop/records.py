@@ -76,6 +76,15 @@ class Standing(Struct, frozen=True):
     spent: Spending = Spending()
 
 
+class Bookmark(Struct, frozen=True):
+    """A place in a run that a front end has named, so that it can find the place again."""
+
+    run: str
+    seq: int
+    data: str  # the front end's own JSON
+    is_at_end: bool  # The run has been given nothing since, and has done nothing.
+
+
 class RunRecord(Struct):
     id: str
     name: str | None

@@ -22,7 +22,7 @@ from workshop.launch import BatchStart, Fork, Launch, Opening, Options, Resume, 
 from workshop.messages import Json
 from workshop.posts import Post
 from workshop.providers import Providers
-from workshop.records import RunRecord
+from workshop.records import Bookmark, RunRecord
 from workshop.runtime.attachments import InitialInput
 from workshop.runtime.local_run import LocalRun
 from workshop.runtime.project import Project
@@ -264,6 +264,10 @@ class Engine:
     ) -> list[RunRecord]:
         """Some of a batch's runs, in the order in which they began."""
         return self._journal.page_of_rows(batch.id, status, skip, limit)
+
+    def bookmarks(self, name: str, *, limit: int, only_at_end: bool = False) -> list[Bookmark]:
+        """The places that `Run.bookmark` has given this name, the newest run's first."""
+        return self._journal.bookmarks(name, limit=limit, only_at_end=only_at_end)
 
     def log(self, record: RunRecord) -> RunLog:
         return RunLog(_no_batch(record).id, self._journal.entries(record.id, superseded=True))

@@ -5,14 +5,14 @@ import contextlib
 import json
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import asdict, replace
 
 from workshop import events
 from workshop.errors import FAILED, Code, Remedy, WorkshopError
 from workshop.events import Event, RunFinished, Wait
-from workshop.journal import Journal
+from workshop.journal import Entry, Journal
 from workshop.journal.base import Streams
 from workshop.launch import Options
 from workshop.messages import Json
@@ -209,6 +209,18 @@ async def record_end(
             recorder.is_live = True
             await recorder.conclude(*ending, lease)
         return record
+    finally:
+        lease.release()
+
+
+async def bookmark(journal: Journal, run: RunRecord, named: Mapping[str, str]) -> None:
+    """Add bookmarks to a run that has no owner."""
+    lease = journal.own(run.id, run.label)
+    try:
+        numbered = enumerate(named.items(), journal.last_seq(run.id) + 1)
+        entries = [Entry(seq, "bookmark", 0, name, now(), data) for seq, (name, data) in numbered]
+        journal.append(journal.find(run.id), entries)
+        await journal.settled(run.id)
     finally:
         lease.release()
 

@@ -48,6 +48,8 @@ async def resume(
         if record.status == "running":
             record.status = "interrupted"
         log = RunLog.to_go_on(project.journal, record.id)
+        if launch.bookmark and log.has_gone_past(launch.bookmark):
+            raise WorkshopError(f"run {record.label} has gone on since", code=Code.NOT_WAITING)
         if options.queue:
             if await _hand_to_workers(project, record, log, launch, options, initial):
                 lock.release()
@@ -214,7 +216,7 @@ def forked(
     """A new run that is `parent` up to just before one of its messages."""
     new_run.check_name(fork.name)
     log = RunLog(parent.id, project.journal.entries(parent.id))
-    plan = plan_fork(parent, log, fork.at)
+    plan = plan_fork(parent, log, fork.at, fork.bookmark)
     kept = [entry for entry in plan.kept.entries if _is_inherited(entry, fork.at)]
     fingerprint = new_run.fingerprint(parent.id, fork.at, initial.messages)
     carried = parent.spent if fork.carries_spending else Spending()
@@ -289,4 +291,5 @@ def _keep_snapshots(project: Project, record: RunRecord, entries: Sequence[Entry
 def _is_inherited(entry: Entry, at: int) -> bool:
     if entry.kind == "snapshot":  # After a reload, those of later turns come before the cut too.
         return Snapshot.of(entry).turn < at
-    return not (entry.kind == "note" and entry.data()["kind"] == "run_finished")
+    is_end = entry.kind == "note" and entry.data()["kind"] == "run_finished"
+    return not (is_end or entry.kind == "bookmark")

@@ -1,7 +1,7 @@
 """The one kind of hold on a run, whether it is in this process, in another, or finished."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from os import PathLike, fspath
 
 from workshop.engine import follower
@@ -166,6 +166,17 @@ class Run:
     def post(self, post: Post) -> None:
         """A local run raises if it refuses the post. Any other says so in a warning event."""
         self._source.post(post)
+
+    async def bookmark(self, named: Mapping[str, str]) -> None:
+        """Give the place that the run has reached these names, each with some JSON.
+
+        The run must be local, or have ended. A fork inherits no bookmark, and a reload voids all.
+        """
+        if isinstance(self._source, LocalRun) and not self.state.finished:
+            self._source.bookmark(named)
+            await self._journal.settled(self.id)
+        else:
+            await follower.bookmark(self._journal, self.record, named)
 
     def leave(self, exit_code: int = COMPLETED) -> None:
         """Let go of the run. A local one is interrupted, and any other goes on without us."""

@@ -12,8 +12,8 @@ import msgspec
 
 from workshop import locks
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
-from workshop.journal.entries import Entry
-from workshop.records import Outcome, RunRecord, Standing
+from workshop.journal.entries import PROGRESS, Entry
+from workshop.records import Bookmark, Outcome, RunRecord, Standing
 from workshop.spending import Spending
 from workshop.text import to_json
 from workshop.throttle import Throttle
@@ -32,6 +32,11 @@ CHANGING = tuple(
 )
 _NESTED = ("settings", "outcome")
 _EVENTS = "kind IN ('event', 'note') AND superseded = 0"
+_IS_AT_END = f"""NOT EXISTS (
+    SELECT 1 FROM entries AS later
+    WHERE later.key > entries.key AND later.key < (runs.key + 1) * {SEQS}
+        AND later.kind IN {PROGRESS}
+)"""
 _PAGE = 500  # A batch's rows are read this many at a time.
 
 
@@ -261,6 +266,17 @@ class Journal(abc.ABC):
     def task_events(self, run: str, task: str, *, after: int) -> list[Entry]:
         """One task's events in order, found without reading those of the others."""
         return self._entries(run, after, SEQS, f"task = ? AND {_EVENTS} ORDER BY key", task)
+
+    def bookmarks(self, name: str, *, limit: int, only_at_end: bool = False) -> list[Bookmark]:
+        """Those of that name in all runs, the newest run's first."""
+        rows = self._query(
+            f"SELECT id, entries.key - runs.key * {SEQS}, body, {_IS_AT_END}"
+            f" FROM entries JOIN runs ON runs.key = entries.key / {SEQS}"
+            " WHERE kind = 'bookmark' AND task = ? AND superseded = 0"
+            f" AND {_IS_AT_END if only_at_end else 'TRUE'} ORDER BY entries.key DESC LIMIT ?",
+            *(name, limit),
+        )
+        return [Bookmark(run, seq, data, bool(is_at_end)) for run, seq, data, is_at_end in rows]
 
     def last_seq(self, run: str) -> int:
         last = self._entries(run, 0, SEQS, "TRUE ORDER BY key DESC LIMIT 1")

@@ -12,6 +12,7 @@ from workshop.messages import Json
 
 FORMAT = 3
 FROM_LUA = ("request", "cancel", "event")  # the entries that a resumed script must send again
+PROGRESS = ("answer", "bookmark", "intent", "opening", "untaken")  # They put a bookmark behind.
 
 
 class Mark(enum.IntEnum):
@@ -38,6 +39,7 @@ class Entry(NamedTuple):
     untaken  messages that the operator has sent and the agent has not taken
     image    an attached picture, which messages name by its hash
     snapshot the workspace at the start or the end of a turn that had side effects
+    bookmark a place that a front end has named; `task` holds the name
     request, cancel, event    what Lua sent
     intent   written before a side effect of `request`
     answer   what Lua was given for `request`

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -97,6 +97,11 @@ class LocalRun:
 
     def warn(self, message: str) -> None:
         self._recorder.emit(events.Warned(message))
+
+    def bookmark(self, named: Mapping[str, str]) -> None:
+        for name, data in named.items():
+            self._recorder.add("bookmark", data, task=name)
+        self._recorder.commit()
 
     def post(self, post: Post) -> None:
         if self._is_over:

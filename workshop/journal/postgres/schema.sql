@@ -41,6 +41,7 @@ CREATE TABLE entries (
     words tsvector -- of what was said
 );
 CREATE INDEX set_aside ON entries (key) WHERE superseded > 1;
+CREATE INDEX bookmarks ON entries (task, key) WHERE kind = 'bookmark';
 CREATE INDEX said ON entries USING gin (words) WHERE words IS NOT NULL;
 
 CREATE TABLE files (

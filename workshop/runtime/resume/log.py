@@ -9,6 +9,7 @@ import msgspec
 from workshop.errors import WorkshopError
 from workshop.events import Event
 from workshop.journal import Entry, Journal, Mark
+from workshop.journal.entries import PROGRESS
 from workshop.messages import Json
 from workshop.runtime.inbox import QueuedMessage
 from workshop.runtime.request_table import read_request
@@ -65,6 +66,9 @@ class RunLog:
 
     def of(self, kind: str) -> Iterator[Entry]:
         return (entry for entry in self.entries if entry.kind == kind)
+
+    def has_gone_past(self, seq: int) -> bool:
+        return any(entry.seq > seq and entry.kind in PROGRESS for entry in self.entries)
 
     def events(self) -> list[Event]:
         return [entry.event(self.run) for entry in self.entries if entry.is_event]

@@ -18,6 +18,7 @@ from workshop.runtime.resume.log import RunLog
 
 # These entries belong to the run, not to one course of its script, so a cut leaves them.
 _LASTING = ("attempt", "image", "opening", "snapshot", "source", "untaken")
+_GIVEN = ("image", "opening", "untaken")  # These hold what an operator has brought to the run.
 
 
 class Wish(Struct, frozen=True):
@@ -130,10 +131,10 @@ def _discarded(entries: Sequence[Entry]) -> dict[int, Mark]:
     return {entry.seq: Mark.DISCARDED for entry in entries if entry.kind not in _LASTING}
 
 
-def plan_fork(record: RunRecord, log: RunLog, at: int) -> Plan:
+def plan_fork(record: RunRecord, log: RunLog, at: int, bookmark: int | None = None) -> Plan:
     """A fork keeps what came before the `at`th message. One more than there are means the end."""
     said = log.message_seqs
-    if not log.inputs and record.status in ("completed", "failed"):
+    if not (log.inputs or bookmark) and record.status in ("completed", "failed"):
         raise WorkshopError(
             f"run {record.label} took no messages, so it has no point to fork at; start it afresh"
         )
@@ -144,6 +145,8 @@ def plan_fork(record: RunRecord, log: RunLog, at: int) -> Plan:
         )
     ends = [seq for seq, text in log.inputs if text is None and seq > max(said, default=0)]
     cut = [*said, *ends, log.last_seq + 1][at - 1]
+    if bookmark:
+        cut = min([cut, *(it.seq for it in log.entries if it.seq > bookmark and it.kind in _GIVEN)])
     begun = {entry.request for entry in log.of("request") if entry.seq < cut}
     # What was under way at the cut may have happened, so the fork knows of its intent.
     later = (
