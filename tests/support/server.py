@@ -80,16 +80,19 @@ class ModelServer:
     def __init__(self):
         self.models = {"m": 32768}
         self.pages = {}  # path -> JSON or Fail, for any other GET or a model list of your own
-        self.requests = []
-        self.refused = []
-        self.gets = []
         self.hanging = 0  # replies that are being held open now
-        self.respond = lambda request: f"echo: {request.last}"
-        self._replies = deque()
+        self.reset()
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._connections = set()
+
+    def reset(self):
+        self.requests = []
+        self.refused = []
+        self.gets = []
+        self.respond = lambda request: f"echo: {request.last}"
+        self._replies = deque()
 
     def script(self, *replies):
         self._replies.extend(replies)

@@ -115,6 +115,7 @@ class Limits(Struct, frozen=True):
     idle_seconds: Annotated[float | None, rules.SECONDS] = None  # between the chunks of a reply
     reply_seconds: Annotated[float, rules.SECONDS] = 3600  # for the whole of one reply
     detached_idle_seconds: Annotated[float, rules.SECONDS] = 300  # until it gives up its process
+    served_runs: Annotated[int, rules.COUNT] = 128  # in the process of `serve`, busy or idle
 
 
 class Settings(Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""The command that serves the web panel."""
+"""The command that serves the web panel and the Chat Completions endpoint."""
 
 import asyncio
 
@@ -13,18 +13,24 @@ from workshop.frontends.cli.console import tell, with_engine
 @click.option(
     "--port", metavar="N", type=click.IntRange(0, 65535), default=0, help="By default, a free one."
 )
-def serve_command(port: int) -> None:
-    """Serve the web panel, to this machine only, and wake sleeping runs."""
+@click.option(
+    "--host", metavar="ADDRESS", help="Listen there, not on 127.0.0.1. It needs WORKSHOP_TOKEN."
+)
+@click.option("--agent", "agents", metavar="NAME", multiple=True, help="Offer only these agents.")
+def serve_command(port: int, host: str | None, agents: tuple[str, ...]) -> None:
+    """Serve the web panel and an OpenAI endpoint, and wake sleeping runs."""
+    from workshop.frontends.offered import Offered
     from workshop.frontends.panel.server import serve
 
-    def announce(address: str) -> None:
-        print(address, flush=True)
+    def announce(origin: str, token: str) -> None:
+        print(f"{origin}/{token}/", flush=True)
+        tell(f"For OpenAI clients, the base URL is {origin}/v1 and the key is that token.")
         tell("Open that address, and keep it to yourself. Ctrl-C stops the panel; runs go on.")
 
     async def work(engine: Engine) -> None:
         waking = asyncio.create_task(keep_waking(engine, lambda why: tell(f"warning: {why}")))
         try:
-            await serve(engine, port, announce)
+            await serve(engine, Offered(engine, agents), host, port, announce)
         finally:
             waking.cancel()
 

@@ -16,6 +16,7 @@ from workshop.agentfile.parser import parse
 from workshop.engine import NO_MODEL, Engine
 from workshop.errors import WorkshopError
 from workshop.files import read_limited, write_atomically
+from workshop.frontends.offered import Offered
 from workshop.frontends.panel.bodies import Body, Reply
 from workshop.messages import Json
 from workshop.text import decode, size
@@ -40,8 +41,8 @@ class SaveBody(CheckBody):
 
 
 class Agents:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._catalog = engine, engine.catalog
+    def __init__(self, engine: Engine, offered: Offered) -> None:
+        self._engine, self._catalog, self._offered = engine, engine.catalog, offered
         self._limit = engine.config.limits.text_bytes
 
     def routes(self) -> list[Route]:
@@ -73,7 +74,7 @@ class Agents:
         )
 
     async def listing(self, request: Request) -> Response:
-        agents = await asyncio.to_thread(list, map(_form, self._catalog.entries()))
+        agents = await asyncio.to_thread(list, map(_form, self._offered.entries()))
         return Reply({"agents": agents, "workspace": str(self._engine.config.workspace)})
 
     async def create(self, request: Request) -> Response:

@@ -1,17 +1,25 @@
 """Who may ask, and what a browser may do with the answer.
 
-The token is the first part of every path. A cookie would also be sent to each other port of this
-machine, and a header can't go with a reload, a script or a style sheet.
+The token is the first part of each of the panel's paths. A cookie would also be sent to each other
+port of this machine, and a header can't go with a reload, a script or a style sheet. Under /v1 the
+token is the bearer key, as that protocol has it.
 """
 
 import hmac
+import os
 import re
+import secrets
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")  # any port: a tunnel may change it
+from workshop.errors import WorkshopError
+from workshop.frontends.completions.refusals import ApiError
+
+_TOKEN = re.compile(r"[\w.~+=-]{3,}", re.ASCII)  # With three it is neither `v1` nor `..`.
+_SHORTEST_EXPOSED = 16
+_ADVICE = "try: export WORKSHOP_TOKEN=$(openssl rand -hex 24)"
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -27,9 +35,30 @@ _HEADERS = {
 }
 
 
+def chosen_token(host: str | None) -> str:
+    """WORKSHOP_TOKEN, or else a new one: an open page sends its own to whatever takes the port."""
+    token = os.environ.get("WORKSHOP_TOKEN", "").strip()
+    if token and not _TOKEN.fullmatch(token):
+        raise WorkshopError(
+            "WORKSHOP_TOKEN goes into addresses, so it may have only letters, digits and "
+            f"-_.~+=, and needs at least three; {_ADVICE}"
+        )
+    if host is not None and len(token) < _SHORTEST_EXPOSED:
+        raise WorkshopError(
+            f"--host needs WORKSHOP_TOKEN, of at least {_SHORTEST_EXPOSED} characters; {_ADVICE}"
+        )
+    return token or secrets.token_urlsafe(24)
+
+
+def in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
 class Guard:
-    def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token
+    def __init__(self, panel: ASGIApp, completions: ASGIApp, token: str, host: str | None) -> None:
+        """`host` is the name or the address that --host gave."""
+        self._panel, self._completions = panel, completions
+        self._token, self._host = token, host
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -37,18 +66,44 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        why = self._refusal(scope)
-        app = JSONResponse({"error": why}, 403) if why else self._app
-        await app({**scope, "root_path": f"/{self._token}"}, receive, send_guarded)
+        first = scope["path"].removeprefix("/").partition("/")[0]
+        if first == "v1":
+            await self._for_completions(scope)(scope, receive, send_guarded)
+        else:
+            app = self._for_panel(scope, first)
+            await app({**scope, "root_path": f"/{self._token}"}, receive, send_guarded)
 
-    def _refusal(self, scope: Scope) -> str | None:
-        headers = Headers(scope=scope)
-        host = headers.get("host", "").lower()
-        if not _LOOPBACK.fullmatch(host):
-            return "the panel answers only as 127.0.0.1 or localhost"
-        if headers.get("origin", f"http://{host}") != f"http://{host}":
-            return "the panel answers only its own page"
-        given = scope["path"].removeprefix("/").partition("/")[0]
-        if not hmac.compare_digest(given.encode(errors="replace"), self._token.encode()):
-            return "the token is missing or old; open the address that `workshop serve` printed"
-        return None
+    def _for_panel(self, scope: Scope, given: str) -> ASGIApp:
+        why = self._wrong_host(scope) or _wrong_origin(scope)
+        if not (why or self._is_token(given)):
+            why = "the token is missing or old; open the address that `workshop serve` printed"
+        return JSONResponse({"error": why}, 403) if why else self._panel
+
+    def _for_completions(self, scope: Scope) -> ASGIApp:
+        """With --host, other machines may know this one by any name."""
+        if why := (not self._host and self._wrong_host(scope)) or _wrong_origin(scope):
+            return ApiError(403, "forbidden", why).response()
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not self._is_token(given.strip()):
+            why = "the key is missing or wrong; it is the token in the address that `serve` printed"
+            return ApiError(401, "invalid_api_key", why).response()
+        return self._completions
+
+    def _wrong_host(self, scope: Scope) -> str | None:
+        """A stranger's name may have been pointed at this machine, to let their page in."""
+        names = ["127.0.0.1", "localhost"]
+        if self._host:
+            names += [in_url(self._host.lower()), in_url(scope["server"][0])]
+        # Any port will do, since a tunnel may change it.
+        if re.sub(r":\d+\Z", "", Headers(scope=scope).get("host", "").lower()) in names:
+            return None
+        return f"the panel answers only as {' or '.join(dict.fromkeys(names))}"
+
+    def _is_token(self, given: str) -> bool:
+        return hmac.compare_digest(given.encode(errors="replace"), self._token.encode())
+
+
+def _wrong_origin(scope: Scope) -> str | None:
+    headers = Headers(scope=scope)
+    own = f"http://{headers.get('host', '').lower()}"
+    return None if headers.get("origin", own) == own else "the panel answers only its own page"

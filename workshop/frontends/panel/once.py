@@ -7,7 +7,7 @@ _MOST_KEYS = 1000
 
 
 class Once:
-    """Its memory may end with the server, since the token does too."""
+    """Its memory ends with the server."""
 
     def __init__(self) -> None:
         self._tasks: dict[str, asyncio.Task[None]] = {}

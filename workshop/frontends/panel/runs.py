@@ -16,6 +16,7 @@ from starlette.routing import Route
 from workshop.agentfile.arguments import build_args
 from workshop.engine import Engine
 from workshop.errors import Code, WorkshopError
+from workshop.frontends.offered import Offered
 from workshop.frontends.panel.bodies import Body, Reply, number_in
 from workshop.frontends.panel.drawing import asking, drawn, with_file
 from workshop.frontends.panel.feed import Feeds, history
@@ -79,8 +80,8 @@ class PostBody(WithUploads, kw_only=True):
 
 
 class Runs:
-    def __init__(self, engine: Engine, feeds: Feeds) -> None:
-        self._engine, self._feeds = engine, feeds
+    def __init__(self, engine: Engine, offered: Offered, feeds: Feeds) -> None:
+        self._engine, self._offered, self._feeds = engine, offered, feeds
         self._once = Once()
         self._limit = engine.config.limits.text_bytes
 
@@ -185,7 +186,7 @@ class Runs:
 
     async def start(self, request: Request) -> Response:
         body = await StartBody.of(request, self._limit)
-        agent = await asyncio.to_thread(self._engine.catalog.find(body.agent).load)
+        agent = await asyncio.to_thread(self._offered.find(body.agent).load)
         build_args(agent, body.args, body.text, names_flags=False)  # A form has no flags.
         start = Start(body.agent, args=body.args, input=body.input, key=body.key)
         options = Options(body.model, body.roles, attended=True)

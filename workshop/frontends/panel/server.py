@@ -1,9 +1,9 @@
-"""Puts the routes together, and serves them on loopback."""
+"""Puts the routes together, and serves them: on loopback, unless a host is given."""
 
 import os
-import secrets
 import socket
 from collections.abc import Callable
+from errno import EACCES, EADDRINUSE
 from pathlib import Path
 
 import uvicorn
@@ -16,31 +16,43 @@ from starlette.staticfiles import StaticFiles
 
 from workshop.engine import Engine
 from workshop.errors import WorkshopError
+from workshop.frontends.completions.endpoint import Endpoint
+from workshop.frontends.offered import Offered
 from workshop.frontends.panel.agents import Agents
 from workshop.frontends.panel.bodies import Reply
 from workshop.frontends.panel.feed import Feeds
-from workshop.frontends.panel.guard import Guard
+from workshop.frontends.panel.guard import Guard, chosen_token, in_url
 from workshop.frontends.panel.runs import Runs
 from workshop.reports import markup
 
 _STATIC = Path(__file__).with_name("static")
 _PARTING_SECONDS = 3
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # No browser opens "every address".
 
 
-async def serve(engine: Engine, port: int, announce: Callable[[str], None]) -> None:
-    # New each time: an open page keeps sending its token to whatever takes the port next.
-    token, feeds = secrets.token_urlsafe(24), Feeds(engine)
+async def serve(
+    engine: Engine,
+    offered: Offered,
+    host: str | None,
+    port: int,
+    announce: Callable[[str, str], None],
+) -> None:
+    """`announce` is given the server's origin and its token, once it answers."""
+    token, feeds, endpoint = chosen_token(host), Feeds(engine), Endpoint(engine, offered)
     app = Starlette(
         routes=[
             Route("/", _page),
             Route("/static/markup.css", lambda _: FileResponse(markup.STYLE)),
             Mount("/static", StaticFiles(directory=_STATIC)),
-            Mount("/api", routes=[*Agents(engine).routes(), *Runs(engine, feeds).routes()]),
+            Mount(
+                "/api",
+                routes=[*Agents(engine, offered).routes(), *Runs(engine, offered, feeds).routes()],
+            ),
         ],
         exception_handlers={WorkshopError: _refuse},
     )
     config = uvicorn.Config(
-        Guard(app, token),
+        Guard(app, endpoint.app(), token, host),
         lifespan="off",
         ws="none",
         log_level="error",
@@ -53,20 +65,29 @@ async def serve(engine: Engine, port: int, announce: Callable[[str], None]) -> N
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
-            announce(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
+            address, bound = listener.getsockname()[:2]
+            announce(f"http://{in_url(_LOOPBACK_OF.get(address, address))}:{bound}", token)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             feeds.close()
+            endpoint.close()
             await super().shutdown(sockets)
 
-    with _listen(port) as listener:
+    with _listen(host or "127.0.0.1", port) as listener:
         await Server(config).serve([listener])
 
 
-def _listen(port: int) -> socket.socket:
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
+        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        if not (isinstance(error, OSError) and error.errno in (EADDRINUSE, EACCES)):
+            raise WorkshopError(
+                f"can't listen on {host}, which is no address of this machine; "
+                "--host 0.0.0.0 listens on all of them"
+            ) from None
         why = os.strerror(error.errno or 0)
         raise WorkshopError(f"can't listen on port {port}: {why}; try another --port") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it

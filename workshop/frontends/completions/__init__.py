@@ -1,0 +1,1 @@
+"""Agents as the models of a Chat Completions endpoint. docs/serving.md describes it."""

@@ -1,0 +1,186 @@
+"""Finds the run that a request goes on with, and keeps a few that are between turns.
+
+The protocol has no name for a conversation: each request repeats all of it. So each reply leaves a
+bookmark in its run, named after the words so far. A run goes on only from a bookmark at its very
+end, and for one request alone. Whoever else comes with the same words gets a fork from that place,
+and so no run ever hears what another caller has said.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+import msgspec
+from msgspec import Struct
+
+from workshop.agentfile import Entry, build_args, programs
+from workshop.agentfile.arguments import json_object
+from workshop.agentfile.needs import Needs
+from workshop.engine import Engine, Run
+from workshop.errors import Code, WorkshopError
+from workshop.events import Event
+from workshop.frontends.completions.history import History, Unheard
+from workshop.frontends.completions.refusals import unsupported
+from workshop.frontends.completions.request import ChatRequest
+from workshop.frontends.panel.uploads import as_files
+from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
+from workshop.posts import Post
+from workshop.records import Bookmark
+
+MOST_REPLIES_BACK = 50  # A history that differs from ours for longer counts as unknown.
+
+_OPTIONS = Options(more_input=True, require_model=True)
+
+
+class Point(Struct, frozen=True, omit_defaults=True):
+    """This is what the bookmark after a reply holds."""
+
+    messages: int  # that the run had taken
+    question: str | None = None  # the id of the question that the reply asked
+    has_ended: bool = False
+
+    @classmethod
+    def of(cls, bookmark: Bookmark) -> "Point":
+        return msgspec.json.decode(bookmark.data, type=cls)
+
+
+class Conversation:
+    """A run in this process, whose events go to the turn under way."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.listener: Callable[[Event], None] | None = None
+        run.listen(lambda event: self.listener(event) if self.listener else None)
+
+
+class _Idle(Struct, frozen=True):
+    conversation: Conversation
+    name: str
+    messages: int
+    timer: asyncio.TimerHandle
+
+
+class Conversations:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._limits = engine, engine.config.limits
+        self._idle: dict[str, _Idle] = {}  # by run, the longest idle first
+        self._busy: set[str] = set()
+        self._leaving: dict[str, Run] = {}
+
+    async def go_on(self, agent: Entry, request: ChatRequest, history: History) -> Conversation:
+        """The run that has just been given the request's message. Hand it back with `release`."""
+        for name, since in history.points(MOST_REPLIES_BACK):
+            unheard = Unheard.of(since)
+            if not unheard.has_replies and (found := await self._at_its_end(name, unheard)):
+                return found
+            if bookmarks := self._engine.bookmarks(name, limit=1):
+                if Point.of(bookmarks[0]).has_ended:
+                    break
+                if _can_take(Point.of(bookmarks[0]), unheard):
+                    return await self._fork(bookmarks[0], unheard)
+        return await self._start(agent, Unheard.of(request.messages))
+
+    async def resume(self, run: str) -> Conversation:
+        """Go on with a turn that was cut short."""
+        return await self._open(Resume(run))
+
+    async def release(self, conversation: Conversation, name: str | None) -> None:
+        """With the name of its latest bookmark the run stays for a while. Without, it ends."""
+        run, conversation.listener = conversation.run, None
+        try:
+            if name and not run.state.finished:
+                seconds, loop = self._limits.detached_idle_seconds, asyncio.get_running_loop()
+                timer = loop.call_later(seconds, self._let_go, run.id)
+                self._idle[run.id] = _Idle(conversation, name, len(run.state.messages), timer)
+            elif run.is_local:
+                await run.cancel()
+        finally:
+            self._busy.discard(run.id)
+
+    async def _at_its_end(self, name: str, unheard: Unheard) -> Conversation | None:
+        for idle in self._idle_at(name):
+            run = idle.conversation.run
+            with as_files(unheard.files + unheard.context) as files:
+                run.post(Post("queue", unheard.text, files=files))
+            self._idle.pop(run.id).timer.cancel()
+            self._busy.add(run.id)
+            return idle.conversation
+        most = self._limits.served_runs + 1  # The others may be on their way from there.
+        for bookmark in self._engine.bookmarks(name, limit=most, only_at_end=True):
+            point = Point.of(bookmark)
+            if bookmark.run in self._busy or not _can_take(point, unheard):
+                continue
+            if found := await self._take_up(bookmark, unheard):
+                return found
+        return None
+
+    def _idle_at(self, name: str) -> Iterator[_Idle]:
+        """Someone who has attached to an idle run may have sent it a message, or cancelled it."""
+        for idle in reversed(self._idle.values()):
+            state = idle.conversation.run.state
+            is_as_left = state.input_request and len(state.messages) == idle.messages
+            if idle.name == name and is_as_left:
+                yield idle
+
+    async def _take_up(self, bookmark: Bookmark, unheard: Unheard) -> Conversation | None:
+        """Returns None if another process has the run, or has gone on with it."""
+        if leaving := self._leaving.get(bookmark.run):
+            await leaving.finish()
+        try:
+            if question := Point.of(bookmark).question:
+                return await self._answer(bookmark.run, question, unheard)
+            return await self._open(Resume(bookmark.run, bookmark=bookmark.seq), unheard)
+        except WorkshopError as error:
+            if error.code not in (Code.RUN_IS_LIVE, Code.NOT_WAITING):
+                raise
+            return None
+
+    async def _fork(self, bookmark: Bookmark, unheard: Unheard) -> Conversation:
+        point = Point.of(bookmark)
+        fork = Fork(bookmark.run, point.messages + 1, bookmark=bookmark.seq)
+        if not point.question:
+            return await self._open(fork, unheard)
+        asking = await self._engine.open(fork, _OPTIONS)
+        await asking.finish()  # It comes to the question again, and waits.
+        return await self._answer(asking.id, point.question, unheard)
+
+    async def _answer(self, run: str, question: str, unheard: Unheard) -> Conversation:
+        return await self._open(Resume(run, answer=unheard.text, answer_to=question))
+
+    async def _start(self, entry: Entry, unheard: Unheard) -> Conversation:
+        agent = programs.load(entry, cache_in=self._engine.config.data)
+        converses = Needs.of(agent, self._engine.catalog).may_take_input
+        options = Options(more_input=converses, require_model=True)
+        is_data = agent.input or (agent.args is not None and json_object(unheard.text) is not None)
+        if is_data and unheard.files:
+            raise unsupported("messages", f"{entry.name} takes this one as data, with no files")
+        build_args(agent, {}, "" if agent.input else unheard.text, names_flags=False)
+        if agent.input:
+            return await self._open(Start(entry.name, input=unheard.text), None, options)
+        if is_data:  # Context would spoil the JSON.
+            unheard = Unheard(unheard.text, (), (), has_replies=False)
+        return await self._open(Start(entry.name), unheard, options)
+
+    async def _open(
+        self, launch: Launch, unheard: Unheard | None = None, options: Options = _OPTIONS
+    ) -> Conversation:
+        while self._idle and len(self._idle) + len(self._busy) >= self._limits.served_runs:
+            self._let_go(next(iter(self._idle)))
+        with as_files(unheard.files + unheard.context if unheard else ()) as files:
+            opening = Opening(unheard.text if unheard else "", files)
+            run = await self._engine.open(launch, options, opening)
+        self._busy.add(run.id)
+        return Conversation(run)
+
+    def _let_go(self, run: str) -> None:
+        """Its closing code does not run, since nobody has said that the conversation is over."""
+        idle = self._idle.pop(run)
+        idle.timer.cancel()
+        leaving = self._leaving[run] = idle.conversation.run
+        leaving.begin().add_done_callback(lambda _: self._leaving.pop(run))
+        leaving.leave()
+
+
+def _can_take(point: Point, unheard: Unheard) -> bool:
+    """An answer to a question is bare text."""
+    is_bare = not (unheard.files or unheard.has_replies)
+    return not point.has_ended and (is_bare or not point.question)

@@ -1,0 +1,181 @@
+"""Reads a request, and refuses by name whatever an agent can't honour."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from workshop.frontends.completions.refusals import ApiError, invalid, unsupported
+from workshop.frontends.panel.uploads import Upload
+from workshop.text import one_line
+
+MOST_MESSAGES = 10_000
+MOST_ATTACHMENTS = 200
+
+_OWN_TOOLS = "an agent calls its own tools, on the server"
+_ONLY_TEXT = "an agent answers in text"
+_NO_TOKENS = "an agent's reply is not one sample of a model"
+# Each of these fields has the values that ask for nothing, and why any other is refused. A field
+# that only tunes a model, such as `temperature`, is ignored, since the agent settles that.
+_REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
+    "tools": (([],), _OWN_TOOLS),
+    "functions": (([],), _OWN_TOOLS),
+    "tool_choice": (("none", "auto"), _OWN_TOOLS),
+    "function_call": (("none", "auto"), _OWN_TOOLS),
+    "web_search_options": ((), _OWN_TOOLS),
+    "n": ((1,), "a turn has one reply"),
+    "response_format": (({}, {"type": "text"}), "the agent settles the shape of its reply"),
+    "modalities": (([], ["text"]), _ONLY_TEXT),
+    "audio": ((), _ONLY_TEXT),
+    "stop": (([], ""), _NO_TOKENS),
+    "logprobs": ((False,), _NO_TOKENS),
+    "top_logprobs": ((0,), _NO_TOKENS),
+    "logit_bias": (({},), _NO_TOKENS),
+    "moderation": ((), "nothing here moderates"),
+}
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.I)
+
+
+class _ImageUrl(Struct):
+    url: str
+
+
+class _File(Struct):
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: _ImageUrl | str | None = None
+    file: _File | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    tool_calls: list[Any] | None = None
+    function_call: Any = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Body(Struct):
+    model: str
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "user", "assistant"]
+    text: str
+    files: tuple[Upload, ...] = ()
+    name: str = ""  # of the speaker
+
+
+class ChatRequest(Struct, frozen=True):
+    agent: str
+    messages: list[Message]
+    caller: tuple[str, str]  # all that the request says of whom it is for
+    is_streamed: bool
+    wants_usage: bool  # at the end of a stream
+    key: str | None  # its Idempotency-Key
+
+
+def read(data: bytes, key: str | None) -> ChatRequest:
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+        body = msgspec.convert(fields, _Body)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$")
+        place = path.strip(".`") or "the body"
+        raise invalid(place, f"can't be used: {one_line(problem, 200)}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ApiError(400, "invalid_json", f"the body is not valid JSON: {error}") from None
+    _refuse_fields(fields)
+    messages = [_message(it, f"messages[{at}]") for at, it in enumerate(body.messages)]
+    _check_whole(messages)
+    return ChatRequest(
+        body.model,
+        messages,
+        caller=(body.user or "", body.safety_identifier or ""),
+        is_streamed=bool(body.stream),
+        wants_usage=bool(body.stream_options and body.stream_options.include_usage),
+        key=key or None,
+    )
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()
+
+
+def _refuse_fields(fields: dict[str, Any]) -> None:
+    unused = ("tools", "functions") if fields.get("tool_choice") == "none" else ()
+    for name, (harmless, why) in _REFUSED.items():
+        if name not in unused and fields.get(name) not in (None, *harmless):
+            raise unsupported(name, why)
+
+
+def _check_whole(messages: list[Message]) -> None:
+    last = next((it for it in reversed(messages) if it.role != "system"), None)
+    if not last or last.role != "user":
+        raise invalid("messages", "must end with a user message")
+    if not (last.text.strip() or last.files):
+        raise invalid("messages", "ends with an empty message")
+    if sum(len(it.files) for it in messages) > MOST_ATTACHMENTS:
+        raise invalid("messages", f"may have up to {MOST_ATTACHMENTS} pictures and files")
+
+
+def _message(given: _Message, place: str) -> Message:
+    if given.role == "tool" or given.role == "function":
+        raise unsupported(f"{place}.role", _OWN_TOOLS)
+    if given.tool_calls or given.function_call:
+        name = "tool_calls" if given.tool_calls else "function_call"
+        raise unsupported(f"{place}.{name}", _OWN_TOOLS)
+    content = given.content or ""
+    parts = [content] if isinstance(content, str) else list(_parts(content, place))
+    return Message(
+        "system" if given.role == "developer" else given.role,
+        "\n\n".join(part for part in parts if isinstance(part, str) and part),
+        tuple(part for part in parts if isinstance(part, Upload)),
+        given.name or "",
+    )
+
+
+def _parts(parts: list[_Part], message: str) -> Iterator[str | Upload]:
+    for at, part in enumerate(parts):
+        place = f"{message}.content[{at}]"
+        match part:
+            case _Part(type="text", text=str(text)) | _Part(type="refusal", refusal=str(text)):
+                yield text
+            case _Part(type="image_url", image_url=_ImageUrl(url=url) | str(url)):
+                if not _DATA_URL.match(url):
+                    why = "the server fetches no address, so send the picture as a data: URL"
+                    raise unsupported(f"{place}.image_url", why)
+                yield Upload("picture", _decoded(url, f"{place}.image_url"))
+            case _Part(type="file", file=_File(file_data=str(data), filename=name)):
+                plain = re.sub(r"[^\w .-]", "_", name or "")[-60:].lstrip(".")
+                yield Upload(plain or "file", _decoded(data, f"{place}.file"))
+            case _:
+                why = "a part needs its text, its image_url, or a file with file_data"
+                raise unsupported(place, f"{why}, and this is a '{one_line(part.type)}' with none")
+
+
+def _decoded(given: str, place: str) -> bytes:
+    head = _DATA_URL.match(given)
+    try:
+        return base64.b64decode("".join(given[head.end() if head else 0 :].split()), validate=True)
+    except ValueError:
+        raise invalid(place, "is not valid base64") from None

@@ -1,0 +1,130 @@
+"""Sends a turn to one client, whole or as server-sent events, and notices if the client leaves."""
+
+import asyncio
+import contextlib
+import json
+
+from starlette.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from workshop.frontends.completions.refusals import ApiError
+from workshop.frontends.completions.request import ChatRequest
+from workshop.frontends.completions.turn import Completion, Turn
+from workshop.messages import Json
+from workshop.spending import Spending
+
+QUIET_SECONDS = 15  # Proxies close a stream that is silent for long.
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class TurnResponse:
+    def __init__(self, turn: Turn, request: ChatRequest) -> None:
+        self._turn, self._request = turn, request
+        self._is_streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._turn.watched() as news:
+            leaving = asyncio.ensure_future(receive())  # The body is read, so only that can come.
+            leaving.add_done_callback(lambda _: news.set())
+            try:
+                await self._follow(news, leaving, send)
+            finally:
+                leaving.cancel()
+        if not self._turn.outcome.done():
+            return
+        outcome = self._turn.outcome.result()
+        if isinstance(outcome, ApiError) and not self._is_streaming:
+            await outcome.response()(scope, receive, send)
+        elif isinstance(outcome, ApiError):
+            await self._stream(send, _frame(outcome.as_json()), is_last=True)
+        elif self._request.is_streamed:
+            await self._stream(send, self._closing_frames(outcome), is_last=True)
+        else:
+            await JSONResponse(self._whole(outcome))(scope, receive, send)
+
+    async def _follow(
+        self, news: asyncio.Event, leaving: asyncio.Future[Message], send: Send
+    ) -> None:
+        """A stream begins with its first text, so that an error before that has its own status."""
+        pieces, sent = self._turn.reply.pieces, 0
+        while not leaving.done():
+            news.clear()
+            if self._request.is_streamed and sent < len(pieces):
+                text, sent = "".join(pieces[sent:]), len(pieces)
+                await self._stream(send, self._delta({"content": text}))
+            elif self._turn.outcome.done():
+                return
+            elif not await _comes_soon(news) and self._request.is_streamed and self._turn.id:
+                await self._stream(send, ": working\n\n")
+
+    async def _stream(self, send: Send, frames: str, *, is_last: bool = False) -> None:
+        if not self._is_streaming:
+            self._is_streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            frames = self._delta({"role": "assistant", "content": ""}) + frames
+        await send(
+            {"type": "http.response.body", "body": frames.encode(), "more_body": not is_last}
+        )
+
+    def _closing_frames(self, completion: Completion) -> str:
+        frames = self._delta({}, _finish_reason(completion))
+        if self._request.wants_usage:
+            frames += self._chunk([], _usage(completion.spent))
+        return f"{frames}data: [DONE]\n\n"
+
+    def _delta(self, delta: Json, finish_reason: str | None = None) -> str:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+        return self._chunk([choice], None)
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> str:
+        chunk = self._head("chat.completion.chunk") | {"choices": choices}
+        return _frame(chunk | {"usage": usage} if self._request.wants_usage else chunk)
+
+    def _whole(self, completion: Completion) -> Json:
+        choice = {
+            "index": 0,
+            "message": {"role": "assistant", "content": completion.text, "refusal": None},
+            "logprobs": None,
+            "finish_reason": _finish_reason(completion),
+        }
+        usage = _usage(completion.spent)
+        return self._head("chat.completion") | {"choices": [choice], "usage": usage}
+
+    def _head(self, kind: str) -> Json:
+        turn = self._turn
+        return {
+            "id": turn.id,
+            "object": kind,
+            "created": turn.created,
+            "model": self._request.agent,
+        }
+
+
+async def _comes_soon(news: asyncio.Event) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(QUIET_SECONDS):
+            await news.wait()
+    return news.is_set()
+
+
+def _frame(data: Json) -> str:
+    """Some clients split lines at more than a line feed, so all but ASCII is escaped."""
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+def _finish_reason(completion: Completion) -> str:
+    return "length" if completion.is_cut_off else "stop"
+
+
+def _usage(spent: Spending) -> Json:
+    usage: Json = {
+        "prompt_tokens": spent.input_tokens,
+        "completion_tokens": spent.output_tokens,
+        "total_tokens": spent.input_tokens + spent.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": spent.cached_tokens},
+    }
+    return usage if spent.cost is None else usage | {"cost": spent.cost}
