@@ -1,5 +1,6 @@
 """What the Chat Completions endpoint costs: python tests/benchmarks/endpoint.py"""
 
+import os
 import statistics
 import threading
 import time
@@ -74,6 +75,11 @@ def taken_up_again(served):
     print(f"a turn of a conversation that had left memory adds {describe(added[3:])}")
 
 
+def cpu_seconds(pid):
+    user_ticks, system_ticks = Path(f"/proc/{pid}/stat").read_text().split()[13:15]
+    return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
+
+
 def many_at_once(served):
     everyone = threading.Barrier(AT_ONCE, timeout=60)
 
@@ -91,7 +97,7 @@ def many_at_once(served):
         return run
 
     served.workshop.server.respond = respond
-    began = time.perf_counter()
+    began, cpu_before = time.perf_counter(), cpu_seconds(served.process.pid)
     with ThreadPoolExecutor(AT_ONCE) as pool:
         runs = set(pool.map(converse, range(AT_ONCE)))
     seconds = time.perf_counter() - began
@@ -100,7 +106,8 @@ def many_at_once(served):
     print(
         f"{len(runs)} conversations at once, of {TURNS_AT_ONCE} turns each, complete in "
         f"{seconds:.1f} s, of which the model takes {TURNS_AT_ONCE * MODEL_SECONDS} s; "
-        f"the server's peak is {peak:.0f} MiB"
+        f"the server uses {cpu_seconds(served.process.pid) - cpu_before:.1f} s of CPU, "
+        f"and its peak is {peak:.0f} MiB"
     )
 
 

@@ -25,7 +25,7 @@ def serve_command(port: int, host: str | None, agents: tuple[str, ...]) -> None:
     def announce(origin: str, token: str) -> None:
         print(f"{origin}/{token}/", flush=True)
         tell(f"For OpenAI clients, the base URL is {origin}/v1 and the key is that token.")
-        tell("Open that address, and keep it to yourself. Ctrl-C stops the panel; runs go on.")
+        tell("Open that address, and keep it to yourself. After Ctrl-C, the panel's runs go on.")
 
     async def work(engine: Engine) -> None:
         waking = asyncio.create_task(keep_waking(engine, lambda why: tell(f"warning: {why}")))
