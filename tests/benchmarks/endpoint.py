@@ -19,8 +19,8 @@ AT_ONCE, TURNS_AT_ONCE, MODEL_SECONDS = 100, 5, 1
 def main():
     with scratch() as workshop, Served(workshop) as served:
         served.chat("chat").say("This loads the provider's SDK.")
-        for stream in (False, True):
-            added_to_a_turn(served, stream)
+        for agent, stream in (("chat", False), ("chat", True), ("coder", True)):
+            added_to_a_turn(served, agent, stream)
         many_at_once(served)
     with scratch() as workshop:
         workshop.configure("[limits]\nserved_runs = 2")
@@ -54,14 +54,14 @@ def model_client(served):
     return openai.OpenAI(base_url=f"{served.workshop.server.url}/v1", api_key="none")
 
 
-def added_to_a_turn(served, stream):
+def added_to_a_turn(served, agent, stream):
     first, later, direct = [], [], model_client(served)
     for number in range(CONVERSATIONS):
-        chat = served.chat("chat")
+        chat = served.chat(agent)
         for turn in range(TURNS):
             text = f"turn {turn} of {number}, {stream}"
             (later if turn else first).append(added_by(direct, chat, text, stream))
-    kind = "streamed" if stream else "whole"
+    kind = f"{agent}, {'streamed' if stream else 'whole'}"
     print(f"{kind}: a first turn adds {describe(first)}")
     print(f"{kind}: a later turn adds {describe(later)}")
 

@@ -1,5 +1,6 @@
 """The names that a block of Lua defines and uses, read from its tokens without parsing."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -61,9 +62,10 @@ def _tokens(block: Block) -> Iterator[_Token]:
             yield _Token(found.lastgroup or "", found[0], line)
 
 
-def identifiers(block: Block) -> set[str]:
+@functools.lru_cache(maxsize=128)  # A server starts the same few agents again and again.
+def identifiers(block: Block) -> frozenset[str]:
     """Every name in the code, whatever it names. Comments and strings have none."""
-    return {found[0] for found in _TOKEN.finditer(block.code) if found.lastgroup == "name"}
+    return frozenset(found[0] for found in _TOKEN.finditer(block.code) if found.lastgroup == "name")
 
 
 def names_in(block: Block) -> Code:

@@ -1,6 +1,7 @@
 """Lua modules: `require 'name'` is `lib/name.lua` in a folder of agents."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
@@ -28,6 +29,7 @@ def load(catalog: Catalog, name: str) -> Module:
     return Module(entry, compiled(entry.text(), entry.file).code)
 
 
+@functools.lru_cache(maxsize=128)
 def compiled(source: str, file: str) -> Block:
     """Raises if Lua can't read the source."""
     if fault := syntax_error(source, 1):
@@ -49,7 +51,12 @@ def required_in(blocks: Iterable[Block]) -> Iterator[Use]:
 
 
 def names_required_in(blocks: Iterable[Block]) -> list[str]:
-    return [use.literal for use in required_in(blocks) if use.literal]
+    return [name for block in blocks for name in _names_required_by(block)]
+
+
+@functools.lru_cache(maxsize=128)
+def _names_required_by(block: Block) -> tuple[str, ...]:
+    return tuple(use.literal for use in required_in([block]) if use.literal)
 
 
 def reachable(catalog: Catalog, blocks: Iterable[Block]) -> dict[str, Module]:
