@@ -12,9 +12,11 @@ PAGE = (Path(__file__).parents[2] / "docs/sharing.md").read_text()
 SETTINGS = json.loads(re.search(r"```json\n(.*?)```", PAGE, re.S)[1])["mcpServers"]["workshop"]
 
 
-def with_client(work):
+def with_client(work, *flags):
+    settings = SETTINGS | {"args": [*SETTINGS["args"], *flags], "env": dict(os.environ)}
+
     async def connected():
-        async with Client(StdioServerParameters(**SETTINGS, env=dict(os.environ))) as client:
+        async with Client(StdioServerParameters(**settings)) as client:
             await asyncio.wait_for(work(client), 60)
 
     asyncio.run(connected())
@@ -64,6 +66,25 @@ def test_agents_are_listed_and_called(workshop, server):
 
     with_client(work)
     assert not (workshop.project / "made").exists()
+
+
+def test_only_named_agents_are_offered_and_a_table_is_structured(workshop):
+    workshop.agent("return json.decode(args)", "data")
+    workshop.agent("return args", "my café")
+
+    async def work(client):
+        data, cafe = sorted(tool.name for tool in (await client.list_tools()).tools)
+        for name, text, structured in [
+            (data, '{"teas":[1,2]}', {"teas": [1, 2]}),
+            (data, "[1,2]", {"result": [1, 2]}),
+            (cafe, '{"is":"text"}', None),
+        ]:
+            answer = await client.call_tool(name, {"text": text})
+            assert (texts(answer), answer.structured_content) == ([text], structured)
+        held_back = await client.call_tool("chat", {"text": "Hi"})
+        assert held_back.is_error and "is offered here" in texts(held_back)[0]
+
+    with_client(work, "--agent", "data", "--agent", "my café")
 
 
 def test_calls_overlap_report_progress_and_can_be_cancelled(workshop):

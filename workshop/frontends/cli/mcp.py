@@ -4,13 +4,15 @@ import click
 
 from workshop.engine import Engine
 from workshop.frontends.cli.console import tell, with_engine
+from workshop.frontends.offered import Offered
 from workshop.launch import Options
 
 
 @click.command("mcp")
 @click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort].")
 @click.option("--allow", metavar="TOOL|all", multiple=True, help="Approve a tool in advance.")
-def mcp_command(model: str | None, allow: tuple[str, ...]) -> None:
+@click.option("--agent", "agents", metavar="NAME", multiple=True, help="Offer only this agent.")
+def mcp_command(model: str | None, allow: tuple[str, ...], agents: tuple[str, ...]) -> None:
     """Offer the agents as MCP tools, over stdin and stdout."""
 
     async def work(engine: Engine) -> None:
@@ -18,6 +20,7 @@ def mcp_command(model: str | None, allow: tuple[str, ...]) -> None:
 
         if model:
             engine.providers.resolve(model)
-        await AgentServer(engine, Options(model=model, allow=allow), tell).serve()
+        options = Options(model=model, allow=allow)
+        await AgentServer(engine, Offered(engine, agents), options, tell).serve()
 
     with_engine(work)

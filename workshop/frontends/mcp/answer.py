@@ -10,9 +10,11 @@ from workshop.reports import waiting
 from workshop.text import one_line, well_formed
 
 
-def result(*texts: str, is_error: bool = False) -> CallToolResult:
+def result(*texts: str, is_error: bool = False, table: object = None) -> CallToolResult:
+    """Most versions of the protocol take only an object as structured content."""
     return CallToolResult(
         content=[TextContent(type="text", text=well_formed(text)) for text in texts],
+        structured_content={"result": table} if isinstance(table, list) else table,
         is_error=is_error,
     )
 
@@ -60,7 +62,7 @@ class ResultCollector:
         if text is None:
             text = "\n".join(self._said) or finished.last_reply
         texts = [it for it in dict.fromkeys((text, output)) if it] or [""]
-        return result(*texts, *self._warnings)
+        return result(*texts, *self._warnings, table=finished.value)
 
     def _hear(self, event: events.AssistantReply | events.AssistantToolCalls | events.Said) -> None:
         self._said.append(f"{event.speaker}: {event.text}" if event.speaker else event.text)

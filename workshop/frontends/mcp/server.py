@@ -1,4 +1,4 @@
-"""The MCP server: every listed agent is a tool, and every call is a run."""
+"""The MCP server: every offered agent is a tool, and every call is a run."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ from workshop.errors import WorkshopError
 from workshop.events import RunFinished
 from workshop.frontends.mcp import signature
 from workshop.frontends.mcp.answer import ResultCollector, result
+from workshop.frontends.offered import Offered
 from workshop.launch import Options
 from workshop.names import plain_name
 from workshop.posts import Post
@@ -26,8 +27,10 @@ Context = ServerRequestContext[Any]
 
 
 class AgentServer:
-    def __init__(self, engine: Engine, options: Options, tell: Callable[[str], None]) -> None:
-        self._engine, self._options, self._tell = engine, options, tell
+    def __init__(
+        self, engine: Engine, offered: Offered, options: Options, tell: Callable[[str], None]
+    ) -> None:
+        self._engine, self._offered, self._options, self._tell = engine, offered, options, tell
         self._stopping: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
@@ -57,7 +60,7 @@ class AgentServer:
         self, context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
         tools = []
-        for entry in self._engine.catalog.entries():
+        for entry in self._offered.entries():
             try:
                 agent = programs.load(entry)
             except WorkshopError as error:
@@ -89,9 +92,8 @@ class AgentServer:
         texts = (value for value in arguments.values() if isinstance(value, str))
         if any(len(text.encode(errors="replace")) > limit for text in texts):
             raise WorkshopError(f"an argument is over the limit of {size(limit)}; use a part of it")
-        catalog = self._engine.catalog
-        stems = {plain_name(entry.name): entry.name for entry in catalog.entries()}
-        agent = programs.load(catalog.find(stems.get(name, name)))
+        stems = {plain_name(entry.name): entry.name for entry in self._offered.entries()}
+        agent = programs.load(self._offered.find(stems.get(name, name)))
         start, opening = signature.launch(agent, arguments)
         return await self._engine.open(start, self._options, opening)
 
