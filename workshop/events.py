@@ -446,10 +446,11 @@ class ApprovalRequested(LiveEvent, tag="approval_requested"):
     preview: str
     language: str
     offers: tuple[Offer, ...] = ()
+    tool_call_id: str = ""  # of the model's call that needs it
 
     @classmethod
-    def of(cls, wait: Wait) -> "ApprovalRequested":
-        return cls(wait.id, wait.tool, wait.text, wait.preview, wait.language, wait.offers)
+    def of(cls, wait: Wait, call: str = "") -> "ApprovalRequested":
+        return cls(wait.id, wait.tool, wait.text, wait.preview, wait.language, wait.offers, call)
 
     @property
     def wait(self) -> Wait:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from workshop import config
 from workshop.agentfile import Catalog, programs
 from workshop.changes import Change, FileRestore, Restored
+from workshop.config.lent_servers import NO_LENT_SERVERS, LentServers
 from workshop.engine import follower, new_run, queueing
 from workshop.engine.follower import Follower
 from workshop.engine.run import Run
@@ -44,10 +45,10 @@ _LEAVING_SECONDS = 0.25
 
 
 class Engine:
-    def __init__(self, folder: Path | None = None) -> None:
-        loaded = config.load(folder)
+    def __init__(self, folder: Path | None = None, lent: LentServers = NO_LENT_SERVERS) -> None:
+        loaded = lent.added_to(config.load(folder))
         self._journal = open_journal(loaded)
-        self._home = Project(loaded, self._journal)
+        self._home = Project(loaded, self._journal, lent=lent)
         self._runs: set[Run] = set()  # that this engine holds and that have not finished
         self._batches: WeakSet[Batch] = WeakSet()
         self.on_interrupt: list[Callable[[int], object]] = []

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 from workshop.agentfile import Catalog
 from workshop.config import Config, load
+from workshop.config.lent_servers import NO_LENT_SERVERS, LentServers
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Journal
 from workshop.providers import Providers
@@ -20,8 +21,13 @@ if TYPE_CHECKING:
 
 class Project:
     def __init__(
-        self, config: Config, journal: Journal, family: list["Project"] | None = None
+        self,
+        config: Config,
+        journal: Journal,
+        family: list["Project"] | None = None,
+        lent: LentServers = NO_LENT_SERVERS,
     ) -> None:
+        self._lent = lent
         self.family = [] if family is None else family  # all that one engine has opened
         self.family.append(self)
         self._tool_files = _tool_files(config)
@@ -29,16 +35,18 @@ class Project:
         self.catalog = Catalog(config)
         self.providers = Providers(config, journal.throttle)
         self.secrets = self.providers.secrets
+        for secret in lent.secrets:
+            self.secrets.add(secret)
         self.journal = journal
 
     def afresh(self, folder: Path | None = None) -> "Project":
         """A folder's settings as they are now. While they stay equal, runs share their servers."""
         if not (folder and folder.is_dir()):
             folder = self.config.workspace
-        loaded = load(folder)
+        loaded = self._lent.added_to(load(folder))
         identity = loaded, _tool_files(loaded)
         same = (it for it in self.family if (it.config, it._tool_files) == identity)
-        return next(same, None) or Project(loaded, self.journal, self.family)
+        return next(same, None) or Project(loaded, self.journal, self.family, self._lent)
 
     @cached_property
     def toolbox(self) -> "Toolbox":

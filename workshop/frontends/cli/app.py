@@ -45,6 +45,7 @@ COMMANDS = {
     "remove": "sharing",
     "serve": "panel",
     "mcp": "mcp",
+    "acp": "acp",
     "worker": "cluster",
     "copy-journal": "cluster",
 }

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import json
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -55,7 +55,6 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def with_workshop(work: Callable[["Workshop"], Awaitable[T]]) -> T:
     from workshop.api import Workshop  # This is imported while the collector is still off.
-    from workshop.frontends.cli import job_control
 
     async def opened() -> T:
         async with Workshop() as shop:
@@ -63,11 +62,18 @@ def with_workshop(work: Callable[["Workshop"], Awaitable[T]]) -> T:
                 tell(notice)
             return await work(shop)
 
+    return run_loop(opened())
+
+
+def run_loop(work: Coroutine[Any, Any, T]) -> T:
+    """Set the process up for a command that holds runs, and do its work."""
+    from workshop.frontends.cli import job_control
+
     job_control.set_up(tell)
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
-    return asyncio.run(opened())
+    return asyncio.run(work)
 
 
 def with_engine(work: Callable[["Engine"], Awaitable[T]]) -> T:

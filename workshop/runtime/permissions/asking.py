@@ -56,7 +56,7 @@ async def ask(
 
     def announce() -> None:
         if is_shown:
-            recorder.emit(events.ApprovalRequested.of(wait), request)
+            recorder.emit(events.ApprovalRequested.of(wait, request.args.get("call", "")), request)
 
     try:
         answer, reason = split_answer(await waits.answer_to(request, wait, announce))

@@ -1,0 +1,59 @@
+"""Puts a run's approvals to the editor as permission requests."""
+
+import asyncio
+from collections.abc import Callable
+
+import acp
+from acp import schema
+
+from workshop import events
+from workshop.engine import Run
+from workshop.frontends.acp.outbox import Outbox
+from workshop.frontends.acp.tool_calls import ToolCalls
+from workshop.posts import Offer, Post
+from workshop.text import visible
+
+
+class Approvals:
+    def __init__(
+        self, client: acp.Client, outbox: Outbox, calls: ToolCalls, cancel: Callable[[], None]
+    ) -> None:
+        self._client, self._outbox, self._calls, self._cancel = client, outbox, calls, cancel
+        self._asking: dict[str, asyncio.Task[None]] = {}
+
+    def ask(self, run: Run, request: events.ApprovalRequested) -> None:
+        call = self._calls.await_approval(request)
+        self._asking[request.approval] = asyncio.create_task(self._ask(run, request, call))
+
+    def close(self, answered: events.ApprovalAnswered) -> None:
+        """If it was withdrawn, or answered elsewhere, the SDK takes the request back."""
+        self._asking.pop(answered.approval).cancel()
+        self._calls.end_approval(answered)
+
+    async def _ask(
+        self, run: Run, request: events.ApprovalRequested, call: schema.ToolCallUpdate
+    ) -> None:
+        await self._outbox.sent()
+        options, answer = [_option(offer) for offer in request.offers], "no"
+        try:
+            response = await self._client.request_permission(self._outbox.session_id, call, options)
+        except ConnectionError:
+            return  # The session is about to be closed, and the model must not go on meanwhile.
+        except (acp.RequestError, ValueError):
+            pass  # Whatever is not a clear yes is a no.
+        else:
+            if not isinstance(response.outcome, schema.AllowedOutcome):
+                return self._cancel()
+            if response.outcome.option_id in (option.option_id for option in options):
+                answer = response.outcome.option_id
+        run.post(Post("approval", answer, request.approval))
+
+
+def _option(offer: Offer) -> schema.PermissionOption:
+    """An offer's meaning says all that it allows, as the protocol asks of an option's name."""
+    meaning = visible(offer.meaning)
+    kind: schema.PermissionOptionKind = "allow_once" if offer.answer == "once" else "allow_always"
+    name = meaning[0].upper() + meaning[1:] if offer.answer == "sandbox" else f"Allow {meaning}"
+    if offer.answer == "no":
+        kind, name = "reject_once", "Reject"
+    return schema.PermissionOption(option_id=offer.answer, name=name, kind=kind)

@@ -1,0 +1,101 @@
+"""Turns the blocks of a prompt into a message, and a recorded message back into blocks."""
+
+import base64
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from acp import schema
+
+from workshop.errors import WorkshopError
+from workshop.launch import Opening
+from workshop.reports.given import message_parts
+from workshop.text import one_line, well_formed
+
+Block = (
+    schema.TextContentBlock
+    | schema.ImageContentBlock
+    | schema.AudioContentBlock
+    | schema.ResourceContentBlock
+    | schema.EmbeddedResourceContentBlock
+)
+
+
+@contextlib.contextmanager
+def message_of(blocks: Sequence[Block], folder: Path) -> Iterator[Opening]:
+    """The engine attaches files by their paths, so pictures and the like are on disk meanwhile."""
+    words: list[str] = []
+    texts: list[str] = []
+    encoded: list[tuple[str, str]] = []
+    for block in blocks:
+        match block:
+            case schema.TextContentBlock():
+                words.append(block.text)
+            case schema.ImageContentBlock():
+                encoded.append((_name(block.uri or "picture", folder), block.data))
+            case schema.ResourceContentBlock():
+                words.append(_name(block.uri, folder))
+            case schema.EmbeddedResourceContentBlock(resource=resource):
+                words.append(name := _name(resource.uri, folder))
+                if isinstance(resource, schema.TextResourceContents):
+                    label = one_line(name, 200).replace('"', "'")
+                    texts.append(f'<file name="{label}">\n{resource.text.rstrip()}\n</file>')
+                else:
+                    encoded.append((name, resource.blob))
+            case _:
+                raise WorkshopError("a prompt can't hold audio; send its words as text")
+    typed = _joined(words) or " ".join(name for name, _ in encoded)
+    if not typed:
+        raise WorkshopError("the prompt is empty")
+    with tempfile.TemporaryDirectory(prefix="workshop-") as temporary:
+        files = [_saved(Path(temporary, str(at)), *each) for at, each in enumerate(encoded)]
+        yield Opening(well_formed("\n\n".join([typed, *texts])), tuple(files))
+
+
+def blocks_of(message: str, pictures: Mapping[str, str]) -> list[Block]:
+    """`pictures` has the `data:` URL for each hash."""
+    parts = message_parts(message)
+    typed, attached = parts.get("typed", message), parts.get("attached", [])
+    blocks: list[Block] = [schema.TextContentBlock(text=typed)]
+    for each in attached:
+        if url := pictures.get(each.get("hash", "")):
+            media_type, _, data = url.removeprefix("data:").partition(";base64,")
+            blocks.append(schema.ImageContentBlock(data=data, mime_type=media_type))
+        elif each["name"] not in typed:
+            blocks.append(schema.TextContentBlock(text=f"\n\n(attached: {each['name']})"))
+    return blocks
+
+
+def _joined(words: list[str]) -> str:
+    """Some editors cut a sentence into blocks at each mention, and others send whole ones."""
+    text = ""
+    for word in words:
+        is_apart = not text[-1:].strip() or not word[:1].strip() or word[0] in ",.;:?!)"
+        text += word if is_apart else f" {word}"
+    return text.strip()
+
+
+def _name(uri: str, folder: Path) -> str:
+    """A file goes by the path that the agent's tools take, with any range of lines after it."""
+    try:
+        parts = urlsplit(uri)
+    except ValueError:
+        return uri
+    if parts.scheme != "file":
+        return uri
+    path = Path(unquote(parts.path))
+    name = path.relative_to(folder) if path.is_relative_to(folder) else path
+    return f"{name}#{parts.fragment}" if parts.fragment else str(name)
+
+
+def _saved(folder: Path, name: str, encoded: str) -> str:
+    try:
+        data = base64.b64decode(encoded)
+    except ValueError:
+        raise WorkshopError(f"the data of {one_line(name)} is not base64") from None
+    folder.mkdir()
+    file = folder / (one_line(Path(name).name, 60).strip(".") or "attachment")
+    file.write_bytes(data)
+    return str(file)
