@@ -144,7 +144,9 @@ def first_prompt(workshop):
 
 def tool_loop(workshop):
     print("Host time for a round of a tool loop: round 10, round 200")
-    workshop.write("part.txt", "a line of forty characters, more or less\n" * 25)
+    parts = [f"part{number}.txt" for number in range(205)]  # The same call again would be a loop.
+    for part in parts:
+        workshop.write(part, "a line of forty characters, more or less\n" * 25)
     gaps, left, serve = [], [0.0], wire._Handler.do_POST
 
     def timed(handler):
@@ -154,7 +156,7 @@ def tool_loop(workshop):
 
     def measure(command):
         gaps.clear()
-        workshop.server.script(*[Say(calls=[("read", {"path": "part.txt"})])] * 205, "Done.")
+        workshop.server.script(*(Say(calls=[("read", {"path": it})]) for it in parts), "Done.")
         assert "Done." in cost(*command).out
         workshop.server.requests.clear()
         return [statistics.median(gaps[at - 5 : at + 5]) * 1000 for at in (10, 200)]
