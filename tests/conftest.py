@@ -1,3 +1,4 @@
+import asyncio
 import os
 import sys
 
@@ -57,6 +58,14 @@ def lua(workshop):
         return play(workshop.agent(code, front=front), *messages, **options)
 
     return run
+
+
+@pytest.fixture
+def has_sandbox():
+    from workshop.tools.sandbox import probe
+
+    if fault := asyncio.run(probe()):
+        (pytest.fail if IS_CI else pytest.skip)(fault)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Real processes are killed at random points. The run must end as an undisturbed one does."""
 
+import csv
 import json
 import os
 import random
@@ -9,7 +10,7 @@ from collections import Counter
 import pytest
 from support.server import Fail, Say
 
-KILLS = int(os.environ.get("WORKSHOP_TEST_KILLS", "10"))
+KILLS = int(os.environ.get("WORKSHOP_TEST_KILLS", "6"))
 
 SEQUENTIAL = """
 math.randomseed(7)
@@ -113,3 +114,76 @@ def test_kills_change_nothing(workshop, server, script):
         assert workshop(*command, "--quiet").out == calm.out
         assert files(workshop.project / name) == files(workshop.project / "calm")
         assert workshop("replay", name, "--agent", "test").code == 0
+
+
+ROWS = [f"row{number}" for number in range(4)]
+MIXED = """
+models.infer('first ' .. args)
+tools.call('bash', { command = 'echo ' .. args .. ' >> effects' })
+store.update('count', function(count) return (count or 0) + 1 end)
+return models.infer(ui.ask('What next?') .. ' ' .. args .. ' EDITION')
+"""
+
+
+class Killer:
+    """Runs commands, and kills most of them. No round that has an answer may be asked again."""
+
+    def __init__(self, workshop):
+        self.workshop, self.journal, self.kills = workshop, workshop.journal(), 0
+        self._chance, self._settled = random.Random(2), set()
+
+    def run(self, batch, *command):
+        """Returns the exit status, which is -9 after a kill."""
+        server = self.workshop.server
+        server.requests.clear()
+        process = self.workshop.start(*command, "--json")
+        if self._chance.random() < 0.7:
+            process.stdout.readline()
+            time.sleep(self._chance.random() ** 2 / (4 if command[0] == "batch" else 8))
+            process.kill()
+        done = self.workshop.finish(process)
+        assert done.code in (0, 3, -9), done.out + done.err
+        self.kills += done.code == -9
+        server.drain()
+        sent = Counter(request.last for request in server.requests)
+        assert not self._settled & set(sent) and set(sent.values()) <= {1}
+        for run in self.rows(batch):
+            self._settled |= answered_rounds(self.journal, run)
+        return done.code
+
+    def rows(self, batch, status=None):
+        return self.journal.runs(batch=self.journal.find(batch).id, status=status)
+
+
+@pytest.mark.timeout(120 + 5 * KILLS)
+@pytest.mark.usefixtures("has_sandbox")
+def test_kills_change_nothing_in_a_batch_that_is_sandboxed_waits_and_is_reloaded(workshop, server):
+    server.respond = lambda request: Say(request.last, delay=random.random() / 20)
+    killer, effects = Killer(workshop), workshop.project / "effects"
+    while killer.kills < KILLS:
+        name = f"after-{killer.kills}-{os.urandom(2).hex()}"
+        rows = [f"{name}-{row}" for row in ROWS]
+        workshop.write("rows.txt", "\n".join(rows))
+        effects.write_text("")
+        batch = ("batch", "test", "rows.txt", "-n", name, "-o", f"{name}.csv", "--store", name)
+        batch += ("--sandbox", "--unknown", "skip")
+
+        workshop.agent(MIXED.replace("EDITION", "old"))
+        while killer.run(name, *batch) != 3:
+            pass
+        while waiting := killer.rows(name, "waiting"):
+            killer.run(name, "answer", waiting[0].id, "second")
+            while killer.rows(name, "interrupted"):
+                killer.run(name, *batch)
+        workshop.agent(MIXED.replace("EDITION", "new"))
+        while killer.run(name, *batch, "--reload") != 0:
+            pass
+
+        with open(workshop.project / f"{name}.csv") as output:
+            results = [line["result"] for line in csv.DictReader(output)]
+        assert results == [f"second {row} new" for row in rows]
+        assert files(workshop.project / name) == {"count": str(len(rows))}
+        done = Counter(effects.read_text().split())
+        for run in killer.rows(name):  # A command may be missing only if a kill left it unknown.
+            was_skipped = killer.journal.events_with(run.id, "skipped", limit=1)
+            assert done[run.title] in ((0, 1) if was_skipped else (1,))

@@ -22,14 +22,12 @@ from workshop.tools.sandbox import (
     bubblewrap,
     credential_paths,
     network,
-    probe,
     proof,
     protected_paths,
     seatbelt,
 )
 from workshop.tools.sandbox.walls import PROTECTED, Launch
 
-IN_CI = bool(os.environ.get("CI"))
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux")
 
 
@@ -38,10 +36,8 @@ def python(code):
 
 
 @pytest.fixture
-def bench(monkeypatch):
+def bench(monkeypatch, has_sandbox):
     """The folders are not in /tmp, which the sandbox replaces whole."""
-    if fault := asyncio.run(probe()):
-        (pytest.fail if IN_CI else pytest.skip)(fault)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as root:
         for folder in ("home", "project"):
             Path(root, folder).mkdir()

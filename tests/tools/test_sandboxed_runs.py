@@ -1,6 +1,5 @@
 """The walls as a real run sets them up."""
 
-import asyncio
 import os
 import subprocess
 import sys
@@ -12,16 +11,10 @@ from support.server import Say
 from support.terminal import CTRL_U, ENTER, Terminal
 from support.workshop import everything, wait_for
 
-from workshop.tools.sandbox import probe
-
-IN_CI = bool(os.environ.get("CI"))
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux")
-
-
-@pytest.fixture(autouse=True)
-def has_sandbox():
-    if fault := asyncio.run(probe()):
-        (pytest.fail if IN_CI else pytest.skip)(fault)
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux"),
+    pytest.mark.usefixtures("has_sandbox"),
+]
 
 
 def test_workshops_own_settings_and_data_are_hidden(lua, workshop, monkeypatch):

@@ -10,13 +10,13 @@ from workshop.names import plain_name
 from workshop.providers.base import Request
 from workshop.providers.quirks import Quirks
 from workshop.providers.schemas import plain_object
-from workshop.text import well_formed
+from workshop.text import to_json
 
 _WITHDRAWN = "native withdrawn"
 
 
 def dump(value: Any) -> bytes:
-    return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+    return to_json(value).encode()
 
 
 def dump_each(values: Iterable[Any]) -> bytes:
