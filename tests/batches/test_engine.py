@@ -54,6 +54,19 @@ def test_only_new_and_edited_rows_are_run(server, table, output):
     assert output("result") == [f"echo: {it}" for it in ("new", "c", "a", "B", "a")]
 
 
+def test_a_row_that_has_left_the_table_is_no_longer_listed_as_failed(
+    workshop, server, table, output
+):
+    server.script(Fail(400, "no"))
+    table("a")
+    first = run()
+    table("b")
+    assert run().status == "completed"
+    assert not workshop.journal().runs(batch=first.id, status="failed")
+    table("b", "a")
+    assert run().status == "completed" and output("result") == ["echo: b", "echo: a"]
+
+
 def test_a_reload_redoes_only_the_rounds_that_changed(workshop, server, table, output):
     table("a", "b")
     code = 'return models.infer(args) .. "; " .. models.infer("{} " .. args)'

@@ -106,6 +106,7 @@ class Batch:
         try:
             with self._stopping_at_faults():
                 await self._take_stock()
+                await self._ledger.cancel_former_rows()
                 self._output.rewrite()
                 jobs, saved = self._jobs_left(), time.monotonic()
                 workers += (

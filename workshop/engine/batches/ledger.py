@@ -1,5 +1,6 @@
 """Knows which rows have ended and how, and reads their lines of output from the journal."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from typing import Literal
@@ -11,9 +12,11 @@ from workshop.engine.batches.jobs import Job
 from workshop.engine.batches.output import Line
 from workshop.engine.batches.row_runs import own_store
 from workshop.engine.batches.spool import Spool
+from workshop.engine.follower import record_end
 from workshop.errors import Code, Remedy, WorkshopError
 from workshop.providers.base import Refusal
 from workshop.records import Outcome, RunRecord, Standing
+from workshop.runtime.outcome import cancelled
 from workshop.runtime.project import Project
 
 Verdict = Literal["completed", "failed", "waiting"]
@@ -44,6 +47,18 @@ class Ledger:
         self._ended[job.id] = error
         setattr(self._counts, verdict, getattr(self._counts, verdict) + 1)
 
+    async def cancel_former_rows(self) -> None:
+        """A row that was edited or deleted must no longer be listed as failed, or be woken."""
+        journal = self._project.journal
+        former = {row.id for row in journal.rows_of(self._batch.id) if _is_open(row)}
+        for page in self._spool.pages() if former else ():
+            former.difference_update(job.id for job in page)
+        for run in former:
+            with contextlib.suppress(WorkshopError):  # Someone has just taken it or erased it.
+                record = journal.find(run)
+                ending = cancelled("its row has left the batch's table", record.outcome.cause)
+                await record_end(journal, record, ending, _is_open)
+
     def lines(self) -> Iterator[Line]:
         for page in self._spool.pages() if self._ended else ():
             ended = [job for job in page if job in self]
@@ -73,6 +88,10 @@ class Ledger:
             return None
         settings = replace(self._batch.settings, store=own_store(self._batch.agent))
         return self._project.output(replace(self._batch, id=run, settings=settings))
+
+
+def _is_open(run: Standing | RunRecord) -> bool:
+    return run.status in ("failed", "waiting")
 
 
 def _waiting_text(run: Standing | RunRecord) -> str:
