@@ -333,6 +333,12 @@ class ToolOutput(LiveEvent, tag="tool_output"):
     text: str
 
 
+class CallReused(LiveEvent, tag="call_reused"):
+    """The call is not made, since an earlier attempt has its answer."""
+
+    tool_call_id: str
+
+
 class ToolCallSucceeded(ToolEvent, tag="tool_call_succeeded"):
     pass
 
@@ -366,6 +372,7 @@ class TaskStarted(Event, tag="task_started"):
     item: Any = msgspec.UNSET  # a fanout's member, which may be null
     index: int | None = None
     var: Any = None
+    is_agent: bool = False  # `target` names a sub-agent
 
 
 class TaskEnded(Event):

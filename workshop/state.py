@@ -30,7 +30,7 @@ class OpenCall(Struct):
     output: str = ""
 
 
-def call_key(event: events.ToolEvent | events.ToolOutput) -> CallKey:
+def call_key(event: events.ToolEvent | events.ToolOutput | events.CallReused) -> CallKey:
     return event.provenance.task, event.tool_call_id
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from workshop import tracing
 from workshop.errors import Code, Remedy, WorkshopError
 from workshop.launch import BatchStart, Launch, Opening, Options
 from workshop.threads import on_thread
@@ -30,6 +31,7 @@ async def spawn(
 
     A batch has no `opening`.
     """
+    tracing.prepare()
     said = await on_thread(_start_process, pickle.dumps((launch, options, opening)), workspace)
     report = msgspec.json.decode(said, type=Report) if said else Report()
     if report.run is None:

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from workshop import config
+from workshop import config, tracing
 from workshop.agentfile import Catalog, programs
 from workshop.changes import Change, FileRestore, Restored
 from workshop.config.lent_servers import NO_LENT_SERVERS, LentServers
@@ -420,6 +420,8 @@ class Engine:
         self._journal.close()
 
     def _hold(self, source: LocalRun | Follower) -> Run:
+        if isinstance(source, LocalRun):  # Only the process that does the work tells of it.
+            tracing.follow(source)
         run = Run(source, self._journal, on_finished=self._runs.discard)
         self._runs.add(run)
         return run

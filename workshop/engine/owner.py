@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from workshop import tracing
 from workshop.engine.detached import Report
 from workshop.engine.engine import Engine
 from workshop.engine.run import Run
@@ -27,6 +28,7 @@ def main() -> None:
             asyncio.run(_own(starter, *work))
         except WorkshopError as error:
             _report(starter, Report(None, well_formed(error.message), error.code, error.remedy))
+    tracing.flush()
     os._exit(0)  # A stuck script's thread would never end.
 
 

@@ -11,6 +11,7 @@ from workshop import events
 from workshop.errors import Code, Pause, WorkshopError
 from workshop.journal import JournalError, Lease
 from workshop.launch import Options
+from workshop.messages import Json
 from workshop.posts import Post
 from workshop.records import Outcome, RunRecord
 from workshop.runtime.attachments import InitialInput, title_of
@@ -81,6 +82,14 @@ class LocalRun:
 
     def listen(self, listener: Callable[[events.Event], None]) -> None:
         self._recorder.listeners.append(listener)
+
+    def prompt_of(self, round_number: int) -> list[Json]:
+        """The messages of a round that is under way, which are too many to put in its events."""
+        request = self._stepper.open_request(round_number) if self._stepper else None
+        return self._context.message_log.records(request.args["messages"]) if request else []
+
+    def without_keys(self, text: str) -> str:
+        return self._project.secrets.hide(text)
 
     def open_with(self, initial: InitialInput, *, is_recorded: bool = False) -> None:
         self._first_files = initial.waiting_files

@@ -8,9 +8,11 @@ import sys
 
 def main() -> None:
     gc.disable()  # nothing that is imported is garbage, and looking costs a tenth of the start
+    from workshop import tracing
     from workshop.frontends.cli.app import run_command_line
 
     code = run_command_line()
+    tracing.flush()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

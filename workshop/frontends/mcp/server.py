@@ -11,6 +11,7 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
+from workshop import tracing
 from workshop.agentfile import programs
 from workshop.engine import Engine, Run
 from workshop.errors import WorkshopError
@@ -117,4 +118,5 @@ class AgentServer:
         try:
             await self._engine.close(exit_code)
         finally:
+            tracing.flush()
             os._exit(exit_code)  # the SDK's thread that reads stdin can't be woken

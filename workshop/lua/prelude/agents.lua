@@ -71,7 +71,7 @@ function agents.run(name, text, options)
   agent.workspace = workspace and errors.check(workspace, 'string', 'the workspace')
     or parent.workspace
 
-  local task = chains.spawn(chain, name, body, { input = text })
+  local task = chains.spawn(chain, name, body, { input = text, is_agent = true })
   while task.state == 'running' do chains.watch{ task } end
   task.owner.owned[task.id] = nil
   if not task.ok then chains.reraise(task) end

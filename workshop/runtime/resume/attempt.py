@@ -72,6 +72,8 @@ class Attempt:
         answer = recorder.add("answer", reuse.answer_of(exchange), request.id, request.task)
         for data in (data for is_after, data, _ in notes if is_after):
             recorder.add_event(events.from_json(data), request.task, request.section)
+        if (call := request.args.get("call")) is not None:
+            recorder.add_event(events.CallReused(call), request.task, request.section)
         self._earlier.note_reuse(exchange)
         recorder.mark(claim.marks)
         recorder.commit()

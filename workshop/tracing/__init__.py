@@ -1,0 +1,61 @@
+"""OpenTelemetry spans for runs, as docs/tracing.md describes them.
+
+Every start passes through this module, so it imports the rest only once tracing is wanted.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+    from workshop.runtime.local_run import LocalRun
+
+_DESTINATIONS = (
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+    "OTEL_TRACES_EXPORTER",
+)
+
+before_exit: list[Callable[[], None]] = []
+
+
+def prepare() -> None:
+    """Say now what keeps the variables from working, for a run whose own process has no stderr."""
+    _provider()
+
+
+def follow(run: "LocalRun") -> None:
+    """Send spans for all that the run does in this process, if anyone wants them."""
+    if provider := _provider():
+        from workshop.tracing.listener import SpanListener
+
+        run.listen(SpanListener(provider, run))
+
+
+def flush() -> None:
+    """A process that ends without its `atexit` hooks calls this first."""
+    for hook in before_exit:
+        hook()
+
+
+def variable(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
+
+
+def _provider() -> "TracerProvider | None":
+    """A program that has set up OpenTelemetry gets the spans, and nothing of its own is changed."""
+    if variable("OTEL_SDK_DISABLED") == "true":
+        return None
+    if "opentelemetry.trace" in sys.modules:
+        from opentelemetry import trace
+
+        if not isinstance(hosts := trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            return hosts
+    if variable("OTEL_TRACES_EXPORTER") == "none" or not any(map(variable, _DESTINATIONS)):
+        return None
+    from workshop.tracing.export import own_provider
+
+    return own_provider()
