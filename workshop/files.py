@@ -7,6 +7,7 @@ from pathlib import Path
 from workshop.errors import WorkshopError
 from workshop.text import size
 
+DRAFT = re.compile(r"\.workshop-[0-9a-f]+\.tmp", re.I)  # It matches what `new_draft` names.
 _PICTURES = {
     "image/png": rb"\x89PNG\r\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -15,11 +16,21 @@ _PICTURES = {
 }
 
 
+def new_draft(folder: Path) -> Path:
+    """Name a file in `folder` that can be written in full and then renamed over another."""
+    return folder / f".workshop-{os.urandom(6).hex()}.tmp"
+
+
+def open_privately(name: str, flags: int) -> int:
+    """As the `opener` of `open`, this makes a new file readable by its owner alone."""
+    return os.open(name, flags, 0o600)
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replace `path`, or what it links to. An existing file keeps its mode."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".workshop-{os.urandom(6).hex()}.tmp")
+    draft = new_draft(path.parent)
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)

@@ -18,10 +18,10 @@ _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
 def decode(data: bytes) -> tuple[str, bool]:
-    """The text of `data`, and whether its encoding had to be guessed.
+    """Return the text of `data`, and whether its encoding had to be guessed.
 
-    A byte order mark is honoured. Bytes that are not UTF-8 are read as Windows-1252, one by one,
-    so a stray byte does not spoil the UTF-8 around it.
+    A byte order mark is honoured. Bytes that are not UTF-8 are read as Windows-1252, one by one, so
+    a stray byte does not spoil the UTF-8 around it.
     """
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace"), False
@@ -31,11 +31,14 @@ def decode(data: bytes) -> tuple[str, bool]:
         return data.decode("utf-8-sig", "workshop-cp1252"), True
 
 
-def decoding(file: io.BufferedReader) -> io.TextIOWrapper:
-    """As `decode`, for a file that is read in pieces. Line ends are left as they are."""
+def decoding(file: io.BufferedReader, newline: str = "") -> io.TextIOWrapper:
+    """Wrap `file` so that it is read in pieces as `decode` would read it whole.
+
+    Line ends are left as they are. With `newline="\\n"`, a lone CR does not end a line.
+    """
     if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return io.TextIOWrapper(file, "utf-16", "replace", newline="")
-    return io.TextIOWrapper(file, "utf-8-sig", "workshop-cp1252", newline="")
+        return io.TextIOWrapper(file, "utf-16", "replace", newline=newline)
+    return io.TextIOWrapper(file, "utf-8-sig", "workshop-cp1252", newline=newline)
 
 
 def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
@@ -47,10 +50,20 @@ codecs.register_error("workshop-cp1252", _as_cp1252)
 
 
 def well_formed(text: str) -> str:
-    """`text` made fit to encode as UTF-8: split surrogate pairs joined, lone halves replaced."""
+    """Make `text` valid for UTF-8, by joining surrogate pairs and replacing lone surrogates."""
     if text.isascii() or not _SURROGATES.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def with_lf(text: str) -> str:
+    """Turn each CRLF into LF. A lone CR stays."""
+    return text.replace("\r\n", "\n")
+
+
+def without_cr(text: str) -> str:
+    """Turn each CRLF into LF, and each lone CR too."""
+    return with_lf(text).replace("\r", "\n")
 
 
 def to_json(value: Any) -> str:
@@ -58,23 +71,28 @@ def to_json(value: Any) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` without anything that a terminal would obey. Tabs and newlines stay."""
+    """Remove all that a terminal would obey. Tabs and newlines stay."""
     return _SEQUENCES.sub("", well_formed(text))
 
 
 def visible(text: str) -> str:
-    """`text` with an escape for each character that would be obeyed, or not shown."""
+    """Escape each character that a terminal would obey or would not show."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+def visible_line(text: str) -> str:
+    """Escape `text` as `visible` does, and its newlines too."""
+    return visible(text).replace("\n", "\\n")
+
+
 def one_line(text: str, width: int = 80) -> str:
-    """`text` on a single line of at most `width` characters."""
+    """Put `text` on a single line of at most `width` characters."""
     line = " ".join(printable(text[: width * 8]).split())
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
 def size(count: int) -> str:
-    """A number of bytes as people say it."""
+    """Write a number of bytes for people to read, such as "1.5 MiB"."""
     for unit, scale in (("MiB", 2**20), ("KiB", 2**10)):
         if count >= scale:
             return f"{count / scale:.4g} {unit}"

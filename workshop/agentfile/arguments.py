@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from workshop.agentfile.agent import Agent
 from workshop.errors import Code, WorkshopError, did_you_mean
-from workshop.text import one_line, well_formed
+from workshop.text import one_line, to_json
 
 TYPES = {
     "string": "text",
@@ -94,7 +94,7 @@ def build_args(
         return text
     if problems:
         raise WorkshopError("\n".join(problems), code=Code.BAD_ARGUMENTS)
-    return well_formed(json.dumps(values, ensure_ascii=False, separators=(",", ":")))
+    return to_json(values)
 
 
 def _takes_text_apart(agent: Agent) -> bool:

@@ -15,6 +15,7 @@ from workshop.agentfile.faults import AgentFileError, Fault, Report
 from workshop.agentfile.parser import parse, source_of, stem_of
 from workshop.config.values import Config
 from workshop.errors import Code, WorkshopError, did_you_mean
+from workshop.paths import is_within, real_path, shortened
 from workshop.text import one_line, size, well_formed
 
 Origin = Literal["project", "user", "builtin", "path"]
@@ -50,7 +51,7 @@ class Entry(Struct, frozen=True):
             return self.copy
         if self.is_stray_link and os.path.isfile(self.path):
             raise self._unreadable(
-                f"this links to {well_formed(str(_real(self.path)))}, which is not one of the "
+                f"this links to {well_formed(str(real_path(self.path)))}, which is not one of the "
                 f"project's {self.path.suffix} files; remove the link, or look it over and run "
                 "`workshop trust`"
             )
@@ -103,7 +104,10 @@ class Catalog:
         """The user's folder and then the project's, whose files hide those of the same name."""
         config = self._config
         folders: list[tuple[Origin, Path]] = [("user", config.user_agents)]
-        if _real(config.project_agents) not in (_real(config.user_agents), _real(BUILTIN)):
+        if real_path(config.project_agents) not in (
+            real_path(config.user_agents),
+            real_path(BUILTIN),
+        ):
             folders.append(("project", config.project_agents))
         return folders
 
@@ -126,7 +130,7 @@ class Catalog:
 
     def lists(self, folder: Path) -> bool:
         folders = BUILTIN, self._config.user_agents, self._config.project_agents
-        return _real(folder) in map(_real, folders)
+        return real_path(folder) in map(real_path, folders)
 
     def find(self, name: str, *, paths: bool = False) -> Entry:
         """The listed agent of that name or, with `paths`, the .md file that it points to."""
@@ -166,8 +170,8 @@ class Catalog:
         config = self._config
         trusted = (
             origin in ("builtin", "user")
-            or _real(path.parent) in (_real(BUILTIN), _real(config.user_agents))
-            or (config.project_trusted and _real(path).is_relative_to(_real(config.project)))
+            or real_path(path.parent) in (real_path(BUILTIN), real_path(config.user_agents))
+            or (config.project_trusted and is_within(path, config.project))
         )
         file = f"builtin/{path.relative_to(BUILTIN)}" if origin == "builtin" else self._cited(path)
         limit = config.limits.agent_file_bytes
@@ -175,19 +179,16 @@ class Catalog:
         return Entry(stem_of(path.name), path, origin, shadows, trusted, file, limit, is_stray)
 
     def _is_stray_link(self, path: Path) -> bool:
-        config, real = self._config, _real(path)
+        config, real = self._config, real_path(path)
         named = Path(os.path.abspath(path))
         if config.project_trusted or real == named or not named.is_relative_to(config.project):
             return False
         homes = config.project, config.user_agents, BUILTIN
-        is_at_home = any(real.is_relative_to(_real(home)) for home in homes)
+        is_at_home = is_within(real, *homes)
         return not (is_at_home and real.suffix.lower() == path.suffix.lower())
 
     def _cited(self, path: Path) -> str:
-        workspace = self._config.workspace
-        return well_formed(
-            str(path.relative_to(workspace) if path.is_relative_to(workspace) else path)
-        )
+        return well_formed(str(shortened(path, self._config.workspace)))
 
 
 def module_path(name: str) -> Path:
@@ -195,10 +196,6 @@ def module_path(name: str) -> Path:
     if not re.fullmatch(r"[\w-]{1,64}([./][\w-]{1,64}){0,7}", name):
         raise WorkshopError("a module's name is words joined by dots, as in 'shop.orders'")
     return Path("lib", name.replace(".", "/") + ".lua")
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # unlike Path.resolve, calm about a loop of links
 
 
 def _agents_in(folder: Path) -> dict[str, Path]:

@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from workshop.agentfile.agent import Agent, Section
 from workshop.agentfile.faults import AgentFileError, Fault, Report
-from workshop.text import decode, well_formed
+from workshop.text import decode, well_formed, without_cr
 
 
 def stem_of(file: str) -> str:
@@ -49,7 +49,7 @@ def parse(data: bytes | str, file: str) -> Agent:
 
 def source_of(data: bytes | str, report: Report) -> str:
     text, guessed = decode(data) if isinstance(data, bytes) else (well_formed(data), False)
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = without_cr(text.lstrip("\ufeff"))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise AgentFileError([Fault(report.file, line, "this is not text; save it as UTF-8")])

@@ -16,8 +16,9 @@ from workshop.agentfile.faults import AgentFileError, Report
 from workshop.config.values import Config
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
+from workshop.paths import real_path
 from workshop.text import one_line
-from workshop.tools.instructions import Bounds, from_home, read_text, real
+from workshop.tools.instructions import Bounds, from_home, read_text
 
 MOST_OF_A_KIND = 500
 _LONGEST_DESCRIPTION = 1024  # as the specification of skills says
@@ -88,7 +89,9 @@ class Shelf:
     def _read(self, kind: str, place: Place, path: Path) -> Item:
         if not place.is_built_in and self._is_closed(path):
             raise WorkshopError("a permission rule closes it")
-        if place.bounds and not (place.bounds.holds(path) and real(path).suffix.lower() == ".md"):
+        if place.bounds and not (
+            place.bounds.holds(path) and real_path(path).suffix.lower() == ".md"
+        ):
             raise WorkshopError(
                 "it is not one of the project's readable .md files; if it is a link, "
                 "look it over and run `workshop trust`"

@@ -11,13 +11,14 @@ from workshop.config.schema import Table, built, merged
 from workshop.config.trusting import GUARDED, Claims, narrowing_rules
 from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
+from workshop.paths import real_path
 from workshop.placeholders import is_real
 from workshop.text import one_line, printable
 
 
 def load(workspace: Path | None = None) -> Config:
     try:
-        workspace = Path(os.path.realpath(workspace or os.getcwd()))
+        workspace = real_path(workspace or os.getcwd())
     except OSError:
         raise WorkshopError("the working directory no longer exists; cd to another") from None
     home, data = _user_folders()

@@ -10,7 +10,7 @@ from pathlib import Path
 from workshop.config.schema import KeyPath, Table, faults
 from workshop.config.values import MIB
 from workshop.errors import WorkshopError
-from workshop.text import decode, size
+from workshop.text import decode, size, without_cr
 
 FILE_NAME = "workshop.toml"
 MAX_BYTES = MIB // 4
@@ -41,8 +41,7 @@ def read_text(path: Path) -> str:
 
 def tidied(text: str) -> str:
     """Make line ends LF, and replace the no-break spaces that come with pasting from a page."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return _BEFORE_TEXT.sub(lambda start: start[0].replace("\xa0", " "), text)
+    return _BEFORE_TEXT.sub(lambda start: start[0].replace("\xa0", " "), without_cr(text))
 
 
 def read(path: Path) -> Table:

@@ -4,7 +4,7 @@ from typing import Any
 
 from workshop.messages import Image, Json, Message, Usage
 from workshop.providers import faults
-from workshop.providers.encoding import Encoder, call_id, dump, short_call_id
+from workshop.providers.encoding import Encoder, call_id, short_call_id
 from workshop.providers.reply_builder import (
     PartialCall,
     ReplyBuilder,
@@ -14,6 +14,7 @@ from workshop.providers.reply_builder import (
     reported_cost,
     token_count,
 )
+from workshop.text import to_json
 
 
 def content_parts(encoder: Encoder, message: Message) -> list[Json]:
@@ -127,7 +128,7 @@ class ChatReplyBuilder(ReplyBuilder):
         self._by_index[index] = call
         call.id, call.name = call.id or self.count_bytes(given), call.name or self.count_bytes(name)
         if arguments is not None:
-            text = arguments if isinstance(arguments, str) else dump(arguments).decode()
+            text = arguments if isinstance(arguments, str) else to_json(arguments)
             call.arguments.append(self.count_bytes(text))
         if piece.get("extra_content"):  # Gemini's thought signature
             call.fields["extra_content"] = piece["extra_content"]

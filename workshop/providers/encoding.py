@@ -93,7 +93,7 @@ class Encoder:
         return {"name": name, "description": tool.description, schema_field: schema}
 
     def function(self, call: ToolCall) -> Json:
-        return {"name": self.wire_name(call.name), "arguments": dump(call.arguments).decode()}
+        return {"name": self.wire_name(call.name), "arguments": to_json(call.arguments)}
 
     def once(self, message: Message, encode: Callable[["Encoder", Message], list[Json]]) -> bytes:
         """Encode `message` with `encode`, and keep the result on it for later rounds."""

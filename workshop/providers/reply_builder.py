@@ -13,7 +13,7 @@ from workshop.messages import Json, Native, Reply, ToolCall, Usage
 from workshop.providers import finishes
 from workshop.providers.base import Listener, ProviderError
 from workshop.providers.encoding import Encoder, dump
-from workshop.text import one_line, size, well_formed
+from workshop.text import one_line, size, to_json, well_formed
 
 OPEN, CLOSE = "<think>", "</think>"
 MAX_DEPTH = 100  # Lua takes 128 levels, and a value reaches it inside others.
@@ -124,7 +124,7 @@ class ReplyBuilder(ABC):
             finish = "tool_calls"
         # Kept as one string, the data comes back from Lua and the journal exactly as it left.
         data = _checked(self.native())
-        native = Native(self._encoder.request.model.id, dump(data).decode()) if data else None
+        native = Native(self._encoder.request.model.id, to_json(data)) if data else None
         text, thinking = "".join(self._text.pieces), "".join(self._thinking.pieces)
         return Reply(text, thinking, calls, finish, self.usage, native, reason)
 

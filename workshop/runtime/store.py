@@ -12,10 +12,11 @@ from typing import Any
 
 from workshop import locks
 from workshop.errors import Failure, WorkshopError
-from workshop.files import read_limited
+from workshop.files import DRAFT, read_limited
 from workshop.journal import JournalError
 from workshop.messages import Json
-from workshop.runtime.store_changes import DRAFT, Changes, digest, length_of, missing_part
+from workshop.paths import real_path
+from workshop.runtime.store_changes import Changes, digest, length_of, missing_part
 from workshop.text import decode, one_line, size
 
 CHANGES = ("write", "append", "str_replace", "delete", "update")
@@ -99,7 +100,7 @@ class Store:
     def _locate(self, name: str) -> Path:
         check_path(name)
         path = self._folder / name
-        if not Path(os.path.realpath(path)).is_relative_to(self._folder):
+        if not real_path(path).is_relative_to(self._folder):
             raise WorkshopError("a link on this path leads out of the store")
         return path
 

@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from workshop.errors import WorkshopError
+from workshop.files import DRAFT, new_draft, open_privately
 from workshop.messages import Json
-
-DRAFT = re.compile(r"\.workshop-[0-9a-f]+\.tmp", re.I)
 
 # An append is too frequent to copy its file. Its draft is renamed to this, and from then on it
 # counts as made: whoever next holds the store's lock finishes it.
@@ -47,12 +46,12 @@ class Changes:
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         mode = path.stat().st_mode & 0o7777 if path.exists() else None
-        with self._intending(_new_draft(path.parent), data, mode) as draft:
+        with self._intending(new_draft(path.parent), data, mode) as draft:
             draft.replace(path)
 
     def delete(self, path: Path) -> None:
         """The file is renamed over a placeholder, so that this too uses up a draft."""
-        draft = _new_draft(path.parent.resolve())
+        draft = new_draft(path.parent.resolve())
         with self._intending(draft, draft.name.encode(), deletes=True):
             path.replace(draft)
         draft.unlink()
@@ -61,7 +60,7 @@ class Changes:
         path.parent.mkdir(parents=True, exist_ok=True)
         start, pending = length_of(path), self._folder / _PENDING_APPEND
         header = f"{start} {path.relative_to(self._folder)}\n".encode()
-        with self._intending(_new_draft(self._folder), header + data) as draft:
+        with self._intending(new_draft(self._folder), header + data) as draft:
             draft.replace(pending)
             try:
                 _extend(path, data)
@@ -86,7 +85,7 @@ class Changes:
         self, draft: Path, data: bytes, mode: int | None = None, **details: bool
     ) -> Iterator[Path]:
         try:
-            with open(draft, "xb", opener=_privately) as file:
+            with open(draft, "xb", opener=open_privately) as file:
                 file.write(data)
                 file.flush()
                 if mode is not None:
@@ -128,7 +127,7 @@ def missing_part(path: Path, start: int, data: bytes) -> bytes:
 
 def _extend(path: Path, data: bytes) -> None:
     length = length_of(path)
-    with open(path, "ab", 0, opener=_privately) as file:
+    with open(path, "ab", 0, opener=open_privately) as file:
         try:
             while data:
                 data = data[file.write(data) :]
@@ -137,14 +136,6 @@ def _extend(path: Path, data: bytes) -> None:
             raise
 
 
-def _new_draft(folder: Path) -> Path:
-    return folder / f".workshop-{os.urandom(6).hex()}.tmp"
-
-
 def _is_placeholder(draft: Path) -> bool:
     name = draft.name.encode()
     return not draft.is_symlink() and length_of(draft) == len(name) and draft.read_bytes() == name
-
-
-def _privately(name: str, flags: int) -> int:
-    return os.open(name, flags, 0o600)

@@ -1,6 +1,5 @@
 """The agents that a source holds, each checked and none run."""
 
-import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -15,6 +14,7 @@ from workshop.agentfile.faults import Report
 from workshop.agentfile.parser import source_of, stem_of
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.files import read_limited
+from workshop.paths import real_path
 from workshop.sharing.git import Snapshot
 from workshop.sharing.source import Source
 from workshop.text import decode, one_line, size
@@ -164,9 +164,7 @@ def _on_disk(source: Source, limit: int) -> Offer:
     libraries = {(folder / path).parent / "lib" for path in paths}
     lua = (file.relative_to(folder) for it in libraries for file in it.rglob("*.lua"))
     # As in a repository, no link is followed.
-    lua_paths = {
-        str(it) for it in lua if Path(os.path.realpath(folder / it)) == folder.resolve() / it
-    }
+    lua_paths = {str(it) for it in lua if real_path(folder / it) == folder.resolve() / it}
     return Offer(source, paths, lua_paths, lambda path: read_limited(folder / path, limit))
 
 

@@ -20,6 +20,7 @@ import msgspec
 from workshop import locks
 from workshop.changes import Change, Version
 from workshop.files import write_atomically
+from workshop.paths import real_path
 from workshop.records import RunRecord
 from workshop.snapshots.git import GitFailed, SnapshotError, git, joined, split
 from workshop.snapshots.survey import Survey
@@ -53,7 +54,7 @@ class _Notes(msgspec.Struct):
 
 class Repository:
     def __init__(self, data: Path, run: RunRecord) -> None:
-        self.workspace = Path(os.path.realpath(run.workspace))
+        self.workspace = real_path(run.workspace)
         self._data, self._refs = data, f"refs/runs/{run.id}"
         first = [*run.settings.former_workspaces, run.workspace][0]  # A project may have moved.
         self._folder = data.absolute() / "snapshots" / _digest(first)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from workshop.changes import Change, FileRestore, Restored, Version
+from workshop.files import new_draft, open_privately
 from workshop.snapshots.repository import Repository
 
 
@@ -67,12 +68,12 @@ def _restore(repository: Repository, file: FileRestore) -> None:
 
 def _write(path: Path, data: bytes, version: Version) -> None:
     """Unlike `files.write_atomically`, this replaces a link itself, and sets the mode."""
-    draft = path.with_name(f".workshop-{os.urandom(6).hex()}.tmp")
+    draft = new_draft(path.parent)
     try:
         if version.is_link:
             os.symlink(data, draft)
         else:
-            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with open(draft, "xb", opener=open_privately) as file:
                 file.write(data)
             draft.chmod(stat.S_IMODE(version.mode))
         draft.replace(path)

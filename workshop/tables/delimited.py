@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from workshop.errors import WorkshopError
 from workshop.tables.table import MOST_ROW_CHARACTERS, Row, column_key
-from workshop.text import counted, one_line
+from workshop.text import counted, one_line, with_lf
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 50  # The header is looked for in these.
@@ -65,7 +65,7 @@ def _records(name: str, lines: Iterable[str], delimiter: str) -> Iterator[tuple[
     try:
         for record in reader:
             if cells := _trimmed(record):
-                yield line, [cell.replace("\r\n", "\n") for cell in cells]
+                yield line, list(map(with_lf, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         raise WorkshopError(

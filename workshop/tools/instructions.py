@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from workshop.errors import WorkshopError
 from workshop.files import read_limited
+from workshop.paths import is_ordinary_file_in, real_path
 from workshop.placeholders import is_real
-from workshop.text import decode, well_formed
+from workshop.text import decode, well_formed, with_lf
 
 MOST_BYTES = 2**20
 _MOST_IMPORTS, _DEEPEST_IMPORT = 100, 5
@@ -26,12 +27,7 @@ class Bounds(Struct, frozen=True):
     is_closed: Callable[[Path], bool]  # by a permission rule
 
     def holds(self, path: Path) -> bool:
-        found, root = real(path), real(self.root)
-        return (
-            found.is_relative_to(root)
-            and ".git" not in (part.lower() for part in found.relative_to(root).parts)
-            and not self.is_closed(path)
-        )
+        return is_ordinary_file_in(path, self.root) and not self.is_closed(path)
 
 
 class Instruction(Struct, frozen=True):
@@ -58,7 +54,7 @@ class Instructions:
             return
         if self._is_closed(path):
             return self.refused.append(f"{from_home(path)} is closed by a permission rule")
-        self._add(path, from_home(path), Bounds(real(path).parent, self._is_closed))
+        self._add(path, from_home(path), Bounds(real_path(path).parent, self._is_closed))
 
     def add_project(self, root: Path, folder: Path, *, below: Path | None = None) -> None:
         """Add each folder's file, from `root` or else from just under `below`, down to `folder`."""
@@ -71,14 +67,14 @@ class Instructions:
         for path in filter(os.path.isfile, paths):
             name = well_formed(str(path.relative_to(bounds.root)))
             # A cloned repository could link this name to any file of the user's.
-            if bounds.holds(path) and real(path).suffix.lower() == ".md":
+            if bounds.holds(path) and real_path(path).suffix.lower() == ".md":
                 return self._add(path, name, bounds)
             self.refused.append(f"{name} is not one of the project's readable .md files")
 
     def _add(self, path: Path, name: str, bounds: Bounds, depth: int = 0) -> None:
-        if real(path) in self._seen:
+        if real_path(path) in self._seen:
             return
-        self._seen.add(real(path))
+        self._seen.add(real_path(path))
         try:
             text = read_text(path).strip()
         except WorkshopError as error:
@@ -86,7 +82,7 @@ class Instructions:
         self.found.append(Instruction(name, text, depth > 0))
         for written in dict.fromkeys(match[2] for match in _IMPORT.finditer(text) if match[2]):
             spellings = (os.path.expanduser(it) for it in (written, written.rstrip(".,;:!?)")))
-            paths = (real(path).parent / it for it in spellings)
+            paths = (real_path(path).parent / it for it in spellings)
             if not (imported := next(filter(os.path.isfile, paths), None)):
                 continue  # It may as well be a person or a package.
             if self._is_closed(imported):
@@ -97,7 +93,7 @@ class Instructions:
                 return self.refused.append(f"{name} imports {written}, past the limit on imports")
             else:
                 self._imports += 1
-                cited = well_formed(str(real(imported).relative_to(real(bounds.root))))
+                cited = well_formed(str(real_path(imported).relative_to(real_path(bounds.root))))
                 self._add(imported, cited, bounds, depth + 1)
 
 
@@ -108,13 +104,9 @@ def repository_root(workspace: Path) -> Path:
 
 
 def read_text(path: Path) -> str:
-    return decode(read_limited(path, MOST_BYTES))[0].replace("\r\n", "\n")
+    return with_lf(decode(read_limited(path, MOST_BYTES))[0])
 
 
 def from_home(path: Path) -> str:
     home = Path.home()
     return well_formed(f"~/{path.relative_to(home)}" if path.is_relative_to(home) else str(path))
-
-
-def real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Unlike Path.resolve, this is calm about a loop of links.

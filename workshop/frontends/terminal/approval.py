@@ -4,7 +4,7 @@ from workshop.events import ApprovalAnswered, ApprovalRequested
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.theme import AMBER, GREY, Row, hang, paint
 from workshop.posts import Offer
-from workshop.text import one_line, visible
+from workshop.text import one_line, visible, visible_line
 
 _VERDICTS = {
     "once": "Allowed once",
@@ -53,4 +53,4 @@ def pinned(request: ApprovalRequested, width: int, hint: str) -> list[Row]:
 def _title(request: ApprovalRequested) -> str:
     tool, summary = request.tool, request.summary
     title = summary if summary.partition(" ")[0] == tool else f"{tool}: {summary}"
-    return visible(title).replace("\n", "\\n")
+    return visible_line(title)

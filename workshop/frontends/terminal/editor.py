@@ -29,7 +29,7 @@ from workshop.frontends.terminal.theme import ACCENT, AMBER, paint
 from workshop.frontends.terminal.widgets import escape_alone, fragments, screen_width
 from workshop.locks import suspension_accepted
 from workshop.posts import approval_answer
-from workshop.text import well_formed
+from workshop.text import well_formed, without_cr
 from workshop.threads import on_thread
 
 _TALLEST = 10
@@ -119,7 +119,7 @@ class Editor:
         return fragments(paint(PROMPT, AMBER if is_shell else ACCENT, bold=True))
 
     def _paste(self, text: str) -> None:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = without_cr(text)
         # A command such as /attach wants the path itself.
         pictures = [] if self.buffer.text.startswith(("/", "!")) else dropped_pictures(text)
         marks = "".join(f"{self._folds.picture(path)} " for path in pictures)

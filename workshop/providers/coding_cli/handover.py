@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from workshop.messages import Image, Json, Message
-from workshop.providers.encoding import dump
+from workshop.text import to_json
 
 _WHOLE_RESULTS = 100_000  # This many characters of the latest tool results are passed on whole.
 _REMEMBERED = 2000  # An older result is clipped to this many.
@@ -28,7 +28,7 @@ def first_message(messages: Sequence[Message], lost_steps: list[Json]) -> Iterat
         lines += (
             [{"role": "assistant", "before it was interrupted": lost_steps}] if lost_steps else []
         )
-        yield "\n".join([_HANDOVER, *(dump(line).decode() for line in lines)])
+        yield "\n".join([_HANDOVER, *(to_json(line) for line in lines)])
         yield from (part for message in said for part in message.parts if isinstance(part, Image))
     yield from last
 

@@ -25,6 +25,7 @@ from workshop.providers.base import (
 )
 from workshop.providers.coding_cli.handover import clipped, first_message
 from workshop.providers.encoding import Encoder, dump
+from workshop.text import to_json
 
 Parts = Sequence[str | Image]
 
@@ -98,7 +99,7 @@ class CliProcess(ABC):
             for call in list(self.running):
                 self.end_tool(call, _UNFINISHED, ok=False)
         self._seen, self._last = list(map(_content, request.messages)), reply
-        native = Native(request.model.id, dump({"steps": self.steps}).decode())
+        native = Native(request.model.id, to_json({"steps": self.steps}))
         return replace(reply, native=native) if self.steps else reply
 
     def text(self, delta: str) -> None:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from workshop.config.values import Config
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers.base import EFFORTS, Listener, ModelInfo, Request
-from workshop.providers.encoding import Encoder, anthropic_block, call_id, dump, overlaid, with_list
+from workshop.providers.encoding import Encoder, anthropic_block, call_id, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
 from workshop.providers.reply_builder import (
@@ -24,6 +24,7 @@ from workshop.providers.reply_builder import (
     token_count,
 )
 from workshop.providers.schemas import closed
+from workshop.text import to_json
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 
@@ -54,7 +55,7 @@ class MessagesReplyBuilder(ReplyBuilder):
 
     def _start(self, index: int, block: Json) -> None:
         if block["type"] == "tool_use":
-            whole = [self.count_bytes(dump(block["input"]).decode())] if block.get("input") else []
+            whole = [self.count_bytes(to_json(block["input"]))] if block.get("input") else []
             self._open[index] = PartialCall(block.get("id") or "", block["name"], whole)
             self.calls.append(self._open[index])
             self._layout[index] = {"call": True, "fields": {}}

@@ -11,7 +11,7 @@ from workshop.config.values import Config
 from workshop.messages import Image, Json, Message, ToolCall, Usage
 from workshop.providers import faults
 from workshop.providers.base import Listener
-from workshop.providers.encoding import Encoder, call_id, dump, overlaid, with_list
+from workshop.providers.encoding import Encoder, call_id, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
 from workshop.providers.reply_builder import (
@@ -22,6 +22,7 @@ from workshop.providers.reply_builder import (
     token_count,
 )
 from workshop.providers.schemas import for_openai
+from workshop.text import to_json
 
 
 class ResponsesReplyBuilder(ReplyBuilder):
@@ -68,7 +69,7 @@ class ResponsesReplyBuilder(ReplyBuilder):
             )
             self._layout.append({"call": True, "fields": fields})
         elif item.get("encrypted_content"):
-            self.count_bytes(dump(item).decode())
+            self.count_bytes(to_json(item))
             self._layout.append({"fields": item})
 
     def _end(self, response: Json, complete: bool) -> None:

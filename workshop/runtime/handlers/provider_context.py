@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from workshop.messages import Usage
+from workshop.paths import real_path
 from workshop.providers.base import Action, Child
 from workshop.runtime.handlers.round_stream import RoundStream
 from workshop.runtime.handlers.tool_context import ToolContext
@@ -39,15 +40,13 @@ class RoundContext:
         changes_a_file = tool in ("write", "edit")
         only_reads = action.is_path and not changes_a_file
         named = self.folder / action.subject
-        paths = (
-            (Path(os.path.abspath(named)), Path(os.path.realpath(named))) if action.is_path else ()
-        )
+        paths = (Path(os.path.abspath(named)), real_path(named)) if action.is_path else ()
         if tool in ("find", "grep") and self._run.permissions.hides_something_in(named.resolve()):
             return f"{summary} was refused: a rule closes a file in there; narrow the path"
         if only_reads and is_outside:
             summary += " (outside the workspace)"
         if is_outside:
-            preview = f"{os.path.realpath(self.folder / action.subject)}\n{preview}".rstrip()
+            preview = f"{real_path(named)}\n{preview}".rstrip()
         language = "diff" if changes_a_file else "bash" if tool == "bash" else ""
         approval = Approval(
             tool,

@@ -10,12 +10,13 @@ from workshop.agentfile import skills
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.events import Event, Warned
 from workshop.messages import Json
+from workshop.paths import real_path
 from workshop.runtime.context import RunContext
 from workshop.runtime.handlers.tool_context import ToolContext
 from workshop.runtime.requests import Answer, Request
 from workshop.text import well_formed
 from workshop.tools.base import ToolError
-from workshop.tools.instructions import Bounds, Instructions, read_text, real, repository_root
+from workshop.tools.instructions import Bounds, Instructions, read_text, repository_root
 from workshop.tools.output_limits import count_lines, head
 
 NOTHING = {"instructions": [], "skills": [], "prompts": [], "has_search": False}
@@ -33,7 +34,7 @@ def instructions(run: RunContext, request: Request) -> Answer:
 def nested_instructions(run: RunContext, request: Request) -> Answer:
     folder, files = _folder(run, request), Instructions(run.permissions.is_closed)
     if "\0" not in (path := request.args["path"]):
-        files.add_project(repository_root(folder), real(folder / path), below=folder)
+        files.add_project(repository_root(folder), real_path(folder / path), below=folder)
     return Answer(_for_lua(run, files), events=_warnings(files.unreadable + files.refused))
 
 
@@ -94,7 +95,9 @@ def _page(text: str, first: int) -> str:
 
 def _folder(run: RunContext, request: Request) -> Path:
     context = ToolContext(run, request)
-    return real(context.folder if context.is_inside(context.folder) else Path(run.record.workspace))
+    return real_path(
+        context.folder if context.is_inside(context.folder) else Path(run.record.workspace)
+    )
 
 
 def _shelf(run: RunContext, request: Request) -> skills.Shelf:

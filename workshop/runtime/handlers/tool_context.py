@@ -1,7 +1,6 @@
 """What a tool gets of the run that calls it: a folder, approvals, and a way to show output."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from workshop.errors import Code, Failure, Pause
 from workshop.events import ToolOutput
+from workshop.paths import is_ordinary_file_in, shortened
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Request, stopped
 from workshop.text import well_formed
@@ -98,8 +98,7 @@ class ToolContext(Struct):
 
     def _lasting_name(self, path: Path) -> str:
         """The name stays the same if the run's folder is moved."""
-        own = self.run.record.workspace
-        return well_formed(str(path.relative_to(own) if path.is_relative_to(own) else path))
+        return well_formed(str(shortened(path, self.run.record.workspace)))
 
     def without_keys(self, text: str) -> str:
         return self.run.project.secrets.hide(text)
@@ -107,7 +106,9 @@ class ToolContext(Struct):
     def is_inside(self, path: Path) -> bool:
         # This ignores `folder`: a script may name any folder as its workspace, and gains nothing.
         record = self.run.record
-        return _is_within(path, (Path(record.workspace), self.run.project.run_folder(record)))
+        return is_ordinary_file_in(
+            path, Path(record.workspace), self.run.project.run_folder(record)
+        )
 
     def check_open(self, name: str, *paths: Path) -> None:
         self.run.permissions.check_open(name, paths)
@@ -140,12 +141,3 @@ class ToolContext(Struct):
 
     def image(self, name: str, media_type: str, data: bytes) -> str:
         return self.run.images.marker(name, media_type, data)
-
-
-def _is_within(path: Path, folders: Iterable[Path]) -> bool:
-    real = Path(os.path.realpath(path))
-    for root in map(os.path.realpath, folders):
-        if real.is_relative_to(root):
-            # Git's own files hold credentials, and name programs that git will run.
-            return ".git" not in (part.lower() for part in real.relative_to(root).parts)
-    return False

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from workshop.config import Config
+from workshop.paths import passes_through_git
 from workshop.runtime.permissions.rule_set import WRITERS
 from workshop.tools.base import Approval
 
@@ -46,14 +47,16 @@ class Sandboxing:
         from workshop.tools.sandbox import credential_paths, protected_paths
 
         real = approval.paths[-1]
-        if ".git" in (part.lower() for part in real.parts):
+        if passes_through_git(real):
             return True
-        if _is_within(real, self._worktrees):  # They lie in the data folder, but are the run's own.
+        if _is_within_any_case(
+            real, self._worktrees
+        ):  # They lie in the data folder, but are the run's own.
             return False
         own = (self._config.user_file.parent, *credential_paths())
-        guarded = [it for it in own if not _is_within(self._workspace, it)]
+        guarded = [it for it in own if not _is_within_any_case(self._workspace, it)]
         guarded += protected_paths(self._config, self._workspace)
-        return any(_is_within(real, path) for path in guarded)
+        return any(_is_within_any_case(real, path) for path in guarded)
 
     def _is_ordinary_edit(self, approval: Approval) -> bool:
         is_edit = approval.tool in WRITERS and bool(approval.paths)
@@ -67,6 +70,6 @@ class Sandboxing:
         return why
 
 
-def _is_within(path: Path, folder: Path) -> bool:
+def _is_within_any_case(path: Path, folder: Path) -> bool:
     """Letter case is ignored, since many file systems ignore it."""
     return Path(os.path.realpath(path).lower()).is_relative_to(os.path.realpath(folder).lower())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from workshop.files import write_atomically
 from workshop.messages import Json
-from workshop.text import KEY_MARK, counted, size, well_formed
+from workshop.text import KEY_MARK, counted, size, well_formed, with_lf
 from workshop.tools.base import ORDER, Approval, Context, Result, Tool, ToolError, parameters
 from workshop.tools.files import diffs, look_alikes, notebook
 from workshop.tools.files.paths import PATH, Place
@@ -19,7 +19,6 @@ from workshop.tools.files.textfile import (
     TextFile,
     open_regular,
     version_of,
-    with_lf,
 )
 from workshop.tools.output_limits import count_lines, head
 

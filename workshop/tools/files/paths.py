@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from workshop.errors import did_you_mean
+from workshop.paths import real_path
 from workshop.tools.base import Approval, Context, ToolError
 from workshop.tools.files import look_alikes
 
@@ -26,11 +27,11 @@ class Place(Struct, frozen=True):
         if "\0" in name:
             raise ToolError("a path can't hold a NUL character")
         named = context.folder / os.path.expanduser(name)
-        real, named = Path(os.path.realpath(named)), Path(os.path.abspath(named))
+        real, named = real_path(named), Path(os.path.abspath(named))
         look_alike = ""
         if context.is_inside(real) and (found := _look_alike(real, context)) and found != real:
             look_alike = os.path.relpath(found, context.folder)
-            real = Path(os.path.realpath(found))
+            real = real_path(found)
         context.check_open(name or ".", named, real)
         return cls(name or ".", named, real, not context.is_inside(real), look_alike)
 

@@ -7,7 +7,7 @@ import os
 
 from workshop.files import image_type
 from workshop.messages import Json
-from workshop.text import counted, size
+from workshop.text import counted, size, with_lf
 from workshop.tools.base import Context, Result, Tool, ToolError, parameters
 from workshop.tools.files import notebook, pdf
 from workshop.tools.files.paths import PATH, Place
@@ -17,7 +17,6 @@ from workshop.tools.files.textfile import (
     is_guessed,
     open_regular,
     version_of,
-    with_lf,
 )
 from workshop.tools.output_limits import MAX_BYTES, MAX_LINES, count_lines, head
 

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from workshop.secrets import without
+from workshop.text import with_lf
 from workshop.tools.files import pdf
 from workshop.tools.files.globs import BadGlob, matcher, readings
-from workshop.tools.files.textfile import as_text, open_regular, with_lf
+from workshop.tools.files.textfile import as_text, open_regular
 from workshop.tools.files.walk import Walk
 from workshop.tools.output_limits import MAX_BYTES, MAX_LINES
 

@@ -8,7 +8,7 @@ import os
 import stat
 from functools import cached_property
 
-from workshop.text import decode
+from workshop.text import decode, decoding, with_lf
 
 MAX_FILE_BYTES = 8 * 2**20  # to change a file, or to count its lines
 _MARKS = {
@@ -45,16 +45,7 @@ def version_of(data: bytes) -> str:
 
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper | None:
     """Wrap `file` so that it is decoded as it is read, or return None if it is binary."""
-    start = file.peek(_SNIFFED)
-    if is_binary(start):
-        return None
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return io.TextIOWrapper(file, "utf-16", "replace", newline="\n")
-    return io.TextIOWrapper(file, "utf-8-sig", "workshop-cp1252", newline="\n")
-
-
-def with_lf(text: str) -> str:
-    return text.replace("\r\n", "\n")
+    return None if is_binary(file.peek(_SNIFFED)) else decoding(file, newline="\n")
 
 
 def shared_ends(old: str, new: str) -> tuple[int, int]:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from workshop.paths import real_path
 from workshop.placeholders import is_placeholder
 from workshop.tools.base import ToolError
 from workshop.tools.sandbox import socket_filter
 from workshop.tools.sandbox.network import system_program
-from workshop.tools.sandbox.walls import Launch, Walls, real
+from workshop.tools.sandbox.walls import Launch, Walls
 
 _ROOT, _TMP = Path("/"), Path("/tmp")
 _ISOLATION = (
@@ -22,7 +23,7 @@ _ISOLATION = (
 
 async def launch(walls: Walls, folder: Path) -> Launch:
     entrance = await walls.network.entrance()
-    writable = {real(path) for path in walls.writable}
+    writable = {real_path(path) for path in walls.writable}
     if _ROOT in writable:
         raise ToolError("the workspace is /, which leaves the sandbox nothing to keep out")
     protected = set(_mount_points(walls.protected, writable))
@@ -31,7 +32,7 @@ async def launch(walls: Walls, folder: Path) -> Launch:
     reading, writing = os.pipe()
     with open(writing, "wb") as pipe:
         pipe.write(program)
-    options = [*_ISOLATION, *mounts, "--seccomp", str(reading), "--chdir", str(real(folder))]
+    options = [*_ISOLATION, *mounts, "--seccomp", str(reading), "--chdir", str(real_path(folder))]
     return Launch(
         [*entrance, bubblewrap, *options, "--"],
         {"TMPDIR": str(_TMP)},
@@ -42,11 +43,11 @@ async def launch(walls: Walls, folder: Path) -> Launch:
 
 def _mount_points(protected: tuple[Path, ...], writable: set[Path]) -> Iterator[Path]:
     """Yield each protected path that could be written, or the first part of it that is missing."""
-    places = {path: real(path) for path in protected}
+    places = {path: real_path(path) for path in protected}
     read_only = {_ROOT, *places.values()}
     for path, place in places.items():
         for link in filter(os.path.islink, (path, *path.parents) if path != place else ()):
-            if _is_open(real(link.parent) / link.name, writable, read_only):
+            if _is_open(real_path(link.parent) / link.name, writable, read_only):
                 raise ToolError(f"{link} is a link, which the sandbox can't keep read-only")
         if _is_open(place, writable, read_only):
             while not os.path.isdir(place.parent) or is_placeholder(place.parent):
@@ -55,7 +56,7 @@ def _mount_points(protected: tuple[Path, ...], writable: set[Path]) -> Iterator[
 
 
 def _mounts(walls: Walls, writable: set[Path], protected: set[Path]) -> list[str]:
-    hidden = {real(path) for path in walls.hidden if os.path.exists(path)}
+    hidden = {real_path(path) for path in walls.hidden if os.path.exists(path)}
     # The host's /tmp is out of sight already, and so is what lies inside something hidden.
     covered = {_TMP, *hidden}
     hidden = {path for path in hidden if _is_open(path, writable, covered)}

@@ -6,8 +6,9 @@ for all its programs, so the profile allows no network at all, even between one 
 
 from pathlib import Path
 
+from workshop.paths import is_within, real_path
 from workshop.tools.sandbox.network import system_program
-from workshop.tools.sandbox.walls import Launch, Walls, is_within, real
+from workshop.tools.sandbox.walls import Launch, Walls
 
 _BASE = """\
 (version 1)
@@ -20,14 +21,14 @@ _BASE = """\
 
 
 async def launch(walls: Walls, folder: Path) -> Launch:
-    open_folders = [real(path) for path in (*walls.writable, walls.temporary)]
-    closed = {real(path): "deny file-read-data file-write*" for path in walls.hidden}
+    open_folders = [real_path(path) for path in (*walls.writable, walls.temporary)]
+    closed = {real_path(path): "deny file-read-data file-write*" for path in walls.hidden}
     # The last rule that matches wins, so a folder's rule comes before those of what is inside it.
     access = dict.fromkeys(open_folders, "allow file-read-data file-write*") | closed
     rules = [(access[path], "subpath", path) for path in sorted(access)]
     for path in (*walls.protected, *walls.hidden):
-        for place in dict.fromkeys([real(path), real(path.parent) / path.name]):
-            if is_within(place.parent, open_folders):
+        for place in dict.fromkeys([real_path(path), real_path(path.parent) / path.name]):
+            if is_within(place.parent, *open_folders):
                 rules.append(("deny file-write*", "subpath", place))
                 rules += [("deny file-write-unlink", "literal", it) for it in place.parents]
     # Paths go in as parameters, so that no name can be read as a part of the profile.
@@ -37,4 +38,4 @@ async def launch(walls: Walls, folder: Path) -> Launch:
         parameters += ["-D", f"P{number}={path}"]
     program = system_program("sandbox-exec", "of macOS")
     prefix = [program, "-p", _BASE + "\n".join(lines), *parameters, "--"]
-    return Launch(prefix, {"TMPDIR": str(real(walls.temporary))})
+    return Launch(prefix, {"TMPDIR": str(real_path(walls.temporary))})

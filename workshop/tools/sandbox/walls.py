@@ -2,12 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
 from workshop.config.values import Config
+from workshop.paths import real_path
 from workshop.tools.sandbox.network import Network
 
 PROTECTED = (".git", "workshop.toml", "agents", "tools", ".mcp.json", ".agents", ".claude")
@@ -43,29 +43,21 @@ class Launch(Struct, frozen=True):
 
 def protected_paths(config: Config, workspace: Path) -> tuple[Path, ...]:
     """List what Workshop or git would later trust or run, whether or not it exists yet."""
-    workspace = real(workspace)
+    workspace = real_path(workspace)
     named = [folder / name for folder in {workspace, config.project} for name in PROTECTED]
     own = [config.project_agents, config.user_agents, config.user_file, config.data]
     programs = [Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix)]
     programs += [Path(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
     servers = (workspace / word for server in config.mcp.values() for word in server.command or ())
     found = [
-        *(path for path in programs if real(path).is_relative_to(workspace) and path.is_dir()),
+        *(path for path in programs if real_path(path).is_relative_to(workspace) and path.is_dir()),
         *filter(os.path.isfile, servers),
     ]
     paths = dict.fromkeys([*named, *own, *config.tool_folders, *found])
     # A workspace may lie inside one of these, as when Workshop is started in agents/.
-    return tuple(path for path in paths if not workspace.is_relative_to(real(path)))
+    return tuple(path for path in paths if not workspace.is_relative_to(real_path(path)))
 
 
 def credential_paths() -> tuple[Path, ...]:
     home = Path.home()
     return tuple(home / name for name in _CREDENTIALS)
-
-
-def real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
-def is_within(path: Path, folders: Iterable[Path]) -> bool:
-    return any(map(real(path).is_relative_to, map(real, folders)))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from workshop.files import open_privately
 from workshop.text import KEY_MARK, printable, size
 from workshop.tools.output_limits import MAX_BYTES, count_lines, tail
 
@@ -119,7 +120,7 @@ class Capture:
         with suppress(OSError):  # a full disk is no reason to fail the command
             self._context.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._path = self._path or self._context.scratch / f"bash-{os.urandom(4).hex()}.log"
-            with open(self._path, "ab", opener=lambda at, how: os.open(at, how, 0o600)) as file:
+            with open(self._path, "ab", opener=open_privately) as file:
                 file.write(data)
             self._saved += len(data)
 

@@ -9,7 +9,7 @@ from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import AMBER, GREY, Row, hang, paint
 from workshop.records import RunRecord
-from workshop.text import counted, visible
+from workshop.text import counted, visible_line
 
 _MOST_LISTED = 30
 _MOST_ROWS = 200  # of one file's diff
@@ -44,7 +44,10 @@ def _diffs(titled: tuple[str, list[Change]], width: int) -> list[Row]:
         body = cards.diff(change.diff, width - 2) if change.diff else []
         if (more := len(body) - _MOST_ROWS) > 1:
             body[_MOST_ROWS:] = [paint(f"… {more} more lines", GREY)]
-        rows += ["", *hang(paint(f"{change.kind} ", GREY), _name(change.path), width, bold=True)]
+        rows += [
+            "",
+            *hang(paint(f"{change.kind} ", GREY), visible_line(change.path), width, bold=True),
+        ]
         rows += [f"  {row}" for row in body]
     return rows
 
@@ -84,7 +87,7 @@ async def restore(tabs: Tabs, record: RunRecord, files: Sequence[FileRestore]) -
         return
     restored, tell = await tabs.engine.restore(record, files), tabs.current.view.tell
     for path, why in restored.left.items():
-        tell(cards.warning, f"{_name(path)} was left as it is: {why}")
+        tell(cards.warning, f"{visible_line(path)} was left as it is: {why}")
     if restored.paths:
         count = counted(len(restored.paths), "file")
         tell(cards.note, f"Restored {count}; /unrestore takes that back.")
@@ -95,14 +98,10 @@ def _plan(plan: list[FileRestore], width: int) -> list[Row]:
     untouched = [file for file in plan if not file.is_edited]
     rows = cards.note("Going back would change these files:", width)
     for file in untouched[:_MOST_LISTED]:
-        rows += hang(paint(f"  {file.action:12}", GREY), _name(file.path), width)
+        rows += hang(paint(f"  {file.action:12}", GREY), visible_line(file.path), width)
     if (more := len(untouched) - _MOST_LISTED) > 0:
         rows.append(paint(f"  … and {more:,} more", GREY))
     for file in (file for file in plan if file.is_edited):
-        name = f"{_name(file.path)} (edited since)"
+        name = f"{visible_line(file.path)} (edited since)"
         rows += hang(paint(f"! {file.action:12}", AMBER), name, width, AMBER)
     return rows
-
-
-def _name(path: str) -> str:
-    return visible(path).replace("\n", r"\n")
