@@ -85,7 +85,7 @@ class Workshop:
         await self.close()
 
     async def close(self) -> None:
-        """Runs that are still under way in this process are interrupted, and can be resumed."""
+        """Interrupt the runs that are under way in this process. They can be resumed later."""
         self._is_closed = True
         await self.engine.close()
 
@@ -143,7 +143,7 @@ class Workshop:
     async def open_batch(
         self, agent: FilePath, rows: Rows, *, output: FilePath, **flags: Unpack[BatchFlags]
     ) -> "Batch":
-        """As `batch`, for a front end that holds the batch while it runs."""
+        """Open a batch without waiting for it, for a front end that shows its progress."""
         for name in flags.keys() - BatchFlags.__annotations__.keys():
             hint = did_you_mean(name, BatchFlags.__annotations__)
             raise TypeError(f"'{name}' is not an option of a batch{hint}")
@@ -181,10 +181,10 @@ class Workshop:
 
     async def _launch(self, launch: Launch, text: str, flags: Flags) -> Run:
         options = self._options(text, flags)
-        files = tuple(str(self._path(file)) for file in _several(flags.get("attach", ())))
-        opening = Opening(text, files, _several(flags.get("messages", ())))
-        set_going = self.engine.detach if flags.get("detach") else self.engine.open
-        run = await set_going(launch, options, opening)
+        files = tuple(str(self._path(file)) for file in _as_strings(flags.get("attach", ())))
+        opening = Opening(text, files, _as_strings(flags.get("messages", ())))
+        open_run = self.engine.detach if flags.get("detach") else self.engine.open
+        run = await open_run(launch, options, opening)
         run.begin()
         return run
 
@@ -192,13 +192,13 @@ class Workshop:
         if self._is_closed:
             raise WorkshopError("this Workshop is closed; start runs inside its `async with` block")
         _check(text, flags)
-        permission_rules.parse(_several(flags.get("allow", ())))  # before a run is made for it
+        permission_rules.parse(_as_strings(flags.get("allow", ())))  # before a run is made for it
         return Options(
             model=flags.get("model"),
             roles=dict(flags.get("roles", {})),
             attended=flags.get("attended", False),
             more_input=flags.get("more_input", False),
-            allow=_several(flags.get("allow", ())),
+            allow=_as_strings(flags.get("allow", ())),
             budget=None if (budget := flags.get("budget")) is None else checked_budget(budget),
             sandbox=flags.get("sandbox", False),
             store=self._path(flags.get("store")),
@@ -222,8 +222,8 @@ class Workshop:
         return given if os.path.samefile(folder, ".") else folder / given
 
 
-def _several(given: FilePath | Iterable[FilePath]) -> tuple[str, ...]:
-    """One string is one value, and not its letters."""
+def _as_strings(given: FilePath | Iterable[FilePath]) -> tuple[str, ...]:
+    """Accept one string or path, or any number of them."""
     values = [given] if isinstance(given, str | os.PathLike) else given
     return tuple(os.fspath(value) for value in values)
 

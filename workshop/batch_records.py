@@ -17,7 +17,7 @@ class Counts(Struct):
 
 
 class Stamp(Struct, frozen=True):
-    """The bytes that a batch has written, by which it knows its output from any other file."""
+    """The size and digest of a batch's output, by which the batch recognises that file."""
 
     size: int
     digest: str
@@ -36,7 +36,7 @@ class Progress(Struct, frozen=True):
     counts: Counts
     running: int
     spent: Spending
-    rate: float | None = None  # rows a second, of late
+    rate: float | None = None  # recent rows a second
     seconds_left: float | None = None
     notices: tuple[RowNotice, ...] = ()  # since the last report
     warnings: tuple[str, ...] = ()

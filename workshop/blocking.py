@@ -35,7 +35,7 @@ def run(
     **flags: Unpack[Flags],
 ) -> Result:
     """Run an agent to its end. It raises `RunFailed` if the run fails."""
-    flags = _for_a_caller_who_waits(flags, approve)
+    flags = _blocking_flags(flags, approve)
     return _BlockingRun(on_event, approve).wait(
         folder, lambda shop: shop.start(agent, text, args=args, name=name, input=input, **flags)
     )
@@ -52,7 +52,7 @@ def resume(
     **flags: Unpack[Flags],
 ) -> Result:
     """Go on with a run, given by its name or its id, to its end."""
-    flags = _for_a_caller_who_waits(flags, approve)
+    flags = _blocking_flags(flags, approve)
     return _BlockingRun(on_event, approve).wait(
         folder, lambda shop: shop.resume(run, text, moved_to=moved_to, **flags)
     )
@@ -69,7 +69,7 @@ def answer(
     **flags: Unpack[Flags],
 ) -> Result:
     """Answer what a run waits for, and go on with it until it ends or waits again."""
-    flags = _for_a_caller_who_waits(flags, approve)
+    flags = _blocking_flags(flags, approve)
     return _BlockingRun(on_event, approve).wait(
         folder, lambda shop: shop.answer(run, answer, to=to, **flags)
     )
@@ -98,7 +98,7 @@ def batch(
     return background.wait(work(), on_progress or (lambda _: None))
 
 
-def _for_a_caller_who_waits(flags: Flags, approve: Approve | None) -> Flags:
+def _blocking_flags(flags: Flags, approve: Approve | None) -> Flags:
     if flags.get("attended") or flags.get("more_input"):
         raise WorkshopError("nobody could send this run a message; use Workshop.start for that")
     return {**flags, "answers_approvals": approve is not None}
@@ -144,26 +144,26 @@ class _BlockingRun:
 
 
 class _Background(Generic[T]):
-    """The work has a thread and a loop of its own, so the caller's loop and signals stay theirs.
+    """Runs work on a thread and a loop of its own, leaving the caller's loop and signals alone.
 
     The callback runs on the caller's thread, where it may block or ask at the terminal.
     """
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        self._news: queue.SimpleQueue[object] = queue.SimpleQueue()  # None follows the last.
+        self._reports: queue.SimpleQueue[object] = queue.SimpleQueue()  # None follows the last.
         self._outcome: Future[T] = Future()
 
-    def tell(self, news: object) -> None:
-        self._news.put(news)
+    def tell(self, report: object) -> None:
+        self._reports.put(report)
 
     def wait(self, work: Coroutine[Any, Any, T], call_back: Callable[[Any], object]) -> T:
         task = self.loop.create_task(work)
         thread = threading.Thread(target=self._work, args=(task,), name="workshop", daemon=True)
         thread.start()
         try:
-            while (news := self._news.get()) is not None:
-                call_back(news)
+            while (report := self._reports.get()) is not None:
+                call_back(report)
         except BaseException:  # After Ctrl-C or a callback's fault, the work can be resumed.
             with contextlib.suppress(RuntimeError):  # It has just ended by itself.
                 self.loop.call_soon_threadsafe(task.cancel)
@@ -179,4 +179,4 @@ class _Background(Generic[T]):
         except BaseException as error:
             self._outcome.set_exception(error)
         finally:
-            self._news.put(None)
+            self._reports.put(None)

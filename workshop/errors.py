@@ -38,7 +38,7 @@ class Code(enum.StrEnum):
 
 
 class Remedy(Struct, frozen=True, omit_defaults=True):
-    """The step that leads on from a fault. Each front end offers it in its own way."""
+    """What the user can do to get past a fault. Each front end offers it in its own way."""
 
     action: Literal["resume", "answer", "attach", "forget"]
     run: str  # its name, or else its id
@@ -107,6 +107,6 @@ def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A clause to end a message with, or nothing when no known word is close."""
+    """Return a clause that suggests the closest known word, or nothing if none is close."""
     close = closest(word, known)
     return f"; did you mean '{close}'?" if close else ""

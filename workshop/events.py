@@ -40,7 +40,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
         return self.kind in ("question", "approval")
 
     def accept(self, typed: str) -> str:
-        """The answer that `typed` stands for. It raises for one that is not among the choices."""
+        """Return the answer that `typed` stands for, or raise if it is not one of the choices."""
         if self.kind == "approval" and (answer := approval_answer(typed)):
             offered = [offer.answer for offer in self.offers] or ["once", "run", "no"]
             if answer in ("rule", "sandbox") and answer not in offered:
@@ -77,7 +77,7 @@ class Event(Struct, tag_field="kind", kw_only=True, omit_defaults=True):
         return self.as_body() | where
 
     def as_body(self) -> Json:
-        """The JSON without the fields that a journal entry has as columns."""
+        """Return the JSON without the fields that a journal entry has as columns."""
         body: Json = msgspec.to_builtins(self)
         for name in ("execution", "provenance", "time"):
             body.pop(name, None)
@@ -103,7 +103,7 @@ class RunStarted(Event, tag="run_started"):
 
 
 class RunFinished(Event, tag="run_finished"):
-    """The last event that any listener hears. The status is `running` if it only left."""
+    """The last event of a run. Its status is `running` if a follower merely stopped following."""
 
     run: str
     status: Status
@@ -127,7 +127,7 @@ class RunFinished(Event, tag="run_finished"):
 
 
 class Reused(Event, tag="reused"):
-    """A resume has spared this much work."""
+    """A resume has reused this much work from earlier attempts."""
 
     rounds: int
     effects: int
@@ -135,8 +135,8 @@ class Reused(Event, tag="reused"):
 
     @property
     def message(self) -> str:
-        spared = [counted(self.rounds, "round")] * bool(self.rounds)
-        spared += [counted(self.effects, "side effect")] * bool(self.effects)
+        counts = {"round": self.rounds, "side effect": self.effects}
+        spared = [counted(count, noun) for noun, count in counts.items() if count]
         said = [f"reused {' and '.join(spared)}"] if spared else []
         if self.unasked:
             more = f" and {len(self.unasked) - 5} more" if len(self.unasked) > 5 else ""

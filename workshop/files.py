@@ -42,7 +42,7 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def read_limited(path: Path, limit: int) -> bytes:
-    """The file's bytes, unless there are more than `limit`."""
+    """Return the file's bytes, or raise if there are more than `limit`."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -61,5 +61,5 @@ def too_long(what: str, limit: int) -> WorkshopError:
 
 
 def image_type(data: bytes) -> str | None:
-    """The media type of a picture in one of the formats that models take."""
+    """Return the media type, if `data` is a picture in a format that models take."""
     return next((name for name, start in _PICTURES.items() if re.match(start, data, re.S)), None)

@@ -10,7 +10,7 @@ from workshop.spending import Budget
 
 
 class Start(Struct, frozen=True):
-    """What makes a new run the run that it is."""
+    """Starts a new run. A resume can't change any of these fields."""
 
     agent: str
     is_path_allowed: bool = False
@@ -68,12 +68,12 @@ class Options(Struct, frozen=True):
     tools: tuple[Callable[..., Any], ...] = ()  # the caller's functions, for this run alone
     answers_approvals: bool = False  # even if it is unattended
     park: bool = False  # Approvals and long sleeps wait without a process.
-    leaves_when_idle: bool = False  # So does an attended run, once nobody has come for a while.
+    leaves_when_idle: bool = False  # An attended run gives up its process if nobody attaches.
     reload: bool = False  # A recorded run goes on with today's files.
-    redo: bool = False  # It reuses nothing of what followed its failure.
+    redo: bool = False  # Nothing that was done after the failure is reused.
     unknown: Literal["redo", "skip"] | None = None  # what becomes of a call of unknown outcome
     require_model: bool = False  # refuse at once an agent that would need the selected model
-    sandbox: bool = False  # Edits and commands go unasked, and commands run within walls.
+    sandbox: bool = False  # Edits and commands need no approval, and commands are confined.
     queue: bool = False  # The run is only recorded, and some worker goes on with it.
     on_worker: bool = False  # This process is such a worker.
 

@@ -34,7 +34,7 @@ def _log_wait(message: str) -> Iterator[None]:
     yield
 
 
-# This is entered for as long as a long wait lasts. The command puts its own in its place.
+# This context is held during a long wait. The command line replaces it with its own notice.
 show_wait: Callable[[str], AbstractContextManager[None]] = _log_wait
 _last_stopped = -QUIET_SECONDS  # when a signal last ended a wait
 
@@ -107,7 +107,7 @@ def suspension_accepted() -> _SuspensionMask:
 
 
 def wait_until(attempt: Callable[[], bool], path: Path) -> None:
-    """Repeat what another process's lock on `path` hinders, until it succeeds."""
+    """Repeat `attempt` until it succeeds, while another process holds a lock on `path`."""
     global _last_stopped
     if attempt():
         return
@@ -131,10 +131,10 @@ def wait_until(attempt: Callable[[], bool], path: Path) -> None:
 
 @contextlib.contextmanager
 def _hearing_signals() -> Iterator[Callable[[float], set[int]]]:
-    """Give a sleep that returns the signals that arrived.
+    """Provide a sleep function that returns the signals which arrived during it.
 
-    The wait holds up the event loop, and so its signal handlers. Python also writes each signal's
-    number to a wake-up pipe, so we borrow that, and pass on what we read.
+    The wait blocks the event loop, so the loop's signal handlers can't run. Python also writes each
+    signal's number to a wake-up pipe, so we borrow that pipe and pass on what we read.
     """
     with ExitStack() as stack:
         reader, writer = os.pipe()

@@ -9,7 +9,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 
 def without_none(**fields: Any) -> Json:
-    """Lua reads a missing field as nil, but a null one as json.null."""
+    """Drop the fields that are None, which Lua would read as json.null rather than nil."""
     return {name: value for name, value in fields.items() if value is not None}
 
 

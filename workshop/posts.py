@@ -28,14 +28,14 @@ class Offer(Struct, frozen=True, omit_defaults=True):
 
 
 def approval_answer(typed: str) -> str | None:
-    """The answer to an approval that a typed line stands for, if any. A no may give a reason."""
+    """Return the answer that a typed line stands for, if any. A no may have a reason."""
     if refusal := re.fullmatch(r"no?[\s,:]+([^\s,:].*)", typed.strip(), re.I | re.S):
         return f"no: {refusal[1]}"
     return _ANSWERS.get(typed.strip().lower())
 
 
 def split_answer(answer: str) -> tuple[str, str]:
-    """Part what `approval_answer` gave into the answer itself and the reason."""
+    """Split a result of `approval_answer` into the answer itself and the reason."""
     answer, _, reason = answer.partition(": ")
     return answer, reason
 

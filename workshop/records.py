@@ -23,11 +23,11 @@ class Settings(Struct):
     output: str | None = None  # where --output wants that file
     path: str = ""  # of the agent's file
     trusted: bool = False
-    reads_selection: bool = False  # it asks ui() for the model, so it has to be told of none
+    reads_selection: bool = False  # It asks ui() for the model, so a missing one is a fault.
     heap_bytes: int = 0
     takes_input: bool = True  # false if its code never asks
     former_workspaces: list[str] = []  # where its folder was before it moved
-    fingerprint: str = ""  # of the agent and its input, which tells a repeated start
+    fingerprint: str = ""  # of the agent and its input, to recognise a repeated start
     batch: BatchState | None = None  # Only a batch's own record has it.
     queued: bool = False  # Workers go on with it, after a crash or a wait too.
 
@@ -56,7 +56,7 @@ class Outcome(Struct, omit_defaults=True):
     retry: int | None = None  # a request that a resume would ask again; in format 1, the cause
     refusal: str | None = None  # what the provider refused, such as "account" or "model"
     retryable: bool = False  # The provider's fault may pass by itself.
-    is_unknown: bool = False  # It would meet a call of unknown outcome.
+    is_unknown: bool = False  # A resume would meet a call of unknown outcome.
     paused: bool = False  # the script never heard of the fault, so it can simply go on
     allow: tuple[str, ...] = ()  # the permissions that it had, and any that it lacked
     # A run that is waiting goes on as it was, with its permissions too.
@@ -130,7 +130,7 @@ class RunRecord(Struct):
 
     @property
     def remedy(self) -> Remedy | None:
-        """How to go on, with the same permissions, and as much again if the budget is spent."""
+        """How the user can go on, with the same permissions and any spent budget renewed."""
         outcome, budget = self.outcome, self.settings.budget
         if self.status == "queued":
             return Remedy("attach", self.label)

@@ -191,7 +191,7 @@ class RunState(Struct):
                 self.permissions = self._latest[events.PermissionsChanged] = event
 
     def live_events(self) -> list[Event]:
-        """The events that the journal lacks, for someone who joins now to reach this state."""
+        """Return the unrecorded events that a late listener needs to reach this state."""
         held = [*self._latest.values(), *self.progress.values(), *self.approvals.values()]
         held += self.questions.values()
         for at, event in enumerate(held):

@@ -65,7 +65,7 @@ class Traffic(Struct):
     def _take_turn(
         self, allowance: Allowance, process: str, ticket: str, now: float
     ) -> Delay | None:
-        """Room is left for the processes that came earlier, so a busy one can't starve them."""
+        """Leave room for the processes that came earlier, so a busy one can't starve them."""
         self.waiting[process] = ticket
         ahead = list(self.waiting).index(process)
         if allowance.concurrency and len(self.running) + ahead >= allowance.concurrency:
@@ -92,7 +92,10 @@ class Traffic(Struct):
 
 
 class Throttle(abc.ABC):
-    """Any thread may call it. Calls take effect in their order, and only `admit` can wait."""
+    """Keeps each provider's `Traffic`.
+
+    Any thread may call it. Calls take effect in their order, and only `admit` can wait.
+    """
 
     @abc.abstractmethod
     async def admit(self, provider: str, allowance: Allowance, ticket: str) -> Delay | None:

@@ -55,7 +55,7 @@ class Bench:
         if self.refuses:
             raise ToolError(f"refused to {approval.summary}")
 
-    def leave(self, text):
+    def set_output_if_stopped(self, text):
         pass
 
     def output(self, text):

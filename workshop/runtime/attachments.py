@@ -100,13 +100,16 @@ class InitialInput(Struct, frozen=True):
 
 
 def title_of(message: str) -> str:
-    """A line that tells one run from another: what was typed, or else what was attached."""
+    """Make a run's title from what was typed, or else from what was attached."""
     typed = re.split(r'\n\n(?:<file name="|\[image )', message[:1000], maxsplit=1)[0]
     return one_line(typed)
 
 
 def taken_apart(message: str) -> tuple[str, list[dict[str, str]]]:
-    """What was typed, and each attachment: its `name`, with its `text` or its picture's `hash`."""
+    """Split a message into what was typed and its attachments.
+
+    Each attachment has a `name`, and either its `text` or its picture's `hash`.
+    """
     attached = [
         {"name": file, "text": text} if file else {"name": picture, "hash": digest}
         for file, text, picture, digest in _ATTACHED.findall(message)

@@ -33,7 +33,10 @@ class Bindings:
         return str(model)
 
     def resolve(self, args: Json) -> ModelName:
-        """`args` has a `model`, which may be a `role`; with none it means the selected one."""
+        """Find the model that a request names, by id or by role.
+
+        The default is the selected one.
+        """
         name = args.get("model")
         if name in self._settings.roles:
             name = self._settings.roles[name]

@@ -30,7 +30,7 @@ class RunContext:
     ) -> None:
         self.recorder, self.options, self.judge = recorder, options, judge
         self.record = recorder.run
-        self.is_rehearsal = is_rehearsal  # of a reload, in which nothing may change
+        self.is_rehearsal = is_rehearsal  # A reload is being tried, so nothing may change.
         self.waits = Waits(options)
         self.inbox = Inbox(recorder, self.waits, options.has_input)
         self.images = Images()
@@ -62,7 +62,7 @@ class RunContext:
 
 
 def own_tools(options: Options) -> dict[str, Tool]:
-    """The tools that are made of the caller's functions."""
+    """Make tools of the functions that the caller gave this run."""
     if not options.tools:
         return {}
     from workshop.tools.python import tools_from

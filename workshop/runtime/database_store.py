@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from workshop.journal.postgres.files import StoreRows
     from workshop.journal.postgres.journal import PostgresJournal
 
-LANDED = {"landed": True}  # This intent is committed with its change, and so proves it.
+# This intent is committed together with its change, so it is in the log only if that was made.
+PROOF_OF_CHANGE = {"landed": True}
 
 
 class DatabaseStore:
@@ -24,15 +25,18 @@ class DatabaseStore:
         self._journal, self._key, self._run, self._limit = journal, key, run, limit
 
     def perform(self, args: Json, intent: Json | None = None, proof: Entry | None = None) -> Any:
-        """As `Store.perform`. `proof` is added to the run's log if a change is made."""
+        """Do one operation.
+
+        If it makes a change, `proof` joins the run's log in the same commit.
+        """
         action, path = args["action"], args["path"]
         with store.failing_as(action, path):
             if action != "glob":
                 store.check_path(path)
-            if action not in store.CHANGES:
+            if action not in store.CHANGING_ACTIONS:
                 with self._journal.reading_store(self._key) as rows:
                     return self._read(rows, args)
-            is_made, proofs = intent == LANDED, list[Entry]()
+            is_made, proofs = intent == PROOF_OF_CHANGE, list[Entry]()
             if not is_made:
                 with self._journal.changing_store(self._key, self._run, proofs) as rows:
                     is_made = self._change(rows, args)

@@ -46,13 +46,16 @@ class Driver:
 
     async def _catch_up(self) -> None:
         if reloaded := self._reloaded:
-            told = [events.Reloaded(self._run.record.settings.path)] if reloaded.is_edited else []
-            for event in (*told, reloaded.commands, *map(events.Warned, reloaded.warnings)):
-                self._run.recorder.emit(event)
+            emit = self._run.recorder.emit
+            if reloaded.is_edited:
+                emit(events.Reloaded(self._run.record.settings.path))
+            emit(reloaded.commands)
+            for warning in reloaded.warnings:
+                emit(events.Warned(warning))
         await self.stepper.catch_up(is_warm=bool(reloaded and reloaded.vm))
 
     async def _reload(self) -> None:
-        """The old VM stays as it is until the new one has followed the whole conversation."""
+        """Switch to the edited files. The old VM goes on if they can't replay the conversation."""
         from workshop.runtime.resume.reload import rehearse
 
         run, journal = self._run, self._run.project.journal

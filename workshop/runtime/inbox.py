@@ -28,12 +28,12 @@ class Inbox:
     def __init__(self, recorder: Recorder, waits: Waits, is_open: bool) -> None:
         self._recorder, self._waits = recorder, waits
         self._messages = deque[QueuedMessage]()
-        self.given = deque[str]()  # at the launch: these come first, and a stop leaves them
+        self.given = deque[str]()  # These came with the launch. They go first, and survive a stop.
         self._is_open = is_open
         self._changed = asyncio.Event()
         self._turn = asyncio.Lock()  # Tasks that ask at once are answered in order.
         self._is_asking = self._has_given = False
-        self.had_nothing = False  # when it was first asked
+        self.had_nothing = False  # The input ran out before the agent got any message.
         self._recorded: dict[QueuedMessage, str] = {}  # each with its name in the journal
 
     @property
@@ -44,14 +44,17 @@ class Inbox:
         self._messages.append(message)
         self._changed.set()
         if not self._is_asking or len(self._messages) > 1:
-            self._show()
+            self.save()
 
     def close(self) -> None:
         self._is_open = False
         self._changed.set()
 
     def hand_back(self, *, keep_recorded: bool = False) -> None:
-        """Give the untaken text back to the operator. A later resume may also have to know it."""
+        """Return the untaken text to the operator.
+
+        With `keep_recorded`, a resume still finds it.
+        """
         typed = [message.text for message in self._messages if not message.command]
         self._messages.clear()
         if not keep_recorded:
@@ -60,9 +63,10 @@ class Inbox:
         if typed:
             self._recorder.emit(events.TypedBack("\n".join(typed)))
 
-    def keep(self) -> None:
-        """Record whatever has only just come, since the process is about to end."""
-        self._show()
+    def save(self) -> None:
+        """Record and announce the messages that wait, so that they outlive this process."""
+        self._record()
+        self._recorder.commit()
 
     def take_steering(self) -> Answer:
         lines = [message.text for message in self._messages if message.steers]
@@ -107,12 +111,8 @@ class Inbox:
             self._messages.appendleft(message)
         self._changed.set()
 
-    def _show(self) -> None:
-        self._record()
-        self._recorder.commit()
-
     def _record(self, returned: Sequence[str] = ()) -> None:
-        """Each message is written once, whole. Later entries only name those that still wait."""
+        """Record the waiting messages. Each is written once, and later entries only name it."""
         if list(self._messages) == list(self._recorded):
             return
         new = (message for message in self._messages if message not in self._recorded)

@@ -34,7 +34,8 @@ from workshop.tools.mcp.servers import Servers
 if TYPE_CHECKING:
     from workshop.runtime.resume.reload import Reloaded
 
-STUCK_SECONDS = 0.4  # of computing after a stop, which Lua can only hear at a request
+# Lua only hears of a stop at its next request. If it computes for this long, the run is cancelled.
+STUCK_SECONDS = 0.4
 
 
 class LocalRun:
@@ -63,7 +64,7 @@ class LocalRun:
         self._stepping: asyncio.Future[Ending] | None = None
         self._cut_short: Ending | None = None
         self._first_files: tuple[str, ...] = ()
-        self._given_late: list[str] = []
+        self._text_of_resume = ""  # Unlike a new run's text, it is not also the `args`.
         self._is_over = self._has_shown_loop = False
         self._broadcast = Broadcast(self._post_from_outside, options.attended, self.state)
         self._recorder.listeners += [self.state.apply, self._watch, self._broadcast.tell]
@@ -94,7 +95,7 @@ class LocalRun:
     def open_with(self, initial: InitialInput, *, is_recorded: bool = False) -> None:
         self._first_files = initial.waiting_files
         if not is_recorded:
-            self._given_late = [initial.first] if initial.first else []  # too late to be its `args`
+            self._text_of_resume = initial.first
             for digest, url in initial.images.items():
                 self._context.images.add(digest, url)
             self._context.record_images()
@@ -171,7 +172,7 @@ class LocalRun:
             self._lock.release()
 
     def _complete(self, status: events.Status, outcome: Outcome) -> None:
-        """Add what whoever goes on with the run must know."""
+        """Add to the outcome what a later resume needs to know."""
         permissions, options = self._context.permissions, self.options
         outcome.last_reply, outcome.allow = self._context.judge.last_reply, permissions.flags
         outcome.sandbox = permissions.sandboxing.is_chosen
@@ -211,10 +212,10 @@ class LocalRun:
         ending = None
         try:
             await asyncio.wait([self._stepping])
-            is_cut_short = self._cut_short and self._stepping.cancelled()
-            ending = (
-                self._cut_short if self._cut_short and is_cut_short else self._stepping.result()
-            )
+            if self._cut_short and self._stepping.cancelled():
+                ending = self._cut_short
+            else:
+                ending = self._stepping.result()
             return ending
         finally:
             self._stepping.cancel()
@@ -223,7 +224,7 @@ class LocalRun:
             with contextlib.suppress(JournalError):
                 await driver.stepper.shut_down("the run ended")
                 if ending and ending.status == "waiting":
-                    self._inbox.keep()
+                    self._inbox.save()
                 else:
                     self._inbox.hand_back(
                         keep_recorded=bool(ending and ending.status == "interrupted")
@@ -235,7 +236,7 @@ class LocalRun:
                 await self._context.snapshots.end_turn()
 
     async def _leave_when_idle(self) -> None:
-        """A detached run needs no process to wait for a person who is not there."""
+        """End the process of a detached run that only waits for a person who is not there."""
         last_seen = None
         while self.options.leaves_when_idle:
             await asyncio.sleep(self._project.config.limits.detached_idle_seconds / 2)
@@ -260,9 +261,8 @@ class LocalRun:
         turns = self._context.judge.turns
         if any(turns) and len(turns) > 1 and not self.options.attended:
             self.warn(f"{sum(turns):,} of {len(turns):,} messages failed")
-        for text in self._given_late:
-            if text in inbox.given:
-                self.warn(f"{record.agent} ended without asking for your message: {title_of(text)}")
+        if (text := self._text_of_resume) and text in inbox.given:
+            self.warn(f"{record.agent} ended without asking for your message: {title_of(text)}")
 
     def _go_live(self) -> None:
         if self._recorder.is_live:

@@ -59,26 +59,29 @@ class MessageList:
 
     def replaced(self, messages: list[Message], stand_ins: StandIns) -> list[Message]:
         """Put `stand_ins` into the `messages` that `sendable` gave."""
+        if not stand_ins:
+            return messages
         changed = {}
-        for merged, pieces in zip(self._merged, self._pieces, strict=True) if stand_ins else ():
+        for merged, pieces in zip(self._merged, self._pieces, strict=True):
             if not stand_ins.keys().isdisjoint(pieces):
                 sent = tuple(stand_ins.get(piece, piece) for piece in pieces)
                 if sent not in self._rejoined:
                     self._rejoined[sent] = reduce(_joined, sent)
                 changed[merged] = self._rejoined[sent]
-        return [changed.get(message, message) for message in messages] if changed else messages
+        return [changed.get(message, message) for message in messages]
 
     def sendable(self, schema: Json | None) -> list[Message]:
         self._check_answered()
         messages = list(self._merged)
         if not messages or messages[-1].role == "system":
             raise Failure("lua", "there is nothing to send: every message is blank or a system one")
-        if schema is not None:  # not every provider can hold a reply to it, so the model is told
+        if schema is not None:  # Not every provider can enforce a schema, so the model is told too.
             text = f"Give your final answer as JSON alone, of this schema: {json.dumps(schema)}"
-            wish = Message("system", (text,))
-            messages.insert(
-                0, _joined(messages.pop(0), wish) if messages[0].role == "system" else wish
-            )
+            instruction = Message("system", (text,))
+            if messages[0].role == "system":
+                messages[0] = _joined(messages[0], instruction)
+            else:
+                messages.insert(0, instruction)
         return messages
 
     def _check(self, message: Message) -> None:
@@ -92,9 +95,10 @@ class MessageList:
             self._systems += 1
             if at != self._systems:
                 refuse(at, "system records must come first")
-            for place, system in enumerate([*self._merged, message] if at > 1 else (), at - 1):
-                if system.has_picture:
-                    refuse(place, "with several system records, each must be plain text")
+            if at > 1:
+                for place, system in enumerate([*self._merged, message], at - 1):
+                    if system.has_picture:
+                        refuse(place, "with several system records, each must be plain text")
         for call in message.tool_calls:
             if call.id in self.call_ids:
                 refuse(at, f"the call id '{call.id}' is used twice")

@@ -18,11 +18,11 @@ _MOST_LISTS = 128
 class _Record(Struct):
     after: int
     data: Json
-    tools: "dict[str, _Record]"  # the latest of each name when it was sent, in any process
+    tools: "dict[str, _Record]"  # the latest definition of each tool, as of this record
     message: Message | None = None
     spec: ToolSpec | None = None
     bytes: int = 0
-    ended_round_of: int | None = None  # the conversation whose loop sent it as its last record
+    ended_round_of: int | None = None  # the conversation in which it was last before a round
 
 
 class Prompt(Struct, frozen=True):
@@ -42,7 +42,7 @@ class MessageLog:
         self._lists: dict[int | None, MessageList] = {}  # by conversation, the latest last
 
     def take(self, args: Json) -> None:
-        """Every round must come through here once, in order, whether or not it is sent."""
+        """Add a round's new records. Call it once for every round, in order, even an unsent one."""
         for new in args["new"]:
             record = _Record(new.get("after", 0), new["record"], self._records[-1].tools)
             if "parameters" in record.data:
@@ -59,14 +59,14 @@ class MessageLog:
         return tool in self._records[-1].tools
 
     def link(self, number: int) -> tuple[int, Json]:
-        """The number of the record that came before this one, and this one's data."""
+        """Return the number of the record that comes before this one, and this one's data."""
         return self._records[number].after, self._records[number].data
 
     def records(self, spans: Spans) -> list[Json]:
         return [record.data for record in self._expand(spans)]
 
     def prompt(self, args: Json) -> Prompt:
-        """Only what was added since the list's last round is looked at, if that is all it was."""
+        """Build a round's prompt. If its list has only grown, just the new records are read."""
         spans, key = args["messages"], args.get("conversation")
         if not spans:
             raise Failure("lua", "the message list is empty; add one with list:user(text)")
@@ -86,7 +86,7 @@ class MessageLog:
         return Prompt(messages, tools, listed.call_ids, tokens, listed)
 
     def _added(self, old: Spans, new: Spans) -> list[_Record] | None:
-        """The records that `new` has after all of `old`; None if it does not start with them."""
+        """Return the records that `new` adds to `old`, or None if it does not start with `old`."""
         if len(new) != len(old) or new[:-1] != old[:-1] or new[-1][1] < old[-1][1]:
             return None
         (last, count), (old_last, old_count) = new[-1], old[-1]
@@ -169,7 +169,7 @@ def _calls(calls: Any, at: int, tools: dict[str, _Record]) -> tuple[ToolCall, ..
 
 
 def _native(text: Any) -> Native | None:
-    """Lua holds this as text, so that it comes back exactly as the provider gave it."""
+    """Read a provider's own data, which Lua holds as text so that it comes back unchanged."""
     try:
         return Native(**json.loads(text)) if text else None
     except (TypeError, ValueError):

@@ -37,7 +37,7 @@ def waiting(waits: list[events.Wait]) -> Ending:
 
 
 def describe(error: Json) -> str:
-    """An uncaught Lua error, with the author's lines that led to it."""
+    """Describe an uncaught Lua error, with the author's lines that led to it."""
     message: str = error["message"] + for_error(error["message"])
     places: list[str] = list(dict.fromkeys(error["places"]))
     for place in places:  # Lua cuts the front off a long path.
@@ -98,12 +98,13 @@ class OutcomeJudge:
 
     @property
     def is_stalled(self) -> bool:
+        """Whether an unattended run has no working model, so more input would be wasted."""
         if self._attended or self._has_succeeded:
             return False
         return bool(self._failure) or (self.lacked_a_model and not self.has_output)
 
     def of(self, end: Json) -> Ending:
-        """`end` is what Lua sent last."""
+        """Decide the ending from `end`, the last thing that Lua sent."""
         if error := end.get("error"):
             return self._of_error(error, end.get("cause"))
         is_silent = self._failure and not self._attended and not self._has_answer

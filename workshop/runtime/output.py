@@ -28,7 +28,7 @@ def collect_output(project: Project, run: RunRecord) -> None:
 
 
 def keep_output(project: Project, run: RunRecord) -> None:
-    """Copy the output out of a store that is not the run's alone."""
+    """Copy the output file out of a shared store, where another run could overwrite it."""
     if not run.settings.output_name:
         return
     if not project.store_folder(run).is_relative_to(project.run_folder(run)):
@@ -37,11 +37,8 @@ def keep_output(project: Project, run: RunRecord) -> None:
 
 
 def uncollected_output(project: Project, run: RunRecord) -> str | None:
-    name = run.settings.output_name
-    if (
-        name
-        and not run.settings.output
-        and os.path.isfile(path := project.store_folder(run) / name)
-    ):
-        return str(path)
-    return None
+    """Return where the output file is, unless --output has had it copied."""
+    if not run.settings.output_name or run.settings.output:
+        return None
+    path = project.store_folder(run) / run.settings.output_name
+    return str(path) if os.path.isfile(path) else None

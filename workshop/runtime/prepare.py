@@ -13,7 +13,7 @@ from workshop.tools.base import ToolError
 def own_model(
     agent: Agent, providers: Providers, selected: str | None, warnings: list[str]
 ) -> str | None:
-    """The `model:` of a prose agent. Files for other assistants say such things as `sonnet`."""
+    """Resolve a prose agent's `model:`. An unusable one, such as `sonnet`, only gets a warning."""
     name = agent.model
     if not name:
         return None
@@ -58,10 +58,9 @@ async def prepare(
     warnings: list[str],
     own_tools: Container[str] = (),
 ) -> Json:
-    """The program that Lua runs. `own_tools` are those that the caller gave this run."""
-    gaps = programs.bind_tools(agent)[2] + await _role_gaps(
-        agent, project.providers, roles, selected
-    )
+    """Return the program that Lua runs. `own_tools` are those that the caller gave this run."""
+    gaps = programs.bind_tools(agent)[2]
+    gaps += await _role_gaps(agent, project.providers, roles, selected)
     if gaps:
         raise WorkshopError("\n  ".join([f"{agent.file}: RequirementsUnmet", *gaps]))
     prepared = programs.program(agent, args, roles)

@@ -28,7 +28,7 @@ class Project:
         lent: LentServers = NO_LENT_SERVERS,
     ) -> None:
         self._lent = lent
-        self.family = [] if family is None else family  # all that one engine has opened
+        self.family = [] if family is None else family  # every project of one engine
         self.family.append(self)
         self._tool_files = _tool_files(config)
         self.config = config
@@ -40,7 +40,7 @@ class Project:
         self.journal = journal
 
     def afresh(self, folder: Path | None = None) -> "Project":
-        """A folder's settings as they are now. While they stay equal, runs share their servers."""
+        """Read a folder's settings again. Equal settings share one project, and its servers."""
         if not (folder and folder.is_dir()):
             folder = self.config.workspace
         loaded = self._lent.added_to(load(folder))
@@ -61,7 +61,7 @@ class Project:
         return self.run_folder(run) / "worktrees"
 
     def store_folder(self, run: RunRecord, key: str | None = None) -> Path:
-        """`key` is a sub-agent's, from `store_key`; without one, the run's own agent's."""
+        """Return the folder of the run's own store, or with `key` that of a sub-agent's."""
         key = key or run.settings.store
         if key.startswith("run/"):
             return self.run_folder(run) / "stores" / key.removeprefix("run/")
@@ -81,7 +81,7 @@ class Project:
         return self.run_folder(run) / "kept-output"
 
     def output(self, run: RunRecord) -> str | None:
-        """The text of the file that the agent declares as its output, if it declares one."""
+        """Return the text of the agent's output file, or None if it declares none."""
         if not (name := run.settings.output_name):
             return None
         if run.status == "completed" and (kept := self.kept_output(run)).is_file():

@@ -36,14 +36,14 @@ class Recorder:
         self._is_publishing = self._is_gathering = False
 
     def add(self, kind: str, body: str, request: int = 0, task: str = MAIN_TASK) -> Entry:
-        """Keys are taken out here, and Lua is given what was recorded, so neither holds one."""
+        """Add an entry, with keys hidden. Lua is given the recorded body, so it sees no key."""
         body = body if kind in FROM_LUA else self._hide_keys(body)
         self.seq += 1
         self._entries.append(entry := Entry(self.seq, kind, request, task, now(), body))
         return entry
 
     def mark(self, marks: Mapping[int, Mark]) -> None:
-        """Say what has become of earlier entries. It is written with the next entry."""
+        """Mark earlier entries. The marks are written with the next entry."""
         self._marks.update(marks)
 
     @property
@@ -61,7 +61,7 @@ class Recorder:
     def add_event(
         self, event: Event, task: str = MAIN_TASK, section: str = "", by: str = "note"
     ) -> None:
-        """`by` is the kind of its entry: `event` if Lua sent it, so that a resume expects it."""
+        """Add an event. `by` is `event` if Lua sent it, so that a resume expects it again."""
         event.section = section
         if event.is_recorded:
             self.add(by, to_json(event.as_body()), task=task)
@@ -81,7 +81,7 @@ class Recorder:
         await self.settled()
 
     def intend(self, request: Request, intent: Json) -> None:
-        """As `declare`, for a caller that can't await."""
+        """Do what `declare` does, for a caller that can't await."""
         self._add_intent(request, intent)
         self._journal.settle(self.run.id)
 
@@ -91,7 +91,7 @@ class Recorder:
         self.commit()
 
     def reserve(self, kind: str, body: str, request: Request) -> Entry:
-        """An entry with its place in the log, which the caller will commit in its own way."""
+        """Make an entry with its place in the log, which the caller will commit by itself."""
         self.seq += 1
         return Entry(self.seq, kind, request.id, request.task, now(), body)
 

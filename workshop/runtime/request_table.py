@@ -136,7 +136,7 @@ _decode = msgspec.json.Decoder(_Sent).decode
 
 
 def read_request(text: str, time: float) -> Request:
-    """A request from the JSON that Lua sent."""
+    """Parse the JSON of a request that Lua sent."""
     try:
         sent = _decode(text)
         kind = KINDS[sent.op]

@@ -39,13 +39,13 @@ def stopped(**fields: Any) -> Failure:
 class Nature(enum.Enum):
     """What a request does to the world, which decides how a later attempt may treat it."""
 
-    LOOKS_UP = enum.auto()  # the host's own state
-    READS = enum.auto()
-    PAYS = enum.auto()  # for a model's round
-    CHANGES = enum.auto()  # or may: whether a tool really did is told by its intent
+    LOOKS_UP = enum.auto()  # It reads the host's own state.
+    READS = enum.auto()  # It reads a store.
+    PAYS = enum.auto()  # It is a model's round.
+    CHANGES = enum.auto()  # A tool call counts, and its intent tells whether it really did.
     SLEEPS = enum.auto()
-    LISTENS = enum.auto()  # for the operator's messages
-    ASKS = enum.auto()  # the operator a question
+    LISTENS = enum.auto()  # It takes the operator's messages.
+    ASKS = enum.auto()  # It puts a question to the operator.
 
 
 class Subject(NamedTuple):
@@ -76,8 +76,8 @@ class RequestKind(Struct, frozen=True):
     subject: Callable[[Json], Subject | None] | None = None
     # In a conversation's history, requests with equal positions are the same, whatever they ask.
     position: Callable[[Json], Hashable] | None = None
-    intends_every_effect: bool = False  # So one that recorded no intent has only read.
-    reads_sources: bool = False  # So a reload does not reuse its answer.
+    intends_every_effect: bool = False  # If it recorded no intent, it has only read.
+    reads_sources: bool = False  # It reads files that a reload must read again.
     uses_store: bool = False
 
     @property
@@ -97,7 +97,7 @@ class Request(Struct):
     time: float  # when it was first asked, in whichever process
     intent: Json | None = None  # left by a process that died before it answered
     has_acted: bool = False  # It has recorded an intent in this process.
-    # A handler sets these if it has something to say or to put right.
+    # A handler sets these to keep partial output after a stop, or to tidy up after a withdrawal.
     when_stopped: Callable[[], Answer] = lambda: Answer(error=stopped())
     when_unanswered: Callable[[str], None] = lambda reason: None
 
@@ -113,7 +113,7 @@ class Request(Struct):
 
     @property
     def summary(self) -> str:
-        """Its label, and the first of any arguments."""
+        """The request's label, followed by its first text argument if it has one."""
         arguments = self.args.get("arguments")
         values = arguments.values() if isinstance(arguments, dict) else ()
         words = (value for value in values if isinstance(value, str))

@@ -23,7 +23,7 @@ _MOST_PROBLEMS = 5
 
 
 def normalised(schema: Any) -> Json:
-    """Lua writes an empty array and an empty object alike; the keyword tells which is meant."""
+    """Mend a schema from Lua, where an empty array and an empty object look the same."""
     if not isinstance(schema, dict):
         raise Failure("lua", "a schema must be a table with names, such as { type = 'object' }")
     members = {key: _member(key, value) for key, value in schema.items()}
@@ -34,13 +34,13 @@ def normalised(schema: Any) -> Json:
 
 
 def in_order(fields: Json, names: Iterable[Any]) -> Json:
-    """Lua sorts names, but a model writes them as it is shown them: `old_text`, then `new_text`."""
+    """Put `names` first. Lua sorts keys, but a model writes fields in the order it is shown."""
     first = (name for name in names if isinstance(name, str) and name in fields)
     return dict.fromkeys(first) | fields
 
 
 def as_declared(value: Any, schema: Any) -> Any:
-    """`value` with the names of each object in the order of its schema."""
+    """Return `value` with the keys of each object in the order of its schema."""
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, list) and "items" in schema:
         return [as_declared(item, schema["items"]) for item in value]
@@ -78,7 +78,7 @@ def _validator(text: str) -> Any:
 
 
 def _without_dialects(schema: Any, is_map: bool = False) -> Any:
-    """At each `$schema`, jsonschema would change to its own class, which has no time limit."""
+    """Remove each `$schema`, at which jsonschema would switch to a class with no time limit."""
     if isinstance(schema, list):
         return list(map(_without_dialects, schema))
     if not isinstance(schema, dict):
@@ -114,7 +114,7 @@ def _errors(value: Any, schema: Json, most: int = 1000) -> list[Any]:
 
 
 def _short(error: Any) -> str:
-    """A message quotes the whole value, which would crowd out what is wrong with it."""
+    """Shorten the value that an error quotes, which would crowd out what is wrong with it."""
     shown = repr(error.instance)
     message = str(error.message).replace(shown, one_line(shown, 60))
     if error.validator == "maxLength":
@@ -123,7 +123,7 @@ def _short(error: Any) -> str:
 
 
 def as_meant(value: Any, schema: Json) -> Any:
-    """Models write null for a field that they mean to leave out. One that may be null stays."""
+    """Drop each null that the schema forbids, since models write null for a field they omit."""
     if "null" not in (text := json.dumps(value)):
         return value
     value = json.loads(text)
@@ -135,7 +135,7 @@ def as_meant(value: Any, schema: Json) -> Any:
 
 
 def unquoted(arguments: Any, schema: Json) -> Any:
-    """Models write "3" for 3, or a list as its JSON. Text stays text wherever text may stand."""
+    """Parse text where the schema takes none, since models write "3" for 3 or a list as JSON."""
     quoted = [it for it in _errors(arguments, schema) if _is_misplaced_text(it)]
     arguments = json.loads(json.dumps(arguments)) if quoted else arguments
     for error in quoted:
@@ -149,7 +149,7 @@ def unquoted(arguments: Any, schema: Json) -> Any:
 
 
 def _is_misplaced_text(error: Any) -> bool:
-    """Whether no branch of the schema takes text there. Otherwise it is only the wrong text."""
+    """Say whether the error is about text in a place where the schema takes no text at all."""
     if not (isinstance(error.instance, str) and error.path):
         return False
     return all(branch.validator == "type" for branch in error.context or [error])

@@ -14,7 +14,10 @@ class SeenFiles:
         self._versions: dict[str, dict[str, str]] = {}  # by path, then by task, the latest last
 
     def version(self, path: str, task: str) -> str | None:
-        """A task that has not seen the file itself may hold the conversation of one that has."""
+        """Return the version that `task` last saw, or else the one that any task last saw.
+
+        A task may have been handed the conversation of the task that read the file.
+        """
         self._catch_up()
         by_task = self._versions.get(path, {})
         return by_task.get(task) or next(reversed(by_task.values()), None)

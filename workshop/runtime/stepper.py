@@ -53,7 +53,7 @@ class Stepper:
         self._go_live()
 
     async def run(self) -> Ending | None:
-        """Step until the run ends. Returns None once it has come to a `pause`."""
+        """Step until the run ends, or return None when it has come to a `pause`."""
         while self._end is None:
             self._start_requests()
             if self._has_come_to_pause():
@@ -164,7 +164,7 @@ class Stepper:
             self._start(request)
 
     def _due(self, unstarted: list[Request]) -> list[Request]:
-        """New work waits for the old course to play out, which may well withdraw it again."""
+        """Choose the requests to start. New work waits for reused answers, which may cancel it."""
         if self._attempt.has_answers or self._is_pausing:
             return [request for request in unstarted if request.hold]
         # An unknown outcome is likely to end the script, and so to cut off whatever starts now.
@@ -243,7 +243,7 @@ class Stepper:
         body = answer.as_json() | ({"typed": True} if self._run.inbox.has_steering else {})
         is_slow = request.nature is Nature.CHANGES and now() - request.time >= _SLOW_SECONDS
         if is_slow or request.nature is Nature.SLEEPS:
-            body["slow"] = True  # So a model that polls is not taken to be going in circles.
+            body["slow"] = True  # Lua then does not mistake a model that polls for a stuck one.
         self._run.record_images()
         entry = self._recorder.add("answer", to_json(body), number, request.task)
         answer.when_given()
@@ -263,14 +263,14 @@ class Stepper:
         return any(request.is_between_turns for request in self._open.values())
 
     def _has_come_to_pause(self) -> bool:
-        """A message that is ready stays in the inbox, for whichever script goes on."""
+        """Say whether all work is recorded. A ready message stays in the inbox meanwhile."""
         if not self._is_pausing or self._held or self._attempt.has_answers:
             return False
         is_all_recorded = all(self._open[number].is_between_turns for number in self._ready)
         return is_all_recorded and not self._is_working()
 
     def _is_working(self) -> bool:
-        """Work that has been started is let finish, since it is paid for."""
+        """Say whether a round or a side effect is under way, which must be allowed to finish."""
         return any(
             request.nature in (Nature.PAYS, Nature.CHANGES) and not self._run.waits.is_idle(number)
             for number in self._workers
@@ -278,7 +278,7 @@ class Stepper:
         )
 
     def _standstill(self) -> Ending | None:
-        """How the run ends, if this process can take it no further."""
+        """Return how the run ends, if this process can take it no further."""
         record, waits = self._run.record, self._run.waits
         if any(number in self._open for number in self._over_budget) and not self._is_working():
             overrun = record.spent.describe_overrun(record.settings.budget or 0)

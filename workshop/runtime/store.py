@@ -19,7 +19,7 @@ from workshop.paths import real_path
 from workshop.runtime.store_changes import Changes, digest, length_of, missing_part
 from workshop.text import decode, one_line, size
 
-CHANGES = ("write", "append", "str_replace", "delete", "update")
+CHANGING_ACTIONS = ("write", "append", "str_replace", "delete", "update")
 
 _MOST_PATH_BYTES, _MOST_NAME_BYTES = 1024, 255
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -77,7 +77,7 @@ class Store:
                 return path.exists()
             if action == "read_for_update":
                 return self._versioned(path)
-            if action not in CHANGES:
+            if action not in CHANGING_ACTIONS:
                 return lines_of(self._read(path), args, numbered=action == "read_numbered")
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with locks.holding_folder(self._folder):  # Runs in other processes may share it.
@@ -110,20 +110,23 @@ class Store:
         return decode(read_limited(path, self._limit))[0]
 
     def _versioned(self, path: Path) -> Json:
-        """An update names the version that it read, since Lua gets the text with keys hidden."""
+        """Read a file with a digest of its text, by which an update detects a change.
+
+        The text itself can't be compared, because Lua gets it with keys hidden.
+        """
         if not path.exists():
             return {"version": "absent"}
         text = self._read(path)
         return {"text": text, "version": digest(text)}
 
     def _change(self, changes: Changes, path: Path, args: Json, intent: Json) -> bool:
-        """Returns False for an update of a file that has changed since it was read.
+        """Make a change. Return False for an update of a file that has changed since it was read.
 
         Older runs have intents with no draft: a file's `size` before an append, and its digest
         `after` a replacement.
         """
         changes.finish_pending_append(self._locate)
-        if changes.has_landed(intent):
+        if changes.was_made(intent):
             return True
         match args["action"]:
             case "delete" if path.is_dir() and not path.is_symlink():
@@ -176,7 +179,7 @@ class Store:
         return found
 
     def _names(self, within: str, part: str) -> list[str]:
-        """Only a part with a star has its folder listed, so a narrow pattern costs little."""
+        """List the names in a folder that fit `part`. Only a star needs the folder to be read."""
         folder = f"{self._folder}{within}"
         if os.path.islink(folder) or part in ("", ".", ".."):
             return []
@@ -189,7 +192,7 @@ class Store:
 
 
 def call_label(action: str, name: str) -> str:
-    """The call as the script wrote it."""
+    """Write a store call as the script wrote it."""
     return f"store.{action.removeprefix('read_for_')}('{name}')"
 
 
@@ -218,7 +221,7 @@ def pattern_parts(pattern: str) -> list[str]:
 
 
 def stars_only(part: str) -> str:
-    """In a store's pattern, `?` and `[` stand for themselves."""
+    """Escape `?` and `[`, since `*` is the only wildcard in a store's pattern."""
     return re.sub(r"[\[?]", r"[\g<0>]", part)
 
 

@@ -28,8 +28,8 @@ class Changes:
     def __init__(self, folder: Path, intend: Callable[[Json], None]) -> None:
         self._folder, self._intend = folder, intend
 
-    def has_landed(self, intent: Json) -> bool:
-        """Whether the change of a killed process was made. If not, its draft is withdrawn."""
+    def was_made(self, intent: Json) -> bool:
+        """Say whether a killed process made its change. If it did not, remove its draft."""
         if not intent.get("draft"):
             return False
         draft = self._folder / intent["draft"]
@@ -50,7 +50,7 @@ class Changes:
             draft.replace(path)
 
     def delete(self, path: Path) -> None:
-        """The file is renamed over a placeholder, so that this too uses up a draft."""
+        """Delete a file by renaming it over a draft, so that this too leaves proof."""
         draft = new_draft(path.parent.resolve())
         with self._intending(draft, draft.name.encode(), deletes=True):
             path.replace(draft)
@@ -116,7 +116,7 @@ def length_of(path: Path) -> int:
 
 
 def missing_part(path: Path, start: int, data: bytes) -> bytes:
-    """What is still to be written of an append that began at `start`."""
+    """Return what is still to be written of an append that began at `start`."""
     if length_of(path) <= start:
         return data
     with path.open("rb") as file:

@@ -9,7 +9,7 @@ from workshop.records import RunRecord
 
 
 def is_trusted(catalog: Catalog, record: RunRecord, sources: Iterable[Json]) -> bool:
-    """`sources` are the run's copies of its agent, sub-agents and modules, which all have to be."""
+    """Say whether all of `sources` are trusted: the run's agent, sub-agents and modules."""
     for pinned in sources:
         is_main = "name" not in pinned and "module" not in pinned
         path = Path(record.workspace, record.settings.path if is_main else pinned["file"])

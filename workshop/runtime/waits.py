@@ -28,7 +28,7 @@ class Waits:
         # An attended run in the background may be posted to, so it leaves only after a while.
         self._lingers = options.leaves_when_idle
         self.brought: tuple[Wait, str] | None = None  # an answer that came with the resume
-        self._idle: dict[int, Wait | None] = {}  # by request; None waits behind another
+        self._idle: dict[int, Wait | None] = {}  # by request; None if it queues behind another
         self._answers: dict[str, asyncio.Future[str]] = {}
 
     @property
@@ -40,7 +40,7 @@ class Waits:
 
     @property
     def outlast_the_process(self) -> bool:
-        """Whether nothing that this process could hear would end the waits soon."""
+        """Whether the waits can't end soon, so the process may exit and leave them recorded."""
         kinds = {wait.kind for wait in self.open}
         if (self._lingers and self.can_ask) or any(map(self._is_answerable, kinds)):
             return False
@@ -56,7 +56,7 @@ class Waits:
             del self._idle[request.id]
 
     def take_brought(self, wait: Wait) -> str | None:
-        """It counts only for the very thing that was shown, which may have changed since."""
+        """Take the answer that came with the resume, if `wait` is still what was answered."""
         if not self.brought:
             return None
         shown, answer = self.brought
@@ -85,7 +85,7 @@ class Waits:
         self._answers[wait.id].set_result(wait.accept(text))
 
     def end_input(self) -> None:
-        """Nobody will answer in this process any more."""
+        """Note that nobody will answer in this process, and refuse the open approvals."""
         for wait in self.open:
             if wait.kind == "approval" and not self.parks:
                 self.give(wait.id, "no", unless_answered=True)

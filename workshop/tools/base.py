@@ -130,7 +130,7 @@ class Context(Protocol):
     def output(self, text: str) -> None:
         """Show the operator output as it comes."""
 
-    def leave(self, text: str) -> None:
+    def set_output_if_stopped(self, text: str) -> None:
         """Set what the model gets in place of a result, when the call is being stopped."""
 
     def image(self, name: str, media_type: str, data: bytes) -> str:

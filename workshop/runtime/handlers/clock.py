@@ -15,7 +15,7 @@ def now(run: RunContext, request: Request) -> Answer:
 
 
 async def sleep(run: RunContext, request: Request) -> Answer:
-    """The deadline counts from when the request was recorded, so a resume keeps it."""
+    """Sleep until a deadline that counts from the recorded request, so a resume keeps it."""
     until = request.time + request.args["seconds"]
     if until - time.time() > SHORT_SLEEP_SECONDS:
         with run.waits.idle(request, Wait("sleep", str(request.id), until=until)):

@@ -16,7 +16,7 @@ async def first_answer(
     model: ModelName,
     ask: Callable[[ModelName], Awaitable[Answer]],
 ) -> Answer:
-    """If no model answers, the script gets the error of the one that it asked for."""
+    """Ask `model`, and then each of its fallbacks. If all fail, raise the error of `model`."""
     try:
         return await ask(model)
     except ProviderError as error:

@@ -1,4 +1,4 @@
-"""Reads a model's tool calls as they were meant, wherever there is only one reading."""
+"""Checks a model's tool calls, and mends the slips that can mean only one thing."""
 
 import re
 
@@ -14,7 +14,7 @@ _WRITTEN_CALL = (
 
 
 def checked_calls(round_id: int, prompt: Prompt, reply: Reply) -> list[Json]:
-    """Each call with an id of its own, and with its `problem` if it must not run."""
+    """Give each call a unique id, and a `problem` if it must not run."""
     tools = {tool.name: tool for tool in prompt.tools}
     taken, calls = set(prompt.call_ids), []
     for at, call in enumerate(reply.tool_calls, 1):
@@ -43,7 +43,7 @@ def _meant_name(name: str, offered: list[str]) -> str:
 
 
 def written_call(reply: Reply, prompt: Prompt) -> str | None:
-    """The tool that a reply tries to call by ending in the text of a call. It is never run."""
+    """Name the tool whose call the model wrote as plain text, if it did. That is never run."""
     text = reply.text if prompt.tools and not reply.tool_calls else ""
     found = re.search(_WRITTEN_CALL, text, re.M) if text else None
     is_quoted = found and text.count("```", 0, found.start()) % 2

@@ -26,7 +26,7 @@ def load(run: RunContext, request: Request) -> Answer:
 
 
 def refresh(catalog: Catalog, args: Json, recorded: Json | None) -> Json | None:
-    """Today's module of that name, or the recorded one if there is no such file."""
+    """Return today's module of that name, or the recorded one if its file is gone."""
     try:
         module = modules.load(catalog, args["name"])
     except WorkshopError as error:

@@ -10,14 +10,14 @@ from workshop.text import one_line
 
 
 async def take_message(run: RunContext, request: Request) -> Answer:
-    run.record.settings.takes_input = True  # however its code looked
+    run.record.settings.takes_input = True  # The launch may have judged otherwise from its code.
     if request.is_between_turns:
         await run.snapshots.end_turn()
     return Answer({}) if run.judge.is_stalled else await run.inbox.take(request)
 
 
 def send(run: RunContext, request: Request) -> Answer:
-    """The text goes through the inbox, so that it begins a turn that can be undone like any."""
+    """Put the text in the inbox, so that it begins a turn which can be undone like any other."""
     if not run.is_rehearsal:
         run.inbox.given.append(request.args["text"])
     return Answer()
@@ -34,7 +34,7 @@ async def question(run: RunContext, request: Request) -> Answer:
 
 
 async def ask(run: RunContext, request: Request, text: str, choices: Sequence[str]) -> str:
-    """Nothing that was typed ahead can answer it. With nobody there, the run waits."""
+    """Put a question to the operator. Text that was typed ahead never counts as the answer."""
     wait = events.Wait("question", str(request.id), text, tuple(choices))
     if (brought := run.waits.take_brought(wait)) is not None:
         return brought

@@ -35,11 +35,11 @@ class RoundContext:
 
     async def refusal(self, action: Action) -> str | None:
         tool, preview = action.tool, action.preview
-        is_outside = action.is_path and not self._call.is_inside(self.folder / action.subject)
+        named = self.folder / action.subject
+        is_outside = action.is_path and not self._call.is_inside(named)
         summary = one_line(f"{'run' if tool == 'bash' else tool} {action.subject}")
         changes_a_file = tool in ("write", "edit")
         only_reads = action.is_path and not changes_a_file
-        named = self.folder / action.subject
         paths = (Path(os.path.abspath(named)), real_path(named)) if action.is_path else ()
         if tool in ("find", "grep") and self._run.permissions.hides_something_in(named.resolve()):
             return f"{summary} was refused: a rule closes a file in there; narrow the path"

@@ -18,8 +18,8 @@ _WAS_REFUSED = "its own round was refused"
 _MOST_TRIED_ALONE = 3
 
 
-def may_lie_in_a_message(error: ProviderError) -> bool:
-    """Any rejection that gets this far may, since the provider has found no option to blame."""
+def may_be_about_a_message(error: ProviderError) -> bool:
+    """A rejection counts too, since the provider has already ruled out its options."""
     about_content = (Refusal.MESSAGE, Refusal.PICTURE, Refusal.TOO_LONG)
     return isinstance(error, Rejected) or error.refusal in about_content
 
@@ -34,18 +34,18 @@ class RefusedMessages:
 
     @property
     def known(self) -> StandIns:
-        """Each message keeps its own stand-in, which so outlasts any edit of the list."""
+        """The stand-ins found so far. Each is kept on its message, so it survives list edits."""
         return {it: it.encoded[self._key] for it in self._passed_over if self._key in it.encoded}
 
     async def send_without(
         self, refused: ProviderError, send: Callable[[StandIns], Awaitable[Reply]]
     ) -> Reply:
         """Send less and less until the model takes it. If it never does, raise `refused`."""
-        for stand_ins in self._ways(refused):
+        for stand_ins in self._omissions(refused):
             try:
                 reply = await send(self.known | stand_ins)
             except ProviderError as error:
-                if not may_lie_in_a_message(error):
+                if not may_be_about_a_message(error):
                     raise
                 continue
             for message, stand_in in stand_ins.items():
@@ -58,7 +58,7 @@ class RefusedMessages:
             message.encoded[_WAS_REFUSED] = True
         raise refused
 
-    def _ways(self, refused: ProviderError) -> Iterator[StandIns]:
+    def _omissions(self, refused: ProviderError) -> Iterator[StandIns]:
         """Yield what could be left out, the least first: pictures, one message, then several."""
         known = self.known
         suspects = [it for it in reversed(self._passed_over) if known.get(it, it).text != _NOTE]

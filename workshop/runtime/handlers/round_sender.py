@@ -9,7 +9,7 @@ from workshop.providers import base as providers
 from workshop.providers.base import Overflow, ProviderError, Refusal
 from workshop.runtime.context import RunContext
 from workshop.runtime.handlers.provider_context import RoundContext
-from workshop.runtime.handlers.refused_messages import RefusedMessages, may_lie_in_a_message
+from workshop.runtime.handlers.refused_messages import RefusedMessages, may_be_about_a_message
 from workshop.runtime.handlers.round_stream import RoundStream
 from workshop.runtime.handlers.tool_context import ToolContext
 from workshop.runtime.message_list import StandIns
@@ -54,7 +54,7 @@ class RoundSender:
         except ProviderError as error:
             # A script's compactor loses less than leaving a message out, so it has the first turn.
             will_compact = isinstance(error, Overflow) and args.get("can_compact")
-            if not may_lie_in_a_message(error) or will_compact or self._request.has_acted:
+            if not may_be_about_a_message(error) or will_compact or self._request.has_acted:
                 raise
             return await refused.send_without(error, partial(self._try, whole))
 

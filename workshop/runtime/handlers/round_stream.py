@@ -79,7 +79,7 @@ class RoundStream:
         self._emit(events.Warned(message))
 
     def tool_started(self, call: ToolCall, so_far: Reply) -> None:
-        """Front ends see what they would of a loop: a round that ends in a call, then another."""
+        """Show a coding CLI's own tool call as a loop's would be: as the end of a round."""
         self.open()
         if so_far.thinking.strip():
             self._emit(events.Thinking(so_far.thinking, **self.about))
@@ -104,12 +104,12 @@ class RoundStream:
     def stop(self) -> Answer:
         text = "".join(self._parts)
         error = stopped(text=text) if text.strip() else stopped()
-        told: list[events.Event] = [events.RoundStopped(text, **self.about)]
+        notes: list[events.Event] = [events.RoundStopped(text, **self.about)]
         if self._chunks and self.model and self._pricing.covers(self.model):
             # The vendor bills what was written so far, but it never says how much that was.
             self._run.record.charge(Spending(cost_is_partial=True))
-            told.append(events.UsageChanged.of(self._run.record.spent))
-        return Answer(error=error, events=told)
+            notes.append(events.UsageChanged.of(self._run.record.spent))
+        return Answer(error=error, events=notes)
 
     def drop(self, reason: str) -> None:
         self._is_open = True  # A tool that ends later must open no new round.

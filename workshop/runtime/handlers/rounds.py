@@ -25,7 +25,7 @@ _TEMPLATE_HINT = "if that goes on, its server may not be set up for tool calls"
 
 
 def position(args: Json) -> tuple[bool, bool]:
-    """A reply can stand in only for one that is shown, and checked, as it was."""
+    """A recorded reply can be reused only for a round that is shown and checked in the same way."""
     return args.get("shown", False), "schema" in args
 
 
@@ -37,10 +37,10 @@ async def perform(run: RunContext, request: Request) -> Answer:
         if isinstance(failure, providers.Overflow) and request.args.get("can_compact"):
             dropped = events.RoundDropped("", "it is too long; compacting", **stream.about)
             return Answer(error=failure, events=[dropped])
-        told: list[events.Event] = [events.RoundFailed(str(failure), **stream.about)]
+        notes: list[events.Event] = [events.RoundFailed(str(failure), **stream.about)]
         if stream.has_charged:  # A reply that is blank or refused is paid for too.
-            told.append(events.UsageChanged.of(run.record.spent))
-        return Answer(error=failure, events=told)
+            notes.append(events.UsageChanged.of(run.record.spent))
+        return Answer(error=failure, events=notes)
 
 
 async def _perform(run: RunContext, request: Request, stream: RoundStream) -> Answer:
@@ -103,28 +103,28 @@ def _judge(
     value: Json = {"text": text, "finish_reason": finish, "model": model, "metrics": metrics}
     if reply.native:
         value["native"] = to_json(asdict(reply.native))
-    told: list[events.Event] = []
+    notes: list[events.Event] = []
     if reply.thinking.strip():
-        told.append(events.Thinking(reply.thinking, **about))
+        notes.append(events.Thinking(reply.thinking, **about))
     problems: list[str] = []
-    can_ask_again = "shown" in request.args  # Only a loop says that.
+    can_ask_again = "shown" in request.args  # Only models.loop sends `shown`.
     if schema is not None and not reply.tool_calls:
         checked, problems = schemas.read_reply(text, schema)
         value |= {"problems": problems} if problems else {"value": checked}
     elif can_ask_again and (tool := model_calls.written_call(reply, prompt)):
         value["problems"] = problems = [f"the call of {tool} was written as text, and not run"]
-        told.append(events.Warned(f"{model} wrote a call of {tool} as text; {_TEMPLATE_HINT}"))
+        notes.append(events.Warned(f"{model} wrote a call of {tool} as text; {_TEMPLATE_HINT}"))
 
     if reply.tool_calls:
         value["calls"] = calls = model_calls.checked_calls(request.id, prompt, reply)
-        told.append(events.AssistantToolCalls(text, calls, metrics, **about))
+        notes.append(events.AssistantToolCalls(text, calls, metrics, **about))
         if reply.native and request.args["origin"] == "chat":
             # The script builds the next record from the calls alone, so a signature rides on one.
             value["calls"] = [calls[0] | {"native": value["native"]}, *calls[1:]]
     elif problems:
-        told.append(events.RoundDropped(text, "; ".join(problems), **about))
+        notes.append(events.RoundDropped(text, "; ".join(problems), **about))
     else:
-        told.append(events.AssistantReply(text, finish, request.args["origin"], metrics, **about))
+        notes.append(events.AssistantReply(text, finish, request.args["origin"], metrics, **about))
     if finish == "length":
-        told.append(events.Warned(f"{model} was cut off at its output limit"))
-    return Answer(value, events=told)
+        notes.append(events.Warned(f"{model} was cut off at its output limit"))
+    return Answer(value, events=notes)

@@ -42,7 +42,7 @@ def _find(run: RunContext, name: str, warnings: list[str]) -> Json:
 
 
 def refresh(catalog: Catalog, args: Json, recorded: Json | None) -> Json | None:
-    """The program of today's file of that name, or the recorded one if there is no such file."""
+    """Return the program of today's file of that name, or the recorded one if it is gone."""
     if recorded is None:
         return None
     try:

@@ -28,7 +28,7 @@ def label(args: Json) -> str:
 
 
 def subject(args: Json) -> Subject | None:
-    """A call that names no path may touch any file, unless it goes to the web."""
+    """Say which files a call concerns. One with no path may touch any, unless it is a web call."""
     arguments = args["arguments"] if isinstance(args["arguments"], dict) else {}
     if "url" in arguments or "query" in arguments:
         return None
@@ -59,7 +59,7 @@ def servers(run: RunContext, request: Request) -> Answer:
 
 async def call(run: RunContext, request: Request) -> Answer:
     is_unknown = request.intent is not None and not request.is_repeatable
-    if is_unknown and await _what_to_do(run, request) == "skip":
+    if is_unknown and await _redo_or_skip(run, request) == "skip":
         return Answer({"text": SKIPPED})
     name, arguments = request.args["name"], request.args["arguments"]
     tool = (await run.find_tools(name))[0]
@@ -77,8 +77,8 @@ async def call(run: RunContext, request: Request) -> Answer:
     return Answer(without_none(**asdict(result), seen_files=context.seen_files or None))
 
 
-async def _what_to_do(run: RunContext, request: Request) -> str:
-    """Only the operator can order a call of unknown outcome again. A model is simply told."""
+async def _redo_or_skip(run: RunContext, request: Request) -> str:
+    """Settle a call of unknown outcome. Only the operator may redo it; a model gets an error."""
     if run.options.unknown:
         return run.options.unknown
     if request.is_a_models_call or not run.waits.can_ask:
@@ -91,7 +91,7 @@ async def _what_to_do(run: RunContext, request: Request) -> str:
 
 
 async def worktree(run: RunContext, request: Request) -> Answer:
-    """These may safely be done again after a crash, so they record no intent."""
+    """Add, commit or diff a worktree. Each is safe to repeat, so none records an intent."""
     record, args = run.record, request.args
     place = run.project.worktrees_folder(record) / args["name"]
     tree = Worktree(ToolContext(run, request).folder, place, f"workshop/{record.id}/{args['name']}")

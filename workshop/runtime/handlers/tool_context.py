@@ -97,7 +97,7 @@ class ToolContext(Struct):
             self.seen_files[self._lasting_name(path)] = version
 
     def _lasting_name(self, path: Path) -> str:
-        """The name stays the same if the run's folder is moved."""
+        """Name a file in a way that stays valid if the run's folder is moved."""
         return well_formed(str(shortened(path, self.run.record.workspace)))
 
     def without_keys(self, text: str) -> str:
@@ -135,7 +135,7 @@ class ToolContext(Struct):
         event = ToolOutput(self.request.args.get("call", ""), self.without_keys(text))
         self.run.recorder.emit(event, self.request)
 
-    def leave(self, text: str) -> None:
+    def set_output_if_stopped(self, text: str) -> None:
         if text.strip():
             self.request.when_stopped = lambda: Answer(error=stopped(output=text.rstrip()))
 

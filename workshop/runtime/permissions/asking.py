@@ -16,7 +16,7 @@ from workshop.tools.base import Approval
 def offers(
     missing: Sequence[str], rules: Sequence[PermissionRule], *, has_sandbox: bool, why: str = ""
 ) -> tuple[Offer, ...]:
-    """Each offer says all that it would allow."""
+    """List the answers that an approval can take, each with all that it would allow."""
     offered = [Offer("once", f"once: {why}" if why else "once")]
     if missing:
         uses = [

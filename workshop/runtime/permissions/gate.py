@@ -35,8 +35,8 @@ class Permissions:
         self.granted: set[str] = set()  # for this run, until it ends or is interrupted
         self.sandboxing = Sandboxing(options.sandbox)
         self.is_trusted = recorder.run.settings.trusted
-        self.last_lacked: list[str] = []  # what nobody was there to approve
-        self._turn = asyncio.Lock()  # One "for this run" then answers those behind it.
+        self.last_lacked: list[str] = []  # the permissions of the latest unattended refusal
+        self._turn = asyncio.Lock()  # Approvals queue up, so one answer may cover the next.
         self._told: set[str] = set()
         self._announced = events.PermissionsChanged("ask")
 
@@ -54,7 +54,7 @@ class Permissions:
         self.announce()
 
     def limit_trust(self, is_file_trusted: bool) -> None:
-        """All of a run's code shares one VM, so it is only as trustworthy as the least of it."""
+        """Distrust the run if this file is not trusted, since all its code shares one VM."""
         self._recorder.run.settings.trusted &= is_file_trusted
         self.is_trusted &= is_file_trusted
 
@@ -66,7 +66,7 @@ class Permissions:
 
     @property
     def denied_paths(self) -> tuple[Path, ...]:
-        """A sandboxed command asks nobody, so it can't read what `deny` or `ask` names."""
+        """The paths that `deny` or `ask` names, which are hidden from sandboxed commands."""
         return tuple(path_rules.existing(self._policy.guarded("read"), self._workspace))
 
     @property
@@ -82,7 +82,10 @@ class Permissions:
         self._check_not_denied(Approval("read", f"use {name}", paths=paths), by_pattern=True)
 
     def unsearchable(self, folder: Path) -> list[str]:
-        """A rule that names the folder itself has had its say before the search."""
+        """List the globs that a search of `folder` must skip.
+
+        A rule that names the folder itself is left out, since it was applied before the search.
+        """
         return [it for it in self._policy.guarded("read") if not within((it,))(str(folder))]
 
     def hides_something_in(self, folder: Path) -> bool:
@@ -93,7 +96,7 @@ class Permissions:
 
     async def require(self, request: Request, approval: Approval) -> None:
         self._check_not_denied(approval)
-        if not (self._policy.caution(approval) or self._missing(approval)):
+        if not (self._policy.reason_to_ask(approval) or self._missing(approval)):
             return
         with self._waits.idle(request):
             await self._turn.acquire()
@@ -121,17 +124,17 @@ class Permissions:
         return self._allowing().missing(approval, is_protected=self.sandboxing.protects(approval))
 
     async def _refusal(self, request: Request, approval: Approval) -> str | None:
-        caution, missing = self._policy.caution(approval), self._missing(approval)
-        if not (caution or missing):  # An answer to one before it has covered it.
+        must_ask, missing = self._policy.reason_to_ask(approval), self._missing(approval)
+        if not (must_ask or missing):  # An answer to one before it has covered it.
             return None
         waits = self._waits
         if not (waits.can_approve or waits.parks):
-            advice = f"{caution}, and nobody is there" if caution else self._flag_advice(approval)
+            advice = f"{must_ask}, and nobody is there" if must_ask else self._flag_advice(approval)
             self._warn_once(f"refused to {approval.summary}; {advice}", request, topic=advice)
-            self.last_lacked = [] if caution else missing
+            self.last_lacked = [] if must_ask else missing
             return _NOBODY
-        if caution:  # No answer could spare the operator the next time.
-            offers = asking.offers([], [], has_sandbox=False, why=caution)
+        if must_ask:  # No answer could spare the operator the next time.
+            offers = asking.offers([], [], has_sandbox=False, why=must_ask)
         else:
             has_sandbox = await self.sandboxing.would_free(approval)
             offers = asking.offers(missing, self._proposal(approval), has_sandbox=has_sandbox)
@@ -147,7 +150,7 @@ class Permissions:
         return None
 
     def _proposal(self, approval: Approval) -> list[PermissionRule]:
-        """Only such rules are offered as would be in force, and would read back the same."""
+        """Propose rules to save, but only if they would apply and would read back unchanged."""
         if self._recorder.run.settings.queued:  # Whoever answers must not widen the worker.
             return []
         if not (self.is_trusted and self._policy.is_here) or self.sandboxing.protects(approval):
@@ -165,9 +168,8 @@ class Permissions:
 
     def _flag_advice(self, approval: Approval) -> str:
         flags = " ".join(f"--allow {shlex.quote(need)}" for need in self._missing(approval))
-        if approval.is_users_own or not self._policy.allowing([], is_trusted=True).missing(
-            approval
-        ):
+        if_trusted = self._policy.allowing([], is_trusted=True)
+        if approval.is_users_own or not if_trusted.missing(approval):
             flags += ", or read the agent and run `workshop trust` in its project"
         return f"to permit it, run with {flags}"
 

@@ -24,7 +24,7 @@ class Roots(Struct, frozen=True):
     worktrees: Path  # Each folder in it is a copy of the project.
 
     def globs(self, patterns: Iterable[str], *, narrows: bool) -> tuple[str, ...]:
-        """A rule that narrows is read widely: it also holds for where its links lead."""
+        """Turn patterns into globs. Those of `deny` and `ask` also cover the targets of links."""
         return tuple(glob for each in patterns for glob in self._globs(each, narrows))
 
     def _globs(self, pattern: str, narrows: bool) -> Iterator[str]:
@@ -57,7 +57,7 @@ def existing(globs: tuple[str, ...], folder: Path) -> Iterator[Path]:
 
 
 def _search(globs: tuple[str, ...], folder: Path) -> Iterator[Path]:
-    """This runs before each sandboxed command, so a quick test of the name comes first."""
+    """Walk `folder` for matches. Names are tested first, since this precedes each command."""
     from wcmatch import fnmatch
 
     # Braces may hold a slash, and then the last part of a glob says nothing about the name.

@@ -23,7 +23,7 @@ class Policy:
         self.problem = ""  # why the saved rules can't be read
 
     def allowing(self, rules: list[PermissionRule], *, is_trusted: bool) -> Allowing:
-        """Add the standing rules, which only a trusted agent gets."""
+        """Combine `rules` with the configured and saved ones, which only a trusted agent gets."""
         standing = [*self._configured, *self.saved_rules()] if is_trusted else []
         return Allowing([*rules, *standing], self._roots)
 
@@ -34,16 +34,16 @@ class Policy:
             self.problem = f"{error}; until it is mended, no saved rule applies"
             return []
 
-    def caution(self, approval: Approval) -> str:
-        """Say why the operator must be asked whatever is allowed, if they must."""
+    def reason_to_ask(self, approval: Approval) -> str:
+        """Say why the operator must be asked despite any `allow` rule, if they must."""
         if rule := self.ask.catching(approval):
             return f"the rule {rule} says to ask each time"
-        if rule := self.deny.doubting(approval) or self.ask.doubting(approval):
+        if rule := self.deny.may_catch(approval) or self.ask.may_catch(approval):
             return f"the line can't be checked against {rule} before it runs"
         return ""
 
     def guarded(self, *tools: str) -> tuple[str, ...]:
-        """The globs of the paths that `deny` or `ask` names for these tools."""
+        """Return the globs of the paths that `deny` or `ask` names for these tools."""
         return self.deny.globs(*tools) + self.ask.globs(*tools)
 
     def listing(self, *, is_trusted: bool) -> list[RuleInForce]:

@@ -21,7 +21,7 @@ def needs_of(approval: Approval) -> list[str]:
 
 
 def misspelt(words: Iterable[str], source: str) -> list[str]:
-    """Warnings about --allow. A word that the agent's `source` has may name some other tool."""
+    """Warn of misspelt names in --allow. A name that the agent's `source` uses is left alone."""
     known = [*_GROUPS, *_GROUPS["web"], *_INCLUDED, OUTSIDE, "worktree", *READERS]
     return [
         f"--allow {word} names no built-in tool{hint}"
@@ -39,7 +39,7 @@ class _RuleSet:
 
 
 class Allowing(_RuleSet):
-    """These rules count only for what they surely cover."""
+    """The `allow` rules, which apply only to what they cover beyond doubt."""
 
     def missing(self, approval: Approval, *, is_protected: bool = False) -> list[str]:
         """List the permissions that the rules don't give. No pattern reaches a protected file."""
@@ -67,7 +67,7 @@ class Allowing(_RuleSet):
         return within(globs, any_case=False)(str(approval.paths[-1]))
 
     def proposal(self, approval: Approval) -> list[PermissionRule]:
-        """The narrowest useful rules that would cover the approval, if there are any."""
+        """Return the narrowest useful rules that would cover the approval, if there are any."""
         if approval.is_outside:
             return []
         if approval.tool == "bash":
@@ -81,7 +81,7 @@ class Allowing(_RuleSet):
 
 
 class Narrowing(_RuleSet):
-    """These rules, `deny` or `ask`, count for anything that they touch."""
+    """The `deny` or the `ask` rules, which apply to anything that they touch."""
 
     def globs(self, *tools: str) -> tuple[str, ...]:
         return self._roots.globs(self.patterns(*tools), narrows=True)
@@ -90,7 +90,7 @@ class Narrowing(_RuleSet):
         rules = (rule for rule in self.rules if rule.pattern or not by_pattern)
         return next((rule for rule in rules if self._catches(rule, approval)), None)
 
-    def doubting(self, approval: Approval) -> PermissionRule | None:
+    def may_catch(self, approval: Approval) -> PermissionRule | None:
         """Find a rule that a command might turn out to break once it runs."""
         for pattern in self.patterns("bash"):
             if approval.command and shell_rules.may_catch(pattern, approval.command):

@@ -26,11 +26,14 @@ class Sandboxing:
         return self._is_wanted and self._is_proven
 
     async def prove(self) -> str | None:
-        """Say why the sandbox can't be had, if it is wanted."""
+        """Test the sandbox if it is wanted, and return the reason if it does not work."""
         return await self._probe() if self._is_wanted else None
 
     def frees(self, approval: Approval, is_trusted: bool) -> bool:
-        """The setting is a standing permission: an untrusted agent gets its walls, and no more."""
+        """Say whether the sandbox makes this approval unnecessary.
+
+        If only the settings turn it on, an untrusted agent is confined but must still ask.
+        """
         if not (self.is_on and (self.is_chosen or is_trusted)):
             return False
         return approval.is_sandboxed or self._is_ordinary_edit(approval)

@@ -48,7 +48,7 @@ def may_catch(pattern: str, line: str) -> bool:
 
 
 def proposal(patterns: Sequence[str], line: str) -> list[str]:
-    """The patterns to add so that the line is covered, or none if no rule should cover it."""
+    """Return the patterns that would cover the line, or none if no rule should cover it."""
     if not read(line).is_plain:
         return []
     added = list(dict.fromkeys(map(_pattern_for, _uncovered(patterns, line))))
@@ -66,7 +66,7 @@ def _uncovered(patterns: Sequence[str], line: str) -> list[Command]:
 
 
 def _globs(pattern: str) -> list[str]:
-    """A star that is the last word may stand for no word. Other agents spell it `:*`."""
+    """Turn a pattern into globs. A final `*` may match no word; other agents write it `:*`."""
     glob = re.sub(r"[?\[]", r"[\g<0>]", _BREAK.join(shlex.split(pattern)))
     if glob.endswith((":*", f"{_BREAK}*")):
         return [glob, f"{glob[:-2]}{_BREAK}*", glob[:-2]]
@@ -78,7 +78,7 @@ def _fits(pattern: str, words: Sequence[str]) -> bool:
 
 
 def _all_commands(line: str, depth: int = 0) -> Iterator[Command | None]:
-    """Yield every command, with those that others start. None is for what can't be read."""
+    """Yield every command, with those that others start, and None for an unreadable part."""
     if depth > _DEEPEST or not read(line).is_understood:
         yield None
     if depth > _DEEPEST:
@@ -93,7 +93,7 @@ def _all_commands(line: str, depth: int = 0) -> Iterator[Command | None]:
 
 
 def _readings(command: Command) -> Iterator[Command]:
-    """A wrapper's own options are not known here, so its command may begin at any word."""
+    """Yield each command that this may run. Under a wrapper, one may begin at any word."""
     words = command.words
     if not words:
         return

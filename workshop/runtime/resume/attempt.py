@@ -31,7 +31,7 @@ class Attempt:
         return bool(self._answered)
 
     def claim(self, request: Request) -> bool:
-        """Returns whether an earlier attempt has answered this new request."""
+        """Look for an earlier attempt's answer to a new request, and say whether there is one."""
         if not self._earlier or request.intent is not None:
             return False
         claim = self._earlier.claim(request)
@@ -52,7 +52,10 @@ class Attempt:
             self._earlier.give_back(exchange)
 
     def next_answered(self, held: int | None) -> Request | None:
-        """Earlier answers come in their earlier order, so that each task sees what it saw."""
+        """Return the next request with a reused answer.
+
+        They come in their earlier order, so each task sees what it saw before.
+        """
         if held:
             return self._answered.pop(held, None)
         while self._in_order:
@@ -62,25 +65,19 @@ class Attempt:
 
     def reuse(self, request: Request) -> Step:
         recorder, claim = self._recorder, self._claims.pop(request.id)
-        exchange = claim.exchange
-        assert exchange
-        notes = list(reuse.notes_of(exchange, request.id))
-        for data in (data for is_after, data, _ in notes if not is_after):
-            recorder.add_event(events.from_json(data), request.task, request.section)
-        for intent in exchange.intents[-1:]:
-            recorder.add("intent", intent.body, request.id, request.task)
-        answer = recorder.add("answer", reuse.answer_of(exchange), request.id, request.task)
-        for data in (data for is_after, data, _ in notes if is_after):
-            recorder.add_event(events.from_json(data), request.task, request.section)
-        if (call := request.args.get("call")) is not None:
-            recorder.add_event(events.CallReused(call), request.task, request.section)
-        self._earlier.note_reuse(exchange)
+        assert claim.exchange
+
+        def add_note(note: reuse.Note) -> None:
+            recorder.add_event(events.from_json(note.data), request.task, request.section)
+
+        step = reuse.copy(claim.exchange, request, recorder, add_note)
+        self._earlier.note_reuse(claim.exchange)
         recorder.mark(claim.marks)
         recorder.commit()
-        return request.id, answer.body
+        return step
 
     def note_answer(self, request: Request, answer: Answer, others: Iterable[Request]) -> None:
-        """A request was really performed, which may outdate what earlier attempts saw."""
+        """Note that a request was really performed, which may outdate earlier reads."""
         self._recorder.mark(self._claims.pop(request.id, Claim()).marks)
         if not self._earlier:
             return

@@ -35,7 +35,7 @@ class CatchUp:
         return not self._expected
 
     def recognise(self, kind: str, text: str) -> Request | events.Event | None:
-        """Tick off what Lua has sent. Returns a request, or an event that listeners still need."""
+        """Check Lua's output against the log. Return it if it is a request or a needed event."""
         if kind == "event":
             sent = json.loads(text)["event"]
             if not events.KINDS[sent["kind"]].is_recorded:
@@ -49,7 +49,7 @@ class CatchUp:
         return self._request(entry) if kind == "request" else None
 
     def skip(self) -> list[Request]:
-        """The log's requests, for a VM that has sent them all already."""
+        """Return all of the log's requests, for a VM that has sent them in a rehearsal."""
         self._expected.clear()
         return list(map(self._request, self._log.of("request")))
 

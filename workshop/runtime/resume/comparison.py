@@ -19,47 +19,48 @@ _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def without_places(text: str) -> str:
-    """An error's text names its line, which moves whenever the file is edited."""
+    """Remove each `file:line`, since an error's line moves whenever the file is edited."""
     return _PLACE.sub("", text)
 
 
 def position_of(request: Request) -> Hashable:
-    """What a request shares with another that stands at the same point of a script."""
+    """Return a key that is equal for requests at the same point of a script."""
     return request.op, request.kind.position and request.kind.position(request.args)
 
 
 def without_caller(args: Json) -> str:
-    """Which of a model's calls it is, and how it may be repeated, is no part of what is asked."""
+    """Return the arguments as JSON, without the call's id and whether it is repeatable."""
     asked = {name: value for name, value in args.items() if name not in ("call", "repeatable")}
     return _sorted_json(asked)
 
 
 class RequestKeys:
-    """Gives values that are equal for requests that ask the same.
+    """Makes keys that are equal for requests that ask the same thing.
 
-    `blur` is applied to all text before it is compared.
+    `normalise` is applied to all text before it is compared.
     """
 
-    def __init__(self, message_log: MessageLog, blur: Callable[[str], str] = str) -> None:
-        self.message_log = (
-            message_log  # It must have taken a round before that round's key is made.
-        )
-        self._blur = blur
+    def __init__(self, message_log: MessageLog, normalise: Callable[[str], str] = str) -> None:
+        # The message log must have taken a round before that round's key is made.
+        self.message_log = message_log
+        self._normalise = normalise
         self._hashes: dict[tuple[int, ...], int] = {}  # of lists, by their start and last span
 
     @classmethod
-    def after(cls, rounds: Iterable[Request], blur: Callable[[str], str] = str) -> "RequestKeys":
+    def after(
+        cls, rounds: Iterable[Request], normalise: Callable[[str], str] = str
+    ) -> "RequestKeys":
         message_log = MessageLog(Images())
         for request in rounds:
             message_log.take(request.args)
-        return cls(message_log, blur)
+        return cls(message_log, normalise)
 
     def of(self, request: Request) -> Hashable:
         args = request.args
         if request.nature is Nature.SLEEPS:
             return request.op, request.task
         if request.nature is not Nature.PAYS:
-            return request.op, self._blur(without_caller(args))
+            return request.op, self._normalise(without_caller(args))
         options = json.dumps([args.get(name) for name in _ROUND_OPTIONS], sort_keys=True)
         return options, self._hash(args.get("tools", ())), self._hash(args.get("messages", ()))
 
@@ -73,7 +74,7 @@ class RequestKeys:
         return lists | {name: args.get(name) for name in _ROUND_OPTIONS}
 
     def _hash(self, spans: Spans) -> int:
-        """Goes on from the hash of the list as an earlier round had it, so a chat stays linear."""
+        """Hash a message list. Starting from an earlier round's hash keeps a chat linear."""
         whole = 0
         for span in spans:
             (number, count), start, added = span, whole, list[int]()
@@ -82,7 +83,7 @@ class RequestKeys:
                     whole = self._hashes[start, number, left]
                     break
                 number, record = self.message_log.link(number)
-                added.append(hash(self._blur(_sorted_json(record))))
+                added.append(hash(self._normalise(_sorted_json(record))))
             for own in reversed(added):
                 whole = hash((whole, own))
             self._hashes[start, *span] = whole

@@ -1,7 +1,8 @@
 """Answers the requests of a new attempt from what earlier attempts did.
 
-Work is claimed by what it asks, from any task. Anything else is only seen again by its own task,
-and only at the same point of that task's course.
+A task's "course" is its requests in the order in which an earlier attempt made them. Any task can
+reuse a round or a side effect by asking for the same thing. A read or a failure is reused only by
+its own task, and only at the same point of that task's course.
 """
 
 from collections import Counter, defaultdict, deque
@@ -21,7 +22,10 @@ _MOST_SKIPPED = 50  # reads that a task may leave out and still be found on its 
 
 
 class Claim(Struct, frozen=True):
-    """The marks are written with the request's answer, so a kill before that loses nothing."""
+    """What a new request gets from earlier attempts.
+
+    The marks are written with the request's answer, so a kill before that loses nothing.
+    """
 
     exchange: Exchange | None = None  # whose answer the request gets
     marks: dict[int, Mark] = {}
@@ -64,7 +68,7 @@ class EarlierWork:
         return Claim(None if self._is_outdated(found, ahead) else found, marks)
 
     def give_back(self, exchange: Exchange) -> None:
-        """Its request was withdrawn before it got the answer."""
+        """Offer an exchange again, since the request that claimed it was withdrawn."""
         if self._is_claimable(exchange):
             self._unclaimed[exchange] = None
             self._offer(exchange)
@@ -83,7 +87,7 @@ class EarlierWork:
             self._changed[subject] = max(attempt, self._changed.get(subject, 0))
 
     def begin_turn(self, listener: str, open_tasks: Iterable[str]) -> dict[int, Mark]:
-        """A new message asks for new work. Only tasks that are still busy keep their claims."""
+        """Give up earlier work at a new message, except that of tasks which are still busy."""
         busy = busy_branches(open_tasks, listener)
         over = [it for it in self._unclaimed if branch_of(it.request.task) not in busy]
         for exchange in over:
@@ -91,7 +95,7 @@ class EarlierWork:
         return {exchange.marker.seq: Mark.DISCARDED for exchange in over}
 
     def report(self, *, is_final: bool) -> Reused | None:
-        """What was reused since the last report, and at the end, what nothing asked for again."""
+        """Count what was reused since the last report. A final one also lists unused effects."""
         left = [it for it in self._unclaimed if self._is_claimable(it)] if is_final else []
         effects = [it.request.summary for it in left if it.request.nature is Nature.CHANGES]
         unasked = effects if effects != self._abandoned else []
@@ -130,7 +134,7 @@ class EarlierWork:
         return None
 
     def _replaced_by(self, request: Request, ahead: deque[Exchange]) -> Exchange | None:
-        """The old work whose place this request takes, as a round does when its prompt changes."""
+        """Find the old work that this request replaces, such as a round with a new prompt."""
         old = next((it for it in ahead if it in self._unclaimed and it.is_work), None)
         if not old or (old.request.op, old.request.nature) != (request.op, request.nature):
             return None

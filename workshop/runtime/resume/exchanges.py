@@ -19,7 +19,7 @@ from workshop.runtime.resume.comparison import RequestKeys
 class Role(enum.Enum):
     """What an exchange is worth to a later attempt."""
 
-    WORK = enum.auto()  # a round, a side effect or the operator's words, never to be done again
+    WORK = enum.auto()  # A round, a side effect or the operator's words, which is never repeated.
     BEGUN = enum.auto()  # a side effect whose outcome is unknown
     READ = enum.auto()  # what its task saw
     TRY = enum.auto()  # a failure that did nothing, or a call that is declared repeatable
@@ -44,7 +44,7 @@ class Exchange(Struct, eq=False, dict=True):
 
     @property
     def order(self) -> tuple[float, int]:
-        """The latest course comes first, and then what it had yet to reach of the one before.
+        """A sort key that puts the latest course first, and then the rest of the one before.
 
         A course is the whole live log of its time, however many attempts had written it.
         """
@@ -105,7 +105,7 @@ class Exchange(Struct, eq=False, dict=True):
 
 
 def read_exchanges(entries: Iterable[Entry]) -> list[Exchange]:
-    """Every exchange that has an answer or an intent, superseded or not, in the log's order."""
+    """Return each exchange that has an answer or an intent, superseded or not, in order."""
     found: list[Exchange] = []
     by_id: dict[int, Exchange] = {}
     latest: dict[str, Exchange] = {}  # of each task
@@ -153,16 +153,16 @@ def is_within(task: str, owner: str) -> bool:
 
 
 def owners(task: str) -> list[str]:
-    """A task's id, and those of all that are above it."""
+    """Return a task's id, and the ids of all the tasks above it."""
     parts = task.split(".")
     return [".".join(parts[: length + 1]) for length in range(len(parts))]
 
 
 def busy_branches(open_tasks: Iterable[str], listener: str) -> set[str]:
-    """The branches that are at work beside the task that takes the operator's messages."""
+    """Return the branches that work beside `listener`, the task that takes the messages."""
     return {branch_of(task) for task in open_tasks if not is_within(listener, task)}
 
 
 def branch_of(task: str) -> str:
-    """The main task's child under which `task` runs."""
+    """Return the child of the main task under which `task` runs."""
     return ".".join(task.split(".")[:2])

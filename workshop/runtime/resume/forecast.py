@@ -14,7 +14,7 @@ _SPARED = (Mark.KEPT, Mark.SET_ASIDE, Mark.PASSED)
 
 
 def reusable(record: RunRecord, log: RunLog) -> Reused:
-    """A run with no plan can still be reloaded, which offers all of its work for reuse."""
+    """Count the work that a resume would reuse, or a reload if the run can't be resumed."""
     plan = plan_resume(record, log, Wish()) or Plan(log)
     spared = Counter(
         exchange.request.nature

@@ -41,13 +41,13 @@ class History:
         return found
 
     def give_back(self, exchange: Exchange) -> None:
-        """Its request was withdrawn before it got the answer."""
+        """Offer an exchange again, since the request that claimed it was withdrawn."""
         self.untaken[exchange] = None
         if exchange.is_message:
             self._messages.appendleft(exchange)
 
     def missed_round(self) -> Exchange | None:
-        """A reply of this turn that the operator saw, and that the new file has not asked for."""
+        """Find a reply of this turn that the operator saw and the new file has not asked for."""
         return next((it for it in self._shown[self.turn] if it in self.untaken), None)
 
     def _find(self, request: Request) -> Exchange | None:
@@ -61,7 +61,7 @@ class History:
 
 
 def _keys(request: Request) -> list[Hashable]:
-    """What a request must share with a recorded one: all that it asks, or else its position."""
+    """Return the keys by which to match a request: all that it asks, and then its position."""
     if request.nature is Nature.PAYS:
         return [position_of(request)]
     exact = request.op, without_caller(request.args), request.args.get("call")

@@ -34,13 +34,13 @@ class RunLog:
 
     @classmethod
     def to_go_on(cls, journal: Journal, run: str) -> "RunLog":
-        """All that a resume needs, which is the earlier attempts only if they have left work."""
+        """Read a log for a resume. Earlier attempts are read only if they left reusable work."""
         log = cls(run, journal.entries(run, superseded=journal.has_set_aside(run)))
         log.last_seq = journal.last_seq(run)
         return log
 
     def part(self, entries: Sequence[Entry]) -> "RunLog":
-        """A log of some of the live entries."""
+        """Make a log of some of the live entries."""
         part = RunLog(self.run, entries)
         part.requests = {it.request: self.requests[it.request] for it in part.of("request")}
         return part
@@ -77,7 +77,7 @@ class RunLog:
         return [it for it in self.requests.values() if it.kind.nature is Nature.PAYS]
 
     def unedited_rounds(self) -> set[int]:
-        """Those, counted from 1, before which Lua found only additions to its message lists."""
+        """Return the rounds, counted from 1, before which the message lists had only grown."""
         return {count for count, it in enumerate(self.rounds(), 1) if not it.args.get("edited")}
 
     @property
@@ -85,19 +85,19 @@ class RunLog:
         return {name: url for entry in self.of("image") for name, url in entry.data().items()}
 
     def pinned(self, field: str) -> dict[str, Json]:
-        """The run's own copies of sub-agents, by `name`, or of modules, by `module`."""
+        """Return the run's own copies of sub-agents, by `name`, or of modules, by `module`."""
         sources = map(Entry.data, self.of("source"))
         return {source[field]: source for source in sources if field in source}
 
     def unread_opening(self) -> list[str]:
-        """What the last launch gave and the agent never got to ask for."""
+        """Return the messages of the last launch that the agent never asked for."""
         *_, opening = self.of("opening")
         messages: list[str] = opening.data()["messages"]
         taken = (seq for seq, it in self._typed if "text" in it and seq > opening.seq)
         return messages[sum(seq not in self._reused for seq in taken) :]
 
     def untaken(self) -> list[QueuedMessage]:
-        """What the operator had sent, and the agent not taken, when the last process ended."""
+        """Return the messages that were still in the inbox when the last process ended."""
         *_, opening = self.of("opening")
         added: Json = {}
         waiting: list[Json] = []
@@ -108,7 +108,7 @@ class RunLog:
         return msgspec.convert(waiting, list[QueuedMessage])
 
     def returned(self) -> list[str]:
-        """What was last handed back to the operator, if they have sent no message since."""
+        """Return the text last handed back to the operator, unless they have written since."""
         since = max([*(it.seq for it in self.of("opening")), *self.message_seqs], default=0)
         later = [it.data() for it in self.of("untaken") if it.seq > since]
         return list(later[-1].get("returned", ())) if later else []

@@ -22,7 +22,7 @@ _GIVEN = ("image", "opening", "untaken")  # These hold what an operator has brou
 
 
 class Wish(Struct, frozen=True):
-    """What the caller brings to a resume."""
+    """What the caller asks of a resume."""
 
     has_text: bool = False
     has_input: bool = False  # Messages may come later.
@@ -43,12 +43,12 @@ class Plan:
 
     @property
     def cut_time(self) -> float | None:
-        """When the course that is given up began. No timer counts the time since then."""
+        """The time of the first entry that is given up. Timers don't count the time since."""
         return next((entry.time for entry in self.log.entries if entry.seq == self.cut), None)
 
     @cached_property
     def set_aside(self) -> list[tuple[Exchange, Mark]]:
-        """What earlier attempts did that this one has yet to claim, in the order of its course."""
+        """The exchanges of earlier attempts that this one may still reuse, in their order."""
         if not (self.marks or self.log.has_set_aside):
             return []
         marked = ((it, self.mark_of(it.marker)) for it in self.log.exchanges)
@@ -61,7 +61,7 @@ class Plan:
 
 
 def plan_resume(record: RunRecord, log: RunLog, wish: Wish) -> Plan | None:
-    """Returns None if the run has nothing more to do."""
+    """Plan how a run goes on, or return None if it has nothing more to do."""
     ran_out = next((seq for seq, text in log.inputs if text is None), None)
     if ran_out and (wish.has_text or (wish.has_input and record.status == "completed")):
         return _before_the_closing_code(record, log, ran_out)
@@ -90,7 +90,7 @@ def _answered_at(exchange: Exchange) -> int:
 def set_aside_from(
     log: RunLog, cut: int, retried: Iterable[Exchange] = (), *, redo: bool = False
 ) -> dict[int, Mark]:
-    """The marks that end the live log just before `cut`, and keep what followed for reuse."""
+    """Return the marks that end the live log before `cut`, and keep the rest for reuse."""
     later = (entry for entry in log.entries if entry.seq >= cut and entry.kind not in _LASTING)
     marks = dict.fromkeys((entry.seq for entry in later), Mark.DISCARDED)
     for exchange in log.exchanges:
@@ -110,10 +110,13 @@ def _given_up(log: RunLog) -> dict[int, Mark]:
 
 
 def _before_the_closing_code(record: RunRecord, log: RunLog, cut: int) -> Plan:
-    """A chat takes more input. What it did once its input ran out is done again at its next end."""
+    """Plan to give an ended chat more input, from the point where its input ran out.
+
+    The code that ran after that point runs again when the chat next ends.
+    """
     closing = [entry for entry in log.entries if entry.seq > cut]
     if not any(entry.kind in ("answer", "intent") for entry in closing):
-        return Plan(log, cut, _discarded([*closing, *(e for e in log.entries if e.seq == cut)]))
+        return Plan(log, cut, _discarded([entry for entry in log.entries if entry.seq >= cut]))
     done = [it for it in log.exchanges if it.is_live and it.marker.seq >= cut]
     is_unfinished = record.status != "completed"
     if is_unfinished and any(it.is_work and it.request.nature is Nature.CHANGES for it in done):
@@ -132,7 +135,7 @@ def _discarded(entries: Sequence[Entry]) -> dict[int, Mark]:
 
 
 def plan_fork(record: RunRecord, log: RunLog, at: int, bookmark: int | None = None) -> Plan:
-    """A fork keeps what came before the `at`th message. One more than there are means the end."""
+    """Plan to keep what came before the `at`th message. One past the last message keeps all."""
     said = log.message_seqs
     if not (log.inputs or bookmark) and record.status in ("completed", "failed"):
         raise WorkshopError(

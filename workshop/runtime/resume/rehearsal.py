@@ -55,7 +55,7 @@ class Rehearsal:
         self._check_turn()
 
     def _recorded_steps(self, first: Step) -> Iterator[Step]:
-        """This runs on the VM's thread, which spares each step the way there and back."""
+        """Yield the recorded answers. This runs on the VM's thread, to save thread switches."""
         yield first
         while not self._is_over and (number := self._next_recorded()):
             request, exchange = self._claimed.pop(number)
@@ -108,15 +108,11 @@ class Rehearsal:
 
     def _give(self, request: Request, exchange: Exchange) -> Step:
         recorder, self._held = self._run.recorder, None
-        notes = list(reuse.notes_of(exchange, request.id))
-        for body in (body for is_after, _, body in notes if not is_after):
-            recorder.add("note", body, task=request.task)
-        for intent in exchange.intents[-1:]:
-            recorder.add("intent", intent.body, request.id, request.task)
-        answer = recorder.add("answer", reuse.answer_of(exchange), request.id, request.task)
-        for body in (body for is_after, _, body in notes if is_after):
-            recorder.add("note", body, task=request.task)
-        return request.id, answer.body
+
+        def add_note(note: reuse.Note) -> None:
+            recorder.add("note", note.body, task=request.task)
+
+        return reuse.copy(exchange, request, recorder, add_note)
 
     async def _new_step(self, scratch: Path) -> Step:
         """Answer a request that is new in the edited file, if that takes no work."""
@@ -147,7 +143,7 @@ class Rehearsal:
         return await answer if inspect.isawaitable(answer) else answer
 
     def _use_store(self, request: Request, scratch: Path) -> object:
-        """New changes go to a copy, until it is known that the file fits."""
+        """Perform a new store request. Changes go to a copy until the file is known to fit."""
         project, record, key = self._run.project, self._run.record, request.args.get("store")
         if request.nature is Nature.CHANGES and key not in self._copies:
             project.store(record, key).copy_to(copy := scratch / str(len(self._copies)))

@@ -31,6 +31,10 @@ from workshop.runtime.resume.rehearsal import Rehearsal, Unfit
 from workshop.text import counted, to_json, well_formed
 
 MOST_REHEARSAL_SECONDS = 60
+_RELOADED_SETTINGS = (
+    *("store", "path", "trusted", "output_name", "heap_bytes"),
+    *("reads_selection", "takes_input"),
+)
 
 
 class Reloaded(Struct):
@@ -46,10 +50,10 @@ class Reloaded(Struct):
     store_changes: list[Json] = []
 
     def commit(self, project: Project, recorder: Recorder) -> None:
-        """From here on the run is as one that was interrupted at the end of its history."""
+        """Record the new attempt. The run is then like one interrupted after its last turn."""
         run = recorder.run
         run.library, run.status, run.outcome = self.record.library, "running", Outcome()
-        for name in ("store", "path", "trusted", "output_name", "heap_bytes", *_NEEDS):
+        for name in _RELOADED_SETTINGS:
             setattr(run.settings, name, getattr(self.record.settings, name))
         recorder.append(self.entries, self.marks)
         for args in self.store_changes:
@@ -57,17 +61,14 @@ class Reloaded(Struct):
                 project.store(run, args.get("store")).perform(args)
 
 
-_NEEDS = ("reads_selection", "takes_input")
-
-
 def todays_entry(project: Project, record: RunRecord) -> AgentEntry:
-    """The file that now has the agent's name, or else the one at the path that it was run by."""
+    """Find the file that now has the agent's name, or else the one at its recorded path."""
     is_listed = project.catalog.lists(Path(record.settings.path).parent)
     return project.catalog.find(record.agent if is_listed else record.settings.path, paths=True)
 
 
 def changed_files(project: Project, record: RunRecord) -> list[str]:
-    """The agent files that differ today from the run's own copies."""
+    """List the agent files that differ today from the run's own copies."""
     changed = []
     for pinned in map(Entry.data, project.journal.entries(record.id, kind="source")):
         with contextlib.suppress(WorkshopError):  # If it is gone, there is nothing to reload.
@@ -83,12 +84,15 @@ def changed_files(project: Project, record: RunRecord) -> list[str]:
 
 
 async def rehearse(project: Project, old: RunRecord, log: RunLog, options: Options) -> Reloaded:
-    """Without `options.reload` the code stays as it is, and only the limits are today's."""
+    """Prepare a new attempt from the top, without recording anything.
+
+    Without `options.reload` the code stays as it is, and only the limits are today's.
+    """
     record = replace(old, settings=replace(old.settings))
     record.settings.heap_bytes = max(old.settings.heap_bytes, project.config.limits.lua_heap_bytes)
     recorder = Recorder(project.journal, record, 0, project.secrets.hide)
-    offstage = Options(allow=options.allow, tools=options.tools)
-    run = RunContext(project, recorder, offstage, OutcomeJudge(False, []), is_rehearsal=True)
+    unattended = Options(allow=options.allow, tools=options.tools)
+    run = RunContext(project, recorder, unattended, OutcomeJudge(False, []), is_rehearsal=True)
     retried = failures_to_retry(old, log, redo=options.redo)
     marks = set_aside_from(log, 0, retried, redo=options.redo)
     reloaded = Reloaded(record, recorder.unwritten, marks, [], options.reload)
@@ -102,11 +106,10 @@ async def rehearse(project: Project, old: RunRecord, log: RunLog, options: Optio
     else:
         run.sub_agents, run.modules = log.pinned("name"), log.pinned("module")
     start_body = recorder.add("start", to_json(start)).body
-    for entry in log.of("note"):  # The first one tells that the run started.
-        recorder.add("note", entry.body)
-        break
-    if past := _finished_turns(log, retried):
-        await _follow(History(past), run, start_body, log, reloaded)
+    if run_started := next(log.of("note"), None):
+        recorder.add("note", run_started.body)
+    if finished := _finished_turns(log, retried):
+        await _follow(History(finished), run, start_body, log, reloaded)
     return reloaded
 
 
@@ -148,7 +151,7 @@ def _adopt(record: RunRecord, agent: Agent, entry: AgentEntry, needs: Needs) -> 
 
 
 def _to_read_afresh(record: RunRecord, log: RunLog) -> list[Exchange]:
-    """Agent files and instructions, and whatever a failed run read after its last work."""
+    """List the reads not to reuse: of source files, and a failed run's after its last work."""
     worked = (it.marker.seq for it in log.exchanges if it.is_live and it.is_work)
     last_work = max(worked, default=0) if record.status == "failed" else log.last_seq
     return [
@@ -160,13 +163,15 @@ def _to_read_afresh(record: RunRecord, log: RunLog) -> list[Exchange]:
 
 
 def _finished_turns(log: RunLog, retried: list[Exchange]) -> list[Exchange]:
-    """All that was answered before the agent last asked for a message, if it has had one."""
+    """Return what was answered before the agent last asked for a message, if it had any."""
     limit = retried[0].marker.seq if retried else log.last_seq + 1
     asking = (it.seq for it in log.of("request") if log.requests[it.request].is_between_turns)
     end = max((seq for seq in asking if seq < limit), default=0)
     end = min([end, *(seq for seq, text in log.inputs if text is None)])
-    past = [it for it in log.exchanges if it.is_live and it.marker.seq < end]
-    return sorted(past, key=lambda it: it.marker.seq) if any(it.is_message for it in past) else []
+    exchanges = [it for it in log.exchanges if it.is_live and it.marker.seq < end]
+    if not any(it.is_message for it in exchanges):
+        return []
+    return sorted(exchanges, key=lambda it: it.marker.seq)
 
 
 async def _follow(
@@ -176,7 +181,7 @@ async def _follow(
     log: RunLog,
     reloaded: Reloaded,
 ) -> None:
-    record, past = run.record, list(history.untaken)
+    record, exchanges = run.record, list(history.untaken)
     # Looking for edits in each round's list would take the square of the conversation's length.
     unedited = log.unedited_rounds()
     reloaded.vm = vm = lua.Vm(
@@ -193,7 +198,8 @@ async def _follow(
         raise
     unedited.clear()
     reloaded.commands = rehearsal.commands
-    for exchange in past:  # Work that was left out stays, so that it is named when the run ends.
+    for exchange in exchanges:
+        # Work that was left out stays, so that it is named when the run ends.
         if exchange not in history.untaken or exchange.request.nature is not Nature.CHANGES:
             reloaded.marks[exchange.marker.seq] = Mark.DISCARDED
     for turn, args in rehearsal.store_changes:

@@ -52,9 +52,10 @@ async def replay(
     *,
     loose: bool = False,
 ) -> int:
-    """Returns how many requests matched. Without `agent`, runs what the recording pins.
+    """Replay a recording, and return how many requests matched.
 
-    `catalog` has today's sub-agents. With `loose`, rounds are matched by position, as in a reload.
+    Without `agent`, the recording's own copy runs. `catalog` has today's sub-agents. With `loose`,
+    rounds are matched by position, as in a reload.
     """
     vm = lua.Vm(lua.library() if agent else recording.library, heap_bytes)
     try:
@@ -73,7 +74,7 @@ def _start(recording: Recording, agent: Agent | None) -> Step:
 
 
 def _program(agent: Agent, recorded: Json) -> Json:
-    """Today's agent, launched as the recorded one was."""
+    """Build the program of today's agent, with the arguments of the recorded run."""
     if where := first_difference(recorded.get("named_model"), agent.model, "its model"):
         raise Difference(f"{agent.file}: there is a difference in {where}")
     try:
@@ -87,13 +88,13 @@ class _Replay:
     def __init__(self, recording: Recording, vm: lua.Vm, catalog: Catalog | None, loose: bool):
         self._run, self._vm, self._catalog, self._is_loose = recording.run, vm, catalog, loose
         log = RunLog(recording.run.id, recording.entries)
-        self._then = RequestKeys.after(log.rounds(), without_places)
-        self._now = RequestKeys.after((), without_places)
+        self._recorded_keys = RequestKeys.after(log.rounds(), without_places)
+        self._todays_keys = RequestKeys.after((), without_places)
         self._recorded: dict[int, tuple[Request, Hashable]] = {}
         self._unclaimed: dict[Hashable, list[Request]] = defaultdict(list)
         self._answers = deque(log.of("answer"))
         for request in log.requests.values():
-            self._recorded[request.id] = request, (key := self._key(self._then, request))
+            self._recorded[request.id] = request, (key := self._key(self._recorded_keys, request))
             if _must_match(request) or _is_wait(request):
                 self._unclaimed[key].append(request)
         # The latest answer to each look-up; until there has been one, the first.
@@ -134,8 +135,8 @@ class _Replay:
 
     def _claim(self, request: Request) -> None:
         if request.nature is Nature.PAYS:
-            self._now.message_log.take(request.args)
-        key = self._key(self._now, request)
+            self._todays_keys.message_log.take(request.args)
+        key = self._key(self._todays_keys, request)
         self._open[request.id] = request
         if not (_must_match(request) or _is_wait(request)):
             self._look_up = request, key
@@ -193,7 +194,7 @@ class _Replay:
             return to_json(Answer(error=failure).as_json())
 
     def _stand_in(self, request: Request) -> object:
-        """For a look-up that the recorded run never made."""
+        """Make up the answer to a look-up that the recorded run never made."""
         refresh = request.kind.refresh
         if self._catalog and refresh and (value := refresh(self._catalog, request.args, None)):
             return value
@@ -213,7 +214,9 @@ class _Replay:
             return Difference(f"{what} is asked for, where the recording has nothing more")
         if recorded.op != request.op:
             return Difference(f"{what} is asked for, where the recording has {recorded.label}")
-        where = first_difference(self._then.content(recorded), self._now.content(request))
+        where = first_difference(
+            self._recorded_keys.content(recorded), self._todays_keys.content(request)
+        )
         return Difference(f"{what} differs at {where}")
 
     def _no_longer_asks(self, recorded: Request) -> Difference:

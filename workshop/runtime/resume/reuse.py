@@ -1,8 +1,12 @@
 """Copies an earlier attempt's exchange into the live log."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+from workshop.lua.vm import Step
 from workshop.messages import Json
+from workshop.runtime.recorder import Recorder
+from workshop.runtime.requests import Request
 from workshop.runtime.resume.exchanges import Exchange
 from workshop.text import to_json
 
@@ -10,8 +14,33 @@ from workshop.text import to_json
 _NOT_COPIED = ("run_started", "run_finished", "reused")
 
 
-def answer_of(exchange: Exchange) -> str:
-    """The recorded answer, with the attempt in which its work was really done."""
+class Note(NamedTuple):
+    """One of the host's own events about a request."""
+
+    data: Json
+    body: str  # the same, as JSON
+    follows_answer: bool
+
+
+def copy(
+    exchange: Exchange, request: Request, recorder: Recorder, add_note: Callable[[Note], object]
+) -> Step:
+    """Record the exchange's intent and answer as those of `request`, with its notes around them."""
+    notes = list(_notes(exchange, request.id))
+    for note in notes:
+        if not note.follows_answer:
+            add_note(note)
+    if exchange.intents:
+        recorder.add("intent", exchange.intents[-1].body, request.id, request.task)
+    answer = recorder.add("answer", _answer(exchange), request.id, request.task)
+    for note in notes:
+        if note.follows_answer:
+            add_note(note)
+    return request.id, answer.body
+
+
+def _answer(exchange: Exchange) -> str:
+    """Return the recorded answer, with the attempt in which its work was really done."""
     assert exchange.answer
     body = exchange.answer.body
     if "reused" in exchange.data:
@@ -19,10 +48,10 @@ def answer_of(exchange: Exchange) -> str:
     return f'{body[:-1]}{"," if exchange.data else ""}"reused":{exchange.done_in}}}'
 
 
-def notes_of(exchange: Exchange, request: int) -> Iterator[tuple[bool, Json, str]]:
-    """The host's events about it, each with whether it followed the answer, and with its JSON.
+def _notes(exchange: Exchange, request: int) -> Iterator[Note]:
+    """Yield the exchange's notes, with `request` as the number of their round.
 
-    A round that a crash or a cancel cut off was asked again, so only its last try is told.
+    A round that a crash or a cancel cut off was asked again, so only its last try is included.
     """
     answered_at = exchange.marker.seq
     notes = [(entry, entry.data()) for entry in exchange.notes]
@@ -32,8 +61,8 @@ def notes_of(exchange: Exchange, request: int) -> Iterator[tuple[bool, Json, str
         is_void = entry.seq < last_try and "round" in data
         if is_void or data["kind"] in _NOT_COPIED:
             continue
-        if data.get("round", request) == request:
-            yield entry.seq > answered_at, data, entry.body
-        else:
+        body = entry.body
+        if data.get("round", request) != request:
             data["round"] = request
-            yield entry.seq > answered_at, data, to_json(data)
+            body = to_json(data)
+        yield Note(data, body, entry.seq > answered_at)

@@ -87,7 +87,7 @@ async def _run(start: _Starter, seconds: float, context: Context) -> tuple[str, 
         finally:
             await process.stop()
     except asyncio.CancelledError:
-        context.leave(capture.finish())
+        context.set_output_if_stopped(capture.finish())
         raise
     finally:
         capture.close()
