@@ -17,6 +17,15 @@ def age(seconds: float) -> str:
     return f"{max(seconds, 0) // 1:.0f}s"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{max(seconds, 0) * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
+
+
 def token_counts(spent: Spending) -> str:
     """Split a run's tokens into input and output, if any server has told them apart."""
     if not (spent.input_tokens or spent.output_tokens):

@@ -1,6 +1,7 @@
-"""These routes list models and agents, and edit agents and modules, by name and never by path."""
+"""These routes list agents, and edit agents and modules, by name and never by path."""
 
 import asyncio
+import contextlib
 import hashlib
 import re
 
@@ -13,11 +14,12 @@ from workshop.agentfile import Entry, check, creating
 from workshop.agentfile.catalog import BUILTIN
 from workshop.agentfile.module_check import ModuleCheck
 from workshop.agentfile.parser import parse
-from workshop.engine import NO_MODEL, Engine
+from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.files import read_limited, write_atomically
 from workshop.frontends.offered import Offered
 from workshop.frontends.panel.bodies import Body, Reply
+from workshop.frontends.panel.uploads import upload_bytes
 from workshop.messages import Json
 from workshop.text import decode, size
 
@@ -47,7 +49,6 @@ class Agents:
 
     def routes(self) -> list[Route]:
         return [
-            Route("/models", self.models),
             Route("/agents", self.listing),
             Route("/agents", self.create, methods=["POST"]),
             Route("/agents/{name}", self.read),
@@ -60,22 +61,14 @@ class Agents:
             Route("/modules/{module}/check", self.check, methods=["POST"]),
         ]
 
-    async def models(self, request: Request) -> Response:
-        config, providers = self._engine.config, self._engine.providers
-        models, problems = await providers.catalog()
-        selected = config.model or providers.default_model()
-        return Reply(
-            {
-                "models": [model.id for model in models],
-                "selected": selected,
-                "roles": config.roles,
-                "problems": problems or ([] if selected or models else [NO_MODEL]),
-            }
-        )
-
     async def listing(self, request: Request) -> Response:
         agents = await asyncio.to_thread(list, map(_form, self._offered.entries()))
-        return Reply({"agents": agents, "workspace": str(self._engine.config.workspace)})
+        with contextlib.suppress(WorkshopError):  # The list of models tells of broken settings.
+            self._engine.refresh()
+        config = self._engine.config
+        about: Json = {"workspace": str(config.workspace), "has_model": bool(config.model)}
+        about["upload_bytes"] = upload_bytes(self._limit)
+        return Reply({"agents": agents, **about})
 
     async def create(self, request: Request) -> Response:
         body = await CreateBody.of(request, self._limit)

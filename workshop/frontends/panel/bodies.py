@@ -1,7 +1,8 @@
 """Reads the JSON of a request, and writes that of a reply."""
 
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self
+from urllib.parse import quote
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -10,6 +11,8 @@ from starlette.responses import JSONResponse
 from workshop.errors import WorkshopError
 from workshop.files import too_long
 from workshop.text import one_line, to_json
+
+Key = Annotated[str, msgspec.Meta(min_length=8, max_length=200)]
 
 
 class Body(msgspec.Struct, forbid_unknown_fields=True):
@@ -37,6 +40,14 @@ class Body(msgspec.Struct, forbid_unknown_fields=True):
 class Reply(JSONResponse):
     def render(self, content: Any) -> bytes:
         return to_json(content).encode()
+
+
+def as_download(name: str) -> dict[str, str]:
+    """The headers that make a browser save a reply under that name."""
+    return {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}",
+        "Content-Type": "application/octet-stream",
+    }
 
 
 def number_in(request: Request, name: str) -> int:

@@ -7,6 +7,7 @@ from html import escape
 from workshop import events
 from workshop.agentfile.arguments import json_object
 from workshop.events import Event
+from workshop.frontends.panel.wording import in_panel_terms
 from workshop.messages import Json
 from workshop.reports.blocks import BlockSplitter
 from workshop.reports.figures import cost
@@ -41,6 +42,10 @@ def _additions(event: Event) -> Json:
             return {"html": html, "summary": visible(summary)}
         case events.UserInput():
             return message_parts(event.text)
+        case events.RoundFailed() | events.Warned() | events.ReloadRefused():
+            return {"message": in_panel_terms(event.message)}
+        case events.RunFinished() if event.error:
+            return {"error": in_panel_terms(event.error)}
         case events.Reused():
             return {"message": event.message}
         case events.RunFinished() if event.result:
@@ -50,7 +55,7 @@ def _additions(event: Event) -> Json:
 
 
 def asking(waits: Sequence[events.Wait]) -> Json:
-    """The first approval and question of a waiting run, in the form that a live run's have."""
+    """The first approval and question that a run waits for, in the form of the live feed's."""
     first: Json = {}
     for wait in reversed(waits):
         if wait.kind == "question":

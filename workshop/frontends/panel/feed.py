@@ -116,6 +116,7 @@ def _page_state(state: RunState) -> Json:
         "speakers": sorted(filter(None, speakers)),
         "status": progress[-1] if progress else state.status_text,
         "model": state.model,
+        "permissions": state.permissions.as_body(),
         "total_tokens": state.total_tokens,
         "cost_text": state.spent.cost_text,
         "context_tokens": state.context_tokens,

@@ -1,13 +1,14 @@
 """The rows of the list of runs, with what tells each from the others."""
 
-import asyncio
 import re
+from collections.abc import Mapping
 
 from workshop.engine import Engine
 from workshop.events import UserInput
+from workshop.frontends.panel import inbox
 from workshop.messages import Json
 from workshop.records import RunRecord
-from workshop.reports import listing
+from workshop.reports import batches, listing
 from workshop.text import one_line
 
 _MOST_LISTED = 100
@@ -16,20 +17,33 @@ _LEAD = 24  # characters before a match
 
 
 async def run_list(engine: Engine, words: str) -> Json:
-    """The latest runs that match. Without words, those that wait are listed however old."""
-    latest = engine.runs(words, limit=_MOST_LISTED + 1)
+    """The latest runs and batches that match. Without words, all that wait are listed too."""
+    waiting = await inbox.waiting(engine)
+    waits_for = {run.id: waits[0].kind for run, waits in waiting}
+    latest = engine.runs(words, with_batches=True, limit=_MOST_LISTED + 1)
     shown = {run.id: run for run in latest[:_MOST_LISTED]}
     if not words.split():
-        waiting = (run for run in reversed(engine.waiting()) if not run.batch)
-        shown |= {run.id: run for run in waiting if run.id not in shown}
-    rows = await asyncio.gather(*(_row(engine, run, words.split()) for run in shown.values()))
-    return {"runs": rows, "has_more": len(latest) > _MOST_LISTED}
+        older = (run for run in reversed(engine.waiting()) if not run.batch)
+        shown |= {run.id: run for run in older if run.id not in shown}
+    groups = listing.conversations(list(shown.values()))
+    return {
+        "runs": [_row(engine, run, words.split(), waits_for) for run in shown.values()],
+        "conversations": [[run.id for run in _by_use(group)] for group in groups],
+        "asking": len(inbox.that_ask(waiting)),
+        "has_more": len(latest) > _MOST_LISTED,
+    }
 
 
-async def _row(engine: Engine, run: RunRecord, words: list[str]) -> Json:
+def _by_use(branches: list[RunRecord]) -> list[RunRecord]:
+    """An undo cancels its run last, and yet it is the fork that goes on."""
+    return sorted(branches, key=lambda run: run.status == "cancelled")
+
+
+def _row(engine: Engine, run: RunRecord, words: list[str], waits_for: Mapping[str, str]) -> Json:
     excerpt = (words and _match(engine, run, max(words, key=len))) or _fork_excerpt(engine, run)
-    waits_for = next((wait.kind for wait in await engine.waits_of(run)), None)
-    return listing.summary(run) | {"waits_for": waits_for, "excerpt": excerpt}
+    if state := run.settings.batch:
+        excerpt = {"text": batches.counts_text(state.counts)}
+    return listing.summary(run) | {"waits_for": waits_for.get(run.id), "excerpt": excerpt}
 
 
 def _match(engine: Engine, run: RunRecord, word: str) -> Json | None:

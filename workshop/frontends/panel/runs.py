@@ -5,10 +5,9 @@ import base64
 import contextlib
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
-from urllib.parse import quote
+from typing import Any, Literal
 
-from msgspec import Meta, field
+from msgspec import field
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -17,12 +16,14 @@ from workshop.agentfile.arguments import build_args
 from workshop.engine import Engine
 from workshop.errors import Code, WorkshopError
 from workshop.frontends.offered import Offered
-from workshop.frontends.panel.bodies import Body, Reply, number_in
+from workshop.frontends.panel import ways
+from workshop.frontends.panel.bodies import Body, Key, Reply, as_download, number_in
 from workshop.frontends.panel.drawing import asking, drawn, with_file
 from workshop.frontends.panel.feed import Feeds, history
 from workshop.frontends.panel.once import Once
 from workshop.frontends.panel.run_list import run_list
-from workshop.frontends.panel.uploads import WithUploads, as_files
+from workshop.frontends.panel.sources import Sources
+from workshop.frontends.panel.uploads import WithUploads, as_files, upload_bytes
 from workshop.launch import Fork, Opening, Options, Resume, Start
 from workshop.messages import Json
 from workshop.posts import Post
@@ -31,13 +32,10 @@ from workshop.reports import exports, listing
 from workshop.reports.figures import cost
 from workshop.reports.given import given
 from workshop.reports.prompts import prompt_of
-from workshop.state import RunState
 from workshop.text import printable, well_formed
 
 _MOST_GIVEN = 20_000  # characters of an arg or an input file that the page is sent
 _PICTURE = re.compile(r"data:(image/(?:png|jpeg|gif|webp));base64,")
-
-Key = Annotated[str, Meta(min_length=8, max_length=200)]
 
 
 class KeyedBody(Body):
@@ -59,21 +57,21 @@ class ForkBody(KeyedBody):
     before: int | None = None  # the seq of a message's event; without one, the fork has them all
 
 
-class UndoBody(KeyedBody):
-    retry: bool = False  # The message is sent again, where it is otherwise handed back.
-
-
 class ResumeBody(WithUploads):
     key: Key | None = None
     reload: bool = False
     renews_budget: bool = False  # by as much as the run's remedy says
+    moves_here: bool = False  # The run's lost folder is now the panel's; a page names no other.
+    unknown: Literal["redo", "skip"] | None = None
     text: str = ""
     model: str | None = None
     roles: dict[str, str] = field(default_factory=dict)
 
 
 class PostBody(WithUploads, kw_only=True):
-    kind: Literal["message", "queue", "command", "model", "approval", "answer", "stop"]
+    kind: Literal[
+        "message", "queue", "command", "model", "approval", "revoke", "answer", "reload", "stop"
+    ]
     text: str = ""
     name: str = ""
     key: Key | None = None
@@ -96,12 +94,12 @@ class Runs:
             Route("/runs/{run}/export/{format}", self.export),
             Route("/runs/{run}/output", self.output),
             Route("/runs/{run}/pictures/{hash}", self.picture),
-            Route("/runs/{run}/undo", self.undo, methods=["POST"]),
             Route("/runs/{run}/post", self.post, methods=["POST"]),
             Route("/runs/{run}/cancel", self.cancel, methods=["POST"]),
             Route("/runs/{run}/resume", self.can_resume),
             Route("/runs/{run}/resume", self.resume, methods=["POST"]),
             Route("/runs/{run}/fork", self.fork, methods=["POST"]),
+            Route("/posts/{key}", self.was_taken),
         ]
 
     async def search(self, request: Request) -> Response:
@@ -115,7 +113,7 @@ class Runs:
             with contextlib.suppress(WorkshopError):  # the agent wrote none
                 text = await asyncio.to_thread(self._engine.output, run)
                 ending = with_file(ending, name, text or "")
-        program = self._engine.program(run)
+        program, sources = self._engine.program(run), Sources(self._engine, run)
         has_roles = any(role.get("declared") for role in program["roles"].values())
         more: Json = {
             "roles": run.settings.roles,
@@ -125,8 +123,11 @@ class Runs:
             "asking": asking(run.outcome.waits),
             "given": [(name, text[:_MOST_GIVEN]) for name, text in given(program)],
             "cost_text": run.spent.cost_text,
-            "upload_bytes": self._limit * 3 // 4,  # They travel as base64.
-            "editable": self._editable(run),
+            "upload_bytes": upload_bytes(self._limit),
+            "editable": sources.cited_in(run.outcome.error or ""),
+            "editors": sources.editors,
+            "ways": ways.of_run(self._engine, run) if ending else [],
+            "lost_folder": run.workspace if ways.has_lost_folder(run) else None,
         }
         return Reply(listing.summary(run) | more | {"ending": ending})
 
@@ -137,7 +138,11 @@ class Runs:
         untaken = [message.as_typed for message in log.untaken()]
         queued, unsent = (untaken, []) if run.status == "waiting" else ([], untaken)
         typed = {"queued": queued, "unsent": "\n".join(unsent or log.returned())}
-        return Reply({"can_resume": self._engine.can_resume(run), **typed})
+        can_resume, reuse = self._engine.can_resume(run), ""
+        needs_edit = run.outcome.code is Code.SCRIPT and not run.outcome.retry
+        if run.status in ("failed", "interrupted") and (can_resume or needs_edit):
+            reuse = ways.reuse_text(self._engine.reusable(run), needs_edit=needs_edit)
+        return Reply({"can_resume": can_resume, "reuse": reuse, **typed})
 
     async def events(self, request: Request) -> Response:
         return Reply(history(self._engine, self._run(request), number_in(request, "before")))
@@ -181,6 +186,10 @@ class Runs:
         await self._once.do(body.key, deliver)
         return Reply({})
 
+    async def was_taken(self, request: Request) -> Response:
+        """A page that was reloaded during a send asks whether its message arrived."""
+        return Reply({"was_taken": await self._once.is_done(request.path_params["key"])})
+
     async def cancel(self, request: Request) -> Response:
         return Reply(listing.summary(await self._engine.cancel(self._run(request).id)))
 
@@ -193,25 +202,14 @@ class Runs:
         return Reply({"id": (await self._engine.detach(start, options, Opening(body.text))).id})
 
     async def fork(self, request: Request) -> Response:
-        body, run = await ForkBody.of(request, self._limit), self._run_with_folder(request)
+        body, run = await ForkBody.of(request, self._limit), ways.require_folder(self._run(request))
         said = self._engine.log(run).message_seqs
         at = len(said) + 1 if body.before is None else sum(seq < body.before for seq in said)
         fork = await self._engine.detach(Fork(run.id, at, key=body.key), Options(attended=True))
         return Reply({"id": fork.id})
 
-    async def undo(self, request: Request) -> Response:
-        """A fork from before the last message takes the run's place, as in the terminal."""
-        body, run = await UndoBody.of(request, self._limit), self._run_with_folder(request)
-        if not (said := RunState.of(self._engine.log(run).events()).messages):
-            raise WorkshopError("there is no message to take back")
-        launch = Fork(run.id, len(said), key=body.key, carries_spending=True)
-        opening = Opening(said[-1] if body.retry else "")
-        fork = await self._engine.detach(launch, Options(attended=True), opening)
-        await self._engine.cancel(run.id)
-        return Reply({"id": fork.id, "text": "" if body.retry else said[-1]})
-
     async def resume(self, request: Request) -> Response:
-        body, run = await ResumeBody.of(request, self._limit), self._run_with_folder(request)
+        body, run = await ResumeBody.of(request, self._limit), self._run(request)
         await self._once.do(body.key, lambda: self._resume(run, body))
         return Reply({"id": run.id})
 
@@ -219,32 +217,23 @@ class Runs:
         if body.uploads and not body.text.strip():
             raise WorkshopError("type a message to go with the files, or resume first")
         budget = run.remedy.budget if body.renews_budget and run.remedy else None
-        options = Options(body.model, body.roles, attended=True, budget=budget, reload=body.reload)
+        choices: Json = {"budget": budget, "reload": body.reload, "unknown": body.unknown}
+        options = Options(body.model, body.roles, attended=True, **choices)
+        if body.moves_here and ways.has_lost_folder(run):
+            launch = Resume(run.id, moved_to=self._engine.config.workspace)
+        else:
+            launch = Resume(ways.require_folder(run).id)
         try:
             with as_files(body.uploads) as files:
-                await self._engine.detach(Resume(run.id), options, Opening(body.text, files))
+                await self._engine.detach(launch, options, Opening(body.text, files))
         except WorkshopError as error:
             # Without text, a live run is all that we want.
             if error.code is not Code.RUN_IS_LIVE or body.text:
                 raise
-
-    def _run_with_folder(self, request: Request) -> RunRecord:
-        if not Path((run := self._run(request)).workspace).is_dir():
-            raise WorkshopError(f"the run's folder {run.workspace} is gone; put it back to go on")
-        return run
-
-    def _editable(self, run: RunRecord) -> Json | None:
-        """The listed agent that the run came from, and the line of it that its error cites."""
-        for entry in self._engine.catalog.entries():
-            if str(entry.path) == run.settings.path:
-                cited = re.search(rf"{re.escape(entry.file)}:(\d+)", run.outcome.error or "")
-                return {"name": entry.name, "line": cited and int(cited[1])}
-        return None
 
     def _run(self, request: Request) -> RunRecord:
         return self._engine.find(request.path_params["run"])
 
 
 def _download(name: str, text: str) -> Response:
-    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"}
-    return Response(well_formed(text), headers=headers, media_type="application/octet-stream")
+    return Response(well_formed(text), headers=as_download(name))

@@ -18,11 +18,11 @@ from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.frontends.completions.endpoint import Endpoint
 from workshop.frontends.offered import Offered
-from workshop.frontends.panel.agents import Agents
 from workshop.frontends.panel.bodies import Reply
 from workshop.frontends.panel.feed import Feeds
 from workshop.frontends.panel.guard import Guard, chosen_token, in_url
-from workshop.frontends.panel.runs import Runs
+from workshop.frontends.panel.routes import page_routes
+from workshop.frontends.panel.wording import in_panel_terms
 from workshop.reports import markup
 
 _STATIC = Path(__file__).with_name("static")
@@ -44,10 +44,7 @@ async def serve(
             Route("/", _page),
             Route("/static/markup.css", lambda _: FileResponse(markup.STYLE)),
             Mount("/static", StaticFiles(directory=_STATIC)),
-            Mount(
-                "/api",
-                routes=[*Agents(engine, offered).routes(), *Runs(engine, offered, feeds).routes()],
-            ),
+            Mount("/api", routes=page_routes(engine, offered, feeds)),
         ],
         exception_handlers={WorkshopError: _refuse},
     )
@@ -101,5 +98,6 @@ async def _page(request: Request) -> Response:
 async def _refuse(request: Request, error: Exception) -> Response:
     """The page words a remedy itself, so `message` is the error without its shell command."""
     assert isinstance(error, WorkshopError)
-    parts = {"message": error.message, "code": error.code, "remedy": to_builtins(error.remedy)}
+    message = in_panel_terms(error.message)
+    parts = {"message": message, "code": error.code, "remedy": to_builtins(error.remedy)}
     return Reply({"error": str(error), **parts}, 400)

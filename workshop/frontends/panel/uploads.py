@@ -22,6 +22,11 @@ class WithUploads(Body):
     uploads: Annotated[list[Upload], Meta(max_length=50)] = field(default_factory=list)
 
 
+def upload_bytes(limit: int) -> int:
+    """How much a request of that size can carry, since files travel as base64."""
+    return limit * 3 // 4
+
+
 @contextlib.contextmanager
 def as_files(uploads: Sequence[Upload]) -> Iterator[tuple[str, ...]]:
     """A run takes attachments by path, so each is a private file until the run has read it."""

@@ -33,7 +33,9 @@ export function approvalCard({ approval, summary, html, offers = BASIC_OFFERS },
     keep(key, null);
   };
   const buttons = offers.map(({ answer }) =>
-    answerButton(answer === "once" ? "button.primary" : "button", LABELS[answer], () => send(answer)),
+    answerButton(answer === "once" ? "button.primary" : "button", LABELS[answer], () =>
+      send(answer),
+    ),
   );
   const meanings = offers
     .filter(({ answer, meaning }) => meaning !== answer)

@@ -45,6 +45,8 @@ export class Cards {
         return quietIf(true, h("pre.printed", event.message));
       case "note":
         return notice(event.text, "note");
+      case "reload_refused":
+        return notice(`Not reloaded: ${event.message}`, "warning");
       case "warning":
         return notice(event.message, "warning");
       case "question_answered":
@@ -113,7 +115,7 @@ export class Cards {
       "div.controls.ways",
       button("button", "Retry", () => undo({ retry: true })),
       button("button", "Take it back", () => undo({ retry: false })),
-      h("small", "Either goes on in a fork. Files stay as they are."),
+      h("small", "Either goes on in a new branch."),
     );
   }
 

@@ -2,9 +2,10 @@
 
 import { approvalCard, questionCard } from "./asking.js";
 import { Attachments, uploadsOf } from "./attachments.js";
-import { action, button, complain, fill, h } from "./dom.js";
+import { action, button, complain, fill, h, inform } from "./dom.js";
 import { keep, kept, recall } from "./kept.js";
 import { modelMenu } from "./models.js";
+import { sendOnce, stranded } from "./outbox.js";
 
 // This stands in until the live feed sends the run's state (panel/feed.py).
 const UNKNOWN_STATE = { is_busy: true, steering: [], queued: [], commands: [], speakers: [] };
@@ -148,23 +149,29 @@ export class Composer {
       throw new Error(`${why}. To send it as text, put a space first.`);
     }
     const files = isCommand ? [] : this.#attachments.take();
-    // A send whose reply was lost may have landed. With the same key, the server takes it once.
-    const sending = `sending/${this.run.id}`;
-    const what = [text, ...files.map((file) => file.name)].join();
-    const key = recall(sending)?.what === what ? recall(sending).key : crypto.randomUUID();
     this.#write("");
     this.#box.focus();
-    keep(sending, null);
     try {
-      const message = { key, text, uploads: await uploadsOf(files) };
-      const body = isCommand ? { key, kind: "command", name, text: rest } : { kind, ...message };
-      const takesPosts = this.#isLive || this.#isParked;
-      await (takesPosts ? this.actions.post(body) : this.actions.resume(message));
+      await sendOnce(this.run.id, { text, files }, async (key) => {
+        const message = { key, text, uploads: await uploadsOf(files) };
+        const body = isCommand ? { key, kind: "command", name, text: rest } : { kind, ...message };
+        const takesPosts = this.#isLive || this.#isParked;
+        await (takesPosts ? this.actions.post(body) : this.actions.resume(message));
+      });
     } catch (error) {
-      keep(sending, { what, key });
       this.#prepend(text);
       this.#attachments.add(files);
       throw error;
+    }
+  }
+
+  /** Put back in the box what a reload has cut off on its way to the run. */
+  async recover(signal) {
+    for await (const { text, files } of stranded(this.run.id, signal)) {
+      this.#prepend(text);
+      this.#attachments.add(files);
+      this.#draw();
+      inform("The page closed before your message was sent, so it is back in the box.");
     }
   }
 

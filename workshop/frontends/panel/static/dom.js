@@ -36,8 +36,50 @@ export function complain(error) {
   const dismiss = h("button.plain", { onclick: () => fill(alerts) }, "Dismiss");
   const href = error.remedy && `#/run/${encodeURIComponent(error.remedy.run)}`;
   const way = href && href !== location.hash && h("a", { href }, "Open the run");
+  const setup = error.code === "no_model" && h("a", { href: "#/models" }, "Choose a model");
   const selector = error.isLost ? "div.alert.lost" : "div.alert";
-  fill(alerts, h(selector, h("span", error.message), way, dismiss));
+  fill(alerts, h(selector, h("span", error.message), way, setup, dismiss));
+}
+
+let heldNews = "";
+
+/** Tells of something that went well. A change of view clears the alerts, so it may have to wait. */
+export function inform(news, { isForNextView = false } = {}) {
+  const alerts = document.querySelector("#alerts");
+  heldNews = isForNextView ? news : "";
+  if (isForNextView || !news) return;
+  const dismiss = h("button.plain", { onclick: () => fill(alerts) }, "Dismiss");
+  fill(alerts, h("div.alert.news", h("span", news), dismiss));
+}
+
+export const tellHeldNews = () => inform(heldNews);
+
+/** `content(answer)` gives the dialog's parts. The result is the answer, or null after Escape. */
+export function modal(title, content) {
+  return new Promise((resolve) => {
+    const answer = (value) => (resolve(value), dialog.close());
+    const dialog = h("dialog.asking", { "aria-label": title }, h("h2", title), content(answer));
+    dialog.onclose = () => (resolve(null), dialog.remove());
+    document.querySelector("main").append(dialog);
+    dialog.showModal();
+  });
+}
+
+/** Buttons that call `turnTo(page)`, unless there is only one page. */
+export function pager({ page, pages }, turnTo) {
+  const to = (label, target) => {
+    const it = button("button", label, () => turnTo(target));
+    return Object.assign(it, { disabled: target === page || target < 1 || target > pages });
+  };
+  const where = h("small", `Page ${page.toLocaleString("en")} of ${pages.toLocaleString("en")}`);
+  const parts = [
+    to("First", 1),
+    to("Previous", page - 1),
+    where,
+    to("Next", page + 1),
+    to("Last", pages),
+  ];
+  return pages > 1 && h("div.controls.pager", parts);
 }
 
 /** The server has answered, so an alert that it doesn't is out of date. */

@@ -1,57 +1,28 @@
-// Making an agent and editing it or its modules, with the faults marked by line.
+// Editing an agent or a module, with the faults marked by line.
 
 import { get, post } from "./api.js";
-import { action, button, complain, debounced, field, fill, h } from "./dom.js";
-import { forgetAll, keep, kept, recall } from "./kept.js";
+import { action, button, complain, debounced, fill, h } from "./dom.js";
+import { keep, recall } from "./kept.js";
+import { createAgent } from "./new-agent.js";
 
-const unsaved = new Set(); // Edits outlive a reload, but not the closing of their tab.
+const unsaved = new Set(); // The browser keeps these edits, but no run sees them.
 
 addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
 
-/** Makes an agent in the project and opens it. Returns false if the user thinks better of it. */
-async function createAgent(body) {
-  const { agents } = await get("agents");
-  const hidden = agents.find(({ name }) => name === body.name.trim().replace(/\.md$/i, ""));
-  const whose = { builtin: "the built-in", user: "your own" }[hidden?.origin];
-  if (whose && !confirm(`This will hide ${whose} ${hidden.name} in this project. Go on?`))
-    return false;
-  const { name } = await post("agents", body);
-  location.hash = `#/edit/${encodeURIComponent(name)}`;
-  return true;
+export function editorView(name, signal, reopen, line) {
+  const href = `#/start/${encodeURIComponent(name)}`;
+  const next = { label: "Run", href, go: () => void (location.hash = href) };
+  return fileEditor({ kind: "agents", name, signal, reopen, line, next });
 }
 
-export async function newAgentView(_, signal) {
-  const { agents } = await get("agents", signal);
-  const name = h("input", { required: true, placeholder: "my-helper", "data-focus": "" });
-  const original = h(
-    "select",
-    new Option("The starter: a chat with one tool", ""),
-    agents.filter((agent) => !agent.error).map((agent) => new Option(agent.name, agent.name)),
-  );
-  const create = action(async () => {
-    const body = { name: name.value, original: original.value || null };
-    if (await createAgent(body)) forgetAll("new/");
-  });
-  return h(
-    "div.sheet",
-    h("header", h("h1", "New agent")),
-    h("p.faint", "An agent is one Markdown file in this project's agents folder."),
-    h(
-      "form",
-      { onsubmit: create },
-      field("Name", kept("new/name", name)),
-      field("Begin with", kept("new/original", original)),
-      h("button.primary", "Create"),
-    ),
-  );
-}
+export const moduleView = (name, signal, reopen, line) =>
+  fileEditor({ kind: "modules", name, signal, reopen, line });
 
-export const editorView = (...given) => fileView("agents", ...given);
-export const moduleView = (...given) => fileView("modules", ...given);
-
-const moduleLink = (name, text) => h("a", { href: `#/module/${encodeURIComponent(name)}` }, text);
-
-async function fileView(kind, name, signal, reopen, firstLine) {
+/**
+ * `next` is what follows a save with no faults. It has an `href` if it leads to another view.
+ * Beside a run, `openModule(name, line)` stands in for the links that would leave it.
+ */
+export async function fileEditor({ kind, name, signal, reopen, line, next, openModule, isQuiet }) {
   const path = `${kind}/${encodeURIComponent(name)}`;
   const edit = recall(path);
   let file = edit?.file ?? (await get(path, signal));
@@ -62,7 +33,7 @@ async function fileView(kind, name, signal, reopen, firstLine) {
     spellcheck: false,
     autocapitalize: "off",
     "aria-label": "Source",
-    "data-focus": "",
+    ...(!openModule && { "data-focus": "" }),
   });
   const gutter = h("div.gutter", { "aria-hidden": "true" });
   const report = h("div.faults", { role: "status" });
@@ -72,12 +43,21 @@ async function fileView(kind, name, signal, reopen, firstLine) {
   const remove = button("button", "Delete", deleteFile);
   box.setSelectionRange(0, 0);
 
+  function moduleLink(name, text, line) {
+    const href = `#/module/${encodeURIComponent(name)}${line ? `/${line}` : ""}`;
+    return h(
+      "a",
+      { href, onclick: openModule ? action(() => openModule(name, line)) : null },
+      text,
+    );
+  }
+
   function drawState(news) {
     const isDirty = box.value !== file.source;
     keep(path, isDirty ? { file, source: box.value } : null);
     if (isDirty) unsaved.add(path);
     else unsaved.delete(path);
-    remove.hidden = file.origin !== "project";
+    remove.hidden = file.origin !== "project" || Boolean(openModule);
     const place =
       file.origin === "builtin" ? "Built in: saving writes a copy into this project" : file.file;
     fill(facts, h("span", place), h("b", isDirty ? "Not saved" : news));
@@ -100,13 +80,16 @@ async function fileView(kind, name, signal, reopen, firstLine) {
     for (const marked of gutter.querySelectorAll("[class]")) marked.removeAttribute("class");
     const row = ({ file, line, message }, mark) => {
       const module = modules.find((it) => it.file === file);
-      if (module) return moduleLink(module.name, [h("b", `${file}:${line}`), message]);
+      if (module) return moduleLink(module.name, [h("b", `${file}:${line}`), message], line);
       gutter.children[line - 1]?.classList.add(mark);
       return button(`button.plain.${mark}`, [h("b", `Line ${line}`), message], () => goTo(line));
     };
     const rows = faults.map((it) => row(it, "faulty"));
     rows.push(...warnings.map((it) => row(it, "doubtful")));
-    fill(required, modules.map(({ name }) => moduleLink(name, name)));
+    fill(
+      required,
+      modules.map(({ name }) => moduleLink(name, name)),
+    );
     fill(report, rows.length ? rows : h("span.sound", "No faults"));
     return faults;
   }
@@ -183,27 +166,38 @@ async function fileView(kind, name, signal, reopen, firstLine) {
   const checkSoon = debounced(check, 300);
   box.oninput = () => (drawState(), checkSoon());
   box.onscroll = () => (gutter.scrollTop = box.scrollTop);
+  const goOn = action(async () => {
+    if (box.value !== file.source && !(await save())) return; // What runs is what is shown.
+    const [fault] = await check();
+    if (!fault) return next.go();
+    if (fault.file === file.file) goTo(fault.line);
+    throw new Error(`Mend this first. ${fault.file}:${fault.line}: ${fault.message}`);
+  });
   box.onkeydown = (event) => {
-    if (event.key !== "s" || !(event.ctrlKey || event.metaKey)) return;
+    if (!(event.ctrlKey || event.metaKey)) return;
+    if (event.key === "Enter" && next) return void goOn(event);
+    if (event.key !== "s") return;
     event.preventDefault();
     save().catch(complain);
   };
   drawState();
-  const href = `#/start/${encodeURIComponent(name)}`;
-  const onclick = action(async () => {
-    if (box.value !== file.source && !(await save())) return; // What runs is what is shown.
-    const [fault] = await check();
-    if (!fault) return void (location.hash = href);
-    if (fault.file === file.file) goTo(fault.line);
-    throw new Error(`Mend this first. ${fault.file}:${fault.line}: ${fault.message}`);
-  });
-  const start = kind === "agents" ? h("a.button", { href, onclick }, "Run") : [];
-  const saveButton = h("button.primary", { onclick: () => save().catch(complain) }, "Save");
-  const onshown = () => (firstLine && goTo(firstLine), check());
+  const onclick = () => save().catch(complain);
+  const buttons = openModule
+    ? [h("button", { onclick }, "Save"), h("button.primary", { onclick: goOn }, next.label)]
+    : [
+        next && h("a.button", { href: next.href, onclick: goOn }, next.label),
+        h("button.primary", { onclick }, "Save"),
+      ];
+  const title = h(openModule ? "h2" : "h1", name);
+  const onshown = () => (line && !isQuiet && goTo(line), check());
   return h(
     "div.editor",
     { onshown },
-    h("header.bar", h("div", h("h1", name), facts), h("div.controls", remove, start, saveButton)),
+    h(
+      openModule ? "header" : "header.bar",
+      h("div", title, facts),
+      h("div.controls", remove, buttons),
+    ),
     conflict,
     required,
     h("div.source", gutter, box),

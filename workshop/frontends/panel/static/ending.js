@@ -1,35 +1,38 @@
-// How a run has ended, and the ways on from there.
+// How a run has ended, and the ways on from there. The server works them out (panel/ways.py).
 
 import { notice } from "./cards.js";
-import { button, h, rendered } from "./dom.js";
+import { action, button, h, rendered } from "./dom.js";
 
-/** `resume(choices)` sets the run going again. */
-export function ending({ ending, editable }, resume) {
-  const { status, error, html, file, remedy, waits = [] } = ending;
-  const isMendable = remedy?.reload || ending.code === "script";
-  const renewal = remedy?.budget && { renews_budget: true };
-  const budget = Number.isInteger(remedy?.budget) ? `${remedy.budget} tokens` : remedy?.budget;
-  const ways = [
-    isMendable && editable && editLink(editable),
-    isMendable &&
-      button("button", "Resume with today's file", () => resume({ reload: true, ...renewal })),
-    renewal && button("button", `Raise the budget to ${budget} and resume`, () => resume(renewal)),
-  ].filter(Boolean);
+/** `actions` has resume(choices), which sets the run going again, and edit(place). */
+export function ending({ ending, editable, ways, lost_folder }, actions) {
+  const { status, error, code, html, file, waits = [] } = ending;
+  const isMendable = ways.some(({ resume }) => resume.reload);
+  const controls = [
+    isMendable && editable && editLink(editable, actions.edit),
+    ways.map(({ label, resume }) => button("button", label, () => actions.resume(resume))),
+    ["no_model", "provider"].includes(code) &&
+      h("a.button", { href: "#/models" }, "Models and keys"),
+  ]
+    .flat()
+    .filter(Boolean);
   return h(
     "div.ending",
     html && h("article.result", h("header", h("b", "Result")), rendered(html)),
     file && h("article.result", h("header", h("b", file.name)), rendered(file.html)),
     error && notice(error, "fault"),
-    ways.length && h("div.controls.ways", ways),
-    // A page may not name a folder on the server.
-    remedy?.needs_folder && h("p.reason", "In a terminal: ", h("code", ending.resume)),
+    lost_folder && h("p.reason", "The run's folder is gone: ", h("code", lost_folder)),
+    controls.length && h("div.controls.ways", controls),
+    h("p.reuse"),
     notice(standing(status, waits)),
   );
 }
 
-function editLink({ name, line }) {
-  const href = `#/edit/${encodeURIComponent(name)}${line ? `/${line}` : ""}`;
-  return h("a.button", { href }, line ? `Edit line ${line}` : "Edit the agent");
+// In a new tab, the link opens the editor alone.
+function editLink(place, edit) {
+  const { kind, name, line } = place;
+  const href = `#/${kind === "agents" ? "edit" : "module"}/${encodeURIComponent(name)}/${line ?? ""}`;
+  const onclick = action(() => edit(place));
+  return h("a.button", { href, onclick }, line ? `Edit line ${line}` : "Edit the agent");
 }
 
 function standing(status, waits) {

@@ -1,17 +1,17 @@
-// What has been typed or picked and not yet sent. It outlives a change of view, and a reload.
+// What has been typed or picked and not yet sent. It outlives a reload, and the closing of its tab.
 
 const memory = new Map(); // for what the browser's storage refuses
 
 export function recall(key) {
-  return memory.has(key) ? memory.get(key) : JSON.parse(sessionStorage.getItem(`kept/${key}`));
+  return memory.has(key) ? memory.get(key) : JSON.parse(localStorage.getItem(`kept/${key}`));
 }
 
 /** A `value` of null forgets the key. */
 export function keep(key, value) {
   memory.delete(key);
-  sessionStorage.removeItem(`kept/${key}`);
+  localStorage.removeItem(`kept/${key}`);
   try {
-    if (value !== null) sessionStorage.setItem(`kept/${key}`, JSON.stringify(value));
+    if (value !== null) localStorage.setItem(`kept/${key}`, JSON.stringify(value));
   } catch {
     memory.set(key, value);
   }
@@ -27,11 +27,11 @@ export function kept(key, control) {
 }
 
 export function forgetAll(prefix) {
-  const stored = Object.keys(sessionStorage).map((key) => key.replace("kept/", ""));
+  const stored = Object.keys(localStorage).map((key) => key.replace("kept/", ""));
   for (const key of [...stored, ...memory.keys()]) if (key.startsWith(prefix)) keep(key, null);
 }
 
-// Files are too large for sessionStorage, so they go to IndexedDB.
+// Files are too large for localStorage, so they go to IndexedDB.
 const settled = (request) =>
   new Promise((resolve, reject) => {
     request.onsuccess = () => resolve(request.result);

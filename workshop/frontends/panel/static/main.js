@@ -1,18 +1,26 @@
 // Shows the view that the address names after its #.
 
-import { button, fill, h } from "./dom.js";
-import { editorView, moduleView, newAgentView } from "./editor.js";
+import { button, fill, h, tellHeldNews } from "./dom.js";
 import { runView } from "./run.js";
 import { refreshRuns, setTitle } from "./sidebar.js";
-import { agentsView, startView } from "./start.js";
+
+// Only a run's view is loaded at once, so that a run opens quickly.
+const from =
+  (file, name) =>
+  async (...given) =>
+    (await import(`./${file}.js`))[name](...given);
 
 const VIEWS = {
-  "": agentsView,
-  start: startView,
+  "": from("start", "agentsView"),
+  start: from("start", "startView"),
   run: runView,
-  edit: editorView,
-  module: moduleView,
-  new: newAgentView,
+  inbox: from("inbox", "inboxView"),
+  table: from("batch-start", "batchStartView"),
+  batch: from("batch", "batchView"),
+  edit: from("editor", "editorView"),
+  module: from("editor", "moduleView"),
+  new: from("new-agent", "newAgentView"),
+  models: from("setup", "setupView"),
 };
 const main = document.querySelector("main");
 let leaving = new AbortController();
@@ -25,7 +33,7 @@ async function show() {
   let content;
   refreshRuns();
   try {
-    const open = VIEWS[view] ?? agentsView;
+    const open = VIEWS[view] ?? VIEWS[""];
     content = await open(decodeURIComponent(subject), signal, show, Number(place));
   } catch (error) {
     const ways = [button("button", "Try again", show), h("a.button", { href: "#/" }, "All agents")];
@@ -37,6 +45,7 @@ async function show() {
   setTitle(main.querySelector("h1").textContent);
   (main.querySelector("[data-focus]") ?? main).focus({ preventScroll: true });
   content.onshown?.();
+  tellHeldNews();
 }
 
 document.querySelector("#skip").onclick = () => main.focus();

@@ -11,6 +11,8 @@ export function catalog() {
   return asking;
 }
 
+export const forgetCatalog = () => void (asking = undefined);
+
 /** `unset(catalog)` names the choice of no model. */
 export function modelMenu({ unset, onpick = () => {} }) {
   const none = new Option("Default", "");

@@ -2,7 +2,6 @@
 
 import { get } from "./api.js";
 import { clearLost, debounced, fill, h } from "./dom.js";
-import { kept } from "./kept.js";
 
 const REFRESH_MS = 3000;
 const WAITS = { approval: "needs approval", question: "needs an answer", input: "your turn" };
@@ -20,31 +19,34 @@ export function setTitle(text = heading) {
   document.title = `${waiting ? `(${waiting}) ` : ""}${heading} · Workshop`;
 }
 
-const isAsking = (run) => ["approval", "question"].includes(run.waits_for);
-
 export const titleOf = (run) => run.name || run.title || run.agent;
 
 /** Each refresh sends a "runs" event to the window, for the open run to compare itself with. */
 export async function refreshRuns() {
   const turn = ++asked;
+  for (const link of document.querySelectorAll(".places a"))
+    link.setAttribute("aria-current", link.hash === location.hash);
   try {
-    const { runs, has_more } = await get(`runs?words=${encodeURIComponent(search.value)}`);
+    const listed = await get(`runs?words=${encodeURIComponent(search.value)}`);
+    const { runs, has_more } = listed;
     if (turn !== asked) return;
-    draw(runs);
+    draw(listed);
     clearLost();
-    if (!search.value) waiting = runs.filter(isAsking).length;
+    waiting = listed.asking;
+    document.querySelector("#asking").textContent = drawer.dataset.count = waiting || "";
     setTitle();
     const none = search.value ? "No run has all of those words." : "No runs yet.";
     const more = has_more ? "Older runs are not listed. Search to find them." : "";
     note.textContent = runs.length ? more : none;
-    dispatchEvent(new CustomEvent("runs", { detail: runs }));
+    dispatchEvent(new CustomEvent("runs", { detail: listed }));
   } catch (error) {
     note.textContent = error.message;
   }
 }
 
-function draw(runs) {
-  const rows = runs.map(row);
+function draw({ runs, conversations }) {
+  const byId = new Map(runs.map((run) => [run.id, run]));
+  const rows = conversations.map((ids) => row(ids.map((id) => byId.get(id))));
   const look = rows.map((item) => item.outerHTML).join();
   if (look === drawn) return;
   drawn = look;
@@ -53,24 +55,34 @@ function draw(runs) {
   [...list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
 }
 
-function row(run) {
-  const address = `#/run/${run.id}`;
-  const href = run.excerpt?.seq ? `${address}/${run.excerpt.seq}` : address;
+const addressOf = (run) => `#/${run.counts ? "batch" : "run"}/${run.id}`;
+
+/** A conversation has one row: that of the branch on screen, or else of the one in use. */
+function row(branches) {
+  const current = branches.find((it) => location.hash.startsWith(addressOf(it)));
+  const run = current ?? branches[0];
+  const href = run.excerpt?.seq ? `${addressOf(run)}/${run.excerpt.seq}` : addressOf(run);
   const status = WAITS[run.waits_for] ?? run.status;
-  const facts = [h("span.status", { "data-status": status }, status), h("span", run.agent)];
+  const kind = branches.length > 1 ? `${branches.length} branches` : run.parent && "fork";
   return h(
     "li",
     h(
       "a",
-      { href, "aria-current": location.hash.startsWith(address) },
+      { href, "aria-current": Boolean(current) },
       h("b", { dir: "auto" }, titleOf(run)),
       run.excerpt?.text && h("span.excerpt", { dir: "auto" }, run.excerpt.text),
-      h("small", facts, run.parent && h("span", "fork"), h("time", age(run.updated))),
+      h(
+        "small",
+        h("span.status", { "data-status": status }, status),
+        h("span", run.agent),
+        kind && h("span", kind),
+        h("time", age(run.updated)),
+      ),
     ),
   );
 }
 
-function age(time) {
+export function age(time) {
   const minutes = (Date.now() - Date.parse(time)) / 60000;
   const [unit, scale] =
     [
@@ -86,7 +98,9 @@ drawer.onclick = () => setOpen(drawer.getAttribute("aria-expanded") === "false")
 document.querySelector("nav").onclick = ({ target }) => {
   if (target.closest("a")) setOpen(false);
 };
-kept("search", search).oninput = debounced(refreshRuns, 150);
+search.value = sessionStorage.getItem("search") ?? "";
+search.addEventListener("input", () => sessionStorage.setItem("search", search.value));
+search.oninput = debounced(refreshRuns, 150);
 addEventListener("keydown", (event) => {
   if (event.key !== "k" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();

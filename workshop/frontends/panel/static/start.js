@@ -2,14 +2,14 @@
 
 import { get, post } from "./api.js";
 import { action, button, complain, field, fill, h } from "./dom.js";
-import { forgetAll, keep, kept, recall } from "./kept.js";
-import { catalog, modelMenu } from "./models.js";
+import { argControl, formKey, modelFields, valuesOf } from "./fields.js";
+import { forgetAll, kept } from "./kept.js";
 
 const ORIGINS = { builtin: "built in", user: "yours", project: "this project" };
 const link = (view, agent) => `#/${view}/${encodeURIComponent(agent.name)}`;
 
 export async function agentsView(_, signal) {
-  const { agents, workspace } = await get("agents", signal);
+  const { agents, workspace, has_model } = await get("agents", signal);
   const tile = (agent) =>
     h(
       "li",
@@ -24,9 +24,21 @@ export async function agentsView(_, signal) {
     "div.sheet",
     h("header", h("h1", "Start a run"), h("a.button", { href: "#/new" }, "New agent")),
     h("p.faint", "Agents work in ", h("code", workspace)),
+    !has_model && firstRun(),
     h("ul.tiles", agents.map(tile)),
   );
 }
+
+const firstRun = () =>
+  h(
+    "div.welcome",
+    h(
+      "div",
+      h("b", "Choose a model to start with"),
+      h("p.faint", "Paste a provider's key, or use a server of your own."),
+    ),
+    h("a.button.primary", { href: "#/models" }, "Choose a model"),
+  );
 
 export async function startView(name, signal) {
   const agent = (await get("agents", signal)).agents.find((it) => it.name === name);
@@ -36,62 +48,39 @@ export async function startView(name, signal) {
     return h("div.sheet", h("h1", name));
   }
 
-  const args = (agent.args ?? []).map((arg) => [arg, control(arg)]);
+  const args = (agent.args ?? []).map((arg) => [arg, argControl(arg)]);
   const text = !agent.args && h("textarea", { rows: 3 });
   const input = agent.input && h("textarea", { rows: 6 });
-  const model = modelMenu({
-    unset: ({ selected }) =>
-      (selected = agent.model ?? selected) ? `Default (${selected})` : "None",
-  });
-  const roles = agent.roles.map((role) => [
-    role,
-    modelMenu({
-      unset: ({ roles }) =>
-        roles[role.name] ? `Default (${roles[role.name]})` : "The run's model",
-    }),
-  ]);
   const faults = h("div.start-faults");
-  const problems = h("p.fault");
-  catalog().then((known) => (problems.textContent = known.problems.join("\n")));
-
   showFaults(agent, faults, signal).catch(complain);
 
   const draft = `start/${name}/`;
+  const models = modelFields(agent, draft);
+  const key = formKey(draft);
   for (const [about, it] of args) kept(`${draft}arg/${about.name}`, it);
-  for (const [about, it] of roles) kept(`${draft}role/${about.name}`, it);
-  for (const [part, it] of Object.entries({ text, input, model })) if (it) kept(draft + part, it);
-  // The key is the same until the form changes, so that a retry is one run.
-  const renewKey = () => keep(`${draft}key`, crypto.randomUUID());
-  const key = recall(`${draft}key`) ?? crypto.randomUUID();
-  keep(`${draft}key`, key);
+  for (const [part, it] of Object.entries({ text, input })) if (it) kept(draft + part, it);
   const start = action(async () => {
     const { id } = await post("runs", {
-      key: recall(`${draft}key`) ?? key,
+      key: key.value,
       agent: name,
       text: text ? text.value : "",
       args: valuesOf(args),
       input: input?.value,
-      model: model.value || null,
-      roles: valuesOf(roles),
+      ...models.values(),
     });
     forgetAll(draft);
     location.hash = `#/run/${id}`;
   });
   const form = h(
     "form",
-    { onsubmit: start, oninput: renewKey },
+    { onsubmit: start, oninput: key.renew },
     args.map(([arg, it]) =>
       field(arg.name, it, arg.description + (arg.optional ? " (optional)" : "")),
     ),
     text && field("Message", text, "Optional"),
     input && field(agent.input.path, input, agent.input.description),
     input && filePicker(input),
-    field("Model", model),
-    h(
-      "div.roles",
-      roles.map(([role, menu]) => field(role.name, menu, role.description)),
-    ),
-    problems,
+    models.fields,
     faults,
     h("button.primary", "Start"),
   );
@@ -101,7 +90,15 @@ export async function startView(name, signal) {
   form.elements[0].dataset.focus = "";
   return h(
     "div.sheet",
-    h("header", h("h1", name), h("a.button", { href: link("edit", agent) }, "Edit")),
+    h(
+      "header",
+      h("h1", name),
+      h(
+        "div.controls",
+        h("a.button", { href: link("table", agent) }, "Run on a table"),
+        h("a.button", { href: link("edit", agent) }, "Edit"),
+      ),
+    ),
     h("p.faint", agent.description),
     form,
   );
@@ -132,30 +129,8 @@ function filePicker(box) {
     }
     box.dispatchEvent(new Event("input", { bubbles: true }));
   });
-  return h("div.picker", button("button", "Choose a file", () => picker.click()));
-}
-
-function control(arg) {
-  const value = String(arg.default ?? "");
-  const shared = { value, required: !arg.optional && arg.default === null };
-  if (value && arg.type !== "string") shared.required = true; // only text can be emptied
-  if (arg.type === "string") return h("textarea", { ...shared, rows: 2 });
-  if (arg.type === "boolean") {
-    const choices = [
-      ["—", ""],
-      ["Yes", "true"],
-      ["No", "false"],
-    ];
-    return h(
-      "select",
-      shared,
-      choices.map((choice) => new Option(...choice)),
-    );
-  }
-  return h("input", { type: "number", step: arg.type === "integer" ? "1" : "any", ...shared });
-}
-
-function valuesOf(controls) {
-  const changed = controls.filter(([about, { value }]) => value !== String(about.default ?? ""));
-  return Object.fromEntries(changed.map(([{ name }, { value }]) => [name, value]));
+  return h(
+    "div.picker",
+    button("button", "Choose a file", () => picker.click()),
+  );
 }

@@ -1,0 +1,75 @@
+import csv
+import re
+
+import pytest
+from support.controls import press
+from support.server import Fail
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+
+def test_the_inbox_answers_live_and_parked_runs(page, panel, workshop):
+    workshop.agent("return ui.ask('Which name?')", name="asker")
+    workshop.agent("tools.call('bash', { command = 'touch made' }) user_input()", name="maker")
+    assert workshop("run", "asker", "-n", "parked").code == 3
+    live = panel.run("maker")
+    page.goto(panel.url)
+    page.get_by_role("link", name="Inbox").click()
+    expect(page).to_have_title("(2) Inbox · Workshop")
+    labels = ["Allow once", "For this run", "Refuse"]
+    expect(page.get_by_label("Approval").get_by_role("button")).to_contain_text(labels)
+    page.get_by_label("Your answer").fill("Half an ans")
+    press(page, "For this run")
+    expect(page.get_by_label("Approval")).to_have_count(0)
+    expect(page.get_by_label("Your answer")).to_have_value("Half an ans")
+    press(page, "Answer")
+    expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    expect(page).to_have_title("Inbox · Workshop")
+
+    page.goto(f"{panel.url}#/run/{live}")
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    assert (workshop.project / "made").exists()
+    page.get_by_text("More", exact=True).click()
+    press(page, "Permissions")
+    expect(page.get_by_role("dialog")).to_contain_text("bashfor this run")
+    press(page, "Revoke")
+    expect(page.locator(".alert")).to_contain_text("Revoked bash")
+    page.goto(f"{panel.url}#/run/parked")
+    expect(page.locator(".result")).to_contain_text("Half an ans")
+
+
+def test_a_table_is_run_filtered_retried_and_downloaded(page, panel, server, workshop, tmp_path):
+    workshop.agent("return models.infer(args)")
+    table = tmp_path / "topics.csv"
+    table.write_text("id,topic\n1,cats\n2,owls\n3,\n4,bees\n")
+    server.respond = lambda request: Fail(400, "no owls") if request.last == "owls" else "fine"
+    page.goto(f"{panel.url}#/start/test")
+    page.get_by_role("link", name="Run on a table").click()
+    with page.expect_file_chooser() as chooser:
+        press(page, "Choose a table")
+    chooser.value.set_files(table)
+    expect(page.locator(".table-preview")).to_contain_text("topics.csv4 rows")
+    page.reload()
+    press(page, "Start the batch")
+    why = "^no column of topics.csv would reach test; choose the column that is the message"
+    expect(page.locator(".alert span")).to_have_text(re.compile(why))
+    page.get_by_label("Message").select_option("topic")
+    press(page, "Start the batch")
+
+    expect(page.locator(".bar .status")).to_have_text("failed")
+    expect(page.locator(".figures")).to_contain_text("4/4 rows, 2 failed")
+    page.get_by_role("button", name="Failed").first.click()
+    expect(page.locator("tbody tr")).to_contain_text(["the message is empty", "no owls"])
+    page.get_by_role("link", name="owls").click()
+    expect(page.locator(".ending")).to_contain_text("no owls")
+    page.get_by_role("link", name="its batch").click()
+    server.respond = lambda request: "hoot"
+    press(page, "Retry 2 failed rows")
+    expect(page.locator("tbody tr")).to_have_text([re.compile("^topics.csv:4")])
+    expect(page.get_by_role("button", name="Retry 1 failed row")).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download").click()
+    assert download.value.suggested_filename == "topics-results.csv"
+    with download.value.path().open() as output:
+        assert [row["result"] for row in csv.DictReader(output)] == ["fine", "hoot", "", "fine"]
+    assert len(server.requests) == 4

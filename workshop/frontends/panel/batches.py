@@ -1,0 +1,133 @@
+"""These routes show how a batch stands, page through its rows, and set it going again."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from workshop.batch_records import BatchState, Progress
+from workshop.engine import Engine
+from workshop.errors import Code, WorkshopError
+from workshop.frontends.panel import ways
+from workshop.frontends.panel.bodies import Body, Reply, as_download, number_in
+from workshop.frontends.panel.sources import Sources
+from workshop.frontends.panel.wording import in_panel_terms
+from workshop.launch import Options, Resume
+from workshop.messages import Json
+from workshop.records import RunRecord
+from workshop.reports import batches, listing, waiting
+from workshop.text import one_line
+
+_PAGE_ROWS = 50
+_FILTERS = ("completed", "failed", "waiting")
+
+
+class GoOnBody(Body):
+    reload: bool = False
+    renews_budget: bool = False
+    model: str | None = None
+
+
+class Batches:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._limit = engine, engine.config.limits.text_bytes
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/batches/{batch}", self.describe),
+            Route("/batches/{batch}/rows", self.rows),
+            Route("/batches/{batch}/output", self.output),
+            Route("/batches/{batch}/resume", self.resume, methods=["POST"]),
+        ]
+
+    async def describe(self, request: Request) -> Response:
+        batch, state = self._batch(request)
+        is_live, outcome = batch.status == "running", batch.outcome
+        saved = state.progress or Progress(state.counts, 0, batch.spent)
+        progress = replace(saved, counts=state.counts, spent=batch.spent)
+        at_rest = [batches.counts_text(state.counts), batches.spent_text(batch.spent)]
+        is_stopped = outcome.code is not Code.ROWS_FAILED or state.counts.left
+        more = {
+            "progress": batches.progress_parts(progress) if is_live else at_rest,
+            "error": in_panel_terms(outcome.error or "") if is_stopped else "",
+            "warnings": list(map(in_panel_terms, progress.warnings)),
+            "ways": ways.of_batch(self._engine, batch),
+            "editable": Sources(self._engine, batch).cited_in(""),
+            "has_output": os.path.isfile(state.output),
+        }
+        return Reply(listing.summary(batch) | more)
+
+    async def rows(self, request: Request) -> Response:
+        """Pages count from 1. The first also has the rows that failed before they had a run."""
+        batch, state = self._batch(request)
+        status, page = request.query_params.get("status") or None, number_in(request, "page") or 1
+        if status not in (None, *_FILTERS):
+            raise WorkshopError(f"status must be one of: {', '.join(_FILTERS)}")
+        skip, counts = (page - 1) * _PAGE_ROWS, state.counts
+        runs = self._engine.rows(batch, status=status, skip=skip, limit=_PAGE_ROWS + 1)
+        has_unstarted = page == 1 and status in (None, "failed")
+        rows = [*(_unstarted(state) if has_unstarted else ()), *map(_row, runs[:_PAGE_ROWS])]
+        # The counts are saved once a second, so the page itself says whether another follows.
+        known = getattr(counts, status) if status else counts.rows - counts.left
+        pages = max(-(-known // _PAGE_ROWS), page + 1) if len(runs) > _PAGE_ROWS else page
+        return Reply({"rows": rows, "page": page, "pages": pages})
+
+    async def output(self, request: Request) -> Response:
+        path = Path(self._batch(request)[1].output)
+        try:
+            file = path.open("rb")
+        except OSError as error:
+            raise WorkshopError(f"can't read {path}: {error.strerror}") from None
+        return StreamingResponse(_pieces(file), headers=as_download(path.name))
+
+    async def resume(self, request: Request) -> Response:
+        body, (batch, _) = await GoOnBody.of(request, self._limit), self._batch(request)
+        budget = batch.remedy.budget if body.renews_budget and batch.remedy else None
+        # A row's approval waits in the inbox, since a page can't allow anything ahead.
+        options = Options(body.model, budget=budget, reload=body.reload, park=True)
+        try:
+            await self._engine.detach_batch(Resume(batch.id), options)
+        except WorkshopError as error:
+            if error.code is not Code.RUN_IS_LIVE:
+                raise
+        return Reply({"id": batch.id})
+
+    def _batch(self, request: Request) -> tuple[RunRecord, BatchState]:
+        batch = self._engine.find(request.path_params["batch"])
+        if not batch.settings.batch:
+            raise WorkshopError(f"{batch.label} is a run, and not a batch")
+        return batch, batch.settings.batch
+
+
+def _row(run: RunRecord) -> Json:
+    outcome = run.outcome
+    told = outcome.error or outcome.result or outcome.last_reply or ""
+    return {
+        "id": run.id,
+        "title": run.title,
+        "status": run.status,
+        "told": waiting.gist(outcome.waits) if outcome.waits else _told(told),
+        "spent": batches.spent_text(run.spent) if run.tokens else "",
+    }
+
+
+def _unstarted(state: BatchState) -> Iterator[Json]:
+    for notice in state.progress.notices if state.progress else ():
+        title, told = os.path.basename(notice.place), _told(notice.message)
+        yield {"id": None, "title": title, "status": "failed", "told": told, "spent": ""}
+
+
+def _told(text: str) -> str:
+    return one_line(in_panel_terms(text[:2000]), 300)
+
+
+def _pieces(file: BinaryIO) -> Iterator[bytes]:
+    """The file may be growing, so its length is not promised."""
+    with file:
+        while piece := file.read(2**16):
+            yield piece

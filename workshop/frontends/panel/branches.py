@@ -1,0 +1,63 @@
+"""This route shows a run and its forks as the branches of one conversation."""
+
+from collections.abc import Iterator
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from workshop.engine import Engine
+from workshop.frontends.panel.bodies import Reply
+from workshop.messages import Json
+from workshop.records import RunRecord
+from workshop.reports import listing
+from workshop.state import RunState
+from workshop.text import counted, one_line
+
+_MOST_SEARCHED = 2000  # of the agent's latest runs
+
+
+class Branches:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def routes(self) -> list[Route]:
+        return [Route("/runs/{run}/branches", self.tree)]
+
+    async def tree(self, request: Request) -> Response:
+        """Each branch comes after the one that it was forked from."""
+        run = self._engine.find(request.path_params["run"])
+        others = self._engine.runs(agent=run.agent, limit=_MOST_SEARCHED)
+        runs = [run, *(it for it in others if it.id != run.id)]
+        family = sorted(listing.conversations(runs)[0], key=lambda it: it.started)
+        known = {it.id for it in family}
+        roots = [it for it in family if it.parent not in known] or family[:1]
+        return Reply({"branches": [it for root in roots for it in self._from(root, family, None)]})
+
+    def _from(
+        self, run: RunRecord, family: list[RunRecord], parents: list[str] | None, depth: int = 0
+    ) -> Iterator[Json]:
+        """`parents` are the messages of the branch that this one left."""
+        state = RunState.of(self._engine.log(run).events())
+        yield listing.summary(run) | {
+            "depth": depth,
+            "reply": one_line(state.last_reply or "", 200),
+            **_parting(state.messages, parents),
+        }
+        rest = [it for it in family if it is not run]
+        for fork in (it for it in rest if it.parent == run.id):
+            yield from self._from(fork, rest, state.messages, depth + 1)
+
+
+def _parting(said: list[str], parents: list[str] | None) -> Json:
+    """Where a branch leaves its parent, and the message that tells it apart."""
+    shared = 0
+    while parents and shared < min(len(said), len(parents)) and said[shared] == parents[shared]:
+        shared += 1
+    if parents is not None and shared < len(said):
+        parting, message = f"Differs from message {shared + 1}", said[shared]
+    else:
+        count = counted(len(said), "message")
+        parting = f"The original, with {count}" if parents is None else f"Shares {count}"
+        message = "".join(said[-1:])
+    return {"parting": parting, "message": one_line(message, 200)}

@@ -1,0 +1,47 @@
+"""Finds the runs that wait for an approval or an answer, with or without a process."""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from workshop.engine import Engine
+from workshop.events import Wait
+from workshop.frontends.panel.bodies import Reply
+from workshop.frontends.panel.drawing import asking
+from workshop.records import RunRecord
+from workshop.reports import listing
+
+_MOST_SHOWN = 50
+
+Waiting = list[tuple[RunRecord, list[Wait]]]
+
+
+async def waiting(engine: Engine) -> Waiting:
+    """Every run that wants something of a person, the one that has waited longest first."""
+    live = engine.runs(status="running")
+    told = await asyncio.gather(*map(engine.waits_of, live))
+    found = [*zip(live, told, strict=True)]
+    found += [(run, await engine.waits_of(run)) for run in engine.waiting()]
+    return sorted((it for it in found if it[1]), key=lambda it: it[0].updated)
+
+
+def that_ask(found: Waiting) -> Waiting:
+    """A chat that only waits for its next message asks for nothing."""
+    return [(run, waits) for run, waits in found if any(it.takes_answer for it in waits)]
+
+
+class Inbox:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def routes(self) -> list[Route]:
+        return [Route("/inbox", self.listing)]
+
+    async def listing(self, request: Request) -> Response:
+        found = that_ask(await waiting(self._engine))
+        shown = [
+            listing.summary(run) | {"asking": asking(waits)} for run, waits in found[:_MOST_SHOWN]
+        ]
+        return Reply({"runs": shown, "count": len(found)})

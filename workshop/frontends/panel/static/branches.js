@@ -1,0 +1,44 @@
+// A run and its forks, as the branches of one conversation.
+
+import { get } from "./api.js";
+import { fill, h } from "./dom.js";
+import { age } from "./sidebar.js";
+
+const MOST_INDENTS = 5;
+
+export async function tab(pane, signal) {
+  const list = h("ul.listed.branches");
+  let drawn = "";
+
+  async function refresh() {
+    const { branches } = await get(`${pane.view.path}/branches`, signal);
+    if (drawn === (drawn = JSON.stringify(branches))) return;
+    fill(
+      list,
+      branches.map((branch) => row(branch, pane.view.run.id)),
+    );
+  }
+
+  await refresh();
+  return h("div", { refresh }, h("header", h("h2", "Branches")), list);
+}
+
+function row({ id, depth, parting, message, reply, status, updated }, current) {
+  const item = h(
+    depth ? "li.forked" : "li",
+    h(
+      "a.tile",
+      { href: `#/run/${id}`, "aria-current": id === current },
+      h(
+        "small.facts",
+        h("span", parting),
+        h("span.status", { "data-status": status }, status),
+        h("time", age(updated)),
+      ),
+      message && h("b", { dir: "auto" }, message),
+      reply && h("p", { dir: "auto" }, reply),
+    ),
+  );
+  item.style.setProperty("--depth", Math.min(depth, MOST_INDENTS));
+  return item;
+}

@@ -1,0 +1,57 @@
+// What the forms for a run and for a batch share. `draft` is the prefix under which each is kept.
+
+import { field, h } from "./dom.js";
+import { keep, kept, recall } from "./kept.js";
+import { catalog, modelMenu } from "./models.js";
+
+/** The key is the same until the form changes, so that a retry starts nothing twice. */
+export function formKey(draft) {
+  const key = { renew: () => keep(`${draft}key`, (key.value = crypto.randomUUID())) };
+  key.value = recall(`${draft}key`);
+  if (!key.value) key.renew();
+  return key;
+}
+
+/** The menus for the run's model and for each role. */
+export function modelFields(agent, draft) {
+  const unset = ({ selected }) =>
+    (agent.model ?? selected) ? `Default (${agent.model ?? selected})` : "None";
+  const model = kept(`${draft}model`, modelMenu({ unset }));
+  const roles = agent.roles.map((role) => {
+    const unset = ({ roles }) =>
+      roles[role.name] ? `Default (${roles[role.name]})` : "The run's model";
+    return [role, kept(`${draft}role/${role.name}`, modelMenu({ unset }))];
+  });
+  const problems = h("p.fault");
+  catalog().then((known) => (problems.textContent = known.problems.join("\n")));
+  const roleFields = roles.map(([role, menu]) => field(role.name, menu, role.description));
+  return {
+    fields: [field("Model", model), h("div.roles", roleFields), problems],
+    values: () => ({ model: model.value || null, roles: valuesOf(roles) }),
+  };
+}
+
+export function argControl(arg) {
+  const value = String(arg.default ?? "");
+  const shared = { value, required: !arg.optional && arg.default === null };
+  if (value && arg.type !== "string") shared.required = true; // only text can be emptied
+  if (arg.type === "string") return h("textarea", { ...shared, rows: 2 });
+  if (arg.type === "boolean") {
+    const choices = [
+      ["—", ""],
+      ["Yes", "true"],
+      ["No", "false"],
+    ];
+    return h(
+      "select",
+      shared,
+      choices.map((choice) => new Option(...choice)),
+    );
+  }
+  return h("input", { type: "number", step: arg.type === "integer" ? "1" : "any", ...shared });
+}
+
+export function valuesOf(controls) {
+  const changed = controls.filter(([about, { value }]) => value !== String(about.default ?? ""));
+  return Object.fromEntries(changed.map(([{ name }, { value }]) => [name, value]));
+}

@@ -1,0 +1,79 @@
+"""Works out how a run or a batch can go on. Each way is a button, with the resume that it sends."""
+
+import os
+
+from workshop.engine import Engine
+from workshop.errors import Code, WorkshopError
+from workshop.events import Reused
+from workshop.messages import Json
+from workshop.records import RunRecord
+from workshop.text import counted
+
+
+def of_run(engine: Engine, run: RunRecord) -> list[Json]:
+    """These are the ways that take more than a plain resume."""
+    remedy, ways = run.remedy, list[Json]()
+    is_mendable = bool(remedy and remedy.reload) or run.outcome.code is Code.SCRIPT
+    shared = {"renews_budget": bool(remedy and remedy.budget)}
+    if has_lost_folder(run):
+        label = f"Go on in {engine.config.workspace}"
+        return [_way(label, moves_here=True, reload=is_mendable, **shared)]
+    if is_mendable:
+        ways.append(_way("Resume with today's file", reload=True, **shared))
+    if remedy and remedy.unknown:
+        ways.append(_way("Run the call again", unknown="redo", **shared))
+        ways.append(_way("Go on without it", unknown="skip", **shared))
+    return ways + _with_more_budget(run)
+
+
+def of_batch(engine: Engine, batch: RunRecord) -> list[Json]:
+    state = batch.settings.batch
+    if not (state and state.rows) or batch.status in ("running", "queued"):
+        return []
+    counts, ways = state.counts, _with_more_budget(batch)
+    if ways:
+        return ways
+    if batch.status == "failed" and counts.failed and not counts.left:
+        ways.append(_way(f"Retry {counted(counts.failed, 'failed row')}"))
+    elif batch.status != "completed":
+        ways.append(_way("Go on"))
+    if engine.changed_files(batch):
+        ways.append(_way("Go on with today's file", reload=True))
+    return ways
+
+
+def has_lost_folder(run: RunRecord) -> bool:
+    """The folder of a queued run is that of some worker."""
+    return not (run.settings.queued or os.path.isdir(run.workspace))
+
+
+def require_folder(run: RunRecord) -> RunRecord:
+    if has_lost_folder(run):
+        raise WorkshopError(lost_folder_text(run), code=Code.FOLDER_GONE)
+    return run
+
+
+def lost_folder_text(run: RunRecord) -> str:
+    return (
+        f"the run's folder {run.workspace} is gone; put it back, or if this panel's folder is its "
+        "new place, go on there with the button at the end of the run"
+    )
+
+
+def reuse_text(reusable: Reused, *, needs_edit: bool) -> str:
+    counts = {"round": reusable.rounds, "side effect": reusable.effects}
+    spared = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+    if not spared:
+        return ""
+    return f"A resume reuses {spared}{', except what your edit changes' * needs_edit}."
+
+
+def _with_more_budget(run: RunRecord) -> list[Json]:
+    if not (run.remedy and (budget := run.remedy.budget)):
+        return []
+    amount = f"{budget} tokens" if isinstance(budget, int) else budget
+    return [_way(f"Raise the budget to {amount} and resume", renews_budget=True)]
+
+
+def _way(label: str, **choices: object) -> Json:
+    return {"label": label, "resume": choices}
