@@ -5,6 +5,7 @@ import re
 import pytest
 from support.controls import press, say
 from support.server import Fail, Say
+from support.workshop import wait_for
 
 from workshop import config
 
@@ -66,6 +67,7 @@ def test_a_chat_is_edited_live_and_its_turn_is_undone_with_its_files(page, panel
     box.fill(file.read_text().replace("pcall(", "models.infer('More') pcall("))
     box.press("Control+Enter")
     expect(page.locator(".warning")).to_contain_text("Not reloaded")
+    expect(box).not_to_have_attribute("aria-busy", "true")
     box.fill(file.read_text().replace("models.infer('More') ", "").replace("brief", "merry"))
     box.press("Control+Enter")
     expect(page.locator(".notice", has_text="Reloaded")).to_be_visible()
@@ -74,21 +76,27 @@ def test_a_chat_is_edited_live_and_its_turn_is_undone_with_its_files(page, panel
     def write(content):
         return Say(calls=[("write", {"path": "notes.txt", "content": content})])
 
+    def wait_for_the_turns_end():
+        """Until its second snapshot, a turn's files count as edited."""
+        run = page.url.rpartition("/")[2]
+        wait_for(lambda: not panel.get(f"runs/{run}/undo")["files"][0]["is_edited"])
+
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
     server.script(write("first\n"), Fail(400, "not now"), write("second\n"), "Written.")
     say(page, "two")
     expect(page.locator("[data-kind=round_failed]")).to_contain_text("not now")
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    wait_for_the_turns_end()
     said = [message["content"] for message in server.requests[1].messages]
     assert said == ["Be merry.", "one", "echo: one", "two"]
     press(page, "Retry")
     expect(page.locator(".plan")).to_have_text("deletenotes.txt")
     press(page, "Restore 1 file")
     expect(page.locator(".turn").last).to_contain_text("Written.")
+    wait_for_the_turns_end()
 
     press(page, "Changes")
     expect(page.locator(".changes summary")).to_have_text("notes.txtadded+1")
     expect(page.locator(".changes pre")).to_contain_text("+second")
-    expect(page.get_by_role("button", name="Undo this turn")).to_be_enabled()
     notes.write_text("mine\n")
     press(page, "Undo this turn")
     expect(page.locator(".plan")).to_contain_text("edited since")

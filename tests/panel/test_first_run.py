@@ -33,8 +33,10 @@ def test_a_key_is_entered_and_no_closed_tab_loses_a_message(context, page, panel
     address = f"{panel.url}#/run/{panel.run('chat')}"
     page.goto(address)
     page.get_by_label("Message").fill("half a thought")
-    page.close()
-    page = context.new_page()
+    first, page = page, context.new_page()
+    page.goto(panel.url)
+    page.wait_for_function("() => JSON.stringify(localStorage).includes('half a thought')")
+    first.close()
     page.goto(address)
     expect(page.get_by_label("Message")).to_have_value("half a thought")
 

@@ -63,9 +63,9 @@ def test_a_draft_is_kept_sent_once_and_tried_again(page, panel, server, tmp_path
     expect(page.locator("[data-kind=round_failed]")).to_contain_text("nor now")
     assert len(server.requests) == 2
     assert server.requests[1].messages == server.requests[0].messages
-    expect(page.locator("#runs li").filter(has_text="2 branches").locator(".excerpt")).to_contain_text(
-        "look"
-    )
+    expect(
+        page.locator("#runs li").filter(has_text="2 branches").locator(".excerpt")
+    ).to_contain_text("look")
     press(page, "Take it back")
     expect(page.get_by_label("Message")).to_have_value(re.compile("^look"))
     expect(page.locator(".message")).to_have_count(0)

@@ -62,4 +62,4 @@ def _fork_excerpt(engine: Engine, run: RunRecord) -> Json | None:
         return None
     events = engine.latest_events(run, before=None, limit=_EVENTS_READ)
     said = next((event.text for event in events if isinstance(event, UserInput)), "")
-    return {"text": one_line(said[:200], 120)}
+    return None if said == run.title else {"text": one_line(said[:200], 120)}

@@ -37,7 +37,7 @@ class Timelines:
         pages = max(-(-len(every) // _PAGE_BARS), 1)
         page = min(number_in(request, "page") or pages, pages)
         shown = every[(page - 1) * _PAGE_BARS : page * _PAGE_BARS]
-        start, end = _window(shown)
+        start, end = _window(shown, is_first=page == 1)
         sources, places = Sources(self._engine, run), {bar.place for bar in shown if bar.place}
         spent = sum((bar.spent for bar in every if not bar.depth), Spending())
         return Reply(
@@ -52,10 +52,10 @@ class Timelines:
         )
 
 
-def _window(shown: list[Bar]) -> tuple[float, float]:
+def _window(shown: list[Bar], *, is_first: bool) -> tuple[float, float]:
     """A section may last far beyond the page, so the innermost bars set its scale."""
     inner = [bar for bar in shown if not bar.children] or shown
-    start = min((bar.start for bar in inner), default=0)
+    start = 0 if is_first else min(bar.start for bar in inner)
     return start, max([start + 0.001, *(bar.end for bar in inner)])
 
 

@@ -25,6 +25,9 @@ export async function post(path, body = {}) {
   return (await ask(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
 }
 
+/** `crypto.randomUUID` is missing from a page that another machine serves over plain HTTP. */
+export const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 /** The values of a stream of JSON lines. */
 export async function* stream(path, signal) {
   const { body } = await ask(path, { signal });

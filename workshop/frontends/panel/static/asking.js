@@ -4,7 +4,7 @@
 import { action, button, h, rendered } from "./dom.js";
 import { keep, kept } from "./kept.js";
 
-const UNREAD_MS = 600; // so that a double click on one card can't answer the next
+export const UNREAD_MS = 600; // so that a double click on one card can't answer the next
 
 function answerButton(selector, label, send) {
   const it = Object.assign(button(selector, label, send), { disabled: true });

@@ -109,7 +109,7 @@ export async function batchStartView(name, signal) {
   const single = h("a.button", { href: `#/start/${encodeURIComponent(name)}` }, "Run once");
   return h(
     "div.sheet",
-    h("header", h("h1", `${name}, for each row`), single),
+    h("header", h("h1", `${name} on a table`), single),
     h("p.faint", "Each row is a run of its own. A column fills the arg of the same name."),
     form,
   );

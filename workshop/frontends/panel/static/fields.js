@@ -1,12 +1,13 @@
 // What the forms for a run and for a batch share. `draft` is the prefix under which each is kept.
 
+import { newKey } from "./api.js";
 import { field, h } from "./dom.js";
 import { keep, kept, recall } from "./kept.js";
 import { catalog, modelMenu } from "./models.js";
 
 /** The key is the same until the form changes, so that a retry starts nothing twice. */
 export function formKey(draft) {
-  const key = { renew: () => keep(`${draft}key`, (key.value = crypto.randomUUID())) };
+  const key = { renew: () => keep(`${draft}key`, (key.value = newKey())) };
   key.value = recall(`${draft}key`);
   if (!key.value) key.renew();
   return key;

@@ -1,8 +1,8 @@
 // The runs that wait for an approval or an answer, each with the card that answers it.
 
 import { get, post } from "./api.js";
-import { approvalCard, questionCard } from "./asking.js";
-import { fill, h } from "./dom.js";
+import { approvalCard, questionCard, UNREAD_MS } from "./asking.js";
+import { debounced, fill, h } from "./dom.js";
 import { age, refreshRuns, titleOf } from "./sidebar.js";
 
 export async function inboxView(_, signal) {
@@ -13,13 +13,19 @@ export async function inboxView(_, signal) {
     h("b", "Nothing waits for you"),
     h("p", "When a run needs an approval or an answer, it appears here."),
   );
+  const settle = debounced(() => list.classList.remove("moving"), UNREAD_MS);
   let items = new Map();
 
   // A card that is drawn again would lose its focus, so only new ones are made.
   function draw({ runs, count }) {
     const keyed = runs.map((run) => [JSON.stringify([run.id, run.asking]), run]);
     const next = new Map(keyed.map(([key, run]) => [key, items.get(key) ?? item(run)]));
-    for (const [key, element] of items) if (!next.has(key)) element.remove();
+    for (const [key, element] of items) {
+      if (next.has(key)) continue;
+      element.remove();
+      list.classList.add("moving"); // The next card may have slid under the pointer.
+      settle();
+    }
     for (const [key, element] of next) if (!items.has(key)) list.append(element);
     items = next;
     empty.hidden = count > 0;

@@ -1,6 +1,6 @@
 // Messages on their way to a run. Each is kept until the server has answered for it.
 
-import { get } from "./api.js";
+import { get, newKey } from "./api.js";
 import { keep, keepFiles, recall, recallFiles } from "./kept.js";
 
 const underWay = new Set(); // the keys that this page still waits to hear of
@@ -12,7 +12,7 @@ const gist = ({ text, files }) => [text, ...files.map((file) => file.name)].join
 /** Calls `send(key)`. A send whose reply was lost may have landed, so its repeat has its key. */
 export async function sendOnce(run, message, send) {
   const doubtful = recall(`doubtful/${run}`);
-  const key = doubtful?.gist === gist(message) ? doubtful.key : crypto.randomUUID();
+  const key = doubtful?.gist === gist(message) ? doubtful.key : newKey();
   keep(`doubtful/${run}`, null);
   keep(listKey(run), [...listed(run), { key, text: message.text }]);
   underWay.add(key);

@@ -19,6 +19,10 @@ export class Pane {
 
   constructor(signal) {
     this.signal = signal;
+    this.#buttons.set(
+      null,
+      button("button.back", "Run", () => this.close()),
+    );
     for (const [tab, label] of Object.entries(TABS)) {
       const toggle = () => (this.#tab === tab ? this.close() : this.open(tab));
       this.#buttons.set(tab, button("button", label, toggle));
@@ -37,7 +41,8 @@ export class Pane {
     this.showBranches(view.run.parent);
     const tab = sessionStorage.getItem("pane");
     const hasRoom = matchMedia("(min-width: 64.01rem)").matches;
-    if (hasRoom && this.#buttons.get(tab)?.hidden === false) this.open(tab, { isQuiet: true });
+    if (hasRoom && tab && this.#buttons.get(tab)?.hidden === false)
+      this.open(tab, { isQuiet: true });
   }
 
   showBranches(hasBranches) {
@@ -78,11 +83,11 @@ export class Pane {
   /** One refresh is under way at a time, since each reads the whole run. */
   refreshSoon() {
     const refresh = async () => {
-      this.#timer.isDue = false;
+      this.#timer.isDue = Boolean(this.#tab && !this.#content); // What is loading may be stale.
       await this.#content?.refresh?.().catch(() => {}); // The run's own view tells of a fault.
       const { isDue } = this.#timer;
       this.#timer = null;
-      if (isDue) this.refreshSoon();
+      if (isDue && !this.signal.aborted) this.refreshSoon();
     };
     if (!this.#timer) setTimeout(refresh, REFRESH_MS);
     this.#timer = { isDue: true };

@@ -1,21 +1,20 @@
-// One run: its header, and the connection that feeds its transcript and composer.
+// One run: what can be done to it, and the connection that feeds its transcript and composer.
 
-import { get, post, stream } from "./api.js";
+import { get, newKey, post, stream } from "./api.js";
 import { filesKey } from "./attachments.js";
 import { givenCard } from "./cards.js";
 import { chooseFiles } from "./changes.js";
 import { Composer, unsentKey } from "./composer.js";
-import { button, complain, fill, h, inform } from "./dom.js";
+import { complain, h, inform } from "./dom.js";
 import { ending } from "./ending.js";
 import { forgetAll, keep, keepFiles, recall, recallFiles } from "./kept.js";
 import { Pane } from "./pane.js";
-import { choosePermission } from "./permissions.js";
 import { showPrompt } from "./prompt.js";
-import { refreshRuns, titleOf } from "./sidebar.js";
+import { RunBar } from "./run-bar.js";
+import { refreshRuns } from "./sidebar.js";
 import { Transcript } from "./transcript.js";
 
 const RECONNECT_MS = 1000;
-const FORMATS = { md: "Markdown", html: "Web page", jsonl: "Recording", trace: "Trace" };
 
 /** The run is read again after a resume or a reload, while the pane beside it stays as it is. */
 export async function runView(id, signal, reopenAll, seq) {
@@ -49,14 +48,7 @@ export async function runView(id, signal, reopenAll, seq) {
 }
 
 class RunView {
-  #title = h("h1", { dir: "auto" });
-  #facts = h("small.facts");
-  #cancel = button("button", "Cancel run", () => post(`${this.path}/cancel`).then(refreshRuns));
-  #resume = button("button.primary", "Resume", () => this.resume());
-  #download = h("a.button", { download: "" }, "Download");
-  #fork = button("button", "Fork", () => this.fork());
-  #permissions = button("button", "Permissions", () => this.#revoke());
-  #forkKey = crypto.randomUUID();
+  #forkKey = newKey();
   #state = {}; // as the live feed last sent it
   #seq = 0; // of the last recorded event that is shown
   #isFollowing = false;
@@ -72,19 +64,12 @@ class RunView {
       undo: run.takes_input && ((choice) => this.undo(choice)),
     };
     this.transcript = new Transcript(actions, givenCard(run.given));
-    this.#download.href = `api/${this.path}/output`;
     this.composer = new Composer(run, {
       post: (body) => this.post(body),
       resume: (body) => this.resume(body),
     });
-    const buttons = [this.#download, this.#cancel, this.#resume];
-    const header = h(
-      "header.bar",
-      h("div", this.#title, this.#facts),
-      h("div.controls.views", this.#quietSwitch(), pane.switcher),
-      h("div.controls", buttons, this.#menu()),
-    );
-    this.element = h("div.run", header, this.transcript.element, this.composer.element);
+    this.bar = new RunBar(this);
+    this.element = h("div.run", this.bar.element, this.transcript.element, this.composer.element);
     const onEscape = ({ key, target, isComposing }) => {
       if (key !== "Escape" || isComposing || target.closest("dialog, nav, aside")) return;
       const menu = this.element.querySelector(".menu[open]");
@@ -164,13 +149,6 @@ class RunView {
     await keepFiles(filesKey(id), await recallFiles(filesKey(this.run.id)));
     await keepFiles(filesKey(this.run.id), []);
     location.hash = `#/run/${id}`;
-  }
-
-  async #revoke() {
-    const text = await choosePermission(this.#state.permissions);
-    if (!text) return;
-    await post(`${this.path}/post`, { kind: "revoke", text });
-    inform(`Revoked ${text}`);
   }
 
   async #follow() {
@@ -276,57 +254,7 @@ class RunView {
   }
 
   #draw() {
-    const { status, agent, tokens, cost_text, parent, batch, can_resume, ending } = this.run;
-    const { context_tokens, window } = this.#state;
-    const percent = window && Math.round((100 * context_tokens) / window);
-    this.#title.textContent = this.#title.title = titleOf(this.run);
-    const hadFocus = document.activeElement === this.#cancel;
-    this.#cancel.hidden = !["queued", "running", "waiting", "interrupted"].includes(status);
-    const needsMore = Boolean(ending?.remedy?.budget || this.run.lost_folder);
-    this.#resume.hidden = !can_resume || status === "waiting" || needsMore;
-    this.#permissions.hidden = status !== "running" || !this.#state.permissions;
-    this.#download.hidden = !ending?.file;
-    this.#fork.hidden = !this.run.takes_input && ["completed", "failed"].includes(status);
-    if (hadFocus && this.#cancel.hidden) this.#resume.focus();
-    this.element.dataset.status = status;
-    fill(
-      this.#facts,
-      h("span.status", { "data-status": status }, status),
-      status === "queued" && h("span", "waiting for a worker"),
-      h("span", agent),
-      tokens && h("span", `${tokens.toLocaleString("en")} tokens`),
-      cost_text && h("span", cost_text),
-      percent && h("span", `${percent}% of the window`),
-      parent && h("a", { href: `#/run/${parent}` }, "the run it was forked from"),
-      batch && h("a", { href: `#/batch/${batch}` }, "its batch"),
-    );
-  }
-
-  #quietSwitch() {
-    const onchange = ({ target }) => this.element.classList.toggle("shows-quiet", target.checked);
-    return h("label.switch", h("input", { type: "checkbox", onchange }), "Quiet rounds");
-  }
-
-  #menu() {
-    const exports = Object.entries(FORMATS).map(([format, label]) =>
-      h("a", { href: `api/${this.path}/export/${format}`, download: "" }, label),
-    );
-    const menu = h(
-      "details.menu",
-      h("summary.button", "More"),
-      h(
-        "div",
-        this.#fork,
-        this.#permissions,
-        h("small", "Export as"),
-        exports,
-        h("small", "Run ", h("code", this.run.id)),
-      ),
-    );
-    const close = () => void (menu.open = false);
-    addEventListener("click", ({ target }) => menu.firstChild === target || close(), {
-      signal: this.signal,
-    });
-    return menu;
+    this.element.dataset.status = this.run.status;
+    this.bar.draw(this.#state);
   }
 }

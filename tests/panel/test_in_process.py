@@ -1,0 +1,169 @@
+"""The routes on their own, with no server and no browser."""
+
+import asyncio
+import base64
+import contextlib
+import os
+
+import httpx2
+import pytest
+from msgspec.structs import replace
+from starlette.applications import Starlette
+from support.play import play
+from support.server import Fail, Say
+
+from workshop.engine import Engine
+from workshop.errors import Code, WorkshopError
+from workshop.frontends.offered import Offered
+from workshop.frontends.panel.feed import Feeds
+from workshop.frontends.panel.routes import page_routes
+from workshop.frontends.panel.wording import in_panel_terms
+from workshop.launch import BatchStart, Options, Resume, Start
+
+
+def with_engine(work):
+    async def working():
+        engine = Engine()
+        try:
+            return await work(engine)
+        finally:
+            await engine.close()
+
+    return asyncio.run(working())
+
+
+def ask(path, **body):
+    """Post the body, or else get. A refusal is raised."""
+
+    async def asking(engine):
+        app = Starlette(routes=page_routes(engine, Offered(engine), Feeds(engine)))
+        transport = httpx2.ASGITransport(app)
+        async with httpx2.AsyncClient(transport=transport, base_url="http://panel") as http:
+            return (await (http.post(path, json=body) if body else http.get(path))).json()
+
+    return with_engine(asking)
+
+
+def test_bars_nest_add_up_and_lead_to_their_round_and_line(workshop, server):
+    workshop.write("a.txt", "a")
+    reads = [("read", {"path": "a.txt"}), ("read", {"path": "none.txt"})]
+    server.script(Say(calls=reads), "Read.")
+    workshop.agent("""
+        tools.add('read')
+        local text = user_input()
+        tasks.join{ tasks.spawn(function() models.loop(messages.new():user(text)) end) }
+    """)
+    page = ask(f"/runs/{play('test', 'Look').run}/timeline")
+    assert [(it["depth"], it["kind"], it["state"], it["tokens"]) for it in page["bars"]][1:] == [
+        (1, "turn", "", "30"),
+        (2, "task", "done", "30"),
+        (3, "round", "done", "15"),
+        (3, "tool", "done", ""),
+        (3, "tool", "failed", ""),
+        (3, "round", "done", "15"),
+    ]
+    asking, _, failed, last = page["bars"][3:]
+    assert (failed["detail"], failed["round"]) == ("none.txt", asking["round"])
+    assert asking["left"] + asking["width"] <= last["left"] + 0.001
+    source = page["places"][failed["place"]]
+    assert source["lines"][source["line"] - source["first"]].startswith("tasks.join")
+    assert source["editor"]["name"] == "test"
+
+
+def test_a_long_timeline_is_paged_and_leaves_out_the_wait_for_a_person(workshop):
+    workshop.agent("for _ = 1, 250 do user_input() end")
+    run = play("test", *map(str, range(250))).run
+    with contextlib.closing(workshop.journal()) as journal:
+        record, entries = journal.find(run), journal.entries(run)
+        slow = [entry._replace(time=60.0 * entry.seq) for entry in entries]
+        journal.create(replace(record, id="slow"), slow)
+    last = ask("/runs/slow/timeline")
+    assert (last["page"], last["pages"], last["bars"][-1]["detail"]) == (2, 2, "249")
+    assert last["total"]["time"] == "0 ms"
+    assert len(ask("/runs/slow/timeline?page=1")["bars"]) == 200
+
+
+def test_the_forecast_is_what_the_resume_then_spares(workshop, server):
+    server.script("one", "two", Fail(400, "no"))
+    workshop.agent("models.infer('1') store.write('a', 'b') models.infer('2') models.infer('3')")
+    run = play().run
+    assert ask(f"/runs/{run}/resume")["reuse"] == "A resume reuses 2 rounds and 1 side effect."
+
+    async def resume(engine):
+        return await (await engine.open(Resume(run), Options())).finish()
+
+    assert with_engine(resume).status == "completed"
+    assert [request.last for request in server.requests] == ["1", "2", "3", "3"]
+
+
+def test_a_restore_takes_only_the_plan_that_was_shown_whatever_its_names(workshop):
+    workshop.agent(r"user_input() tools.call('bash', { command = [[echo a > $'caf\xe9']] })")
+    run, file = play("test", "go", allow=("bash",)).run, os.fsdecode(b"caf\xe9")
+    assert ask(f"/runs/{run}/changes")["changes"][0]["name"] == r"caf\udce9"
+    shown = ask(f"/runs/{run}/undo")
+    assert shown["files"] == [{"name": r"caf\udce9", "action": "delete", "is_edited": False}]
+    workshop.write(file, "mine")
+    with pytest.raises(WorkshopError, match="changed since they were listed"):
+        ask(f"/runs/{run}/undo", key="12345678", files="overwrite", version=shown["version"])
+
+    async def restore(engine):
+        await engine.restore(record := engine.find(run), await engine.plan_restore(record, 1))
+
+    with_engine(restore)
+    version = ask(f"/runs/{run}/unrestore")["version"]
+    assert ask(f"/runs/{run}/unrestore", files="restore", version=version)["news"]
+    assert (workshop.project / file).read_text() == "mine"
+
+
+def test_a_run_whose_folder_has_moved_goes_on_in_the_panels(workshop, server, monkeypatch):
+    server.script(Fail(400, "no"))
+    workshop.agent("if not pcall(store.read, 'a') then models.infer('Hi') end")
+    run = play().run
+    monkeypatch.chdir(moved := workshop.project.rename(workshop.project.with_name("moved")))
+    (way,) = ask(f"/runs/{run}")["ways"]
+    assert way["label"] == f"Go on in {moved}"
+    with pytest.raises(WorkshopError) as refusal:
+        ask(f"/runs/{run}/resume", text="")
+    assert refusal.value.code is Code.FOLDER_GONE
+    ask(f"/runs/{run}/resume", **way["resume"])
+    assert with_engine(lambda engine: engine.attach(run).finish()).status == "completed"
+    assert ask(f"/runs/{run}")["workspace"] == str(moved)
+
+
+def test_rows_are_paged_and_filtered_and_a_batch_names_no_file(workshop):
+    path = workshop.agent("assert(tonumber(args) % 20 > 0, 'round') return args")
+    rows = workshop.write("rows.txt", "".join(f"{number}\n" for number in range(1, 61)))
+
+    async def run_batch(engine):
+        start = BatchStart("test", rows, workshop.project / "out.csv", jobs=1)
+        return (await (await engine.open_batch(start, Options())).finish()).id
+
+    batch = with_engine(run_batch)
+    second = ask(f"/batches/{batch}/rows?page=2")
+    assert (second["pages"], second["rows"][0]["told"], len(second["rows"])) == (2, "51", 10)
+    failed = ask(f"/batches/{batch}/rows?status=failed")["rows"]
+    assert [row["title"] for row in failed] == ["20", "40", "60"]
+    assert [run["id"] for run in ask("/runs")["runs"]] == [batch]
+    table = {"name": "a.csv", "data": base64.b64encode(b'text\n"open').decode()}
+    with pytest.raises(WorkshopError, match="there is no agent"):
+        ask("/batches", key="12345678", agent=str(path), table=table)
+    with pytest.raises(WorkshopError, match=r"^a\.csv:2"):
+        ask("/tables", agent="test", table=table)
+
+
+def test_the_engines_advice_is_given_in_the_panels_terms(workshop, server):
+    def refusal(launch, **options):
+        with pytest.raises(WorkshopError) as raised:
+            with_engine(lambda engine: engine.open(launch, Options(**options)))
+        return raised.value.message
+
+    workshop.agent("return 1", name="reader", front="input: {path: in, description: A text}")
+    workshop.agent("return 1", name="wide", front="models: {big: {min_context: 999999}}")
+    workshop.agent("tools.call('bash', { command = 'ls' })")
+    messages = [refusal(Start("zzz")), refusal(Resume("zzz")), refusal(Start("reader"))]
+    messages += [refusal(Start("wide")), play().of_kind("warning")[0]["message"]]
+    workshop.configure('api_key_env = "LAB_KEY"')
+    messages.append(refusal(Start("chat")))
+    for message in messages:
+        assert " --" in message or "`workshop " in message
+        assert " --" not in (said := in_panel_terms(message)) and "workshop " not in said, said
