@@ -1,88 +1,44 @@
-"""Starts, resumes, forks, finds and follows runs, each with the settings of its own folder."""
+"""Starts, resumes, forks and follows runs, each with the settings of its own folder."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from workshop import config, tracing
-from workshop.agentfile import Catalog, programs
-from workshop.changes import Change, FileRestore, Restored
+from workshop import tracing
+from workshop.agentfile import programs
 from workshop.config.lent_servers import NO_LENT_SERVERS, LentServers
 from workshop.engine import follower, new_run, queueing
+from workshop.engine.archive import Archive, no_batch
 from workshop.engine.follower import Follower
 from workshop.engine.run import Run
-from workshop.engine.workspace import Workspace
 from workshop.errors import CANCELLED, Code, Remedy, WorkshopError
-from workshop.events import Event, Reused, Wait
-from workshop.journal import open_journal
+from workshop.events import Wait
 from workshop.launch import BatchStart, Fork, Launch, Opening, Options, Resume, Start
-from workshop.messages import Json
 from workshop.posts import Post
-from workshop.providers import Providers
-from workshop.records import Bookmark, RunRecord
+from workshop.records import RunRecord
 from workshop.runtime.attachments import InitialInput
 from workshop.runtime.local_run import LocalRun
 from workshop.runtime.project import Project
-from workshop.runtime.resume.log import RunLog
-from workshop.threads import on_thread
-from workshop.tools.base import Tool
-from workshop.tools.mcp.servers import Servers
 
 if TYPE_CHECKING:
     from workshop.engine.batches import Batch
-    from workshop.engine.copying import Copied
-    from workshop.engine.file_history import FileHistory
     from workshop.journal.postgres.journal import PostgresJournal
-    from workshop.journal.recording import Recording
 
 NO_OPENING = Opening()
 _RIVAL_SECONDS = 0.05
 _LEAVING_SECONDS = 0.25
 
 
-class Engine:
+class Engine(Archive):
     def __init__(self, folder: Path | None = None, lent: LentServers = NO_LENT_SERVERS) -> None:
-        loaded = lent.added_to(config.load(folder))
-        self._journal = open_journal(loaded)
-        self._home = Project(loaded, self._journal, lent=lent)
+        super().__init__(folder, lent)
         self._runs: set[Run] = set()  # that this engine holds and that have not finished
         self._batches: WeakSet[Batch] = WeakSet()
         self.on_interrupt: list[Callable[[int], object]] = []
-
-    # What there is in this engine's own folder
-
-    @property
-    def config(self) -> config.Config:
-        return self._home.config
-
-    @property
-    def catalog(self) -> Catalog:
-        return self._home.catalog
-
-    @property
-    def providers(self) -> Providers:
-        return self._home.providers
-
-    @property
-    def servers(self) -> Servers:
-        return self._home.toolbox.servers
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether the journal is one that several machines use."""
-        return not self._journal.is_local
-
-    async def tools(self) -> tuple[list[Tool], list[str]]:
-        """Every tool, and why some could not be had."""
-        return await self._home.toolbox.everything()
-
-    def refresh(self) -> None:
-        """Read the settings again, as each launch does."""
-        self._project(None)
 
     # Setting a run going
 
@@ -90,7 +46,7 @@ class Engine:
         """A run in this process. It raises what keeps the run from starting."""
         if earlier := self._keyed(launch):
             return self.attach(earlier.id)
-        parent = None if isinstance(launch, Start) else _no_batch(self.find(launch.run))
+        parent = None if isinstance(launch, Start) else no_batch(self.find(launch.run))
         moved_to = launch.moved_to if isinstance(launch, Resume) else None
         if self._answers_a_queued_run(launch):
             options = replace(options, queue=True, attended=False)
@@ -250,155 +206,6 @@ class Engine:
         """What a run wants of a person, whether or not it has a process."""
         return await follower.waits_of(self._journal, record)
 
-    # What is recorded
-
-    def find(self, reference: str) -> RunRecord:
-        """The run with this name, or whose id starts so."""
-        return self._journal.find(reference)
-
-    def runs(self, words: str = "", **filters: Any) -> list[RunRecord]:
-        """`Journal.runs` has the filters."""
-        return self._journal.runs(words, **filters)
-
-    def rows(
-        self, batch: RunRecord, *, status: str | None, skip: int, limit: int
-    ) -> list[RunRecord]:
-        """Some of a batch's runs, in the order in which they began."""
-        return self._journal.page_of_rows(batch.id, status, skip, limit)
-
-    def bookmarks(self, name: str, *, limit: int, only_at_end: bool = False) -> list[Bookmark]:
-        """The places that `Run.bookmark` has given this name, the newest run's first."""
-        return self._journal.bookmarks(name, limit=limit, only_at_end=only_at_end)
-
-    def log(self, record: RunRecord) -> RunLog:
-        return RunLog(_no_batch(record).id, self._journal.entries(record.id, superseded=True))
-
-    def latest_events(self, record: RunRecord, *, before: int | None, limit: int) -> list[Event]:
-        """The events before a seq, the latest first."""
-        before = before or self._journal.last_seq(record.id) + 1
-        entries = self._journal.latest_events(record.id, before=before, limit=limit)
-        return [entry.event(record.id) for entry in entries]
-
-    def program(self, record: RunRecord) -> Json:
-        """The agent as the run was started with it, with its args and its input file."""
-        log = RunLog(_no_batch(record).id, self._journal.entries(record.id, kind="start"))
-        return dict(log.start["program"])
-
-    def sources(self, record: RunRecord) -> list[Json]:
-        """The run's own copies of its files. A sub-agent's has a `name`, a module's `module`."""
-        return [entry.data() for entry in self._journal.entries(record.id, kind="source")]
-
-    def pictures(self, record: RunRecord) -> dict[str, str]:
-        """The run's pictures as `data:` URLs, by the hash that their markers have."""
-        return RunLog(record.id, self._journal.entries(record.id, kind="image")).images
-
-    def events_with(self, record: RunRecord, text: str, *, limit: int) -> list[Event]:
-        """The first events that may mention `text`, in any of their fields."""
-        entries = self._journal.events_with(record.id, text, limit=limit)
-        return [entry.event(record.id) for entry in entries]
-
-    def recording(self, record: RunRecord) -> "Recording":
-        from workshop.journal.recording import Recording
-
-        return Recording.of(self._journal, _no_batch(record))
-
-    def can_resume(self, record: RunRecord) -> bool:
-        from workshop.engine import going_on
-
-        return going_on.can_resume(record, RunLog.to_go_on(self._journal, record.id))
-
-    def reusable(self, record: RunRecord) -> Reused:
-        """The work that a resume would not do again, unless an edit changes what it asks."""
-        from workshop.runtime.resume.forecast import reusable
-
-        return reusable(record, RunLog.to_go_on(self._journal, record.id))
-
-    def waiting(self) -> list[RunRecord]:
-        """The runs that wait without a process, the longest first."""
-        return self._journal.waiting()
-
-    def changed_files(self, record: RunRecord) -> list[str]:
-        """The run's agent files that have been edited, and that a reload would take."""
-        from workshop.runtime.resume import reload
-
-        return reload.changed_files(self._project(record.workspace), record)
-
-    def workspace(self, record: RunRecord) -> Workspace:
-        return Workspace(self._home, record)
-
-    def rename(self, record: RunRecord, name: str) -> None:
-        new_run.check_name(name)
-        if not self._journal.rename(record, name):
-            raise WorkshopError(f"another run is named {name}; pick another", code=Code.NAME_TAKEN)
-
-    def store_folder(self, record: RunRecord) -> Path:
-        return self._home.store_folder(record)
-
-    def output(self, record: RunRecord) -> str | None:
-        return self._home.output(record)
-
-    async def replay(
-        self, source: Path | str, agent: str | None = None, *, loose: bool = False
-    ) -> int:
-        """Check an agent against a run or an exported file. Returns how many requests matched."""
-        from workshop.journal.recording import Recording
-        from workshop.runtime.resume.replay import replay
-
-        is_file = isinstance(source, Path)
-        recording = (
-            Recording.read(Path(source)) if is_file else self.recording(self.find(str(source)))
-        )
-        today = programs.load(self.catalog.find(agent, paths=True)) if agent else None
-        heap_bytes, catalog = self.config.limits.lua_heap_bytes, self.catalog if agent else None
-        return await replay(recording, today, heap_bytes, catalog, loose=loose)
-
-    def copy_journal(self) -> "Copied":
-        """Copy this machine's runs and stores to the shared journal."""
-        if self._journal.is_local:
-            raise WorkshopError("there is nowhere to copy to; set [journal] url in workshop.toml")
-        from workshop.engine.copying import copy_journal
-
-        return copy_journal(self.config.data, self._journal)
-
-    async def forget(self, reference: str) -> RunRecord:
-        from workshop.engine import forgetting
-
-        await forgetting.forget(self._home, [record := self.find(reference)])
-        return record
-
-    async def forget_older(self, before: float) -> tuple[list[RunRecord], list[str]]:
-        """Erase all that ended before that time. Returns what went, and why the rest stayed."""
-        from workshop.engine import forgetting
-
-        return await forgetting.forget_older(self._home, before)
-
-    # The files of a run's workspace
-
-    def changing_turns(self, record: RunRecord) -> list[int]:
-        """The messages whose turns had side effects, and so may have changed files."""
-        return self._files(record).turns
-
-    async def changes(self, record: RunRecord, turn: int | None = None) -> list[Change]:
-        """What the turn of that message did to the files, or else what all of the turns did."""
-        return await on_thread(self._files(record).changes, turn)
-
-    async def plan_restore(self, record: RunRecord, before: int) -> list[FileRestore]:
-        """What it takes to put the files back as they were before that message."""
-        return await on_thread(self._files(record).plan_restore, before)
-
-    async def plan_unrestore(self, record: RunRecord) -> list[FileRestore]:
-        """What it takes to undo the last restore that was made for this run."""
-        return await on_thread(self._files(record).plan_unrestore)
-
-    async def restore(self, record: RunRecord, files: Sequence[FileRestore]) -> Restored:
-        """Carry out a plan, or a part of one. `record` is the run that keeps the way back."""
-        return await on_thread(self._files(record).restore, files)
-
-    def _files(self, record: RunRecord) -> "FileHistory":
-        from workshop.engine.file_history import FileHistory
-
-        return FileHistory(self._home, record)
-
     # Ending
 
     def interrupt(self, exit_code: int) -> None:
@@ -434,21 +241,6 @@ class Engine:
     def _keyed(self, launch: Launch) -> RunRecord | None:
         key = _key_of(launch)
         return self._journal.with_id(new_run.run_id(key)) if key else None
-
-    def _project(self, workspace: str | None) -> Project:
-        project = self._home.afresh(Path(workspace) if workspace else None)
-        if project.config.workspace == self.config.workspace:
-            self._home = project
-        return project
-
-
-def _no_batch(record: RunRecord) -> RunRecord:
-    if record.is_batch:
-        raise WorkshopError(
-            f"{record.label} is a batch, and this needs one run; to list its rows: "
-            f"workshop runs --batch {record.id}"
-        )
-    return record
 
 
 def _key_of(launch: Launch) -> str | None:

@@ -1,0 +1,230 @@
+"""The half of the engine that sets nothing going: its own folder, and what runs have recorded."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workshop import config
+from workshop.agentfile import Catalog, programs
+from workshop.changes import Change, FileRestore, Restored
+from workshop.config.lent_servers import LentServers
+from workshop.engine import new_run
+from workshop.engine.workspace import Workspace
+from workshop.errors import Code, WorkshopError
+from workshop.events import Event, Reused
+from workshop.journal import open_journal
+from workshop.messages import Json
+from workshop.providers import Providers
+from workshop.records import Bookmark, RunRecord
+from workshop.runtime.project import Project
+from workshop.runtime.resume.log import RunLog
+from workshop.threads import on_thread
+from workshop.tools.base import Tool
+from workshop.tools.mcp.servers import Servers
+
+if TYPE_CHECKING:
+    from workshop.engine.copying import Copied
+    from workshop.engine.file_history import FileHistory
+    from workshop.journal.recording import Recording
+
+
+class Archive:
+    def __init__(self, folder: Path | None, lent: LentServers) -> None:
+        loaded = lent.added_to(config.load(folder))
+        self._journal = open_journal(loaded)
+        self._home = Project(loaded, self._journal, lent=lent)
+
+    # What there is in this engine's own folder
+
+    @property
+    def config(self) -> config.Config:
+        return self._home.config
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._home.catalog
+
+    @property
+    def providers(self) -> Providers:
+        return self._home.providers
+
+    @property
+    def servers(self) -> Servers:
+        return self._home.toolbox.servers
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the journal is one that several machines use."""
+        return not self._journal.is_local
+
+    async def tools(self) -> tuple[list[Tool], list[str]]:
+        """Every tool, and why some could not be had."""
+        return await self._home.toolbox.everything()
+
+    def refresh(self) -> None:
+        """Read the settings again, as each launch does."""
+        self._project(None)
+
+    def _project(self, workspace: str | None) -> Project:
+        project = self._home.afresh(Path(workspace) if workspace else None)
+        if project.config.workspace == self.config.workspace:
+            self._home = project
+        return project
+
+    # What is recorded
+
+    def find(self, reference: str) -> RunRecord:
+        """The run with this name, or whose id starts so."""
+        return self._journal.find(reference)
+
+    def runs(self, words: str = "", **filters: Any) -> list[RunRecord]:
+        """`Journal.runs` has the filters."""
+        return self._journal.runs(words, **filters)
+
+    def rows(
+        self, batch: RunRecord, *, status: str | None, skip: int, limit: int
+    ) -> list[RunRecord]:
+        """Some of a batch's runs, in the order in which they began."""
+        return self._journal.page_of_rows(batch.id, status, skip, limit)
+
+    def bookmarks(self, name: str, *, limit: int, only_at_end: bool = False) -> list[Bookmark]:
+        """The places that `Run.bookmark` has given this name, the newest run's first."""
+        return self._journal.bookmarks(name, limit=limit, only_at_end=only_at_end)
+
+    def log(self, record: RunRecord) -> RunLog:
+        return RunLog(no_batch(record).id, self._journal.entries(record.id, superseded=True))
+
+    def latest_events(self, record: RunRecord, *, before: int | None, limit: int) -> list[Event]:
+        """The events before a seq, the latest first."""
+        before = before or self._journal.last_seq(record.id) + 1
+        entries = self._journal.latest_events(record.id, before=before, limit=limit)
+        return [entry.event(record.id) for entry in entries]
+
+    def program(self, record: RunRecord) -> Json:
+        """The agent as the run was started with it, with its args and its input file."""
+        log = RunLog(no_batch(record).id, self._journal.entries(record.id, kind="start"))
+        return dict(log.start["program"])
+
+    def sources(self, record: RunRecord) -> list[Json]:
+        """The run's own copies of its files. A sub-agent's has a `name`, a module's `module`."""
+        return [entry.data() for entry in self._journal.entries(record.id, kind="source")]
+
+    def pictures(self, record: RunRecord) -> dict[str, str]:
+        """The run's pictures as `data:` URLs, by the hash that their markers have."""
+        return RunLog(record.id, self._journal.entries(record.id, kind="image")).images
+
+    def events_with(self, record: RunRecord, text: str, *, limit: int) -> list[Event]:
+        """The first events that may mention `text`, in any of their fields."""
+        entries = self._journal.events_with(record.id, text, limit=limit)
+        return [entry.event(record.id) for entry in entries]
+
+    def recording(self, record: RunRecord) -> "Recording":
+        from workshop.journal.recording import Recording
+
+        return Recording.of(self._journal, no_batch(record))
+
+    def can_resume(self, record: RunRecord) -> bool:
+        from workshop.engine import going_on
+
+        return going_on.can_resume(record, RunLog.to_go_on(self._journal, record.id))
+
+    def reusable(self, record: RunRecord) -> Reused:
+        """The work that a resume would not do again, unless an edit changes what it asks."""
+        from workshop.runtime.resume.forecast import reusable
+
+        return reusable(record, RunLog.to_go_on(self._journal, record.id))
+
+    def waiting(self) -> list[RunRecord]:
+        """The runs that wait without a process, the longest first."""
+        return self._journal.waiting()
+
+    def changed_files(self, record: RunRecord) -> list[str]:
+        """The run's agent files that have been edited, and that a reload would take."""
+        from workshop.runtime.resume import reload
+
+        return reload.changed_files(self._project(record.workspace), record)
+
+    def workspace(self, record: RunRecord) -> Workspace:
+        return Workspace(self._home, record)
+
+    def rename(self, record: RunRecord, name: str) -> None:
+        new_run.check_name(name)
+        if not self._journal.rename(record, name):
+            raise WorkshopError(f"another run is named {name}; pick another", code=Code.NAME_TAKEN)
+
+    def store_folder(self, record: RunRecord) -> Path:
+        return self._home.store_folder(record)
+
+    def output(self, record: RunRecord) -> str | None:
+        return self._home.output(record)
+
+    async def replay(
+        self, source: Path | str, agent: str | None = None, *, loose: bool = False
+    ) -> int:
+        """Check an agent against a run or an exported file. Returns how many requests matched."""
+        from workshop.journal.recording import Recording
+        from workshop.runtime.resume.replay import replay
+
+        is_file = isinstance(source, Path)
+        recording = (
+            Recording.read(Path(source)) if is_file else self.recording(self.find(str(source)))
+        )
+        today = programs.load(self.catalog.find(agent, paths=True)) if agent else None
+        heap_bytes, catalog = self.config.limits.lua_heap_bytes, self.catalog if agent else None
+        return await replay(recording, today, heap_bytes, catalog, loose=loose)
+
+    def copy_journal(self) -> "Copied":
+        """Copy this machine's runs and stores to the shared journal."""
+        if self._journal.is_local:
+            raise WorkshopError("there is nowhere to copy to; set [journal] url in workshop.toml")
+        from workshop.engine.copying import copy_journal
+
+        return copy_journal(self.config.data, self._journal)
+
+    async def forget(self, reference: str) -> RunRecord:
+        from workshop.engine import forgetting
+
+        await forgetting.forget(self._home, [record := self.find(reference)])
+        return record
+
+    async def forget_older(self, before: float) -> tuple[list[RunRecord], list[str]]:
+        """Erase all that ended before that time. Returns what went, and why the rest stayed."""
+        from workshop.engine import forgetting
+
+        return await forgetting.forget_older(self._home, before)
+
+    # The files of a run's workspace
+
+    def changing_turns(self, record: RunRecord) -> list[int]:
+        """The messages whose turns had side effects, and so may have changed files."""
+        return self._files(record).turns
+
+    async def changes(self, record: RunRecord, turn: int | None = None) -> list[Change]:
+        """What the turn of that message did to the files, or else what all of the turns did."""
+        return await on_thread(self._files(record).changes, turn)
+
+    async def plan_restore(self, record: RunRecord, before: int) -> list[FileRestore]:
+        """What it takes to put the files back as they were before that message."""
+        return await on_thread(self._files(record).plan_restore, before)
+
+    async def plan_unrestore(self, record: RunRecord) -> list[FileRestore]:
+        """What it takes to undo the last restore that was made for this run."""
+        return await on_thread(self._files(record).plan_unrestore)
+
+    async def restore(self, record: RunRecord, files: Sequence[FileRestore]) -> Restored:
+        """Carry out a plan, or a part of one. `record` is the run that keeps the way back."""
+        return await on_thread(self._files(record).restore, files)
+
+    def _files(self, record: RunRecord) -> "FileHistory":
+        from workshop.engine.file_history import FileHistory
+
+        return FileHistory(self._home, record)
+
+
+def no_batch(record: RunRecord) -> RunRecord:
+    if record.is_batch:
+        raise WorkshopError(
+            f"{record.label} is a batch, and this needs one run; to list its rows: "
+            f"workshop runs --batch {record.id}"
+        )
+    return record
