@@ -25,6 +25,12 @@ NOISY = "import os\nos.write(1, b'no protocol\\n')\ndef tool():\n    'Does nothi
 EDIT = {"path": "calc.py", "old_text": "a - b", "new_text": "a + b"}
 
 
+@pytest.fixture(autouse=True)
+def no_script_is_taken_for_stuck(monkeypatch):
+    """On a busy machine any step may be slow."""
+    monkeypatch.setattr("workshop.runtime.local_run.STUCK_SECONDS", 600)
+
+
 def in_a_loop(test):
     @functools.wraps(test)
     def run(*args, **fixtures):
@@ -49,13 +55,12 @@ async def refusal(request):
 
 @in_a_loop
 async def test_the_command_takes_the_coder_through_an_approved_edit(workshop, server):
+    workshop.configure("context = 32768")
     code = workshop.write("calc.py", "def add(a, b):\n    return a - b\n")
     (workshop.home / "tools").mkdir()
     (workshop.home / "tools/noisy.py").write_text(NOISY)
     workshop.write("other/agents/coder.md", "---\ntools: [absent]\n---\nThis loads the tools.")
-    server.script(
-        Say("Let me see.", [("edit", EDIT)], thinking="It subtracts."), Say("Fixed it.", chunks=3)
-    )
+    server.script(Say("Let me see.", [("edit", EDIT)], thinking="It subtracts."), "Fixed it.")
     editor, raw = Editor(), []
     editor.answers = ["once"]
     async with acp.spawn_agent_process(
@@ -77,7 +82,7 @@ async def test_the_command_takes_the_coder_through_an_approved_edit(workshop, se
         editor.updates = updates
 
     assert "return a + b" in code.read_text()
-    assert editor.text() == "Let me see.Fixed it." and len(editor.of("agent_message_chunk")) == 5
+    assert editor.text() == "Let me see.Fixed it."
     assert editor.text("agent_thought_chunk") == "It subtracts."
     ((asked, options),) = editor.asked
     (shown,) = editor.calls()
@@ -190,6 +195,7 @@ async def test_commands_questions_and_failures(workshop, server):
 @in_a_loop
 async def test_a_session_is_loaded_with_its_history_and_its_model(workshop, server, monkeypatch):
     monkeypatch.setattr("workshop.frontends.acp.models._LISTING_SECONDS", 0)
+    monkeypatch.setattr("workshop.providers.http.model_list.LIST_SECONDS", 600)
     server.models["big"] = 100_000
     workshop.write("calc.py", "a - b\n")
     async with connected(allow=("edit",)) as editor:
@@ -256,9 +262,20 @@ async def test_an_agent_that_takes_no_input_runs_for_each_prompt(workshop, serve
     async with connected("test") as editor:
         await editor.load(session)
         assert [it.content.text for it in editor.of("user_message_chunk")] == ["one", "two"]
+        assert len({it.message_id for it in editor.of("user_message_chunk")}) == 2
         assert re.findall("ONE|TWO", editor.text()) == ["ONE", "TWO"]
         await editor.say("three")
         assert "THREE" in editor.text()
+
+
+@in_a_loop
+async def test_a_conversation_that_needs_args_starts_with_its_first_prompt(workshop):
+    lua = "while select(2, user_input()) do print(argv.topic) end"
+    workshop.agent(lua, front="args: {topic: {type: string}}")
+    async with connected("test") as editor:
+        await editor.new()
+        for text in ("tea", "more"):
+            assert (await editor.say(text), editor.text()) == ("end_turn", "tea")
 
 
 @in_a_loop

@@ -35,7 +35,8 @@ TEAM_REPLIES = (
 
 
 @pytest.fixture
-def collector():
+def collector(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "100")
     with Collector() as running:
         yield running
 

@@ -80,7 +80,7 @@ class Session:
         self._options = replace(self._options, model=None)  # The session keeps its own.
         if latest.status != "failed" and self._can_go_on(latest):
             turns = await self._open(Resume(latest.id), Opening())
-            if latest.status != "waiting":
+            if latest.status not in ("waiting", "completed"):
                 turns.cancel()  # To open a conversation must not set a broken-off turn going.
         self._options = replace(self._options, model=latest.settings.model)
         await self._get_ready()

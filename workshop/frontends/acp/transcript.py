@@ -1,5 +1,6 @@
 """Turns a run's events into session updates, whether they are live or read from the journal."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -51,8 +52,9 @@ class Transcript:
                     self.show(event, state)
 
     def repeat_message(self, text: str, pictures: Mapping[str, str]) -> None:
+        name = os.urandom(8).hex()  # It parts this message from one right before it.
         for block in prompts.blocks_of(text, pictures):
-            self._outbox.put(schema.UserMessageChunk(content=block))
+            self._outbox.put(schema.UserMessageChunk(content=block, message_id=name))
         self.begin_turn()
 
     def begin_turn(self) -> None:
