@@ -71,6 +71,8 @@ class Attempt:
             recorder.add_event(events.from_json(note.data), request.task, request.section)
 
         step = reuse.copy(claim.exchange, request, recorder, add_note)
+        if (call := request.args.get("call")) is not None:
+            recorder.add_event(events.CallReused(call), request.task, request.section)
         self._earlier.note_reuse(claim.exchange)
         recorder.mark(claim.marks)
         recorder.commit()
