@@ -7,6 +7,7 @@ The peers are installed into FOLDER if they are not there, which needs micromamb
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -20,7 +21,14 @@ from support.server import Say
 
 PEERS = Path(sys.argv[1]).resolve()
 PYTHON, LLM, AICHAT = PEERS / "py/bin/python", PEERS / "py/bin/llm", PEERS / "conda/bin/aichat"
-PI = [PEERS / "npm/node_modules/.bin/pi", "--provider", "lab", "--model", "m"]
+PI_COMMAND = PEERS / "npm/node_modules/.bin/pi"
+PI = [PI_COMMAND, "--provider", "lab-openai-chat", "--model", "m"]
+PI_APIS = {
+    "openai-chat": "openai-completions",
+    "openai-responses": "openai-responses",
+    "anthropic": "anthropic-messages",
+}
+LLM_MODELS = {"openai-responses": "responses", "anthropic": "claude-fable-5.1"}
 
 PYDANTIC_AI = """
 import sys
@@ -60,7 +68,7 @@ def install():
         f"micromamba create -y -p {PEERS}/conda -c conda-forge aichat nodejs>=22",
         f"npm install --ignore-scripts --prefix {PEERS}/npm @earendil-works/pi-coding-agent",
         f"{sys.executable} -m venv {PEERS}/py",
-        f"{PYTHON} -m pip install llm pydantic-ai-slim[openai]",
+        f"{PYTHON} -m pip install llm llm-anthropic pydantic-ai-slim[openai]",
     ):
         subprocess.run(command.split(), check=True, env=path)
 
@@ -69,7 +77,12 @@ def point_at(workshop):
     """Settings that send every peer to our server and nowhere else. JSON is YAML too."""
     home, url = workshop.home, f"{workshop.server.url}/v1"
     model = {"id": "m", "contextWindow": 10**9}
-    pi = {"baseUrl": url, "api": "openai-completions", "apiKey": "x", "models": [model]}
+    pi = {
+        name: {"baseUrl": url, "api": api, "apiKey": "x", "models": [model]}
+        for name, api in PI_APIS.items()
+    }
+    pi["anthropic"]["baseUrl"] = workshop.server.url
+    llm = {"model_id": "m", "model_name": "m", "api_base": url}
     aichat = {
         "type": "openai-compatible",
         "name": "lab",
@@ -77,8 +90,8 @@ def point_at(workshop):
         "models": [{"name": "m"}],
     }
     for name, settings in {
-        "pi/models.json": {"providers": {"lab": pi}},
-        "llm/extra-openai-models.yaml": [{"model_id": "m", "model_name": "m", "api_base": url}],
+        "pi/models.json": {"providers": {f"lab-{name}": it for name, it in pi.items()}},
+        "llm/extra-openai-models.yaml": [llm, llm | {"model_id": "responses", "responses": True}],
         "aichat/config.yaml": {"model": "lab:m", "clients": [aichat]},
     }.items():
         (home / name).parent.mkdir()
@@ -121,17 +134,32 @@ def one_shot(workshop):
 
 def sdks(workshop):
     print("One-shot through a vendor's SDK")
+    for path in ("/v1/responses", "/v1/messages"):  # Our server is stricter than these vendors.
+        hello = {"role": "user", "content": "hi", "tool_calls": []}
+        wire.WIRES[path] = (lambda body, hello=hello: ([hello], []), wire.WIRES[path][1])
     for api, script in BARE.items():
         workshop.configure(api=api)
-        ours, bare = [WORKSHOP, "run", "chat", "hi"], [sys.executable, "-c", script]
-        compare_commands({f"workshop, {api}": ours, f"bare script, {api}": bare})
+        compare_commands(
+            {
+                f"workshop, {api}": [WORKSHOP, "run", "chat", "hi"],
+                f"llm, {api}": [LLM, "-m", LLM_MODELS[api], "hi"],
+                f"pi, {api}": [PI_COMMAND, "--provider", f"lab-{api}", "--model", "m", "-p", "hi"],
+                f"bare script, {api}": [sys.executable, "-c", script],
+            }
+        )
     workshop.configure()
 
 
 def first_prompt(workshop):
     print("Launch to the first prompt")
+    for number in range(10):
+        skill = f"---\nname: s{number}\ndescription: Skill {number}\n---\nDo it.\n"
+        workshop.write(f".agents/skills/s{number}/SKILL.md", skill)
+    time_server = Path(sys.executable).with_name("mcp-server-time")
+    workshop.configure(f'[mcp.time]\ncommand = ["{time_server}"]')
     programs = {
         "workshop": ([WORKSHOP], "›"),
+        "workshop coder": ([WORKSHOP, "coder"], "›"),
         "import prompt_toolkit": ([sys.executable, "-c", "import prompt_toolkit"], pexpect.EOF),
         "llm chat": ([LLM, "chat", "-m", "m"], "\n> "),
         "pi": (PI, "────"),
@@ -140,6 +168,8 @@ def first_prompt(workshop):
     measures = {name: lambda it=program: until_shown(*it) for name, program in programs.items()}
     for name, times in in_turns(measures).items():
         print(f"  {name:<32}{statistics.median(times):7.3f} s")
+    workshop.configure()
+    shutil.rmtree(".agents")
 
 
 def tool_loop(workshop):
