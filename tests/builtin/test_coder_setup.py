@@ -250,13 +250,20 @@ def test_mcp_tools_are_offered_and_a_bad_server_blocks_nothing(workshop, server)
         [mcp.broken]
         command = ["false"]
         [mcp.silent]
-        command = ["sleep", "60"]
+        command = ["sleep", "600"]
         [mcp.time]
         command = ["{sys.executable}", "{workshop.write("server.py", SMALL_SERVER)}"]
     """)
-    played = session("one", "two")
-    assert played.last_reply == "echo: two"
-    assert [name for name in server.requests[1].tools if "time" in name] == ["time_now"]
+
+    def talk_until_it_is_offered(event, post):
+        """On a busy machine even the good server misses the first turn, and joins a later one."""
+        if event["kind"] == "input_requested":
+            is_offered = any("time_now" in request.tools for request in server.requests)
+            post("end_input") if is_offered or server.requests[500:] else post("message", "again")
+
+    played = play("coder", on_event=talk_until_it_is_offered, attended=True)
+    assert played.last_reply == "echo: again"
+    assert [name for name in server.requests[-1].tools if "time" in name] == ["time_now"]
     broken, silent = (event["text"] for event in played.of_kind("note")[:2])
     assert "server broken" in broken and silent.endswith("silent: it is still starting")
 

@@ -5,9 +5,7 @@ WORKSHOP_TEST_FUZZ=N runs N times as many cases. Case number K is the same in ev
 
 import asyncio
 import contextlib
-import copy
 import json
-import os
 import random
 import re
 import tomllib
@@ -16,6 +14,15 @@ from pathlib import Path
 import pytest
 from msgspec.structs import asdict
 from support import models
+from support.mutations import (
+    ODD_VALUES,
+    TIMES,
+    as_saved,
+    assert_is_json,
+    mutated_json,
+    mutated_text,
+    nested,
+)
 from support.play import play
 from support.server import Raw, Say
 from support.wires import write_anthropic, write_chat, write_responses
@@ -31,7 +38,6 @@ from workshop.runtime import schemas
 from workshop.runtime.resume.replay import replay
 
 ROOT = Path(__file__).parents[2]
-TIMES = int(os.environ.get("WORKSHOP_TEST_FUZZ", 1))
 
 
 def fuzz(count, attempt):
@@ -46,75 +52,6 @@ def fuzz(count, attempt):
             found.setdefault((where, repr(error)[:24]), f"case {case}, {where}: {error!r:.400}")
     if found:
         pytest.fail("\n".join(list(found.values())[:20]), pytrace=False)
-
-
-def nested(depth):
-    return "[" * depth + "]" * depth
-
-
-SCRAPS = (
-    *"\n\t\r\0\x0c\x1b\x85\xa0\u2028\ufeff\ud800é²İ😀\\\"'`#*&!|<>[]{}(),.:=-/%~ ",
-    *("", "\n\n", "nan", "-1", "0", "1e999", "9" * 5000, "x" * 5000, "[" * 300, "\\u0000", "~x"),
-)
-
-
-def mutated_text(rng, text, words=()):
-    for _ in range(rng.choice((1, 1, 2, 3, 6))):
-        pieces = re.findall(rng.choice((r".*\n?", r"\w+|\W", r"(?s).")), text) or [""]
-        at = rng.randrange(len(pieces))
-        new = rng.choice(rng.choice((SCRAPS, words or SCRAPS, pieces)))
-        pieces[at : at + rng.choice((0, 1, 1, 3))] = [new]
-        text = "".join(pieces)
-    return text
-
-
-def as_saved(text):
-    return text.encode("utf-8", "surrogatepass")
-
-
-# JSON text, since Python cannot write all of these.
-ODD_VALUES = (
-    *("null", "true", "0", "-1", "1.5", "NaN", "-Infinity", "1e999", "9" * 19, "9" * 400),
-    *('""', '" "', '"x"', '"\\ud800"', '"\\u0000\\u001b[2J"', json.dumps("x" * 5000)),
-    *("[]", "{}", "[null]", '["x"]', "[{}]", '{"a":NaN}', '{"\\udc00":1}'),
-    *(nested(120), nested(127), nested(600), nested(5000)),
-)
-
-
-def slots(value):
-    if isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from slots(value[key])
-
-
-def mutated_json(rng, values):
-    """Each of `values` as a line of JSON, after a few changes to them and their order."""
-    values = copy.deepcopy(values)
-    for _ in range(rng.choice((1, 1, 2, 3))):
-        at = rng.randrange(len(values))
-        inside = list(slots(values[at])) if rng.random() < 0.85 else []
-        holder, key = rng.choice(inside or [(values, at)])
-        match rng.randrange(7):
-            case 0:
-                del holder[key]
-            case 1:
-                other, its_key = rng.choice(list(slots(values)) if inside else [(values, at - 1)])
-                holder[key] = copy.deepcopy(other[its_key])
-            case 2 if isinstance(holder[key], str):
-                holder[key] = mutated_text(rng, holder[key])
-            case 3 if isinstance(holder, dict):
-                holder[mutated_text(rng, key)] = holder.pop(key)
-            case 2 | 3 if isinstance(holder, list):
-                holder.insert(rng.randrange(len(holder)), copy.deepcopy(holder[key]))
-            case _:
-                holder[key] = f"odd value {rng.randrange(len(ODD_VALUES))}"
-    lines = map(json.dumps, values)
-    return [re.sub(r'"odd value (\d+)"', lambda n: ODD_VALUES[int(n[1])], it) for it in lines]
-
-
-def assert_is_json(value):
-    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
 
 
 def test_agent_files():

@@ -52,11 +52,18 @@ def post(workshop, *fields):
 
 
 def test_attach_in_a_pipe_prints_the_run_and_gives_its_status(workshop, server):
-    workshop.agent("models.loop(messages.new():user('a')) time.sleep(0.5) print('b') error('c')")
-    workshop("run", "test", "--detach", "-n", "x")
-    for _ in ("while it runs", "after it has ended"):
-        done = workshop("attach", "x")
-        assert (done.code, done.out) == (1, "echo: a\nb\n") and ": c" in done.err
+    workshop.agent("""
+        models.loop(messages.new():user('a'))
+        while not store.exists('go') do time.sleep(0.02) end
+        print('b') error('c')
+    """)
+    workshop("run", "test", "--detach", "-n", "x", "--store", "store")
+    following = workshop.start("attach", "x")
+    first = following.stdout.readline()
+    workshop.write("store/go", "")
+    live, late = workshop.finish(following), workshop("attach", "x")
+    assert first.decode() + live.out == late.out == "echo: a\nb\n"
+    assert live.code == late.code == 1 and ": c" in live.err and ": c" in late.err
 
 
 def test_a_follower_gets_the_past_and_then_the_reply_in_hand(workshop, midway):

@@ -28,7 +28,7 @@ class Done:
 class Workshop:
     def __init__(self, home, project, server):
         self.home, self.project, self.server = home, project, server
-        self.processes = []
+        self.command, self.processes = COMMAND, []
         self.database = None  # the address of a shared journal
         self.configure()
 
@@ -74,7 +74,7 @@ class Workshop:
 
     def start(self, *args, stdin=subprocess.DEVNULL):
         pipe = subprocess.PIPE
-        command = [*COMMAND, *map(str, args)]
+        command = [*self.command, *map(str, args)]
         process = subprocess.Popen(
             command, stdin=stdin, stdout=pipe, stderr=pipe, cwd=self.project, start_new_session=True
         )

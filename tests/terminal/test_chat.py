@@ -4,7 +4,6 @@ import stat
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 from support.server import Fail, Say
@@ -24,7 +23,7 @@ from support.terminal import (
     Terminal,
     said,
 )
-from support.workshop import COMMAND, wait_for
+from support.workshop import wait_for
 
 
 def test_a_turn_is_drawn_once_and_ctrl_d_leaves(chat, server):
@@ -290,16 +289,35 @@ def test_closing_the_window_ends_the_process(chat, server):
     assert chat.process.exitstatus == 129
 
 
+NOTING_FAILED_FRAMES = """
+import pathlib, runpy
+from prompt_toolkit.output.vt100 import Vt100_Output
+
+def noting(output, flush=Vt100_Output.flush):
+    try:
+        flush(output)
+    except OSError:
+        pathlib.Path("failed").touch()
+        raise
+
+Vt100_Output.flush = noting
+runpy.run_module("workshop", run_name="__main__")
+"""
+
+
 def test_a_screen_that_cannot_be_drawn_on_raises_nothing(workshop, server):
+    command, failed = [sys.executable, "-c", NOTING_FAILED_FRAMES], workshop.project / "failed"
     (keys, stdin), (screen, stdout) = os.openpty(), os.openpty()
-    process = subprocess.Popen(COMMAND, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
+    process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
     try:
         while "›".encode() not in os.read(screen, 2**16):
             pass
         os.close(screen)
         for count in (1, 2):
-            time.sleep(0.3)  # for a frame to fail
-            os.write(keys, b"hi\r")
+            failed.unlink(missing_ok=True)
+            os.write(keys, b"hi")
+            wait_for(failed.exists)
+            os.write(keys, b"\r")
             wait_for(lambda count=count: len(server.requests) == count)
         process.terminate()
         assert process.communicate(timeout=30)[1] == b"" and process.returncode in (129, 143)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.tools import Bench
+from support.workshop import wait_for
 
 from workshop.config.values import McpConfig
 from workshop.tools.base import ToolError
@@ -163,12 +164,14 @@ def test_a_dead_server_says_why_and_is_restarted(monkeypatch, capfd):
 
 
 def test_a_stop_or_a_timeout_leaves_it_usable_and_closing_ends_even_a_hung_one(monkeypatch):
-    using = Using(*OWN)
+    held_back = ': >begun; until [ -e go ]; do sleep 0.02; done; exec "$@"'
+    using = Using("sh", "-c", held_back, "sh", *OWN)
 
     async def steps():
         starting = asyncio.create_task(using.call("pid"))
-        await asyncio.sleep(0.1)
-        starting.cancel()
+        await asyncio.to_thread(wait_for, Path("begun").exists)
+        assert starting.cancel()
+        using.put("go")
         pid = await using.call("pid")
         with monkeypatch.context() as patch, pytest.raises(ToolError, match="no answer"):
             patch.setattr(connection, "CALL_SECONDS", 0.1)

@@ -13,12 +13,13 @@ from workshop.config.reading import MOST_FAULTS, read_text, tidied
 from workshop.config.schema import Table
 from workshop.errors import WorkshopError
 from workshop.placeholders import is_placeholder
-from workshop.text import one_line
+from workshop.text import one_line, to_json
 
 FILE_NAME = ".mcp.json"
-VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")  # ${NAME}, or ${NAME:-default}
+VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}+))?\}")  # ${NAME}, or ${NAME:-default}
 
 _TYPES = ("stdio", "http", "streamable-http", "sse")
+_NULL = re.compile(r"(?<!\\)(\\\\)*\\u0000")  # as JSON writes it
 _EXAMPLE = '{"mcpServers": {"time": {"command": "mcp-server-time"}}}'
 
 
@@ -61,7 +62,7 @@ def read(project: Path) -> McpFile:
 
 def _entries(path: Path, text: str) -> dict[str, Any]:
     try:
-        whole = json.loads(text)
+        whole = json.loads(to_json(json.loads(text)))  # This mends half characters.
     except json.JSONDecodeError as error:
         hint = "look for a comment, a curly quote, or a comma too many or too few"
         raise WorkshopError(
@@ -79,6 +80,8 @@ def _table(entry: Any) -> Table:
     """No value is quoted in a fault, since any may be a secret."""
     if not isinstance(entry, dict):
         raise _BadEntry("", 'must be an object with a "command" or a "url"')
+    if _NULL.search(json.dumps(entry)):
+        raise _BadEntry("", "holds \\u0000, which no command or header can take")
     kind = str(entry.get("type") or ("http" if "url" in entry else "stdio")).strip().lower()
     if kind not in _TYPES:
         raise _BadEntry("type", 'must have the "type" stdio, http or sse')

@@ -10,6 +10,7 @@ from workshop.errors import WorkshopError, did_you_mean
 from workshop.text import one_line
 
 _TAKE_A_PATTERN = ("bash", "read", "edit", "write")
+_LONGEST_PATH, _MOST_ALTERNATIVES = 4096, 100
 
 
 class BadRule(WorkshopError):
@@ -54,6 +55,8 @@ def _rule(text: str) -> PermissionRule:
         raise BadRule(text, f"its pattern is empty; for every use, write {tool} alone")
     if tool == "bash":
         _check_command(text, pattern)
+    else:
+        _check_path(text, pattern)
     return PermissionRule(tool, pattern)
 
 
@@ -66,6 +69,19 @@ def _check_command(text: str, pattern: str) -> None:
     if operator := re.search(r"[;&|<>()`]", unquoted):
         problem = f"a rule is for one command, so it can't hold {operator[0]}; write one for each"
         raise BadRule(text, problem)
+
+
+def _check_path(text: str, pattern: str) -> None:
+    if len(pattern) > _LONGEST_PATH or "\0" in pattern:
+        raise BadRule(text, f"a path has up to {_LONGEST_PATH:,} characters, none of them null")
+    if "{" in pattern:
+        import bracex
+
+        try:
+            bracex.expand(pattern, keep_escapes=True, limit=_MOST_ALTERNATIVES)
+        except (bracex.ExpansionLimitException, RecursionError, ValueError):
+            problem = f"its braces stand for over {_MOST_ALTERNATIVES} paths; use * instead"
+            raise BadRule(text, problem) from None
 
 
 def problem(texts: Iterable[str], *, narrows: bool) -> str | None:

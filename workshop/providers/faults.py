@@ -69,12 +69,14 @@ _BY_STATUS: dict[int | None, Refusal] = {
 # Gemini and OpenRouter word a quota for the day, or a plan that has none, like any rate limit.
 _QUOTA_GONE = r'"quotaId":\s*"[^"]*PerDay|\blimit: 0(?!\.?\d)|free-models-per-day'
 _PASSING = r"(?i)overloaded|server.?error|api_error|time.?out|unavailable"
+_MOST_SEARCHED = 50_000  # Some servers quote the whole request after their complaint.
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|m|h)"
 
 
 def classify(complaint: str, status: int | None = None) -> Refusal | None:
     """Tell what a server has refused. None means that the fault is its own, or is not known."""
+    complaint = complaint[:_MOST_SEARCHED]
     rows = (refusal for refusal, words in _BY_WORDS if re.search(words, complaint, re.IGNORECASE))
     said = next(rows, None)
     if status in (401, 402):
@@ -97,7 +99,7 @@ def from_status(
     """Make the error for a response whose status is not a success."""
     try:
         words, codes = _read(json.loads(body))
-    except ValueError:
+    except (ValueError, RecursionError):
         title = re.search(r"<title>([^<]*)", body, re.IGNORECASE)
         words, codes = title[1] if title else body, ""
     message = f"{words.strip() or 'the server gave no reason'} (HTTP {status})"
@@ -168,7 +170,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
             return float(value) / scale
     try:
         return max(0, parsedate_to_datetime(value).timestamp() - time.time())
-    except ValueError:
+    except (ValueError, OverflowError):
         return None
 
 

@@ -10,14 +10,15 @@ from workshop.tables.table import MOST_ROW_CHARACTERS, Row, column_key
 from workshop.text import counted, one_line, with_lf
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_LINES = 50  # The header is looked for in these.
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 50, 2**20  # The header is looked for in these.
+_MOST_COLUMNS = 100_000
 
 
 def read(name: str, lines: Iterator[str], wanted: Collection[str]) -> tuple[str, Iterator[Row]]:
     """Return the delimiter and the rows. The header is the line that names most of `wanted`."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
-    sample, choices = list(islice(lines, _SAMPLE_LINES)), _DELIMITERS
-    if sample and (declared := re.fullmatch(r"(?i)sep=(.)\s*", sample[0])):  # Excel's own hint
+    sample, choices = _sample(lines), _DELIMITERS
+    if sample and (declared := re.fullmatch(r'(?i)sep=([^"\r\n])\s*', sample[0])):  # Excel's hint
         sample[0], choices = "\n", declared[1]
     elif name.lower().endswith((".tsv", ".tab")):
         choices = "\t,;"
@@ -28,9 +29,19 @@ def read(name: str, lines: Iterator[str], wanted: Collection[str]) -> tuple[str,
     return delimiter, _rows(name, islice(records, found[delimiter][1], None), delimiter)
 
 
+def _sample(lines: Iterator[str]) -> list[str]:
+    sample, room = [], _SAMPLE_CHARACTERS
+    for line in islice(lines, _SAMPLE_LINES):
+        sample.append(line)
+        if (room := room - len(line)) <= 0:
+            break
+    return sample
+
+
 def _header(sample: list[str], delimiter: str, wanted: set[str]) -> tuple[tuple[int, ...], int]:
     """Return how well the delimiter fits, and how many records stand above the header."""
-    parsed = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
+    starts = (line[:_SAMPLE_CHARACTERS] for line in sample)
+    parsed = csv.reader(starts, delimiter=delimiter, skipinitialspace=True)
     records = [cells for cells in map(_trimmed, parsed) if cells]
     if not records:
         return (), 0
@@ -60,13 +71,26 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _records(name: str, lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Yield each record that is not empty, with the line on which it starts."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
+    line, length = 1, 0
+
+    def limited() -> Iterator[str]:
+        nonlocal length
+        for text in lines:
+            if (length := length + len(text)) > MOST_ROW_CHARACTERS:
+                raise WorkshopError(
+                    f"{name}:{line}: a row is limited to {MOST_ROW_CHARACTERS:,} characters; "
+                    "look for a cell that opens with a quote and does not end with one"
+                )
+            yield text
+
+    reader = csv.reader(limited(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for record in reader:
+            if len(record) > _MOST_COLUMNS:
+                raise WorkshopError(f"{name}:{line}: a row is limited to {_MOST_COLUMNS:,} cells")
             if cells := _trimmed(record):
                 yield line, list(map(with_lf, cells))
-            line = reader.line_num + 1
+            line, length = reader.line_num + 1, 0
     except csv.Error as error:
         raise WorkshopError(
             f"{name}:{line}: a cell that opens with a quote does not end with one ({error}); "

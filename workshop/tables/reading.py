@@ -54,8 +54,8 @@ def table_of(values: Iterable[object]) -> Table:
     def rows() -> Iterator[Row]:
         for number, value in enumerate(values, 1):
             try:
-                data = json.loads(to_json(dict(value) if isinstance(value, Mapping) else value))
-            except (TypeError, ValueError) as error:
+                data = _mended(dict(value) if isinstance(value, Mapping) else value)
+            except (TypeError, ValueError, RecursionError) as error:
                 raise WorkshopError(f"row {number} must be JSON data: {error}") from None
             yield _row(f"row {number}", data)
 
@@ -83,13 +83,18 @@ def _json_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                value = json.loads(to_json(json.loads(line)))  # which mends half characters
+                value = _mended(json.loads(line))
             except (ValueError, RecursionError) as error:
                 raise WorkshopError(
                     f"{name}:{number}: this line is not JSON ({getattr(error, 'msg', 'too large')})"
                     "; write one whole object on each line, as `jq -c '.[]'` does"
                 ) from None
             yield _row(f"{name}:{number}", value)
+
+
+def _mended(value: object) -> object:
+    """Replace half characters. NaN and infinity, which JSON lacks, become empty cells."""
+    return json.loads(to_json(value), parse_constant=lambda name: None)
 
 
 def _row(place: str, value: object) -> Row:

@@ -80,12 +80,13 @@ class Instructions:
         except WorkshopError as error:
             return (self.refused if depth else self.unreadable).append(str(error))
         self.found.append(Instruction(name, text, depth > 0))
+        folder = real_path(path).parent
         for written in dict.fromkeys(match[2] for match in _IMPORT.finditer(text) if match[2]):
             spellings = (os.path.expanduser(it) for it in (written, written.rstrip(".,;:!?)")))
-            paths = (real_path(path).parent / it for it in spellings)
-            if not (imported := next(filter(os.path.isfile, paths), None)):
+            paths = (os.path.join(folder, it) for it in spellings)
+            if not (file := next(filter(os.path.isfile, paths), None)):
                 continue  # It may as well be a person or a package.
-            if self._is_closed(imported):
+            if self._is_closed(imported := Path(file)):
                 self.refused.append(f"{name} imports {written}, which a permission rule closes")
             elif not bounds.holds(imported):
                 self.refused.append(f"{name} imports {written}, which is out of its bounds")

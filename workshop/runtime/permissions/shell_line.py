@@ -16,6 +16,8 @@ from msgspec import Struct
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser
 
+MOST_BYTES = 2**17  # Linux passes no longer line to a shell.
+_MOST_PIPES = 2000  # The grammar's time and memory grow with the square of a pipeline's length.
 _WORDS = {"word", "number", "raw_string", "string", "string_content", "concatenation"}
 _STRUCTURE = {"program", "list", "pipeline", "subshell", "negated_command", "redirected_statement"}
 _PLAIN = _WORDS | _STRUCTURE | {"command", "command_name", "comment", "file_descriptor"}
@@ -39,6 +41,9 @@ class ShellLine(Struct, frozen=True):
     is_plain: bool  # It does nothing but run those commands.
 
 
+_UNREAD = ShellLine((), is_understood=False, is_plain=False)
+
+
 @functools.cache
 def _parser() -> "Parser":
     import tree_sitter
@@ -50,10 +55,15 @@ def _parser() -> "Parser":
 @functools.lru_cache(maxsize=32)
 def read(line: str) -> ShellLine:
     source = line.encode(errors="replace")
+    if len(source) > MOST_BYTES or source.count(b"|") > _MOST_PIPES:
+        return _UNREAD
     root = _parser().parse(source).root_node
     nodes = list(_descendants(root))
     found = [node for node in nodes if node.type in _COMMANDS]
-    is_understood = not (root.has_error or _MISREAD.search(line) or any(map(_is_misread, nodes)))
+    if sum(node.end_byte - node.start_byte for node in found) > 4 * MOST_BYTES:
+        return _UNREAD  # A command within others is read again for each of them.
+    is_understood = not (root.has_error or _MISREAD.search(line))
+    is_understood &= not any(_is_misread(node, source) for node in nodes)
     is_understood &= all(_has_clean_gaps(node, source) for node in found)
     commands = tuple(map(_command, found))
     is_plain = is_understood and all(map(_is_plain, nodes)) and all(it.known for it in commands)
@@ -71,7 +81,7 @@ def _text(node: "Node") -> str:
     return (node.text or b"").decode(errors="replace")
 
 
-def _is_misread(node: "Node") -> bool:
+def _is_misread(node: "Node", source: bytes) -> bool:
     """Whether the grammar has taken for text something that bash would run."""
     if node.type == "file_redirect":  # It swallows the arguments that follow it.
         return len(node.children_by_field_name("destination")) > 1
@@ -84,10 +94,7 @@ def _is_misread(node: "Node") -> bool:
     if node.type == "command_substitution":  # Backticks nest by backslashes.
         return _text(node).startswith("`") and bool(re.search(r"[\\`]", _text(node)[1:-1]))
     if node.type == "comment":  # It begins only where a word could.
-        before = (
-            node.parent and _text(node.parent).encode()[: node.start_byte - node.parent.start_byte]
-        )
-        return bool(before and before[-1:] not in b" \t\n;&|(")
+        return node.start_byte > 0 and source[node.start_byte - 1] not in b" \t\n;&|("
     unescaped = re.sub(r"\\.", "", _text(node)) if node.type in ("word", "string_content") else ""
     return bool(re.search(r"`|\$\(" + (r"|[ \t\n;&|<>]" if node.type == "word" else ""), unescaped))
 
@@ -116,6 +123,8 @@ def _is_expanded(word: str) -> bool:
 
 
 def _unquoted(word: str) -> str:
+    if not re.search(r"""['"\\\s]""", word):  # shlex is slow, and most words have no need of it.
+        return word
     try:
         return " ".join(shlex.split(word))
     except ValueError:

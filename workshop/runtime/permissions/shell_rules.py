@@ -1,15 +1,17 @@
 """Matches command lines against the patterns of `bash(...)` rules, and proposes such patterns."""
 
+import functools
 import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from workshop.runtime.permissions.shell_line import Command, read
+from workshop.runtime.permissions.shell_line import MOST_BYTES, Command, read
 
 _BREAK = "\0"  # It stands between words, since no word can hold it.
 _DEEPEST = 4  # shells within shells
+_MOST_CACHED = 4096  # patterns
 _SHELLS = {"bash", "sh", "zsh", "dash", "eval", "trap", "watch"}
 _WRAPPERS = {
     *("builtin", "command", "coproc", "doas", "env", "exec", "find", "nice", "nohup", "setsid"),
@@ -58,16 +60,22 @@ def proposal(patterns: Sequence[str], line: str) -> list[str]:
 def _uncovered(patterns: Sequence[str], line: str) -> list[Command]:
     def allows(pattern: str, words: tuple[str, ...]) -> bool:
         # The star of `pytest*` must not reach a program such as pytest/../mine.
-        is_same_depth = words[0].count("/") == shlex.split(pattern)[0].count("/")
+        is_same_depth = words[0].count("/") == _words(pattern)[0].count("/")
         return (is_same_depth or pattern == "*") and _fits(pattern, words)
 
     commands = read(line).commands
     return [it for it in commands if not any(allows(pattern, it.words) for pattern in patterns)]
 
 
+@functools.lru_cache(maxsize=_MOST_CACHED)
+def _words(pattern: str) -> list[str]:
+    return shlex.split(pattern)
+
+
+@functools.lru_cache(maxsize=_MOST_CACHED)
 def _globs(pattern: str) -> list[str]:
     """Turn a pattern into globs. A final `*` may match no word; other agents write it `:*`."""
-    glob = re.sub(r"[?\[]", r"[\g<0>]", _BREAK.join(shlex.split(pattern)))
+    glob = re.sub(r"[?\[]", r"[\g<0>]", _BREAK.join(_words(pattern)))
     if glob.endswith((":*", f"{_BREAK}*")):
         return [glob, f"{glob[:-2]}{_BREAK}*", glob[:-2]]
     return [glob]
@@ -77,19 +85,25 @@ def _fits(pattern: str, words: Sequence[str]) -> bool:
     return any(fnmatchcase(_BREAK.join(words), glob) for glob in _globs(pattern))
 
 
-def _all_commands(line: str, depth: int = 0) -> Iterator[Command | None]:
-    """Yield every command, with those that others start, and None for an unreadable part."""
-    if depth > _DEEPEST or not read(line).is_understood:
-        yield None
-    if depth > _DEEPEST:
-        return
-    for command in (it for each in read(line).commands for it in _readings(each)):
-        yield command
-        name, *arguments = command.words
-        if name in _SHELLS:
-            scripts = [" ".join(arguments)] if name == "eval" else arguments
-            for script in scripts:
-                yield from _all_commands(script, depth + 1)
+@functools.lru_cache(maxsize=4)
+def _all_commands(line: str) -> list[Command | None]:
+    """List every command, with those that others start, and None for an unreadable part."""
+    commands: list[Command | None] = []
+    lines, room = [line], 4 * MOST_BYTES  # Wrappers and shells multiply the ways to read a line.
+    for _ in range(_DEEPEST + 1):
+        scripts: list[str] = []
+        for each in map(read, dict.fromkeys(lines)):
+            if not each.is_understood:
+                commands.append(None)
+            for command in (it for written in each.commands for it in _readings(written)):
+                commands.append(command)
+                name, *arguments = command.words
+                if (room := room - len(" ".join(command.words))) < 0:
+                    return [*commands, None]
+                if name in _SHELLS:
+                    scripts += [" ".join(arguments)] if name == "eval" else arguments
+        lines = scripts
+    return [*commands, None] if lines else commands
 
 
 def _readings(command: Command) -> Iterator[Command]:

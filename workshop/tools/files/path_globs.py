@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=4096)  # Each rule is asked about each path, and compiling is slow.
 def within(globs: tuple[str, ...], *, any_case: bool = True) -> Callable[[str], bool]:
     """Make a test of whether a path fits one of the globs, or is in a folder that does."""
     if not globs:
