@@ -92,9 +92,9 @@ export async function batchView(id, signal) {
       counts.waiting &&
         h(
           "p.reason",
-          "Answer the waiting rows in the ",
+          "Rows that wait are answered in the ",
           h("a", { href: "#/inbox" }, "inbox"),
-          ", then go on.",
+          ". Go on collects their results.",
         ),
     );
     for (const [name, it] of filters) {

@@ -242,6 +242,7 @@ class RunView {
 
   // Another tab or a terminal may have resumed the run, or cancelled an interrupted one.
   #compare({ runs, conversations }) {
+    if (this.isBusy) this.pane.refreshSoon(); // A bar grows while no event comes.
     const family = conversations.find((ids) => ids.includes(this.run.id));
     if (family?.length > 1) this.pane.showBranches(true);
     const listed = runs.find(({ id }) => id === this.run.id);
