@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 from workshop.text import KEY_MARK
 
-REFERENCE = re.compile(r"\$\{(\w+)\}")  # A setting names a variable like this: ${LAB_KEY}.
+# A setting names a variable as ${LAB_KEY}. That of a tool may add a default: ${LAB_KEY:-none}.
+REFERENCE = re.compile(r"\$\{(\w+)\}")
+REFERENCE_OR_DEFAULT = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}+))?\}")
 _SHORTEST_KEY = 6
 _LONGEST_PLACEHOLDER = 11
 
@@ -50,6 +52,11 @@ class Secrets:
     @property
     def keys(self) -> tuple[str, ...]:
         return tuple(self._keys)
+
+
+def variables_in(settings: Iterable[str]) -> list[str]:
+    """List the variables that these settings of a tool name."""
+    return [match[1] for text in settings for match in REFERENCE_OR_DEFAULT.finditer(text)]
 
 
 def without(keys: Iterable[str], text: str) -> str:

@@ -7,8 +7,7 @@ from support.play import play
 from support.server import Fail, Say
 from support.workshop import wait_for
 
-from workshop.providers import SMALL_MODEL
-from workshop.providers.endpoints import has_local_extra
+from workshop.providers.endpoints import SMALL_MODEL, has_local_extra
 
 ROLES = {"advocate": "lab/a", "challenger": "lab/b", "chair": "lab/c"}
 SIDES = {"first": "lab/one", "second": "lab/two"}

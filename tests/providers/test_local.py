@@ -7,9 +7,8 @@ from support.models import Models, result, said
 from support.server import Raw
 
 from workshop.messages import Reply, ToolCall, ToolSpec
-from workshop.providers import SMALL_MODEL
 from workshop.providers.base import Overflow, ProviderError
-from workshop.providers.endpoints import has_local_extra
+from workshop.providers.endpoints import SMALL_MODEL, has_local_extra
 from workshop.providers.local import weights
 
 pytestmark = [

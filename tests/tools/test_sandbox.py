@@ -26,7 +26,7 @@ from workshop.tools.sandbox import (
     protected_paths,
     seatbelt,
 )
-from workshop.tools.sandbox.walls import PROTECTED, Launch
+from workshop.tools.sandbox.walls import PROTECTED, Wrapper
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux")
 
@@ -207,9 +207,9 @@ def test_a_timeout_and_an_end_leave_nothing_behind(bench):
 
 def test_the_probe_notices_walls_that_do_not_hold(monkeypatch):
     async def no_walls(walls, folder):
-        return Launch()
+        return Wrapper()
 
-    monkeypatch.setattr(bubblewrap, "launch", no_walls)
+    monkeypatch.setattr(bubblewrap, "wrapper", no_walls)
     assert asyncio.run(proof.find_fault()) == (
         "a trial command wrote outside its workspace, wrote to a protected path, "
         "read a hidden file, reached a port of the host, reached a socket of the host"
@@ -225,7 +225,7 @@ def test_the_macos_profile_takes_paths_only_as_parameters(monkeypatch, tmp_path)
     monkeypatch.setattr(seatbelt, "system_program", lambda name, package: name)
     work = tmp_path / 'a") (allow default'
     walls = Walls((work,), (work / ".git",), (work / ".env",), tmp_path / "t", network.Network())
-    _, _, profile, *words = asyncio.run(seatbelt.launch(walls, work)).prefix
+    _, _, profile, *words = asyncio.run(seatbelt.wrapper(walls, work)).prefix
     names = dict(reversed(word.split("=", 1)) for word in words if "=" in word)
     assert "allow default" not in profile and "network" not in profile
     assert f'(deny file-write* (subpath (param "{names[str(work / ".git")]}")))' in profile

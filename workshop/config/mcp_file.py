@@ -13,10 +13,10 @@ from workshop.config.reading import MOST_FAULTS, read_text, tidied
 from workshop.config.schema import Table
 from workshop.errors import WorkshopError
 from workshop.placeholders import is_placeholder
+from workshop.secrets import REFERENCE_OR_DEFAULT, variables_in
 from workshop.text import one_line, to_json
 
 FILE_NAME = ".mcp.json"
-VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}+))?\}")  # ${NAME}, or ${NAME:-default}
 
 _TYPES = ("stdio", "http", "streamable-http", "sse")
 _NULL = re.compile(r"(?<!\\)(\\\\)*\\u0000")  # as JSON writes it
@@ -89,7 +89,7 @@ def _table(entry: Any) -> Table:
         command = [_text(entry, "command"), *_arguments(entry)]
         return {"command": command, "env": _for_scripts(command) | _texts(entry, "env")}
     url = _text(entry, "url")
-    if not (VARIABLE.search(url) or rules.is_web_address(url)):
+    if not (REFERENCE_OR_DEFAULT.search(url) or rules.is_web_address(url)):
         raise _BadEntry("url", 'needs a "url" such as "https://example.com/mcp"')
     transport = "sse" if kind == "sse" else "http"
     return {"url": url, "transport": transport, "headers": _texts(entry, "headers")}
@@ -125,7 +125,7 @@ def _word(value: Any, key: str) -> str:
 def _for_scripts(command: list[str]) -> dict[str, str]:
     """The script of `sh -c` is never filled in, so the shell is handed the variables it names."""
     scripts = (word for flag, word in pairwise(command) if re.fullmatch(r"-[a-z]*c", flag))
-    names = (match[1] for script in scripts for match in VARIABLE.finditer(script))
+    names = variables_in(scripts)
     return {name: f"${{{name}:-}}" for name in names}
 
 

@@ -27,6 +27,11 @@ def is_web_address(text: str) -> bool:
         return False
 
 
+def is_header(name: str, value: str) -> bool:
+    """Say whether these make an HTTP header that is one line of ASCII."""
+    return bool(re.fullmatch(r"[\w.-]+", name, re.ASCII) and re.fullmatch("[ -~]*", value))
+
+
 def is_dollars(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < 10**6
 

@@ -14,6 +14,7 @@ from workshop.config.schema import Table
 from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
+from workshop.secrets import variables_in
 from workshop.text import printable
 
 _HARMLESS = ("model", "agents", "roles")
@@ -116,7 +117,7 @@ def _server_effect(server: Table) -> str:
     extras = server.get("env", {}) | server.get("headers", {})
     if extras:
         effect += f", setting {', '.join(extras)}"
-    if used := [it[1] for value in extras.values() for it in mcp_file.VARIABLE.finditer(value)]:
+    if used := variables_in(extras.values()):
         effect += f", from your {', '.join(f'${name}' for name in dict.fromkeys(used))}"
     return effect
 

@@ -103,13 +103,17 @@ class Request(Struct, frozen=True):
     seed: int | None = None
 
     @property
+    def system(self) -> str:
+        return "\n\n".join(each.text for each in self.messages if each.role == "system")
+
+    @property
     def sampling(self) -> Json:
         """The options for drawing tokens that the script has set."""
         return without_none(temperature=self.temperature, top_p=self.top_p, seed=self.seed)
 
     @property
     def wants_thinking(self) -> bool | None:
-        """The script decides, or else the model's effort does. None leaves it to the model."""
+        """Whether to think, by the script's option or else the effort. None means no preference."""
         if self.thinking is None and self.model.effort:
             return self.model.effort != "none"
         return self.thinking
@@ -129,7 +133,7 @@ class Listener(Protocol):
     def warning(self, message: str) -> None: ...
 
     def tool_started(self, call: ToolCall, so_far: Reply) -> None:
-        """The model uses a tool of its own. `so_far` led up to it, and is no part of the reply."""
+        """Report a call of the model's own tool. `so_far` is what it wrote before the call."""
 
     def tool_ended(self, call_id: str, text: str, ok: bool, diff: str = "") -> None: ...
 

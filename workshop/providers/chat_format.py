@@ -5,15 +5,8 @@ from typing import Any
 from workshop.messages import Image, Json, Message, Usage
 from workshop.providers import faults
 from workshop.providers.encoding import Encoder, call_id, short_call_id
-from workshop.providers.reply_builder import (
-    PartialCall,
-    ReplyBuilder,
-    extend,
-    joined,
-    reconciled,
-    reported_cost,
-    token_count,
-)
+from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined
+from workshop.providers.usage import reconciled, reported_cost, token_count
 from workshop.text import to_json
 
 
@@ -103,7 +96,7 @@ class ChatReplyBuilder(ReplyBuilder):
             self._call(piece)
 
     def _detail(self, detail: Json) -> None:
-        """OpenRouter streams each block of reasoning in pieces, and wants it back whole."""
+        """Join the pieces of a block of reasoning, since OpenRouter wants it back whole."""
         last = self._details[-1] if self._details else {}
         same = all(last.get(name) == detail.get(name) for name in ("type", "index"))
         if not (last and same) or "data" in detail:
@@ -145,7 +138,10 @@ class ChatReplyBuilder(ReplyBuilder):
 
 
 def _starts_another(call: PartialCall, given: str, name: str) -> bool:
-    """An index may be missing or always 0, so a new id decides; without ids, a second name."""
+    """Say whether a piece begins a new call, which some servers' `index` does not tell.
+
+    A new id decides. Without ids, a second name after complete arguments does.
+    """
     if given and call.id:
         return given != call.id
     return bool(name and call.name) and "".join(call.arguments).rstrip().endswith("}")

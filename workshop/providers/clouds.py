@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Cloud(Struct, frozen=True, kw_only=True):
-    extra: str  # Workshop's extra, which installs `package`, which holds `module`.
+    extra: str  # This extra of Workshop's installs `package`, which is imported as `module`.
     package: str
     module: str
     key_is_enough: bool = True  # The extra is needed only to sign in without a key.

@@ -1,7 +1,6 @@
 """Describes one provider: where it is, which key it gets, and whether it can be used."""
 
 import os
-import re
 import shutil
 from importlib.util import find_spec
 from urllib.parse import urlsplit
@@ -9,7 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from workshop.config.keys import KeyFile
-from workshop.config.rules import is_web_address
+from workshop.config.rules import is_header, is_web_address
 from workshop.errors import WorkshopError
 from workshop.messages import Json
 from workshop.providers.clouds import CLOUDS, Cloud
@@ -109,7 +108,7 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def key_advice(self) -> str:
-        """This says what to do when the server refuses the key."""
+        """What the user can do when the server refuses the key."""
         login, variable = f"`workshop login {self.name}`", self.key_variable
         if self.has_key_in_environment:
             return f"check {variable}, or unset it and run {login}"
@@ -122,7 +121,10 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def set_up(self) -> bool:
-        """A cloud's variables are often set for other programs, so they choose nothing."""
+        """Whether the user has chosen this provider.
+
+        A cloud's key alone does not count, since it is often set for other programs.
+        """
         return self.configured or bool(self.key and not self.cloud)
 
     @property
@@ -131,18 +133,18 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def address(self) -> str:
-        """The address is the host and port, without any password that the URL holds."""
+        """The host and port, without any password that the URL holds."""
         return urlsplit(self.url).netloc.rpartition("@")[2] or self.label
 
     @property
     def account(self) -> str:
-        """Rounds share rate limits if this is equal. Each machine has its own local servers."""
+        """The key under which rounds share rate limits. A local server's includes the machine."""
         is_here = self.host in ("", "localhost", "127.0.0.1", "::1") and not self.cloud
         return f"{self.name} {self.address} {os.uname().nodename if is_here else self.region}"
 
     @property
     def program(self) -> str:
-        """This is the path of its coding CLI, or empty if that is not installed."""
+        """The path of its coding CLI, or nothing if that is not installed."""
         found = shutil.which(CODING_CLIS[self.api][0])
         return os.path.abspath(found) if found else ""
 
@@ -170,9 +172,8 @@ class Endpoint(Struct, frozen=True):
     def _check_server(self) -> None:
         if cloud := self.cloud:
             if not (cloud.is_installed or (cloud.key_is_enough and self.key)):
-                instead = f", or set {self.key_variable}" * (
-                    cloud.key_is_enough and cloud.needs_url
-                )
+                can_use_key = cloud.key_is_enough and cloud.needs_url
+                instead = f", or set {self.key_variable}" if can_use_key else ""
                 raise WorkshopError(
                     f"{self.name} needs Workshop's `{cloud.extra}` extra; "
                     f"run `pip install '{cloud.package}'`{instead}"
@@ -201,7 +202,7 @@ class Endpoint(Struct, frozen=True):
             if not read_variable(variable):
                 raise WorkshopError(f"a header in {table} uses {variable}, which is not set")
         for name, value in self.headers.items():
-            if not (re.fullmatch(r"[\w.-]+", name, re.A) and re.fullmatch("[ -~]*", value)):
+            if not is_header(name, value):
                 raise WorkshopError(f"the header {name!r} in {table} must be one line of ASCII")
 
 

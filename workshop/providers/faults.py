@@ -68,7 +68,7 @@ _BY_STATUS: dict[int | None, Refusal] = {
 }
 # Gemini and OpenRouter word a quota for the day, or a plan that has none, like any rate limit.
 _QUOTA_GONE = r'"quotaId":\s*"[^"]*PerDay|\blimit: 0(?!\.?\d)|free-models-per-day'
-_PASSING = r"(?i)overloaded|server.?error|api_error|time.?out|unavailable"
+_RETRYABLE = r"(?i)overloaded|server.?error|api_error|time.?out|unavailable"
 _MOST_SEARCHED = 50_000  # Some servers quote the whole request after their complaint.
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|m|h)"
@@ -123,12 +123,12 @@ def from_event(event: Any) -> ProviderError:
     number = re.search(r"\b[45]\d\d\b", codes)
     status = int(number[0]) if number else None
     refusal = classify(f"{words} {codes}", status or (400 if "invalid_request" in codes else None))
-    is_passing = _is_servers_fault(status) or bool(re.search(_PASSING, f"{words} {codes}"))
-    return _error(words, refusal, status, is_passing, _stated_wait(json.dumps(event)))
+    retryable = _is_servers_fault(status) or bool(re.search(_RETRYABLE, f"{words} {codes}"))
+    return _error(words, refusal, status, retryable, _stated_wait(json.dumps(event)))
 
 
 def _error(
-    message: str, refusal: Refusal | None, status: int | None, is_passing: bool, wait: float | None
+    message: str, refusal: Refusal | None, status: int | None, retryable: bool, wait: float | None
 ) -> ProviderError:
     match refusal:
         case Refusal.TOO_LONG:
@@ -138,7 +138,7 @@ def _error(
         case Refusal.ACCOUNT | Refusal.MODEL:
             return ProviderError(message, refusal, status)
         case None:
-            return ProviderError(message, None, status, retryable=is_passing, wait=wait)
+            return ProviderError(message, None, status, retryable=retryable, wait=wait)
     return Rejected(message, refusal, status)
 
 

@@ -41,14 +41,14 @@ class KnownModels:
 
     async def find(self, endpoint: Endpoint, name: str) -> KnownModel:
         """Look a model up under its provider, or else under whoever owns the server's address."""
-        if (known := self.at_hand(endpoint, name)) is None:
+        if (known := self.cached(endpoint, name)) is None:
             known = await threads.on_thread(_look_up, endpoint, name)
             self._cache.models[_key(endpoint, name)] = known
             with contextlib.suppress(OSError):  # The next process will look it up again.
                 write_atomically(self._file, msgspec.json.encode(self._cache))
         return known
 
-    def at_hand(self, endpoint: Endpoint, name: str) -> KnownModel | None:
+    def cached(self, endpoint: Endpoint, name: str) -> KnownModel | None:
         """Return what `find` would, or None if that takes the slow import."""
         if not (endpoint.listed_as or endpoint.url.startswith("https:")):
             return KnownModel()  # A local server's window is a setting of that server.
@@ -69,7 +69,7 @@ def _key(endpoint: Endpoint, name: str) -> str:
 
 
 def _edition() -> str:
-    """Name the installed table and the fields taken from it. Package metadata is slow to read."""
+    """Identify the installed table by its file's time, since package metadata is slow to read."""
     spec = find_spec("genai_prices")
     installed = os.stat(spec.origin).st_mtime_ns if spec and spec.origin else 0
     return f"{installed} {' '.join(KnownModel.__struct_fields__)}"

@@ -46,7 +46,9 @@ class Logins:
 
 
 def _overridden(endpoint: Endpoint, effect: str) -> str:
-    return f"; {endpoint.key_variable} is set, and {effect}" * endpoint.has_key_in_environment
+    if not endpoint.has_key_in_environment:
+        return ""
+    return f"; {endpoint.key_variable} is set, and {effect}"
 
 
 def _source(endpoint: Endpoint) -> str:

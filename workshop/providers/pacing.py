@@ -17,11 +17,11 @@ from workshop.throttle import Delay, Throttle
 
 LONGEST_WAIT_FOR_TURN = 3600
 PATIENCE, PATIENCE_WITH_FALLBACK = 300, 60  # seconds of nothing but refusals
-_NOTICE_SECONDS = 1  # A shorter wait is not worth a word.
+_NOTICE_SECONDS = 1  # The operator is not told of a shorter wait.
 _REMINDER_SECONDS = 300  # between two warnings that a setting holds rounds back
 
 
-class Line:
+class WaitingLine:
     """This process's rounds that wait for one provider, oldest first, on whatever loops.
 
     Only the first asks the throttle, so the database's work does not grow with the line.
@@ -59,7 +59,7 @@ class Line:
                 self._rounds[0].wake()
 
 
-_lines: weakref.WeakKeyDictionary[Throttle, dict[str, Line]] = weakref.WeakKeyDictionary()
+_lines: weakref.WeakKeyDictionary[Throttle, dict[str, WaitingLine]] = weakref.WeakKeyDictionary()
 
 
 class Pacer:
@@ -68,7 +68,7 @@ class Pacer:
     def __init__(self, throttle: Throttle, endpoint: Endpoint, listener: Listener) -> None:
         self._throttle, self._endpoint, self._listener = throttle, endpoint, listener
         self._account = endpoint.account
-        self._line = _lines.setdefault(throttle, {}).setdefault(self._account, Line())
+        self._line = _lines.setdefault(throttle, {}).setdefault(self._account, WaitingLine())
         self._ticket = os.urandom(8).hex()
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
         self._refusals, self._paused_seconds = 0, 0.0
@@ -141,7 +141,7 @@ class Pacer:
         )
 
     def _tell_why(self) -> bool:
-        """Say what holds the line, and return whether that needs no more saying."""
+        """Tell the operator why the round waits, and return whether that is now done."""
         line, name, now = self._line, self._endpoint.name, time.monotonic()
         if not (delay := line.delay):
             return False

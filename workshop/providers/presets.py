@@ -8,14 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 from workshop.config.keys import KeyFile
-from workshop.config.mcp_file import VARIABLE
 from workshop.config.rules import is_web_address
 from workshop.config.values import Config, ProviderConfig
 from workshop.providers.clouds import CLOUDS
 from workshop.providers.endpoints import SMALL_MODEL, Endpoint, read_variable
 from workshop.providers.prices import Price
 from workshop.providers.quirks import Quirks
-from workshop.secrets import Secrets
+from workshop.secrets import Secrets, variables_in
 from workshop.throttle import Allowance
 
 
@@ -171,7 +170,7 @@ def secrets_of(config: Config, known: dict[str, Endpoint]) -> Secrets:
     models = (config.model or "", *config.roles.values(), *fallbacks)
     named = {name.partition("/")[0] for name in models}
     headers = (value for api in config.apis.values() for value in api.headers.values())
-    withheld = [config.web.api_key_env, *(it[1] for it in VARIABLE.finditer(" ".join(headers)))]
+    withheld = [config.web.api_key_env, *variables_in(headers)]
     for each in (*PRESETS, *known.values()):
         if not each.cloud:
             withheld += [each.key_variable, *each.header_variables]
@@ -209,10 +208,8 @@ def _from_environment(preset: Endpoint) -> Endpoint:
         url = read_variable(preset.url_variable).rstrip("/")
         if preset.name == "foundry" and (resource := read_variable("ANTHROPIC_FOUNDRY_RESOURCE")):
             url = url or f"https://{resource}.services.ai.azure.com/anthropic"
-        region, project = (
-            read_variable(*cloud.region_variables),
-            read_variable(*cloud.project_variables),
-        )
+        region = read_variable(*cloud.region_variables)
+        project = read_variable(*cloud.project_variables)
         return replace(preset, url=url, region=region, project=project)
     if host := read_variable(preset.host_variable).rstrip("/"):
         if "://" not in host:

@@ -37,9 +37,9 @@ class Pricing:
             )
 
     async def look_up_during(self, model: ModelName, replying: Awaitable[Reply]) -> Reply:
-        """The first round with a model searches the table while it waits for the reply."""
+        """Await the reply, and meanwhile look up the model's price if it is not yet known."""
         endpoint = self._endpoints[model.provider]
-        if self.covers(model) or self._known.at_hand(endpoint, model.name):
+        if self.covers(model) or self._known.cached(endpoint, model.name):
             return await replying
         look_up = asyncio.ensure_future(self._known.find(endpoint, model.name))
         try:
@@ -54,5 +54,5 @@ class Pricing:
         endpoint = self._endpoints[model.provider]
         if endpoint.price:
             return (endpoint.price,)
-        known = self._known.at_hand(endpoint, model.name)
+        known = self._known.cached(endpoint, model.name)
         return known.prices if known else ()

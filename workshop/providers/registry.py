@@ -65,7 +65,7 @@ class Providers:
     def resolve(
         self, name: str, selected: ModelName | str | None = None, *, by_agent: bool = False
     ) -> ModelName:
-        """Find the model that `name` means. An agent's file can't pick a server for the user."""
+        """Find the model that `name` means. An agent may only name one that the user set up."""
         self._config.require_trust(name)
         provider = str(selected or self._config.model or "").partition("/")[0]
         model = parse(name, self._endpoints, provider if provider in self._endpoints else None)
@@ -125,7 +125,7 @@ class Providers:
         A failure is a `ProviderError`. What `listener` raises passes unchanged.
         """
         name, listener = request.model.provider, GuardedListener(listener)
-        if name not in self._open:  # Turns that were taken during its import would bunch up.
+        if name not in self._open:  # Import it first, or paced requests would bunch up meanwhile.
             with contextlib.suppress(Exception):  # The first try will report the fault.
                 await self._provider(name)
         pacer = Pacer(self._throttle, self._endpoints.get(name) or Endpoint(name), listener)

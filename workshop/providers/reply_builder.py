@@ -1,23 +1,18 @@
 """Builds a reply from the events that stream in, whatever the protocol."""
 
-import json
-import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from workshop.config.rules import is_dollars
 from workshop.messages import Json, Native, Reply, ToolCall, Usage
 from workshop.providers import finishes
 from workshop.providers.base import Listener, ProviderError
-from workshop.providers.encoding import Encoder, dump
+from workshop.providers.encoding import Encoder
+from workshop.providers.model_json import checked, read_value
 from workshop.text import one_line, size, to_json, well_formed
 
 OPEN, CLOSE = "<think>", "</think>"
-MAX_DEPTH = 100  # Lua takes 128 levels, and a value reaches it inside others.
-MAX_TOKENS = 2**40
 
 
 class PartialCall(Struct):
@@ -123,7 +118,7 @@ class ReplyBuilder(ABC):
         if calls and finish == "stop":
             finish = "tool_calls"
         # Kept as one string, the data comes back from Lua and the journal exactly as it left.
-        data = _checked(self.native())
+        data = checked(self.native())
         native = Native(self._encoder.request.model.id, to_json(data)) if data else None
         text, thinking = "".join(self._text.pieces), "".join(self._thinking.pieces)
         return Reply(text, thinking, calls, finish, self.usage, native, reason)
@@ -167,42 +162,3 @@ def joined(block: Json) -> Json:
 def event_limit(text_bytes: int) -> int:
     """Return the size of an event that holds a whole reply. JSON may spell a byte with six."""
     return 6 * text_bytes + 2**20
-
-
-def token_count(counts: Any, *path: str) -> int | None:
-    """Return the count at `path`, if the server gave one."""
-    for name in path:
-        counts = counts.get(name) if isinstance(counts, dict) else None
-    return counts if type(counts) is int and 0 <= counts < MAX_TOKENS else None
-
-
-def reported_cost(usage: Any) -> float | None:
-    """Return the dollars that a gateway such as OpenRouter says it has charged."""
-    cost = usage.get("cost") if isinstance(usage, dict) else None
-    return float(cost) if cost is not None and is_dollars(cost) else None
-
-
-def reconciled(usage: Usage, total: int | None) -> Usage:
-    """Count the tokens that a server tells only in its total, as Gemini does its thinking."""
-    prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
-    if not total or total <= prompt + completion:
-        return usage
-    if not prompt:
-        return replace(usage, prompt_tokens=total - completion)
-    return replace(usage, completion_tokens=total - prompt)
-
-
-def read_value(text: str) -> Any:
-    """Parse JSON that a model wrote. Raise ValueError unless it can be recorded and sent back."""
-    return json.loads(dump(_checked(json.loads(text))))
-
-
-def _checked(value: Any, depth: int = 0) -> Any:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"it nests over {MAX_DEPTH} deep")
-    if isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
-            _checked(member, depth + 1)
-    elif isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
-        raise ValueError(f"{one_line(json.dumps(value), 20)} is not a finite number")
-    return value

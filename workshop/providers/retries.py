@@ -19,7 +19,7 @@ def delay(error: ProviderError, attempt: int) -> float:
 
 
 def asks_for_pause(error: ProviderError) -> bool:
-    """A rate limit that names a wait of 0 asks for none, and is retried like any other fault."""
+    """Say whether all rounds should pause. A rate limit with a wait of 0 is simply retried."""
     return error.refusal is Refusal.RATE_LIMIT and error.retryable and error.wait != 0
 
 
@@ -42,7 +42,7 @@ async def pause(seconds: float) -> None:
 
 
 def _backoff(error: ProviderError, attempt: int) -> float:
-    """The wait doubles, and jitter parts the tasks that failed together.
+    """Return a wait that doubles, with jitter to spread out the tasks that failed together.
 
     Rate limits are mostly counted by the minute, so their waits begin longer.
     """

@@ -11,13 +11,12 @@ from typing import Any
 
 from workshop.errors import Failure
 from workshop.messages import Json
-from workshop.providers.reply_builder import read_value
+from workshop.providers.model_json import read_value
 from workshop.runtime.schema_limits import limited, time_limit
 from workshop.text import one_line
-from workshop.tools.base import ORDER
+from workshop.tools.base import ORDER, SCHEMA_MAPS
 
 _LISTS = {"required", "enum", "anyOf", "allOf", "oneOf", "prefixItems"}
-_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _FENCED = re.compile(r"```[a-zA-Z]*[ \t]*\r?\n(.*)```", re.S)
 _MOST_PROBLEMS = 5
 
@@ -55,7 +54,7 @@ def _member(key: str, value: Any) -> Any:
 
     if key in _LISTS and value == {}:
         return []
-    if key in _MAPS and isinstance(value, dict):
+    if key in SCHEMA_MAPS and isinstance(value, dict):
         return {name: nested(item) for name, item in value.items()}
     if key in ("enum", "const", "default"):
         return value
@@ -86,7 +85,7 @@ def _without_dialects(schema: Any, is_map: bool = False) -> Any:
     if is_map:  # Its keys are the author's names, not keywords.
         return {name: _without_dialects(value) for name, value in schema.items()}
     return {
-        key: value if key in ("enum", "const") else _without_dialects(value, key in _MAPS)
+        key: value if key in ("enum", "const") else _without_dialects(value, key in SCHEMA_MAPS)
         for key, value in schema.items()
         if key != "$schema"
     }

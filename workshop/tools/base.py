@@ -23,6 +23,8 @@ WEB_IDS = {
 
 # A schema lists its names under this key if optional ones have an order. No model is sent it.
 ORDER = "x-order"
+# Under these keywords of a schema, the keys are the author's own names and not keywords.
+SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 class ToolError(Failure):
@@ -36,7 +38,7 @@ class Result(Struct, frozen=True):
     text: str
     structured: Any = None  # what tools.call gives a script in place of the text
     diff: str | None = None  # shown to the operator, not to the model
-    edition: str | None = None  # that of the tool's MCP server, once the call was over
+    edition: str | None = None  # the `ServerInfo.edition` of its MCP server after the call
 
 
 class ServerInfo(Struct, frozen=True):
@@ -55,8 +57,8 @@ class Approval(Struct, frozen=True):
     preview: str = ""  # the command, the diff or the arguments
     language: str = ""  # of the preview: bash, diff or json
     is_outside: bool = False  # it writes outside the workspace, which is a permission of its own
-    has_effects: bool = True  # so it must not run again after a crash
-    is_users_own: bool = False  # the user's own code, which only a stranger's agent must ask for
+    has_effects: bool = True  # It must not run again after a crash.
+    is_users_own: bool = False  # It is the user's own code, so a trusted agent need not ask.
     is_sandboxed: bool = False  # it stays within the walls of the run's sandbox
     is_free: bool = False  # It needs no approval, unless a rule says otherwise.
     command: str | None = None  # the line that a shell will run
@@ -73,7 +75,7 @@ class Approval(Struct, frozen=True):
 class Context(Protocol):
     @property
     def folder(self) -> Path:
-        """Where relative paths start and commands run."""
+        """The folder where relative paths start and commands run."""
 
     @property
     def scratch(self) -> Path:
@@ -81,7 +83,7 @@ class Context(Protocol):
 
     @property
     def environment(self) -> dict[str, str]:
-        """A child process gets this environment, which is ours without the keys."""
+        """The environment for a child process, which is ours without the keys."""
 
     @property
     def is_for_model(self) -> bool:
@@ -93,15 +95,15 @@ class Context(Protocol):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """These are the keys to hide, the longest first."""
+        """The keys to hide, the longest first."""
 
     @property
     def sandbox(self) -> "Walls | None":
-        """These are the walls around the run's commands, if it has the sandbox."""
+        """The limits on the run's commands, if it has the sandbox."""
 
     @property
     def jobs(self) -> "Jobs":
-        """These are the run's background jobs."""
+        """The run's background jobs."""
 
     def last_seen(self, path: Path) -> str | None:
         """Return the version of a file that the calling model last read or wrote, if any."""
@@ -122,7 +124,10 @@ class Context(Protocol):
         """List the globs of what a search of this folder must leave out."""
 
     async def require(self, approval: Approval) -> None:
-        """Put to the rules something that has no effect. It raises as `approve` does."""
+        """Check something that has no side effect against the rules.
+
+        It raises as `approve` does.
+        """
 
     async def approve(self, approval: Approval) -> None:
         """Call this just before acting. It raises a ToolError if the answer is no."""

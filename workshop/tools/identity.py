@@ -10,5 +10,5 @@ def version() -> str:
 
 
 def user_agent(contact: str | None) -> str:
-    """The contact is the user's own, since it is they whom a site's owner would want to reach."""
+    """Make the User-Agent header. `contact` is the user's own, for a site's owner to write to."""
     return f"Workshop/{version()} (AI agent{f'; {contact}' if contact else ''})"

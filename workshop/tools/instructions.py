@@ -21,7 +21,7 @@ _IMPORT = re.compile(r"^ *(```|~~~).*?(?:^ *\1|\Z)|`[^`\n]*`|(?<!\S)@([^\s`\0]+)
 
 
 class Bounds(Struct, frozen=True):
-    """A folder whose files are read without asking, wherever its links and imports point."""
+    """A folder whose files are read without asking. No link or import may lead out of it."""
 
     root: Path
     is_closed: Callable[[Path], bool]  # by a permission rule
@@ -37,7 +37,7 @@ class Instruction(Struct, frozen=True):
 
 
 class Instructions:
-    """Gathers files with their imports, each once. One that can't be had is noted and left out."""
+    """Gathers files and their imports, each once. An unreadable one is noted and left out."""
 
     def __init__(self, is_closed: Callable[[Path], bool]) -> None:
         self.found: list[Instruction] = []
@@ -85,7 +85,7 @@ class Instructions:
             spellings = (os.path.expanduser(it) for it in (written, written.rstrip(".,;:!?)")))
             paths = (os.path.join(folder, it) for it in spellings)
             if not (file := next(filter(os.path.isfile, paths), None)):
-                continue  # It may as well be a person or a package.
+                continue  # With no such file, the @ names a person or a package.
             if self._is_closed(imported := Path(file)):
                 self.refused.append(f"{name} imports {written}, which a permission rule closes")
             elif not bounds.holds(imported):
@@ -99,7 +99,7 @@ class Instructions:
 
 
 def repository_root(workspace: Path) -> Path:
-    """Outside a repository, the workspace is its own root."""
+    """Return the top of the git repository, or the workspace itself if it is in none."""
     upward = (workspace, *workspace.parents)
     return next((folder for folder in upward if is_real(folder / ".git")), workspace)
 

@@ -11,7 +11,7 @@ DEEPEST = 100  # Lua reads 128 levels, some of which the answer itself takes.
 
 
 def for_script(text: str, data: Any) -> Result:
-    """The script gets all of `data`, and the operator sees the start of `text`."""
+    """Make a result in which the script gets all of `data`, and the operator part of `text`."""
     return Result(head(text), data)
 
 

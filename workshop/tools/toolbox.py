@@ -62,7 +62,7 @@ class Toolbox:
         raise NoSuchTool("\n".join([f"there is no tool '{name}'{hint}", *problems]))
 
     def _name_for_id(self, name: str) -> str:
-        """PromptForge names a tool `plugin/tool`. Its plugins are our web tools and MCP servers."""
+        """Translate PromptForge's `plugin/tool` to the name of a web tool or an MCP tool."""
         plugin, slash, tool = name.partition("/")
         if slash and plugin in self._config.mcp and name not in WEB_IDS:
             return f"{plugin}.{tool}"

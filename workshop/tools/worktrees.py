@@ -38,7 +38,7 @@ async def has_changes(folder: Path) -> bool:
 
 
 async def release_all(folder: Path) -> None:
-    """Let go of the branches of the worktrees in `folder`, or git will check none of them out."""
+    """Detach each worktree in `folder`, so that its branch can be checked out elsewhere."""
     for place in folder.glob("*/.git") if os.path.isdir(folder) else ():
         with contextlib.suppress(ToolError):
             await git(place.parent, "checkout", "--detach")

@@ -67,7 +67,7 @@ class ClaudeCodeProcess(CliProcess):
         if request.max_tokens:
             variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(request.max_tokens)
         await self.start(flags, _KEYS, **variables)
-        greeting = {"subtype": "initialize", "appendSystemPrompt": self.system}
+        greeting = {"subtype": "initialize", "appendSystemPrompt": request.system}
         self.send(type="control_request", request_id="initialize", request=greeting)
 
     def begin_turn(self, parts: Parts) -> None:

@@ -70,7 +70,7 @@ class CodexProcess(CliProcess):
             sandbox="danger-full-access",  # what is approved runs as it does in Workshop's bash
             ephemeral=True,
             config=overrides,
-            developerInstructions=self.system or None,
+            developerInstructions=request.system or None,
             dynamicTools=[
                 tool | {"type": "function", "name": _LUA_TOOL + tool["name"]} for tool in tools
             ],

@@ -25,9 +25,8 @@ def first_message(messages: Sequence[Message], lost_steps: list[Json]) -> Iterat
             if line["role"] == "tool":
                 line["text"] = clipped(line["text"], max(room, _REMEMBERED))
                 room -= len(line["text"])
-        lines += (
-            [{"role": "assistant", "before it was interrupted": lost_steps}] if lost_steps else []
-        )
+        if lost_steps:
+            lines.append({"role": "assistant", "before it was interrupted": lost_steps})
         yield "\n".join([_HANDOVER, *(to_json(line) for line in lines)])
         yield from (part for message in said for part in message.parts if isinstance(part, Image))
     yield from last

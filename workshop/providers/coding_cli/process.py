@@ -137,10 +137,6 @@ class CliProcess(ABC):
         self._answer = answer
         return reply
 
-    @property
-    def system(self) -> str:
-        return "\n\n".join(each.text for each in self.request.messages if each.role == "system")
-
     def not_logged_in(self) -> ProviderError:
         return ProviderError(f"{self.name} is not logged in; run `{self.login}`")
 
@@ -196,7 +192,7 @@ class CliProcess(ABC):
     async def _read_errors(self, child: Child) -> None:
         while data := await child.errors.read(2**16):
             self._errors = (self._errors + data.decode(errors="replace"))[-500:]
-        # Closed any sooner, its input would pass for an answer, and it would ask its model again.
+        # If its input closed any sooner, it would take that for an answer and call its model again.
         child.input.close()
 
     def send(self, **message: Any) -> None:

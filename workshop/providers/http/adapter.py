@@ -26,9 +26,10 @@ from workshop.providers.encoding import Encoder
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.connection import Connection, read_body, was_dropped
 from workshop.providers.http.model_list import ModelList
-from workshop.providers.http.options import Options
+from workshop.providers.http.options import OptionalParts
 from workshop.providers.listening import Warnings
-from workshop.providers.reply_builder import ReplyBuilder, event_limit, token_count
+from workshop.providers.reply_builder import ReplyBuilder, event_limit
+from workshop.providers.usage import token_count
 
 _WINDOW_FIELDS = (
     *("max_input_tokens", "context_length", "max_model_len"),
@@ -51,7 +52,7 @@ class HttpAdapter(ABC):
         self.warnings = Warnings()
         self._reply_limit = config.limits.text_bytes
         self._reply_seconds = config.limits.reply_seconds
-        self._options = Options(self.optional_fields)
+        self._optional = OptionalParts(self.optional_fields)
 
     @abstractmethod
     async def fields(self, encoder: Encoder, listener: Listener) -> Json:
@@ -70,9 +71,9 @@ class HttpAdapter(ABC):
     async def round(self, request: Request, listener: Listener) -> Reply:
         encoder = Encoder(request, self.quirks)
         fields = await self.fields(encoder, listener)
-        blamed: list[bytes] = []
+        marked: list[bytes] = []
         while True:
-            for part in self._options.remove_refused(fields):
+            for part in self._optional.remove_refused(fields):
                 warning = f"{request.model.id} refused {part}; going on without it"
                 self.warnings.give(listener, warning)
             try:
@@ -83,16 +84,16 @@ class HttpAdapter(ABC):
                 if error.refusal is Refusal.SIGNATURE and encoder.withdraw_native():
                     warning = f"{request.model.id} refused earlier reasoning; going on without it"
                     self.warnings.give(listener, warning)
-                elif option := self._options.blame(error, fields):
-                    blamed.append(option)
+                elif option := self._optional.mark_refused(error, fields):
+                    marked.append(option)
                 else:
-                    self._options.acquit(blamed)
+                    self._optional.unmark(marked)
                     raise
 
     async def _try(self, fields: Json, encoder: Encoder, listener: Listener) -> Reply:
         builder = self.reply_builder(encoder, listener, self._reply_limit)
         try:
-            # Keep-alive comments count as no silence, so only this ends a stream of nothing else.
+            # Keep-alive comments reset the idle timeout, so only this ends a stream of them.
             async with asyncio.timeout(self._reply_seconds):
                 with self.connection.explaining_faults():
                     await self._exchange(fields, encoder, builder)

@@ -15,15 +15,9 @@ from workshop.providers.base import EFFORTS, Listener, ModelInfo, Request
 from workshop.providers.encoding import Encoder, anthropic_block, call_id, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
-from workshop.providers.reply_builder import (
-    PartialCall,
-    ReplyBuilder,
-    extend,
-    joined,
-    reported_cost,
-    token_count,
-)
+from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, joined
 from workshop.providers.schemas import closed
+from workshop.providers.usage import reported_cost, token_count
 from workshop.text import to_json
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
@@ -76,7 +70,10 @@ class MessagesReplyBuilder(ReplyBuilder):
                 self._open[index].arguments.append(self.count_bytes(delta["partial_json"]))
             case "thinking" | "signature" as name:
                 extend(self._layout[index]["fields"], name, delta[name])
-                (self.thinking if name == "thinking" else self.count_bytes)(delta[name])
+                if name == "thinking":
+                    self.thinking(delta[name])
+                else:
+                    self.count_bytes(delta[name])
 
     def _update_usage(self, usage: Json | None) -> None:
         """Later counts replace earlier ones; the input comes in three parts."""
@@ -125,7 +122,7 @@ class Adapter(HttpAdapter):
         max_tokens = request.max_tokens or min(token_count(entry, "max_tokens") or 8192, 64000)
         fields: Json = {"model": request.model.name, "stream": True, "max_tokens": max_tokens}
         fields["cache_control"] = {"type": "ephemeral"}
-        if system := "\n\n".join(m.text for m in request.messages if m.role == "system").strip():
+        if system := request.system.strip():
             fields["system"] = system
         if request.tools:
             # Without this, a long call is silence until all of it has been written.
@@ -199,11 +196,9 @@ def _thinking(request: Request, entry: Json, max_tokens: int) -> Json | None:
     if takes("adaptive"):
         return {"type": "adaptive", "display": "summarized"}
     budget = min(_BUDGETS.get(effort or "medium", 32000), max_tokens * 3 // 4)
-    return (
-        {"type": "enabled", "budget_tokens": budget}
-        if takes("enabled") and budget >= 1024
-        else None
-    )
+    if takes("enabled") and budget >= 1024:
+        return {"type": "enabled", "budget_tokens": budget}
+    return None
 
 
 def _effort(wanted: str | None, entry: Json) -> str | None:
@@ -216,9 +211,7 @@ def _effort(wanted: str | None, entry: Json) -> str | None:
 
 def _turns(encoder: Encoder) -> Iterator[bytes]:
     conversation = (message for message in encoder.request.messages if message.role != "system")
-    for is_assistant, messages in groupby(
-        conversation, lambda message: message.role == "assistant"
-    ):
+    for is_assistant, messages in groupby(conversation, lambda it: it.role == "assistant"):
         blocks = b",".join(filter(None, [encoder.once(message, _blocks) for message in messages]))
         yield b'{"role":"%s","content":[%s]}' % (b"assistant" if is_assistant else b"user", blocks)
 

@@ -40,7 +40,7 @@ class Connection:
 
     @property
     def sdk_options(self) -> dict[str, Any]:
-        """These make an SDK's client use this connection, and leave the retrying to us."""
+        """The options that make an SDK's client use this connection, and never retry."""
         options = {"http_client": self.client, "timeout": self.client.timeout, "max_retries": 0}
         return options | {"default_headers": self._endpoint.headers}
 
@@ -103,7 +103,7 @@ async def read_body(response: httpx2.Response, limit: int) -> str:
 
 
 def _without_tokens(body: str, request: httpx2.Request) -> str:
-    """A cloud may quote a token that its SDK fetched, which is in no variable to hide it by."""
+    """Hide any token that a cloud's SDK fetched, since `Secrets` does not know of those."""
     for name in _CREDENTIAL_HEADERS:
         if token := request.headers.get(name, "").rpartition(" ")[2]:
             body = body.replace(token, KEY_MARK)
@@ -122,7 +122,7 @@ def _cause(error: Exception) -> BaseException:
 
 
 def _usual_idle_seconds(host: str) -> float:
-    """A local server may load its model first, and send a long tool call only once it is whole."""
+    """Allow a local server longer: it may load its model, or hold back a long tool call."""
     with contextlib.suppress(ValueError):
         if ipaddress.ip_address(host).is_private:
             return 900

@@ -160,7 +160,7 @@ def _thinking_fields(request: Request, switch: ThinkingSwitch) -> Json:
 
 
 def _history(encoder: Encoder) -> Iterator[bytes]:
-    """Only a user can send images, so those of tool results lead the next user message."""
+    """Yield the messages. Only a user can send images, so a tool's go into a user message."""
     images: list[bytes] = []
     bridge = _AFTER_RESULTS if encoder.quirks.assistant_follows_results else b""
     last_role = ""

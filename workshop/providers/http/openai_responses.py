@@ -14,14 +14,9 @@ from workshop.providers.base import Listener
 from workshop.providers.encoding import Encoder, call_id, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import HttpAdapter
-from workshop.providers.reply_builder import (
-    PartialCall,
-    ReplyBuilder,
-    reconciled,
-    reported_cost,
-    token_count,
-)
+from workshop.providers.reply_builder import PartialCall, ReplyBuilder
 from workshop.providers.schemas import for_openai
+from workshop.providers.usage import reconciled, reported_cost, token_count
 from workshop.text import to_json
 
 

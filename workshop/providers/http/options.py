@@ -7,7 +7,7 @@ from workshop.messages import Json
 from workshop.providers.base import ProviderError, Refusal
 from workshop.providers.encoding import dump
 
-# A complaint often names no field. These are then suspected, in any protocol, the least first.
+# A complaint often names no field. These are then dropped in turn, the least useful first.
 _SUSPECTS: dict[Refusal | None, tuple[str, ...]] = {
     Refusal.THINKING: (
         *("reasoning.summary", "reasoning.effort", "reasoning_effort", "reasoning"),
@@ -18,8 +18,8 @@ _SUSPECTS: dict[Refusal | None, tuple[str, ...]] = {
 _TOOL_NUMBER = r"(?:tools|function_declarations)[.\[](\d+)"
 
 
-class Options:
-    """A refusal is remembered for one model and one value, since another value may be taken."""
+class OptionalParts:
+    """Remembers each refusal for one model and one value, since another value may be taken."""
 
     def __init__(self, optional_fields: Sequence[str]) -> None:
         self._named = optional_fields
@@ -41,8 +41,8 @@ class Options:
             del fields["tools"]
         return removed
 
-    def blame(self, error: ProviderError, fields: Json) -> bytes | None:
-        """Mark what `error` is about as refused, and return a key for `acquit`."""
+    def mark_refused(self, error: ProviderError, fields: Json) -> bytes | None:
+        """Mark what `error` is about as refused, and return a key for `unmark`."""
         if error.refusal is Refusal.SCHEMA and (tool := _tool_named_in(str(error), fields)):
             self._refused.add(key := _tool_key(fields, tool))
             return key
@@ -54,7 +54,7 @@ class Options:
                 return in_use[path]
         return None
 
-    def acquit(self, keys: Sequence[bytes]) -> None:
+    def unmark(self, keys: Sequence[bytes]) -> None:
         """Send these again, since the request was refused without them too."""
         self._refused.difference_update(keys)
 
@@ -67,7 +67,7 @@ class Options:
 
 
 def _tool_named_in(complaint: str, fields: Json) -> Json | None:
-    """A server points at a tool by its name or by its place. The innermost place counts."""
+    """Find the tool that a complaint names or numbers. Of several numbers, the last counts."""
     tools: list[Json] = fields.get("tools", [])
     for tool in tools:
         if re.search(rf"(function|tool) ['\"`]{re.escape(_tool_name(tool))}['\"`]", complaint):

@@ -9,9 +9,10 @@ from contextlib import aclosing, suppress
 import httpx2
 from msgspec import Struct
 
-from workshop.config.mcp_file import VARIABLE
+from workshop.config.rules import is_header
 from workshop.config.values import MIB, ApiConfig
 from workshop.messages import Json, without_none
+from workshop.secrets import REFERENCE_OR_DEFAULT
 from workshop.text import one_line, size, to_json, well_formed
 from workshop.threads import on_thread
 from workshop.tools.apis import scope
@@ -20,7 +21,13 @@ from workshop.tools.base import Approval, Context, Result, ToolError
 from workshop.tools.identity import user_agent
 from workshop.tools.long_output import capped
 from workshop.tools.script_data import for_script, parsed
-from workshop.tools.web.fetch import MAX_REDIRECTS, decoded, network_fault, read_up_to
+from workshop.tools.web.transport import (
+    MAX_REDIRECTS,
+    bare_transport,
+    decoded,
+    network_fault,
+    read_up_to,
+)
 
 MAX_BYTES = 4 * MIB
 _TOLD_TO_MODEL = ("content-type", "location", "link", "retry-after")
@@ -60,8 +67,8 @@ class Api(Struct, frozen=True):
         if media_type:
             headers["Content-Type"] = media_type
         for name, template in self.config.headers.items():
-            value = VARIABLE.sub(self._variable, template).strip()
-            if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and re.fullmatch(r"[ -~]*", value)):
+            value = REFERENCE_OR_DEFAULT.sub(self._variable, template).strip()
+            if not is_header(name, value):
                 raise ToolError(f"the header '{name}' of {self.tool} must be one line of ASCII")
             if name.lower() == "authorization":  # It is a key even if the file spells it out.
                 self.keep_secret(value.rpartition(" ")[2])
@@ -88,12 +95,8 @@ class Api(Struct, frozen=True):
         )
 
     async def _send(self, request: httpx2.Request) -> tuple[httpx2.Response, bytes | None]:
-        """Return the last response with its body, or with None if that is too large.
-
-        A bare transport has no cookies or proxy, and never repeats or redirects by itself.
-        """
-        tls = await on_thread(httpx2.create_ssl_context) if self.base.scheme == "https" else None
-        async with httpx2.AsyncHTTPTransport(verify=tls or False, trust_env=False) as transport:
+        """Return the last response with its body, or with None if that is too large."""
+        async with await bare_transport(self.base) as transport:
             redirects = 0
             while True:
                 async with aclosing(await transport.handle_async_request(request)) as response:
@@ -106,7 +109,7 @@ class Api(Struct, frozen=True):
     def _redirected(
         self, request: httpx2.Request, response: httpx2.Response
     ) -> httpx2.Request | None:
-        """Only a GET is sent on, since a change was approved for one address."""
+        """Return the request that follows a redirect. A change was approved for one URL only."""
         if request.method == "GET" and response.has_redirect_location:
             with suppress(httpx2.InvalidURL, ValueError):
                 url = request.url.join(response.headers["location"])

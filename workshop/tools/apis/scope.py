@@ -13,7 +13,7 @@ _LONGEST_ENCODING = 4  # Each proxy on the way may decode a path once more.
 
 
 def address(base: URL, path: str, query: Json) -> URL:
-    """A whole address is taken too, since that is how an API names its next page."""
+    """Build the URL from a path, or from a whole address such as an API gives for its next page."""
     is_whole = re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path)
     try:
         url = URL(path if is_whole else _joined(base, path))
@@ -44,7 +44,7 @@ def _folder(url: URL) -> str:
 
 
 def _may_climb(path: str) -> bool:
-    """Servers differ in what they read as `..`, so this finds each spelling that some accept."""
+    """Say whether the path holds `..` in any spelling that some server accepts."""
     for _ in range(_LONGEST_ENCODING):
         path = unquote(path)
     return any(part.partition(";")[0].strip() == ".." for part in re.split(r"[/\\]", path))

@@ -101,7 +101,7 @@ async def edit(arguments: Json, context: Context) -> Result:
 
 
 def _replacements(arguments: Json) -> list[tuple[str, str]]:
-    """Some models fill in every field, so a blank pair beside `edits` is not one of them."""
+    """Collect the pairs of texts. Some models send a blank pair beside `edits`; it is ignored."""
     edits = arguments.get("edits", [])
     if arguments.get("old_text") or arguments.get("new_text") or not edits:
         edits = [arguments, *edits]
@@ -167,15 +167,14 @@ def _why_not(text: str, wanted: str) -> str:
     else:
         how = "characters that look alike"
     odd = look_alikes.differences(found, wanted)
-    return (
-        f"this, at line {skipped + 1}, differs only in {how}{odd and f' (it has {odd})'}:\n{found}"
-    )
+    how += f" (it has {odd})" if odd else ""
+    return f"this, at line {skipped + 1}, differs only in {how}:\n{found}"
 
 
 async def _change(
     tool: str, place: Place, make: Callable[[bytes | None], bytes], context: Context
 ) -> _Change:
-    """Ask with the diff, and then write."""
+    """Get approval for the diff, and then write the file."""
     summary = f"{tool} {place.name}"
     label = str(place.real) if place.is_outside else os.path.relpath(place.real, context.folder)
     try:
@@ -199,7 +198,8 @@ async def _change(
     # Nothing is awaited from this look to the write, so calls in parallel lose no change.
     place.check_unmoved(context)
     with place.explaining(tool):
-        if is_stale := (current := _load(place)) != old:
+        current = _load(place)
+        if is_stale := current != old:
             if tool == "write":
                 raise ToolError(f"{place.name} changed meanwhile and was left alone; read it again")
             old, new = current, make(current)
@@ -212,7 +212,11 @@ async def _change(
 
 
 def _other_names(place: Place) -> str:
-    """A change in place would reach hard links outside the workspace, such as a package cache's."""
+    """Return a note if the file has other hard links, which keep the old content.
+
+    The file is replaced rather than changed in place, since a link may be outside the workspace, as
+    in a package cache.
+    """
     if not (others := place.real.stat().st_nlink - 1):
         return ""
     return f" It was a hard link, and the old content stays under {counted(others, 'other name')}."

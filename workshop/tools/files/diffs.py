@@ -35,7 +35,7 @@ def of_bytes(name: str, old: bytes | None, new: bytes) -> str:
 
 
 def unified(name: str, old: str, new: str) -> str:
-    """Every added character is shown. Long stretches of removed or unchanged text are not."""
+    """Make a diff. All added text is shown, but long removed or unchanged stretches are cut."""
     if old == new:
         return ""
     before, after = shared_ends(old, new)

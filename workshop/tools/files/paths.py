@@ -71,7 +71,7 @@ class Place(Struct, frozen=True):
 
     def _near_miss(self) -> str:
         with suppress(OSError):
-            if not self.is_outside:  # one approved path is no leave to list its neighbours
+            if not self.is_outside:  # Approving one path does not permit listing its neighbours.
                 return did_you_mean(self.real.name, os.listdir(self.real.parent)[:2000])
         return ""
 

@@ -63,7 +63,7 @@ async def read(arguments: Json, context: Context) -> Result:
 async def _lines(
     stream: io.TextIOBase, first: int, limit: int, place: Place, context: Context, length: int = 0
 ) -> str:
-    """`length` is given for a file that is too large for its lines to be counted."""
+    """Return one page of lines. `length` is the size of a file too large to count lines in."""
     rest = await _skip_to(first, stream, place.name)
     rest += stream.read(4 * MAX_BYTES if length else -1)
     rest = context.without_keys(with_lf(rest))  # before the cut, which could leave half a key

@@ -86,7 +86,7 @@ class Scan:
                             yield from self._matches(entry.path, _blocks(stream), pattern)
                 except (OSError, UnicodeError):
                     self.walk.unreadable += 1
-        for path in pdfs:  # They are slow, so they must not keep the time from the other files.
+        for path in pdfs:  # They come last, since they could use up all the time.
             try:
                 with open_regular(path) as file:
                     yield from self._pdf_matches(path, file, pattern)
@@ -136,7 +136,7 @@ class Scan:
             first += block.count("\n")
 
     def _glob(self, glob: str) -> Callable[[os.DirEntry[str]], bool]:
-        """Models write a glob from the folder searched, from the workspace or from the root."""
+        """Make a test for a glob, which may start at the searched folder, the workspace or `/`."""
         if not glob:
             return lambda entry: True
         is_negated, is_for_folders = glob.startswith("!"), glob.endswith("/")
@@ -193,11 +193,8 @@ def _report(tool: str, scan: Scan) -> Iterator[str]:
         count += 1
         yield line.replace("\n", "\\n")
     if not count:
-        yield (
-            "(empty folder)"
-            if tool == "ls" and not (scan.walk.ignored or scan.walk.closed)
-            else "(no matches)"
-        )
+        is_empty = tool == "ls" and not (scan.walk.ignored or scan.walk.closed)
+        yield "(empty folder)" if is_empty else "(no matches)"
     if scan.walk.ignored and (tool == "ls" or not count):
         yield f"\n[{scan.walk.ignored} left out by .gitignore; include_ignored=true takes them in.]"
     if scan.walk.closed:

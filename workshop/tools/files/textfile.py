@@ -21,7 +21,7 @@ _SNIFFED = 8192
 
 
 def open_regular(path: str | os.PathLike[str]) -> io.BufferedReader:
-    """Merely opening a pipe or a device can wait for ever or set something off, so look first."""
+    """Open a regular file. A pipe or a device is refused, since even opening one can block."""
     mode = os.stat(path).st_mode
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, "it is a folder; use ls")
@@ -35,7 +35,7 @@ def is_binary(data: bytes) -> bool:
 
 
 def is_guessed(start: bytes, *, is_whole: bool) -> bool:
-    """Say whether a file that starts so is read as Windows-1252 for want of anything better."""
+    """Say whether a file that begins with `start` is not UTF-8, and so is read as Windows-1252."""
     return decode(start if is_whole else start[: start.rfind(b"\n") + 1])[1]
 
 
@@ -63,7 +63,7 @@ def _shared_start(old: str, new: str) -> int:
 
 
 class TextFile:
-    """A whole file, decoded so that every byte can be had back."""
+    """A whole file, decoded in a way that can be reversed byte for byte."""
 
     def __init__(self, mark: bytes, codec: str, exact: str) -> None:
         self.mark, self.codec = mark, codec
@@ -119,7 +119,7 @@ class TextFile:
         return len(self.exact) - len(rest_of_file) + column
 
     def _spell(self, new: str) -> str:
-        """A file that is not UTF-8 takes only what the encoding that is assumed for it holds."""
+        """Fit `new` to the encoding of a file that is not UTF-8, or raise if it does not fit."""
         well_read = self.exact.encode(errors="ignore").decode()
         if self.mark or well_read == self.exact:
             return new

@@ -14,7 +14,7 @@ from workshop.tools.files.path_globs import within
 from workshop.tools.files.textfile import open_regular
 
 
-class Rule(NamedTuple):
+class IgnoreRule(NamedTuple):
     """One line of an ignore file."""
 
     prefix: int  # the length of its folder's path, with the slash
@@ -28,7 +28,7 @@ def _is_malformed(line: str) -> bool:
     return "//" in line or line.replace("\\\\", "").endswith("\\")
 
 
-def _read_rules(folder: str, name: str) -> Iterator[Rule]:
+def _read_rules(folder: str, name: str) -> Iterator[IgnoreRule]:
     path = os.path.join(folder, name)
     if name == ".gitignore" and os.path.islink(path):  # as git does
         return
@@ -42,7 +42,9 @@ def _read_rules(folder: str, name: str) -> Iterator[Rule]:
         if line and not line.startswith("#") and not _is_malformed(line):
             with suppress(re.error):
                 matches = matcher([line.removeprefix("!").removesuffix("/")])
-                yield Rule(len(os.path.join(folder, "")), matches, line[-1] == "/", line[0] != "!")
+                yield IgnoreRule(
+                    len(os.path.join(folder, "")), matches, line[-1] == "/", line[0] != "!"
+                )
 
 
 def _is_repository(folder: str) -> bool:
@@ -60,27 +62,27 @@ def _users_excludes() -> str:
     return os.path.join(settings, "git", "ignore")
 
 
-def _rules_in(folder: str, inherited: list[Rule]) -> list[Rule]:
+def _rules_in(folder: str, inherited: list[IgnoreRule]) -> list[IgnoreRule]:
     if _is_repository(folder):
         names = _users_excludes(), ".git/info/exclude"
         inherited = [rule for name in names for rule in _read_rules(folder, name)]
     return [*inherited, *_read_rules(folder, ".gitignore")]
 
 
-def _is_ignored(path: str, is_folder: bool, rules: list[Rule]) -> bool:
+def _is_ignored(path: str, is_folder: bool, rules: list[IgnoreRule]) -> bool:
     for prefix, matches, is_for_folders, ignores in reversed(rules):
         if (is_folder or not is_for_folders) and matches(path[prefix:]):
             return ignores
     return False
 
 
-def _rules_above(start: str, workspace: str) -> list[Rule]:
+def _rules_above(start: str, workspace: str) -> list[IgnoreRule]:
     """Collect the rules from the repository's root down, or else from the workspace's."""
     upward = [start]
     while (parent := os.path.dirname(upward[-1])) != upward[-1]:
         upward.append(parent)
     top = next(filter(_is_repository, upward), workspace if workspace in upward else start)
-    rules: list[Rule] = []
+    rules: list[IgnoreRule] = []
     for level in range(upward.index(top), 0, -1):
         rules = _rules_in(upward[level], rules)
         if _is_ignored(upward[level - 1], True, rules):
@@ -112,8 +114,8 @@ class Walk:
                     self.unreadable += 1
 
     def _children(
-        self, folder: str, inherited: list[Rule]
-    ) -> list[tuple[os.DirEntry[str], list[Rule]]]:
+        self, folder: str, inherited: list[IgnoreRule]
+    ) -> list[tuple[os.DirEntry[str], list[IgnoreRule]]]:
         rules = [] if self._include_ignored else _rules_in(folder, inherited)
         found = [entry for entry in os.scandir(folder) if entry.name.lower() != ".git"]
         entries = [entry for entry in found if not self._is_closed(entry.path)]

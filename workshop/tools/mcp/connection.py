@@ -38,7 +38,11 @@ _FAILURES = (exceptions.MCPError, oauth.OAuthError, ValueError)
 
 
 class Connection:
-    """The SDK must be entered and left by one task, so a task of our own holds it for callers."""
+    """The connection to one server.
+
+    The SDK's client must be entered and left by the same task, so a task of our own holds it open
+    for all callers.
+    """
 
     def __init__(
         self,
@@ -67,7 +71,7 @@ class Connection:
         self._fault = f"it gave no answer in {START_SECONDS:g} s"
         self._settled = asyncio.Event()
         self._life = anyio.CancelScope(deadline=anyio.current_time() + START_SECONDS)
-        self._owner = asyncio.create_task(self._own())
+        self._owner = asyncio.create_task(self._hold_open())
 
     @property
     def has_ended(self) -> bool:
@@ -132,11 +136,12 @@ class Connection:
     async def close(self) -> None:
         self._fault = "it was closed"
         self._life.cancel()
-        if not (await asyncio.wait([self._owner], timeout=CLOSE_SECONDS))[0] and self._config.url:
-            self._owner.cancel()  # it is waiting to take leave of a server that has hung
+        await asyncio.wait([self._owner], timeout=CLOSE_SECONDS)
+        if self._config.url and not self._owner.done():
+            self._owner.cancel()  # It is trying to end its session with a server that has hung.
         await asyncio.wait([self._owner])
 
-    async def _own(self) -> None:
+    async def _hold_open(self) -> None:
         try:
             with quiet_logs(), self._life, ExitStack() as closing:
                 async with AsyncExitStack() as stack:
@@ -168,7 +173,7 @@ class Connection:
             self._is_stale = True
 
     async def _subscribe(self, client: Client, stack: AsyncExitStack) -> None:
-        """Since the protocol of 2026, a server tells of changes only to a client that asks."""
+        """Ask to hear of changes to the tools, as the protocol of 2026 requires."""
         answered = asyncio.Event()
 
         async def listen() -> None:
@@ -201,10 +206,10 @@ class Connection:
                 env=env,
             )
             transport = stdio.stdio_client(parameters, stack.enter_context(self._open_log()))
-        us = types.Implementation(name="workshop", version=version())
+        client_info = types.Implementation(name="workshop", version=version())
         client = Client(
             transport,
-            client_info=us,
+            client_info=client_info,
             validate_tool_results=False,
             message_handler=self._hear,
             middleware=[mend_listing],
@@ -220,7 +225,7 @@ class Connection:
         return self._log.open("a")
 
     def _asks_for_sign_in(self, error: BaseException) -> bool:
-        is_required = isinstance(_first(error), oauth.AuthorizationRequiredError)
+        is_required = isinstance(_first_leaf(error), oauth.AuthorizationRequiredError)
         return self._config.can_sign_in and (is_required or self._http.refusal == 401)
 
     def _how_to_sign_in(self) -> str:
@@ -236,7 +241,7 @@ class Connection:
         return self._report(f"{self._failed_to}: {self._fault}{unset}")
 
     def _reason(self, error: BaseException) -> str:
-        error = _first(error)
+        error = _first_leaf(error)
         if isinstance(error, OSError) and error.filename:
             return f"{error.filename}: {error.strerror}"
         if isinstance(error, exceptions.ConnectionClosedError):
@@ -258,7 +263,7 @@ class Connection:
         return f"{self._title} {what}" + (tail and f"\nThe end of {self._log}:\n{tail}")
 
 
-def _first(error: BaseException) -> BaseException:
+def _first_leaf(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error

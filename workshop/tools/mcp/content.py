@@ -26,7 +26,7 @@ def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:
         else:
             encoded = part.blob if isinstance(part, types.BlobResourceContents) else part.data
             attachments.append(_attachment(encoded, part.mime_type or "data", tool, context))
-    if reply.structured_content is not None and not _is_told(reply.structured_content, texts):
+    if reply.structured_content is not None and not _is_in_texts(reply.structured_content, texts):
         texts.append(json.dumps(reply.structured_content, ensure_ascii=False))
     text = capped("\n".join(texts), context)  # pictures come after it, so that no cut loses one
     return "\n".join(filter(None, [text, *attachments])) or "(no output)"
@@ -48,15 +48,15 @@ def as_data(reply: types.CallToolResult, context: Context) -> Result:
     return for_script(text, text if data is None else data)
 
 
-def _is_told(data: Any, texts: list[str]) -> bool:
-    """Most servers send their data as text too, and SDKs wrap a plain value as {"result": ...}."""
-    values = list(map(_parsed, texts))
+def _is_in_texts(data: Any, texts: list[str]) -> bool:
+    """Say whether the texts repeat `data`, which an SDK may have wrapped as {"result": ...}."""
+    values = list(map(_value_or_text, texts))
     forms = [*texts, *values, texts, values] if texts else []
     is_wrapped = isinstance(data, dict) and len(data) == 1
     return data in forms or (is_wrapped and next(iter(data.values())) in forms)
 
 
-def _parsed(text: str) -> Any:
+def _value_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

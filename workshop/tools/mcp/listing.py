@@ -1,4 +1,4 @@
-"""Reads a server's list of tools, so that an odd entry costs only what is odd about it."""
+"""Reads a server's list of tools, dropping only the faulty parts of a faulty entry."""
 
 import functools
 import json
@@ -13,9 +13,9 @@ from mcp import Client
 
 from workshop.messages import Json
 from workshop.threads import on_thread
+from workshop.tools.base import SCHEMA_MAPS
 
 _Path = list[Any]
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("enum", "const", "default", "examples")
 
 
@@ -31,7 +31,7 @@ async def list_tools(client: Client) -> list[types.Tool]:
 
 
 async def mend_listing(message: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
-    """This is middleware, since the SDK refuses a whole page for one entry that it dislikes."""
+    """Mend each entry before the SDK sees it, since it refuses a whole page for one bad entry."""
     result = await call_next(message)
     if message.method != "tools/list" or not isinstance(entries := result.get("tools"), list):
         return result
@@ -71,7 +71,7 @@ def _invalid_keyword(schema: Json) -> _Path | None:
 
 def _dead_references(root: Json, node: Any, path: _Path) -> Iterator[_Path]:
     members = enumerate(node) if isinstance(node, list) else ()
-    is_map = bool(path) and path[-1] in _SCHEMA_MAPS  # Its keys are names, not keywords.
+    is_map = bool(path) and path[-1] in SCHEMA_MAPS  # Its keys are names, not keywords.
     for key, value in node.items() if isinstance(node, dict) else members:
         if key == "$ref" and isinstance(value, str):
             if not _leads_somewhere(root, value, node):

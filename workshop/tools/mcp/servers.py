@@ -58,7 +58,7 @@ class Servers:
         return [self._tool(connection.info, listed) for listed in connection.listing]
 
     def named(self, typed: str) -> str:
-        """Return the name of the server in force that the user means, or say why there is none."""
+        """Return the server's name as the settings spell it, or raise if there is none."""
         for name in (typed, *self.configs):
             if name in self.configs and name.lower() == typed.lower():
                 return name
@@ -77,7 +77,7 @@ class Servers:
         return self._status(server)
 
     async def sign_in(self, server: str, show_address: Callable[[str], None]) -> None:
-        """Only the user's own command comes here: a run never opens a browser."""
+        """Sign in through a browser. Only the user's own command calls this, and never a run."""
         config = self.configs[server]
         if not config.can_sign_in:
             why = "its settings hold its key" if config.url else "it is a command"

@@ -14,7 +14,7 @@ _closing: list[tuple[float, float]] = []
 
 @contextmanager
 def short_grace() -> Iterator[None]:
-    """The waits are globals of the SDK, so they are put back once no server of ours is closing."""
+    """Shorten the SDK's global timeouts, and restore them once no server of ours is closing."""
     with _lock:
         _closing.append((stdio.PROCESS_TERMINATION_TIMEOUT, stdio.FORCE_KILL_TIMEOUT))
         stdio.PROCESS_TERMINATION_TIMEOUT = stdio.FORCE_KILL_TIMEOUT = GRACE_SECONDS

@@ -22,7 +22,7 @@ _SECRET_FIELDS = ("access_token", "refresh_token", "client_secret")
 
 
 class SignIn:
-    """The user's standing with one server. Tokens belong to its address, not to its name."""
+    """The user's tokens for one server. They are stored under its address, not its name."""
 
     def __init__(
         self, name: str, config: McpConfig, folder: Path, keep_secret: Callable[[str], None]
@@ -65,7 +65,7 @@ class SignIn:
 
 
 class _Store(oauth.FileOAuthStore):
-    """Each token passes through here before it is used, so here it is made a secret."""
+    """The SDK's token store, which also registers each token as a secret before it is used."""
 
     def __init__(self, folder: Path, keep_secret: Callable[[str], None]) -> None:
         super().__init__(folder, encryption_key=None)
@@ -91,7 +91,7 @@ class _Store(oauth.FileOAuthStore):
 
 
 def _open_browser(address: str) -> None:
-    """Without TERM, `webbrowser` picks no text browser, which would take over the screen."""
+    """Open `address`. TERM is unset, or a text browser could take over the screen."""
     with suppress(OSError):
         subprocess.run(
             [sys.executable, "-I", "-m", "webbrowser", "-t", address],

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from workshop.config.mcp_file import VARIABLE
 from workshop.config.rules import is_web_address
+from workshop.secrets import REFERENCE_OR_DEFAULT
 from workshop.tools.base import ToolError
 
 SHORTEST_SECRET = 8
@@ -13,19 +13,22 @@ _SHELL_AND_FLAGS = re.compile(r"(^|[ /])(ba|da|k|z)?sh( -\S+)* -[a-z]*c$")
 
 
 class Variables:
-    """It remembers the values that it filled in, to keep them out of error messages."""
+    """Fills in variables, and remembers their values to keep them out of error messages."""
 
     def __init__(self) -> None:
         self.unset: list[str] = []
         self._secrets: list[str] = []
 
     def in_table(self, settings: Mapping[str, str]) -> dict[str, str]:
-        expanded = {name: VARIABLE.sub(self._required, value) for name, value in settings.items()}
+        expanded = {
+            name: REFERENCE_OR_DEFAULT.sub(self._required, value)
+            for name, value in settings.items()
+        }
         self._secrets += [value.strip().rpartition(" ")[2] for value in expanded.values()]
         return expanded
 
     def in_url(self, url: str) -> str:
-        expanded = VARIABLE.sub(self._required, url).strip()
+        expanded = REFERENCE_OR_DEFAULT.sub(self._required, url).strip()
         if not is_web_address(expanded):
             raise ToolError("its url is not a web address once its variables are filled in")
         return expanded
@@ -40,7 +43,7 @@ class Variables:
         return value
 
     def in_command(self, command: Sequence[str], env: Mapping[str, str]) -> list[str]:
-        """A shell's script and an unset name stay as written: they are the command's own."""
+        """Fill in a command's words. A shell's script and an unset variable stay as written."""
 
         def variable(match: re.Match[str]) -> str:
             value = env.get(match[1], os.environ.get(match[1]))
@@ -53,12 +56,11 @@ class Variables:
                 self._secrets.append(value.strip())
             return value
 
-        return [
-            word
-            if _SHELL_AND_FLAGS.search(" ".join(command[:at]))
-            else VARIABLE.sub(variable, word)
-            for at, word in enumerate(command)
-        ]
+        words = []
+        for at, word in enumerate(command):
+            is_script = _SHELL_AND_FLAGS.search(" ".join(command[:at]))
+            words.append(word if is_script else REFERENCE_OR_DEFAULT.sub(variable, word))
+        return words
 
     def hidden(self, text: str) -> str:
         for secret in self._secrets:

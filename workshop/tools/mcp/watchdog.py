@@ -1,4 +1,4 @@
-"""Becomes an MCP server, and leaves a child behind that ends it once Workshop is gone.
+"""Starts an MCP server in this process, after forking a child that ends it once Workshop is gone.
 
 A sound server exits when its stdin closes, but a hung one is not reading. This file runs as a
 script, in the server's own process group, and imports only the standard library.

@@ -1,4 +1,4 @@
-"""The walls around a command: what they enclose, how each system builds them, and their proof."""
+"""The sandbox for commands: its limits (`Walls`), how each system sets them, and a self-test."""
 
 from workshop.tools.sandbox.proof import probe
 from workshop.tools.sandbox.walls import Walls, credential_paths, protected_paths

@@ -9,7 +9,7 @@ from workshop.placeholders import is_placeholder
 from workshop.tools.base import ToolError
 from workshop.tools.sandbox import socket_filter
 from workshop.tools.sandbox.network import system_program
-from workshop.tools.sandbox.walls import Launch, Walls
+from workshop.tools.sandbox.walls import Walls, Wrapper
 
 _ROOT, _TMP = Path("/"), Path("/tmp")
 _ISOLATION = (
@@ -21,7 +21,7 @@ _ISOLATION = (
 )
 
 
-async def launch(walls: Walls, folder: Path) -> Launch:
+async def wrapper(walls: Walls, folder: Path) -> Wrapper:
     entrance = await walls.network.entrance()
     writable = {real_path(path) for path in walls.writable}
     if _ROOT in writable:
@@ -33,7 +33,7 @@ async def launch(walls: Walls, folder: Path) -> Launch:
     with open(writing, "wb") as pipe:
         pipe.write(program)
     options = [*_ISOLATION, *mounts, "--seccomp", str(reading), "--chdir", str(real_path(folder))]
-    return Launch(
+    return Wrapper(
         [*entrance, bubblewrap, *options, "--"],
         {"TMPDIR": str(_TMP)},
         [reading],
@@ -79,7 +79,7 @@ def _mounts(walls: Walls, writable: set[Path], protected: set[Path]) -> list[str
 
 
 def _is_open(path: Path, writable: set[Path], closed: set[Path]) -> bool:
-    """The nearest folder above `path` that is either writable or closed decides."""
+    """Say whether the nearest folder above `path` that is in either set is a writable one."""
     for parent in path.parents:
         if parent in writable or parent in closed:
             return parent in writable

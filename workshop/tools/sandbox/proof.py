@@ -30,7 +30,7 @@ _verdicts: list[str | None] = []
 
 
 async def probe() -> str | None:
-    """Say why the sandbox can't be had here, or return None. A process finds out only once."""
+    """Return why the sandbox does not work here, or None. Each process tests it only once."""
     if not _verdicts:
         _verdicts.append(await find_fault())
     return _verdicts[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from workshop.paths import is_within, real_path
 from workshop.tools.sandbox.network import system_program
-from workshop.tools.sandbox.walls import Launch, Walls
+from workshop.tools.sandbox.walls import Walls, Wrapper
 
 _BASE = """\
 (version 1)
@@ -20,7 +20,7 @@ _BASE = """\
 """
 
 
-async def launch(walls: Walls, folder: Path) -> Launch:
+async def wrapper(walls: Walls, folder: Path) -> Wrapper:
     open_folders = [real_path(path) for path in (*walls.writable, walls.temporary)]
     closed = {real_path(path): "deny file-read-data file-write*" for path in walls.hidden}
     # The last rule that matches wins, so a folder's rule comes before those of what is inside it.
@@ -38,4 +38,4 @@ async def launch(walls: Walls, folder: Path) -> Launch:
         parameters += ["-D", f"P{number}={path}"]
     program = system_program("sandbox-exec", "of macOS")
     prefix = [program, "-p", _BASE + "\n".join(lines), *parameters, "--"]
-    return Launch(prefix, {"TMPDIR": str(real_path(walls.temporary))})
+    return Wrapper(prefix, {"TMPDIR": str(real_path(walls.temporary))})

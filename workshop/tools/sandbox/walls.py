@@ -23,7 +23,7 @@ _CREDENTIALS = (
 
 
 class Walls(Struct, frozen=True):
-    """Whatever is not named here can be read and not written."""
+    """The limits on a sandboxed command. What is not named here can be read but not written."""
 
     writable: tuple[Path, ...]
     protected: tuple[Path, ...]  # These stay read-only, and can't be made if they don't exist.
@@ -32,8 +32,8 @@ class Walls(Struct, frozen=True):
     network: Network
 
 
-class Launch(Struct, frozen=True):
-    """How to start a command inside some walls."""
+class Wrapper(Struct, frozen=True):
+    """What a command must be started with so that it runs inside some walls."""
 
     prefix: list[str] = []  # The command's own words follow these.
     environment: dict[str, str] = {}

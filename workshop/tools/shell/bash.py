@@ -34,7 +34,7 @@ async def bash(arguments: Json, context: Context) -> Result:
         raise ToolError("a command can't hold a NUL character; use printf '\\0'")
     if len(command.encode()) > MAX_COMMAND_BYTES:
         raise ToolError(f"the command is over {size(MAX_COMMAND_BYTES)}; put its text in a file")
-    folder = context.folder  # if it is gone, that is found before anything is intended
+    folder = context.folder  # This raises if the folder is gone, before any intent is recorded.
     is_job = arguments.get("background", False)
     if is_job:
         context.jobs.check_room()

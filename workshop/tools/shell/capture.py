@@ -13,12 +13,13 @@ from workshop.tools.output_limits import MAX_BYTES, count_lines, tail
 
 MAX_SAVED_BYTES = 64 * 2**20
 _KEPT = 4 * MAX_BYTES  # more than the model gets, since colours and progress bars will go
-# The operator gets the latest (characters) every (seconds), and less of it once it is a flood.
-_BRISK, _SPARING, _FLOOD = (32 * 1024, 0.05), (1024, 1.0), 256 * 1024
+# A pace is how many of the latest characters the operator is shown, and how many seconds apart.
+_USUAL_PACE, _FLOOD_PACE = (32 * 1024, 0.05), (1024, 1.0)
+_FLOOD_CHARACTERS = 256 * 1024
 
 
-class Audience(Protocol):
-    """This is the part of a tool's `Context` that a capture needs."""
+class CaptureContext(Protocol):
+    """The part of a tool's `Context` that a capture needs."""
 
     @property
     def keys(self) -> tuple[str, ...]: ...
@@ -30,7 +31,7 @@ class Audience(Protocol):
 
 
 class Capture:
-    def __init__(self, context: Audience, *, is_shown: bool = True) -> None:
+    def __init__(self, context: CaptureContext, *, is_shown: bool = True) -> None:
         self._context, self._is_shown = context, is_shown
         self._decoder = codecs.getincrementaldecoder("utf-8")("workshop-cp1252")
         self._keys = [os.fsencode(key) for key in context.keys]
@@ -47,7 +48,7 @@ class Capture:
         self._is_cut = False
 
     def add(self, data: bytes) -> None:
-        """Keys are hidden before anything is cut or saved, even one that comes in two pieces."""
+        """Take more output. Keys are hidden first, even one that arrives in two pieces."""
         data = self._held + data
         for key in self._keys:
             data = data.replace(key, KEY_MARK.encode())
@@ -87,7 +88,8 @@ class Capture:
         return text
 
     def _for_model(self) -> str:
-        lines = self._kept.split("\n")  # of each, what a terminal would be left showing
+        # As on a terminal, a carriage return hides what came before it on the line.
+        lines = self._kept.split("\n")
         text = printable("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
         shown = tail(text)
         if shown == text and not self._is_cut:
@@ -108,7 +110,7 @@ class Capture:
         self._timer = None
         if not (self._unshown and self._is_shown):
             return
-        most, pause = _BRISK if self._shown < _FLOOD else _SPARING
+        most, pause = _USUAL_PACE if self._shown < _FLOOD_CHARACTERS else _FLOOD_PACE
         text = self._kept[-min(self._unshown, most) :]
         self._context.output(text if self._unshown <= most else f"\n[…]\n{text}")
         self._unshown, self._shown = 0, self._shown + len(text)

@@ -18,7 +18,7 @@ _GONE = "gone, since jobs end when the run stops; start it again if you need it"
 class Job:
     def __init__(self, context: Context) -> None:
         self._capture = Capture(context, is_shown=False)
-        self._has_news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._stop_asked = asyncio.Event()
         self.state = "running"
 
@@ -28,7 +28,7 @@ class Job:
 
     def take(self, data: bytes) -> None:
         self._capture.add(data)
-        self._has_news.set()
+        self._changed.set()
 
     def watch(self, process: Process) -> None:
         self._watching = asyncio.ensure_future(self._until_the_end(process))
@@ -39,7 +39,7 @@ class Job:
         state = f"ended with code {process.ended.result()}" if process.ended.done() else "stopped"
         await process.stop()
         self.state = state
-        self._has_news.set()
+        self._changed.set()
 
     async def stop(self) -> None:
         self._stop_asked.set()
@@ -50,8 +50,8 @@ class Job:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.is_running and not (text is not None and self._capture.holds(text)):
-                    self._has_news.clear()
-                    await self._has_news.wait()
+                    self._changed.clear()
+                    await self._changed.wait()
 
     def unread(self) -> str:
         return self._capture.take_text() if self.is_running else self._capture.finish()
@@ -69,7 +69,7 @@ class Jobs:
             raise ToolError(f"{MAX_RUNNING} jobs are running already; end one with job_stop")
 
     def add(self, job: Job, command: str) -> int:
-        self._titles.append(" ".join(one_line(command).split()))
+        self._titles.append(one_line(command))
         self._jobs[len(self._titles)] = job
         with contextlib.suppress(OSError):  # A full disk is no reason to fail the job.
             self._record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

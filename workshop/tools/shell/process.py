@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workshop.tools import children
 from workshop.tools.sandbox import bubblewrap, seatbelt
-from workshop.tools.sandbox.walls import Launch, Walls
+from workshop.tools.sandbox.walls import Walls, Wrapper
 
 _CLEANUP_SECONDS, _LINGER_SECONDS = 0.4, 0.2
 
@@ -35,22 +35,21 @@ class Process:
         *,
         is_job: bool = False,
     ) -> "Process":
-        """What a job or a sandboxed command leaves running ends with it."""
-        launch = Launch()
+        """Start a command. All that a job or a sandboxed command leaves running ends with it."""
+        wrapper = Wrapper()
         if walls:
             walls.temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
-            launch = await (seatbelt if sys.platform == "darwin" else bubblewrap).launch(
-                walls, folder
-            )
-        environment = environment | launch.environment
+            system = seatbelt if sys.platform == "darwin" else bubblewrap
+            wrapper = await system.wrapper(walls, folder)
+        environment = environment | wrapper.environment
         reading, writing = os.pipe()
         try:
             reaper = await children.start(
-                *("shell.reaper", [*launch.prefix, *command], environment),
-                *(is_job or walls is not None, launch.placeholders),
+                *("shell.reaper", [*wrapper.prefix, *command], environment),
+                *(is_job or walls is not None, wrapper.placeholders),
                 stdout=writing,
                 stderr=writing,
-                pass_fds=launch.descriptors,
+                pass_fds=wrapper.descriptors,
                 cwd=folder,
                 env=environment,
             )
@@ -58,7 +57,7 @@ class Process:
             os.close(reading)
             raise
         finally:
-            for descriptor in (writing, *launch.descriptors):
+            for descriptor in (writing, *wrapper.descriptors):
                 os.close(descriptor)
         return cls(reaper, reading, take)
 
@@ -86,7 +85,7 @@ class Process:
             self._is_drained.set()
 
     async def _discard_later_output(self) -> None:
-        """A process left behind with `&` would die of its next write to a pipe nobody reads."""
+        """Keep reading the pipe, or a process left behind with `&` would die at its next write."""
         drain = await asyncio.create_subprocess_shell(
             "exec 3<&0; command -p cat <&3 &",
             stdin=self._pipe,

@@ -58,7 +58,7 @@ def _wait(shell: int, signals: int) -> int | None:
 
 
 def _children_end_soon(signals: int) -> bool:
-    """A sandbox ends just after its command, and waiting is cheaper than listing all processes."""
+    """Wait briefly for a sandbox to end, which is cheaper than listing all processes."""
     try:
         for _ in range(4):
             if not os.waitpid(-1, os.WNOHANG)[0] and select.select([signals], [], [], 0.03)[0]:
@@ -69,7 +69,7 @@ def _children_end_soon(signals: int) -> bool:
 
 
 def _adopt_orphans() -> None:
-    """On Linux, even a daemon that has forked twice then remains our descendant."""
+    """On Linux, keep even a daemon that has forked twice as our descendant."""
     if sys.platform == "linux":
         with suppress(ImportError, OSError):
             import ctypes

@@ -22,7 +22,7 @@ _SPECIAL = tuple(
 
 
 class Unfetched(Exception):
-    """This says why there is no page. The model gets this as an ordinary result."""
+    """The reason why there is no page, which the model gets as an ordinary result."""
 
 
 def is_public(text: str) -> bool:
@@ -40,7 +40,7 @@ def port(url: "URL") -> int:
 
 
 def is_exempt(url: "URL", allow_hosts: Collection[str]) -> bool:
-    """An entry is a host, or a host and a port."""
+    """Say whether `allow_hosts` lists the URL's host, alone or with its port."""
     host = url.host.removesuffix(".")
     written = f"[{host}]" if ":" in host else host
     return any(entry in allow_hosts for entry in (host, written, f"{written}:{port(url)}"))

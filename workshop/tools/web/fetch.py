@@ -3,22 +3,29 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import httpx2
 from msgspec import Struct
 
 from workshop.config.values import MIB, WebConfig
 from workshop.messages import Json
-from workshop.text import decode, one_line, size, well_formed
+from workshop.text import one_line, size, well_formed
 from workshop.threads import on_thread, preload
 from workshop.tools.base import Approval, Context, Result, ToolError
 from workshop.tools.identity import user_agent
 from workshop.tools.script_data import for_script
 from workshop.tools.web import addresses
 from workshop.tools.web.addresses import Unfetched
+from workshop.tools.web.transport import (
+    MAX_REDIRECTS,
+    bare_transport,
+    decoded,
+    network_fault,
+    read_up_to,
+)
 
-MAX_CHARS, MAX_BYTES, MAX_REDIRECTS = 40_000, 8 * MIB, 5
+MAX_CHARS, MAX_BYTES = 40_000, 8 * MIB
 CONNECT_SECONDS, TOTAL_SECONDS = 5, 20
 HEADERS = {
     "Accept": "text/html, application/xhtml+xml, text/*;q=0.9, */*;q=0.8",
@@ -81,22 +88,6 @@ def _explanation(url: httpx2.URL, reason: str, context: Context) -> Result:
     return Result(message)
 
 
-def network_fault(error: httpx2.HTTPError) -> str:
-    if isinstance(error, httpx2.TimeoutException):
-        return "the connection timed out"
-    return str(error) or "the connection was lost"
-
-
-async def read_up_to(response: httpx2.Response, limit: int) -> tuple[bytes, bool]:
-    """Return the body, and whether there was more. Inflating it in pieces defuses a bomb."""
-    body = bytearray()
-    async for piece in response.aiter_bytes():
-        body += piece
-        if len(body) > limit:
-            return bytes(body[:limit]), True
-    return bytes(body), False
-
-
 async def _download(url: httpx2.URL, config: WebConfig) -> Page:
     allow_hosts = config.allow_hosts
     targets = await _targets(url, allow_hosts)
@@ -132,17 +123,13 @@ async def _targets(url: httpx2.URL, allow_hosts: Collection[str]) -> list[str]:
 async def _opened(
     url: httpx2.URL, targets: list[str], contact: str | None
 ) -> AsyncIterator[httpx2.Response]:
-    """Connects to a checked address, never to the name, whose next look-up could differ.
-
-    A bare transport has no cookies, credentials or proxy to send.
-    """
-    tls = await on_thread(httpx2.create_ssl_context) if url.scheme == "https" else None
+    """Connect to a checked address, never to the name, whose next look-up could differ."""
     headers = HEADERS | {"Host": url.netloc.decode(), "User-Agent": user_agent(contact)}
     extensions = {
         "sni_hostname": url.raw_host.decode().removesuffix("."),
         "timeout": httpx2.Timeout(None, connect=CONNECT_SECONDS).as_dict(),
     }
-    async with httpx2.AsyncHTTPTransport(verify=tls or False, trust_env=False) as transport:
+    async with await bare_transport(url) as transport:
         for target in targets:
             pinned = url.copy_with(host=target)
             request = httpx2.Request("GET", pinned, headers=headers, extensions=extensions)
@@ -198,11 +185,3 @@ async def _source(page: Page) -> str:
         article = await preload("workshop.tools.web.article")
         charset = charset or article.declared_charset(page.body)
     return await on_thread(decoded, page.body, charset)
-
-
-def decoded(body: bytes, charset: str | None) -> str:
-    # What is labelled Latin-1 is nearly always Windows-1252 or UTF-8, which `decode` tells apart.
-    if charset and charset.lower() not in ("iso-8859-1", "latin1", "us-ascii"):
-        with suppress(LookupError, ValueError):
-            return body.decode(charset, "replace").removeprefix("\ufeff")
-    return decode(body)[0]

@@ -16,7 +16,11 @@ from workshop.text import KEY_MARK, one_line, size, well_formed
 from workshop.threads import on_thread
 from workshop.tools.base import Approval, Context, ToolError
 from workshop.tools.identity import user_agent
-from workshop.tools.web.fetch import HEADERS, network_fault, read_up_to
+from workshop.tools.web.fetch import HEADERS
+from workshop.tools.web.transport import (
+    network_fault,
+    read_up_to,
+)
 
 BRAVE_URL = "https://api.search.brave.com/res/v1/web/search"
 TOTAL_SECONDS, MAX_BYTES, USUAL_COUNT = 30, 256 * 1024, 10
@@ -114,7 +118,7 @@ def _searxng(config: WebConfig, key: str, query: str, arguments: Json) -> httpx2
 
 
 def _request(url: httpx2.URL, endpoint: str, fields: Json, headers: Json) -> httpx2.Request:
-    """`url` is the service's root, or its endpoint in full."""
+    """Build a request. `url` is the service's root, or its endpoint in full."""
     path = url.path.rstrip("/")
     url = url.copy_with(path=path if path.endswith("/search") else path + endpoint)
     url = url.copy_merge_params({name: v for name, v in fields.items() if v is not None})
@@ -122,7 +126,7 @@ def _request(url: httpx2.URL, endpoint: str, fields: Json, headers: Json) -> htt
 
 
 async def _send(request: httpx2.Request, service: str, is_brave: bool) -> bytes:
-    """Redirects are not followed, since the key would go along."""
+    """Return the reply's body. Redirects are not followed, since the key would go along."""
     client = await on_thread(httpx2.AsyncClient)
     request.extensions["timeout"] = httpx2.Timeout(None).as_dict()
     async with asyncio.timeout(TOTAL_SECONDS), client:

@@ -27,5 +27,5 @@ class Adapter(CloudAdapter):
 
 
 async def _pass_on(request: Any, call_next: Any) -> Any:
-    """Given any middleware, the client turns AWS's binary frames into server-sent events."""
+    """Do nothing. With any middleware, the client turns AWS's frames into server-sent events."""
     return await call_next(request)
