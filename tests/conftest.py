@@ -1,13 +1,21 @@
 import asyncio
 import os
+import signal
 import sys
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 from support.workshop import Workshop
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+# Hypothesis also draws constants from the modules that happen to be imported, so without this a
+# test's examples would depend on which tests ran before it.
+providers.is_local_module_file = lambda path: False
+
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 KEPT = ("PATH", "LANG", "TMPDIR", "SYSTEMROOT", "HF_", "SSL_", "REQUESTS_CA", "PYTEST_")
 MODEL_CACHE = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))

@@ -5,6 +5,8 @@ local markdown = {}
 
 local function is_blank(line) return not line:find('[^ \t]') end
 
+local function is_indented(line) return line:find('^    ') or line:find('^ *\t') end
+
 local function after_frontmatter(lines)
   if text.trim(lines[1] or '') == '---' and (lines[2] or ''):find('^[^ \t]+:') then
     for at = 3, #lines do
@@ -15,13 +17,13 @@ local function after_frontmatter(lines)
 end
 
 local function fence_opened_by(line)
-  local ticks, rest = line:match('^ *(```+)(.*)')
-  return ticks and not rest:find('`') and ticks or line:match('^ *(~~~+)')
+  local ticks, rest = line:match('^ ? ? ?(```+)(.*)')
+  return ticks and not rest:find('`') and ticks or line:match('^ ? ? ?(~~~+)')
 end
 
 local function closes(fence, line)
   local mark = text.trim(line)
-  return #mark >= #fence and not mark:find('[^' .. fence:sub(1, 1) .. ']')
+  return not is_indented(line) and #mark >= #fence and not mark:find('[^' .. fence:sub(1, 1) .. ']')
 end
 
 local function hash_heading(line)
@@ -32,8 +34,13 @@ local function hash_heading(line)
 end
 
 local function underline_level(line)
-  local mark = not line:find('^    ') and text.trim(line) or ''
+  local mark = not is_indented(line) and text.trim(line) or ''
   return mark ~= '' and (not mark:find('[^=]') and 1 or not mark:find('[^-]') and 2)
+end
+
+local function is_rule(line)
+  local marks = is_indented(line) and '' or line:gsub('[ \t]', '')
+  return #marks >= 3 and (marks:find('^%*+$') or marks:find('^%-+$') or marks:find('^_+$'))
 end
 
 -- A list, a quotation, a table or HTML can't be underlined into a heading.
@@ -57,11 +64,11 @@ local function headings_in(lines, start)
         title = title or text.trim(table.concat(lines, ' ', paragraph, at - 1)),
       }
       paragraph = nil
-    elseif fence_opened_by(line) or is_blank(line) or underlined == 2 then
+    elseif fence_opened_by(line) or is_blank(line) or underlined == 2 or is_rule(line) then
       fence, paragraph = fence_opened_by(line), nil
     elseif starts_other_block(line) then
       paragraph = false
-    elseif paragraph == nil and not (line:find('^    ') or line:find('^\t')) then
+    elseif paragraph == nil and not is_indented(line) then
       paragraph = at
     end
   end

@@ -70,6 +70,7 @@ async def test_the_command_takes_the_coder_through_an_approved_edit(workshop, se
         env=dict(os.environ),
         cwd=workshop.home,
         observers=[lambda event: raw.append(event.message)],
+        transport_kwargs={"stderr": subprocess.PIPE},
     ) as (agent, process):
         assert (await agent.initialize(acp.PROTOCOL_VERSION)).agent_capabilities.load_session
         await editor.new(workshop.project)

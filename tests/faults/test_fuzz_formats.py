@@ -157,7 +157,7 @@ def test_a_rule_is_refused_or_can_be_applied(text):
         Approval("bash", "", command="git $a"),
         Approval("edit", "", paths=(Path("/a"),)),
     ):
-        allowing.missing(asked), narrowing.catching(asked), narrowing.doubting(asked)
+        allowing.missing(asked), narrowing.catching(asked), narrowing.may_catch(asked)
     for rule in rules:
         assert not rule.pattern or permission_rules.parse([str(rule)]) == [rule]
 
