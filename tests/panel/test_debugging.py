@@ -55,6 +55,16 @@ def test_a_failure_is_traced_mended_and_resumed_beside_the_run(page, panel, serv
     assert len(server.requests) == 2
 
 
+def test_an_approval_fits_beside_the_pane(page, panel, server, workshop):
+    server.script(Say(calls=[("write", {"path": "notes.txt", "content": "A line.\n" * 30})]))
+    page.set_viewport_size({"width": 1100, "height": 700})
+    page.goto(f"{panel.url}#/run/{panel.run('coder', text='Take notes')}")
+    press(page, "Timeline")
+    for name in ("Allow once", "Refuse", "Steer"):
+        expect(page.get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
+    assert page.locator("footer > form").bounding_box()["height"] < 150
+
+
 def test_a_chat_is_edited_live_and_its_turn_is_undone_with_its_files(page, panel, server, workshop):
     workshop.configure('[permissions]\nallow = ["write"]')
     (trusted := config.load().user_agents).mkdir(parents=True)  # Rules serve only such agents.

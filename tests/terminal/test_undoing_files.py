@@ -63,3 +63,9 @@ def test_a_retry_during_a_turn_begins_from_the_restored_files(coder, workshop, s
     coder.expect("→ Yes, restore 1 file").type(ENTER).expect("Again.").prompt()
     assert files(workshop)["c.py"] == b"z = 3\nonce\n"
     coder.send("/diff all").expect("3 files changed in this conversation")
+
+
+def test_a_binary_file_is_given_by_its_size(coder, server):
+    server.script(Say(calls=[("bash", {"command": "head -c 90 /dev/zero > blob"})]), "Built.")
+    coder.send("build").expect("Built.").prompt()
+    coder.send("/diff").expect("+(binary, 90 bytes, ")

@@ -79,7 +79,7 @@ def test_what_is_not_text(bench):
     assert "smaller copy" in bench.error("read", path="poster")
     assert "binary" in bench.error("read", path="program")
     assert "binary" in bench.error("edit", path="program", **CALLS["edit"])
-    assert "-(binary, 11 bytes)" in bench.result("write", path="program", content="x").diff
+    assert "-(binary, 11 bytes, " in bench.result("write", path="program", content="x").diff
 
 
 @pytest.mark.parametrize("tool", ["read", "write", "edit"])

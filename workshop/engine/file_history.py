@@ -82,7 +82,7 @@ class FileHistory:
 
     def _with_diff(self, change: Change) -> Change:
         before, after = change.before, change.after
-        diff = diffs.of_bytes(change.path, self._content(before), self._content(after))
+        diff = diffs.of_versions(change.path, self._content(before), self._content(after))
         if before and after and before.mode != after.mode:
             modes = f"{stat.filemode(before.mode)} to {stat.filemode(after.mode)}"
             diff += f"\\ The mode went from {modes}\n"

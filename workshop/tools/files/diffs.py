@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from workshop.text import size, well_formed
-from workshop.tools.files.textfile import TextFile, open_regular, shared_ends
+from workshop.tools.files.textfile import TextFile, open_regular, shared_ends, version_of
 from workshop.tools.output_limits import head
 
 _CONTEXT_LINES, _CONTEXT_CHARACTERS = 3, 1000
@@ -26,12 +26,19 @@ def of_writing(name: str, path: Path, new: str) -> str:
 
 
 def of_bytes(name: str, old: bytes | None, new: bytes) -> str:
-    before, after = TextFile.of(old or b""), TextFile.of(new)
-    return unified(
-        name,
-        before.text if before else f"(binary, {size(len(old or b''))})\n",
-        after.text if after else new.decode(errors="replace"),
-    )
+    """Preview a write. Since it awaits approval, `new` is shown even if it looks binary."""
+    after = TextFile.of(new)
+    return unified(name, _shown(old or b""), after.text if after else new.decode(errors="replace"))
+
+
+def of_versions(name: str, old: bytes, new: bytes) -> str:
+    """Show a change that has been made. A binary file is given by its size and its hash."""
+    return unified(name, _shown(old), _shown(new))
+
+
+def _shown(data: bytes) -> str:
+    file = TextFile.of(data)
+    return file.text if file else f"(binary, {size(len(data))}, {version_of(data)[:8]})\n"
 
 
 def unified(name: str, old: str, new: str) -> str:
