@@ -28,6 +28,7 @@ class ToolSpec(Struct, frozen=True):
     name: str
     description: str
     parameters: Json  # JSON Schema of an object
+    encoded: dict[object, Any] = {}  # This serves as a message's does.
 
 
 class Native(Struct, frozen=True):
@@ -48,7 +49,7 @@ class Message(Struct, frozen=True, eq=False):
 
     @property
     def has_picture(self) -> bool:
-        return any(isinstance(part, Image) for part in self.parts)
+        return Image in map(type, self.parts)
 
     @property
     def text(self) -> str:

@@ -7,11 +7,14 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 importing = threading.RLock()  # libraries share packages that two threads must not load at once
+# The command line replaces this, to do what only the owner of a process may.
+around_imports: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def refuse_suspension() -> None:
@@ -35,11 +38,16 @@ async def on_thread(work: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.wrap_future(outcome)
 
 
+async def give_way() -> None:
+    """Wait before an import that is not needed yet, since it would slow a screen's first frames."""
+    await asyncio.sleep(0.1)
+
+
 async def preload(name: str) -> ModuleType:
     """Import a module with heavy libraries, so that an `import` of it then costs nothing."""
 
     def load() -> ModuleType:
-        with importing:
+        with importing, around_imports():
             return importlib.import_module(name)
 
     return await on_thread(load)

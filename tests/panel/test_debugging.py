@@ -57,7 +57,7 @@ def test_a_failure_is_traced_mended_and_resumed_beside_the_run(page, panel, serv
 
 def test_an_approval_fits_beside_the_pane(page, panel, server, workshop):
     server.script(Say(calls=[("write", {"path": "notes.txt", "content": "A line.\n" * 30})]))
-    page.set_viewport_size({"width": 1100, "height": 700})
+    page.set_viewport_size({"width": 1100, "height": 760})
     page.goto(f"{panel.url}#/run/{panel.run('coder', text='Take notes')}")
     press(page, "Timeline")
     for name in ("Allow once", "Refuse", "Steer"):

@@ -88,7 +88,8 @@ class Encoder:
         return self._own_names.get(wire_name, wire_name)
 
     def tool(self, tool: ToolSpec, schema_field: str = "parameters") -> Json:
-        schema = plain_object(tool.parameters)
+        if (schema := tool.encoded.get(plain_object)) is None:
+            schema = tool.encoded[plain_object] = plain_object(tool.parameters)
         name = self.wire_name(tool.name)
         return {"name": name, "description": tool.description, schema_field: schema}
 

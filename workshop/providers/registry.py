@@ -237,6 +237,7 @@ class Providers:
         """Get ready for `model` in the background. Call it on the loop."""
 
         async def prepare() -> None:
+            await threads.give_way()
             with contextlib.suppress(Exception):  # The first round will report the fault.
                 await (await self._provider(model.provider)).preload(model)
 

@@ -5,12 +5,12 @@ import contextlib
 import gc
 import json
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from workshop import config
+from workshop import config, threads
 from workshop.text import printable, well_formed
 
 if TYPE_CHECKING:
@@ -73,7 +73,18 @@ def run_loop(work: Coroutine[Any, Any, T]) -> T:
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
+    threads.around_imports = _not_collecting
     return asyncio.run(work)
+
+
+@contextlib.contextmanager
+def _not_collecting() -> Iterator[None]:
+    """Nothing that an SDK's import makes is garbage, and looking for some adds a tenth to it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def with_engine(work: Callable[["Engine"], Awaitable[T]]) -> T:

@@ -1,13 +1,13 @@
 """The attended terminal: scrollback above, and the live rows, input and status line below."""
 
 import asyncio
-import importlib
 import os
 import signal
 
 from prompt_toolkit.application import Application
 from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
+from workshop import threads
 from workshop.engine import Engine, Run
 from workshop.events import ApprovalRequested, RunFinished
 from workshop.frontends.terminal import approval, question, spending_figures, tab_bar
@@ -158,10 +158,7 @@ class Screen:
         app.output.flush()
         self._reflow.note_frame(app)
         if app.render_counter == 1:
-            load = importlib.import_module  # while the user types
-            asyncio.get_running_loop().run_in_executor(
-                None, load, "workshop.frontends.terminal.stream"
-            )
+            app.create_background_task(_load_markdown())
 
     def _ask(self, conversation: Conversation, width: int) -> list[Row]:
         editor = self._editor
@@ -236,3 +233,9 @@ def _pinned(conversation: Conversation, mentioned: list[str], width: int) -> lis
     if len(lines) > _MOST_PINNED:
         lines[_MOST_PINNED - 1 :] = [f"and {len(lines) - _MOST_PINNED + 1} more"]
     return [paint(f"  {one_line(line, width - 2)}", GREY) for line in lines]
+
+
+async def _load_markdown() -> None:
+    """Import what draws a reply while the user types the first message."""
+    await threads.give_way()
+    await threads.preload("workshop.frontends.terminal.stream")

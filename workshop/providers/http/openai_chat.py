@@ -175,8 +175,8 @@ def _history(encoder: Encoder) -> Iterator[bytes]:
             if joined:
                 continue
         yield encoder.once(message, chat_messages)
-        if message.role == "tool" and (found := encoder.once(message, _images)):
-            images.append(found)
+        if message.role == "tool" and message.has_picture:
+            images.append(encoder.once(message, _images))
     if images:
         yield bridge
         yield _from_user(images)

@@ -26,20 +26,29 @@ def checked_calls(round_id: int, prompt: Prompt, reply: Reply) -> list[Json]:
         elif reply.finish_reason == "length" and at == len(reply.tool_calls):
             problem = "the call was cut off at the output limit and did not run; make it shorter"
         else:
-            parameters = tools[name].parameters
-            arguments = schemas.unquoted(schemas.as_meant(arguments, parameters), parameters)
-            problem = call.problem or schemas.argument_problem(arguments, parameters) or ""
+            arguments, misfit = _fitted(arguments, tools[name].parameters)
+            problem = call.problem or misfit or ""
         fields = {"name": name or "unnamed", "arguments": arguments, "problem": problem or None}
         calls.append(without_none(id=call_id, **fields))
     return calls
+
+
+def _fitted(arguments: Json, parameters: Json) -> tuple[Json, str | None]:
+    """Return the arguments as they were meant, and what is still wrong with them."""
+    if not schemas.argument_problem(arguments, parameters):
+        return arguments, None
+    mended = schemas.unquoted(schemas.as_meant(arguments, parameters), parameters)
+    return mended, schemas.argument_problem(mended, parameters)
 
 
 def _meant_name(name: str, offered: list[str]) -> str:
     def bare(text: str) -> str:
         return re.sub(r"[-_. ]", "", text.removeprefix("functions.")).casefold()
 
+    if name in offered:
+        return name
     alike = [it for it in offered if bare(it) == bare(name)]
-    return alike[0] if name not in offered and len(alike) == 1 else name
+    return alike[0] if len(alike) == 1 else name
 
 
 def written_call(reply: Reply, prompt: Prompt) -> str | None:

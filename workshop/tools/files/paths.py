@@ -29,7 +29,8 @@ class Place(Struct, frozen=True):
         named = context.folder / os.path.expanduser(name)
         real, named = real_path(named), Path(os.path.abspath(named))
         look_alike = ""
-        if context.is_inside(real) and (found := _look_alike(real, context)) and found != real:
+        is_missing = not os.path.lexists(real) and context.is_inside(real)
+        if is_missing and (found := _look_alike(real, context)) and found != real:
             look_alike = os.path.relpath(found, context.folder)
             real = real_path(found)
         context.check_open(name or ".", named, real)
