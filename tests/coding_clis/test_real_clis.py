@@ -200,8 +200,8 @@ def test_a_failure_is_reported_and_not_retried(workshop, server, cli):
 
 
 def test_a_handover_cuts_old_results(workshop, server, cli):
-    workshop.write("part.txt", "some words to fill a line\n" * 1500)
-    server.script(*[Say(calls=[("read", {"path": "part.txt"})])] * 30, "Read.", "Fixed.")
+    parts = [workshop.write(f"{n}.txt", "some words to fill a line\n" * 1500) for n in range(30)]
+    server.script(*(Say(calls=[("read", {"path": it.name})]) for it in parts), "Read.", "Fixed.")
     assert workshop("run", "coder", "-n", "x", "-m", "lab/big", "Study").code == 0
     assert workshop("resume", "x", "-m", cli.model, "Fix it").out == "Fixed.\n"
     assert 100_000 < len(sent(server.requests[-1])) < 350_000
