@@ -8,6 +8,7 @@ import sys
 
 from common import WORKSHOP, cost, scratch
 from scale import record_chat
+from support import pdf
 from support.server import Say
 
 LINE = 'Forty-nine bytes of "plain" text, and a newline.\n'
@@ -74,6 +75,46 @@ def replay(workshop, count):
     return cost(WORKSHOP, "replay", "long"), "and the result.\n"
 
 
+def returning(workshop, lua, expected, *flags):
+    workshop.agent(lua)
+    return run("test", *flags), f"{expected}\n"
+
+
+def csv_module(workshop, count):
+    lua = f"""
+        local csv = require 'csv'
+        local rows = csv.decode('a,b\\n' .. ('one,"two, three"\\n'):rep({count}))
+        return csv.encode(rows) and #rows
+    """
+    return returning(workshop, lua, count)
+
+
+def chunks_and_sections(workshop, count):
+    lua = f"""
+        local document = ('# Part\\n\\n' .. ({LINE!r}):rep(20)):rep({count})
+        require('text').chunks(document, 800)
+        return #require('markdown').sections(document)
+    """
+    return returning(workshop, lua, count)
+
+
+def shell_line(workshop, count):
+    lua = f"return tools.call('bash', {{ command = ('true && '):rep({count}) .. 'echo ran' }})"
+    return returning(workshop, lua, "ran", "--allow", "bash(true)", "--allow", "bash(echo *)")
+
+
+def pdf_pages(workshop, count):
+    (workshop.project / "book.pdf").write_bytes(pdf.document(*["words"] * (count - 1), "needle"))
+    lua = "return tools.call('grep', { pattern = 'needle' }):match('needle')"
+    return returning(workshop, lua, "needle")
+
+
+def skills(workshop, count):
+    for number in range(count):
+        workshop.write(f".agents/skills/s{number}/SKILL.md", "---\ndescription: A skill\n---\n")
+    return run("coder", "hi"), "echo: hi\n"
+
+
 CASES = {
     agent_file: (400, "sections"),
     check: (400, "sections"),
@@ -83,6 +124,11 @@ CASES = {
     store_operations: (300, "appends"),
     tasks: (300, "tasks"),
     replay: (100, "turns"),
+    csv_module: (5000, "rows"),
+    chunks_and_sections: (300, "kB"),
+    shell_line: (1000, "commands"),
+    pdf_pages: (300, "pages"),
+    skills: (50, "skills"),
 }
 
 

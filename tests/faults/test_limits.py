@@ -1,11 +1,14 @@
 """Each limit of docs/limits.md refuses, in a process with little memory and little CPU time."""
 
 import resource
+import struct
 import subprocess
 import sys
+import zlib
 
 import pytest
-from support.server import Say
+from support import pdf
+from support.server import Raw, Say
 from support.workshop import COMMAND
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
@@ -96,3 +99,81 @@ def test_tool_output(workshop):
     workshop.agent("return #tools.call('bash', { command = 'yes | head -c 900000000' }) // 1024")
     code, output = capped("run", "test", "--allow", "bash", "--quiet")
     assert code == 0 and int(output) <= 51
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "told"),
+    [
+        ("rows.txt", lambda: "x" * 40 * MIB, "16,777,216"),
+        ("rows.jsonl", lambda: '"' + "x" * 40 * MIB, "16,777,216"),
+        ("rows.csv", lambda: 'text\n"' + "line\n" * 4 * MIB, "16,777,216"),
+        ("rows.csv", lambda: "text" + ",a" * 2 * MIB + "\n", "100,000 cells"),
+    ],
+    ids=["line", "json", "open quote", "cells"],
+)
+def test_tables(workshop, name, text, told):
+    (workshop.project / name).write_text(text())
+    code, output = capped("batch", "chat", name, "--output", "out.jsonl")
+    assert code == 2 and told in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "told"),
+    [
+        (["--allow", "read({1..999999999})"], "100 paths"),
+        (["--allow", f"read({'x' * 100_000})"], "4,096"),
+        (["--jobs", "1000000"], "256"),
+    ],
+    ids=["braces", "path", "jobs"],
+)
+def test_flags(workshop, flags, told):
+    workshop.write("rows.txt", "a\n")
+    code, output = capped("batch", "chat", "rows.txt", "--output", "out.jsonl", *flags)
+    assert code == 2 and told in output
+
+
+def test_a_shell_line_too_long_to_read_is_not_allowed_by_a_pattern(workshop):
+    workshop.agent("tools.call('bash', { command = ('true | '):rep(15000) .. 'true' })")
+    code, output = capped("run", "test", "--allow", "bash(true)")
+    assert code == 1 and "refused" in output
+
+
+def png_header(side):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT") + chunk(b"IEND")
+
+
+@pytest.mark.parametrize(
+    ("data", "told"),
+    [
+        (lambda: png_header(100_000), "pixels"),
+        (lambda: pdf.document("x" * 100 * MIB), "a part of it is too large"),
+        (lambda: b"%PDF-1.7\n" + b" " * 70 * MIB, "64 MiB"),
+    ],
+    ids=["picture", "page", "pdf"],
+)
+def test_documents(workshop, data, told):
+    (workshop.project / "file").write_bytes(data())
+    workshop.agent("return tools.call('read', { path = 'file' })")
+    code, output = capped("run", "test")
+    assert code == 1 and told in output
+
+
+def test_what_the_coder_loads(workshop):
+    workshop.write("AGENTS.md", "x" * 2 * MIB)
+    for number in range(520):
+        workshop.write(f".agents/skills/s{number}/SKILL.md", "---\ndescription: A skill\n---\n")
+    workshop.server.models["m"] = 10**6
+    code, output = capped("run", "coder", "hi")
+    assert code == 0 and "1 MiB" in output and "first 500 skills" in output
+
+
+def test_a_reply_of_an_api(workshop, server):
+    server.pages["/api/big"] = Raw("x" * 50 * MIB, "text/plain")
+    workshop.configure(f'[apis.shop]\nbase_url = "{server.url}/api"')
+    workshop.agent("tools.call('shop.request', { path = '/big' })")
+    code, output = capped("run", "test", "--allow", "all")
+    assert code == 1 and "4 MiB" in output
