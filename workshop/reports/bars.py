@@ -12,13 +12,13 @@ from workshop.engine import RunLog
 from workshop.events import Event
 from workshop.journal import Entry
 from workshop.messages import Json
+from workshop.reports.phrases import SUBJECT_ARGUMENTS
 from workshop.runtime.requests import Nature, Request
 from workshop.spending import Spending
 from workshop.text import one_line
 
 _LONGEST_PAUSE = 1  # in seconds; a longer one with no work under way is left out of the time
 _WORK = ("round", "tool", "sleep")
-_TELLING = ("command", "pattern", "query", "url", "path")  # the arguments that sum up a call
 
 Kind = Literal["section", "turn", "task", "round", "tool", "sleep"]
 State = Literal["done", "reused", "failed", "stopped", "open"]
@@ -170,7 +170,11 @@ def _spending(usage: Json) -> Spending:
 
 
 def _gist(given: object) -> str:
-    values = [*map(given.get, _TELLING), *given.values()] if isinstance(given, dict) else [given]
+    values = (
+        [*map(given.get, SUBJECT_ARGUMENTS), *given.values()]
+        if isinstance(given, dict)
+        else [given]
+    )
     return next((one_line(it, 200) for it in values if isinstance(it, str)), "")
 
 

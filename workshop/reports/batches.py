@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from workshop.batch_records import Counts, Progress
 from workshop.records import RunRecord
 from workshop.reports import waiting
+from workshop.reports.phrases import rough_duration
 from workshop.spending import Spending
 from workshop.text import counted, one_line, printable
 
@@ -25,20 +26,13 @@ def progress_parts(progress: Progress) -> list[str]:
     """The most telling comes first, so that a narrow line can drop the last."""
     parts = [counts_text(progress.counts)]
     if progress.seconds_left is not None:
-        parts.append(f"{_duration(progress.seconds_left)} left")
+        parts.append(f"{rough_duration(progress.seconds_left)} left")
     if progress.spent.total_tokens:
         parts.append(spent_text(progress.spent))
     if rate := progress.rate:
         figure, unit = (rate, "s") if rate >= 1 else (rate * 60, "min")
         parts.append(f"{figure:,.{0 if figure >= 10 else 1}f} rows/{unit}")
     return [*parts, f"{progress.running} running"]
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h {minutes % 60:02}m"
-    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
 def overview(batch: RunRecord, troubled: Sequence[RunRecord]) -> Iterator[str]:

@@ -28,6 +28,10 @@ def lines(engine: Engine, run: RunRecord, form: str) -> Iterable[str]:
     return _report(run, engine.log(run), engine.store_folder(run), form)
 
 
+def joined(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
 def _report(run: RunRecord, log: RunLog, store: Path, form: str) -> Iterator[str]:
     if form == "trace":
         yield to_json(trace.trace(run, log))

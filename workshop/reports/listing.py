@@ -8,7 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from workshop.messages import Json
 from workshop.records import RunRecord
 from workshop.reports import batches, waiting
-from workshop.reports.figures import age, iso
+from workshop.reports.phrases import age, iso
 from workshop.spending import Spending
 from workshop.text import one_line
 

@@ -7,6 +7,7 @@ from markdown_it import MarkdownIt
 
 from workshop.messages import Json
 from workshop.reports.markup import is_safe_link
+from workshop.reports.phrases import fenced
 from workshop.reports.timeline import Item, Timeline
 
 
@@ -28,7 +29,7 @@ def lines(timeline: Timeline) -> Iterator[str]:
     for item in timeline.items:
         yield f"\n{_heading(item)}"
         if item.text:
-            yield f"\n{_prose(item.text) if item.is_prose else _fenced(item.text, item.language)}"
+            yield f"\n{_prose(item.text) if item.is_prose else fenced(item.text, item.language)}"
 
 
 def _heading(item: Item) -> str:
@@ -42,15 +43,10 @@ def _literal(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>&~#|$]", r"\\\g<0>", text)
 
 
-def _fenced(text: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}\n{fence}"
-
-
 def _prose(text: str) -> str:
     """Quote the text, since a quotation ends whatever is left open in it."""
     quoted = "\n".join(f"> {line}" if line else ">" for line in text.split("\n"))
-    return quoted if all(_is_inert(quoted, viewer) for viewer in _VIEWERS) else _fenced(text)
+    return quoted if all(_is_inert(quoted, viewer) for viewer in _VIEWERS) else fenced(text)
 
 
 def _is_inert(text: str, viewer: MarkdownIt) -> bool:

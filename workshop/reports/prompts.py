@@ -10,7 +10,7 @@ from workshop.engine import RunLog
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry
 from workshop.messages import Json, Message
-from workshop.reports.figures import cost, iso
+from workshop.reports.phrases import cost, iso
 from workshop.reports.plain import indented
 from workshop.runtime import schemas
 from workshop.runtime.attachments import Images

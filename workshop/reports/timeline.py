@@ -15,8 +15,8 @@ from workshop.journal import Entry
 from workshop.messages import Image, Json
 from workshop.records import RunRecord
 from workshop.reports import waiting
-from workshop.reports.figures import cost, iso, run_cost, token_counts
 from workshop.reports.given import given
+from workshop.reports.phrases import cost, iso, run_cost, token_counts
 from workshop.runtime.attachments import Images
 from workshop.spending import Spending
 from workshop.text import counted, one_line, printable

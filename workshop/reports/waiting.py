@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from workshop.errors import Remedy
 from workshop.events import Wait
-from workshop.reports.figures import iso
+from workshop.posts import Offer
+from workshop.reports.phrases import iso
 from workshop.text import one_line, visible
 
 
@@ -33,8 +34,13 @@ def in_full(wait: Wait) -> str:
     lines = [heading(wait), *(f"    {line}" for line in wait.preview.splitlines())]
     if wait.choices:
         lines.append(f"choices: {', '.join(wait.choices)}")
-    lines += [f"  or {it.answer} ({it.meaning})" for it in wait.offers if it.meaning != it.answer]
+    lines += [f"  or {it.answer} ({it.meaning})" for it in explained(wait.offers)]
     return visible("\n".join(lines))
+
+
+def explained(offers: Sequence[Offer]) -> list[Offer]:
+    """Return the offers whose meaning says more than their answer does."""
+    return [offer for offer in offers if offer.meaning != offer.answer]
 
 
 def notice(label: str, waits: Sequence[Wait]) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from acp import schema
 
+from workshop.reports.phrases import fenced
 from workshop.text import printable
 
 Content = schema.ContentToolCallContent | schema.FileEditToolCallContent
@@ -18,9 +19,8 @@ def literal(text: str, language: str = "") -> list[Content]:
     """Editors read text as Markdown, so it gets a fence that nothing in it can close."""
     if not (text := printable(text).strip("\n")):
         return []
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    fenced = schema.TextContentBlock(text=f"{fence}{language}\n{text}\n{fence}")
-    return [schema.ContentToolCallContent(content=fenced)]
+    block = schema.TextContentBlock(text=fenced(text, language))
+    return [schema.ContentToolCallContent(content=block)]
 
 
 def changes(diff: str, folder: Path) -> tuple[list[Content], list[schema.ToolCallLocation]]:

@@ -10,10 +10,10 @@ from acp import schema
 from workshop import events
 from workshop.frontends.acp import contents
 from workshop.frontends.acp.outbox import Outbox
+from workshop.reports.phrases import SUBJECT_ARGUMENTS
 from workshop.state import CallKey, RunState, call_key
 from workshop.text import one_line, visible
 
-_SUBJECTS = ("command", "pattern", "query", "url", "path")
 _KINDS: dict[str, schema.ToolKind] = {
     "read": "read",
     "ls": "read",
@@ -37,7 +37,7 @@ class ToolCalls:
     def start(self, event: events.ToolCallStarted) -> None:
         self._open[call_key(event)].append(call_id := _id_of(event))
         arguments = event.arguments if isinstance(event.arguments, dict) else {}
-        subject = next((arguments[key] for key in _SUBJECTS if key in arguments), "")
+        subject = next((arguments[key] for key in SUBJECT_ARGUMENTS if key in arguments), "")
         self._outbox.put(
             schema.ToolCallStart(
                 tool_call_id=call_id,

@@ -12,6 +12,7 @@ from workshop.events import Event
 from workshop.frontends.acp import prompts
 from workshop.frontends.acp.outbox import Outbox
 from workshop.frontends.acp.tool_calls import ToolCalls
+from workshop.reports.phrases import retry_notice
 from workshop.state import RunState
 
 
@@ -68,9 +69,8 @@ class Transcript:
             case events.Thinking(shown=True) if not self._stream_of(event.round):
                 self.say(event.text, is_thought=True)
             case events.RoundRetry():
-                has_begun = self._end_stream(event.round)
-                news = f"{event.message.rstrip('.')}. Trying again in {event.seconds:.3g}s."
-                self.warn(news + " The reply will start over." * has_begun)
+                was_streaming = self._end_stream(event.round)
+                self.warn(retry_notice(event, starts_over=was_streaming))
             case events.RoundEnded():
                 self._end_round(event)
             case events.ToolCallStarted(shown=True):

@@ -4,15 +4,15 @@ import click
 
 from workshop.config import permission_rules
 from workshop.errors import WorkshopError
-from workshop.frontends.cli.console import run_loop
+from workshop.frontends.cli.console import allow_option, model_option, run_loop, sandbox_option
 from workshop.launch import Options
 
 
 @click.command("acp")
 @click.argument("agent", default="coder")
-@click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort].")
-@click.option("--allow", metavar="RULE|all", multiple=True, help="Approve a tool, or bash(ls*).")
-@click.option("--sandbox", is_flag=True, help="Confine commands, in place of approvals.")
+@model_option
+@allow_option
+@sandbox_option
 def acp_command(agent: str, model: str | None, allow: tuple[str, ...], sandbox: bool) -> int:
     """Be an editor's agent, by the Agent Client Protocol. AGENT is coder unless given."""
     permission_rules.parse(allow)

@@ -9,7 +9,7 @@ from workshop.config import permission_rules
 from workshop.engine import Engine
 from workshop.engine.sleepers import keep_waking
 from workshop.errors import COMPLETED, FAILED
-from workshop.frontends.cli.console import tell, with_engine
+from workshop.frontends.cli.console import allow_option, sandbox_option, tell, with_engine
 from workshop.launch import Options
 from workshop.text import counted
 
@@ -18,8 +18,8 @@ from workshop.text import counted
 @click.option(
     "--jobs", type=click.IntRange(1, 1000), default=8, metavar="N", help="Runs at once (8)."
 )
-@click.option("--allow", metavar="RULE|all", multiple=True, help="Approve a tool, or bash(ls*).")
-@click.option("--sandbox", is_flag=True, help="Confine commands, in place of approvals.")
+@allow_option
+@sandbox_option
 @click.option("--park", is_flag=True, help="Let other calls wait for anyone's `workshop answer`.")
 def worker_command(jobs: int, allow: tuple[str, ...], sandbox: bool, park: bool) -> int:
     """Go on with queued runs, in this folder and with these permissions."""

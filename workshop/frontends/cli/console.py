@@ -20,6 +20,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON.")
+model_option = click.option(
+    "-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort]."
+)
+allow_option = click.option(
+    "--allow", metavar="RULE|all", multiple=True, help="Approve a tool, or bash(ls*)."
+)
+sandbox_option = click.option(
+    "--sandbox", is_flag=True, help="Confine commands, in place of approvals."
+)
+
+_ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
 def tell(message: str) -> None:
@@ -35,9 +46,6 @@ def json_text(value: Any, indent: int | None = None) -> str:
     """JSON with nothing in it that a terminal would obey, or that splits a line."""
     text = well_formed(json.dumps(value, ensure_ascii=False, indent=indent))
     return text.translate(_ESCAPED)
-
-
-_ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -118,8 +118,8 @@ class Launcher:
             if not (flags.detach or sys.stdin.isatty() or stdin.reopen_terminal()):
                 raise WorkshopError("-i needs a terminal, and there is none; try --each-line")
             return True
-        has_terminal = sys.stdin is not None and sys.stdin.isatty()
-        return has_terminal and not (flags.text or flags.each_line or flags.no_stdin or flags.queue)
+        is_scripted = flags.text or flags.each_line or flags.no_stdin or flags.queue
+        return stdin.is_terminal() and not is_scripted
 
     async def ask_for_a_model_once(self, agent: str) -> None:
         engine, flags = self._engine, self._flags
@@ -164,7 +164,7 @@ class Launcher:
 
 async def follow(engine: Engine, reference: str, flags: Flags) -> int:
     """Attach to a run in another process. At a terminal, one that waits is given a process."""
-    can_answer = sys.stdin is not None and sys.stdin.isatty() and _draws(flags)
+    can_answer = stdin.is_terminal() and _draws(flags)
     if can_answer and (record := engine.find(reference)).status == "waiting":
         await engine.wake(record, attended=True)
     run = engine.attach(reference)

@@ -3,13 +3,13 @@
 import click
 
 from workshop.engine import Engine
-from workshop.frontends.cli.console import tell, with_engine
+from workshop.frontends.cli.console import model_option, tell, with_engine
 from workshop.frontends.offered import Offered
 from workshop.launch import Options
 
 
 @click.command("mcp")
-@click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort].")
+@model_option
 @click.option("--allow", metavar="TOOL|all", multiple=True, help="Approve a tool in advance.")
 @click.option("--agent", "agents", metavar="NAME", multiple=True, help="Offer only this agent.")
 def mcp_command(model: str | None, allow: tuple[str, ...], agents: tuple[str, ...]) -> None:

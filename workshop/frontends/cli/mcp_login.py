@@ -3,6 +3,7 @@
 from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.frontends.cli.console import tell
+from workshop.reports.phrases import sign_in_notice
 
 _PREFIX = "mcp."
 
@@ -20,7 +21,7 @@ def server_named(engine: Engine, typed: str) -> str | None:
 
 async def sign_in(engine: Engine, server: str) -> None:
     def show(address: str) -> None:
-        tell(f"To sign in to {server}, go on in your browser, or open:\n{address}")
+        tell(sign_in_notice(server, address))
 
     await engine.servers.sign_in(server, show)
     status = await engine.servers.restart(server)

@@ -12,6 +12,7 @@ from workshop import events
 from workshop.events import Event
 from workshop.frontends.cli.console import complain, json_text, tell
 from workshop.reports import waiting
+from workshop.reports.phrases import speaker_prefix
 from workshop.state import RunState
 from workshop.text import one_line, printable
 
@@ -133,7 +134,7 @@ class PlainText:
         match event:
             case events.RoundStarted() if event.shown and not event.tentative:
                 if self._may_flow and not self._flow:
-                    self._flow = _FlowingReply(event.round, _label(event), [])
+                    self._flow = _FlowingReply(event.round, speaker_prefix(event), [])
             case events.TextDelta() if flow:
                 self._add(flow, event.text)
             case events.RoundRetry() if flow:
@@ -146,11 +147,11 @@ class PlainText:
                 if flow:
                     self._end_flow(flow, event.text)
                 elif event.text:
-                    self._line(_label(event) + event.text)
+                    self._line(speaker_prefix(event) + event.text)
             case events.Printed() if not self._quiet:
                 self._line(event.text)
             case events.Said() if not self._quiet:
-                self._line(_label(event) + event.text)
+                self._line(speaker_prefix(event) + event.text)
             case events.RunFinished():
                 self._finish(event)
         self._notes(event)
@@ -208,7 +209,3 @@ class PlainText:
     def _write(self, text: str) -> None:
         self._has_written = True
         self._out.write(printable(text))
-
-
-def _label(event: events.RoundEvent | events.Said) -> str:
-    return f"{event.speaker}: " if event.speaker else ""

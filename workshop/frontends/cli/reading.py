@@ -78,14 +78,14 @@ def _show_batch(engine: Engine, batch: RunRecord, as_json: bool) -> None:
 def export_command(run: str, form: str | None, output: Path | None) -> None:
     """Write a run as Markdown, a web page, a recording or a trace."""
 
-    async def work(engine: Engine) -> Iterable[str]:
-        from workshop.reports import exports
+    from workshop.reports import exports
 
+    async def work(engine: Engine) -> Iterable[str]:
         return exports.lines(engine, engine.find(run), form or exports.form_for(output))
 
     lines = with_engine(work)
     if output and str(output) != "-":
-        _save(output, "".join(f"{line}\n" for line in lines).encode())
+        _save(output, exports.joined(lines).encode())
     else:
         print_lines(map(printable, lines) if sys.stdout.isatty() else lines)
 

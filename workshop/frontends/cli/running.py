@@ -12,9 +12,15 @@ from msgspec.structs import replace
 from workshop.api import Workshop
 from workshop.engine import Engine, Run
 from workshop.errors import COMPLETED, Remedy, WorkshopError
-from workshop.frontends.cli import completing
+from workshop.frontends.cli import completing, stdin
 from workshop.frontends.cli.authoring import RunCommand
-from workshop.frontends.cli.console import tell, with_workshop
+from workshop.frontends.cli.console import (
+    allow_option,
+    model_option,
+    sandbox_option,
+    tell,
+    with_workshop,
+)
 from workshop.frontends.cli.launcher import Flags, Launcher, output_options, typed_text
 from workshop.posts import Post
 from workshop.spending import Budget, checked_budget
@@ -48,7 +54,7 @@ ARGS = click.option(
     "--arg", "args", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="Give an argument."
 )
 _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
-    click.option("-m", "--model", metavar="MODEL", help="The model, as provider/model[:effort]."),
+    model_option,
     click.option(
         "--role",
         "roles",
@@ -76,10 +82,8 @@ _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
     output_options,
     _DETACH,
     click.option("--queue", is_flag=True, help="Hand the run to the workers, and print its id."),
-    click.option(
-        "--allow", metavar="RULE|all", multiple=True, help="Approve a tool, or bash(ls*)."
-    ),
-    click.option("--sandbox", is_flag=True, help="Confine commands, in place of approvals."),
+    allow_option,
+    sandbox_option,
     click.option("--store", type=_FOLDER, metavar="DIR", help="The folder of the agent's store."),
     click.option("--input", type=_FILE, help="The file that the agent declares as its input."),
     click.option(
@@ -150,7 +154,7 @@ def _latest(engine: Engine) -> str:
 
 
 def _is_at_a_terminal() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+    return stdin.is_terminal() and sys.stdout.isatty()
 
 
 async def _pick(engine: Engine) -> str | None:

@@ -22,6 +22,10 @@ from workshop.text import decode, visible
 PATIENCE = 1.0  # seconds
 
 
+def is_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
 def is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 

@@ -5,7 +5,7 @@ import time
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
@@ -20,6 +20,7 @@ from workshop.frontends.completions.request import ChatRequest, read
 from workshop.frontends.completions.responses import TurnResponse
 from workshop.frontends.completions.turn import Turn
 from workshop.frontends.offered import Offered
+from workshop.frontends.panel.bodies import read_body
 from workshop.messages import Json
 
 _ROUTES = "this server has GET /v1/models and POST /v1/chat/completions"
@@ -77,18 +78,11 @@ class Endpoint:
         return turn
 
     async def _body(self, request: Request) -> bytes:
-        limit, data = self._limits.text_bytes, bytearray()
+        limit = self._limits.text_bytes
         too_large = ApiError(413, "request_too_large", too_long("the request", limit).message)
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
-        try:
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limit:
-                    raise too_large
-        except ClientDisconnect:
-            raise WorkshopError("the request was cut short; send it again") from None
-        return bytes(data)
+        return await read_body(request, limit, too_large)
 
     def _if_sound(self, entry: Entry) -> Json | None:
         try:

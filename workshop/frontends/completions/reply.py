@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from workshop import events
 from workshop.events import Event, Wait
+from workshop.reports.phrases import speaker_prefix
 from workshop.text import well_formed
 
 BROKE_OFF = "[The reply above broke off.]"
@@ -33,7 +34,7 @@ class ReplyWriter:
                 if self._may_flow and not self._flowing:
                     self._flowing = event
             case events.TextDelta() if self._flowing and self._flowing.round == event.round:
-                self._flow(_label(self._flowing), event.text)
+                self._flow(speaker_prefix(self._flowing), event.text)
             case events.RoundRetry() if self._flowing and self._flowing.round == event.round:
                 again = self._flowing
                 self._end_flow(None)
@@ -43,7 +44,7 @@ class ReplyWriter:
             case events.Printed():
                 self._whole(event.text, is_printed=True)
             case events.Said():
-                self._whole(_label(event) + event.text)
+                self._whole(speaker_prefix(event) + event.text)
 
     def conclude(self, finished: events.RunFinished, output: str | None) -> None:
         """Add what a run leaves at its end, unless that has just been said."""
@@ -69,7 +70,7 @@ class ReplyWriter:
         if self._flowing and self._flowing.round == event.round:
             self._end_flow(accepted)
         elif accepted:
-            self._whole(_label(event) + accepted)
+            self._whole(speaker_prefix(event) + accepted)
 
     def _flow(self, label: str, text: str) -> None:
         if self._flowed:
@@ -82,7 +83,7 @@ class ReplyWriter:
 
     def _end_flow(self, accepted: str | None) -> None:
         assert self._flowing
-        label, flowed = _label(self._flowing), "".join(self._flowed)
+        label, flowed = speaker_prefix(self._flowing), "".join(self._flowed)
         behind, self._flowing, self._flowed, self._behind = self._behind, None, [], []
         if not flowed:
             self._whole(label + accepted if accepted else "")
@@ -110,7 +111,3 @@ class ReplyWriter:
         if text:
             self.pieces.append(well_formed(text))
             self._on_piece()
-
-
-def _label(event: events.RoundEvent | events.Said) -> str:
-    return f"{event.speaker}: " if event.speaker else ""

@@ -7,6 +7,7 @@ from mcp.types import CallToolResult, TextContent
 from workshop import events
 from workshop.events import Event
 from workshop.reports import waiting
+from workshop.reports.phrases import speaker_prefix
 from workshop.text import one_line, well_formed
 
 
@@ -32,11 +33,11 @@ class ResultCollector:
             case events.AssistantReply() | events.AssistantToolCalls() if (
                 event.shown and event.text
             ):
-                self._hear(event)
+                self._said.append(speaker_prefix(event) + event.text)
             case events.Printed():
                 self._said.append(event.text)
             case events.Said():
-                self._hear(event)
+                self._said.append(speaker_prefix(event) + event.text)
             case events.Warned():
                 self._warnings.append(f"warning: {event.message}")
             case events.RunStarted():
@@ -63,6 +64,3 @@ class ResultCollector:
             text = "\n".join(self._said) or finished.last_reply
         texts = [it for it in dict.fromkeys((text, output)) if it] or [""]
         return result(*texts, *self._warnings, table=finished.value)
-
-    def _hear(self, event: events.AssistantReply | events.AssistantToolCalls | events.Said) -> None:
-        self._said.append(f"{event.speaker}: {event.text}" if event.speaker else event.text)

@@ -15,20 +15,27 @@ from workshop.text import one_line, to_json
 Key = Annotated[str, msgspec.Meta(min_length=8, max_length=200)]
 
 
+async def read_body(request: Request, limit: int, too_large: Exception) -> bytes:
+    """Read a request's body, and raise `too_large` as soon as it passes `limit` bytes."""
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise WorkshopError("the request was cut short; send it again") from None
+    return bytes(data)
+
+
 class Body(msgspec.Struct, forbid_unknown_fields=True):
     """A subclass lists what a page may send. Any other field, such as `files`, is refused."""
 
     @classmethod
     async def of(cls, request: Request, limit: int) -> Self:
-        data = bytearray()
+        data = await read_body(request, limit, too_long("the request", limit))
         try:
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limit:
-                    raise too_long("the request", limit)
             return msgspec.json.decode(data, type=cls)
-        except ClientDisconnect:
-            raise WorkshopError("the request was cut short; send it again") from None
         except msgspec.ValidationError as error:
             problem, _, path = str(error).partition(" - at `$")
             place = ".".join(re.findall(r"\w+", path)) or "body"

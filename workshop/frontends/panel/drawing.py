@@ -10,9 +10,9 @@ from workshop.events import Event
 from workshop.frontends.panel.wording import in_panel_terms
 from workshop.messages import Json
 from workshop.reports.blocks import BlockSplitter
-from workshop.reports.figures import cost
 from workshop.reports.given import message_parts
 from workshop.reports.markup import code_block, to_html
+from workshop.reports.phrases import cost
 from workshop.text import one_line, visible
 
 _MOST_MARKDOWN = 200_000  # characters: more would hold up every other request

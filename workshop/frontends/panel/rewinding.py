@@ -20,7 +20,7 @@ from workshop.posts import Post
 from workshop.records import RunRecord
 from workshop.reports.markup import code_block
 from workshop.state import RunState
-from workshop.text import counted, one_line, visible
+from workshop.text import counted, one_line, visible, visible_line
 
 _MOST_LISTED = 100  # Every edited file is named, however many there are.
 _MOST_DIFF = 100_000  # characters of one file's diff
@@ -114,7 +114,9 @@ class Rewinding:
         if not files:
             return ""
         restored = await self._engine.restore(run, files)
-        left = (f"{_name(path)} was left as it is: {why}" for path, why in restored.left.items())
+        left = (
+            f"{visible_line(path)} was left as it is: {why}" for path, why in restored.left.items()
+        )
         return "\n".join([f"Restored {counted(len(restored.paths), 'file')}.", *left])
 
     def _messages(self, run: RunRecord) -> list[str]:
@@ -139,7 +141,7 @@ def _offered(plan: list[FileRestore]) -> Json:
     choices |= {"overwrite": "Overwrite all"} if edited else {}
     return {
         "files": [
-            {"name": _name(file.path), "action": file.action, "is_edited": file.is_edited}
+            {"name": visible_line(file.path), "action": file.action, "is_edited": file.is_edited}
             for file in (*edited, *untouched[:_MOST_LISTED])
         ],
         "unlisted": max(len(untouched) - _MOST_LISTED, 0),
@@ -164,14 +166,9 @@ def _drawn(change: Change) -> Json:
     body = [line for line in lines[:2] if not line.startswith(("--- ", "+++ "))] + lines[2:]
     diff = visible("\n".join(body)[:_MOST_DIFF])
     return {
-        "name": _name(change.path),
+        "name": visible_line(change.path),
         "kind": change.kind,
         "added": sum(line.startswith("+") for line in body),
         "removed": sum(line.startswith("-") for line in body),
         "html": diff and code_block(diff + "\n…" * (len(change.diff) > _MOST_DIFF), "diff"),
     }
-
-
-def _name(path: str) -> str:
-    """A byte that is not UTF-8 is shown as its escape."""
-    return visible(path).replace("\n", r"\n")

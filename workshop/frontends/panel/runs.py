@@ -29,8 +29,8 @@ from workshop.messages import Json
 from workshop.posts import Post
 from workshop.records import RunRecord
 from workshop.reports import exports, listing
-from workshop.reports.figures import cost
 from workshop.reports.given import given
+from workshop.reports.phrases import cost
 from workshop.reports.prompts import prompt_of
 from workshop.text import printable, well_formed
 
@@ -158,9 +158,8 @@ class Runs:
 
     async def export(self, request: Request) -> Response:
         run, form = self._run(request), request.path_params["format"]
-        lines = await asyncio.to_thread(list, exports.lines(self._engine, run, form))
-        name = f"{run.id}.{exports.SUFFIXES[form]}"
-        return _download(name, "".join(f"{line}\n" for line in lines))
+        text = await asyncio.to_thread(exports.joined, exports.lines(self._engine, run, form))
+        return _download(f"{run.id}.{exports.SUFFIXES[form]}", text)
 
     async def output(self, request: Request) -> Response:
         run = self._run(request)

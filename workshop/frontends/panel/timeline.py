@@ -14,7 +14,7 @@ from workshop.frontends.panel.sources import Sources
 from workshop.frontends.panel.wording import in_panel_terms
 from workshop.messages import Json
 from workshop.reports.bars import Bar, bars
-from workshop.reports.figures import duration, token_counts
+from workshop.reports.phrases import duration, token_counts
 from workshop.spending import Spending
 from workshop.text import one_line
 

@@ -49,15 +49,12 @@ def has_lost_folder(run: RunRecord) -> bool:
 
 def require_folder(run: RunRecord) -> RunRecord:
     if has_lost_folder(run):
-        raise WorkshopError(lost_folder_text(run), code=Code.FOLDER_GONE)
+        raise WorkshopError(
+            f"the run's folder {run.workspace} is gone; put it back, or if this panel's folder is "
+            "its new place, go on there with the button at the end of the run",
+            code=Code.FOLDER_GONE,
+        )
     return run
-
-
-def lost_folder_text(run: RunRecord) -> str:
-    return (
-        f"the run's folder {run.workspace} is gone; put it back, or if this panel's folder is its "
-        "new place, go on there with the button at the end of the run"
-    )
 
 
 def reuse_text(reusable: Reused, *, needs_edit: bool) -> str:

@@ -3,7 +3,7 @@
 from workshop.events import ApprovalAnswered, ApprovalRequested
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.theme import AMBER, GREY, Row, hang, paint
-from workshop.posts import Offer
+from workshop.reports.waiting import explained
 from workshop.text import one_line, visible, visible_line
 
 _VERDICTS = {
@@ -30,11 +30,8 @@ def card(request: ApprovalRequested, width: int) -> list[Row]:
 def hint(request: ApprovalRequested) -> str:
     """Say what can be typed, with a line for each answer that needs explaining."""
     lines = ["Allow it? y: once · n: no · n REASON: no, and tell the agent why"]
-    return "\n".join([*lines, *(f"{it.key}: {visible(it.meaning)}" for it in explained(request))])
-
-
-def explained(request: ApprovalRequested) -> list[Offer]:
-    return [offer for offer in request.offers if offer.meaning != offer.answer]
+    lines += [f"{offer.key}: {visible(offer.meaning)}" for offer in explained(request.offers)]
+    return "\n".join(lines)
 
 
 def verdict(answered: ApprovalAnswered, width: int) -> list[Row]:

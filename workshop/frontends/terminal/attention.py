@@ -26,7 +26,7 @@ class Attention:
         """Return what to write to the terminal for all that has changed since the last call."""
         now, everyone = time.monotonic(), self._tabs.conversations
         asked = [each.asked for each in everyone if each.asked]
-        busy = {each: self._busy_since.get(each, now) for each in everyone if _works(each)}
+        busy = {each: self._busy_since.get(each, now) for each in everyone if each.is_working}
         rings = any(it not in self._asked for it in asked) or any(
             each not in busy and now - max(since, self._last_key) > LONG_TURN
             for each, since in self._busy_since.items()
@@ -42,7 +42,3 @@ class Attention:
             return bell
         self._title = title
         return f"\x1b]2;{title}\x1b\\{bell}"
-
-
-def _works(conversation: Conversation) -> bool:
-    return conversation.is_busy or conversation.own_commands.is_running

@@ -6,11 +6,11 @@ from typing import Any
 
 from workshop.events import ToolResult
 from workshop.frontends.terminal.theme import ACCENT, AMBER, GREEN, GREY, RED, Row, hang, paint
+from workshop.reports.phrases import SUBJECT_ARGUMENTS
 from workshop.text import one_line, printable
 
 PROMPT = "› "
 _FILE = re.compile(r'^<file name="(.*)">$', re.MULTILINE)
-_SUBJECTS = ("command", "pattern", "query", "url", "path")
 _RESULT_LINES = 4
 _MESSAGE_LINES = 20
 _DIFF_LINES = 60
@@ -74,7 +74,7 @@ def call_title(alias: str, arguments: Any, width: int, *, brief: bool = False) -
     name = one_line(alias or "tool", 40)
     arguments = arguments or {}
     # Arguments come sorted by name, so the subject has to be moved to the front.
-    subject = next((key for key in _SUBJECTS if key in arguments), None)
+    subject = next((key for key in SUBJECT_ARGUMENTS if key in arguments), None)
     if subject:
         arguments = {subject: arguments[subject], **({} if brief else arguments)}
     words = " ".join(

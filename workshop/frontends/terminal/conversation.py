@@ -86,6 +86,11 @@ class Conversation:
         return self.state.is_busy
 
     @property
+    def is_working(self) -> bool:
+        """Whether a turn, or a shell command of the operator's, is under way."""
+        return self.is_busy or self.own_commands.is_running
+
+    @property
     def is_ready(self) -> bool:
         """Whether the agent waits for input, and nothing has been sent to it yet."""
         request = self.state.input_request

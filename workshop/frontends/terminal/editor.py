@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from workshop.frontends.terminal.completion import Suggestions
 from workshop.frontends.terminal.dispatch import submit
 from workshop.frontends.terminal.mentions import FileList, mentioned_files
 from workshop.frontends.terminal.pastes import Folds, dropped_pictures
-from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
+from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import ACCENT, AMBER, paint
 from workshop.frontends.terminal.widgets import escape_alone, fragments, screen_width
 from workshop.locks import suspension_accepted
@@ -54,7 +53,6 @@ class _PrivateHistory(FileHistory):
 class Editor:
     def __init__(self, tabs: Tabs) -> None:
         self._tabs = tabs
-        self._interrupted = 0.0
         self.gate = AnswerGate()
         self.asked: Asked | None = None  # what was open when this text was begun
         self._was_empty = True
@@ -83,10 +81,6 @@ class Editor:
             dont_extend_height=True,
             get_line_prefix=self._margin,
         )
-
-    @property
-    def just_interrupted(self) -> bool:
-        return time.monotonic() - self._interrupted < DOUBLE_PRESS
 
     def mentioned_files(self) -> list[str]:
         if own_commands.LINE.match(self.buffer.text):
@@ -233,11 +227,8 @@ class Editor:
         @keys.add("c-c")
         @keys.add("<sigint>")
         def interrupt(_: KeyPressEvent) -> None:
-            if self.just_interrupted:
-                tabs.cancel()
-            elif not tabs.current.stop():
+            if not tabs.press_ctrl_c():
                 self._clear()
-            self._interrupted = time.monotonic()
 
         @keys.add("c-d", filter=has_focus(buffer) & Condition(lambda: not buffer.text))
         def leave(event: KeyPressEvent) -> None:

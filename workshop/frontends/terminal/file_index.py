@@ -73,6 +73,10 @@ class FileIndex:
             return 0
 
 
+def is_readable_file(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)
+
+
 def entry_for(path: str) -> Entry:
     lower = path.lower()
     return path, lower, lower.rstrip("/").rpartition("/")[2]

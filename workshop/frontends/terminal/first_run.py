@@ -1,6 +1,5 @@
 """Asking a new user for a model, once."""
 
-import shutil
 from collections.abc import Callable
 
 from workshop.config import save_model
@@ -9,7 +8,7 @@ from workshop.errors import WorkshopError
 from workshop.frontends.terminal import cards, line_input, menu
 from workshop.frontends.terminal.commands.models import model_items
 from workshop.frontends.terminal.menu import Item
-from workshop.frontends.terminal.theme import Row, is_dumb
+from workshop.frontends.terminal.theme import Row
 
 _WELCOME = "Choose a model to start with; /model changes it later."
 
@@ -19,7 +18,7 @@ async def choose_model(engine: Engine) -> str | None:
     _say(cards.plain, "")
     _say(cards.note, _WELCOME)
     _say(cards.plain, "")
-    choose = line_input.choose if is_dumb() else menu.choose_alone
+    choose = line_input.standalone_chooser()
     while picked := await choose("Model", _choices(engine), ""):
         try:
             provider = picked.partition("/")[0].lower()
@@ -66,5 +65,5 @@ def _save(engine: Engine, model: str) -> None:
         _say(cards.warning, str(error))
 
 
-def _say(look: Callable[[str, int], list[Row]], text: str) -> None:
-    print(*look(text, shutil.get_terminal_size().columns - 1), sep="\n", flush=True)
+def _say(render: Callable[[str, int], list[Row]], text: str) -> None:
+    print(*render(text, line_input.line_width()), sep="\n", flush=True)

@@ -3,12 +3,18 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import sys
 import termios
 from collections.abc import Sequence
 
-from workshop.frontends.terminal.menu import Items
+from workshop.frontends.terminal.menu import Chooser, Items, choose_alone
+from workshop.frontends.terminal.theme import is_dumb
 from workshop.text import decode, one_line
+
+
+def line_width() -> int:
+    return shutil.get_terminal_size().columns - 1
 
 
 def write(text: str) -> None:
@@ -62,3 +68,8 @@ async def choose(title: str, items: Items, current: str = "") -> str | None:
         answer = (await read_line(f"{title} (a number or a name): ") or "").strip()
         if answer in numbered or not (answer.isdecimal() and len(answer) < 4):
             return numbered.get(answer, answer) or None
+
+
+def standalone_chooser() -> Chooser:
+    """Return the menu that suits this terminal, for use before the chat has opened."""
+    return choose if is_dumb() else choose_alone

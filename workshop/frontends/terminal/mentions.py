@@ -9,7 +9,7 @@ from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from workshop.files import image_type
-from workshop.frontends.terminal.file_index import FileIndex
+from workshop.frontends.terminal.file_index import FileIndex, is_readable_file
 from workshop.frontends.terminal.menu import Item, listing
 from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import GREY, Row, paint
@@ -41,7 +41,7 @@ def _is_link_out(path: str, folder: Path) -> bool:
 
 
 def _is_worth_sending(path: str) -> bool:
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+    if not is_readable_file(path):
         return False
     with open(path, "rb") as file:
         start = file.read(_LARGEST_TEXT + 1)

@@ -16,6 +16,7 @@ from prompt_toolkit.layout.processors import Processor, Transformation, Transfor
 from prompt_toolkit.layout.utils import explode_text_fragments
 
 from workshop.files import image_type
+from workshop.frontends.terminal.file_index import is_readable_file
 from workshop.frontends.terminal.theme import ACCENT, paint
 from workshop.frontends.terminal.widgets import fragments
 from workshop.text import counted, one_line
@@ -94,7 +95,7 @@ def dropped_pictures(pasted: str) -> list[str]:
 
 
 def _is_picture(path: str) -> bool:
-    if not (os.path.isabs(path) and os.path.isfile(path) and os.access(path, os.R_OK)):
+    if not (os.path.isabs(path) and is_readable_file(path)):
         return False
     with open(path, "rb") as file:
         return image_type(file.read(16)) is not None

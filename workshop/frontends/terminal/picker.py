@@ -7,12 +7,11 @@ import time
 from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.events import UserInput
-from workshop.frontends.terminal import line_input, menu
+from workshop.frontends.terminal import line_input
 from workshop.frontends.terminal.menu import Chooser, Item
-from workshop.frontends.terminal.theme import is_dumb
 from workshop.records import RunRecord
 from workshop.reports import listing
-from workshop.reports.figures import age
+from workshop.reports.phrases import age
 from workshop.text import counted, one_line
 
 _MOST = 500
@@ -20,7 +19,7 @@ _MOST = 500
 
 async def pick_run(engine: Engine) -> str | None:
     """Return the id of the run that the user picks from a menu, or None if they decline."""
-    return await choose_run(engine, line_input.choose if is_dumb() else menu.choose_alone)
+    return await choose_run(engine, line_input.standalone_chooser())
 
 
 async def choose_run(engine: Engine, choose: Chooser, but: str = "") -> str | None:

@@ -2,11 +2,9 @@
 
 import asyncio
 import select
-import shutil
 import signal
 import sys
 import termios
-import time
 
 from workshop.engine import Engine, Run
 from workshop.events import ApprovalRequested, RunFinished
@@ -14,9 +12,15 @@ from workshop.frontends.terminal import approval, cards, question
 from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.commands import COMMANDS
 from workshop.frontends.terminal.dispatch import submit
-from workshop.frontends.terminal.line_input import choose, read_line, until_typed_or, write
+from workshop.frontends.terminal.line_input import (
+    choose,
+    line_width,
+    read_line,
+    until_typed_or,
+    write,
+)
 from workshop.frontends.terminal.mentions import mentioned_files
-from workshop.frontends.terminal.tabs import DOUBLE_PRESS, Tabs
+from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import FRAME
 from workshop.launch import Options
 
@@ -24,7 +28,6 @@ from workshop.launch import Options
 class PlainScreen:
     def __init__(self, engine: Engine, run: Run, options: Options, *, verbose: bool) -> None:
         self._changed = asyncio.Event()
-        self._interrupted = 0.0
         self._prompt = ""  # of the line that is being read
         self._tabs = Tabs(
             engine,
@@ -82,8 +85,7 @@ class PlainScreen:
     def _hint(self, asked: Asked) -> str:
         if isinstance(asked, ApprovalRequested):
             return approval.hint(asked)
-        is_in_view = self._tabs.current.view.ends_with_question(asked.question)
-        reminder = [] if is_in_view else question.reminder(asked, shutil.get_terminal_size()[0] - 1)
+        reminder = self._tabs.current.view.question_reminder(asked, line_width())
         return "\n".join([*reminder, question.hint(asked)])
 
     def _draw(self) -> None:
@@ -91,16 +93,12 @@ class PlainScreen:
         while conversation.handed_back:  # there is no editor to put it in
             conversation.unsent = ""
             conversation.view.tell(cards.note, f"Not sent: {conversation.handed_back.pop()}")
-        rows = self._tabs.final_rows(shutil.get_terminal_size().columns - 1)
+        rows = self._tabs.final_rows(line_width())
         write("".join(f"{row}\n" for row in rows))
         if rows and self._prompt and not conversation.finished.done():
             write(self._prompt)
         self._changed.set()
 
     def _interrupt(self) -> None:
-        conversation = self._tabs.current
-        if time.monotonic() - self._interrupted < DOUBLE_PRESS:
-            self._tabs.cancel()
-        elif not conversation.stop():
+        if not self._tabs.press_ctrl_c():
             write("\nPress Ctrl-D to leave.\n> ")
-        self._interrupted = time.monotonic()

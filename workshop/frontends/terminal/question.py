@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from workshop.events import ApprovalRequested, QuestionAnswered, QuestionAsked, Wait
 from workshop.frontends.terminal import approval, cards
 from workshop.frontends.terminal.theme import ACCENT, AMBER, GREY, Row, hang, paint
+from workshop.reports.waiting import explained
 from workshop.text import one_line
 
 
@@ -57,12 +58,9 @@ def wait_card(wait: Wait, width: int) -> list[Row]:
             return _text(wait.text, width) + (listed if wait.choices else [])
         case "approval":
             request = ApprovalRequested.of(wait)
-            others = "".join(
-                f"\nor {it.answer} ({it.meaning})" for it in approval.explained(request)
-            )
-            return approval.card(request, width) + hang(
-                "  ", f"Choices: yes, no{others}", width, GREY
-            )
+            others = "".join(f"\nor {it.answer} ({it.meaning})" for it in explained(request.offers))
+            listed = hang("  ", f"Choices: yes, no{others}", width, GREY)
+            return approval.card(request, width) + listed
         case "sleep":
             until = time.strftime("%Y-%m-%d %H:%M", time.localtime(wait.until))
             return cards.note(f"The run sleeps until {until}.", width)

@@ -15,6 +15,7 @@ from workshop.frontends.terminal import activity, approval, cards, question
 from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.scroll import Card, Passage, Scroll
 from workshop.frontends.terminal.theme import Row
+from workshop.reports.phrases import retry_notice
 from workshop.state import RunState
 
 # A function that draws its first argument at the given width, as those in `cards` do.
@@ -98,8 +99,12 @@ class RunView:
             self._question_cards[asked.question] = card
             self.scroll.interject(card)
 
-    def ends_with_question(self, name: str) -> bool:
+    def _ends_with_question(self, name: str) -> bool:
         return self.scroll.ends_with(self._question_cards.get(name))
+
+    def question_reminder(self, asked: events.QuestionAsked, width: int) -> list[Row]:
+        """Draw the question again in brief, unless its card is still the last thing on screen."""
+        return [] if self._ends_with_question(asked.question) else question.reminder(asked, width)
 
     def live_rows(self, width: int, hint: str = "") -> list[Row]:
         seconds = time.monotonic() - self._turn_began
@@ -134,7 +139,7 @@ class RunView:
                 self.tell(approval.verdict, event, joins=True, once=True)
             case events.QuestionAsked():
                 self.ask(event)
-            case events.QuestionAnswered() if self.ends_with_question(event.question):
+            case events.QuestionAnswered() if self._ends_with_question(event.question):
                 self.tell(question.answer, event, joins=True, once=True)
             case events.QuestionAnswered():
                 self.tell(question.with_answer, event)
@@ -185,12 +190,11 @@ class RunView:
             self._extend(self._round(arriving.started), delta.text, is_thinking=is_thinking)
 
     def _draw_retry(self, event: events.RoundRetry) -> None:
-        news = f"{event.message.rstrip('.')}. Trying again in {event.seconds:.3g}s."
+        starts_over = False
         if drawn := self._rounds.pop(event.round, None):
             drawn.close()
-            if drawn.has_thinking or drawn.has_answer:
-                news += " The reply will start over."
-        self._add(cards.warning, news, alert=True)
+            starts_over = drawn.has_thinking or drawn.has_answer
+        self._add(cards.warning, retry_notice(event, starts_over=starts_over), alert=True)
 
     def _draw_round_end(self, event: events.RoundEnded, state: RunState) -> None:
         drawn = self._rounds.pop(event.round, None) or _RoundOnScreen(event.speaker)
@@ -226,7 +230,7 @@ class RunView:
         if end.output:
             self._add(cards.note, f"The output is in {end.output}")
         for wait in end.waits:
-            if not (wait.kind == "question" and self.ends_with_question(wait.id)):
+            if not (wait.kind == "question" and self._ends_with_question(wait.id)):
                 self._add(question.wait_card, wait, alert=True)
         if any(wait.kind in ("question", "approval") for wait in end.waits):
             self._add(cards.note, "The run waits for your answer.", alert=True)

@@ -19,20 +19,10 @@ from workshop.frontends.terminal.editor import Editor
 from workshop.frontends.terminal.menu import Item, Menu, listing
 from workshop.frontends.terminal.reflow import Reflow
 from workshop.frontends.terminal.tabs import Tabs
-from workshop.frontends.terminal.theme import (
-    AMBER,
-    FRAME,
-    GREY,
-    HOLD,
-    RED,
-    SHOW,
-    Row,
-    hang,
-    paint,
-    tokens,
-)
+from workshop.frontends.terminal.theme import AMBER, FRAME, GREY, HOLD, RED, SHOW, Row, hang, paint
 from workshop.frontends.terminal.widgets import application, rows_window, screen_width
 from workshop.launch import Options
+from workshop.reports.phrases import short_count
 from workshop.text import one_line
 
 _SHORTEST_NAMES = 24  # The agent's and model's names are cut this far to make room for the cost.
@@ -150,7 +140,7 @@ class Screen:
             app.output.write_raw("".join(f"{row}\r\n" for row in rows))
         if conversation.view.scroll.is_behind:
             self._draw_soon(0.001)
-        elif any(map(_is_moving, everyone)) or self._editor.just_interrupted:
+        elif any(map(_is_moving, everyone)) or self._tabs.just_interrupted:
             self._draw_soon(TICK)
 
     def _drawn(self, app: Application[None]) -> None:
@@ -177,9 +167,7 @@ class Screen:
             hint = "To answer, first send or clear what you were typing."
         if isinstance(request, ApprovalRequested):
             return approval.pinned(request, width, hint)
-        is_in_view = conversation.view.ends_with_question(request.question)
-        reminder = [] if is_in_view else question.reminder(request, width)
-        return reminder + hang("  ", hint, width, AMBER)
+        return conversation.view.question_reminder(request, width) + hang("  ", hint, width, AMBER)
 
     def _completions(self, width: int) -> list[Row]:
         if not (state := self._editor.buffer.complete_state):
@@ -189,7 +177,7 @@ class Screen:
 
     def _status(self, width: int) -> Row:
         conversation = self._tabs.current
-        if self._editor.just_interrupted:
+        if self._tabs.just_interrupted:
             return paint("Press Ctrl-C again to cancel the run and leave", GREY)
         state = conversation.state
         if not state.started:
@@ -199,7 +187,7 @@ class Screen:
         who += " · ending" if conversation.is_ending else ""
         full, colour = "", GREY
         if (window := conversation.window) and (used := state.context_tokens):
-            full = f"{used / window:.0%} of {tokens(window)}"
+            full = f"{used / window:.0%} of {short_count(window)}"
             colour = RED if used > 0.9 * window else AMBER if used > 0.7 * window else GREY
         gap = " · " if full else ""
         spent = spending_figures.fitted(state.spent, width - len(who + gap + full) - 2)
@@ -213,7 +201,7 @@ class Screen:
 
 
 def _is_moving(conversation: Conversation) -> bool:
-    return bool(conversation.is_busy or conversation.asked or conversation.own_commands.is_running)
+    return conversation.is_working or conversation.asked is not None
 
 
 def _wish(conversation: Conversation) -> str:

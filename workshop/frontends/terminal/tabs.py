@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shlex
+import time
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
@@ -20,7 +21,7 @@ from workshop.frontends.terminal.theme import Row
 from workshop.launch import Options
 from workshop.posts import Post
 
-DOUBLE_PRESS = 1.0  # seconds within which a second Ctrl-C cancels the run
+_DOUBLE_PRESS = 1.0  # seconds within which a second Ctrl-C cancels the run
 AFTER_THE_END = "/reload goes on with its edited file, /new starts afresh, and Ctrl-D closes it."
 
 
@@ -48,6 +49,7 @@ class Tabs:
         self._look_ups: set[asyncio.Task[None]] = set()
         self.input_lock = asyncio.Lock()  # a line typed just after /new is for the new run
         self._exit_code = 0  # of a signal
+        self._last_ctrl_c = 0.0
         self._replaced: Conversation | None = None
         self._last_end: asyncio.Future[RunFinished] = asyncio.Future()
         self.current = self._open(run, options, cards.welcome, "/help for commands and keys")
@@ -96,8 +98,19 @@ class Tabs:
         self.current.stays_open = True
         self.conversations.append(self.current)
 
-    def cancel(self) -> None:
-        self.close(self.current, cancel=True)
+    @property
+    def just_interrupted(self) -> bool:
+        """Whether Ctrl-C was pressed so recently that another would cancel the run."""
+        return time.monotonic() - self._last_ctrl_c < _DOUBLE_PRESS
+
+    def press_ctrl_c(self) -> bool:
+        """Stop the turn, or cancel the run on a second press. Return whether either was done."""
+        is_second_press = self.just_interrupted
+        self._last_ctrl_c = time.monotonic()
+        if is_second_press:
+            self.close(self.current, cancel=True)
+            return True
+        return self.current.stop()
 
     def close(self, conversation: Conversation, *, cancel: bool = False) -> None:
         """End a conversation's run, and then close its tab."""

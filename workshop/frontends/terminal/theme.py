@@ -61,11 +61,3 @@ def hang(
 def _wrap(line: str, room: int) -> list[str]:
     # A long path or address is left to the terminal to fold, so that it can be copied whole.
     return textwrap.wrap(line, room, break_long_words=False, break_on_hyphens=False) or [""]
-
-
-def tokens(count: int) -> str:
-    """Shorten a number of tokens, as in 12.5k."""
-    for unit, scale in (("M", 10**6), ("k", 10**3)):
-        if count >= scale * 0.9995:
-            return f"{count / scale:.3g}{unit}"
-    return str(count)

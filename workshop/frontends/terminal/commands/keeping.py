@@ -30,7 +30,7 @@ async def export(tabs: Tabs, text: str) -> None:
     if text and os.path.lexists(path):
         raise WorkshopError(f"{path} exists already; name a new file")
     lines = exports.lines(tabs.engine, record, exports.form_for(path))
-    data = await on_thread(lambda: "".join(f"{line}\n" for line in lines).encode())
+    data = await on_thread(lambda: exports.joined(lines).encode())
     try:
         write_atomically(path, data, 0o600)
     except OSError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from workshop.errors import WorkshopError
 from workshop.frontends.terminal import cards, clipboard
+from workshop.frontends.terminal.file_index import is_readable_file
 from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import is_dumb
 
@@ -21,7 +22,7 @@ async def attach(tabs: Tabs, text: str) -> None:
         return
     paths = [os.path.expanduser(path) for path in _paths(text)]
     for path in paths:
-        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        if not is_readable_file(path):
             reason = "is not a file that can be read" if os.path.exists(path) else "does not exist"
             raise WorkshopError(f"{path} {reason}")
     attachments += [path for path in dict.fromkeys(paths) if path not in attachments]

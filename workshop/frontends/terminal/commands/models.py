@@ -6,8 +6,8 @@ from workshop.engine import EFFORTS, ModelInfo
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
-from workshop.frontends.terminal.theme import tokens
 from workshop.posts import Post
+from workshop.reports.phrases import short_count
 
 
 async def select(tabs: Tabs, name: str | None) -> None:
@@ -47,6 +47,6 @@ def _without_effort(model: str) -> str:
 def model_items(models: Iterable[ModelInfo]) -> list[Item]:
     items = []
     for model in models:
-        details = (f"{tokens(model.context)} context" if model.context else "", model.note)
+        details = (f"{short_count(model.context)} context" if model.context else "", model.note)
         items.append(Item(model.id, " · ".join(filter(None, details))))
     return items

@@ -33,12 +33,10 @@ async def manage(tabs: Tabs, text: str) -> None:
     if verb.lower() != "revoke":
         raise WorkshopError("Type /permissions to list them, or /permissions revoke")
 
-    async def items() -> list[Item]:
-        return _revocable(tabs)
-
-    if not (rule or _revocable(tabs)):
+    revocable = _revocable(tabs)
+    if not (rule or revocable):
         raise WorkshopError("There is no saved rule, and nothing was allowed for this run")
-    if chosen := rule.strip() or await tabs.choose("Revoke", items(), ""):
+    if chosen := rule.strip() or await tabs.choose("Revoke", revocable, ""):
         conversation.post(Post("revoke", chosen))
         conversation.options = _without(conversation.options, chosen)
         conversation.view.tell(cards.note, f"Revoked {chosen}")

@@ -8,6 +8,7 @@ from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
 from workshop.frontends.terminal.theme import ACCENT, AMBER, GREEN, GREY, RED, Row, hang, paint
+from workshop.reports.phrases import sign_in_notice
 
 ACTIONS = {"restart": "Start it afresh", "login": "Sign in", "logout": "Remove its tokens"}
 NO_SERVERS = "No MCP server is set up. Add an [mcp.NAME] table to workshop.toml, or a .mcp.json."
@@ -33,7 +34,7 @@ async def command(tabs: Tabs, text: str) -> None:
     name = servers.named(name)
 
     def show_address(address: str) -> None:
-        tell(cards.note, f"To sign in to {name}, go on in your browser, or open:\n{address}")
+        tell(cards.note, sign_in_notice(name, address))
         tabs.changed()
 
     async def start() -> None:

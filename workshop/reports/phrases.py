@@ -1,9 +1,14 @@
-"""Writes times and counts as people say them."""
+"""Words the times, counts and notices that several reports and front ends have in common."""
 
+import re
 from datetime import UTC, datetime
 
+from workshop.events import RoundEvent, RoundRetry, Said
 from workshop.messages import Json
 from workshop.spending import Spending, dollars
+
+# The first of these arguments that a tool call has says what the call is about.
+SUBJECT_ARGUMENTS = ("command", "pattern", "query", "url", "path")
 
 
 def iso(time: float) -> str:
@@ -22,8 +27,23 @@ def duration(seconds: float) -> str:
         return f"{max(seconds, 0) * 1000:.0f} ms"
     if seconds < 59.95:
         return f"{seconds:.1f} s"
+    return rough_duration(seconds)
+
+
+def rough_duration(seconds: float) -> str:
+    """Write a duration in its two largest units, as in "3m 05s"."""
     minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def short_count(count: int) -> str:
+    """Shorten a number of tokens, as in 12.5k."""
+    for unit, scale in (("M", 10**6), ("k", 10**3)):
+        if count >= scale * 0.9995:
+            return f"{count / scale:.3g}{unit}"
+    return str(count)
 
 
 def token_counts(spent: Spending) -> str:
@@ -52,3 +72,23 @@ def cost(metrics: Json) -> list[str]:
     if (ms := metrics.get("client", {}).get("e2e_ms")) is not None:
         said.append(f"{ms} ms" if ms < 1000 else f"{ms / 1000:.1f} s")
     return said
+
+
+def speaker_prefix(event: RoundEvent | Said) -> str:
+    return f"{event.speaker}: " if event.speaker else ""
+
+
+def retry_notice(event: RoundRetry, *, starts_over: bool) -> str:
+    notice = f"{event.message.rstrip('.')}. Trying again in {event.seconds:.3g}s."
+    return f"{notice} The reply will start over." if starts_over else notice
+
+
+def sign_in_notice(server: str, address: str) -> str:
+    return f"To sign in to {server}, go on in your browser, or open:\n{address}"
+
+
+def fenced(text: str, language: str = "") -> str:
+    """Put `text` in a Markdown fence that nothing in it can close."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest + 1)
+    return f"{fence}{language}\n{text}\n{fence}"
