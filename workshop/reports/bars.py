@@ -90,8 +90,8 @@ class _Builder:
             bar.state = "stopped"
         else:
             bar.state = "failed" if error else "reused" if "reused" in data else "done"
-        if bar.kind == "round":
-            self._open[entry.task, ("told of", entry.request)] = bar
+        if bar.kind == "round":  # The event that names its model comes after the answer.
+            self._open[entry.task, ("answered", entry.request)] = bar
             bar.spent = _spending(data.get("value", {}).get("metrics", {}).get("usage", {}))
 
     def _event(self, event: Event, entry: Entry) -> None:
@@ -111,10 +111,8 @@ class _Builder:
                 self._end(entry, ("section", event.section))
             case events.ToolCallStarted(tool_call_id=call):
                 bar = self._begin(entry, ("tool", call), "tool", event.alias)
-                bar.detail, bar.round = (
-                    _gist(event.arguments),
-                    self._asked_in.get((entry.task, call)),
-                )
+                bar.detail = _gist(event.arguments)
+                bar.round = self._asked_in.get((entry.task, call))
             case events.ToolResult(tool_call_id=call):
                 error = "" if event.ok else event.unfenced
                 self._end(entry, ("tool", call), "done" if event.ok else "failed", error)
@@ -127,11 +125,12 @@ class _Builder:
                 self._end(entry._replace(task=event.task), "task", state)
 
     def _name_model(self, event: events.RoundEnded, task: str) -> None:
-        bar = self._open.pop((task, ("told of", event.round)), None)
+        bar = self._open.pop((task, ("answered", event.round)), None)
         if bar := bar or self._open.get((task, event.round)):
             bar.detail = event.model or ""
-        for call in event.calls if isinstance(event, events.AssistantToolCalls) else ():
-            self._asked_in[task, call["id"]] = event.round
+        if isinstance(event, events.AssistantToolCalls):
+            for call in event.calls:
+                self._asked_in[task, call["id"]] = event.round
 
     def _begin_task(self, event: events.TaskStarted, entry: Entry) -> None:
         label = f"task {event.task}" if event.target == "function" else event.target
@@ -164,9 +163,9 @@ class _Builder:
 
 
 def _spending(usage: Json) -> Spending:
-    given, made = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
-    total, cached = usage.get("total_tokens", given + made), usage.get("cached_tokens", 0)
-    return Spending(total, given, made, cached, usage.get("cost"))
+    sent, received = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+    total = usage.get("total_tokens", sent + received)
+    return Spending(total, sent, received, usage.get("cached_tokens", 0), usage.get("cost"))
 
 
 def _gist(given: object) -> str:

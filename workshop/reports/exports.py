@@ -36,4 +36,5 @@ def _report(run: RunRecord, log: RunLog, store: Path, form: str) -> Iterator[str
     if form == "trace":
         yield to_json(trace.trace(run, log))
     else:
-        yield from (page.lines if form == "html" else markdown.lines)(Timeline.of(run, log, store))
+        write = page.lines if form == "html" else markdown.lines
+        yield from write(Timeline.of(run, log, store))

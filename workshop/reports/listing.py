@@ -15,19 +15,10 @@ from workshop.text import one_line
 _COLUMNS = ("ID", "NAME", "AGENT", "STATUS", "AGE", "TOKENS", "COST", "TITLE")
 _NUMBERS = ("AGE", "TOKENS", "COST")
 _GAP = "  "
-# In a narrow terminal columns give way in this order, each down to this width.
-_SHRINKING = (
-    *(("TITLE", 20), ("NAME", 12), ("AGENT", 10), ("TITLE", 10)),
-    *(
-        ("TOKENS", 0),
-        ("AGENT", 0),
-        ("AGE", 0),
-        ("COST", 0),
-        ("TITLE", 0),
-        ("NAME", 0),
-        ("STATUS", 0),
-    ),
-)
+# In a narrow terminal columns shrink in this order, each down to this width.
+_SHRINKING = (("TITLE", 20), ("NAME", 12), ("AGENT", 10), ("TITLE", 10))
+# If that is not enough, they are dropped in this order.
+_DROPPING = ("TOKENS", "AGENT", "AGE", "COST", "TITLE", "NAME", "STATUS")
 
 
 def summary(run: RunRecord) -> Json:
@@ -74,7 +65,7 @@ def conversations(
     groups: dict[str, list[RunRecord]] = {}
     for run in runs:
         root, passed = run.id, {run.id}
-        # The id of a run is derived from its key, so an erased one can return as its own heir.
+        # The id of a run is derived from its key, so an erased one can be its own ancestor.
         while (parent := parents.get(root)) and parent not in passed:
             passed.add(root := parent)
         groups.setdefault(root, []).append(run)
@@ -87,15 +78,24 @@ def table(runs: Sequence[RunRecord], now: float, width: int | None) -> Iterator[
     widths = {column: max(cell_len(row[column]) for row in rows) for column in _COLUMNS}
     if all(run.spent.cost is None for run in runs):
         del widths["COST"]
-    for column, least in _SHRINKING if width else ():
-        excess = sum(widths.values()) + len(_GAP) * (len(widths) - 1) - (width or 0)
-        if excess > 0 and least:
-            widths[column] = min(widths[column], max(least, widths[column] - excess))
-        elif excess > 0:
-            widths.pop(column, None)
+    if width:
+        _narrow(widths, width)
     for row in rows:
         cells = (_fit(row[name], room, name in _NUMBERS) for name, room in widths.items())
         yield _GAP.join(cells).rstrip()
+
+
+def _narrow(widths: dict[str, int], room: int) -> None:
+    """Shrink and then drop columns of `widths` until the table fits in `room`."""
+
+    def excess() -> int:
+        return max(sum(widths.values()) + len(_GAP) * (len(widths) - 1) - room, 0)
+
+    for column, least in _SHRINKING:
+        widths[column] = min(widths[column], max(least, widths[column] - excess()))
+    for column in _DROPPING:
+        if excess():
+            widths.pop(column, None)
 
 
 def _rows(runs: Sequence[RunRecord], now: float) -> Iterator[list[str]]:

@@ -130,7 +130,8 @@ def _lines(prompt: Json) -> Iterator[str]:
     for message in prompt["messages"]:
         yield one_line(f"{message['role']} {message.get('tool_call_id', '')}", 400) + ":"
         content = message["content"]
-        if text := content if isinstance(content, str) else "\n".join(map(_part, content)):
+        text = content if isinstance(content, str) else "\n".join(map(_part, content))
+        if text:
             yield indented(text)
         yield from (f"  call: {_json(call)}" for call in message.get("tool_calls", ()))
         if native := message.get("native"):

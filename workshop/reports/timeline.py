@@ -132,13 +132,16 @@ class _TimelineBuilder:
         return list(self._items.values())
 
     def _event(self, event: Event, task: str, number: int | None) -> None:
-        if isinstance(event, events.ToolCallStarted):
+        if isinstance(event, events.ToolCallStarted):  # Its item replaces the "asked for" one.
             self._items.pop(self._unstarted.pop((task, event.tool_call_id), 0), None)
         for item in _items(event, task, number):
             self._add(item, task)
-        for call in event.calls if isinstance(event, events.AssistantToolCalls) else ():
-            item = Item("call", f"call {call['name']}", _json(call["arguments"]), ("asked for",))
-            self._unstarted[task, call["id"]] = self._add(item, task)
+        if isinstance(event, events.AssistantToolCalls):
+            for call in event.calls:
+                item = Item(
+                    "call", f"call {call['name']}", _json(call["arguments"]), ("asked for",)
+                )
+                self._unstarted[task, call["id"]] = self._add(item, task)
 
     def _add(self, item: Item, task: str = MAIN_TASK) -> int:
         notes = (*item.notes, f"task {task}" if task != MAIN_TASK else "")

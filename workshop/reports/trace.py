@@ -38,7 +38,7 @@ class _Tracer:
         self._now = 0
         self._tracks: dict[str, int] = {}
         self._stacks: dict[str, list[_Slice]] = {}
-        self._askers: dict[int, str] = {}
+        self._askers: dict[int, str] = {}  # the task of each open request
         self._rounds: dict[int, Json] = {}  # the args of each round's slice
         self._emit("M", "process_name", MAIN_TASK, args={"name": f"{run.agent} {run.label}"})
 
@@ -56,10 +56,10 @@ class _Tracer:
             self._advance(entry.time)
             data = entry.data()
             error = "cancelled" if entry.kind == "cancel" else data.get("error", {}).get("message")
-            told = {"error": error} if error else {}
+            details = {"error": error} if error else {}
             if entry.request in self._rounds:
-                told |= data.get("value", {}).get("metrics", {})
-            self._end(self._askers.pop(entry.request), entry.request, told)
+                details |= data.get("value", {}).get("metrics", {})
+            self._end(self._askers.pop(entry.request), entry.request, details)
 
     def pause(self) -> None:
         """Draw what is open up to now, since the run's process was last heard of here."""

@@ -52,8 +52,14 @@ class Approvals:
 def _option(offer: Offer) -> schema.PermissionOption:
     """An offer's meaning says all that it allows, as the protocol asks of an option's name."""
     meaning = visible(offer.meaning)
-    kind: schema.PermissionOptionKind = "allow_once" if offer.answer == "once" else "allow_always"
-    name = meaning[0].upper() + meaning[1:] if offer.answer == "sandbox" else f"Allow {meaning}"
-    if offer.answer == "no":
-        kind, name = "reject_once", "Reject"
+    kind: schema.PermissionOptionKind
+    match offer.answer:
+        case "no":
+            kind, name = "reject_once", "Reject"
+        case "once":
+            kind, name = "allow_once", f"Allow {meaning}"
+        case "sandbox":
+            kind, name = "allow_always", meaning[0].upper() + meaning[1:]
+        case _:
+            kind, name = "allow_always", f"Allow {meaning}"
     return schema.PermissionOption(option_id=offer.answer, name=name, kind=kind)

@@ -94,7 +94,7 @@ class Session:
                 with prompts.message_of(blocks, self.engine.config.workspace) as message:
                     turns = await self._send(message, cancels)
             await turns.at_rest()
-            return turns.verdict()
+            return turns.stop_reason()
         except asyncio.CancelledError:  # The editor has taken its request back.
             self.cancel()
             raise

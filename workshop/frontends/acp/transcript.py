@@ -53,7 +53,7 @@ class Transcript:
                     self.show(event, state)
 
     def repeat_message(self, text: str, pictures: Mapping[str, str]) -> None:
-        name = os.urandom(8).hex()  # It parts this message from one right before it.
+        name = os.urandom(8).hex()  # It keeps this message apart from one right before it.
         for block in prompts.blocks_of(text, pictures):
             self._outbox.put(schema.UserMessageChunk(content=block, message_id=name))
         self.begin_turn()
@@ -111,10 +111,8 @@ class Transcript:
         return self._stream if self._stream and self._stream.round == number else None
 
     def _show_delta(self, delta: events.TextDelta | events.ThinkingDelta, state: RunState) -> None:
-        arriving, is_thought = (
-            state.rounds.get(delta.round),
-            isinstance(delta, events.ThinkingDelta),
-        )
+        arriving = state.rounds.get(delta.round)
+        is_thought = isinstance(delta, events.ThinkingDelta)
         if not (arriving and arriving.started.shown):
             return
         # A tentative answer is data, which is shown only once it has been accepted.

@@ -18,13 +18,15 @@ class Turns:
     def __init__(self, run: Run, warn: Callable[[str], None]) -> None:
         self._run, self._state, self._warn = run, run.state, warn
         self._changed = asyncio.Event()
-        self._answered: Event | None = None  # the request or the question that the user has met
+        self._answered: Event | None = (
+            None  # the request or the question that the user has answered
+        )
         self._failure: events.RoundFailed | None = None  # of the latest round
         self.is_stopping = False  # The run has yet to come to rest after a cancel.
         self._is_cut_off = self._is_cancelled = False
 
     def begin(self) -> None:
-        self._tell_of_failure()
+        self._warn_of_failure()
         self._is_cut_off = self._is_cancelled = False
 
     def post(self, post: Post) -> None:
@@ -43,9 +45,9 @@ class Turns:
             case events.RunStarted() | events.UserInput() if self.is_stopping:
                 self._run.post(Post("stop"))  # The first came before there was a turn to stop.
             case events.RoundStarted():
-                self._tell_of_failure()
+                self._warn_of_failure()
             case events.RoundFailed():
-                self._tell_of_failure()
+                self._warn_of_failure()
                 self._failure = event
             case events.AssistantReply(shown=True):
                 self._is_cut_off = event.finish_reason == "length"
@@ -57,7 +59,7 @@ class Turns:
             self._changed.clear()
             await self._changed.wait()
 
-    def verdict(self) -> schema.StopReason:
+    def stop_reason(self) -> schema.StopReason:
         """It raises if the turn has failed, which is how an editor learns to offer a retry."""
         failure, self._failure, finished = self._failure, None, self._state.finished
         if self._is_cancelled or (finished and finished.status in ("cancelled", "interrupted")):
@@ -83,7 +85,7 @@ class Turns:
             return asked is not self._answered and not self._is_cancelled
         return asked is not None and asked is not self._answered and not state.calls
 
-    def _tell_of_failure(self) -> None:
+    def _warn_of_failure(self) -> None:
         """The agent has gone on after a failed round, so that is not the outcome of the turn."""
         if self._failure:
             self._warn(self._failure.message)

@@ -63,13 +63,14 @@ def check_command(agents: tuple[str, ...]) -> int:
         lines = [re.sub(r":\d+: ", r"\g<0>warning: ", warning, count=1) for warning in warnings]
         lines += [str(fault) for fault in faults] or [f"{entry.file}: {_verdict(entry.load())}"]
         print(printable("\n".join(lines)))
-        status = COULD_NOT_START if faults else status
+        if faults:
+            status = COULD_NOT_START
     return status
 
 
 def _verdict(agent: Agent) -> str:
-    is_code_meant = agent.system and re.search(r"^\s*(```|~~~)", agent.system, re.M)
-    return "ok, as a chat: none of its fences runs as top-level ```lua" if is_code_meant else "ok"
+    has_fence = agent.system and re.search(r"^\s*(```|~~~)", agent.system, re.M)
+    return "ok, as a chat: none of its fences runs as top-level ```lua" if has_fence else "ok"
 
 
 class RunCommand(click.Command):

@@ -34,7 +34,7 @@ _MOST_NOTICES = 20  # The output has every error.
 _LOG_SECONDS = 30  # between lines of progress, where stderr is not a terminal
 _BAR_WIDTH = 20
 # These flags mean for each row what they mean for one run.
-_AS_FOR_A_RUN = (
+_SHARED_FLAGS = (
     "model",
     "roles",
     "allow",
@@ -81,11 +81,11 @@ def batch_command(agent: str, rows: Path, quiet: bool, as_json: bool, **given: A
     return with_workshop(work)
 
 
-batch_command.params += [it for it in run_command.params if it.name in _AS_FOR_A_RUN]
+batch_command.params += [it for it in run_command.params if it.name in _SHARED_FLAGS]
 
 
 async def resume_batch(engine: Engine, batch: str, flags: Flags, folder: Path | None) -> int:
-    given = {name: getattr(flags, name) for name in _AS_FOR_A_RUN}
+    given = {name: getattr(flags, name) for name in _SHARED_FLAGS}
     allowed = Flags(quiet=flags.quiet, as_json=flags.as_json, no_stdin=flags.no_stdin, **given)
     if flags != allowed or folder:
         raise click.UsageError(
@@ -138,7 +138,7 @@ class _ProgressLine:
         for warning in progress.warnings:
             tell(f"warning: {warning}")
         for notice in progress.notices:
-            self._tell_of(notice)
+            self._report(notice)
         if self._is_drawn:
             self._draw(_fitted(progress, shutil.get_terminal_size().columns - 1))
         elif not self._quiet and time.monotonic() - self._logged > _LOG_SECONDS:
@@ -155,7 +155,7 @@ class _ProgressLine:
         except OSError:  # The terminal has gone.
             self._is_drawn = False
 
-    def _tell_of(self, notice: RowNotice) -> None:
+    def _report(self, notice: RowNotice) -> None:
         self._notices += 1
         if self._notices <= _MOST_NOTICES:
             run = f" (run {notice.run})" if notice.run and not notice.is_waiting else ""
@@ -168,7 +168,8 @@ def _fitted(progress: Progress, width: int) -> str:
     counts, parts = progress.counts, batches.progress_parts(progress)
     while len(parts) > 1 and len(" · ".join(parts)) > width:
         parts.pop()
-    text, bar = " · ".join(parts), _BAR_WIDTH if width >= 100 else _BAR_WIDTH // 2
+    text = " · ".join(parts)
+    bar = _BAR_WIDTH if width >= 100 else _BAR_WIDTH // 2
     if len(text) + bar >= width:
         return text[:width]
     filled = bar * (counts.rows - counts.left) // counts.rows
@@ -176,12 +177,11 @@ def _fitted(progress: Progress, width: int) -> str:
 
 
 def _sum_up(result: BatchResult, label: str, quiet: bool) -> None:
-    counts, here = result.counts, Path.cwd()
     if quiet and result.status == "completed":
         return
-    output = (
-        result.output.relative_to(here) if result.output.is_relative_to(here) else result.output
-    )
+    counts, output = result.counts, result.output
+    if output.is_relative_to(Path.cwd()):
+        output = output.relative_to(Path.cwd())
     is_stopped = bool(counts.left) or result.code not in (None, Code.ROWS_FAILED)
     if result.error and is_stopped:
         complain(result.error)

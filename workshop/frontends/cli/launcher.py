@@ -78,7 +78,8 @@ class Launcher:
             raise WorkshopError("--each-line reads stdin, so it can't go with --no-stdin")
         is_piped = stdin.is_piped() and not flags.no_stdin
         piped, lines = "", tuple[str, ...]()
-        # A name stands for all of the input, and another process can't read ours.
+        # Lines are read up front for a named run, whose name stands for all of its input, and
+        # wherever the run won't have this stdin later.
         reads_ahead = bool(flags.name or flags.interactive or flags.detach or flags.queue)
         if not flags.each_line:
             piped = stdin.read_all(limit) if is_piped else ""
@@ -123,7 +124,7 @@ class Launcher:
 
     async def ask_for_a_model_once(self, agent: str) -> None:
         engine, flags = self._engine, self._flags
-        if not (self._attended and _draws(flags)) or flags.model or engine.config.model:
+        if not (self._attended and _can_draw(flags)) or flags.model or engine.config.model:
             return
         loaded = programs.load(engine.catalog.find(agent, paths=True))
         if Needs.of(loaded, engine.catalog).may_use_a_model:
@@ -131,10 +132,10 @@ class Launcher:
 
             self._given["model"] = await choose_model(engine)
 
-    async def launch(self, set_going: Callable[..., Awaitable[Run]]) -> int:
+    async def launch(self, open_run: Callable[..., Awaitable[Run]]) -> int:
         """Call a method of `Workshop`, show its run to the end, and return the exit status."""
         engine, flags = self._engine, self._flags
-        run = await set_going(self._text, **self._given)
+        run = await open_run(self._text, **self._given)
         if warning := slash.warning_for_text(typed_text(flags.text)):
             tell(f"warning: {warning}")
         if flags.detach or run.record.status == "queued":
@@ -142,7 +143,7 @@ class Launcher:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGHUP):
             loop.add_signal_handler(number, engine.interrupt, 128 + number)
-        if self._attended and _draws(flags) and run.is_local:
+        if self._attended and _can_draw(flags) and run.is_local:
             return await _chat(engine, run, flags)
 
         feeder = None
@@ -164,7 +165,7 @@ class Launcher:
 
 async def follow(engine: Engine, reference: str, flags: Flags) -> int:
     """Attach to a run in another process. At a terminal, one that waits is given a process."""
-    can_answer = stdin.is_terminal() and _draws(flags)
+    can_answer = stdin.is_terminal() and _can_draw(flags)
     if can_answer and (record := engine.find(reference)).status == "waiting":
         await engine.wake(record, attended=True)
     run = engine.attach(reference)
@@ -185,7 +186,7 @@ async def follow(engine: Engine, reference: str, flags: Flags) -> int:
     return await _show(run, flags, leave=run.leave)
 
 
-def _draws(flags: Flags) -> bool:
+def _can_draw(flags: Flags) -> bool:
     return sys.stdout.isatty() and not (flags.as_json or flags.quiet)
 
 
@@ -199,17 +200,17 @@ async def _chat(engine: Engine, run: Run, flags: Flags) -> int:
 async def _show(run: Run, flags: Flags, leave: Callable[[], None]) -> int:
     """Without an input line. `leave` is what Ctrl-C does, and the loss of the reader."""
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, leave)
-    if _draws(flags):
+    if _can_draw(flags):
         from workshop.frontends.terminal.watch import watch
 
         return (await watch(run, verbose=flags.verbose)).exit_code or COMPLETED
     out = Stdout(on_closed=leave)
-    show = (
+    writer = (
         JsonLines(out, run.state)
         if flags.as_json
         else PlainText(out, run.state, flags.quiet, flags.verbose)
     )
-    run.listen(lambda event: None if out.fault else show(event))
+    run.listen(lambda event: None if out.fault else writer(event))
     end = await run.finish()
     if isinstance(out.fault, BrokenPipeError):
         return COMPLETED  # the reader has all that it wants

@@ -18,10 +18,10 @@ def _describe(engine: Engine, entry: Entry) -> Json:
         agent = programs.load(entry)
     except WorkshopError as error:
         return about | {"description": "", "store": None, "error": str(error)}
-    store = (
-        engine.config.data / programs.store_key(agent, entry) if agent.store == "agent" else None
-    )
-    return about | {"description": agent.description, "store": store and str(store), "error": None}
+    store = None
+    if agent.store == "agent":
+        store = str(engine.config.data / programs.store_key(agent, entry))
+    return about | {"description": agent.description, "store": store, "error": None}
 
 
 @click.command("agents")
@@ -34,16 +34,11 @@ def agents_command(as_json: bool) -> None:
         if as_json:
             print(json_text(agents, indent=2))
             return
-        print_table(
-            [
-                (
-                    it["name"],
-                    it["origin"],
-                    "(broken)" if it["error"] else one_line(it["description"]),
-                )
-                for it in agents
-            ]
-        )
+        rows = []
+        for agent in agents:
+            about = "(broken)" if agent["error"] else one_line(agent["description"])
+            rows.append((agent["name"], agent["origin"], about))
+        print_table(rows)
         for agent in agents:
             if agent["error"]:
                 tell(agent["error"])
@@ -60,20 +55,15 @@ def models_command(as_json: bool) -> None:
         models, problems = await engine.providers.catalog()
         selected = engine.config.model or engine.providers.default_model()
         if as_json:
-            print(
-                json_text([asdict(it) | {"selected": it.id == selected} for it in models], indent=2)
-            )
+            listed = [asdict(it) | {"selected": it.id == selected} for it in models]
+            print(json_text(listed, indent=2))
         else:
-            print_table(
-                [
-                    (
-                        f"{'*' if it.id == selected else ' '} {it.id}",
-                        f"{it.context:,}" if it.context else "",
-                        it.note,
-                    )
-                    for it in models
-                ]
-            )
+            rows = []
+            for model in models:
+                mark = "*" if model.id == selected else " "
+                window = f"{model.context:,}" if model.context else ""
+                rows.append((f"{mark} {model.id}", window, model.note))
+            print_table(rows)
         for problem in problems:
             tell(f"warning: {problem}")
         if not models and not problems:

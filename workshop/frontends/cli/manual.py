@@ -16,7 +16,7 @@ from workshop.text import one_line
 
 # These folders stand side by side in a wheel as in a clone, so the links between them hold.
 _DOCS, _EXAMPLES = BUILTIN.with_name("docs"), BUILTIN.with_name("agents")
-_WIDEST = 110
+_WIDEST_PAGE = 110
 
 
 def _files() -> dict[str, Path]:
@@ -90,4 +90,6 @@ def _drawn(text: str) -> str:
     paragraphs = [span(node) for node in parse(text).walk() if node.type == "paragraph"]
     for first, end in reversed(paragraphs):
         lines[first:end] = [" ".join([lines[first], *map(str.strip, lines[first + 1 : end])])]
-    return "\n".join(render("\n".join(lines), min(shutil.get_terminal_size().columns, _WIDEST)))
+    return "\n".join(
+        render("\n".join(lines), min(shutil.get_terminal_size().columns, _WIDEST_PAGE))
+    )

@@ -53,7 +53,7 @@ class Notes:
 
     def __init__(self, state: RunState, quiet: bool, verbose: bool) -> None:
         self._state, self._quiet, self._verbose = state, quiet, verbose
-        # Each label has the time since which nothing was written of it, and whether anything was.
+        # Each label has the time of its last line, or else of its start, and whether it had a line.
         self._progress: dict[str, tuple[float, bool]] = {}
 
     def __call__(self, event: Event) -> None:
@@ -101,7 +101,9 @@ class Notes:
         label, done, total = event.label, event.done, event.total
         since, was_shown = self._progress.setdefault(label, (event.time, False))
         is_over = done >= total
-        if was_shown if is_over else event.time - since >= LONG_WORK_SECONDS:
+        # Quick work is never mentioned, and work that has been mentioned always gets its last line.
+        is_due = was_shown if is_over else event.time - since >= LONG_WORK_SECONDS
+        if is_due:
             tell(f"{label}: {done} of {total}" if total < 10**6 else f"{label}: {done / total:.0%}")
             self._progress[label] = (event.time, True)
         if is_over:

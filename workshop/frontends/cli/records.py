@@ -91,7 +91,8 @@ def forget_command(run: str | None, older_than: int | None) -> None:
         for reason in kept:
             tell(f"kept {reason}")
         batches = sum(record.is_batch for record in erased)
-        also = f" and {batches:,} batch{'es' * (batches > 1)}" if batches else ""
+        noun = "batch" if batches == 1 else "batches"
+        also = f" and {batches:,} {noun}" if batches else ""
         tell(f"forgot {counted(len(erased) - batches, 'run')}{also}")
 
     with_engine(work)

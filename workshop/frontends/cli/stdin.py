@@ -19,7 +19,7 @@ from workshop.posts import Post, approval_answer
 from workshop.reports import waiting
 from workshop.text import decode, visible
 
-PATIENCE = 1.0  # seconds
+PATIENCE = 1.0  # seconds of silence on stdin before the user is told that we wait
 
 
 def is_terminal() -> bool:
@@ -68,7 +68,7 @@ class LineFeeder:
         self.error: WorkshopError | None = None
         self._run, self._lines, self._prompts = run, lines(limit), prompts
         self._is_reading = False
-        self._question: events.QuestionAsked | None = None  # the one that has been put
+        self._question: events.QuestionAsked | None = None  # the one that has been shown
         self._loop = asyncio.get_running_loop()
         run.listen(self._watch)
 
@@ -79,13 +79,13 @@ class LineFeeder:
                 offers = "".join(f"\n  {offer.key}: {offer.meaning}" for offer in event.offers)
                 tell(visible(f"{event.preview}\n{event.summary}?{offers}, or n and the reason"))
             case events.QuestionAsked() | events.QuestionClosed():
-                self._loop.call_soon(self._put_question)
+                self._loop.call_soon(self._show_question)
             case events.InputRequested() if self._prompts and not state.question:
                 tell("(type a line, or Ctrl-D to end)")
         if isinstance(event, events.ApprovalRequested | events.InputRequested):
             self._read_a_line()
 
-    def _put_question(self) -> None:
+    def _show_question(self) -> None:
         """Questions are put one at a time, and only a line typed after one can answer it."""
         state = self._run.state
         if state.question and state.question is not self._question:
@@ -101,7 +101,7 @@ class LineFeeder:
             if not (data := os.read(0, 2**16)):
                 return self._run.post(Post("end_input"))
             if line := _as_text(data).strip():
-                self._try(Post("queue", line))
+                self._try_post(Post("queue", line))
 
     def _read_a_line(self) -> None:
         if not self._is_reading:
@@ -122,15 +122,15 @@ class LineFeeder:
         if line is None:
             self._run.post(Post("end_input"))
         elif asked := self._run.state.approval:
-            if not self._try(Post("approval", approval_answer(line) or "no", asked.approval)):
+            if not self._try_post(Post("approval", approval_answer(line) or "no", asked.approval)):
                 self._read_a_line()
         elif self._question:
-            if not self._try(Post("answer", line, self._question.question)):
+            if not self._try_post(Post("answer", line, self._question.question)):
                 self._read_a_line()
         else:
-            self._try(Post("queue", line))
+            self._try_post(Post("queue", line))
 
-    def _try(self, post: Post) -> bool:
+    def _try_post(self, post: Post) -> bool:
         try:
             self._run.post(post)
         except WorkshopError as error:

@@ -18,7 +18,7 @@ from workshop.agentfile.needs import Needs
 from workshop.engine import Engine, Run
 from workshop.errors import Code, WorkshopError
 from workshop.events import Event
-from workshop.frontends.completions.history import History, Unheard
+from workshop.frontends.completions.history import History, NewInput
 from workshop.frontends.completions.refusals import unsupported
 from workshop.frontends.completions.request import ChatRequest
 from workshop.frontends.panel.uploads import as_files
@@ -31,15 +31,15 @@ MOST_REPLIES_BACK = 50  # A history that differs from ours for longer counts as 
 _OPTIONS = Options(more_input=True, require_model=True)
 
 
-class Point(Struct, frozen=True, omit_defaults=True):
+class ResumePoint(Struct, frozen=True, omit_defaults=True):
     """This is what the bookmark after a reply holds."""
 
-    messages: int  # that the run had taken
+    messages: int  # how many the run had taken
     question: str | None = None  # the id of the question that the reply asked
     has_ended: bool = False
 
     @classmethod
-    def of(cls, bookmark: Bookmark) -> "Point":
+    def of(cls, bookmark: Bookmark) -> "ResumePoint":
         return msgspec.json.decode(bookmark.data, type=cls)
 
 
@@ -69,15 +69,15 @@ class Conversations:
     async def go_on(self, agent: Entry, request: ChatRequest, history: History) -> Conversation:
         """The run that has just been given the request's message. Hand it back with `release`."""
         for name, since in history.points(MOST_REPLIES_BACK):
-            unheard = Unheard.of(since)
-            if not unheard.has_replies and (found := await self._at_its_end(name, unheard)):
+            new_input = NewInput.of(since)
+            if not new_input.has_replies and (found := await self._go_on_in_place(name, new_input)):
                 return found
             if bookmarks := self._engine.bookmarks(name, limit=1):
-                if Point.of(bookmarks[0]).has_ended:
+                if ResumePoint.of(bookmarks[0]).has_ended:
                     break
-                if _can_take(Point.of(bookmarks[0]), unheard):
-                    return await self._fork(bookmarks[0], unheard)
-        return await self._start(agent, Unheard.of(request.messages))
+                if _can_take(ResumePoint.of(bookmarks[0]), new_input):
+                    return await self._fork(bookmarks[0], new_input)
+        return await self._start(agent, NewInput.of(request.messages))
 
     async def resume(self, run: str) -> Conversation:
         """Go on with a turn that was cut short."""
@@ -89,27 +89,27 @@ class Conversations:
         try:
             if name and not run.state.finished:
                 seconds, loop = self._limits.detached_idle_seconds, asyncio.get_running_loop()
-                timer = loop.call_later(seconds, self._let_go, run.id)
+                timer = loop.call_later(seconds, self._unload, run.id)
                 self._idle[run.id] = _Idle(conversation, name, len(run.state.messages), timer)
             elif run.is_local:
                 await run.cancel()
         finally:
             self._busy.discard(run.id)
 
-    async def _at_its_end(self, name: str, unheard: Unheard) -> Conversation | None:
+    async def _go_on_in_place(self, name: str, new_input: NewInput) -> Conversation | None:
         for idle in self._idle_at(name):
             run = idle.conversation.run
-            with as_files(unheard.files + unheard.context) as files:
-                run.post(Post("queue", unheard.text, files=files))
+            with as_files(new_input.files + new_input.context) as files:
+                run.post(Post("queue", new_input.text, files=files))
             self._idle.pop(run.id).timer.cancel()
             self._busy.add(run.id)
             return idle.conversation
         most = self._limits.served_runs + 1  # The others may be on their way from there.
         for bookmark in self._engine.bookmarks(name, limit=most, only_at_end=True):
-            point = Point.of(bookmark)
-            if bookmark.run in self._busy or not _can_take(point, unheard):
+            point = ResumePoint.of(bookmark)
+            if bookmark.run in self._busy or not _can_take(point, new_input):
                 continue
-            if found := await self._take_up(bookmark, unheard):
+            if found := await self._resume_at(bookmark, new_input):
                 return found
         return None
 
@@ -121,57 +121,59 @@ class Conversations:
             if idle.name == name and is_as_left:
                 yield idle
 
-    async def _take_up(self, bookmark: Bookmark, unheard: Unheard) -> Conversation | None:
+    async def _resume_at(self, bookmark: Bookmark, new_input: NewInput) -> Conversation | None:
         """Returns None if another process has the run, or has gone on with it."""
         if leaving := self._leaving.get(bookmark.run):
             await leaving.finish()
         try:
-            if question := Point.of(bookmark).question:
-                return await self._answer(bookmark.run, question, unheard)
-            return await self._open(Resume(bookmark.run, bookmark=bookmark.seq), unheard)
+            if question := ResumePoint.of(bookmark).question:
+                return await self._answer(bookmark.run, question, new_input)
+            return await self._open(Resume(bookmark.run, bookmark=bookmark.seq), new_input)
         except WorkshopError as error:
             if error.code not in (Code.RUN_IS_LIVE, Code.NOT_WAITING):
                 raise
             return None
 
-    async def _fork(self, bookmark: Bookmark, unheard: Unheard) -> Conversation:
-        point = Point.of(bookmark)
+    async def _fork(self, bookmark: Bookmark, new_input: NewInput) -> Conversation:
+        point = ResumePoint.of(bookmark)
         fork = Fork(bookmark.run, point.messages + 1, bookmark=bookmark.seq)
         if not point.question:
-            return await self._open(fork, unheard)
+            return await self._open(fork, new_input)
         asking = await self._engine.open(fork, _OPTIONS)
         await asking.finish()  # It comes to the question again, and waits.
-        return await self._answer(asking.id, point.question, unheard)
+        return await self._answer(asking.id, point.question, new_input)
 
-    async def _answer(self, run: str, question: str, unheard: Unheard) -> Conversation:
-        return await self._open(Resume(run, answer=unheard.text, answer_to=question))
+    async def _answer(self, run: str, question: str, new_input: NewInput) -> Conversation:
+        return await self._open(Resume(run, answer=new_input.text, answer_to=question))
 
-    async def _start(self, entry: Entry, unheard: Unheard) -> Conversation:
+    async def _start(self, entry: Entry, new_input: NewInput) -> Conversation:
         agent = programs.load(entry, cache_in=self._engine.config.data)
         converses = Needs.of(agent, self._engine.catalog).may_take_input
         options = Options(more_input=converses, require_model=True)
-        is_data = agent.input or (agent.args is not None and json_object(unheard.text) is not None)
-        if is_data and unheard.files:
+        is_data = agent.input or (
+            agent.args is not None and json_object(new_input.text) is not None
+        )
+        if is_data and new_input.files:
             raise unsupported("messages", f"{entry.name} takes this one as data, with no files")
-        build_args(agent, {}, "" if agent.input else unheard.text, names_flags=False)
+        build_args(agent, {}, "" if agent.input else new_input.text, names_flags=False)
         if agent.input:
-            return await self._open(Start(entry.name, input=unheard.text), None, options)
+            return await self._open(Start(entry.name, input=new_input.text), None, options)
         if is_data:  # Context would spoil the JSON.
-            unheard = Unheard(unheard.text, (), (), has_replies=False)
-        return await self._open(Start(entry.name), unheard, options)
+            new_input = NewInput(new_input.text, (), (), has_replies=False)
+        return await self._open(Start(entry.name), new_input, options)
 
     async def _open(
-        self, launch: Launch, unheard: Unheard | None = None, options: Options = _OPTIONS
+        self, launch: Launch, new_input: NewInput | None = None, options: Options = _OPTIONS
     ) -> Conversation:
         while self._idle and len(self._idle) + len(self._busy) >= self._limits.served_runs:
-            self._let_go(next(iter(self._idle)))
-        with as_files(unheard.files + unheard.context if unheard else ()) as files:
-            opening = Opening(unheard.text if unheard else "", files)
+            self._unload(next(iter(self._idle)))
+        with as_files(new_input.files + new_input.context if new_input else ()) as files:
+            opening = Opening(new_input.text if new_input else "", files)
             run = await self._engine.open(launch, options, opening)
         self._busy.add(run.id)
         return Conversation(run)
 
-    def _let_go(self, run: str) -> None:
+    def _unload(self, run: str) -> None:
         """Its closing code does not run, since nobody has said that the conversation is over."""
         idle = self._idle.pop(run)
         idle.timer.cancel()
@@ -180,7 +182,7 @@ class Conversations:
         leaving.leave()
 
 
-def _can_take(point: Point, unheard: Unheard) -> bool:
+def _can_take(point: ResumePoint, new_input: NewInput) -> bool:
     """An answer to a question is bare text."""
-    is_bare = not (unheard.files or unheard.has_replies)
+    is_bare = not (new_input.files or new_input.has_replies)
     return not point.has_ended and (is_bare or not point.question)

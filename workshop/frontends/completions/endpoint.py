@@ -48,7 +48,9 @@ class Endpoint:
             turn.abandon()
 
     async def models(self, request: Request) -> Response:
-        models = await asyncio.to_thread(list, map(self._if_sound, self._offered.entries()))
+        models = await asyncio.to_thread(
+            list, map(self._as_model_if_valid, self._offered.entries())
+        )
         return JSONResponse({"object": "list", "data": [model for model in models if model]})
 
     async def model(self, request: Request) -> Response:
@@ -84,7 +86,7 @@ class Endpoint:
             raise too_large
         return await read_body(request, limit, too_large)
 
-    def _if_sound(self, entry: Entry) -> Json | None:
+    def _as_model_if_valid(self, entry: Entry) -> Json | None:
         try:
             return self._as_model(entry)
         except WorkshopError:

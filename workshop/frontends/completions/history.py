@@ -41,7 +41,7 @@ def _following(name: str, message: Message) -> str:
     return digest(name, message.role, speaker, message.text.strip(), message.files)
 
 
-class Unheard(Struct, frozen=True):
+class NewInput(Struct, frozen=True):
     """The messages that a run has yet to get, as the last one and its context."""
 
     text: str
@@ -50,7 +50,7 @@ class Unheard(Struct, frozen=True):
     has_replies: bool
 
     @classmethod
-    def of(cls, messages: Sequence[Message]) -> "Unheard":
+    def of(cls, messages: Sequence[Message]) -> "NewInput":
         *earlier, last = (it for it in messages if it.role != "system")
         instructions = [it.text for it in messages if it.role == "system" and it.text.strip()]
         said = [f"{it.name or it.role}: {it.text}" for it in earlier]

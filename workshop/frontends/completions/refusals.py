@@ -13,7 +13,7 @@ _STATUSES = {
 }
 _RUN_STATUSES = {Code.REFUSED: 403, Code.PROVIDER: 502}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_PASSING = (409, 429)  # Nothing was done, so the same request may simply come again.
+_RETRYABLE = (409, 429)  # Nothing was done, so the same request may simply come again.
 
 
 class ApiError(Exception):
@@ -42,7 +42,7 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         # The SDKs would send a failed turn again by themselves, and so repeat its side effects.
-        headers = {"Retry-After": "1"} if self.status in _PASSING else {"X-Should-Retry": "false"}
+        headers = {"Retry-After": "1"} if self.status in _RETRYABLE else {"X-Should-Retry": "false"}
         if self.status == 401:
             headers["WWW-Authenticate"] = "Bearer"
         return JSONResponse(self.as_json(), self.status, headers)

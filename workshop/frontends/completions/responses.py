@@ -27,11 +27,11 @@ class TurnResponse:
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._turn.watched() as news:
-            leaving = asyncio.ensure_future(receive())  # The body is read, so only that can come.
-            leaving.add_done_callback(lambda _: news.set())
+        with self._turn.watched() as changed:
+            leaving = asyncio.ensure_future(receive())  # Only a disconnect can follow the body.
+            leaving.add_done_callback(lambda _: changed.set())
             try:
-                await self._follow(news, leaving, send)
+                await self._follow(changed, leaving, send)
             finally:
                 leaving.cancel()
         if not self._turn.outcome.done():
@@ -47,18 +47,18 @@ class TurnResponse:
             await JSONResponse(self._whole(outcome))(scope, receive, send)
 
     async def _follow(
-        self, news: asyncio.Event, leaving: asyncio.Future[Message], send: Send
+        self, changed: asyncio.Event, leaving: asyncio.Future[Message], send: Send
     ) -> None:
         """A stream begins with its first text, so that an error before that has its own status."""
         pieces, sent = self._turn.reply.pieces, 0
         while not leaving.done():
-            news.clear()
+            changed.clear()
             if self._request.is_streamed and sent < len(pieces):
                 text, sent = "".join(pieces[sent:]), len(pieces)
                 await self._stream(send, self._delta({"content": text}))
             elif self._turn.outcome.done():
                 return
-            elif not await _comes_soon(news) and self._request.is_streamed and self._turn.id:
+            elif not await _is_set_soon(changed) and self._request.is_streamed and self._turn.id:
                 await self._stream(send, ": working\n\n")
 
     async def _stream(self, send: Send, frames: str, *, is_last: bool = False) -> None:
@@ -104,11 +104,11 @@ class TurnResponse:
         }
 
 
-async def _comes_soon(news: asyncio.Event) -> bool:
+async def _is_set_soon(changed: asyncio.Event) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(QUIET_SECONDS):
-            await news.wait()
-    return news.is_set()
+            await changed.wait()
+    return changed.is_set()
 
 
 def _frame(data: Json) -> str:

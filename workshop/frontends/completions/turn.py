@@ -12,7 +12,7 @@ from workshop import events
 from workshop.agentfile import Entry
 from workshop.engine import Engine, Run
 from workshop.errors import Code, WorkshopError
-from workshop.frontends.completions.conversations import Conversation, Conversations, Point
+from workshop.frontends.completions.conversations import Conversation, Conversations, ResumePoint
 from workshop.frontends.completions.history import History
 from workshop.frontends.completions.refusals import ApiError
 from workshop.frontends.completions.reply import ReplyWriter
@@ -62,12 +62,12 @@ class Turn:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[asyncio.Event]:
-        """The event is set whenever there is news. The last watcher to leave stops the turn."""
-        self._watchers.append(news := asyncio.Event())
+        """The event is set whenever there is changed. The last watcher to leave stops the turn."""
+        self._watchers.append(changed := asyncio.Event())
         try:
-            yield news
+            yield changed
         finally:
-            self._watchers.remove(news)
+            self._watchers.remove(changed)
             if not self._watchers:
                 self.abandon()
 
@@ -82,8 +82,8 @@ class Turn:
             raise ApiError(422, "idempotency_key_reused", why)
 
     def _wake_watchers(self) -> None:
-        for news in self._watchers:
-            news.set()
+        for changed in self._watchers:
+            changed.set()
 
     async def _outcome(self) -> Completion | ApiError:
         try:
@@ -94,19 +94,20 @@ class Turn:
             return error
 
     async def _work(self) -> Completion:
-        for earlier in self._engine.bookmarks(self.key, limit=1) if self.key else ():
+        if self.key and (bookmarks := self._engine.bookmarks(self.key, limit=1)):
+            earlier = bookmarks[0]
             receipt = msgspec.json.decode(earlier.data, type=Receipt)
             self.check_same(receipt.fingerprint)
             if receipt.completion:
                 self.id, self.created = receipt.id, receipt.created
                 self.reply.pieces.append(receipt.completion.text)
                 return receipt.completion
-            if self._must_go_on_from(earlier):
+            if self._must_resume(earlier):
                 return await self._follow(await self._conversations.resume(earlier.run), earlier)
         found = await self._conversations.go_on(self._agent, self._request, self._history)
         return await self._follow(found, None)
 
-    def _must_go_on_from(self, begun: Bookmark) -> bool:
+    def _must_resume(self, begun: Bookmark) -> bool:
         """An earlier try that failed before it had any side effect can simply be made again."""
         log = self._engine.log(self._engine.find(begun.run))
         has_acted = any(entry.seq > begun.seq for entry in log.of("intent"))
@@ -165,22 +166,22 @@ class Turn:
     def _on_run_done(self, _: object) -> None:
         self._is_over.set()
 
-    async def _conclude(self, run: Run) -> Point:
+    async def _conclude(self, run: Run) -> ResumePoint:
         """It raises if the turn has failed, even if the script has caught that and goes on."""
         messages, failure = len(run.state.messages), self.reply.failure
         if not (run.state.finished or run.begin().done()):
             if failure:
                 raise ApiError.of_run(Code.PROVIDER, f"{failure.message} (run {run.id})")
-            return Point(messages)
+            return ResumePoint(messages)
         finished = await run.finish()
         if question := next((it for it in finished.waits if it.kind == "question"), None):
             self.reply.ask(question)
-            return Point(messages, question.id)
+            return ResumePoint(messages, question.id)
         if finished.status != "completed":
             why = finished.error or f"the run is {finished.status}"
             raise ApiError.of_run(finished.code, f"{why} (run {run.id})")
         self.reply.conclude(finished, self._engine.output(run.record))
-        return Point(messages, has_ended=True)
+        return ResumePoint(messages, has_ended=True)
 
 
 def _since(bookmark: Bookmark, past: Iterable[events.Event]) -> Iterator[events.Event]:

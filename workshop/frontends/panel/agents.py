@@ -62,13 +62,18 @@ class Agents:
         ]
 
     async def listing(self, request: Request) -> Response:
-        agents = await asyncio.to_thread(list, map(_form, self._offered.entries()))
+        agents = await asyncio.to_thread(list, map(_description, self._offered.entries()))
         with contextlib.suppress(WorkshopError):  # The list of models tells of broken settings.
             self._engine.refresh()
         config = self._engine.config
-        about: Json = {"workspace": str(config.workspace), "has_model": bool(config.model)}
-        about["upload_bytes"] = upload_bytes(self._limit)
-        return Reply({"agents": agents, **about})
+        return Reply(
+            {
+                "agents": agents,
+                "workspace": str(config.workspace),
+                "has_model": bool(config.model),
+                "upload_bytes": upload_bytes(self._limit),
+            }
+        )
 
     async def create(self, request: Request) -> Response:
         body = await CreateBody.of(request, self._limit)
@@ -96,7 +101,7 @@ class Agents:
         used = [
             {"name": it, "file": found.file} for it, found in modules.found.items() if it != name
         ]
-        found = {"faults": list(map(asdict, faults)), "warnings": list(map(_placed, warnings))}
+        found = {"faults": list(map(asdict, faults)), "warnings": list(map(_as_fault, warnings))}
         return Reply(found | {"modules": used})
 
     async def save(self, request: Request) -> Response:
@@ -105,7 +110,7 @@ class Agents:
         source = body.source.replace("\n", "\r\n") if b"\r\n" in old else body.source
         data, path = _encoded(source, entry), entry.path
         if _version(old) != body.version and old != data:
-            return _changed(entry)
+            return _conflict(entry)
         if entry.origin == "builtin":
             path = self._engine.config.project_agents / path.relative_to(BUILTIN)
         try:
@@ -119,7 +124,7 @@ class Agents:
         if entry.origin != "project":
             raise WorkshopError(f"{entry.file} is not this project's, so it can't be deleted here")
         if _version(read_limited(entry.path, entry.max_bytes)) != body.version:
-            return _changed(entry)
+            return _conflict(entry)
         try:
             entry.path.unlink()
         except OSError as error:
@@ -132,17 +137,17 @@ class Agents:
         return self._catalog.find(request.path_params["name"])
 
 
-def _changed(entry: Entry) -> Response:
+def _conflict(entry: Entry) -> Response:
     return Reply({"error": f"{entry.file} has changed since you opened it"}, 409)
 
 
-def _placed(warning: str) -> Json:
+def _as_fault(warning: str) -> Json:
     """Give a warning, which starts with its file and line, the fields of a fault."""
     file, line, message = re.split(r":(\d+): ", warning, maxsplit=1)
     return {"file": file, "line": int(line), "message": message}
 
 
-def _form(entry: Entry) -> Json:
+def _description(entry: Entry) -> Json:
     about = {"name": entry.name, "origin": entry.origin}
     try:
         agent = entry.load()

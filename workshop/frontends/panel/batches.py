@@ -1,5 +1,6 @@
 """These routes show how a batch stands, page through its rows, and set it going again."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -74,7 +75,7 @@ class Batches:
         rows = [*(_unstarted(state) if has_unstarted else ()), *map(_row, runs[:_PAGE_ROWS])]
         # The counts are saved once a second, so the page itself says whether another follows.
         known = getattr(counts, status) if status else counts.rows - counts.left
-        pages = max(-(-known // _PAGE_ROWS), page + 1) if len(runs) > _PAGE_ROWS else page
+        pages = max(math.ceil(known / _PAGE_ROWS), page + 1) if len(runs) > _PAGE_ROWS else page
         return Reply({"rows": rows, "page": page, "pages": pages})
 
     async def output(self, request: Request) -> Response:
@@ -111,18 +112,18 @@ def _row(run: RunRecord) -> Json:
         "id": run.id,
         "title": run.title,
         "status": run.status,
-        "told": waiting.gist(outcome.waits) if outcome.waits else _told(told),
+        "told": waiting.gist(outcome.waits) if outcome.waits else _excerpt(told),
         "spent": batches.spent_text(run.spent) if run.tokens else "",
     }
 
 
 def _unstarted(state: BatchState) -> Iterator[Json]:
     for notice in state.progress.notices if state.progress else ():
-        title, told = os.path.basename(notice.place), _told(notice.message)
+        title, told = os.path.basename(notice.place), _excerpt(notice.message)
         yield {"id": None, "title": title, "status": "failed", "told": told, "spent": ""}
 
 
-def _told(text: str) -> str:
+def _excerpt(text: str) -> str:
     return one_line(in_panel_terms(text[:2000]), 300)
 
 

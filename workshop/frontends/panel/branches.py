@@ -32,9 +32,11 @@ class Branches:
         family = sorted(listing.conversations(runs)[0], key=lambda it: it.started)
         known = {it.id for it in family}
         roots = [it for it in family if it.parent not in known] or family[:1]
-        return Reply({"branches": [it for root in roots for it in self._from(root, family, None)]})
+        return Reply(
+            {"branches": [it for root in roots for it in self._subtree(root, family, None)]}
+        )
 
-    def _from(
+    def _subtree(
         self, run: RunRecord, family: list[RunRecord], parents: list[str] | None, depth: int = 0
     ) -> Iterator[Json]:
         """`parents` are the messages of the branch that this one left."""
@@ -42,14 +44,14 @@ class Branches:
         yield listing.summary(run) | {
             "depth": depth,
             "reply": one_line(state.last_reply or "", 200),
-            **_parting(state.messages, parents),
+            **_divergence(state.messages, parents),
         }
         rest = [it for it in family if it is not run]
         for fork in (it for it in rest if it.parent == run.id):
-            yield from self._from(fork, rest, state.messages, depth + 1)
+            yield from self._subtree(fork, rest, state.messages, depth + 1)
 
 
-def _parting(said: list[str], parents: list[str] | None) -> Json:
+def _divergence(said: list[str], parents: list[str] | None) -> Json:
     """Where a branch leaves its parent, and the message that tells it apart."""
     shared = 0
     while parents and shared < min(len(said), len(parents)) and said[shared] == parents[shared]:

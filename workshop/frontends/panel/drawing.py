@@ -37,8 +37,9 @@ def _additions(event: Event) -> Json:
         case events.ApprovalRequested():
             preview = visible(event.preview)
             html = preview and code_block(preview, event.language)
-            shortened = f"run {one_line(event.preview)}"  # the whole command follows
-            summary = event.summary.replace(shortened, "run this", 1 if preview else 0)
+            summary = event.summary
+            if preview:  # The whole command follows, so the summary need not quote it.
+                summary = summary.replace(f"run {one_line(event.preview)}", "run this", 1)
             return {"html": html, "summary": visible(summary)}
         case events.UserInput():
             return message_parts(event.text)

@@ -15,7 +15,7 @@ from workshop.text import to_json
 
 _PAGE_TURNS = 60
 _PAGE_EVENTS = 1500
-_BEAT_SECONDS = 0.04
+_FLUSH_SECONDS = 0.04
 
 
 def history(engine: Engine, run: RunRecord, before: int | None) -> Json:
@@ -45,22 +45,22 @@ class Feeds:
     async def lines(self, run: RunRecord, after: int) -> AsyncIterator[str]:
         """Yield JSON lines, each a list of the events of one beat."""
         follower = self._engine.attach(run.id, after=after)
-        heard, has_news = list[Event](), asyncio.Event()
-        follower.listen(heard.append)
+        unsent, has_news = list[Event](), asyncio.Event()
+        follower.listen(unsent.append)
         follower.listen(lambda _: has_news.set())
         following = follower.begin()
         following.add_done_callback(lambda _: has_news.set())
         self._followers.add(follower)
         has_news.set()  # so that the page hears at once that it is connected
-        beats = _BeatWriter(follower.state)
+        writer = _FeedWriter(follower.state)
         try:
-            while heard or not following.done():
+            while unsent or not following.done():
                 await has_news.wait()
                 has_news.clear()
-                items = list(beats.items(heard))
-                heard.clear()
+                items = list(writer.items(unsent))
+                unsent.clear()
                 yield to_json(items) + "\n"
-                await asyncio.sleep(_BEAT_SECONDS)
+                await asyncio.sleep(_FLUSH_SECONDS)
             following.result()
         except WorkshopError as error:
             yield to_json([{"kind": "lost", "message": str(error)}]) + "\n"
@@ -73,7 +73,7 @@ class Feeds:
             follower.leave()
 
 
-class _BeatWriter:
+class _FeedWriter:
     """Turns the events of each beat into the items that one page is sent."""
 
     def __init__(self, state: RunState) -> None:
@@ -81,13 +81,13 @@ class _BeatWriter:
         self._sent_state: Json = {}
         self._replies: dict[int | None, ReplyRenderer] = {}
 
-    def items(self, heard: list[Event]) -> Iterator[Json]:
+    def items(self, unsent: list[Event]) -> Iterator[Json]:
         """Yield the state if it changed, the events, and a `draft` for each reply that grew."""
-        if heard and (state := _page_state(self._state)) != self._sent_state:
+        if unsent and (state := _page_state(self._state)) != self._sent_state:
             self._sent_state, approval = state, self._state.approval
             yield {"kind": "state", **state, "approval": approval and drawn(approval)}
         grown = set()
-        for event in heard:
+        for event in unsent:
             if isinstance(event, events.TextDelta):
                 if event.round not in self._replies:
                     self._replies[event.round] = ReplyRenderer()

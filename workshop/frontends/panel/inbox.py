@@ -21,8 +21,8 @@ Waiting = list[tuple[RunRecord, list[Wait]]]
 async def waiting(engine: Engine) -> Waiting:
     """Every run that wants something of a person, the one that has waited longest first."""
     live = engine.runs(status="running")
-    told = await asyncio.gather(*map(engine.waits_of, live))
-    found = [*zip(live, told, strict=True)]
+    waits = await asyncio.gather(*map(engine.waits_of, live))
+    found = [*zip(live, waits, strict=True)]
     found += [(run, await engine.waits_of(run)) for run in engine.waiting()]
     return sorted((it for it in found if it[1]), key=lambda it: it[0].updated)
 

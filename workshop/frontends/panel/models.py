@@ -40,7 +40,9 @@ class Models:
             problems.append(error.message)
         models, failures = await engine.providers.catalog(request.query_params.get("provider"))
         selected = engine.config.model or engine.providers.default_model()
-        problems += failures or ([] if selected or models else [NO_MODEL])
+        problems += failures
+        if not (failures or selected or models):
+            problems.append(NO_MODEL)
         return Reply(
             {
                 "models": [model.id for model in models],

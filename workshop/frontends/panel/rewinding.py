@@ -73,7 +73,7 @@ class Rewinding:
     async def plan_undo(self, request: Request) -> Response:
         """The conversation can go back even if its files can't."""
         run = self._run(request)
-        turn = _checked(number_in(request, "turn"), self._messages(run))
+        turn = _checked_turn(number_in(request, "turn"), self._messages(run))
         try:
             return Reply(_offered(await self._engine.plan_restore(run, turn)))
         except WorkshopError as error:
@@ -86,7 +86,7 @@ class Rewinding:
     async def _undo(self, run: RunRecord, body: UndoBody) -> Json:
         """A fork from before the message takes the run's place, as in the terminal."""
         engine, said = self._engine, self._messages(require_folder(run))
-        turn, files = _checked(body.turn, said), list[FileRestore]()
+        turn, files = _checked_turn(body.turn, said), list[FileRestore]()
         if body.files != "keep":
             files = _chosen(await engine.plan_restore(run, turn), body)
         text = said[turn - 1]
@@ -126,7 +126,7 @@ class Rewinding:
         return self._engine.find(request.path_params["run"])
 
 
-def _checked(turn: int, said: list[str]) -> int:
+def _checked_turn(turn: int, said: list[str]) -> int:
     if not said:
         raise WorkshopError("there is no message to take back")
     if turn > len(said):
@@ -153,8 +153,9 @@ def _offered(plan: list[FileRestore]) -> Json:
 def _chosen(plan: list[FileRestore], body: RestoreBody) -> list[FileRestore]:
     if body.version != _version(plan):
         raise WorkshopError("the files have changed since they were listed; try again to see how")
-    wanted = {"keep": (), "restore": (False,), "overwrite": (False, True)}[body.files]
-    return [file for file in plan if file.is_edited in wanted]
+    if body.files == "keep":
+        return []
+    return [file for file in plan if body.files == "overwrite" or not file.is_edited]
 
 
 def _version(plan: list[FileRestore]) -> str:
@@ -165,10 +166,11 @@ def _drawn(change: Change) -> Json:
     lines = change.diff.split("\n")
     body = [line for line in lines[:2] if not line.startswith(("--- ", "+++ "))] + lines[2:]
     diff = visible("\n".join(body)[:_MOST_DIFF])
+    ellipsis = "\n…" if len(change.diff) > _MOST_DIFF else ""
     return {
         "name": visible_line(change.path),
         "kind": change.kind,
         "added": sum(line.startswith("+") for line in body),
         "removed": sum(line.startswith("-") for line in body),
-        "html": diff and code_block(diff + "\n…" * (len(change.diff) > _MOST_DIFF), "diff"),
+        "html": diff and code_block(diff + ellipsis, "diff"),
     }

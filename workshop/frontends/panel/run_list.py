@@ -28,13 +28,13 @@ async def run_list(engine: Engine, words: str) -> Json:
     groups = listing.conversations(list(shown.values()))
     return {
         "runs": [_row(engine, run, words.split(), waits_for) for run in shown.values()],
-        "conversations": [[run.id for run in _by_use(group)] for group in groups],
+        "conversations": [[run.id for run in _cancelled_last(group)] for group in groups],
         "asking": len(inbox.that_ask(waiting)),
         "has_more": len(latest) > _MOST_LISTED,
     }
 
 
-def _by_use(branches: list[RunRecord]) -> list[RunRecord]:
+def _cancelled_last(branches: list[RunRecord]) -> list[RunRecord]:
     """An undo cancels its run last, and yet it is the fork that goes on."""
     return sorted(branches, key=lambda run: run.status == "cancelled")
 
@@ -51,8 +51,8 @@ def _match(engine: Engine, run: RunRecord, word: str) -> Json | None:
         text = getattr(event, "text", "")
         if found := re.search(re.escape(word), text, re.I):
             start = max(found.start() - _LEAD, 0)
-            excerpt = "…" * bool(start) + one_line(text[start : start + 200], 120)
-            return {"text": excerpt, "seq": event.provenance.seq}
+            excerpt = one_line(text[start : start + 200], 120)
+            return {"text": f"…{excerpt}" if start else excerpt, "seq": event.provenance.seq}
     return None
 
 

@@ -26,7 +26,7 @@ from workshop.frontends.panel.wording import in_panel_terms
 from workshop.reports import markup
 
 _STATIC = Path(__file__).with_name("static")
-_PARTING_SECONDS = 3
+_SHUTDOWN_SECONDS = 3
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # No browser opens "every address".
 
 
@@ -56,7 +56,7 @@ async def serve(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_graceful_shutdown=_PARTING_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
 
     class Server(uvicorn.Server):

@@ -1,6 +1,7 @@
 """This route gives the bars of a run, a page at a time, scaled and with their figures."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator
 
@@ -34,7 +35,7 @@ class Timelines:
         run = self._engine.find(request.path_params["run"])
         now = time.time() if run.status == "running" else None
         every = await asyncio.to_thread(bars, self._engine.log(run), now)
-        pages = max(-(-len(every) // _PAGE_BARS), 1)
+        pages = max(math.ceil(len(every) / _PAGE_BARS), 1)
         page = min(number_in(request, "page") or pages, pages)
         shown = every[(page - 1) * _PAGE_BARS : page * _PAGE_BARS]
         start, end = _window(shown, is_first=page == 1)
@@ -65,15 +66,18 @@ def _ticks(start: float, end: float) -> Iterator[str]:
 
 def _drawn(bar: Bar, start: float, end: float, *, is_live: bool) -> Json:
     left, right = (min(max((at - start) / (end - start), 0), 1) for at in (bar.start, bar.end))
-    unclosed = "under way" if is_live else "unfinished"
-    is_told = bar.state != "open" or not bar.children
+    state: str = bar.state
+    if state == "open" and bar.children:  # The bars inside it say how it stands.
+        state = ""
+    elif state == "open":
+        state = "under way" if is_live else "unfinished"
     return {
         "seq": bar.seq,
         "kind": bar.kind,
         "label": bar.label,
         "detail": bar.detail,
         "depth": bar.depth,
-        "state": (unclosed if bar.state == "open" else bar.state) if is_told else "",
+        "state": state,
         "error": one_line(in_panel_terms(bar.error), 500),
         "place": bar.place,
         "round": bar.round,

@@ -62,7 +62,8 @@ def reuse_text(reusable: Reused, *, needs_edit: bool) -> str:
     spared = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
     if not spared:
         return ""
-    return f"A resume reuses {spared}{', except what your edit changes' * needs_edit}."
+    caveat = ", except what your edit changes" if needs_edit else ""
+    return f"A resume reuses {spared}{caveat}."
 
 
 def _with_more_budget(run: RunRecord) -> list[Json]:

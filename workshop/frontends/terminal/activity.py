@@ -37,7 +37,9 @@ def rows(
             work += _tail(call.output, width)
     speakers = {each.started.speaker for each in state.rounds.values() if each.started.speaker}
     names = ", ".join(map(paint_name, sorted(speakers)[:_MOST_SPINNERS]))
-    lead = ("  " if work and not names else spinner) + (names and names + " ")
+    lead = spinner if names or not work else "  "
+    if names:
+        lead += f"{names} "
     summary = " · ".join(filter(None, (_summary(state, seconds), hint)))
     return [*work, lead + paint(one_line(summary, max(width - len(printable(lead)), 8)), GREY)]
 
@@ -86,6 +88,5 @@ def _progress_bar(event: Progress, width: int) -> Row:
     bar = min(_BAR_WIDTH, width // 5)
     full = bar * done // max(total, 1)
     label = one_line(event.label, max(width - bar - len(amount) - 2, 8))
-    return f"{paint(label)} {paint('━' * full, ACCENT)}{paint('─' * (bar - full), GREY)} " + paint(
-        amount, GREY
-    )
+    drawn = paint("━" * full, ACCENT) + paint("─" * (bar - full), GREY)
+    return f"{paint(label)} {drawn} {paint(amount, GREY)}"

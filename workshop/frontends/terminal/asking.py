@@ -6,7 +6,7 @@ from workshop.events import ApprovalRequested, QuestionAsked
 
 Asked = ApprovalRequested | QuestionAsked
 
-_SETTLING = 0.4  # seconds in which a key can't yet be a reaction to what has appeared
+_REACTION_SECONDS = 0.4  # A key that comes sooner can't be a reaction to what has appeared.
 
 
 class AnswerGate:
@@ -21,4 +21,4 @@ class AnswerGate:
         """Call this for each frame."""
         if asked is not self._asked:
             self._asked, self._since = asked, time.monotonic()
-        self.answerable = asked if time.monotonic() - self._since >= _SETTLING else None
+        self.answerable = asked if time.monotonic() - self._since >= _REACTION_SECONDS else None

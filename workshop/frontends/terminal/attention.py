@@ -22,15 +22,17 @@ class Attention:
     def note_key(self, _: object) -> None:
         self._last_key = time.monotonic()
 
-    def news(self) -> str:
+    def updates(self) -> str:
         """Return what to write to the terminal for all that has changed since the last call."""
         now, everyone = time.monotonic(), self._tabs.conversations
         asked = [each.asked for each in everyone if each.asked]
         busy = {each: self._busy_since.get(each, now) for each in everyone if each.is_working}
-        rings = any(it not in self._asked for it in asked) or any(
+        has_new_request = any(it not in self._asked for it in asked)
+        has_long_turn_ended = any(
             each not in busy and now - max(since, self._last_key) > LONG_TURN
             for each, since in self._busy_since.items()
         )
+        rings = has_new_request or has_long_turn_ended
         self._asked, self._busy_since = asked, busy
         bell = "\a" if rings and self._tabs.engine.config.terminal.bell else ""
 

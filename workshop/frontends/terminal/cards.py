@@ -31,7 +31,8 @@ def message(text: str, width: int) -> list[Row]:
     start = "\n".join(clip(line, _MESSAGE_LINES * width) for line in lines[:_MESSAGE_LINES])
     rows = hang(paint(PROMPT, ACCENT, bold=True), start, width, bold=True)
     if (more := len(lines) - _MESSAGE_LINES) > 0:
-        rows.append(paint(f"  … {more} more line{'s' * (more > 1)}", GREY))
+        noun = "line" if more == 1 else "lines"
+        rows.append(paint(f"  … {more} more {noun}", GREY))
     return rows + [paint(f"  attached: {name}", GREY) for name in files[::2]]
 
 
@@ -109,7 +110,8 @@ def tool(
     else:
         is_command = "command" in (arguments or {})
         most = _RESULT_LINES if ok and not is_command else 2 * _RESULT_LINES
-        body = _output(outcome.unfenced, width - 2, ok, None if whole else most, is_command, hint)
+        limit = None if whole else most
+        body = _output(outcome.unfenced, width - 2, limit, hint, ok=ok, from_end=is_command)
     title += call_title(outcome.alias, arguments, width - 2, brief=bool(outcome.diff))
     return [title, *(f"  {row}" for row in body)]
 
@@ -119,23 +121,23 @@ def own_command(
 ) -> list[Row]:
     """Draw a command that the operator ran."""
     title = hang(paint("$ ", GREEN if ok else RED, bold=True), command, width, bold=True)
-    body = _output(output, width - 2, True, None if whole else _MESSAGE_LINES, True, hint)
+    limit = None if whole else _MESSAGE_LINES
+    body = _output(output, width - 2, limit, hint, ok=True, from_end=True)
     return [*title, *(f"  {row}" for row in body)]
 
 
 def _output(
-    text: str, width: int, ok: bool, most: int | None, from_end: bool, hint: str
+    text: str, width: int, most: int | None, hint: str, *, ok: bool, from_end: bool
 ) -> list[Row]:
     """Draw about `most` lines of a result, or all. How a command went is at its output's end."""
     lines = text.strip("\n").splitlines()
     if most is None:
         return [paint(line, GREY if ok else RED) for line in lines]
     left_out = len(lines) - most if len(lines) > most + 1 else 0
-    rows = []
-    for line in lines[left_out:] if from_end else lines[: len(lines) - left_out]:
-        is_wrapped = not ok and not left_out  # a short error is worth reading whole
-        shown = clip(line, width * (most if is_wrapped else 1))
-        rows += hang("", shown, width, RED) if is_wrapped else [paint(shown, GREY if ok else RED)]
+    if not (ok or left_out):  # A short error is worth reading whole, so it is wrapped.
+        return [row for line in lines for row in hang("", clip(line, width * most), width, RED)]
+    kept = lines[left_out:] if from_end else lines[: len(lines) - left_out]
+    rows = [paint(clip(line, width), GREY if ok else RED) for line in kept]
     if not left_out:
         return rows
     if from_end:

@@ -36,7 +36,7 @@ class Conversation:
     ) -> None:
         self.record = run.record
         self.state = run.state
-        # These are for the runs that follow from this one, which go on in their own way.
+        # Later runs inherit these options, but not the flags for how this one was resumed.
         self.options = replace(options, reload=False, redo=False, unknown=None)
         self.view = RunView(self.state, verbose=verbose, echo=echo)
         self.view.expand_hint = "" if is_dumb() else " · Ctrl-O"
@@ -45,7 +45,7 @@ class Conversation:
         self.handed_back: list[str] = []  # text for the editor
         self.unsent = ""  # handed back just now, and lost if the terminal closes
         self.attachments: list[str] = []  # for the next message
-        self.drawn_asked: Asked | None = None
+        self.drawn_asked: Asked | None = None  # what was open when rows were last taken
         self.misanswered: Asked | None = None  # The text that was handed back may answer it.
         self.saved_files = SavedFiles(engine, run.record, is_new=run.is_local and not run.history())
         self.known_windows: dict[str | None, int | None] = {}  # looked up, by model
@@ -159,7 +159,7 @@ class Conversation:
         """Say so if one of the run's files has been saved."""
         if self._is_reloading or (self.is_ending and not self.is_parked):
             return
-        if files := self.saved_files.news():
+        if files := self.saved_files.newly_changed():
             has, it = ("has", "it") if len(files) == 1 else ("have", "them")
             self.view.tell(cards.note, f"{' and '.join(files)} {has} changed; /reload takes {it}.")
             self._changed()
@@ -183,8 +183,8 @@ class Conversation:
         for name in self.state.commands:
             if name in self._unreplaced_commands:
                 self._unreplaced_commands.remove(name)
-                news = f"{self.agent} has its own /{name}, which replaces the built-in command."
-                self.view.tell(cards.warning, news)
+                warning = f"{self.agent} has its own /{name}, which replaces the built-in command."
+                self.view.tell(cards.warning, warning)
 
     def _hand_back(self, text: str) -> None:
         self.handed_back.append(text)

@@ -40,8 +40,9 @@ async def submit(
             if command:
                 await _run_command(tabs, command[1], command[2] or "")
             elif own:
-                shell, release = tabs.current.own_commands, partial(_release, tabs.current)
-                _in_turn(tabs.current, line, partial(shell.start, own, then=release))
+                release = partial(_release, tabs.current)
+                start = partial(tabs.current.own_commands.start, own, then=release)
+                _after_shell_command(tabs.current, line, start)
             elif isinstance(asked, QuestionAsked) and line.strip() and not queue:
                 _answer(tabs.current, asked, line)
             elif (
@@ -52,7 +53,8 @@ async def submit(
                 if asked is tabs.current.state.approval:
                     tabs.current.post(Post("approval", answer, name=asked.approval))
             else:
-                _in_turn(tabs.current, line, partial(_send, tabs.current, line, files, queue=queue))
+                send = partial(_send, tabs.current, line, files, queue=queue)
+                _after_shell_command(tabs.current, line, send)
         except WorkshopError as error:
             tabs.current.view.tell(cards.error, str(error))
             if not command or command[2]:
@@ -71,7 +73,7 @@ def _answer(conversation: Conversation, asked: QuestionAsked, line: str) -> None
     conversation.post(Post("answer", answer, name=asked.question))
 
 
-def _in_turn(conversation: Conversation, line: str, act: Callable[[], None]) -> None:
+def _after_shell_command(conversation: Conversation, line: str, act: Callable[[], None]) -> None:
     """A line waits for the operator's command before it, whose output it may be about."""
     if not conversation.own_commands.is_running:
         act()
@@ -112,9 +114,8 @@ def _is_a_path(tabs: Tabs, typed: str) -> bool:
 
 async def _run_command(tabs: Tabs, typed: str, text: str) -> None:
     known = descriptions(tabs)
-    matches = [name for name in known if name.lower() == typed.lower()] or [
-        name for name in known if name.lower().startswith(typed.lower())
-    ]
+    exact = [name for name in known if name.lower() == typed.lower()]
+    matches = exact or [name for name in known if name.lower().startswith(typed.lower())]
     if typed.lower() == "exit" and not matches:
         matches = ["quit"]
     if len(matches) != 1:

@@ -132,7 +132,7 @@ class Editor:
         """A message stays a message, even if its first fold begins as a shell command does."""
         text = self._folds.unfolded(self.buffer.text)
         is_exposed = text.startswith("!") and not self.buffer.text.startswith("!")
-        self.buffer.text = " " * is_exposed + text
+        self.buffer.text = f" {text}" if is_exposed else text
 
     def _clear(self) -> None:
         self.file_list.close()

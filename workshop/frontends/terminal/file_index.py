@@ -12,7 +12,7 @@ from workshop.threads import on_thread
 
 MOST_PATHS = 100_000
 _MOST_MATCHES = 50
-_FIRST_GLIMPSE, _LATER_GLIMPSES = 0.02, 0.25  # seconds until a list that is being read is redrawn
+_FIRST_REDRAW, _LATER_REDRAWS = 0.02, 0.25  # seconds between redraws while the folder is read
 
 Entry = tuple[str, str, str]  # a path, that path in lower case, and the last part of that
 
@@ -42,11 +42,11 @@ class FileIndex:
     async def _read(self) -> None:
         found: list[Entry] = []
         reading = asyncio.ensure_future(on_thread(self._gather, found))
-        pause, is_first = _FIRST_GLIMPSE, not self._entries
+        pause, is_first = _FIRST_REDRAW, not self._entries
         while is_first and not reading.done():  # What has been found so far is better than nothing.
             await asyncio.wait([reading], timeout=pause)
             self._show(found.copy())
-            pause = _LATER_GLIMPSES
+            pause = _LATER_REDRAWS
         self._show(await reading)
 
     def _show(self, entries: list[Entry]) -> None:

@@ -37,8 +37,9 @@ class _Parser(Vt100Parser):
         end = found.start() if (found := _UNFINISHED.search(data)) else len(data)
         for number, piece in enumerate(_SEQUENCE.split(data[:end])):
             is_key = number % 2 and not self._in_bracketed_paste
-            if piece := _in_known_terms(piece) if is_key else piece:
-                super().feed(piece)
+            known = _in_known_terms(piece) if is_key else piece
+            if known:
+                super().feed(known)
         self._unfinished = data[end:]
 
     def flush(self) -> None:
@@ -54,7 +55,8 @@ def _in_known_terms(sequence: str) -> str:
     report = _KITTY.fullmatch(sequence) or _XTERM.fullmatch(sequence)
     if not report:
         return sequence if sequence in ANSI_SEQUENCES else ""
-    key, held = chr(int(report["code"])), (int(report["modifiers"] or 1) - 1) & ~_LOCKS
+    key = chr(int(report["code"]))
+    held = (int(report["modifiers"] or 1) - 1) & ~_LOCKS
     if held & ~(_SHIFT | _ALT | _CTRL) or not (key.isprintable() or key in "\r\t\x1b\x7f"):
         return ""
     if held & _CTRL and key.isprintable():

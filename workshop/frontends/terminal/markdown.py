@@ -104,7 +104,8 @@ class _Page(Struct):
             if natural > width:
                 return self.records(head, body or [head], width)
         lines = _CONSOLE.render_lines(table, _CONSOLE.options.update_width(width), pad=False)
-        return [""] * continued + [self.row(line).rstrip() for line in lines]
+        rows = [self.row(line).rstrip() for line in lines]
+        return ["", *rows] if continued else rows
 
     def records(self, head: Node, body: list[Node], width: int) -> list[Row]:
         """A table with too many columns for the window, as one line for each cell."""

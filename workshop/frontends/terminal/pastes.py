@@ -44,7 +44,9 @@ class Folds(Processor):
         return self._mark(_Fold(f"[pasted {extent}]", pasted))
 
     def picture(self, path: str) -> str:
-        return self._mark(_Fold(f"[picture {one_line(Path(path).name, 40)}]", path, True))
+        return self._mark(
+            _Fold(f"[picture {one_line(Path(path).name, 40)}]", path, is_picture=True)
+        )
 
     def unfolded(self, text: str) -> str:
         return text.translate({ord(mark): fold.text for mark, fold in self._folds.items()})
@@ -90,7 +92,10 @@ def dropped_pictures(pasted: str) -> list[str]:
         words = [pasted] if os.path.isfile(pasted) else shlex.split(pasted)
     except ValueError:
         return []
-    paths = [unquote(word[7:]) if word.startswith("file:///") else word for word in words]
+    paths = [
+        unquote(word.removeprefix("file://")) if word.startswith("file:///") else word
+        for word in words
+    ]
     return paths if all(map(_is_picture, paths)) else []
 
 

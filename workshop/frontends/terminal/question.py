@@ -30,7 +30,7 @@ def with_answer(answered: QuestionAnswered, width: int) -> list[Row]:
 def hint(asked: QuestionAsked) -> str:
     if not asked.choices:
         return "Type your answer."
-    return f"Type a choice{' or its number' * _are_numbered(asked.choices)}."
+    return "Type a choice or its number." if _are_numbered(asked.choices) else "Type a choice."
 
 
 def reminder(asked: QuestionAsked, width: int) -> list[Row]:

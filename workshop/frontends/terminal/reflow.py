@@ -1,4 +1,4 @@
-"""Cleaning up after a terminal that rewraps its lines when it is narrowed.
+"""Cleans up after a terminal that rewraps its lines when it is narrowed.
 
 The live rows then take more lines than they were drawn on, and erasing them leaves some behind.
 """
@@ -9,13 +9,13 @@ import time
 from prompt_toolkit.application import Application
 
 # Set by terminals that rewrap. On any other, the lines above would be the user's scrollback.
-_SIGNS = ("TERM_PROGRAM", "VTE_VERSION", "KITTY_WINDOW_ID", "ALACRITTY_WINDOW_ID", "WT_SESSION")
+_VARIABLES = ("TERM_PROGRAM", "VTE_VERSION", "KITTY_WINDOW_ID", "ALACRITTY_WINDOW_ID", "WT_SESSION")
 _SETTLED = 0.3  # seconds; while a window is dragged, the width of the last frame is uncertain
 
 
 class Reflow:
     def __init__(self) -> None:
-        self._rewraps = "XTERM_VERSION" not in os.environ and any(map(os.environ.get, _SIGNS))
+        self._rewraps = "XTERM_VERSION" not in os.environ and any(map(os.environ.get, _VARIABLES))
         self._is_tmux = "TMUX" in os.environ
         self._rewraps |= self._is_tmux
         self.padding = 0  # blank rows that keep the live ones down, until there is more output

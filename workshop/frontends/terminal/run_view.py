@@ -143,8 +143,8 @@ class RunView:
                 self.tell(question.answer, event, joins=True, once=True)
             case events.QuestionAnswered():
                 self.tell(question.with_answer, event)
-            case events.Reused() if news := event.message:
-                self._add(cards.note, f"{news[0].upper()}{news[1:]}.", alert=True)
+            case events.Reused() if text := event.message:
+                self._add(cards.note, f"{text[0].upper()}{text[1:]}.", alert=True)
             case events.Reloaded():
                 self._draw_reload(event, state)
             case events.ReloadRefused():
@@ -218,9 +218,10 @@ class RunView:
 
     def _draw_reload(self, event: events.Reloaded, state: RunState) -> None:
         folder = state.started.workspace if state.started else os.getcwd()
-        news = f"Reloaded {event.path.removeprefix(folder + os.sep)}."
-        goes_on = " The conversation goes on under the new code." * bool(state.messages)
-        self._add(cards.note, news + goes_on, alert=True)
+        notice = f"Reloaded {event.path.removeprefix(folder + os.sep)}."
+        if state.messages:
+            notice += " The conversation goes on under the new code."
+        self._add(cards.note, notice, alert=True)
 
     def _draw_run_end(self, end: events.RunFinished) -> None:
         for drawn in self._rounds.values():

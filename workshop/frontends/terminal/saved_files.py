@@ -25,20 +25,20 @@ class SavedFiles:
                 settings = config.load(Path(record.workspace))
         self._folders = settings.user_agents, settings.project_agents
         self._seen = self._stamps() if is_new else None
-        self._told: list[str] = []
+        self._reported: list[str] = []
 
-    def news(self) -> list[str]:
+    def newly_changed(self) -> list[str]:
         """Return the files that differ from the run's, and that have not been returned before."""
         if (stamps := self._stamps()) == self._seen:
             return []
-        self._seen, told = stamps, self._told
+        self._seen, reported = stamps, self._reported
         with contextlib.suppress(WorkshopError):  # /reload will say what is wrong
-            self._told = self._engine.changed_files(self._engine.find(self._run))
-        return [file for file in self._told if file not in told]
+            self._reported = self._engine.changed_files(self._engine.find(self._run))
+        return [file for file in self._reported if file not in reported]
 
     def start_over(self) -> None:
         """A reload reads the files as they are now, so only a later save is news."""
-        self._seen, self._told = self._stamps(), []
+        self._seen, self._reported = self._stamps(), []
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:
         files, stamps = [self._file], {}

@@ -28,7 +28,7 @@ from workshop.text import one_line
 _SHORTEST_NAMES = 24  # The agent's and model's names are cut this far to make room for the cost.
 _MODES = {"ask": "", "sandbox": " · sandbox", "all": " · all allowed"}
 _MOST_PINNED = 5
-_MOST_A_FRAME = 1500  # characters of a reply
+_MOST_PER_FRAME = 1500  # characters of a reply
 
 
 class Screen:
@@ -99,7 +99,7 @@ class Screen:
     def _prepare(self, app: Application[None]) -> None:
         """Move what is final to the scrollback, and work out the rest of this frame."""
         conversation, width = self._tabs.current, screen_width()
-        rows = self._tabs.final_rows(width, _MOST_A_FRAME)
+        rows = self._tabs.final_rows(width, _MOST_PER_FRAME)
         while conversation.handed_back:
             self._editor.take_back(conversation.handed_back.pop(), conversation.misanswered)
             conversation.misanswered = None
@@ -116,7 +116,7 @@ class Screen:
             "",
             *_pinned(conversation, self._editor.mentioned_files(), width),
             *(
-                paint(f"? {each.agent} {_wish(each)} · /switch {number}", AMBER)
+                paint(f"? {each.agent} {_request_text(each)} · /switch {number}", AMBER)
                 for number, each in enumerate(everyone, 1)
                 if each.asked and each is not conversation
             ),
@@ -126,7 +126,7 @@ class Screen:
         typed = self._editor.window.preferred_height(width + 1, height).preferred
         room = height - (Menu.TALLEST if self._menu.is_open() else typed + len(self._below))
 
-        app.output.write_raw(HOLD + self._attention.news())
+        app.output.write_raw(HOLD + self._attention.updates())
         self._reflow.erase_leftovers(app)
         if rows:
             self._reflow.padding = 0
@@ -140,7 +140,7 @@ class Screen:
             app.output.write_raw("".join(f"{row}\r\n" for row in rows))
         if conversation.view.scroll.is_behind:
             self._draw_soon(0.001)
-        elif any(map(_is_moving, everyone)) or self._tabs.just_interrupted:
+        elif any(map(_is_animated, everyone)) or self._tabs.just_interrupted:
             self._draw_soon(TICK)
 
     def _drawn(self, app: Application[None]) -> None:
@@ -157,12 +157,12 @@ class Screen:
         editor.gate.show(request)
         if not request:
             return []
-        hint = (
-            approval.hint(request)
-            if isinstance(request, ApprovalRequested)
-            else question.hint(request)
-        )
-        hint = hint if editor.gate.answerable else ""
+        if not editor.gate.answerable:
+            hint = ""
+        elif isinstance(request, ApprovalRequested):
+            hint = approval.hint(request)
+        else:
+            hint = question.hint(request)
         if editor.buffer.text and editor.asked is not request:
             hint = "To answer, first send or clear what you were typing."
         if isinstance(request, ApprovalRequested):
@@ -185,26 +185,25 @@ class Screen:
         who = f"{conversation.agent} · {conversation.model or 'no model'}"
         who += _MODES[state.permissions.mode]
         who += " · ending" if conversation.is_ending else ""
-        full, colour = "", GREY
+        fullness, colour = "", GREY
         if (window := conversation.window) and (used := state.context_tokens):
-            full = f"{used / window:.0%} of {short_count(window)}"
+            fullness = f"{used / window:.0%} of {short_count(window)}"
             colour = RED if used > 0.9 * window else AMBER if used > 0.7 * window else GREY
-        gap = " · " if full else ""
-        spent = spending_figures.fitted(state.spent, width - len(who + gap + full) - 2)
-        if not spent and width - len(state.spent.cost_text + gap + full) >= _SHORTEST_NAMES:
+        gap = " · " if fullness else ""
+        spent = spending_figures.fitted(state.spent, width - len(who + gap + fullness) - 2)
+        if not spent and width - len(state.spent.cost_text + gap + fullness) >= _SHORTEST_NAMES:
             spent = state.spent.cost_text
         spent += gap if spent else ""
-        room = width - len(spent + full)
-        return paint(one_line(who, max(room - 2, 8)).ljust(room) + spent, GREY) + paint(
-            full, colour
-        )
+        room = width - len(spent + fullness)
+        left = one_line(who, max(room - 2, 8)).ljust(room)
+        return paint(left + spent, GREY) + paint(fullness, colour)
 
 
-def _is_moving(conversation: Conversation) -> bool:
+def _is_animated(conversation: Conversation) -> bool:
     return conversation.is_working or conversation.asked is not None
 
 
-def _wish(conversation: Conversation) -> str:
+def _request_text(conversation: Conversation) -> str:
     return "asks for approval" if conversation.state.approval else "has a question"
 
 

@@ -22,9 +22,9 @@ class Card(Struct):
     draw: Callable[[int], list[Row]]  # given the width
     speaker: str | None = None
     alert: bool = False  # an error or a warning
-    run_on: bool = False  # no blank row parts it from another card of this sort
-    joins: bool = False  # nor from whatever is before it
-    once: bool = False  # it is no part of `recent`
+    run_on: bool = False  # No blank row separates two such cards.
+    joins: bool = False  # No blank row separates it from whatever is before it.
+    once: bool = False  # It is not drawn again when the user returns to its tab.
 
 
 class Passage(Struct):
@@ -99,7 +99,8 @@ class Scroll:
                 alert = isinstance(entry, Card) and entry.alert
                 rows = self._introduced(entry, rows)
                 taken += [(row, alert) for row in rows]
-                self.recent += [] if isinstance(entry, Card) and entry.once else rows
+                if not (isinstance(entry, Card) and entry.once):
+                    self.recent += rows
                 self._last = entry
             if isinstance(entry, Passage) and not entry.is_over:
                 break

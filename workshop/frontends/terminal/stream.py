@@ -12,9 +12,9 @@ from workshop.frontends.terminal.theme import Row
 from workshop.reports.blocks import BlockSplitter, span
 from workshop.text import printable
 
-_HELD = 1500  # characters of one unfinished block; past this, a part of it is let go
-_HELD_TABLE = 8000  # more, since each part of a table gets its own column widths
-_HELD_CODE_LINES = 10
+_MOST_HELD = 1500  # characters of one unfinished block; past this, a part of it is final
+_MOST_HELD_TABLE = 8000  # more, since each part of a table gets its own column widths
+_MOST_HELD_CODE_LINES = 10
 _CODE = ("fence", "code_block")
 
 
@@ -32,9 +32,9 @@ class MarkdownStream:
     def feed(self, text: str, width: int) -> list[Row]:
         """Take more text, and return the rows that are final now."""
         self._pending += printable(text)
-        if len(self._pending) - self._pending.rfind("\n") > _HELD:
+        if len(self._pending) - self._pending.rfind("\n") > _MOST_HELD:
             return self._release(self._break_last_line(width), width)
-        if "\n" in text or len(self._pending) > _HELD:
+        if "\n" in text or len(self._pending) > _MOST_HELD:
             return self._release(self._settled(), width)
         return []
 
@@ -54,11 +54,11 @@ class MarkdownStream:
         split = self._splitter.peek(whole)
         block, start = split.block, split.start
         held = sum(len(line) + 1 for line in whole[split.before_block :])
-        if block.type in _CODE and len(code := code_lines(block, start)) > _HELD_CODE_LINES:
+        if block.type in _CODE and len(code := code_lines(block, start)) > _MOST_HELD_CODE_LINES:
             code_start = max(span(block)[0] + (block.type == "fence") - start, 0)
             if settled := settled_lines("\n".join(code) + "\n", block.info):
                 return code_start + settled
-        if held > (_HELD_TABLE if block.type == "table" else _HELD):
+        if held > (_MOST_HELD_TABLE if block.type == "table" else _MOST_HELD):
             return len(whole)
         return split.final
 

@@ -35,14 +35,13 @@ def application(root: AnyContainer, **settings: Any) -> Application[None]:
     """Make an application that takes only the rows it needs, and leaves none behind."""
     output = _Output.from_pty(sys.stdout, os.environ.get("TERM"))
     output.enable_cpr = False
+    depth = ColorDepth.DEPTH_1_BIT if os.environ.get("NO_COLOR") else ColorDepth.DEPTH_8_BIT
     app: Application[None] = Application(
         Layout(root),
         input=keyboard(),
         output=output,
         erase_when_done=True,
-        color_depth=ColorDepth.DEPTH_1_BIT
-        if os.environ.get("NO_COLOR")
-        else ColorDepth.DEPTH_8_BIT,
+        color_depth=depth,
         max_render_postpone_time=None,
         terminal_size_polling_interval=None,
         **settings,

@@ -84,9 +84,8 @@ async def _start(tabs: Tabs, text: str) -> tuple[Run, Options] | None:
     line = text or await tabs.choose("Agent", await choices(tabs), current.agent)
     if not line:
         return None
-    start, roles, opening = _parse_launch(
-        line, {entry.name for entry in tabs.engine.catalog.entries()}
-    )
+    names = {entry.name for entry in tabs.engine.catalog.entries()}
+    start, roles, opening = _parse_launch(line, names)
     # The other flags were meant for the first agent.
     options = replace(current.options, roles=roles, store=None, output=None)
     run = await tabs.engine.open(start, options, opening)
@@ -103,7 +102,9 @@ def _parse_launch(line: str, names: set[str]) -> tuple[Start, dict[str, str], Op
     agent, rest = line[:end], line[end:].strip()
     args, roles = dict[str, object](), dict[str, str]()
     while pair := _ARGUMENT.search(rest):
-        (args if pair[1] == "arg" else roles)[pair[2]] = pair[3] or pair[4] or pair[5] or ""
+        kind, name, double_quoted, single_quoted, bare = pair.groups("")
+        given = args if kind == "arg" else roles
+        given[name] = double_quoted or single_quoted or bare
         rest = (rest[: pair.start()] + rest[pair.end() :]).strip()
     if flag := re.match(r"--?[a-z][\w-]*", rest):
         raise WorkshopError(f"{flag[0]} can't be read here; try --arg or --role, with NAME=VALUE")

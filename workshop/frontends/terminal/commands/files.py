@@ -69,9 +69,11 @@ async def choose(tabs: Tabs, plan: list[FileRestore]) -> list[FileRestore] | Non
     tabs.changed()
     untouched = [file for file in plan if not file.is_edited]
     edited = len(plan) - len(untouched)
-    yes = f"Yes, restore {counted(len(untouched), 'file')}"
-    items = [Item("yes", f"and keep the {edited:,} edited since" if edited else "", yes)]
-    items = [*items[: bool(untouched)], Item("no", label="No, keep the files as they are")]
+    items = []
+    if untouched:
+        detail = f"and keep the {edited:,} edited since" if edited else ""
+        items.append(Item("yes", detail, f"Yes, restore {counted(len(untouched), 'file')}"))
+    items.append(Item("no", label="No, keep the files as they are"))
     if edited:
         items.append(Item("all", f"even the {edited:,} edited since", "Overwrite all"))
     while answer := await tabs.choose("Restore the files?", items, ""):

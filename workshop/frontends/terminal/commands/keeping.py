@@ -16,10 +16,10 @@ async def name(tabs: Tabs, text: str) -> None:
     if text:
         tabs.engine.rename(record, " ".join(text.split()))
     if record.name:
-        news = f"This run is named {record.name}: workshop resume {shlex.quote(record.name)}"
+        notice = f"This run is named {record.name}: workshop resume {shlex.quote(record.name)}"
     else:
-        news = "This run has no name; give it one with /name NAME"
-    tabs.current.view.tell(cards.note, news)
+        notice = "This run has no name; give it one with /name NAME"
+    tabs.current.view.tell(cards.note, notice)
 
 
 async def export(tabs: Tabs, text: str) -> None:

@@ -9,8 +9,8 @@ from workshop.posts import Post
 async def finish_unattended(tabs: Tabs, _: str) -> None:
     if all(conversation.finished.done() for conversation in tabs.conversations):
         raise WorkshopError("This run has already ended")
-    news = "Away: the work in hand goes on, approvals are refused, and then Workshop ends."
-    tabs.current.view.tell(cards.note, news)
+    notice = "Away: the work in hand goes on, approvals are refused, and then Workshop ends."
+    tabs.current.view.tell(cards.note, notice)
     for conversation in list(tabs.conversations):
         conversation.stays_open = False
         if conversation.finished.done():

@@ -15,8 +15,8 @@ async def attach(tabs: Tabs, text: str) -> None:
     attachments = tabs.current.attachments
     if not text:
         outputs = tabs.current.own_commands.unsent
-        news = "Attachments removed." if attachments or outputs else "Name a file: /attach PATH"
-        tabs.current.view.tell(cards.note, news)
+        notice = "Attachments removed." if attachments or outputs else "Name a file: /attach PATH"
+        tabs.current.view.tell(cards.note, notice)
         attachments.clear()
         outputs.clear()
         return

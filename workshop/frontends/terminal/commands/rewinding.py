@@ -63,7 +63,7 @@ def _listing(items: list[Item], width: int) -> list[Row]:
     for item in items[:_MOST_LISTED]:
         about = item.detail.removesuffix(f" · {item.value}")
         rows += hang(paint(f"{item.value}  ", GREY), f"{item.name} · {about}", width)
-    more = "`workshop runs` lists them all, and " * (len(items) > _MOST_LISTED)
+    more = "`workshop runs` lists them all, and " if len(items) > _MOST_LISTED else ""
     return [*rows, "", *cards.note(f"{more}/resume ID goes on with one.", width)]
 
 
@@ -85,7 +85,8 @@ async def fork(tabs: Tabs, number: str | None) -> None:
         if is_dumb():  # whose menus number their items
             items = [Item(str(n), label=label) for n, label in labels]
         else:
-            items = [Item(str(n), label=f"{n}. " * (n < end) + label) for n, label in labels][::-1]
+            items = [Item(str(n), label=f"{n}. {text}" if n < end else text) for n, text in labels]
+            items.reverse()
         if not (number := await tabs.choose("Fork before", items, "")):
             return
     if not (number.isdecimal() and len(number) < 10 and 1 <= (at := int(number)) <= end):
