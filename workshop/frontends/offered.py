@@ -10,10 +10,13 @@ from workshop.text import one_line
 
 
 class Offered:
-    """It stands in for the catalog, and like that it reads the folders afresh on every call."""
+    """A view of the catalog that leaves out the agents that are not offered.
+
+    Like the catalog, it reads the folders afresh on every call.
+    """
 
     def __init__(self, engine: Engine, names: Iterable[str] = ()) -> None:
-        """It raises for a name that no agent has, so that a misspelt flag stops the server."""
+        """An unknown name raises here, so that a misspelt flag stops the server at its start."""
         self._engine = engine
         self._names = sorted({engine.catalog.find(name).name for name in names})
 
@@ -24,7 +27,7 @@ class Offered:
         return [entry for entry in self._engine.catalog.entries() if self.includes(entry.name)]
 
     def find(self, name: str) -> Entry:
-        """The error is the same whether a name is held back or unknown, and hints at no other."""
+        """A withheld agent and an unknown one get the same error, so that it reveals neither."""
         if not self.includes(name):
             raise WorkshopError(
                 f"no agent named '{one_line(name)}' is offered here; "

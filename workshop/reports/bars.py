@@ -41,7 +41,7 @@ class Bar(Struct, eq=False):
 
 
 def bars(log: RunLog, now: float | None) -> list[Bar]:
-    """Each bar comes before those inside it. `now` is given while the run is live."""
+    """List a run's bars, each before those inside it. `now` is given while the run is live."""
     builder = _Builder(log)
     for entry in log.entries:
         builder.read(entry)
@@ -178,7 +178,10 @@ def _gist(given: object) -> str:
 
 
 def _flattened(bar: Bar, depth: int, last: float) -> Iterator[Bar]:
-    """A bar that was never closed ends with its holder, whose end is `last`."""
+    """Yield a bar and all inside it, and fill in their depths, ends and totals.
+
+    A bar that was never closed ends at `last`, which is its parent's end.
+    """
     bar.depth, bar.end = depth, max(bar.end or last, bar.start)
     if bar.kind == "task" and [it.label for it in bar.children] == [bar.label]:
         bar.children = bar.children[0].children  # Its one section would only repeat it.

@@ -11,7 +11,7 @@ from workshop.text import counted, one_line, printable
 
 
 def counts_text(counts: Counts) -> str:
-    """As in "38/40 rows, 2 failed". A row that waits is not done."""
+    """Write the counts, as in "38/40 rows, 2 failed". A row that waits is not done."""
     parts = [f"{counts.completed + counts.failed:,}/{counted(counts.rows, 'row')}"]
     parts += [f"{counts.failed:,} failed"] if counts.failed else []
     parts += [f"{counts.waiting:,} waiting"] if counts.waiting else []
@@ -23,7 +23,7 @@ def spent_text(spent: Spending) -> str:
 
 
 def progress_parts(progress: Progress) -> list[str]:
-    """The most telling comes first, so that a narrow line can drop the last."""
+    """List the figures, the most useful first, so that a narrow line can drop the last."""
     parts = [counts_text(progress.counts)]
     if progress.seconds_left is not None:
         parts.append(f"{rough_duration(progress.seconds_left)} left")
@@ -36,7 +36,7 @@ def progress_parts(progress: Progress) -> list[str]:
 
 
 def overview(batch: RunRecord, troubled: Sequence[RunRecord]) -> Iterator[str]:
-    """What `show` prints. `troubled` are some of the rows that have failed or that wait."""
+    """Yield the lines that `show` prints. `troubled` are some of the failed and waiting rows."""
     state = batch.settings.batch
     assert state
     facts = {

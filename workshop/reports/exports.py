@@ -20,7 +20,10 @@ def form_for(file: Path | None) -> str:
 
 
 def lines(engine: Engine, run: RunRecord, form: str) -> Iterable[str]:
-    """The journal is read at once. The rest happens as lines are taken, on any thread."""
+    """Return a run's lines in the format `form`.
+
+    The journal is read now. The lines are made as they are taken, which may be on any thread.
+    """
     if form not in SUFFIXES:
         raise WorkshopError(f"the formats are {', '.join(SUFFIXES)}")
     if form == "jsonl":

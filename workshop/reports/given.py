@@ -7,7 +7,7 @@ from workshop.text import to_json
 
 
 def given(program: Json) -> list[tuple[str, str]]:
-    """Each declared arg and then the input file, as a name and a text."""
+    """List each declared arg and then the input file, as a name and a text."""
     args = json_object(program["args"]) if program.get("declares_args") else None
     named = [
         (name, value if isinstance(value, str) else to_json(value))

@@ -41,7 +41,7 @@ def summary(run: RunRecord) -> Json:
 
 
 def _of_batch(run: RunRecord) -> Json:
-    """A batch has its own id as `batch`, and so has each of its rows."""
+    """Return the fields of a batch or of one of its rows. In both, `batch` is the batch's id."""
     if state := run.settings.batch:
         counts = to_builtins(state.counts)
         return {"batch": run.id, "counts": counts, "input": state.rows, "output": state.output}
@@ -73,7 +73,7 @@ def conversations(
 
 
 def table(runs: Sequence[RunRecord], now: float, width: int | None) -> Iterator[str]:
-    """With no `width`, nothing is cut."""
+    """Yield the lines of a table of runs. With no `width`, nothing is cut."""
     rows = [dict(zip(_COLUMNS, row, strict=True)) for row in (_COLUMNS, *_rows(runs, now))]
     widths = {column: max(cell_len(row[column]) for row in rows) for column in _COLUMNS}
     if all(run.spent.cost is None for run in runs):

@@ -54,7 +54,7 @@ class Item(Struct, frozen=True):
 
     @property
     def aside(self) -> str:
-        """The notes take this form when they follow the title."""
+        """The notes in parentheses, to follow the title."""
         return f" ({', '.join(self.notes)})" if self.notes else ""
 
     @property
@@ -67,7 +67,7 @@ class Item(Struct, frozen=True):
 
 
 class Timeline(Struct, frozen=True):
-    """No text in it has control sequences, and all but an item's `text` is a single line."""
+    """A run, ready to write. No text has control sequences, and only an item's has newlines."""
 
     run: RunRecord
     store: Path

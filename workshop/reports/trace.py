@@ -148,6 +148,6 @@ class _Tracer:
         self._now = max(self._now, round((time - self._origin) * 1000) * 1000)
 
     def _tick(self) -> int:
-        """The journal counts milliseconds; a microsecond between edges keeps their order."""
+        """Advance a microsecond, which keeps the order within one of the journal's milliseconds."""
         self._now += 1
         return self._now

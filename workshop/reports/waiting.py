@@ -11,7 +11,7 @@ from workshop.text import one_line, visible
 
 
 def gist(waits: Sequence[Wait]) -> str:
-    """One line for a list of runs. What a person can answer comes first."""
+    """Sum up the waits in one line, for a list of runs. What a person can answer comes first."""
     first = min(waits, key=lambda wait: (not wait.takes_answer, wait.until or 0))
     more = f" (and {len(waits) - 1} more)" if len(waits) > 1 else ""
     return one_line(heading(first)) + more
@@ -30,7 +30,7 @@ def heading(wait: Wait) -> str:
 
 
 def in_full(wait: Wait) -> str:
-    """Nothing in it is hidden, since someone will decide by it."""
+    """Describe a wait with nothing cut or hidden, since someone will decide by it."""
     lines = [heading(wait), *(f"    {line}" for line in wait.preview.splitlines())]
     if wait.choices:
         lines.append(f"choices: {', '.join(wait.choices)}")
@@ -44,7 +44,7 @@ def explained(offers: Sequence[Offer]) -> list[Offer]:
 
 
 def notice(label: str, waits: Sequence[Wait]) -> str:
-    """Each wait of the run with that name or id, and the command that ends it."""
+    """Describe each wait of the run with that name or id, with the command that ends it."""
     return "\n".join(_notice_lines(label, waits))
 
 

@@ -26,7 +26,7 @@ class Approvals:
         self._asking[request.approval] = asyncio.create_task(self._ask(run, request, call))
 
     def close(self, answered: events.ApprovalAnswered) -> None:
-        """If it was withdrawn, or answered elsewhere, the SDK takes the request back."""
+        """Stop asking. If the editor has yet to answer, the SDK takes the request back."""
         self._asking.pop(answered.approval).cancel()
         self._calls.end_approval(answered)
 
@@ -50,7 +50,7 @@ class Approvals:
 
 
 def _option(offer: Offer) -> schema.PermissionOption:
-    """An offer's meaning says all that it allows, as the protocol asks of an option's name."""
+    """Name an option by the offer's meaning, since the protocol wants all that it allows said."""
     meaning = visible(offer.meaning)
     kind: schema.PermissionOptionKind
     match offer.answer:

@@ -34,7 +34,10 @@ def _config(server: ClientServer) -> McpConfig:
 
 
 def _secrets(config: McpConfig) -> list[str]:
-    """The editor doesn't say which values are keys. A path is none, and the agent needs paths."""
+    """Return the values that may be keys, since the editor doesn't say which are.
+
+    Paths are left out, because the agent needs to see them.
+    """
     variables = [it for it in config.env.values() if not os.path.exists(it.split(os.pathsep)[0])]
     headers = [it for name, it in config.headers.items() if name.lower() not in _PUBLIC_HEADERS]
     return [value.strip().rpartition(" ")[2] for value in variables + headers]  # after "Bearer"

@@ -16,7 +16,7 @@ _HUNK_HEADER = re.compile(r"^@@ -(\d+)(?:,\d+)? \+(\d+)(?:,\d+)? @@.*\n", re.MUL
 
 
 def literal(text: str, language: str = "") -> list[Content]:
-    """Editors read text as Markdown, so it gets a fence that nothing in it can close."""
+    """Show text as it is. Editors read it as Markdown, so it goes in a fence."""
     if not (text := printable(text).strip("\n")):
         return []
     block = schema.TextContentBlock(text=fenced(text, language))
@@ -24,7 +24,7 @@ def literal(text: str, language: str = "") -> list[Content]:
 
 
 def changes(diff: str, folder: Path) -> tuple[list[Content], list[schema.ToolCallLocation]]:
-    """Each hunk of a unified diff as the text before and after, and where the hunks are."""
+    """Return each hunk of a unified diff as the text before and after, and where it is."""
     lead, *files = _FILE_HEADER.split(diff)
     if lead:  # It is not all in that form, and no part of what is approved may go unseen.
         return literal(diff, "diff"), []
@@ -41,6 +41,9 @@ def changes(diff: str, folder: Path) -> tuple[list[Content], list[schema.ToolCal
 
 
 def _side(hunk: str, sign: str) -> str:
-    """A line that starts with a backslash says that the one before it had no line end."""
+    """Return a hunk's text before ("-") or after ("+") the change.
+
+    A line that starts with a backslash says that the one before it had no line end.
+    """
     lines = re.findall(rf"^[ {sign}](.*)(?:\n\\.*|(\n))?", hunk, re.MULTILINE)
     return "".join(text + end for text, end in lines)

@@ -48,7 +48,7 @@ class ModelMenu:
         ]
 
     def named_by(self, option: str, value: str) -> str:
-        """The model's full name once the option has this value. A new model has its own effort."""
+        """Return the model's full name once `option` has `value`. A new model resets the effort."""
         if option == _MODEL:
             return value
         if option == _EFFORT and value in (_DEFAULT_EFFORT, *EFFORTS):

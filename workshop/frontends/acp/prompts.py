@@ -25,7 +25,10 @@ Block = (
 
 @contextlib.contextmanager
 def message_of(blocks: Sequence[Block], folder: Path) -> Iterator[Opening]:
-    """The engine attaches files by their paths, so pictures and the like are on disk meanwhile."""
+    """Yield a prompt as a message, with its pictures and binary files in a temporary folder.
+
+    The engine attaches files by their paths, so they must stay until it has read them.
+    """
     words: list[str] = []
     texts: list[str] = []
     encoded: list[tuple[str, str]] = []
@@ -55,7 +58,7 @@ def message_of(blocks: Sequence[Block], folder: Path) -> Iterator[Opening]:
 
 
 def blocks_of(message: str, pictures: Mapping[str, str]) -> list[Block]:
-    """`pictures` has the `data:` URL for each hash."""
+    """Turn a recorded message into blocks. `pictures` has the `data:` URL for each hash."""
     parts = message_parts(message)
     typed, attached = parts.get("typed", message), parts.get("attached", [])
     blocks: list[Block] = [schema.TextContentBlock(text=typed)]
@@ -69,7 +72,10 @@ def blocks_of(message: str, pictures: Mapping[str, str]) -> list[Block]:
 
 
 def _joined(words: list[str]) -> str:
-    """Some editors cut a sentence into blocks at each mention, and others send whole ones."""
+    """Join a prompt's blocks, with a space wherever one is missing.
+
+    Some editors cut a sentence into blocks at each mention, and others send whole ones.
+    """
     text = ""
     for word in words:
         is_apart = not text[-1:].strip() or not word[:1].strip() or word[0] in ",.;:?!)"
@@ -78,7 +84,7 @@ def _joined(words: list[str]) -> str:
 
 
 def _name(uri: str, folder: Path) -> str:
-    """A file goes by the path that the agent's tools take, with any range of lines after it."""
+    """Turn a file's URI into the path that the agent's tools take, with any range of lines."""
     try:
         parts = urlsplit(uri)
     except ValueError:

@@ -54,7 +54,7 @@ class EditorServer:
         self._client: acp.Client
 
     async def serve(self, writer: asyncio.StreamWriter, reader: asyncio.StreamReader) -> None:
-        """Until the editor goes."""
+        """Serve until the editor disconnects."""
         try:
             await acp.run_agent(cast(acp.Agent, self), writer, reader, observers=[self._observe])
         finally:
@@ -98,7 +98,7 @@ class EditorServer:
         return schema.ResumeSessionResponse(config_options=[*session.models.options()])
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> schema.ListSessionsResponse:
-        """Any run of the agent can be loaded, so those from the terminal are listed too."""
+        """List the agent's runs. Any of them can be loaded, so those from the terminal are too."""
         with _as_request_errors():
             engine = Engine(None if cwd is None else _folder(cwd))
             try:
@@ -175,7 +175,7 @@ class EditorServer:
         return self._sessions[session_id]
 
     def _observe(self, event: StreamEvent) -> None:
-        """An editor drops updates for a session whose id it has yet to be told."""
+        """Open a session's outbox once its id is sent, since an editor drops earlier updates."""
         if event.direction is StreamDirection.OUTGOING:
             session_id = (event.message.get("result") or {}).get("sessionId")
             if session_id in self._sessions:
@@ -192,7 +192,7 @@ def _folder(cwd: str) -> Path:
 
 @contextlib.contextmanager
 def _as_request_errors() -> Iterator[None]:
-    """Editors show an error's message to the user, so all of ours goes there."""
+    """Raise our errors as the protocol's, with all advice in the message that editors show."""
     try:
         yield
     except WorkshopError as error:

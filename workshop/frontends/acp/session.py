@@ -53,7 +53,7 @@ class Session:
         self._title = ""
 
     async def start(self) -> None:
-        """A conversation starts now, to list its commands. Any other agent needs a prompt first."""
+        """Start a conversational agent now, to list its commands. Any other waits for a prompt."""
         catalog = self.engine.catalog
         if Needs.of(programs.load(catalog.find(self._agent, paths=True)), catalog).may_take_input:
             try:
@@ -124,7 +124,11 @@ class Session:
         await self.outbox.close()
 
     async def _send(self, message: Opening, cancels: int) -> Turns:
-        """`cancels` is the count from when the prompt came, since one more may overtake it."""
+        """Hand the message to a run, which is opened if there is none.
+
+        `cancels` is the count of cancels when the prompt came. If it has grown since, this turn is
+        cancelled too.
+        """
         run, turns = self._run, self._turns
         command = slash.COMMAND.fullmatch(message.text)
         is_answer = bool(run and run.state.question)
@@ -168,7 +172,7 @@ class Session:
         return f"acp/{self.id}/{count}"
 
     def _can_go_on(self, record: RunRecord) -> bool:
-        """One that is live elsewhere counts too, so that the attempt says where it is."""
+        """Whether to resume the run. One that is live elsewhere counts, so the error says where."""
         if record.status in ("running", "waiting"):
             return True
         return record.settings.takes_input and self.engine.can_resume(record)

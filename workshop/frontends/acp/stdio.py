@@ -18,7 +18,7 @@ _STDIN, _STDOUT, _STDERR = 0, 1, 2
 
 
 async def serve(agent: str, options: Options) -> int:
-    """Returns the exit status."""
+    """Serve until the editor disconnects or a signal comes, and return the exit status."""
     reader, writer = await _private_streams()
     server, loop = EditorServer(agent, options), asyncio.get_running_loop()
     serving = asyncio.ensure_future(server.serve(writer, reader))

@@ -68,7 +68,7 @@ class ToolCalls:
             self._update(call_id, status=status, content=contents.literal(event.unfenced))
 
     def abandon(self, task: str | None = None) -> None:
-        """The calls of a task that has ended, or else of the whole run, will have no result."""
+        """Mark as failed the open calls of a task that has ended, or else of the whole run."""
         for key in [key for key in self._open if task in (None, key[0])]:
             for call_id in self._open.pop(key):
                 self._update(call_id, status="failed")
@@ -98,7 +98,7 @@ class ToolCalls:
         self._outbox.put(schema.ToolCallProgress(tool_call_id=call_id, **fields))
 
     def _locations(self, tool: str, arguments: dict[str, Any]) -> list[schema.ToolCallLocation]:
-        """An editor that follows the agent opens these files."""
+        """Return the file that a call works on, which an editor that follows the agent opens."""
         if tool not in ("read", "write", "edit") or not isinstance(arguments.get("path"), str):
             return []
         path = os.path.normpath(self._folder / os.path.expanduser(arguments["path"]))

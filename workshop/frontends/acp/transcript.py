@@ -25,7 +25,7 @@ class _Stream(Struct):
 
 
 class Transcript:
-    """An editor shows one flow of text, so one round streams and any beside it follow whole."""
+    """Sends a session's text. An editor shows one flow, so only one round at a time streams."""
 
     def __init__(self, outbox: Outbox, folder: Path) -> None:
         self.calls = ToolCalls(outbox, folder)
@@ -62,7 +62,7 @@ class Transcript:
         self._follows_text = False
 
     def show(self, event: Event, state: RunState) -> None:
-        """`state` already includes the event."""
+        """Send the updates for an event, which `state` already includes."""
         match event:
             case events.TextDelta() | events.ThinkingDelta():
                 self._show_delta(event, state)
@@ -145,7 +145,7 @@ class Transcript:
                 self.say(_with_speaker(event.speaker, text))
 
     def _end_stream(self, number: int | None) -> bool:
-        """Returns whether that round was streaming."""
+        """End a round's stream and send what waited for it. Return whether it was streaming."""
         if not self._stream_of(number):
             return False
         self._stream, held, self._held = None, self._held, []

@@ -13,7 +13,7 @@ from workshop.posts import Post
 
 
 class Turns:
-    """It follows one run. A turn lasts until the run wants something new of the user, or ends."""
+    """Follows the turns of one run. A turn lasts until the run needs the user again, or ends."""
 
     def __init__(self, run: Run, warn: Callable[[str], None]) -> None:
         self._run, self._state, self._warn = run, run.state, warn
@@ -60,7 +60,7 @@ class Turns:
             await self._changed.wait()
 
     def stop_reason(self) -> schema.StopReason:
-        """It raises if the turn has failed, which is how an editor learns to offer a retry."""
+        """Return why the turn ended. A failure raises, which makes an editor offer a retry."""
         failure, self._failure, finished = self._failure, None, self._state.finished
         if self._is_cancelled or (finished and finished.status in ("cancelled", "interrupted")):
             return "cancelled"
@@ -86,7 +86,7 @@ class Turns:
         return asked is not None and asked is not self._answered and not state.calls
 
     def _warn_of_failure(self) -> None:
-        """The agent has gone on after a failed round, so that is not the outcome of the turn."""
+        """Report a failed round as a warning, since the agent has gone on after it."""
         if self._failure:
             self._warn(self._failure.message)
         self._failure = None

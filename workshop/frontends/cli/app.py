@@ -110,7 +110,10 @@ def _open(words: list[str]) -> int:
 
 
 def _require_agent(word: str, usage: click.Context) -> None:
-    """This comes before the options are read, since those may belong to a mistyped command."""
+    """Fail unless `word` names an agent.
+
+    This comes before the options are read, since those may belong to a mistyped command.
+    """
     from workshop import config
     from workshop.agentfile import Catalog
 
@@ -127,7 +130,7 @@ def _require_agent(word: str, usage: click.Context) -> None:
 
 
 def _dispatch(words: list[str]) -> object:
-    """A command's name wins over an agent's."""
+    """Run the command that the first word names, or else treat that word as an agent."""
     if not words or words[0] in (*COMMANDS, "-h", "--help", "--version"):
         return workshop.main(words, "workshop", standalone_mode=False)
     return _open(words)

@@ -74,7 +74,7 @@ def _verdict(agent: Agent) -> str:
 
 
 class RunCommand(click.Command):
-    """Its help ends with what the named agent takes."""
+    """A command whose help ends with the arguments, roles and files of the named agent."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["words"] = list(args)  # click shows the help before it keeps any argument

@@ -43,7 +43,7 @@ def complain(message: str) -> None:
 
 
 def json_text(value: Any, indent: int | None = None) -> str:
-    """JSON with nothing in it that a terminal would obey, or that splits a line."""
+    """Return JSON with nothing in it that a terminal would obey, or that splits a line."""
     text = well_formed(json.dumps(value, ensure_ascii=False, indent=indent))
     return text.translate(_ESCAPED)
 
@@ -87,7 +87,7 @@ def run_loop(work: Coroutine[Any, Any, T]) -> T:
 
 @contextlib.contextmanager
 def _not_collecting() -> Iterator[None]:
-    """Nothing that an SDK's import makes is garbage, and looking for some adds a tenth to it."""
+    """Pause the garbage collector, which adds a tenth to an SDK's import and finds nothing."""
     gc.disable()
     try:
         yield

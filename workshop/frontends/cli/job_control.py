@@ -1,4 +1,7 @@
-"""Ctrl-Z and Ctrl-C around shared locks, as far as only the owner of a process may arrange them."""
+"""Keeps Ctrl-Z and Ctrl-C safe to press while the process holds or awaits a shared lock.
+
+These settings affect the whole process, so the command line makes them and the library does not.
+"""
 
 import contextlib
 import os
@@ -32,7 +35,7 @@ def _on_thread_start(*_: object) -> None:
 
 @contextlib.contextmanager
 def _keys_as_signals() -> Iterator[None]:
-    """The input line takes Ctrl-C as a key, and can't read keys during a wait."""
+    """Make Ctrl-C a signal again, since the input line can't read keys while a lock is awaited."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, termios.error):  # There may be no terminal.
             if os.tcgetpgrp(_STDIN) == os.getpgrp():

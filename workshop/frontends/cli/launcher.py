@@ -1,4 +1,4 @@
-"""Decides who is at the other end of a run, and hands it to the front end that suits."""
+"""Decides whether a person or a program is reading, and shows a run in the way that suits."""
 
 import asyncio
 import os
@@ -198,7 +198,10 @@ async def _chat(engine: Engine, run: Run, flags: Flags) -> int:
 
 
 async def _show(run: Run, flags: Flags, leave: Callable[[], None]) -> int:
-    """Without an input line. `leave` is what Ctrl-C does, and the loss of the reader."""
+    """Show a run that has no input line, and return the exit status.
+
+    `leave` is called on Ctrl-C, and when the reader of stdout goes away.
+    """
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, leave)
     if _can_draw(flags):
         from workshop.frontends.terminal.watch import watch

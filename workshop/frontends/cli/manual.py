@@ -58,7 +58,7 @@ def docs_command(page: str | None) -> None:
 
 
 def _summary(path: Path) -> str:
-    """A page has a title, and an agent a description."""
+    """Return a page's title, or an agent's description."""
     found = re.search(r"^(?:# |description: )(.*)", path.read_text(encoding="utf-8"), re.M)
     return found[1] if found else ""
 

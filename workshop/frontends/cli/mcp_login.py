@@ -9,7 +9,10 @@ _PREFIX = "mcp."
 
 
 def server_named(engine: Engine, typed: str) -> str | None:
-    """Where a provider has the same name it comes first, and `mcp.NAME` means the server."""
+    """Return the MCP server that `typed` names, if any.
+
+    A provider of the same name wins, and `mcp.NAME` always means the server.
+    """
     name, config = typed.strip(), engine.config
     if name.lower() in engine.providers.logins.sources():
         return None

@@ -111,7 +111,7 @@ class Notes:
 
 
 class _FlowingReply(Struct):
-    """Only one reply at a time is written as it arrives, and this is its progress."""
+    """The progress of the one reply that is being written as it arrives."""
 
     round: int | None
     label: str

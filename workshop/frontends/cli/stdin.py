@@ -62,7 +62,10 @@ def lines(limit: int) -> Iterator[str]:
 
 
 class LineFeeder:
-    """Answers a run from stdin. With `prompts`, a person is there, who is told what is wanted."""
+    """Feeds a run its messages and answers from stdin, a line at a time.
+
+    With `prompts`, a person is typing, and is told when a line is wanted.
+    """
 
     def __init__(self, run: Run, limit: int, *, prompts: bool) -> None:
         self.error: WorkshopError | None = None
@@ -86,7 +89,7 @@ class LineFeeder:
             self._read_a_line()
 
     def _show_question(self) -> None:
-        """Questions are put one at a time, and only a line typed after one can answer it."""
+        """Show the next question. Only a line that is typed after it can answer it."""
         state = self._run.state
         if state.question and state.question is not self._question:
             if not self._is_reading:
@@ -150,7 +153,7 @@ def reopen_terminal() -> bool:
 
 
 def _open_terminal() -> int | None:
-    """The device's own name comes first, since the event loop on macOS can't watch /dev/tty."""
+    """Open the terminal, by its own name if possible: asyncio on macOS can't watch /dev/tty."""
     for output in (1, 2):
         with contextlib.suppress(OSError):
             return os.open(os.ttyname(output), os.O_RDWR | os.O_NOCTTY)

@@ -32,7 +32,7 @@ _OPTIONS = Options(more_input=True, require_model=True)
 
 
 class ResumePoint(Struct, frozen=True, omit_defaults=True):
-    """This is what the bookmark after a reply holds."""
+    """Where a run stood after a reply. The bookmark that follows the reply holds one."""
 
     messages: int  # how many the run had taken
     question: str | None = None  # the id of the question that the reply asked
@@ -67,7 +67,7 @@ class Conversations:
         self._leaving: dict[str, Run] = {}
 
     async def go_on(self, agent: Entry, request: ChatRequest, history: History) -> Conversation:
-        """The run that has just been given the request's message. Hand it back with `release`."""
+        """Give the request's message to a run, and return that. Hand it back with `release`."""
         for name, since in history.points(MOST_REPLIES_BACK):
             new_input = NewInput.of(since)
             if not new_input.has_replies and (found := await self._go_on_in_place(name, new_input)):
@@ -84,7 +84,7 @@ class Conversations:
         return await self._open(Resume(run))
 
     async def release(self, conversation: Conversation, name: str | None) -> None:
-        """With the name of its latest bookmark the run stays for a while. Without, it ends."""
+        """Keep the run idle for a while under its latest bookmark's `name`, or else cancel it."""
         run, conversation.listener = conversation.run, None
         try:
             if name and not run.state.finished:
@@ -114,7 +114,10 @@ class Conversations:
         return None
 
     def _idle_at(self, name: str) -> Iterator[_Idle]:
-        """Someone who has attached to an idle run may have sent it a message, or cancelled it."""
+        """Yield the idle runs that still stand at the bookmark `name`, the latest first.
+
+        Someone who has attached to an idle run may have sent it a message, or cancelled it.
+        """
         for idle in reversed(self._idle.values()):
             state = idle.conversation.run.state
             is_as_left = state.input_request and len(state.messages) == idle.messages
@@ -122,7 +125,7 @@ class Conversations:
                 yield idle
 
     async def _resume_at(self, bookmark: Bookmark, new_input: NewInput) -> Conversation | None:
-        """Returns None if another process has the run, or has gone on with it."""
+        """Resume a run at its bookmark. Return None if another process has it, or has gone on."""
         if leaving := self._leaving.get(bookmark.run):
             await leaving.finish()
         try:
@@ -174,7 +177,7 @@ class Conversations:
         return Conversation(run)
 
     def _unload(self, run: str) -> None:
-        """Its closing code does not run, since nobody has said that the conversation is over."""
+        """Unload an idle run. Its closing code does not run, since the conversation may go on."""
         idle = self._idle.pop(run)
         idle.timer.cancel()
         leaving = self._leaving[run] = idle.conversation.run
@@ -183,6 +186,6 @@ class Conversations:
 
 
 def _can_take(point: ResumePoint, new_input: NewInput) -> bool:
-    """An answer to a question is bare text."""
+    """Whether a run at `point` can take the input. An answer to a question must be bare text."""
     is_bare = not (new_input.files or new_input.has_replies)
     return not point.has_ended and (is_bare or not point.question)

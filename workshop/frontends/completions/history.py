@@ -1,4 +1,4 @@
-"""Names each point of a conversation by all that led to it, and words what a run has not heard."""
+"""Names each point of a conversation by a hash, and gathers the messages that a run lacks."""
 
 from collections.abc import Sequence
 
@@ -26,11 +26,11 @@ class History:
         return self._names[-1]
 
     def name_after(self, reply: str) -> str:
-        """The name that the next request will lead to, if it goes on from this reply."""
+        """Return the name that the next request will have, if it goes on from this reply."""
         return _following(self.name, Message("assistant", reply))
 
     def points(self, most: int) -> list[tuple[str, Sequence[Message]]]:
-        """The name after each of the last replies, the latest first, with what has come since."""
+        """List the name after each of the last replies, latest first, with the messages since."""
         ends = [at for at, it in enumerate(self._messages, 1) if it.role == "assistant"]
         return [(self._names[end], self._messages[end:]) for end in reversed(ends[-most:])]
 

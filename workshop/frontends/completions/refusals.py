@@ -29,7 +29,7 @@ class ApiError(Exception):
 
     @classmethod
     def of_run(cls, code: Code | None, message: str) -> "ApiError":
-        """A run that has ended with no code was stopped, and has not failed."""
+        """Make the error for a run that did not complete. Without a code, it was stopped."""
         if code is None:
             return cls(503, "stopped", message)
         return cls(_RUN_STATUSES.get(code, 500), code, message)

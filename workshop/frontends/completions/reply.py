@@ -11,7 +11,7 @@ BROKE_OFF = "[The reply above broke off.]"
 
 
 class ReplyWriter:
-    """Text that has flowed to a client can't be taken back, so `pieces` only ever grows."""
+    """Collects a reply's text. What is streamed can't be taken back, so `pieces` only grows."""
 
     def __init__(self, may_flow: bool, on_piece: Callable[[], None]) -> None:
         self.pieces: list[str] = []

@@ -49,7 +49,10 @@ class TurnResponse:
     async def _follow(
         self, changed: asyncio.Event, leaving: asyncio.Future[Message], send: Send
     ) -> None:
-        """A stream begins with its first text, so that an error before that has its own status."""
+        """Wait for the turn to end or the client to leave, and stream the text if it wants that.
+
+        A stream begins only with its first text, so that an error before that has its own status.
+        """
         pieces, sent = self._turn.reply.pieces, 0
         while not leaving.done():
             changed.clear()
@@ -112,7 +115,7 @@ async def _is_set_soon(changed: asyncio.Event) -> bool:
 
 
 def _frame(data: Json) -> str:
-    """Some clients split lines at more than a line feed, so all but ASCII is escaped."""
+    """Write one server-sent event, in ASCII, since some clients split lines at more than LF."""
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 

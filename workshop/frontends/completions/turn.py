@@ -28,7 +28,7 @@ class Completion(Struct, frozen=True):
 
 
 class Receipt(Struct, frozen=True):
-    """A request with an Idempotency-Key leaves one as its turn begins, and one at the end."""
+    """The record of a request with an Idempotency-Key, left as its turn begins and as it ends."""
 
     fingerprint: str
     id: str
@@ -38,7 +38,7 @@ class Receipt(Struct, frozen=True):
 
 
 class Turn:
-    """It works in a task of its own, since a retry with the same key may come to watch it too."""
+    """A turn runs in a task of its own, since a retry with the same key may watch it too."""
 
     def __init__(
         self, engine: Engine, conversations: Conversations, agent: Entry, request: ChatRequest
@@ -62,7 +62,7 @@ class Turn:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[asyncio.Event]:
-        """The event is set whenever there is changed. The last watcher to leave stops the turn."""
+        """Yield an event that is set on each change. The last watcher to leave stops the turn."""
         self._watchers.append(changed := asyncio.Event())
         try:
             yield changed
@@ -108,7 +108,10 @@ class Turn:
         return await self._follow(found, None)
 
     def _must_resume(self, begun: Bookmark) -> bool:
-        """An earlier try that failed before it had any side effect can simply be made again."""
+        """Whether a retry must resume the earlier try, which left the bookmark `begun`.
+
+        A try that failed before it had any side effect can simply be made again.
+        """
         log = self._engine.log(self._engine.find(begun.run))
         has_acted = any(entry.seq > begun.seq for entry in log.of("intent"))
         has_failed = any(isinstance(it, events.RoundFailed) for it in _since(begun, log.events()))
@@ -145,7 +148,7 @@ class Turn:
         return receipt
 
     def _take_over(self, run: Run, begun: Bookmark) -> Receipt:
-        """The reply begins with what the earlier try had said."""
+        """Take over an earlier try's receipt, and begin the reply with what that try had said."""
         receipt = msgspec.json.decode(begun.data, type=Receipt)
         self.id, self.created = receipt.id, receipt.created
         past = run.history() if run.is_local else self._engine.log(run.record).events()
@@ -167,7 +170,10 @@ class Turn:
         self._is_over.set()
 
     async def _conclude(self, run: Run) -> ResumePoint:
-        """It raises if the turn has failed, even if the script has caught that and goes on."""
+        """Finish the reply, and return where the run stands.
+
+        It raises if the turn has failed, even if the script has caught that and goes on.
+        """
         messages, failure = len(run.state.messages), self.reply.failure
         if not (run.state.finished or run.begin().done()):
             if failure:

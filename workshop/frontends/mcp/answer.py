@@ -12,7 +12,7 @@ from workshop.text import one_line, well_formed
 
 
 def result(*texts: str, is_error: bool = False, table: object = None) -> CallToolResult:
-    """Most versions of the protocol take only an object as structured content."""
+    """Make a tool result. A list is wrapped, since most clients take only an object as data."""
     return CallToolResult(
         content=[TextContent(type="text", text=well_formed(text)) for text in texts],
         structured_content={"result": table} if isinstance(table, list) else table,

@@ -35,7 +35,7 @@ class AgentServer:
         self._stopping: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
-        """Until the client goes."""
+        """Serve until the client disconnects."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         server: Server[Any] = Server(

@@ -1,4 +1,4 @@
-"""An agent's args as a tool's schema, and a tool's arguments as the start of a run."""
+"""Turns an agent's args into a tool's schema, and a call's arguments into the start of a run."""
 
 from workshop.agentfile import Agent
 from workshop.agentfile.agent import Arg

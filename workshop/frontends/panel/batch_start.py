@@ -67,7 +67,11 @@ class BatchStarts:
         return Reply({"id": await self._once.do(body.key, lambda: self._start(body))})
 
     async def _start(self, body: BatchBody) -> str:
-        """The table is kept, since each retry reads it. One key is one output, and so one batch."""
+        """Start the batch, and return its id.
+
+        The table is kept, since each retry reads it. The request's key names the output file, so a
+        repeated request finds the same batch.
+        """
         engine = self._engine
         agent = self._offered.find(body.agent)  # A batch would take a path too.
         budget = body.budget.strip()
@@ -98,7 +102,7 @@ def _keep(table: Upload, folder: Path) -> None:
 
 
 def _preview(path: Path, args: list[str]) -> Json:
-    """The whole table is read, so that a fault in its last line is told at once."""
+    """Describe a table. All of it is read, so that a fault in its last line shows at once."""
     with tables.open_table(path, ["text", *args], has_columns=False) as table:
         sample = [row.cells for row in islice(table.rows, _SAMPLE_ROWS)]
         count = len(sample) + sum(1 for _ in table.rows)

@@ -64,7 +64,7 @@ class Batches:
         return Reply(listing.summary(batch) | more)
 
     async def rows(self, request: Request) -> Response:
-        """Pages count from 1. The first also has the rows that failed before they had a run."""
+        """List a page of rows, from page 1, which also has those that failed before they ran."""
         batch, state = self._batch(request)
         status, page = request.query_params.get("status") or None, number_in(request, "page") or 1
         if status not in (None, *_FILTERS):
@@ -128,7 +128,7 @@ def _excerpt(text: str) -> str:
 
 
 def _pieces(file: BinaryIO) -> Iterator[bytes]:
-    """The file may be growing, so its length is not promised."""
+    """Stream a file without a Content-Length, since it may still be growing."""
     with file:
         while piece := file.read(2**16):
             yield piece

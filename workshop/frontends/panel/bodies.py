@@ -50,7 +50,7 @@ class Reply(JSONResponse):
 
 
 def as_download(name: str) -> dict[str, str]:
-    """The headers that make a browser save a reply under that name."""
+    """Return the headers that make a browser save a reply under that name."""
     return {
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}",
         "Content-Type": "application/octet-stream",

@@ -25,7 +25,7 @@ class Branches:
         return [Route("/runs/{run}/branches", self.tree)]
 
     async def tree(self, request: Request) -> Response:
-        """Each branch comes after the one that it was forked from."""
+        """List the run's branches, each after the one that it was forked from."""
         run = self._engine.find(request.path_params["run"])
         others = self._engine.runs(agent=run.agent, limit=_MOST_SEARCHED)
         runs = [run, *(it for it in others if it.id != run.id)]
@@ -39,7 +39,7 @@ class Branches:
     def _subtree(
         self, run: RunRecord, family: list[RunRecord], parents: list[str] | None, depth: int = 0
     ) -> Iterator[Json]:
-        """`parents` are the messages of the branch that this one left."""
+        """Yield `run` and all its forks. `parents` are the messages of the branch that it left."""
         state = RunState.of(self._engine.log(run).events())
         yield listing.summary(run) | {
             "depth": depth,
@@ -52,7 +52,7 @@ class Branches:
 
 
 def _divergence(said: list[str], parents: list[str] | None) -> Json:
-    """Where a branch leaves its parent, and the message that tells it apart."""
+    """Say where a branch leaves its parent, and give the message that tells it apart."""
     shared = 0
     while parents and shared < min(len(said), len(parents)) and said[shared] == parents[shared]:
         shared += 1

@@ -56,7 +56,7 @@ def _additions(event: Event) -> Json:
 
 
 def asking(waits: Sequence[events.Wait]) -> Json:
-    """The first approval and question that a run waits for, in the form of the live feed's."""
+    """Return the first approval and question that a run waits for, as the live feed sends them."""
     first: Json = {}
     for wait in reversed(waits):
         if wait.kind == "question":
@@ -76,7 +76,7 @@ def with_file(ending: Json, name: str, text: str) -> Json:
 
 
 def _result_html(text: str) -> str:
-    """An object is laid out as its fields, with the JSON folded below them."""
+    """Draw a run's result. An object is laid out as its fields, with the JSON folded below."""
     value = json_object(text) if len(text) <= _MOST_MARKDOWN else None
     if not value:
         return _reply_html(text)
@@ -128,7 +128,11 @@ class ReplyRenderer:
         self._unsent.append(text.replace("\r", ""))  # the parser would count it as a line's end
 
     def update(self) -> Json:
-        """`ended` follows the earlier ones, `open` replaces the last, and `plain` is appended."""
+        """Return what has changed since the last update.
+
+        The page appends `ended` to the finished blocks, replaces the open block with `open`, and
+        appends `plain` to that.
+        """
         unsent, self._unsent = "".join(self._unsent), []
         if ended := self._take_ended(unsent):
             self._is_plain = False

@@ -43,7 +43,7 @@ class Feeds:
         self._followers: set[Run] = set()
 
     async def lines(self, run: RunRecord, after: int) -> AsyncIterator[str]:
-        """Yield JSON lines, each a list of the events of one beat."""
+        """Yield JSON lines, each a list of the events since the line before."""
         follower = self._engine.attach(run.id, after=after)
         unsent, has_news = list[Event](), asyncio.Event()
         follower.listen(unsent.append)
@@ -74,7 +74,7 @@ class Feeds:
 
 
 class _FeedWriter:
-    """Turns the events of each beat into the items that one page is sent."""
+    """Turns each burst of events into the items that one page is sent."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state

@@ -36,7 +36,11 @@ _HEADERS = {
 
 
 def chosen_token(host: str | None) -> str:
-    """WORKSHOP_TOKEN, or else a new one: an open page sends its own to whatever takes the port."""
+    """Return WORKSHOP_TOKEN, or else a new token.
+
+    No token is kept between launches, since an open page sends its own to whatever takes the port
+    next.
+    """
     token = os.environ.get("WORKSHOP_TOKEN", "").strip()
     if token and not _TOKEN.fullmatch(token):
         raise WorkshopError(
@@ -80,7 +84,7 @@ class Guard:
         return JSONResponse({"error": why}, 403) if why else self._panel
 
     def _for_completions(self, scope: Scope) -> ASGIApp:
-        """With --host, other machines may know this one by any name."""
+        """Check a request under /v1. With --host, other machines may know this one by any name."""
         if why := (not self._host and self._wrong_host(scope)) or _wrong_origin(scope):
             return ApiError(403, "forbidden", why).response()
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
@@ -90,7 +94,7 @@ class Guard:
         return self._completions
 
     def _wrong_host(self, scope: Scope) -> str | None:
-        """A stranger's name may have been pointed at this machine, to let their page in."""
+        """Say why the Host header is refused, if it is. This is what stops DNS rebinding."""
         names = ["127.0.0.1", "localhost"]
         if self._host:
             names += [in_url(self._host.lower()), in_url(scope["server"][0])]

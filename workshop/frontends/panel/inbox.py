@@ -19,7 +19,7 @@ Waiting = list[tuple[RunRecord, list[Wait]]]
 
 
 async def waiting(engine: Engine) -> Waiting:
-    """Every run that wants something of a person, the one that has waited longest first."""
+    """List every run that waits for a person, the one that has waited longest first."""
     live = engine.runs(status="running")
     waits = await asyncio.gather(*map(engine.waits_of, live))
     found = [*zip(live, waits, strict=True)]
@@ -28,7 +28,7 @@ async def waiting(engine: Engine) -> Waiting:
 
 
 def that_ask(found: Waiting) -> Waiting:
-    """A chat that only waits for its next message asks for nothing."""
+    """Keep the runs that want an approval or an answer, and not just their next message."""
     return [(run, waits) for run, waits in found if any(it.takes_answer for it in waits)]
 
 

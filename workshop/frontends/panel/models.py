@@ -60,7 +60,7 @@ class Models:
         return Reply({"news": f"Saved {model} in {engine.config.user_file}"})
 
     async def providers(self, request: Request) -> Response:
-        """This is the terminal's first-run menu. It asks no provider anything."""
+        """List the choices of the terminal's first-run menu, without contacting any provider."""
         self._engine.refresh()
         providers, choices = self._engine.providers, []
         keys = providers.logins.sources()

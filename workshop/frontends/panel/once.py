@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Once:
-    """Its memory ends with the server."""
+    """Does the work of each idempotency key once. The keys are forgotten when the server ends."""
 
     def __init__(self) -> None:
         self._tasks: dict[str, asyncio.Task[Any]] = {}

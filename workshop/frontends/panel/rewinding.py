@@ -54,7 +54,7 @@ class Rewinding:
         ]
 
     async def changes(self, request: Request) -> Response:
-        """Without `turn`, it is the last turn that had side effects."""
+        """List the changes of a turn: by default, of the last one that had side effects."""
         engine, run = self._engine, self._run(request)
         said = self._messages(run)
         turns = [turn for turn in engine.changing_turns(run) if turn <= len(said)]
@@ -71,7 +71,7 @@ class Rewinding:
         )
 
     async def plan_undo(self, request: Request) -> Response:
-        """The conversation can go back even if its files can't."""
+        """List what an undo would restore. The conversation can go back even if its files can't."""
         run = self._run(request)
         turn = _checked_turn(number_in(request, "turn"), self._messages(run))
         try:
@@ -84,7 +84,7 @@ class Rewinding:
         return Reply(await self._once.do(body.key, lambda: self._undo(run, body)))
 
     async def _undo(self, run: RunRecord, body: UndoBody) -> Json:
-        """A fork from before the message takes the run's place, as in the terminal."""
+        """Replace the run with a fork from before the message, as the terminal does."""
         engine, said = self._engine, self._messages(require_folder(run))
         turn, files = _checked_turn(body.turn, said), list[FileRestore]()
         if body.files != "keep":

@@ -17,7 +17,7 @@ _LEAD = 24  # characters before a match
 
 
 async def run_list(engine: Engine, words: str) -> Json:
-    """The latest runs and batches that match. Without words, all that wait are listed too."""
+    """List the latest runs and batches that match. Without words, all that wait are added."""
     waiting = await inbox.waiting(engine)
     waits_for = {run.id: waits[0].kind for run, waits in waiting}
     latest = engine.runs(words, with_batches=True, limit=_MOST_LISTED + 1)
@@ -35,7 +35,7 @@ async def run_list(engine: Engine, words: str) -> Json:
 
 
 def _cancelled_last(branches: list[RunRecord]) -> list[RunRecord]:
-    """An undo cancels its run last, and yet it is the fork that goes on."""
+    """Put cancelled branches last: an undo updates the old run last, but its fork goes on."""
     return sorted(branches, key=lambda run: run.status == "cancelled")
 
 
@@ -57,7 +57,7 @@ def _match(engine: Engine, run: RunRecord, word: str) -> Json | None:
 
 
 def _fork_excerpt(engine: Engine, run: RunRecord) -> Json | None:
-    """A fork has its parent's title, so its latest message is what sets it apart."""
+    """Quote a fork's latest message, since its title is the same as its parent's."""
     if not run.parent:
         return None
     events = engine.latest_events(run, before=None, limit=_EVENTS_READ)

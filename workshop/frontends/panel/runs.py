@@ -132,7 +132,7 @@ class Runs:
         return Reply(listing.summary(run) | more | {"ending": ending})
 
     async def can_resume(self, request: Request) -> Response:
-        """This is kept apart from `describe`, since it reads the whole run."""
+        """Say what a resume would do. This reads the whole run, so it is no part of `describe`."""
         run = self._run(request)
         log = self._engine.log(run)
         untaken = [message.as_typed for message in log.untaken()]
@@ -186,7 +186,7 @@ class Runs:
         return Reply({})
 
     async def was_taken(self, request: Request) -> Response:
-        """A page that was reloaded during a send asks whether its message arrived."""
+        """Tell a page that was reloaded during a send whether its message arrived."""
         return Reply({"was_taken": await self._once.is_done(request.path_params["key"])})
 
     async def cancel(self, request: Request) -> Response:

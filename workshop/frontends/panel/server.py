@@ -37,7 +37,7 @@ async def serve(
     port: int,
     announce: Callable[[str, str], None],
 ) -> None:
-    """`announce` is given the server's origin and its token, once it answers."""
+    """Serve until a signal comes. `announce` gets the origin and the token once it answers."""
     token, feeds, endpoint = chosen_token(host), Feeds(engine), Endpoint(engine, offered)
     app = Starlette(
         routes=[
@@ -96,7 +96,7 @@ async def _page(request: Request) -> Response:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    """The page words a remedy itself, so `message` is the error without its shell command."""
+    """Reply with an error. `message` lacks the shell command, since the page words a remedy."""
     assert isinstance(error, WorkshopError)
     message = in_panel_terms(error.message)
     parts = {"message": message, "code": error.code, "remedy": to_builtins(error.remedy)}

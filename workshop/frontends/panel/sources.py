@@ -26,14 +26,14 @@ class Sources:
         return list(self._editors.values())
 
     def cited_in(self, error: str) -> Json | None:
-        """The editor of the first file that an error cites, or else that of the run's agent."""
+        """Return the editor of the first file that an error cites, or else of the run's agent."""
         files = "|".join(map(re.escape, self._editors))
         if files and (cited := re.search(rf"({files}):(\d+)", error)):
             return self._editors[cited[1]] | {"line": int(cited[2])}
         return next((it | {"line": None} for it in self.editors if it["is_main"]), None)
 
     def around(self, place: str) -> Json | None:
-        """The lines at a place as the run has them, which may no longer be today's."""
+        """Return the lines around a place, from the run's copy, which may differ from today's."""
         file, _, number = place.rpartition(":")
         if file not in self._copies or not number.isdecimal():
             return None

@@ -31,7 +31,7 @@ class Timelines:
         return [Route("/runs/{run}/timeline", self.page)]
 
     async def page(self, request: Request) -> Response:
-        """Pages count from 1, and the last is given if none is named."""
+        """List a page of bars. Pages count from 1, and the default is the last."""
         run = self._engine.find(request.path_params["run"])
         now = time.time() if run.status == "running" else None
         every = await asyncio.to_thread(bars, self._engine.log(run), now)
@@ -54,7 +54,7 @@ class Timelines:
 
 
 def _window(shown: list[Bar], *, is_first: bool) -> tuple[float, float]:
-    """A section may last far beyond the page, so the innermost bars set its scale."""
+    """Return the times that a page spans, by its innermost bars: a section may outlast it."""
     inner = [bar for bar in shown if not bar.children] or shown
     start = 0 if is_first else min(bar.start for bar in inner)
     return start, max([start + 0.001, *(bar.end for bar in inner)])

@@ -23,13 +23,13 @@ class WithUploads(Body):
 
 
 def upload_bytes(limit: int) -> int:
-    """How much a request of that size can carry, since files travel as base64."""
+    """Return how many bytes of files fit in a request of `limit` bytes, as base64."""
     return limit * 3 // 4
 
 
 @contextlib.contextmanager
 def as_files(uploads: Sequence[Upload]) -> Iterator[tuple[str, ...]]:
-    """A run takes attachments by path, so each is a private file until the run has read it."""
+    """Yield the uploads as private temporary files, since a run takes attachments by path."""
     if not uploads:
         yield ()
         return

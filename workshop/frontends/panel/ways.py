@@ -11,7 +11,7 @@ from workshop.text import counted
 
 
 def of_run(engine: Engine, run: RunRecord) -> list[Json]:
-    """These are the ways that take more than a plain resume."""
+    """List the ways for a run to go on that take more than a plain resume."""
     remedy, ways = run.remedy, list[Json]()
     is_mendable = bool(remedy and remedy.reload) or run.outcome.code is Code.SCRIPT
     shared = {"renews_budget": bool(remedy and remedy.budget)}
@@ -43,7 +43,7 @@ def of_batch(engine: Engine, batch: RunRecord) -> list[Json]:
 
 
 def has_lost_folder(run: RunRecord) -> bool:
-    """The folder of a queued run is that of some worker."""
+    """Whether the run's folder is gone. A queued run's is some worker's, and does not count."""
     return not (run.settings.queued or os.path.isdir(run.workspace))
 
 

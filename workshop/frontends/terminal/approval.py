@@ -1,4 +1,4 @@
-"""Asking the operator for permission, so that they know what they answer and mean to."""
+"""Draws a request for approval, the answers that it takes, and the one that was given."""
 
 from workshop.events import ApprovalAnswered, ApprovalRequested
 from workshop.frontends.terminal import cards

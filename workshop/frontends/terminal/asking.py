@@ -10,7 +10,7 @@ _REACTION_SECONDS = 0.4  # A key that comes sooner can't be a reaction to what h
 
 
 class AnswerGate:
-    """What is asked on screen takes an answer only after there was time to notice it."""
+    """Lets an approval or a question be answered only once there has been time to notice it."""
 
     def __init__(self) -> None:
         self._asked: Asked | None = None
@@ -18,7 +18,7 @@ class AnswerGate:
         self.answerable: Asked | None = None
 
     def show(self, asked: Asked | None) -> None:
-        """Call this for each frame."""
+        """Note what is on screen. Call this for each frame."""
         if asked is not self._asked:
             self._asked, self._since = asked, time.monotonic()
         self.answerable = asked if time.monotonic() - self._since >= _REACTION_SECONDS else None

@@ -1,4 +1,4 @@
-"""The window's title and the bell, which tell someone who is looking elsewhere that it waits."""
+"""Sets the window's title and rings the bell, for a user who is looking elsewhere."""
 
 import time
 

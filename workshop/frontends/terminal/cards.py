@@ -129,7 +129,10 @@ def own_command(
 def _output(
     text: str, width: int, most: int | None, hint: str, *, ok: bool, from_end: bool
 ) -> list[Row]:
-    """Draw about `most` lines of a result, or all. How a command went is at its output's end."""
+    """Draw about `most` lines of a result, or all of them if it is None.
+
+    With `from_end` the last lines are kept, since those say how a command went.
+    """
     lines = text.strip("\n").splitlines()
     if most is None:
         return [paint(line, GREY if ok else RED) for line in lines]
@@ -146,7 +149,7 @@ def _output(
 
 
 def diff(text: str, width: int) -> list[Row]:
-    """A long line is folded behind the column of signs, so that none of it can pass for one."""
+    """Draw a diff. A long line wraps behind the signs, so that no part of it can pass for one."""
     from rich.cells import chop_cells
 
     rows = []

@@ -1,4 +1,4 @@
-"""An attended run, on whatever terminal there is."""
+"""Opens the chat, on the screen that suits the terminal."""
 
 from workshop.engine import Engine, Run
 from workshop.events import RunFinished

@@ -1,4 +1,4 @@
-"""Putting text on the user's clipboard, and taking a picture from it."""
+"""Puts text on the user's clipboard, and takes a picture from it."""
 
 import asyncio
 import base64

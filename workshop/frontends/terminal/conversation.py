@@ -74,7 +74,7 @@ class Conversation:
 
     @property
     def window(self) -> int | None:
-        """The model's context window is this many tokens, if that is known."""
+        """The size of the model's context window in tokens, if it is known."""
         return self.state.window or self.known_windows.get(self.model)
 
     @property
@@ -107,7 +107,7 @@ class Conversation:
 
     @property
     def is_parked(self) -> bool:
-        """Whether its run has ended, and it waits for a command."""
+        """Whether the run has ended, and its tab stays open for a command such as /reload."""
         return self.stays_open and self.finished.done()
 
     @property
@@ -137,7 +137,7 @@ class Conversation:
             self.is_ending |= post.kind in ("end_input", "cancel")
 
     def stop(self) -> bool:
-        """Stop the operator's own command, or else the turn. False if there was neither."""
+        """Stop the operator's shell command, or else the turn. Return whether there was either."""
         if self.own_commands.is_running:
             self.own_commands.stop()
         elif self.is_busy:
@@ -147,7 +147,7 @@ class Conversation:
         return True
 
     def end(self, *, keep_question: bool = False) -> None:
-        """With `keep_question`, a run that only waits for an answer is left waiting for it."""
+        """End the run. With `keep_question`, one that only waits for an answer is left waiting."""
         if not self._run.is_local:
             return self._run.leave()  # its own process goes on
         only_waits = self.state.question and not (self.state.rounds or self.is_ending)
@@ -156,7 +156,7 @@ class Conversation:
         self.post(Post("end_input"))
 
     def offer_reload(self) -> None:
-        """Say so if one of the run's files has been saved."""
+        """Suggest /reload if one of the run's files has been saved."""
         if self._is_reloading or (self.is_ending and not self.is_parked):
             return
         if files := self.saved_files.newly_changed():

@@ -74,7 +74,7 @@ def _answer(conversation: Conversation, asked: QuestionAsked, line: str) -> None
 
 
 def _after_shell_command(conversation: Conversation, line: str, act: Callable[[], None]) -> None:
-    """A line waits for the operator's command before it, whose output it may be about."""
+    """Call `act` now, or once the running shell command ends, since `line` may be about it."""
     if not conversation.own_commands.is_running:
         act()
     elif line.strip():

@@ -35,7 +35,7 @@ _TALLEST = 10
 
 
 class _PrivateHistory(FileHistory):
-    """Only the user can read this history. A disk that refuses it doesn't stop the chat."""
+    """A history file that only the user can read, and whose disk errors don't stop the chat."""
 
     def load_history_strings(self) -> Iterable[str]:
         try:
@@ -94,7 +94,7 @@ class Editor:
         self.asked = asked
 
     def follow_commands(self, commands: dict[str, str]) -> None:
-        """An agent may add its commands after the first letters of one have been typed."""
+        """Refresh the completions when the agent's commands change while one is being typed."""
         if commands != self._agents_commands:
             self._agents_commands = dict(commands)
             if self.buffer.text.startswith("/") and not _is_choosing(self.buffer):
@@ -129,7 +129,7 @@ class Editor:
         self._tabs.changed()
 
     def _unfold(self) -> None:
-        """A message stays a message, even if its first fold begins as a shell command does."""
+        """Expand the folded pastes. If that uncovers a leading "!", a space keeps it a message."""
         text = self._folds.unfolded(self.buffer.text)
         is_exposed = text.startswith("!") and not self.buffer.text.startswith("!")
         self.buffer.text = f" {text}" if is_exposed else text

@@ -1,4 +1,4 @@
-"""A folder's paths, found by a few of their letters."""
+"""Indexes a folder's paths, and finds them by fuzzy matching."""
 
 import asyncio
 import contextlib
@@ -93,7 +93,10 @@ def best_matches(entries: list[Entry], query: str) -> list[str]:
 
 
 def _closest_first(entries: list[Entry], query: str) -> Iterator[str]:
-    """A path may come more than once. The dearer tests are made only if their turn comes."""
+    """Yield the matching paths, best first, and some of them more than once.
+
+    The slower tests run only if the caller reads that far.
+    """
     found = [entry for entry in entries if query in entry[1]]
     yield from (path for path, lower, name in found if query in (lower, name))
     yield from (path for path, _, name in found if name.startswith(query))

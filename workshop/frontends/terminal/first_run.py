@@ -1,4 +1,4 @@
-"""Asking a new user for a model, once."""
+"""Asks a new user for a model, once."""
 
 from collections.abc import Callable
 

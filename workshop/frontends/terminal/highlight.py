@@ -1,4 +1,4 @@
-"""Source code in colour."""
+"""Highlights source code."""
 
 # mypy: disable-error-code="import-untyped"
 

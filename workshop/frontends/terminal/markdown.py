@@ -1,4 +1,4 @@
-"""Markdown as rows of the screen."""
+"""Draws Markdown as rows of the screen."""
 
 import io
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ _NARROWEST = 8
 
 
 def render(source: str, width: int, start: int = 0, *, faint: bool = False) -> list[Row]:
-    """The rows for `source` from its line `start` on. Earlier lines only give the context."""
+    """Draw `source` from its line `start` on. Earlier lines only give the context."""
     return _Page(source.split("\n"), start, faint).blocks(parse(source), width)
 
 
@@ -108,7 +108,7 @@ class _Page(Struct):
         return ["", *rows] if continued else rows
 
     def records(self, head: Node, body: list[Node], width: int) -> list[Row]:
-        """A table with too many columns for the window, as one line for each cell."""
+        """Draw a table that has too many columns for the window, with a line for each cell."""
         rows = []
         for row in body:
             rows.append("")
@@ -141,7 +141,7 @@ class _Page(Struct):
 
 
 def code_lines(node: Node, start: int) -> list[str]:
-    """The lines of a code block that stand on line `start` of the source or later."""
+    """Return the lines of a code block that stand on line `start` of the source or later."""
     lines = node.content.removesuffix("\n").split("\n") if node.content else []
     return lines[max(start - span(node)[0] - (node.type == "fence"), 0) :]
 

@@ -35,7 +35,10 @@ def mentioned_files(line: str, folder: Path) -> list[str]:
 
 
 def _is_link_out(path: str, folder: Path) -> bool:
-    """A repository could give a harmless name to any of the user's files."""
+    """Whether `path` leaves `folder` by a symlink.
+
+    A repository could otherwise give a harmless name to any of the user's files.
+    """
     looks_inside = Path(os.path.abspath(path)).is_relative_to(folder)
     return looks_inside and not Path(path).resolve().is_relative_to(folder)
 
@@ -50,7 +53,7 @@ def _is_worth_sending(path: str) -> bool:
 
 
 class FileList:
-    """The list opens when a mention is typed, and not when one is recalled or pasted."""
+    """The files that could complete a mention. It opens on typing, not on a recall or a paste."""
 
     def __init__(self, tabs: Tabs, buffer: Buffer) -> None:
         self._tabs, self._buffer = tabs, buffer

@@ -1,4 +1,4 @@
-"""Choosing one of the recorded runs."""
+"""Lets the user choose one of the recorded runs."""
 
 import contextlib
 import os
@@ -23,7 +23,10 @@ async def pick_run(engine: Engine) -> str | None:
 
 
 async def choose_run(engine: Engine, choose: Chooser, but: str = "") -> str | None:
-    """The menu knows titles only, so words that it doesn't list are sought in all that was said."""
+    """Return the id of the run that the user picks, leaving out the run `but`.
+
+    The menu filters by title. Words that match no title start a search of all that was said.
+    """
     words, here = "", str(engine.config.workspace)
     while found := {branches[0].id: branches for branches in _conversations(engine, words, but)}:
         items = [_item(branches, here) for branches in found.values()]
@@ -41,7 +44,7 @@ async def choose_run(engine: Engine, choose: Chooser, but: str = "") -> str | No
 
 
 def run_items(engine: Engine, words: str = "") -> list[Item]:
-    """Each conversation is one item, whose value is its latest branch."""
+    """Return an item for each conversation, whose value is the id of its latest branch."""
     here = str(engine.config.workspace)
     return [_item(branches, here) for branches in _conversations(engine, words)]
 
@@ -77,7 +80,7 @@ def _item(branches: list[RunRecord], here: str) -> Item:
 
 
 def _branch_item(engine: Engine, run: RunRecord) -> Item:
-    """Branches begin alike, so each is shown by how it ends."""
+    """Label a branch by its last message, since branches begin alike."""
     events = engine.latest_events(run, before=None, limit=-1)
     said = [event.text for event in events if isinstance(event, UserInput) and not event.steering]
     details = (counted(len(said), "message"), f"{age(time.time() - run.updated)} ago", run.id)

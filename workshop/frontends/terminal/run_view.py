@@ -28,7 +28,7 @@ _AFTER_A_REFUSAL = "The old code goes on. Mend the file and /reload, or start af
 
 
 class _RoundOnScreen(Struct):
-    """This is how much of a round has been drawn, so that its end does not repeat it."""
+    """How much of a round has been drawn, so that its end does not repeat it."""
 
     speaker: str | None
     passage: Passage | None = None

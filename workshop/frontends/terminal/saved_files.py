@@ -1,4 +1,4 @@
-"""Noticing that a file of a conversation has been saved, so that `/reload` can be offered."""
+"""Notices that a file of a conversation has been saved, so that `/reload` can be offered."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ POLL_SECONDS = 0.5
 
 
 class SavedFiles:
-    """Comparing files means parsing them, so that is done only when a file's stamp has changed."""
+    """Watches a run's files. It parses and compares them only when a size or a time changes."""
 
     def __init__(self, engine: Engine, record: RunRecord, *, is_new: bool) -> None:
         """The files of a run that is not new may have been edited since it last ran."""
@@ -37,7 +37,7 @@ class SavedFiles:
         return [file for file in self._reported if file not in reported]
 
     def start_over(self) -> None:
-        """A reload reads the files as they are now, so only a later save is news."""
+        """Take the files as they are now for the baseline, since a reload is what reads them."""
         self._seen, self._reported = self._stamps(), []
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Card(Struct):
-    """A card is complete when it is added."""
+    """An entry that is complete when it is added."""
 
     draw: Callable[[int], list[Row]]  # given the width
     speaker: str | None = None
@@ -28,7 +28,7 @@ class Card(Struct):
 
 
 class Passage(Struct):
-    """A passage is a reply or its reasoning, and grows until it is closed."""
+    """An entry that grows until it is closed: a reply, or its reasoning."""
 
     speaker: str | None = None
     faint: bool = False

@@ -26,7 +26,7 @@ class MarkdownStream:
 
     @property
     def _context(self) -> list[str]:
-        """These lines are drawn already, and give the pending ones their meaning."""
+        """The lines that are drawn already, and give the pending ones their meaning."""
         return self._splitter.context
 
     def feed(self, text: str, width: int) -> list[Row]:
@@ -47,7 +47,7 @@ class MarkdownStream:
         return render(source, width, len(self._context), faint=self._faint)
 
     def _settled(self) -> int:
-        """Count the pending lines that can be let go."""
+        """Count the pending lines that can be drawn for the last time."""
         whole = self._pending.split("\n")[:-1]
         if not whole:
             return 0

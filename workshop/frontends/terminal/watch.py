@@ -1,4 +1,4 @@
-"""An unattended run, drawn on a terminal."""
+"""Draws an unattended run on a terminal."""
 
 import asyncio
 import shutil
@@ -33,7 +33,7 @@ async def watch(run: Run, *, verbose: bool) -> RunFinished:
 
 
 class Printer:
-    """A printer writes a run's view where there is no input line."""
+    """Writes a run's view to a terminal that has no input line."""
 
     def __init__(self, view: RunView, state: RunState, *, animated: bool) -> None:
         self._view = view

@@ -1,4 +1,4 @@
-"""Rows and keys, as prompt_toolkit wants them."""
+"""Adapts rows and keys to prompt_toolkit."""
 
 import contextlib
 import os
@@ -51,7 +51,7 @@ def application(root: AnyContainer, **settings: Any) -> Application[None]:
 
 
 def screen_width() -> int:
-    """The last column stays free, since terminals differ on what writing there does."""
+    """Return the width without the last column, since terminals differ on writing there."""
     return max(get_app().output.get_size().columns - 1, 10)
 
 

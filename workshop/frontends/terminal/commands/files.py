@@ -84,7 +84,7 @@ async def choose(tabs: Tabs, plan: list[FileRestore]) -> list[FileRestore] | Non
 
 
 async def restore(tabs: Tabs, record: RunRecord, files: Sequence[FileRestore]) -> None:
-    """Restore files so that /unrestore takes it back in the run `record`."""
+    """Restore `files`, and note that in the run `record`, where /unrestore can take it back."""
     if not files:
         return
     restored, tell = await tabs.engine.restore(record, files), tabs.current.view.tell
@@ -96,7 +96,7 @@ async def restore(tabs: Tabs, record: RunRecord, files: Sequence[FileRestore]) -
 
 
 def _plan(plan: list[FileRestore], width: int) -> list[Row]:
-    """Every edited file is named, however many there are."""
+    """Draw what a restore would change. Every edited file is named, however many there are."""
     untouched = [file for file in plan if not file.is_edited]
     rows = cards.note("Going back would change these files:", width)
     for file in untouched[:_MOST_LISTED]:

@@ -47,7 +47,7 @@ async def choices(tabs: Tabs) -> list[Item]:
 
 
 def _without(options: Options, revoked: str) -> Options:
-    """The conversations that follow from this one must not get the flag back."""
+    """Drop a revoked rule from `options`, so that later conversations don't get it back."""
     kept = (str(rule) for rule in parse(options.allow) if str(rule) != revoked)
     return replace(options, allow=tuple(kept), sandbox=options.sandbox and revoked != "sandbox")
 

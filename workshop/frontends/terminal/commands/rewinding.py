@@ -127,7 +127,7 @@ async def _fork(tabs: Tabs, at: int, title: str, *, send: bool = False) -> None:
 
 
 async def _choose_files(tabs: Tabs, at: int) -> list[FileRestore] | None:
-    """The conversation can go back even if its files can't."""
+    """Ask which files to restore. If none can be, say why, and let the conversation go back."""
     try:
         plan = await tabs.engine.plan_restore(tabs.current.record, at)
     except WorkshopError as error:

@@ -69,7 +69,7 @@ async def choices(tabs: Tabs) -> list[Item]:
 
 
 def _in_background(name: str, work: Coroutine[None, None, None]) -> None:
-    """A browser or a slow server must not hold up typing. A second try replaces the first."""
+    """Do `work` without holding up typing. A second try for a server replaces the first."""
     if earlier := _under_way.get(name):
         earlier.cancel()
     _under_way[name] = asyncio.create_task(work)
