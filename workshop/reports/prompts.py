@@ -9,7 +9,7 @@ from workshop import events
 from workshop.engine import RunLog
 from workshop.errors import Failure, WorkshopError
 from workshop.journal import Entry
-from workshop.messages import Json, Message
+from workshop.messages import Json, Message, ToolSpec
 from workshop.reports.phrases import cost, iso
 from workshop.reports.plain import indented
 from workshop.runtime import schemas
@@ -86,9 +86,13 @@ def _content(message_log: MessageLog, args: Json) -> Json:
         return nothing | {"status": "invalid", "error": str(failure), "records": records}
     return {
         "schema": schema,
-        "tools": [asdict(tool) for tool in prompt.tools],
+        "tools": [_tool(tool) for tool in prompt.tools],
         "messages": [_message(message) for message in prompt.messages],
     }
+
+
+def _tool(tool: ToolSpec) -> Json:
+    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
 
 def _message(message: Message) -> Json:
