@@ -140,3 +140,8 @@ def test_a_call_whose_run_waits_says_how_to_answer(workshop):
         assert workshop("answer", run, "gladly").out == "gladly\n"
 
     with_client(work)
+
+
+def test_a_rule_that_cannot_be_read_stops_the_server_at_its_start(workshop):
+    done = workshop("mcp", "--allow", "bash(")
+    assert done.code == 2 and "can't read the rule 'bash('" in done.err

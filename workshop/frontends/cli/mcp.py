@@ -2,6 +2,7 @@
 
 import click
 
+from workshop.config import permission_rules
 from workshop.engine import Engine
 from workshop.frontends.cli.console import model_option, tell, with_engine
 from workshop.frontends.offered import Offered
@@ -14,6 +15,7 @@ from workshop.launch import Options
 @click.option("--agent", "agents", metavar="NAME", multiple=True, help="Offer only this agent.")
 def mcp_command(model: str | None, allow: tuple[str, ...], agents: tuple[str, ...]) -> None:
     """Offer the agents as MCP tools, over stdin and stdout."""
+    permission_rules.parse(allow)
 
     async def work(engine: Engine) -> None:
         from workshop.frontends.mcp.server import AgentServer
