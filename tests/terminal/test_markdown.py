@@ -87,7 +87,8 @@ def test_one_huge_block_is_let_go_as_it_comes(shape):
     for at in range(0, len(text), 500):
         rows += stream.feed(text[at : at + 500], 60)
         held = len(stream._pending) + sum(map(len, stream._context))
-        assert held < (streaming._HELD_TABLE if shape == "table" else 3 * streaming._HELD) + 1000
+        most = streaming._MOST_HELD_TABLE if shape == "table" else 3 * streaming._MOST_HELD
+        assert held < most + 1000
     drawn = printable("".join(rows + stream.tail(60))).replace(" ", "").replace("↪", "")
     assert re.findall(r"w\d+", drawn) == re.findall(r"w\d+", text)
 
