@@ -84,6 +84,14 @@ def dollars(cost: float) -> str:
     return f"${cost:,.{places}f}"
 
 
+def typed_budget(text: str) -> Budget:
+    """Read a budget as a person types it: tokens, or dollars after a `$`."""
+    try:
+        return checked_budget(int(text))
+    except ValueError:
+        return checked_budget(text)
+
+
 def checked_budget(given: object) -> Budget:
     if type(given) is int and given > 0:
         return given

@@ -23,7 +23,7 @@ from workshop.frontends.cli.console import (
 )
 from workshop.frontends.cli.launcher import Flags, Launcher, output_options, typed_text
 from workshop.posts import Post
-from workshop.spending import Budget, checked_budget
+from workshop.spending import typed_budget
 
 
 def _pairs(
@@ -36,13 +36,6 @@ def _pairs(
             raise click.BadParameter(f"'{value}' should be {option.metavar}")
         pairs[name.strip()] = rest
     return pairs
-
-
-def _budget(text: str) -> Budget:
-    try:
-        return checked_budget(int(text))
-    except ValueError:
-        return checked_budget(text)
 
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -91,7 +84,7 @@ _RUN_OPTIONS: list[Callable[[Callable[..., int]], Callable[..., int]]] = [
     ),
     click.option(
         "--budget",
-        type=_budget,
+        type=typed_budget,
         metavar="TOKENS|'$DOLLARS'",
         help="Stop when this much is spent.",
     ),

@@ -19,8 +19,8 @@ from workshop.frontends.completions.refusals import ApiError
 from workshop.frontends.completions.request import ChatRequest, read
 from workshop.frontends.completions.responses import TurnResponse
 from workshop.frontends.completions.turn import Turn
+from workshop.frontends.http.bodies import read_body
 from workshop.frontends.offered import Offered
-from workshop.frontends.panel.bodies import read_body
 from workshop.messages import Json
 
 _ROUTES = "this server has GET /v1/models and POST /v1/chat/completions"

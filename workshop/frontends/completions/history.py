@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from workshop.frontends.completions.request import ChatRequest, Message, digest
-from workshop.frontends.panel.uploads import Upload
+from workshop.frontends.http.uploads import Upload
 
 _INSTRUCTIONS = "These instructions are from the program that the user is talking through."
 _EARLIER = "These messages came before the one above. Answer that one, in their light."

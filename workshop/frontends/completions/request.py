@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from workshop.frontends.completions.refusals import ApiError, invalid, unsupported
-from workshop.frontends.panel.uploads import Upload
+from workshop.frontends.http.uploads import Upload
 from workshop.text import one_line
 
 MOST_MESSAGES = 10_000

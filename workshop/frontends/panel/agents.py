@@ -17,9 +17,9 @@ from workshop.agentfile.parser import parse
 from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.files import read_limited, write_atomically
+from workshop.frontends.http.bodies import Body, Reply
+from workshop.frontends.http.uploads import upload_bytes
 from workshop.frontends.offered import Offered
-from workshop.frontends.panel.bodies import Body, Reply
-from workshop.frontends.panel.uploads import upload_bytes
 from workshop.messages import Json
 from workshop.text import decode, size
 

@@ -16,13 +16,13 @@ from workshop import tables
 from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
+from workshop.frontends.http.bodies import Body, Key, Reply
+from workshop.frontends.http.uploads import Upload, as_files
 from workshop.frontends.offered import Offered
-from workshop.frontends.panel.bodies import Body, Key, Reply
 from workshop.frontends.panel.once import Once
-from workshop.frontends.panel.uploads import Upload, as_files
 from workshop.launch import BatchStart, Options
 from workshop.messages import Json
-from workshop.spending import checked_budget
+from workshop.spending import typed_budget
 from workshop.text import counted, one_line, to_json
 
 _SAMPLE_ROWS = 3
@@ -74,8 +74,7 @@ class BatchStarts:
         """
         engine = self._engine
         agent = self._offered.find(body.agent)  # A batch would take a path too.
-        budget = body.budget.strip()
-        limit = checked_budget(int(budget) if budget.isdecimal() else budget) if budget else None
+        limit = typed_budget(body.budget) if body.budget.strip() else None
         folder = engine.config.data / "batches" / hashlib.sha256(body.key.encode()).hexdigest()[:16]
         rows, is_new = folder / body.table.name, not folder.exists()
         output = folder / f"{rows.stem[:60]}-results{_OUTPUTS.get(rows.suffix.lower(), '.csv')}"

@@ -14,8 +14,8 @@ from starlette.routing import Route
 from workshop.batch_records import BatchState, Progress
 from workshop.engine import Engine
 from workshop.errors import Code, WorkshopError
+from workshop.frontends.http.bodies import Body, Reply, as_download, number_in
 from workshop.frontends.panel import ways
-from workshop.frontends.panel.bodies import Body, Reply, as_download, number_in
 from workshop.frontends.panel.sources import Sources
 from workshop.frontends.panel.wording import in_panel_terms
 from workshop.launch import Options, Resume

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from workshop.engine import Engine
-from workshop.frontends.panel.bodies import Reply
+from workshop.frontends.http.bodies import Reply
 from workshop.messages import Json
 from workshop.records import RunRecord
 from workshop.reports import listing

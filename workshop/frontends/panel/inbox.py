@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from workshop.engine import Engine
 from workshop.events import Wait
-from workshop.frontends.panel.bodies import Reply
+from workshop.frontends.http.bodies import Reply
 from workshop.frontends.panel.drawing import asking
 from workshop.records import RunRecord
 from workshop.reports import listing

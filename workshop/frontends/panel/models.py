@@ -7,7 +7,7 @@ from starlette.routing import Route
 from workshop.config import save_model
 from workshop.engine import NO_MODEL, Engine
 from workshop.errors import WorkshopError
-from workshop.frontends.panel.bodies import Body, Reply
+from workshop.frontends.http.bodies import Body, Reply
 from workshop.frontends.panel.wording import in_panel_terms
 
 

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from workshop.changes import Change, FileRestore
 from workshop.engine import Engine
 from workshop.errors import WorkshopError
-from workshop.frontends.panel.bodies import Body, Key, Reply, number_in
+from workshop.frontends.http.bodies import Body, Key, Reply, number_in
 from workshop.frontends.panel.once import Once
 from workshop.frontends.panel.ways import require_folder
 from workshop.launch import Fork, Opening, Options

@@ -17,8 +17,8 @@ from starlette.staticfiles import StaticFiles
 from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.frontends.completions.endpoint import Endpoint
+from workshop.frontends.http.bodies import Reply
 from workshop.frontends.offered import Offered
-from workshop.frontends.panel.bodies import Reply
 from workshop.frontends.panel.feed import Feeds
 from workshop.frontends.panel.guard import Guard, chosen_token, in_url
 from workshop.frontends.panel.routes import page_routes

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from workshop.engine import Engine
-from workshop.frontends.panel.bodies import Reply, number_in
+from workshop.frontends.http.bodies import Reply, number_in
 from workshop.frontends.panel.sources import Sources
 from workshop.frontends.panel.wording import in_panel_terms
 from workshop.messages import Json

@@ -10,7 +10,7 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from workshop.errors import WorkshopError
-from workshop.frontends.panel.bodies import Body
+from workshop.frontends.http.bodies import Body
 
 
 class Upload(Body):

@@ -1,0 +1,1 @@
+"""What the panel and the Chat Completions endpoint share as HTTP servers."""
