@@ -13,6 +13,10 @@ from support.workshop import wait_for
 import workshop as api
 
 TOUCH = "return tools.call('bash', { command = 'echo ran >> log' })"
+# This does at once what 15 s of silence would: every worker loses its leases and its jobs.
+GIVE_UP_FOR_DEAD = """
+SET search_path = workshop; DELETE FROM processes; UPDATE procrastinate_jobs SET status = 'todo'
+"""
 
 
 @pytest.fixture
@@ -99,6 +103,26 @@ def test_sigterm_hands_a_run_back_without_waiting_for_its_lease(shared, cluster,
     assert cluster.status("x") == "queued" and jobs(shared, postgres) == [("todo",)]
     cluster.add_worker()
     assert shared.finish(follower).out == "second\n" and len(server.requests) == 3
+
+
+def test_a_run_fails_once_three_workers_have_died_with_it(shared, cluster, server, postgres):
+    shared.agent("return models.infer('a')")
+    endings = [signal.SIGTERM, signal.SIGKILL, signal.SIGKILL, signal.SIGKILL]
+    server.script(*(Say("half", hang=True) for _ in endings), Say("whole"))
+    shared("run", "test", "-n", "x", "--queue")
+    for taken, ending in enumerate(endings, 1):
+        worker = cluster.add_worker()
+        wait_for(lambda taken=taken: len(server.requests) == taken)
+        worker.send_signal(ending)
+        worker.wait(30)
+        postgres.execute(shared.database, GIVE_UP_FOR_DEAD)
+    cluster.add_worker()
+    failed = shared("attach", "x")
+    assert failed.code == 1 and "3 workers in a row died" in failed.err
+    assert "workshop resume x --queue" in failed.err
+    wait_for(lambda: not jobs(shared, postgres))
+    shared("resume", "x", "--queue")
+    assert shared("attach", "x", "--quiet").out == "whole\n"
 
 
 def test_what_keeps_a_worker_from_a_run_is_that_runs_error(shared, cluster):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from workshop.engine.engine import Engine
 from workshop.engine.follower import record_end
 from workshop.errors import Code, WorkshopError
+from workshop.events import RunFinished, RunStarted
 from workshop.journal.postgres.jobs import NotNow, take_jobs
 from workshop.journal.postgres.journal import PostgresJournal
 from workshop.launch import Options, Resume
@@ -17,6 +18,11 @@ from workshop.records import RunRecord
 from workshop.runtime.outcome import Ending, failed
 
 _HANDING_BACK_SECONDS = 10  # for a database that is away
+_MOST_CRASHES = 3
+_KEEPS_CRASHING = (
+    f"{_MOST_CRASHES} workers in a row died with this run, and it made no progress; look in their "
+    "logs for a tool that exits or runs out of memory, in this run or in one beside it, then resume"
+)
 
 
 class Worker:
@@ -73,8 +79,10 @@ class Worker:
         return ending.status
 
     async def _run(self, record: RunRecord) -> tuple[Ending, bool]:
-        """How it ended, and whether that has been recorded."""
+        """Return how the run ended, and whether that has been recorded."""
         try:
+            if await self._keeps_crashing(record):
+                return failed(_KEEPS_CRASHING, Code.PROCESS_GONE, paused=True), False
             run = await self._engine.open(Resume(record.id), self._options)
             if self._stopping.is_set():
                 run.leave()
@@ -87,8 +95,27 @@ class Worker:
             return failed(f"a fault in Workshop: {fault!r}", Code.INVALID, paused=True), False
         return Ending(run.record.status, run.record.outcome), run.record.updated != record.updated
 
+    async def _keeps_crashing(self, record: RunRecord) -> bool:
+        if record.outcome.order:  # Someone has just queued it, so this is no takeover.
+            return False
+        return await self._journal.off_loop(lambda: self._crashes(record.id)) >= _MOST_CRASHES
+
+    def _crashes(self, run: str) -> int:
+        """Count the processes that have started the run since its last answer or recorded end.
+
+        A worker that hands a run back records an end, so only those that died are counted.
+        """
+        crashes, last_answer = 0, self._journal.last_seq(run, kind="answer")
+        for entry in self._journal.entries(run, after=last_answer, kind="note"):
+            match entry.event(run):
+                case RunStarted():
+                    crashes += 1
+                case RunFinished():
+                    crashes = 0
+        return crashes
+
     async def _record_end(self, seen: RunRecord, ending: Ending) -> None:
-        """It has recorded no end of its own, and must not stay queued once its job is gone."""
+        """End a run that recorded no end of its own, or it would stay queued with no job."""
 
         def has_no_end(record: RunRecord) -> bool:
             is_unfinished = record.status == "running" and record.settings.queued

@@ -278,8 +278,9 @@ class Journal(abc.ABC):
         )
         return [Bookmark(run, seq, data, bool(is_at_end)) for run, seq, data, is_at_end in rows]
 
-    def last_seq(self, run: str) -> int:
-        last = self._entries(run, 0, SEQS, "TRUE ORDER BY key DESC LIMIT 1")
+    def last_seq(self, run: str, *, kind: str | None = None) -> int:
+        test, values = ("kind = ?", [kind]) if kind else ("TRUE", [])
+        last = self._entries(run, 0, SEQS, f"{test} ORDER BY key DESC LIMIT 1", *values)
         return last[0].seq if last else 0
 
     def _entries(self, run: str, after: int, before: int, rest: str, *values: Any) -> list[Entry]:
