@@ -10,7 +10,7 @@ from workshop.config import permission_rules
 from workshop.engine import Engine, Run
 from workshop.errors import WorkshopError, closest, did_you_mean
 from workshop.launch import BatchStart, Fork, Launch, Opening, Options, Resume, Start
-from workshop.posts import Post
+from workshop.posts import Post, answer_text
 from workshop.results import BatchResult
 from workshop.spending import Budget, checked_budget
 
@@ -113,7 +113,7 @@ class Workshop:
         self, run: str, answer: str | bool, *, to: str | None = None, **flags: Unpack[Flags]
     ) -> Run:
         """Answer what a run waits for, and so let it go on. `to` is the id of one of its waits."""
-        text = answer if isinstance(answer, str) else "yes" if answer else "no"
+        text = answer_text(answer)
         if (record := self.engine.find(run)).status != "running":
             if flags.get("detach"):  # In the background it goes on as it was.
                 flags.setdefault("attended", record.outcome.attended)

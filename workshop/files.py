@@ -1,5 +1,6 @@
 """Reading and writing whole files, with a limit and with no half-written state."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -51,6 +52,15 @@ def read_limited(path: Path, limit: int) -> bytes:
     if len(data) > limit:
         raise WorkshopError(f"{path} is over the limit of {size(limit)}; use a part of it")
     return data
+
+
+def file_digest(path: str | Path) -> str | None:
+    """Return the file's SHA-256, or None if it can't be read."""
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
 
 
 def too_long(what: str, limit: int) -> WorkshopError:

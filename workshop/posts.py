@@ -27,6 +27,13 @@ class Offer(Struct, frozen=True, omit_defaults=True):
         return _SPELLINGS[self.answer][0]
 
 
+def answer_text(answer: str | bool) -> str:
+    """Write an answer from Python as an operator would type it."""
+    if isinstance(answer, str):
+        return answer
+    return "yes" if answer else "no"
+
+
 def approval_answer(typed: str) -> str | None:
     """Return the answer that a typed line stands for, if any. A no may have a reason."""
     if refusal := re.fullmatch(r"no?[\s,:]+([^\s,:].*)", typed.strip(), re.I | re.S):

@@ -13,7 +13,7 @@ class NameCheck:
         self.blocks = list(blocks)
         self.members = {name for code in self.blocks for name in code.members}
         self.own = {*own, *(name for code in self.blocks for name in code.globals)}
-        self.has_input = not agent or programs.USER_INPUT in (it.ref for it in agent.capabilities)
+        self.has_input = not agent or programs.has_input_plugin(agent)
         uses = [use for code in self.blocks for use in code.uses]
         # A name that also stands alone may be tested first, as in `if os then os.exit() end`.
         self.bare = {use.name for use in uses if not (use.is_called or use.is_indexed)}

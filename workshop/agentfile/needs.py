@@ -23,8 +23,9 @@ class Needs(Struct, frozen=True):
         blocks = programs.blocks(agent)
         blocks += [module.block for module in modules.reachable(catalog, blocks).values()]
         names = {name for block in blocks for name in identifiers(block)}
-        has_input_plugin = any(it.ref == programs.USER_INPUT for it in agent.capabilities)
-        ways_to_ask = {"user_input", "_G", *(["input"] if has_input_plugin else [])}
+        ways_to_ask = {"user_input", "_G"}
+        if programs.has_input_plugin(agent):
+            ways_to_ask.add("input")
         reads_selection = "selected_model" in names
         names_no_model = "models" in names and names & _ROUNDS and not names & {"get", "use"}
         return cls(

@@ -76,6 +76,10 @@ def store_key_at(file: Path) -> str:
     return f"stores/{stem_of(file.name)}-{place}"
 
 
+def has_input_plugin(agent: Agent) -> bool:
+    return any(capability.ref == USER_INPUT for capability in agent.capabilities)
+
+
 def wants_thinking(role: Role) -> bool | None:
     switches = [word == "thinking" for word in role.keywords if word.endswith("thinking")]
     return switches[-1] if switches else None
@@ -146,7 +150,7 @@ def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
         named_model=agent.model,
         args=args,
         declares_args=agent.args is not None,
-        asks_input=any(capability.ref == USER_INPUT for capability in agent.capabilities),
+        asks_input=has_input_plugin(agent),
         max_tool_iterations=agent.max_tool_iterations,
         roles=known_roles,
         tools=bound,

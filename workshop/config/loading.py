@@ -96,7 +96,7 @@ def _user_folders() -> tuple[Path, Path]:
 def _project_file(workspace: Path, user_file: Path) -> Path | None:
     for folder in (workspace, *workspace.parents):
         file = folder / FILE_NAME
-        if is_real(file) and os.path.realpath(file) != os.path.realpath(user_file):
+        if is_real(file) and real_path(file) != real_path(user_file):
             return file
     return None
 

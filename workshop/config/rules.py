@@ -111,7 +111,6 @@ def permissions(example: str, *, narrows: bool = False) -> Rule:
     )
 
 
-SWITCH = Rule("true or false, without quotes", lambda value: isinstance(value, bool))
 BASE_URL = Rule(
     'an address such as "https://api.example.com/v1", with no user, query or variable',
     lambda value: _is_url(value) and not re.search(r"[?#{]|//[^/]*@", value),

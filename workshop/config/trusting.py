@@ -13,7 +13,7 @@ from workshop.config.reading import read
 from workshop.config.schema import Table
 from workshop.config.values import Config, Settings
 from workshop.errors import WorkshopError
-from workshop.files import write_atomically
+from workshop.files import file_digest, write_atomically
 from workshop.secrets import variables_in
 from workshop.text import printable
 
@@ -50,7 +50,7 @@ class Claims(Struct, frozen=True):
         return [f"[{key}]" for key in self.tables] + (["tools/*.py"] if self.tools else [])
 
     def digest(self) -> str:
-        code = {tool.name: _file_digest(tool) for tool in self.tools}
+        code = {tool.name: file_digest(tool) for tool in self.tools}
         return _digest([self.tables, code])
 
     def mcp_json_digest(self) -> str:
@@ -124,11 +124,3 @@ def _server_effect(server: Table) -> str:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def _file_digest(path: Path) -> str | None:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None

@@ -1,7 +1,6 @@
 """Copies this machine's runs and stores into the shared journal. The local ones stay."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from msgspec import Struct
 from workshop.errors import WorkshopError
 from workshop.journal import Journal, SqliteJournal
 from workshop.journal.postgres.journal import PostgresJournal
+from workshop.paths import is_within
 from workshop.records import RunRecord
 from workshop.runtime.store import check_path
 
@@ -61,5 +61,5 @@ def _files_in(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.rglob("*")):
         with contextlib.suppress(WorkshopError):  # No script could have read it.
             check_path(str(path.relative_to(folder)))
-            if path.is_file() and Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+            if path.is_file() and is_within(path, folder):
                 yield path

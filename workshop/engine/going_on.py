@@ -11,7 +11,7 @@ from workshop.engine.follower import Follower
 from workshop.errors import Code, Failure, Remedy, WorkshopError
 from workshop.events import Wait
 from workshop.journal import Entry, Lease
-from workshop.launch import Fork, Opening, Options, Resume
+from workshop.launch import Fork, Options, Resume
 from workshop.records import Outcome, RunRecord
 from workshop.runtime import waits
 from workshop.runtime.attachments import InitialInput
@@ -185,8 +185,7 @@ async def repeat(project: Project, earlier: RunRecord, options: Options) -> Loca
     """The same launch again: the run goes on if it was cut short, and else is told again."""
     is_ordered = options.reload or options.redo or options.unknown
     if earlier.status not in ("completed", "failed") or earlier.outcome.paused or is_ordered:
-        nothing = InitialInput.of(Opening(), 0, False)
-        return await resume(project, Resume(earlier.id), options, nothing)
+        return await resume(project, Resume(earlier.id), options, new_run.NO_INPUT)
     finished, model = _told_again(project, earlier, options, after=0), earlier.settings.model
     if options.model and str(project.providers.resolve(options.model, model)) != model:
         finished.warn(

@@ -1,11 +1,11 @@
 """Follows a run's project to the folder that it has moved to."""
 
 import contextlib
-import os
 from pathlib import Path
 
 from workshop.agentfile import programs
 from workshop.errors import WorkshopError
+from workshop.paths import real_path
 from workshop.records import RunRecord
 from workshop.runtime.project import Project
 
@@ -13,7 +13,7 @@ from workshop.runtime.project import Project
 def follow(project: Project, record: RunRecord, folder: Path) -> None:
     if not folder.is_dir():
         raise WorkshopError(f"{folder} is not a folder; give the new place of {record.workspace}")
-    old, new, settings = Path(record.workspace), Path(os.path.realpath(folder)), record.settings
+    old, new, settings = Path(record.workspace), real_path(folder), record.settings
 
     def moved(path: str) -> str:
         return str(new / Path(path).relative_to(old)) if Path(path).is_relative_to(old) else path

@@ -16,7 +16,7 @@ from workshop.agentfile.needs import Needs
 from workshop.engine import queueing
 from workshop.engine.follower import Follower
 from workshop.errors import Code, WorkshopError, did_you_mean
-from workshop.events import Warned
+from workshop.events import MAIN_TASK, Warned
 from workshop.files import read_limited
 from workshop.journal import Entry
 from workshop.launch import Options, Start
@@ -33,6 +33,8 @@ from workshop.runtime.recorder import now
 from workshop.runtime.resume.log import RunLog
 from workshop.runtime.resume.plan import Plan
 from workshop.text import decode, one_line, to_json, well_formed
+
+NO_INPUT = InitialInput("", [], {}, ())
 
 
 class NewRun(Struct, frozen=True):
@@ -190,7 +192,7 @@ def opening_of(initial: InitialInput) -> list[tuple[str, Json]]:
 
 def as_entries(project: Project, bodies: list[tuple[str, Json]], after: int = 0) -> list[Entry]:
     return [
-        Entry(seq, kind, 0, "0", now(), project.secrets.hide(to_json(body)))
+        Entry(seq, kind, 0, MAIN_TASK, now(), project.secrets.hide(to_json(body)))
         for seq, (kind, body) in enumerate(bodies, after + 1)
     ]
 

@@ -10,7 +10,7 @@ from workshop.errors import COMPLETED, FAILED, Code, WorkshopError
 from workshop.events import Event, RunFinished
 from workshop.journal import Journal
 from workshop.launch import Options
-from workshop.posts import Post
+from workshop.posts import Post, answer_text
 from workshop.records import RunRecord
 from workshop.results import Result, RunFailed
 from workshop.runtime.local_run import LocalRun
@@ -51,11 +51,10 @@ class Run:
 
     async def answer(self, answer: str | bool, *, to: str | None = None) -> None:
         """Answer the question or the approval that is open, or the one that `to` names."""
-        text = answer if isinstance(answer, str) else "yes" if answer else "no"
         if self.state.finished:
             label = self.record.label
             raise WorkshopError(f"run {label} is not waiting in any process", code=Code.NOT_WAITING)
-        await self._deliver(Post("answer", text, to or ""))
+        await self._deliver(Post("answer", answer_text(answer), to or ""))
 
     async def reload(self) -> None:
         """Go on with today's files, as soon as no turn is under way. An event tells how it went."""

@@ -6,13 +6,14 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from workshop import locks
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
-from workshop.journal.entries import PROGRESS, Entry
+from workshop.journal.entries import FORMAT, PROGRESS, Entry
 from workshop.records import Bookmark, Outcome, RunRecord, Standing
 from workshop.spending import Spending
 from workshop.text import to_json
@@ -54,6 +55,13 @@ class JournalError(WorkshopError):
         error = cls(f"{wait}, then try again or `workshop resume`. All that was recorded is kept")
         error.exit_code = wait.exit_code
         return error
+
+    @classmethod
+    def too_new(cls, journal: str | Path, found: int) -> "JournalError":
+        return cls(
+            f"{journal} has format {found}, and this Workshop reads up to {FORMAT}; "
+            "upgrade Workshop. Nothing was changed"
+        )
 
 
 class Lease(Protocol):

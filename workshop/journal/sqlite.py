@@ -185,10 +185,7 @@ class SqliteJournal(Journal):
         if is_old:
             self._migrate(db)
         if (found := _format_of(db)) > FORMAT:
-            raise JournalError(
-                f"{self.path} has format {found}, and this Workshop reads up to {FORMAT}; "
-                "upgrade Workshop. Nothing was changed"
-            )
+            raise JournalError.too_new(self.path, found)
         db.execute("PRAGMA secure_delete = ON")  # so that `forget` leaves no old copy
         db.execute("PRAGMA synchronous = NORMAL")
         self._is_syncing = False

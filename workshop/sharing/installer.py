@@ -10,7 +10,7 @@ from workshop.agentfile import Catalog
 from workshop.agentfile.catalog import BUILTIN
 from workshop.config import Config
 from workshop.errors import WorkshopError, did_you_mean
-from workshop.sharing.library import Library
+from workshop.sharing.library import Library, users_catalog
 from workshop.sharing.offers import Bundle, Offer, opened
 from workshop.sharing.receipts import Receipt, Receipts, digest, digest_of, write_over
 from workshop.sharing.source import Source
@@ -152,9 +152,8 @@ class Installer:
         self._library.note_missing(name, sorted(bundle.absent))
 
     def _files(self) -> dict[str, Path]:
-        """The user's own agents, with those that a project's would hide."""
-        own = replace(self._config, project_agents=self._config.user_agents)
-        return {it.name: it.path for it in Catalog(own).entries() if it.origin == "user"}
+        entries = users_catalog(self._config).entries()
+        return {it.name: it.path for it in entries if it.origin == "user"}
 
     def _file(self, name: str) -> Path:
         return self._files().get(name, self._config.user_agents / f"{name}.md")

@@ -15,6 +15,11 @@ from workshop.sharing.receipts import Receipts, digest, digest_of, write_over
 from workshop.sharing.source import Source
 
 
+def users_catalog(config: Config) -> Catalog:
+    """Return a catalog in which no project hides the user's own agents and modules."""
+    return Catalog(replace(config, project_agents=config.user_agents))
+
+
 class Library:
     def __init__(self, config: Config, say: Callable[[str], None]) -> None:
         self._config, self._say = config, say
@@ -78,7 +83,7 @@ class Library:
     def _users(self, module: str) -> set[str]:
         """The user's agents that brought this module or require it."""
         users = {name for name, it in self._receipts.all().items() if module in it.modules}
-        catalog = Catalog(replace(self._config, project_agents=self._config.user_agents))
+        catalog = users_catalog(self._config)
         for entry in (it for it in catalog.entries() if it.origin == "user"):
             with contextlib.suppress(WorkshopError):
                 used = modules.reachable(catalog, programs.blocks(entry.load())).values()

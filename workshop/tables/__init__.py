@@ -1,7 +1,17 @@
 """Rows read from and written to files, one at a time. Nothing here knows of agents or runs."""
 
 from workshop.tables.reading import open_table, table_of
-from workshop.tables.table import Row, Style, Table, column_key
+from workshop.tables.table import Row, Style, Table, cell_text, column_key
 from workshop.tables.writing import Format, format_for
 
-__all__ = ["Format", "Row", "Style", "Table", "column_key", "format_for", "open_table", "table_of"]
+__all__ = [
+    "Format",
+    "Row",
+    "Style",
+    "Table",
+    "cell_text",
+    "column_key",
+    "format_for",
+    "open_table",
+    "table_of",
+]

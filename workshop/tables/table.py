@@ -8,6 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from workshop.text import to_json
+
 MOST_ROW_CHARACTERS = 2**24
 
 
@@ -28,6 +30,12 @@ class Table(Struct, frozen=True):
     rows: Iterator[Row]
     style: Style = Style()
     folder: Path | None = None  # Each row of a folder has the name of a file in it, as `file`.
+
+
+def cell_text(value: object) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else to_json(value)
 
 
 def column_key(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from workshop.errors import WorkshopError
 from workshop.tables.reading import JSON_LINES
-from workshop.tables.table import Style, column_key
+from workshop.tables.table import Style, cell_text, column_key
 from workshop.text import to_json
 
 MOST_FIELDS = 100  # A result that would need more columns stays whole, as JSON.
@@ -99,6 +99,5 @@ class _Delimited:
 
 def _cell(value: Any) -> str:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
-    text = "" if value is None else value if isinstance(value, str) else to_json(value)
-    text = text.replace("\0", "")
+    text = cell_text(value).replace("\0", "")
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

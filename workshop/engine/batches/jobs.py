@@ -1,6 +1,5 @@
 """Decides what each row gives the agent, and so which run is that row's."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -11,7 +10,8 @@ from workshop.agentfile import Agent
 from workshop.batch_records import BatchState
 from workshop.engine.new_run import run_id
 from workshop.errors import Code, WorkshopError, did_you_mean
-from workshop.tables import Row, Table, column_key
+from workshop.files import file_digest
+from workshop.tables import Row, Table, cell_text, column_key
 from workshop.text import one_line, to_json
 
 _USUAL_TEXT = "text"  # A column of this name is the message, unless --text names another.
@@ -49,9 +49,9 @@ class JobMaker:
         if folder := self._table.folder:
             cells["file"] = path = str(folder / cells["file"])
             file = None if "file" in self._args else path
-            content, self._has_text = [row.cells["file"], _digest_of(path)], True
+            content, self._has_text = [row.cells["file"], file_digest(path)], True
         elif (key := self._text_key(list(cells))) in cells:
-            text, self._has_text = _as_text(cells[key]), True
+            text, self._has_text = cell_text(cells[key]), True
         args = self._state.args | {
             name: self._as_arg(name, cells[key])
             for key, name in self._args.items()
@@ -65,7 +65,7 @@ class JobMaker:
 
     def _as_arg(self, name: str, value: object) -> object:
         is_text = self._agent.args and self._agent.args[name].type == "string"
-        return _as_text(value) if is_text else value
+        return cell_text(value) if is_text else value
 
     def _text_key(self, keys: Sequence[str]) -> str:
         if self._state.text:
@@ -105,15 +105,3 @@ class JobMaker:
 
 def wanted_columns(state: BatchState, agent: Agent) -> list[str]:
     return [state.text or _USUAL_TEXT, *(agent.args or {})]
-
-
-def _as_text(value: object) -> str:
-    return "" if value is None else value if isinstance(value, str) else to_json(value)
-
-
-def _digest_of(file: str) -> str | None:
-    try:
-        with open(file, "rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
-    except OSError:  # Its row fails, and says why.
-        return None

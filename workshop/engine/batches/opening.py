@@ -23,6 +23,7 @@ from workshop.engine.batches.spool import Spool
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.journal import Lease, Mark
 from workshop.launch import BatchStart, Options
+from workshop.paths import is_within
 from workshop.providers import NO_MODEL
 from workshop.records import RunRecord, Settings
 from workshop.runtime.project import Project
@@ -108,7 +109,7 @@ def _check(start: BatchStart, options: Options) -> None:
         with contextlib.suppress(OSError):
             if rows.samefile(start.output):
                 raise WorkshopError(f"{start.output} is the input; give another --output")
-        if rows.is_dir() and Path(os.path.realpath(start.output)).is_relative_to(rows.resolve()):
+        if rows.is_dir() and is_within(start.output, rows):
             raise WorkshopError(f"{start.output} would become a row; put it outside {rows}")
 
 

@@ -25,8 +25,6 @@ from workshop.text import decode
 
 Hold = Callable[[LocalRun | Follower], Run]
 
-_NO_INPUT = InitialInput("", [], {}, ())
-
 
 class RowError(WorkshopError):
     """This row can't be run, though the others may be."""
@@ -98,7 +96,9 @@ class RowRuns(Struct, frozen=True):
 
     async def _resume(self, earlier: RunRecord, options: Options) -> LocalRun | Follower:
         try:
-            return await going_on.resume(self.project, Resume(earlier.id), options, _NO_INPUT)
+            return await going_on.resume(
+                self.project, Resume(earlier.id), options, new_run.NO_INPUT
+            )
         except JournalError:
             raise
         except WorkshopError as error:

@@ -106,10 +106,7 @@ class Database:
                     connection.execute(Path(__file__).with_name("schema.sql").read_text("utf-8"))
                     connection.execute("INSERT INTO format VALUES (%s)", [found := FORMAT])
         if found > FORMAT:
-            raise JournalError(
-                f"{self.name} has format {found}, and this Workshop reads up to {FORMAT}; "
-                "upgrade Workshop. Nothing was changed"
-            )
+            raise JournalError.too_new(self.name, found)
         self._is_ready = True
 
 
