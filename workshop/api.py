@@ -144,9 +144,10 @@ class Workshop:
         self, agent: FilePath, rows: Rows, *, output: FilePath, **flags: Unpack[BatchFlags]
     ) -> "Batch":
         """Open a batch without waiting for it, for a front end that shows its progress."""
-        for name in flags.keys() - BatchFlags.__annotations__.keys():
-            hint = did_you_mean(name, BatchFlags.__annotations__)
-            raise TypeError(f"'{name}' is not an option of a batch{hint}")
+        for name in flags:
+            if name not in BatchFlags.__annotations__:
+                hint = did_you_mean(name, BatchFlags.__annotations__)
+                raise TypeError(f"'{name}' is not an option of a batch{hint}")
         for_rows = {name: it for name, it in flags.items() if name in Flags.__annotations__}
         start = BatchStart(
             os.fspath(agent),

@@ -104,12 +104,12 @@ class Catalog:
         """The user's folder and then the project's, whose files hide those of the same name."""
         config = self._config
         folders: list[tuple[Origin, Path]] = [("user", config.user_agents)]
-        if real_path(config.project_agents) not in (
-            real_path(config.user_agents),
-            real_path(BUILTIN),
-        ):
+        if not self._is_users_or_builtin(config.project_agents):
             folders.append(("project", config.project_agents))
         return folders
+
+    def _is_users_or_builtin(self, folder: Path) -> bool:
+        return real_path(folder) in (real_path(self._config.user_agents), real_path(BUILTIN))
 
     def module(self, name: str) -> Entry:
         """The file of a Lua module, which is found and hidden as an agent is."""
@@ -148,12 +148,12 @@ class Catalog:
                 f"there is no file {one_line(name, 200)}{hint}", code=Code.NO_SUCH_AGENT
             )
         lowered = {known.lower(): known for known in listed}
-        hint = did_you_mean(lowered.get(wanted.lower(), wanted[:80]), listed)
-        if wanted.lower() in lowered:
-            hint = f"; did you mean '{lowered[wanted.lower()]}'?"
         if paths and os.path.isfile(self._config.workspace / f"{name}.md"):
             hint = f"; did you mean '{one_line(name)}.md'?"
-        hint = hint or "; `workshop agents` lists them"
+        elif wanted.lower() in lowered:
+            hint = f"; did you mean '{lowered[wanted.lower()]}'?"
+        else:
+            hint = did_you_mean(wanted[:80], listed) or "; `workshop agents` lists them"
         raise WorkshopError(
             f"there is no agent named '{one_line(name)}'{hint}", code=Code.NO_SUCH_AGENT
         )
@@ -170,7 +170,7 @@ class Catalog:
         config = self._config
         trusted = (
             origin in ("builtin", "user")
-            or real_path(path.parent) in (real_path(BUILTIN), real_path(config.user_agents))
+            or self._is_users_or_builtin(path.parent)
             or (config.project_trusted and is_within(path, config.project))
         )
         file = f"builtin/{path.relative_to(BUILTIN)}" if origin == "builtin" else self._cited(path)

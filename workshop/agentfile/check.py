@@ -20,7 +20,7 @@ from workshop.agentfile import (
     programs,
 )
 from workshop.agentfile.faults import MOST_FAULTS
-from workshop.agentfile.lua_names import Code, Use, names_in
+from workshop.agentfile.lua_names import BlockNames, Use, names_in
 from workshop.agentfile.module_check import ModuleCheck
 from workshop.agentfile.modules import is_module_name
 from workshop.agentfile.name_check import NameCheck
@@ -57,7 +57,8 @@ def examine(
     found += script.faults()
     if not found and (advice := _why_nothing_runs(agent)):
         found.append(Fault(agent.file, agent.root.line, f"there is nothing to run; {advice}"))
-    found += modules.of_agent(agent) if modules else ()
+    if modules:
+        found += modules.of_agent(agent)
     ordered = sorted(dict.fromkeys(found), key=lambda it: (it.file != agent.file, it.file, it.line))
     warnings = map(str, islice(script.warnings(), MOST_FAULTS))
     return ordered[: MOST_FAULTS + 1], [*agent.warnings, *warnings]
@@ -154,14 +155,16 @@ class _Script:
     def faults(self) -> Iterator[Fault]:
         count = 0
         for block, visible in self._blocks():
+            if syntax_error(block.code, block.line):
+                continue
             code = self.code[block.line]
-            for use in [] if syntax_error(block.code, block.line) else code.uses:
+            for use in code.uses:
                 if message := self._fault(use, code, visible):
                     yield Fault(self.agent.file, use.line, message)
                     if (count := count + 1) > MOST_FAULTS:
                         return
 
-    def _fault(self, use: Use, code: Code, visible: _Visible) -> str | None:
+    def _fault(self, use: Use, code: BlockNames, visible: _Visible) -> str | None:
         takes_target = use.path in _TAKE_A_TARGET and not self.names.is_the_authors(use, code)
         if not takes_target or use.literal is None:
             return self.names.fault(use, code)

@@ -44,7 +44,7 @@ class Use(Struct, frozen=True):
         return self.name + self.joint + self.member
 
 
-class Code(Struct):
+class BlockNames(Struct):
     """What one block names. A local counts as the author's throughout its block."""
 
     locals: set[str] = set()
@@ -68,9 +68,9 @@ def identifiers(block: Block) -> frozenset[str]:
     return frozenset(found[0] for found in _TOKEN.finditer(block.code) if found.lastgroup == "name")
 
 
-def names_in(block: Block) -> Code:
+def names_in(block: Block) -> BlockNames:
     padding = [_Token("", "", 0)] * 8
-    tokens, code = [*padding, *_tokens(block), *padding], Code()
+    tokens, code = [*padding, *_tokens(block), *padding], BlockNames()
     texts = [token.text for token in tokens]
     inside, functions = [""], 0
     declaring = in_header = False  # among the names after `local` or `for`; after `function`
@@ -117,7 +117,7 @@ def _is_assigned(tokens: list[_Token], at: int) -> bool:
     return False
 
 
-def _note_value(code: Code, texts: list[str], at: int) -> None:
+def _note_value(code: BlockNames, texts: list[str], at: int) -> None:
     is_list = texts[at - 1] != "," and texts[at + 1 : at + 5] == ["=", "messages", ".", "new"]
     code.holds_messages[texts[at]] = is_list and code.holds_messages.get(texts[at], True)
 

@@ -45,7 +45,9 @@ def is_module_name(target: str) -> bool:
 def required_in(blocks: Iterable[Block]) -> Iterator[Use]:
     """Each `require` whose module is written out, as its `literal`."""
     for block in blocks:
-        for use in names_in(block).uses if "require" in identifiers(block) else ():
+        if "require" not in identifiers(block):
+            continue
+        for use in names_in(block).uses:
             if use.path == "require" and use.literal and is_module_name(use.literal):
                 yield use
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from workshop.agentfile import Agent, hints, programs
-from workshop.agentfile.lua_names import Code, Use
+from workshop.agentfile.lua_names import BlockNames, Use
 
 
 class NameCheck:
     """Judges the names in blocks that share their globals. `own` are those that the host adds."""
 
-    def __init__(self, blocks: Iterable[Code], agent: Agent | None, own: Iterable[str] = ()):
+    def __init__(self, blocks: Iterable[BlockNames], agent: Agent | None, own: Iterable[str] = ()):
         self.blocks = list(blocks)
         self.members = {name for code in self.blocks for name in code.members}
         self.own = {*own, *(name for code in self.blocks for name in code.globals)}
@@ -22,10 +22,10 @@ class NameCheck:
             for code in self.blocks
         )
 
-    def is_the_authors(self, use: Use, code: Code) -> bool:
+    def is_the_authors(self, use: Use, code: BlockNames) -> bool:
         return use.name in code.locals or use.name in self.own
 
-    def fault(self, use: Use, code: Code) -> str | None:
+    def fault(self, use: Use, code: BlockNames) -> str | None:
         api = hints.api()
         if self.is_the_authors(use, code):
             is_list = use.name in code.locals and code.holds_messages.get(use.name)
@@ -42,7 +42,7 @@ class NameCheck:
             return "tools.allow_tasks is not supported; offer a tool that calls agents.run"
         return self._member_fault(use, api[use.name], ".") if use.name in api else None
 
-    def _global_fault(self, use: Use, code: Code) -> str | None:
+    def _global_fault(self, use: Use, code: BlockNames) -> str | None:
         if use.name in self.bare or use.name == "self":
             return None
         if any(use.name in other.locals for other in self.blocks):

@@ -12,12 +12,12 @@ from workshop.text import one_line
 _ITEM = re.compile(r"\s*(?:[-*]|[0-9]+[.)])(?:[ \t](.*))?")
 
 
-class _Draft(Struct):
+class _SectionBuilder(Struct):
     name: str
     level: int
     line: int
     blocks: list[Block] = []
-    children: list["_Draft"] = []
+    children: list["_SectionBuilder"] = []
     child_lines: dict[str, int] = {}
     items: tuple[str, ...] | None = None
 
@@ -31,7 +31,7 @@ def outline(
 ) -> tuple[Section, Block | None]:
     """The H1 body, which is called `name` if it has no title, and the shared block."""
     lines = body.split("\n")
-    root = _Draft(name, 1, first_line)
+    root = _SectionBuilder(name, 1, first_line)
     path = [root]  # the open sections, outermost first
     shared: Block | None = None
     prose: list[tuple[int, str]] = []
@@ -61,7 +61,7 @@ def outline(
             path[-1].blocks.append(Block(mark.text, line + 1, text))
         elif mark.kind == "heading":
             _find_items(path[-1], prose, report)
-            _open(path, _Draft(mark.text, max(mark.level, 2), line), report)
+            _open(path, _SectionBuilder(mark.text, max(mark.level, 2), line), report)
             if mark.level == 1:
                 report.fault(line, f"a second title (the first is on line {root.line}); use ##")
         prose = []
@@ -69,7 +69,7 @@ def outline(
     return root.finished(), shared
 
 
-def _open(path: list[_Draft], section: _Draft, report: Report) -> None:
+def _open(path: list[_SectionBuilder], section: _SectionBuilder, report: Report) -> None:
     while path[-1].level >= section.level:
         path.pop()
     parent, name, line = path[-1], one_line(section.name), section.line
@@ -83,7 +83,7 @@ def _open(path: list[_Draft], section: _Draft, report: Report) -> None:
     path.append(section)
 
 
-def _find_items(section: _Draft, prose: list[tuple[int, str]], report: Report) -> None:
+def _find_items(section: _SectionBuilder, prose: list[tuple[int, str]], report: Report) -> None:
     if section.blocks or section.level == 1:
         return
     items = {}

@@ -47,17 +47,18 @@ def load(entry: Entry, cache_in: Path | None = None) -> Agent:
 
 
 def announcements(agent: Agent, entry: Entry) -> list[str]:
+    if entry.trusted or not entry.shadows_builtin:
+        return list(agent.warnings)
     shadowing = f"using {entry.path} in place of the built-in {entry.name}"
     if entry.origin == "project":
         shadowing += "; if you mean to, `workshop trust` ends this warning"
-    is_unexpected = entry.shadows_builtin and not entry.trusted
-    return [*([shadowing] if is_unexpected else []), *agent.warnings]
+    return [shadowing, *agent.warnings]
 
 
 def for_lua(tool: Tool, alias: str | None = None) -> Json:
-    spec = {"name": alias or tool.name, "description": tool.description}
-    spec_with_schema = spec | {"parameters": tool.parameters}
-    described = {"spec": spec_with_schema, "host": tool.name, "untrusted": tool.untrusted}
+    name = alias or tool.name
+    spec = {"name": name, "description": tool.description, "parameters": tool.parameters}
+    described = {"spec": spec, "host": tool.name, "untrusted": tool.untrusted}
     return described | ({"only_reads": True} if tool.only_reads else {})
 
 

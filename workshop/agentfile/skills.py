@@ -100,7 +100,8 @@ class Shelf:
             raise WorkshopError("it is not a regular file")
         text = read_text(path)
         header = match[0] if (match := _FRONTMATTER.match(text)) else ""
-        fields, body = self._fields(header) if header else {}, text[len(header) :].strip()
+        fields = self._fields(header) if header else {}
+        body = text[len(header) :].strip()
         description = fields.get("description", "").strip()
         if kind == "prompt":
             name, description = path.stem, description or one_line(body.lstrip("# "), 60)

@@ -31,8 +31,10 @@ class SavedRules:
     def read(self) -> list[PermissionRule]:
         rules = []
         for number, line in enumerate(read_text(self._file).splitlines(), 1):
+            if line.lstrip().startswith("#"):
+                continue
             try:
-                rules += [] if line.lstrip().startswith("#") else parse([line])
+                rules += parse([line])
             except BadRule as error:
                 raise WorkshopError(f"{self._file}:{number}: {error}") from None
         return rules

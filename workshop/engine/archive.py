@@ -165,12 +165,13 @@ class Archive:
         from workshop.journal.recording import Recording
         from workshop.runtime.resume.replay import replay
 
-        is_file = isinstance(source, Path)
-        recording = (
-            Recording.read(Path(source)) if is_file else self.recording(self.find(str(source)))
-        )
+        if isinstance(source, Path):
+            recording = Recording.read(source)
+        else:
+            recording = self.recording(self.find(source))
         today = programs.load(self.catalog.find(agent, paths=True)) if agent else None
-        heap_bytes, catalog = self.config.limits.lua_heap_bytes, self.catalog if agent else None
+        catalog = self.catalog if agent else None
+        heap_bytes = self.config.limits.lua_heap_bytes
         return await replay(recording, today, heap_bytes, catalog, loose=loose)
 
     def copy_journal(self) -> "Copied":
@@ -184,7 +185,8 @@ class Archive:
     async def forget(self, reference: str) -> RunRecord:
         from workshop.engine import forgetting
 
-        await forgetting.forget(self._home, [record := self.find(reference)])
+        record = self.find(reference)
+        await forgetting.forget(self._home, [record])
         return record
 
     async def forget_older(self, before: float) -> tuple[list[RunRecord], list[str]]:

@@ -104,12 +104,9 @@ class Engine(Archive):
             raise WorkshopError("a detached run can't call this process's functions")
         if earlier := self._keyed(launch):
             return self.attach(earlier.id)
+        detached = replace(options, leaves_when_idle=True)
         try:
-            return self.attach(
-                await spawn(
-                    launch, replace(options, leaves_when_idle=True), opening, self.config.workspace
-                )
-            )
+            return self.attach(await spawn(launch, detached, opening, self.config.workspace))
         except WorkshopError as error:
             if error.code is Code.RUN_IS_LIVE and _key_of(launch):
                 await asyncio.sleep(_RIVAL_SECONDS)  # Another process is recording this launch.
@@ -198,8 +195,9 @@ class Engine(Archive):
     async def cancel(self, reference: str) -> RunRecord:
         """A batch is cancelled with its rows that wait, so that none of them wakes."""
         record = await follower.cancel(self._journal, self.find(reference))
-        for row in self.runs(batch=record.id, status="waiting") if record.is_batch else ():
-            await follower.cancel(self._journal, row)
+        if record.is_batch:
+            for row in self.runs(batch=record.id, status="waiting"):
+                await follower.cancel(self._journal, row)
         return record
 
     async def waits_of(self, record: RunRecord) -> list[Wait]:

@@ -121,8 +121,10 @@ class Follower:
                 self._tell_own(events.Warned(message["refused"]))
             elif "kind" in message:
                 event = events.from_json(message)
-                if not event.is_recorded or event.provenance.seq > self._seq:
-                    self._seq = event.provenance.seq if event.is_recorded else self._seq
+                if not event.is_recorded:
+                    self._tell(event)
+                elif event.provenance.seq > self._seq:  # Otherwise the journal has told it.
+                    self._seq = event.provenance.seq
                     self._tell(event)
 
     def _catch_up(self, last: float = float("inf")) -> None:

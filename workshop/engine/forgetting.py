@@ -53,10 +53,10 @@ def _rows_with_files(project: Project, batch: RunRecord) -> list[RunRecord]:
     if not batch.is_batch:
         return []
     journal, folders = project.journal, project.run_folder(batch).parent
-    for row in journal.runs(batch=batch.id, status="running", limit=1):
+    if live := journal.runs(batch=batch.id, status="running", limit=1):
         raise WorkshopError(
             f"a row of batch {batch.label} is live in another process; first: workshop cancel "
-            f"{row.id}",
+            f"{live[0].id}",
             code=Code.RUN_IS_LIVE,
         )
     rows = (row.id for row in journal.rows_of(batch.id))

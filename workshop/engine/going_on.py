@@ -42,7 +42,7 @@ async def resume(
     project: Project, launch: Resume, options: Options, initial: InitialInput
 ) -> LocalRun | Follower:
     found = project.journal.find(launch.run)
-    lock = await project.journal.off_loop(lambda: project.journal.own(found.id, found.label))
+    lease = await project.journal.off_loop(lambda: project.journal.own(found.id, found.label))
     try:
         record = project.journal.find(found.id)  # as its last owner left it
         if record.status == "running":
@@ -52,21 +52,21 @@ async def resume(
             raise WorkshopError(f"run {record.label} has gone on since", code=Code.NOT_WAITING)
         if options.queue:
             if await _hand_to_workers(project, record, log, launch, options, initial):
-                lock.release()
+                lease.release()
                 return Follower(project.journal, record, log.last_seq)
-        elif run := await _take(project, record, lock, log, launch, options, initial):
+        elif run := await _take(project, record, lease, log, launch, options, initial):
             return run
     except BaseException:
-        lock.release()
+        lease.release()
         raise
-    lock.release()
+    lease.release()
     if initial.messages:
         advice = f"workshop fork {record.label} --at N" if log.inputs else "a new run"
         raise WorkshopError(
             f"run {record.label} has ended and takes no more input; try {advice}",
             code=Code.RUN_HAS_ENDED,
         )
-    return _told_again(project, record, options, after=log.last_seq)
+    return _follow_finished(project, record, options, after=log.last_seq)
 
 
 async def _hand_to_workers(
@@ -96,7 +96,7 @@ async def _hand_to_workers(
 async def _take(
     project: Project,
     record: RunRecord,
-    lock: Lease,
+    lease: Lease,
     log: RunLog,
     launch: Resume,
     options: Options,
@@ -139,7 +139,7 @@ async def _take(
             "and then type to steer it"
         )
     _adjust(project, record, options)
-    run = LocalRun(project, record, lock, plan, options, reloaded)
+    run = LocalRun(project, record, lease, plan, options, reloaded)
     run.waits.brought = brought
     run.open_with(replace(initial, messages=[*unread, *initial.messages]))
     for message in untaken:
@@ -153,7 +153,7 @@ async def _take(
 
 
 def _answer_of(launch: Resume, record: RunRecord, options: Options) -> tuple[Wait, str] | None:
-    """The run's lock is held, so of two answers only one finds it still waiting."""
+    """The run's lease is held, so of two answers only one finds it still waiting."""
     if launch.answer is None:
         return None
     if record.status != "waiting":
@@ -186,7 +186,7 @@ async def repeat(project: Project, earlier: RunRecord, options: Options) -> Loca
     is_ordered = options.reload or options.redo or options.unknown
     if earlier.status not in ("completed", "failed") or earlier.outcome.paused or is_ordered:
         return await resume(project, Resume(earlier.id), options, new_run.NO_INPUT)
-    finished, model = _told_again(project, earlier, options, after=0), earlier.settings.model
+    finished, model = _follow_finished(project, earlier, options, after=0), earlier.settings.model
     if options.model and str(project.providers.resolve(options.model, model)) != model:
         finished.warn(
             f"run {earlier.label} has finished, on {model}; another model needs another name"
@@ -194,7 +194,7 @@ async def repeat(project: Project, earlier: RunRecord, options: Options) -> Loca
     return finished
 
 
-def _told_again(project: Project, record: RunRecord, options: Options, after: int) -> Follower:
+def _follow_finished(project: Project, record: RunRecord, options: Options, after: int) -> Follower:
     if record.status == "completed" and options.output:
         _adjust(project, record, Options(output=options.output))
         collect_output(project, record)

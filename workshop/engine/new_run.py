@@ -68,17 +68,17 @@ async def create(
     if options.queue:
         return await _create_for_workers(project, new)
     record, journal = new.record, project.journal
-    lock = journal.own(record.id, record.label)
+    lease = journal.own(record.id, record.label)
     try:
         is_taken = journal.with_id(record.id) or (record.name and journal.named(record.name))
         if not is_taken:
             new.set_up()
         if is_taken or not journal.create(record, new.entries):
-            lock.release()
+            lease.release()
             return None
-        run = LocalRun(project, record, lock, Plan(RunLog(record.id, new.entries)), options)
+        run = LocalRun(project, record, lease, Plan(RunLog(record.id, new.entries)), options)
     except BaseException:
-        lock.release()
+        lease.release()
         raise
     run.open_with(initial, is_recorded=True)
     for warning in new.warnings:
@@ -230,7 +230,8 @@ def launch_model(
     except WorkshopError as error:
         if options.model or (is_needed and (options.require_model or not options.attended)):
             raise
-        warnings += [str(error)] if is_needed else []
+        if is_needed:
+            warnings.append(str(error))
         return None
     if model and is_needed and options.attended:
         project.providers.preload(model)

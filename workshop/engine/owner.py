@@ -35,8 +35,8 @@ def main() -> None:
 async def _own(
     starter: BinaryIO, launch: Launch | BatchStart, options: Options, opening: Opening | None
 ) -> None:
-    engine, number = Engine(), signal.SIGTERM
-    asyncio.get_running_loop().add_signal_handler(number, engine.interrupt, 128 + number)
+    engine, loop = Engine(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, engine.interrupt, 128 + signal.SIGTERM)
     try:
         if opening is None:
             assert isinstance(launch, BatchStart | Resume)

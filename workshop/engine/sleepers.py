@@ -7,7 +7,7 @@ from collections.abc import Callable
 from workshop.engine.engine import Engine
 from workshop.errors import WorkshopError
 
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 _RETRY_SECONDS = 60
 
 
@@ -30,4 +30,4 @@ async def keep_waking(engine: Engine, warn: Callable[[str], None]) -> None:
                     await engine.wake(run, attended=run.outcome.attended)
                 except (WorkshopError, OSError) as error:
                     warn(f"can't wake run {run.label}: {error}")
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)

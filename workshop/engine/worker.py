@@ -51,7 +51,7 @@ class Worker:
 
     async def _go_on(self, run: str) -> float | None:
         """Returns when the run is due again, if it sleeps."""
-        while (record := await self._look_at(run)) and record.settings.queued:
+        while (record := await self._read_record(run)) and record.settings.queued:
             if record.status == "running" or self._stopping.is_set():
                 raise NotNow  # The job must stay for as long as any worker may die with the run.
             if record.status != "queued":
@@ -64,13 +64,10 @@ class Worker:
 
     async def _take_up(self, record: RunRecord) -> str:
         ending, is_recorded = await self._run(record)
-        if ending.status == "interrupted" or ending.outcome.code in (
-            Code.JOURNAL,
-            Code.RUN_IS_LIVE,
-        ):
-            self._tell(
-                f"{record.label} goes back to the queue: {ending.outcome.error or 'stopping'}"
-            )
+        has_lost_the_run = ending.outcome.code in (Code.JOURNAL, Code.RUN_IS_LIVE)
+        if ending.status == "interrupted" or has_lost_the_run:
+            reason = ending.outcome.error or "stopping"
+            self._tell(f"{record.label} goes back to the queue: {reason}")
             raise NotNow
         if not is_recorded:
             await self._record_end(record, ending)
@@ -124,5 +121,5 @@ class Worker:
         ending.outcome.order = None
         await record_end(self._journal, seen, ending, has_no_end)
 
-    async def _look_at(self, run: str) -> RunRecord | None:
+    async def _read_record(self, run: str) -> RunRecord | None:
         return await self._journal.off_loop(lambda: self._journal.with_id(run))

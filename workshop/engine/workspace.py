@@ -19,7 +19,7 @@ class CommandOutput(Struct, frozen=True):
     exit_code: int | None  # None if it was stopped
 
 
-class _Audience(Struct):
+class _CaptureContext(Struct):
     keys: tuple[str, ...]
     scratch: Path
     show: Callable[[str], None]
@@ -52,7 +52,7 @@ class Workspace:
 
         if "\0" in command:
             raise WorkshopError("a command can't hold a NUL character")
-        capture = Capture(_Audience(self._secrets.keys, self.scratch, show))
+        capture = Capture(_CaptureContext(self._secrets.keys, self.scratch, show))
         words = [shutil.which("bash") or "/bin/sh", "-c", command]
         environment = {**os.environ, "PWD": str(self.folder)}
         try:

@@ -50,7 +50,8 @@ def syntax_error(code: str, first_line: int) -> tuple[int, str] | None:
     if fault is None:
         return None
     text = fault.decode("utf-8", "replace")
-    line, message = found.groups() if (found := re.match(r"(?s):(\d+): (.*)", text)) else (1, text)
+    found = re.match(r"(?s):(\d+): (.*)", text)
+    line, message = found.groups() if found else (1, text)
     message = re.sub(r"(?<=at line )\d+", lambda n: str(int(n[0]) + first_line - 1), message)
     if byte := re.search(r"near '<\\(\d+)>'", message):
         first = bytes([int(byte[1])])

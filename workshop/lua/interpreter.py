@@ -42,7 +42,7 @@ class Interpreter:
     def borrow(cls, modules: Mapping[str, str]) -> "Interpreter":
         """An idle one that has this very library, or else a new one."""
         for interpreter in _idle[::-1]:
-            if interpreter._modules == modules and interpreter._leave_the_idle():
+            if interpreter._modules == modules and interpreter._claim():
                 return interpreter
         return cls(modules)
 
@@ -96,7 +96,7 @@ class Interpreter:
             try:
                 job = self._jobs.get(timeout=_IDLE_SECONDS if self in _idle else None)
             except queue.Empty:
-                if self._leave_the_idle():
+                if self._claim():
                     return False
                 continue
             if job is None:
@@ -111,7 +111,7 @@ class Interpreter:
         is_small = self._new_world and self._state.get_memory_used() < _MOST_KEPT_BYTES
         return bool(is_small) and len(_idle) < _MOST_IDLE
 
-    def _leave_the_idle(self) -> bool:
+    def _claim(self) -> bool:
         """Of two threads that try at once, one succeeds."""
         with contextlib.suppress(ValueError):
             _idle.remove(self)

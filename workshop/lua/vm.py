@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -99,4 +98,7 @@ class Vm:
                 self._receive, lambda: self._closed, self._unedited.__contains__, self._heap_bytes
             )
             self._has_begun = True
-        return next(filter(None, itertools.starmap(self._interpreter.step, steps)), "")
+        for request, answer in steps:
+            if fault := self._interpreter.step(request, answer):
+                return fault
+        return ""

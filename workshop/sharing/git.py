@@ -15,7 +15,7 @@ _SETTINGS = (f"core.hooksPath={os.devnull}", "protocol.ext.allow=never", "mainte
 _REDIRECTS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
 
 
-class Snapshot:
+class FetchedCommit:
     """Fetches `source` into the empty folder `scratch`."""
 
     def __init__(self, source: Source, scratch: Path) -> None:

@@ -45,8 +45,8 @@ class Library:
             return f"{file} {why}", "replace it"
         # Agents from one source are meant to share their modules.
         origin = replace(source, path="")
-        kin = {name for name, it in receipts.items() if replace(it.source, path="") == origin}
-        if others := sorted(self._users(module) - kin - {agent}):
+        siblings = {name for name, it in receipts.items() if replace(it.source, path="") == origin}
+        if others := sorted(self._users(module) - siblings - {agent}):
             return f"{agent} brings another {module} than {', '.join(others)} uses", "replace it"
         return None
 

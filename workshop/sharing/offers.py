@@ -15,7 +15,7 @@ from workshop.agentfile.parser import source_of, stem_of
 from workshop.errors import WorkshopError, did_you_mean
 from workshop.files import read_limited
 from workshop.paths import real_path
-from workshop.sharing.git import Snapshot
+from workshop.sharing.git import FetchedCommit
 from workshop.sharing.source import Source
 from workshop.text import decode, one_line, size
 
@@ -133,8 +133,8 @@ def opened(source: Source, limit: int) -> Iterator[Offer]:
         yield _on_disk(source, limit)
         return
     with tempfile.TemporaryDirectory(prefix="workshop-get-") as scratch:
-        snapshot = Snapshot(source, Path(scratch))
-        files = snapshot.files()
+        fetched = FetchedCommit(source, Path(scratch))
+        files = fetched.files()
 
         def read(path: str) -> bytes:
             blob, length = files[path]
@@ -143,11 +143,11 @@ def opened(source: Source, limit: int) -> Iterator[Offer]:
                     f"{path}:1: the file is over {size(limit)}; "
                     "raise agent_file_bytes under [limits] in workshop.toml"
                 )
-            return snapshot.read(blob)
+            return fetched.read(blob)
 
         paths = {path for path in files if _is_markdown(path)}
         lua_paths = {path for path in files if path.endswith(".lua")}
-        yield Offer(source, paths, lua_paths, read, snapshot.commit, snapshot.is_pinned)
+        yield Offer(source, paths, lua_paths, read, fetched.commit, fetched.is_pinned)
 
 
 def _on_disk(source: Source, limit: int) -> Offer:

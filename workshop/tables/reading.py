@@ -34,9 +34,10 @@ def open_table(path: Path, wanted: Collection[str], *, has_columns: bool) -> Ite
             return
         with path.open("rb") as file:
             start = file.peek(64)
-            has_bom, lines = start.startswith(_BOMS), _lines(name, text := decoding(file))
+            has_bom = start.startswith(_BOMS)
             is_json = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
-            with text:
+            with decoding(file) as text:
+                lines = _lines(name, text)
                 if ending in (*JSON_LINES, ".json") or (is_json and not ending):
                     yield Table(name, _json_rows(name, lines))
                 elif ending in _DELIMITED or has_columns:

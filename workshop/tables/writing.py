@@ -77,13 +77,15 @@ class _Delimited:
         given = [_input_name(column) for column in self._columns]
         taken = {column_key(name) for name in (*given, *_OURS)}
         fields = [f"result.{it}" if column_key(it) in taken else it for it in self._fields]
-        names = [*given, *fields, *["result"] * self._has_result_column, "error"]
-        return codecs.BOM_UTF8 * self._has_bom + self._encoded(names)
+        last = ["result", "error"] if self._has_result_column else ["error"]
+        bom = codecs.BOM_UTF8 if self._has_bom else b""
+        return bom + self._encoded([*given, *fields, *last])
 
     def line(self, cells: Mapping[str, Any], result: Any, error: str | None) -> bytes:
         fields, whole = (result, None) if self._is_spread(result) else ({}, result)
         given, spread = map(cells.get, self._columns), map(fields.get, self._fields)
-        return self._encoded([*given, *spread, *[whole] * self._has_result_column, error])
+        last = [whole, error] if self._has_result_column else [error]
+        return self._encoded([*given, *spread, *last])
 
     @property
     def _has_result_column(self) -> bool:
@@ -93,7 +95,8 @@ class _Delimited:
         return isinstance(result, dict) and result.keys() <= self._fields.keys()
 
     def _encoded(self, values: Iterable[Any]) -> bytes:
-        csv.writer(line := io.StringIO(), delimiter=self._delimiter).writerow(map(_cell, values))
+        line = io.StringIO()
+        csv.writer(line, delimiter=self._delimiter).writerow(map(_cell, values))
         return line.getvalue().encode(errors="replace")
 
 

@@ -52,8 +52,8 @@ def _provider() -> "TracerProvider | None":
     if "opentelemetry.trace" in sys.modules:
         from opentelemetry import trace
 
-        if not isinstance(hosts := trace.get_tracer_provider(), trace.ProxyTracerProvider):
-            return hosts
+        if not isinstance(existing := trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            return existing
     if variable("OTEL_TRACES_EXPORTER") == "none" or not any(map(variable, _DESTINATIONS)):
         return None
     from workshop.tracing.export import own_provider

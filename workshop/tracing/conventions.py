@@ -74,8 +74,10 @@ def input_message(record: Json) -> Json:
 
 def output_message(reply: events.AssistantReply | events.AssistantToolCalls, thought: str) -> Json:
     parts = [{"type": "reasoning", "content": thought}] if thought else []
-    parts += [_text(reply.text)] if reply.text else []
-    parts += map(_tool_call, reply.calls if isinstance(reply, events.AssistantToolCalls) else ())
+    if reply.text:
+        parts.append(_text(reply.text))
+    if isinstance(reply, events.AssistantToolCalls):
+        parts += map(_tool_call, reply.calls)
     return {"role": "assistant", "parts": parts, "finish_reason": _finish_reason(reply)}
 
 

@@ -129,7 +129,9 @@ class Batch:
         """Count what earlier commands have spent, and the rows that they have ended."""
         spent = sum((row.spent for row in self._journal.rows_of(self.record.id)), Spending())
         self.record.spent, self.record.tokens = spent, spent.total_tokens
-        for page in () if self._state.is_reloading else self._spool.pages():
+        if self._state.is_reloading:  # The edit may change a row that has ended.
+            return
+        for page in self._spool.pages():
             runs = self._journal.standings([job.id for job in page])
             for job in page:
                 if (run := runs.get(job.id)) and self._is_ended(run):

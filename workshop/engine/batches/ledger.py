@@ -51,7 +51,9 @@ class Ledger:
         """A row that was edited or deleted must no longer be listed as failed, or be woken."""
         journal = self._project.journal
         former = {row.id for row in journal.rows_of(self._batch.id) if _is_open(row)}
-        for page in self._spool.pages() if former else ():
+        if not former:
+            return
+        for page in self._spool.pages():
             former.difference_update(job.id for job in page)
         for run in former:
             with contextlib.suppress(WorkshopError):  # Someone has just taken it or erased it.
@@ -60,7 +62,9 @@ class Ledger:
                 await record_end(journal, record, ending, _is_open)
 
     def lines(self) -> Iterator[Line]:
-        for page in self._spool.pages() if self._ended else ():
+        if not self._ended:
+            return
+        for page in self._spool.pages():
             ended = [job for job in page if job in self]
             runs = self._project.journal.standings([job.id for job in ended])
             for job in ended:

@@ -17,7 +17,7 @@ from workshop.engine import new_run, queueing
 from workshop.engine.batches.batch import Batch
 from workshop.engine.batches.jobs import JobMaker, wanted_columns
 from workshop.engine.batches.output import check_is_ours
-from workshop.engine.batches.queued_rows import Lookout
+from workshop.engine.batches.queued_rows import RowPoller
 from workshop.engine.batches.row_runs import Hold, RowRuns
 from workshop.engine.batches.spool import Spool
 from workshop.errors import Code, Remedy, WorkshopError, did_you_mean
@@ -53,13 +53,11 @@ async def open_batch(project: Project, start: BatchStart, options: Options, hold
         loaded = new_run.LoadedAgent.of(project, entry)
         options = await _for_rows(project, loaded, options, earlier, warnings)
         options = replace(options, reload=state.is_reloading)
-        for name in start.args.keys() - (loaded.agent.args or {}).keys():
-            hint = did_you_mean(name, loaded.agent.args or {})
-            raise WorkshopError(f"{entry.name} has no arg '{name}'{hint}", code=Code.BAD_ARGUMENTS)
+        _check_args(start, loaded)
         spool = undo.enter_context(contextlib.closing(Spool(project.config.data)))
         form = await _read(start.rows, batch_id, state, loaded, spool)
         record = _record(project, batch_id, start, state, loaded, options, earlier)
-        rows = RowRuns(project, batch_id, loaded, options, hold, Lookout(journal))
+        rows = RowRuns(project, batch_id, loaded, options, hold, RowPoller(journal))
         batch = Batch(record, lease, rows, spool, form, start.retry_failed)
         undo.pop_all()
     for warning in warnings:
@@ -85,11 +83,12 @@ def resumed(project: Project, record: RunRecord, options: Options) -> tuple[Batc
         max_failures=state.max_failures,
         retry_failed=record.status == "failed" and not state.counts.left,
     )
+    kept_allow = state.allow if record.status == "waiting" else ()
     return start, replace(
         options,
         model=options.model or settings.model,
         roles=settings.roles | options.roles,
-        allow=tuple(dict.fromkeys([*state.allow * (record.status == "waiting"), *options.allow])),
+        allow=tuple(dict.fromkeys([*kept_allow, *options.allow])),
         park=options.park or state.park,
         queue=options.queue or state.queue,
         sandbox=options.sandbox or state.sandbox,
@@ -111,6 +110,14 @@ def _check(start: BatchStart, options: Options) -> None:
                 raise WorkshopError(f"{start.output} is the input; give another --output")
         if rows.is_dir() and is_within(start.output, rows):
             raise WorkshopError(f"{start.output} would become a row; put it outside {rows}")
+
+
+def _check_args(start: BatchStart, loaded: new_run.LoadedAgent) -> None:
+    declared = loaded.agent.args or {}
+    for name in start.args:
+        if name not in declared:
+            message = f"{loaded.entry.name} has no arg '{name}'{did_you_mean(name, declared)}"
+            raise WorkshopError(message, code=Code.BAD_ARGUMENTS)
 
 
 def _pinned(project: Project) -> Project:

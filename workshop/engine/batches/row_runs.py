@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from workshop.engine import going_on, new_run
 from workshop.engine.batches.jobs import Job
-from workshop.engine.batches.queued_rows import Lookout, QueuedRow
+from workshop.engine.batches.queued_rows import QueuedRow, RowPoller
 from workshop.engine.follower import Follower
 from workshop.engine.run import Run
 from workshop.errors import Code, WorkshopError
@@ -36,7 +36,7 @@ class RowRuns(Struct, frozen=True):
     loaded: new_run.LoadedAgent
     options: Options
     hold: Hold
-    lookout: Lookout
+    poller: RowPoller
 
     async def finish(self, job: Job, *, is_ended: bool, watch: Callable[[Run], None]) -> RunRecord:
         """Start the row's run or go on with it, and return it when it ends or waits.
@@ -56,7 +56,7 @@ class RowRuns(Struct, frozen=True):
                 return earlier
             source = await self._resume(earlier, replace(self.options, reload=is_edited))
         if isinstance(source, Follower) and source.record.settings.queued:
-            source = QueuedRow(self.lookout, source.record)
+            source = QueuedRow(self.poller, source.record)
         watch(run := self.hold(source))
         await run.finish()
         return run.record

@@ -40,15 +40,14 @@ class Database:
 
     def query(self, query: str, values: Any = None) -> list[tuple[Any, ...]]:
         """Run one statement that is safe to send twice, since a kept connection may be dead."""
-        for tries_left in (1, 0):
-            try:
-                with self.connection() as connection:
-                    cursor = connection.execute(query, values)
-                    return cursor.fetchall() if cursor.description else []
-            except Unreachable:
-                if not tries_left:
-                    raise
-        raise AssertionError
+        with contextlib.suppress(Unreachable):
+            return self._query_once(query, values)
+        return self._query_once(query, values)
+
+    def _query_once(self, query: str, values: Any) -> list[tuple[Any, ...]]:
+        with self.connection() as connection:
+            cursor = connection.execute(query, values)
+            return cursor.fetchall() if cursor.description else []
 
     @contextlib.contextmanager
     def connection(self) -> Iterator[Connection]:
@@ -65,13 +64,13 @@ class Database:
         except (psycopg.OperationalError, psycopg.errors.IdleInTransactionSessionTimeout) as error:
             self.close()  # The others are likely to be dead as well.
             raise Unreachable(
-                f"can't reach {self.name}: {self.reason(error)}. All that was recorded is kept; "
+                f"can't reach {self.name}: {self._reason(error)}. All that was recorded is kept; "
                 "check the server and [journal] url, then try again or `workshop resume`"
             ) from None
         except psycopg.Error as error:
-            raise JournalError(f"can't use {self.name}: {self.reason(error)}") from None
+            raise JournalError(f"can't use {self.name}: {self._reason(error)}") from None
 
-    def reason(self, error: BaseException) -> str:
+    def _reason(self, error: BaseException) -> str:
         text = str(error).partition("\n")[0]
         if self._password:
             text = re.sub(rf"(?<!\w){re.escape(self._password)}(?!\w)", "…", text)
@@ -104,7 +103,8 @@ class Database:
                     connection.execute(f"CREATE SCHEMA IF NOT EXISTS {SCHEMA}")
                     connection.execute(SchemaManager.get_schema())
                     connection.execute(Path(__file__).with_name("schema.sql").read_text("utf-8"))
-                    connection.execute("INSERT INTO format VALUES (%s)", [found := FORMAT])
+                    connection.execute("INSERT INTO format VALUES (%s)", [FORMAT])
+                    found = FORMAT
         if found > FORMAT:
             raise JournalError.too_new(self.name, found)
         self._is_ready = True

@@ -100,10 +100,10 @@ class PostgresJournal(Journal):
             return None
         try:
             self._presence.start()
-            for claim.key, epoch in self.database.query(
-                _TAKE, {"me": self._presence.id, "run": run}
-            ):
-                if epoch is None:
+            # A run that has yet to be created has no row.
+            if rows := self.database.query(_TAKE, {"me": self._presence.id, "run": run}):
+                [(claim.key, epoch)] = rows
+                if epoch is None:  # Another process owns it.
                     del self._holds[run]
                     return None
                 claim.epoch = epoch
@@ -117,7 +117,8 @@ class PostgresJournal(Journal):
             return
         hold.committed.result()
         del self._holds[hold.run]
-        if hold.key and (hold.fault or hold.row.get("owner", True)):  # Or its last append did this.
+        # An append that ends a run clears its owner too, which spares a statement here.
+        if hold.key and (hold.fault or hold.row.get("owner", True)):
             self._presence.release(hold.key, hold.epoch)
 
     # Writing
@@ -153,7 +154,8 @@ class PostgresJournal(Journal):
         return await on_thread(work)
 
     def forget(self, *runs: RunRecord) -> None:
-        self._change(_FORGET, *[[run.id for run in runs]] * 2)
+        ids = [run.id for run in runs]
+        self._change(_FORGET, ids, ids)
 
     # Stores
 
@@ -170,7 +172,8 @@ class PostgresJournal(Journal):
         """
         hold = self._holds.get(run)
         with self.database.connection() as connection, connection.transaction():
-            (rows := StoreRows(connection, store)).lock()
+            rows = StoreRows(connection, store)
+            rows.lock()
             yield rows
             if hold and hold.key:
                 fence = "SELECT 1 FROM runs WHERE key = %s AND epoch = %s FOR SHARE"
@@ -214,10 +217,12 @@ class PostgresJournal(Journal):
         query = f"SELECT {', '.join(FIELDS)}, status != 'running' OR {_IS_OWNED} FROM runs {clause}"
         runs = []
         for *row, is_as_recorded in self._query(query, *values):
-            runs.append(run := self._record(row))
-            run.status = run.status if is_as_recorded else "interrupted"
+            run = self._record(row)
+            if not is_as_recorded:
+                run.status = "interrupted"
             if run.status == "interrupted" and run.settings.queued:  # Its job is still there.
                 run.status = "queued"
+            runs.append(run)
         return runs
 
     def _mentions(self, word: str) -> tuple[str, list[str]]:

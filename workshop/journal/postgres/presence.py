@@ -91,12 +91,10 @@ class Presence:
             self._unreleased.append((key, epoch))
 
     async def connect(self, run: str, owner: str) -> Streams:
-        name, end = (
-            f"{run}:{os.urandom(6).hex()}",
-            _End(owner, asyncio.get_running_loop(), asyncio.Queue()),
-        )
+        name = f"{run}:{os.urandom(6).hex()}"
+        end = _End(owner, asyncio.get_running_loop(), asyncio.Queue())
         self._ends[False, name] = end
-        self._outgoing.append((owner, f">{name}", b""))
+        self._outgoing.append((owner, _channel(name, from_owner=False), b""))
         return await self._streams(False, name, end)
 
     # On a run's loop
@@ -110,7 +108,7 @@ class Presence:
 
     async def _pump(self, is_owner: bool, name: str, end: _End, far: socket.socket) -> None:
         reader, writer = await asyncio.open_unix_connection(sock=far)
-        channel = f"{'<' if is_owner else '>'}{name}"
+        channel = _channel(name, from_owner=is_owner)
 
         async def deliver() -> None:
             while (data := await end.incoming.get()) is not None:
@@ -162,14 +160,16 @@ class Presence:
         sending = [self._outgoing.pop(0) for _ in range(len(self._outgoing))]
         if sending:
             self._before_sending()  # A follower reads from the journal what the channel refers to.
-        to, channels, data = (
-            (list(it) for it in zip(*sending, strict=True)) if sending else ([], [], [])
-        )
-        values = {"me": self.id, "to": to, "channels": channels, "data": data}
+        values = {
+            "me": self.id,
+            "to": [recipient for recipient, _, _ in sending],
+            "channels": [channel for _, channel, _ in sending],
+            "data": [data for _, _, data in sending],
+        }
         with self._database.connection() as connection:
             received = connection.execute(_EXCHANGE, values).fetchall()
-        for sender, channel, bytes_ in received:
-            self._receive(sender, channel[0] == ">", channel[1:], bytes_)
+        for sender, channel, data in received:
+            self._receive(sender, channel[0] == ">", channel[1:], data)
 
     def _receive(self, sender: str, is_owner: bool, name: str, data: bytes | None) -> None:
         if end := self._ends.get((is_owner, name)):
@@ -180,7 +180,12 @@ class Presence:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 asyncio.run_coroutine_threadsafe(self._accept(name, end, serve), loop)
         elif data is not None:
-            self._outgoing.append((sender, f"{'<' if is_owner else '>'}{name}", None))
+            self._outgoing.append((sender, _channel(name, from_owner=is_owner), None))
+
+
+def _channel(name: str, *, from_owner: bool) -> str:
+    """Mark a channel's name with the direction in which its bytes travel."""
+    return f"<{name}" if from_owner else f">{name}"
 
 
 def _give(end: _End, data: bytes | None) -> None:
