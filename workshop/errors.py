@@ -45,8 +45,8 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
     allow: tuple[str, ...] = ()
     budget: int | str | None = None  # tokens, or dollars such as "$2"
     unknown: Literal["redo", "skip"] | None = None
-    reload: bool = False  # once the agent's file is mended
-    needs_folder: bool = False  # to be told where the project has moved
+    reload: bool = False  # The agent's file must be mended first.
+    needs_folder: bool = False  # The user must say where the project has moved.
     sandbox: bool = False
     queue: bool = False
 

@@ -41,7 +41,7 @@ Launch = Start | Resume | Fork
 
 
 class BatchStart(Struct, frozen=True):
-    """A table through an agent. The same output file means the same batch."""
+    """Runs an agent on each row of a table. The same output file means the same batch."""
 
     agent: str
     rows: Path | Iterable[object]

@@ -28,7 +28,7 @@ class ToolSpec(Struct, frozen=True):
     name: str
     description: str
     parameters: Json  # JSON Schema of an object
-    encoded: dict[object, Any] = {}  # This serves as a message's does.
+    encoded: dict[object, Any] = {}  # A provider caches its encoding of the tool here.
 
 
 class Native(Struct, frozen=True):

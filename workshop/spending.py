@@ -52,7 +52,7 @@ class Spending(Struct, frozen=True, omit_defaults=True):
 
     @property
     def cost_text(self) -> str:
-        """This is "$0.42", or "$0.42+" if it is partial, or nothing if it is unknown."""
+        """The cost reads "$0.42", or "$0.42+" if it is partial, and is empty if it is unknown."""
         return "" if self.cost is None else dollars(self.cost) + "+" * self.cost_is_partial
 
     def reaches(self, budget: Budget) -> bool:

@@ -12,18 +12,18 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-importing = threading.RLock()  # libraries share packages that two threads must not load at once
+importing = threading.RLock()  # Libraries share packages that two threads must not load at once.
 # The command line replaces this, to do what only the owner of a process may.
 around_imports: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def refuse_suspension() -> None:
-    """Leave Ctrl-Z to another thread. Any that took it would stop one that holds a lock too."""
+    """Block Ctrl-Z on this thread, which would otherwise suspend the process inside a lock."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
 
 
 async def on_thread(work: Callable[..., T], *arguments: Any) -> T:
-    """Like `asyncio.to_thread`, but work that was given up on doesn't hold up the exit."""
+    """Run `work` on a daemon thread. Unlike `asyncio.to_thread`, it can't hold up the exit."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 

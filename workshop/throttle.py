@@ -132,5 +132,5 @@ _throttles: dict[Path, Throttle] = {}
 
 
 def of_this_process(data: Path) -> Throttle:
-    """Every engine that uses one data folder shares a throttle, whatever thread it is on."""
+    """Return the throttle that every engine on this data folder shares, whatever its thread."""
     return _throttles.setdefault(data, ProcessThrottle())

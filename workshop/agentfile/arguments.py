@@ -1,4 +1,4 @@
-"""From what the launcher was given to the `args` string that Lua receives."""
+"""Turns what the launcher was given into the `args` string that Lua receives."""
 
 import json
 import math
@@ -23,7 +23,7 @@ Scalar = str | bool | int | float
 
 
 def from_text(text: str, type: str) -> Scalar | None:
-    """What `text` means as a value of `type`, or None if it is not one."""
+    """Read `text` as a value of `type`, or return None if it is not one."""
     word = text.strip().lower()
     if type == "string":
         return text
@@ -59,7 +59,7 @@ def _fit(value: object, type: str) -> Scalar | None:
 def build_args(
     agent: Agent, pairs: Mapping[str, object], text: str, *, names_flags: bool = True
 ) -> str:
-    """`text` itself if the agent declares no args, else a checked JSON object with defaults."""
+    """Return the args as a checked JSON object with defaults, or `text` if none are declared."""
     if agent.args is None:
         if pairs:
             raise WorkshopError(
@@ -108,7 +108,7 @@ def _takes_text_apart(agent: Agent) -> bool:
 
 
 def defaulted(agent: Agent, pairs: Mapping[str, object], text: str) -> list[str]:
-    """The args that the launcher left to the file."""
+    """List the args that the launcher left to the file's defaults."""
     return sorted(agent.args.keys() - _given(agent, pairs, text).keys()) if agent.args else []
 
 

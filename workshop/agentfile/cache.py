@@ -27,14 +27,14 @@ def _parser_version() -> list[tuple[str, int]]:
 
 
 def parse_once(data: bytes, file: str, data_folder: Path) -> Agent:
-    """As `parse`. What is kept counts only for the same text, read by the same code."""
+    """Parse an agent, or load the cached result if both its text and the parser are unchanged."""
     key = hashlib.sha256(ascii((file, _parser_version())).encode() + data).digest()
     slot = data_folder / "parsed" / stem_of(file)
-    with contextlib.suppress(Exception), slot.open("rb") as kept:  # it may be damaged in any way
+    with contextlib.suppress(Exception), slot.open("rb") as kept:  # It may be damaged in any way.
         if kept.read(len(key)) == key and isinstance(known := _ValuesOnly(kept).load(), Agent):
             return known
     parsed = parse(data, file)
-    if data_folder.is_dir():  # the journal makes it, and makes it private
+    if data_folder.is_dir():  # Only the journal creates it, since it must be private.
         with contextlib.suppress(OSError):
             write_atomically(slot, key + pickle.dumps(parsed), mode=0o600)
     return parsed

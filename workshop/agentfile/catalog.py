@@ -1,4 +1,4 @@
-"""Finding agents: the project's first, then the user's, then the built-ins."""
+"""Finds agents: the project's first, then the user's, then the built-ins."""
 
 import os
 import re
@@ -43,7 +43,7 @@ class Entry(Struct, frozen=True):
         return parse_once(data, self.file, cache_in) if cache_in else parse(data, self.file)
 
     def text(self) -> str:
-        """The file's text, with LF line ends."""
+        """Return the file's text, with LF line ends."""
         return source_of(self._read(), Report(self.file))
 
     def _read(self) -> bytes:
@@ -101,7 +101,7 @@ class Catalog:
         return places
 
     def _own_folders(self) -> list[tuple[Origin, Path]]:
-        """The user's folder and then the project's, whose files hide those of the same name."""
+        """List the user's folder and then the project's, whose files take precedence."""
         config = self._config
         folders: list[tuple[Origin, Path]] = [("user", config.user_agents)]
         if not self._is_users_or_builtin(config.project_agents):
@@ -112,7 +112,7 @@ class Catalog:
         return real_path(folder) in (real_path(self._config.user_agents), real_path(BUILTIN))
 
     def module(self, name: str) -> Entry:
-        """The file of a Lua module, which is found and hidden as an agent is."""
+        """Find the file of a Lua module. The folders take precedence as they do for agents."""
         within = module_path(name)
         folders: list[tuple[Origin, Path]] = [*self._own_folders()[::-1], ("builtin", BUILTIN)]
         for origin, folder in folders:
@@ -133,7 +133,7 @@ class Catalog:
         return real_path(folder) in map(real_path, folders)
 
     def find(self, name: str, *, paths: bool = False) -> Entry:
-        """The listed agent of that name or, with `paths`, the .md file that it points to."""
+        """Find the listed agent of that name or, with `paths`, the .md file that it points to."""
         listed = self._places()
         wanted = unicodedata.normalize("NFC", name)
         if wanted in listed:
@@ -159,7 +159,7 @@ class Catalog:
         )
 
     def recorded(self, path: Path, file: str) -> Entry:
-        """How the file that a run has copied stands today. `file` is the name that it cites."""
+        """Find today's version of a file that a run has copied, and cites as `file`."""
         is_in_workspace = path == self._config.workspace / file and os.path.lexists(path)
         if file.startswith("builtin/") and not is_in_workspace:  # An upgrade may have moved it.
             return self._entry(BUILTIN / file.removeprefix("builtin/"), "builtin")
@@ -192,7 +192,7 @@ class Catalog:
 
 
 def module_path(name: str) -> Path:
-    """Where a module's file is within a folder of agents."""
+    """Return the path of a module's file within a folder of agents."""
     if not re.fullmatch(r"[\w-]{1,64}([./][\w-]{1,64}){0,7}", name):
         raise WorkshopError("a module's name is words joined by dots, as in 'shop.orders'")
     return Path("lib", name.replace(".", "/") + ".lua")
@@ -200,7 +200,7 @@ def module_path(name: str) -> Path:
 
 def _agents_in(folder: Path) -> dict[str, Path]:
     try:
-        names = sorted(os.listdir(folder))  # of a.MD and a.md, the usual spelling comes last
+        names = sorted(os.listdir(folder))  # So a.md comes after a.MD, and wins.
     except OSError:
         # A folder that cannot be listed may still hold a chat.md, which must not be passed over.
         names = ["chat.md"] if os.path.lexists(folder / "chat.md") else []

@@ -42,7 +42,7 @@ def faults(agent_bytes: bytes, file: str, modules: ModuleCheck | None = None) ->
 def examine(
     load: Callable[[], Agent], modules: ModuleCheck | None = None
 ) -> tuple[list[Fault], list[str]]:
-    """The faults of an agent in the order of their lines, then its modules', and its warnings."""
+    """Return the faults of an agent by line, followed by its modules', and also its warnings."""
     found: list[Fault] = []
     try:
         agent = load()
@@ -204,7 +204,7 @@ class _Script:
                     yield Fault(agent.file, use.line, doubt)
 
     def _doubt(self, use: Use) -> str | None:
-        """No fault, since a Python tool may have the name, and `call` may bring another argv."""
+        """Return a warning, not a fault: a Python tool or a caller's argv may have the name."""
         tools, args = self.agent.tools, self.agent.args or {}
         if use.name == "argv" and use.member not in args and use.member not in self.names.members:
             hint = hints.nearest(use.member, args, "argv.")

@@ -1,4 +1,4 @@
-"""Writing a new agent's file, from the starter or as a copy of another."""
+"""Writes a new agent's file, from the starter or as a copy of another."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def clean_name(name: str) -> str:
 
 
 def create(config: Config, name: str, original: Entry | None) -> None:
-    """`name` has been through `clean_name`."""
+    """Write a copy of `original`, or else the starter. `name` must come from `clean_name`."""
     text = original.load().source if original else _STARTER.read_text("utf-8")
     create_from(config, name, text)
 

@@ -38,7 +38,7 @@ _ONLY_COPILOTS = re.compile(r"(search|edit|execute|read|vscode)/.+|editfiles|run
 
 
 def our_tools(names: Collection[str], file: str) -> Iterator[str]:
-    """`names` are in lower case. `search` means the web, unless the file is plainly Copilot's."""
+    """Translate lower-case tool names. `search` means the web, unless the file is Copilot's."""
     is_copilots = file.lower().endswith((".agent.md", ".chatmode.md"))
     is_copilots |= any(map(_ONLY_COPILOTS.fullmatch, names))
     for name in names:

@@ -1,4 +1,4 @@
-"""What the keys of the frontmatter mean."""
+"""Checks the keys of the frontmatter, and turns them into the fields of an `Agent`."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -29,7 +29,7 @@ Keys = dict[str, Node]
 
 
 def chat_key(keys: Keys) -> str | None:
-    """The key which shows that a file is a chat whatever its body holds, if it has one."""
+    """Return the key, if any, which shows that a file is a chat whatever its body holds."""
     if any(key in SCRIPT_KEYS and key not in PROSE_KEYS for key in keys):
         return None
     if isinstance(keys.get("tools", _ABSENT).value, str | list):
@@ -38,7 +38,7 @@ def chat_key(keys: Keys) -> str | None:
 
 
 def prose_fields(keys: Keys, report: Report) -> dict[str, Any]:
-    """Fields of `Agent`. Files written for other assistants must run, so faults only warn."""
+    """Read the fields of a file with no Lua. Faults only warn, so other assistants' files run."""
     read = _Reader(report, lenient=True)
     has_foreign_key = any(key in foreign.KEYS for key in keys)
     keys = read.record(Node(1, keys), "the frontmatter", PROSE_KEYS)
@@ -58,7 +58,7 @@ def prose_fields(keys: Keys, report: Report) -> dict[str, Any]:
 
 
 def script_fields(keys: Keys, report: Report) -> dict[str, Any]:
-    """Fields of `Agent` for a file that has Lua."""
+    """Read the fields of a file that has Lua."""
     read = _Reader(report)
     keys = read.record(Node(1, keys), "the frontmatter", SCRIPT_KEYS)
     given = dict.fromkeys(SCRIPT_KEYS, _ABSENT) | keys
@@ -174,7 +174,7 @@ class _Reader:
                 self.wrong(Node(member.line, name), f"a name in {what}", rule)
 
     def common(self, keys: Keys) -> dict[str, Any]:
-        """The fields that an agent has with or without Lua."""
+        """Read the fields that an agent has with or without Lua."""
         fields: dict[str, Any] = {
             key: self.text(keys.get(key, _ABSENT), key).strip() for key in ("name", "description")
         }

@@ -9,7 +9,7 @@ from pathlib import Path
 from workshop import errors
 
 DEFINITIONS = Path(__file__).resolve().parent.parent / "lua" / "workshop.d.lua"
-_MOST_CANDIDATES = 300  # comparing is slow, and a file may have thousands of names and faults
+_MOST_CANDIDATES = 300  # Comparing is slow, and a file may have thousands of names and faults.
 
 # An editor knows these already, so the definitions leave them out.
 STANDARD = (
@@ -39,7 +39,7 @@ _MISSING = (
 
 @cache
 def api() -> dict[str, list[str]]:
-    """The members of each global and of each type, such as Messages. "" has the globals."""
+    """List the members of each global and of each type, such as Messages. "" has the globals."""
     names: dict[str, list[str]] = {"": list(STANDARD)}
     latest_type = ""
     for found in re.finditer(_DECLARATION, DEFINITIONS.read_text(encoding="utf-8")):
@@ -53,7 +53,7 @@ def api() -> dict[str, list[str]]:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    """Stricter than `did_you_mean`: among so many short names, one is always fairly close."""
+    """Find a close name. The cutoff is strict, since some short name always comes near."""
     return errors.closest(word[:80], islice(known, _MOST_CANDIDATES), cutoff=0.75)
 
 
@@ -71,7 +71,7 @@ def for_global(name: str, own: Iterable[str] = ()) -> str:
 
 
 def for_error(message: str) -> str:
-    """A clause to end the message of a Lua error with, or nothing."""
+    """Return a hint to add to the message of a Lua error, or an empty text."""
     found, names = re.search(_MISSING, message), api()
     if not found:
         return ""

@@ -64,7 +64,7 @@ def _tokens(block: Block) -> Iterator[_Token]:
 
 @functools.lru_cache(maxsize=128)  # A server starts the same few agents again and again.
 def identifiers(block: Block) -> frozenset[str]:
-    """Every name in the code, whatever it names. Comments and strings have none."""
+    """Return every name in the code, whatever it names. Comments and strings have none."""
     return frozenset(found[0] for found in _TOKEN.finditer(block.code) if found.lastgroup == "name")
 
 

@@ -24,26 +24,26 @@ class Module(Struct, frozen=True):
 
 
 def load(catalog: Catalog, name: str) -> Module:
-    """Raises if there is no such module, or if Lua can't read it."""
+    """Load a module, or raise if there is none or Lua can't compile it."""
     entry = catalog.module(name)
     return Module(entry, compiled(entry.text(), entry.file).code)
 
 
 @functools.lru_cache(maxsize=128)
 def compiled(source: str, file: str) -> Block:
-    """Raises if Lua can't read the source."""
+    """Return the source as a block, or raise if Lua can't compile it."""
     if fault := syntax_error(source, 1):
         raise AgentFileError([Fault(file, *fault)])
     return Block(source, 1)
 
 
 def is_module_name(target: str) -> bool:
-    """Any other target of `require` is the heading of a section."""
+    """Whether a target of `require` names a module, rather than the heading of a section."""
     return not target.lstrip().startswith("#")
 
 
 def required_in(blocks: Iterable[Block]) -> Iterator[Use]:
-    """Each `require` whose module is written out, as its `literal`."""
+    """Yield each `require` that names its module by a string, which is then its `literal`."""
     for block in blocks:
         if "require" not in identifiers(block):
             continue
@@ -62,7 +62,7 @@ def _names_required_by(block: Block) -> tuple[str, ...]:
 
 
 def reachable(catalog: Catalog, blocks: Iterable[Block]) -> dict[str, Module]:
-    """The modules that some code requires, directly or not. Any that can't be had is left out."""
+    """Load the modules that some code requires, directly or not, skipping any that fail."""
     found: dict[str, Module] = {}
     wanted = names_required_in(blocks)
     while wanted:

@@ -1,4 +1,4 @@
-"""From a body's landmarks to its tree of sections."""
+"""Builds a body's tree of sections from its landmarks."""
 
 import re
 
@@ -29,7 +29,7 @@ class _SectionBuilder(Struct):
 def outline(
     body: str, first_line: int, marks: list[Mark], name: str, report: Report
 ) -> tuple[Section, Block | None]:
-    """The H1 body, which is called `name` if it has no title, and the shared block."""
+    """Return the H1 body, which is called `name` if it has no title, and the shared block."""
     lines = body.split("\n")
     root = _SectionBuilder(name, 1, first_line)
     path = [root]  # the open sections, outermost first

@@ -1,4 +1,4 @@
-"""From the bytes of an agent file to an `Agent`."""
+"""Turns the bytes of an agent file into an `Agent`."""
 
 import unicodedata
 from pathlib import PurePath
@@ -9,12 +9,12 @@ from workshop.text import decode, well_formed, without_cr
 
 
 def stem_of(file: str) -> str:
-    """An agent's name. File systems differ in how they spell accents; names do not."""
+    """Return the name of a file's agent, normalised since file systems differ over accents."""
     return unicodedata.normalize("NFC", well_formed(PurePath(file).stem))
 
 
 def parse(data: bytes | str, file: str) -> Agent:
-    """Raises `AgentFileError` with every fault found. The Lua is not compiled here."""
+    """Parse a file, or raise `AgentFileError` with every fault. The Lua is not compiled here."""
     # YAML and Markdown load slowly, and finding or listing agents needs neither.
     from workshop.agentfile import foreign, header, markdown, outline, yamltree
 

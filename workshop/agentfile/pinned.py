@@ -9,7 +9,7 @@ from workshop.config.values import Config
 
 
 class PinnedCatalog(Catalog):
-    """It reads each agent and module once, so saving a file later changes nothing."""
+    """Reads each agent and module once, so that saving a file later changes nothing."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

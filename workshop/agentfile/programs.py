@@ -63,7 +63,7 @@ def for_lua(tool: Tool, alias: str | None = None) -> Json:
 
 
 def store_key(agent: Agent, entry: Entry) -> str:
-    """Where the agent's store is: under `run/` for one that each run has afresh."""
+    """Return the key of the agent's store, which starts with `run/` if each run has its own."""
     if agent.store == "run":
         return f"run/{agent.stem}"
     if entry.origin in ("builtin", "user"):
@@ -72,7 +72,7 @@ def store_key(agent: Agent, entry: Entry) -> str:
 
 
 def store_key_at(file: Path) -> str:
-    """A stranger's agent must not get the notes of the user's own by taking its name."""
+    """Key a store by its agent's folder, so a stranger's agent can't reach it by name."""
     place = hashlib.sha256(bytes(file.parent.resolve())).hexdigest()[:8]
     return f"stores/{stem_of(file.name)}-{place}"
 
@@ -87,7 +87,7 @@ def wants_thinking(role: Role) -> bool | None:
 
 
 def bind_tools(agent: Agent) -> tuple[Json, list[Json], list[str]]:
-    """The tools behind the frontmatter's aliases, those with no alias, and what is missing."""
+    """Return the tools behind the frontmatter's aliases, those with none, and what is missing."""
     declared = [capability.ref for capability in agent.capabilities]
     supplied: dict[str, Tool] = {}
     if WEB in declared:
@@ -125,7 +125,7 @@ def _json(value: Any) -> Any:
 
 
 def given_args(program: Json) -> tuple[Json, str]:
-    """What a recorded run was given, as args and as text, without the defaults of its day."""
+    """Return the args and the text that a recorded run was given, without the file's defaults."""
     declared = json_object(program["args"]) if program["declares_args"] else None
     if declared is None:
         return {}, program["args"]
@@ -134,7 +134,7 @@ def given_args(program: Json) -> tuple[Json, str]:
 
 
 def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
-    """`roles` are the labels that the user has bound to a model."""
+    """Build the agent's program. `roles` are the labels that the user has bound to a model."""
     known_roles: Json = {label: {"description": ""} for label in roles}
     for label, role in agent.roles.items():
         known_roles[label] = _json(role) | without_none(
@@ -162,7 +162,7 @@ def program(agent: Agent, args: str, roles: Collection[str]) -> Json:
 
 
 def program_like(recorded: Json, agent: Agent, args: str) -> Json:
-    """The program of `agent`, with the roles and tools that the recorded one was given."""
+    """Build the agent's program with the roles and tools that the recorded one was given."""
     bound = [label for label, role in recorded["roles"].items() if role.get("bound")]
     known = [name for name in offered(agent) if name not in recorded.get("unknown_tools", ())]
     return program(agent, args, bound) | without_none(input=recorded.get("input"), offered=known)

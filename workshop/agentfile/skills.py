@@ -55,7 +55,7 @@ def user_places(config: Config) -> list[Place]:
 
 
 class Shelf:
-    """The items of some places, of which an earlier one hides a later one of the same name."""
+    """Reads the skills and prompts in some places. Of two with one name, the earlier is kept."""
 
     def __init__(
         self, places: list[Place], config: Config, is_closed: Callable[[Path], bool]
@@ -115,7 +115,7 @@ class Shelf:
         return Item(name, description, body, path, place, is_for_model)
 
     def _fields(self, header: str) -> dict[str, str]:
-        """These are kept between launches, since loading a YAML parser would delay the prompt."""
+        """Read a header's fields, cached since loading a YAML parser would delay the prompt."""
         digest = hashlib.sha256(header.encode()).hexdigest()
         slot = self._config.data / "parsed" / ".frontmatter" / digest
         with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -143,7 +143,7 @@ def _skill_files(place: Place) -> Iterator[Path]:
 
 
 def _prompt_files(place: Place) -> Iterator[Path]:
-    """People group these in folders, which are no part of the name."""
+    """Yield the prompt files. People group them in folders, which are no part of the name."""
     for entry in (*_listing(place.folder / "commands"), *_listing(place.folder / "prompts")):
         for path in _listing(entry) or [entry]:
             if path.suffix.lower() == ".md" and path.stem.lower() != "readme":

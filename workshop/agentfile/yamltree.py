@@ -42,11 +42,11 @@ Value = str | list[Node] | dict[str, Node] | None
 
 
 class _Refused(Exception):
-    """Carries a line and a message."""
+    """The frontmatter is past a limit. The arguments are a line and a message."""
 
 
 def split(source: str, report: Report) -> tuple[dict[str, Node], str, int]:
-    """The frontmatter's keys, the body, and the line of the file on which the body starts."""
+    """Return the frontmatter's keys, the body, and the line on which the body starts."""
     opening = _OPENING.match(source)
     if not opening:
         return {}, source, 1
@@ -106,7 +106,7 @@ def _as_meant(header: str) -> str:
         except yaml.YAMLError:
             return match["key"] + "'" + match["text"].rstrip().replace("'", "''") + "'"
         except _Refused:
-            pass  # it is refused again, with its true line, when the whole is read
+            pass  # It is refused again, with its true line, when the whole is read.
         return match[0]
 
     header = _SPACING.sub(lambda spacing: spacing[0].replace("\xa0", " ").expandtabs(4), header)
@@ -118,7 +118,7 @@ def _stray(event: yaml.Event, problem: str) -> yaml.YAMLError:
 
 
 class _Tree:
-    """Built from the parser's events, so that the limits hold before the rest is even read."""
+    """Builds nodes from the parser's events, so that a limit stops it before it reads the rest."""
 
     def __init__(self, header: str, first_line: int) -> None:
         self.header, self.first_line = header, first_line
@@ -148,7 +148,7 @@ class _Tree:
         self.spend(1, line)
         value: Value
         if isinstance(event, yaml.ScalarEvent):
-            self.spend(len(event.value) // 100, line)  # long text is a bomb too, once aliased
+            self.spend(len(event.value) // 100, line)  # Aliases can multiply long text too.
             blank = event.implicit[0] and event.value in ("", "~", "null", "Null", "NULL")
             value = None if blank else event.value
         elif isinstance(event, yaml.SequenceStartEvent):

@@ -10,7 +10,7 @@ def save_model(config: Config, model: str) -> None:
     import tomlkit
 
     path = config.user_file
-    read(path)  # a file that has broken since it was loaded is reported, not rewritten
+    read(path)  # A file that has broken since it was loaded is reported, not rewritten.
     text = read_text(path)
     document = tomlkit.parse(tidied(text))
     document["model"] = model

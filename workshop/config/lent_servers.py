@@ -7,13 +7,13 @@ from workshop.config.values import Config, McpConfig
 
 
 class LentServers(Struct, frozen=True):
-    """They are stored nowhere, and need no trust: whoever lends them has started Workshop."""
+    """These servers are stored nowhere, and need no trust: their lender has started Workshop."""
 
     configs: dict[str, McpConfig] = {}
     secrets: tuple[str, ...] = ()  # These are hidden as the providers' keys are.
 
     def added_to(self, config: Config) -> Config:
-        """A server of the settings keeps its name, since the user's rules were written for it."""
+        """Add the servers. A configured one keeps its name, since the user's rules use it."""
         return replace(config, mcp=self.configs | config.mcp) if self.configs else config
 
 

@@ -24,7 +24,7 @@ _EXAMPLE = '{"mcpServers": {"time": {"command": "mcp-server-time"}}}'
 
 
 class McpFile(Struct, frozen=True):
-    """Other programs own this file too, so a fault in it is a notice, and costs one entry."""
+    """The file's servers. Other programs own it too, so a fault only drops one, with a notice."""
 
     servers: dict[str, Table] = {}
     problems: tuple[str, ...] = ()
@@ -62,7 +62,7 @@ def read(project: Path) -> McpFile:
 
 def _entries(path: Path, text: str) -> dict[str, Any]:
     try:
-        whole = json.loads(to_json(json.loads(text)))  # This mends half characters.
+        whole = json.loads(to_json(json.loads(text)))  # This mends lone surrogates.
     except json.JSONDecodeError as error:
         hint = "look for a comment, a curly quote, or a comma too many or too few"
         raise WorkshopError(
@@ -77,7 +77,7 @@ def _entries(path: Path, text: str) -> dict[str, Any]:
 
 
 def _table(entry: Any) -> Table:
-    """No value is quoted in a fault, since any may be a secret."""
+    """Convert one server's entry. No fault quotes a value, since any may be a secret."""
     if not isinstance(entry, dict):
         raise _BadEntry("", 'must be an object with a "command" or a "url"')
     if _NULL.search(json.dumps(entry)):
@@ -123,7 +123,7 @@ def _word(value: Any, key: str) -> str:
 
 
 def _for_scripts(command: list[str]) -> dict[str, str]:
-    """The script of `sh -c` is never filled in, so the shell is handed the variables it names."""
+    """Pass `sh -c` the variables that its script names, since a script is never filled in."""
     scripts = (word for flag, word in pairwise(command) if re.fullmatch(r"-[a-z]*c", flag))
     names = variables_in(scripts)
     return {name: f"${{{name}:-}}" for name in names}

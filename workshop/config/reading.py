@@ -48,7 +48,7 @@ def read(path: Path) -> Table:
     """Parse and check the file, or raise an error that lists its faults."""
     text = tidied(read_text(path))
     try:
-        if _LONG_PATH.search(text):  # tomllib takes quadratic time over these
+        if _LONG_PATH.search(text):  # tomllib takes quadratic time over these.
             raise RecursionError
         settings = tomllib.loads(text)
     except RecursionError:
@@ -100,6 +100,6 @@ def _key_lines(text: str) -> dict[KeyPath, int]:
 
 
 def _line_of(key: KeyPath, lines: dict[KeyPath, int]) -> int:
-    while key and key not in lines:  # a key of an inline table is on its parent's line
+    while key and key not in lines:  # A key of an inline table is on its parent's line.
         key = key[:-1]
     return lines.get(key, 1)

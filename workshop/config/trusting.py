@@ -22,7 +22,7 @@ GUARDED = tuple(key for key in Settings.__struct_fields__ if key not in _HARMLES
 
 
 def narrowing_rules(settings: Table) -> Table:
-    """A project's `deny` and `ask` only take permissions away, so they need no trust."""
+    """Return a project's `deny` and `ask`, which only take permissions away, so need no trust."""
     permissions = settings.get("permissions", {})
     return {key: permissions[key] for key in ("deny", "ask") if key in permissions}
 
@@ -54,11 +54,11 @@ class Claims(Struct, frozen=True):
         return _digest([self.tables, code])
 
     def mcp_json_digest(self) -> str:
-        """It stands apart, so that a file which other programs edit holds back only itself."""
+        """Hash .mcp.json separately, so that another program's edit holds back only its servers."""
         return _digest(self.mcp_json.servers)
 
     def record(self, data: Path) -> Path:
-        """Each project has its own file, so that two commands can't overwrite each other."""
+        """Return the project's trust file. Each has its own, so two commands can't collide."""
         folder = os.fsencode(os.path.realpath(self.project))
         return data / "trusted" / hashlib.sha256(folder).hexdigest()
 
@@ -112,7 +112,7 @@ def _effects(claims: Claims) -> list[str]:
 
 
 def _server_effect(server: Table) -> str:
-    """Values in `env` and `headers` may be secrets, so only the names there are shown."""
+    """Describe a server. Values in `env` and `headers` may be secrets, so only names are shown."""
     effect: str = server.get("url") or "runs " + shlex.join(server["command"])
     extras = server.get("env", {}) | server.get("headers", {})
     if extras:

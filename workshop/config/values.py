@@ -99,7 +99,7 @@ class JournalConfig(Struct, frozen=True):
 
     @property
     def password(self) -> str:
-        """As the address spells it, which is how a run would find it in the settings' file."""
+        """The password is kept as the address spells it, since a run would find it so."""
         found = re.search(r"://[^:/@]*:([^@]*)@|[?&]password=([^&]*)", self.url or "")
         return (found[1] or found[2] or "") if found else ""
 

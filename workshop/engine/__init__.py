@@ -1,4 +1,4 @@
-"""The one door to runs. Front ends and the Python API start, find and follow them through it."""
+"""Front ends and the Python API start, find and follow runs only through this package."""
 
 from workshop.engine.engine import Engine
 from workshop.engine.run import Run

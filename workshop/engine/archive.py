@@ -1,4 +1,4 @@
-"""The half of the engine that sets nothing going: its own folder, and what runs have recorded."""
+"""The part of the engine that starts no run: it reads the folder's settings and the journal."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,7 +58,7 @@ class Archive:
         return not self._journal.is_local
 
     async def tools(self) -> tuple[list[Tool], list[str]]:
-        """Every tool, and why some could not be had."""
+        """Return every tool that loads, and the reasons why the others don't."""
         return await self._home.toolbox.everything()
 
     def refresh(self) -> None:
@@ -74,47 +74,47 @@ class Archive:
     # What is recorded
 
     def find(self, reference: str) -> RunRecord:
-        """The run with this name, or whose id starts so."""
+        """Return the run that has this name, or whose id starts with it."""
         return self._journal.find(reference)
 
     def runs(self, words: str = "", **filters: Any) -> list[RunRecord]:
-        """`Journal.runs` has the filters."""
+        """List runs, the latest first. `Journal.runs` describes the filters."""
         return self._journal.runs(words, **filters)
 
     def rows(
         self, batch: RunRecord, *, status: str | None, skip: int, limit: int
     ) -> list[RunRecord]:
-        """Some of a batch's runs, in the order in which they began."""
+        """Return a page of a batch's runs, in the order in which they began."""
         return self._journal.page_of_rows(batch.id, status, skip, limit)
 
     def bookmarks(self, name: str, *, limit: int, only_at_end: bool = False) -> list[Bookmark]:
-        """The places that `Run.bookmark` has given this name, the newest run's first."""
+        """Return the places that `Run.bookmark` has given this name, the newest run's first."""
         return self._journal.bookmarks(name, limit=limit, only_at_end=only_at_end)
 
     def log(self, record: RunRecord) -> RunLog:
         return RunLog(no_batch(record).id, self._journal.entries(record.id, superseded=True))
 
     def latest_events(self, record: RunRecord, *, before: int | None, limit: int) -> list[Event]:
-        """The events before a seq, the latest first."""
+        """Return the events before a seq, the latest first."""
         before = before or self._journal.last_seq(record.id) + 1
         entries = self._journal.latest_events(record.id, before=before, limit=limit)
         return [entry.event(record.id) for entry in entries]
 
     def program(self, record: RunRecord) -> Json:
-        """The agent as the run was started with it, with its args and its input file."""
+        """Return the program that the run was started with, including its args and input file."""
         log = RunLog(no_batch(record).id, self._journal.entries(record.id, kind="start"))
         return dict(log.start["program"])
 
     def sources(self, record: RunRecord) -> list[Json]:
-        """The run's own copies of its files. A sub-agent's has a `name`, a module's `module`."""
+        """Return the run's copies of its files. Sub-agents have `name`, and modules `module`."""
         return [entry.data() for entry in self._journal.entries(record.id, kind="source")]
 
     def pictures(self, record: RunRecord) -> dict[str, str]:
-        """The run's pictures as `data:` URLs, by the hash that their markers have."""
+        """Return the run's pictures as `data:` URLs, by the hash in their markers."""
         return RunLog(record.id, self._journal.entries(record.id, kind="image")).images
 
     def events_with(self, record: RunRecord, text: str, *, limit: int) -> list[Event]:
-        """The first events that may mention `text`, in any of their fields."""
+        """Return the first events that may mention `text`, in any of their fields."""
         entries = self._journal.events_with(record.id, text, limit=limit)
         return [entry.event(record.id) for entry in entries]
 
@@ -129,17 +129,17 @@ class Archive:
         return going_on.can_resume(record, RunLog.to_go_on(self._journal, record.id))
 
     def reusable(self, record: RunRecord) -> Reused:
-        """The work that a resume would not do again, unless an edit changes what it asks."""
+        """Count the work that a resume would not do again, unless an edit changes what it asks."""
         from workshop.runtime.resume.forecast import reusable
 
         return reusable(record, RunLog.to_go_on(self._journal, record.id))
 
     def waiting(self) -> list[RunRecord]:
-        """The runs that wait without a process, the longest first."""
+        """List the runs that wait without a process, the longest wait first."""
         return self._journal.waiting()
 
     def changed_files(self, record: RunRecord) -> list[str]:
-        """The run's agent files that have been edited, and that a reload would take."""
+        """List the run's agent files that have been edited, and that a reload would take."""
         from workshop.runtime.resume import reload
 
         return reload.changed_files(self._project(record.workspace), record)
@@ -161,7 +161,7 @@ class Archive:
     async def replay(
         self, source: Path | str, agent: str | None = None, *, loose: bool = False
     ) -> int:
-        """Check an agent against a run or an exported file. Returns how many requests matched."""
+        """Check an agent against a run or an exported file, and count the requests that match."""
         from workshop.journal.recording import Recording
         from workshop.runtime.resume.replay import replay
 
@@ -190,7 +190,7 @@ class Archive:
         return record
 
     async def forget_older(self, before: float) -> tuple[list[RunRecord], list[str]]:
-        """Erase all that ended before that time. Returns what went, and why the rest stayed."""
+        """Erase the runs that ended before that time. Return them, and why any others were kept."""
         from workshop.engine import forgetting
 
         return await forgetting.forget_older(self._home, before)
@@ -198,23 +198,23 @@ class Archive:
     # The files of a run's workspace
 
     def changing_turns(self, record: RunRecord) -> list[int]:
-        """The messages whose turns had side effects, and so may have changed files."""
+        """List the messages whose turns had side effects, and so may have changed files."""
         return self._files(record).turns
 
     async def changes(self, record: RunRecord, turn: int | None = None) -> list[Change]:
-        """What the turn of that message did to the files, or else what all of the turns did."""
+        """Return what one message's turn did to the files, or else what all of the turns did."""
         return await on_thread(self._files(record).changes, turn)
 
     async def plan_restore(self, record: RunRecord, before: int) -> list[FileRestore]:
-        """What it takes to put the files back as they were before that message."""
+        """Plan how to put the files back as they were before that message."""
         return await on_thread(self._files(record).plan_restore, before)
 
     async def plan_unrestore(self, record: RunRecord) -> list[FileRestore]:
-        """What it takes to undo the last restore that was made for this run."""
+        """Plan how to undo the last restore that was made for this run."""
         return await on_thread(self._files(record).plan_unrestore)
 
     async def restore(self, record: RunRecord, files: Sequence[FileRestore]) -> Restored:
-        """Carry out a plan, or a part of one. `record` is the run that keeps the way back."""
+        """Carry out a plan, or a part of one. What undoes it is kept with the run `record`."""
         return await on_thread(self._files(record).restore, files)
 
     def _files(self, record: RunRecord) -> "FileHistory":

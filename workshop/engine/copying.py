@@ -21,7 +21,7 @@ class Copied(Struct):
 
 
 def copy_journal(data: Path, shared: Journal) -> Copied:
-    """What the shared journal has already is left alone, so it is safe to repeat."""
+    """Copy what the shared journal lacks. The rest is left alone, so this is safe to repeat."""
     assert isinstance(shared, PostgresJournal)
     copied = Copied()
     for folder in (*sorted(data.glob("stores/*")), *sorted(data.glob("runs/*/stores/*"))):

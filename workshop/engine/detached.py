@@ -27,7 +27,7 @@ class Report(msgspec.Struct):
 async def spawn(
     launch: Launch | BatchStart, options: Options, opening: Opening | None, workspace: Path
 ) -> str:
-    """Returns the run's id once it is recorded as running. Raises what keeps it from starting.
+    """Start the process, and return the run's id once it is running, or raise why it is not.
 
     A batch has no `opening`.
     """

@@ -40,10 +40,10 @@ class Engine(Archive):
         self._batches: WeakSet[Batch] = WeakSet()
         self.on_interrupt: list[Callable[[int], object]] = []
 
-    # Setting a run going
+    # Starting runs
 
     async def open(self, launch: Launch, options: Options, opening: Opening = NO_OPENING) -> Run:
-        """A run in this process. It raises what keeps the run from starting."""
+        """Start, resume or fork a run in this process, or raise what keeps it from starting."""
         if earlier := self._keyed(launch):
             return self.attach(earlier.id)
         parent = None if isinstance(launch, Start) else no_batch(self.find(launch.run))
@@ -75,7 +75,7 @@ class Engine(Archive):
     async def _create_once(
         self, project: Project, new: new_run.NewRun, options: Options, initial: InitialInput
     ) -> Run:
-        """The new run, or the one that the same launch has made before.
+        """Create the run, or go on with the one that the same launch has made before.
 
         A launch is known again by its name or by its key, and the journal lets only one have it.
         """
@@ -95,7 +95,7 @@ class Engine(Archive):
         return self._hold(await going_on.repeat(project, earlier, options))
 
     async def detach(self, launch: Launch, options: Options, opening: Opening = NO_OPENING) -> Run:
-        """As `open`, but the run gets a process of its own, which outlives this one."""
+        """Open a run in a process of its own, which outlives this one."""
         from workshop.engine.detached import spawn
 
         if options.queue or self._answers_a_queued_run(launch):
@@ -114,7 +114,7 @@ class Engine(Archive):
             raise
 
     async def restart(self, record: RunRecord, options: Options) -> Run:
-        """A new run of the same agent's file as it is now, with the same arguments."""
+        """Start a new run with the same arguments, from the agent's file as it is now."""
         project, settings = self._project(record.workspace), record.settings
         program = self.log(record).start["program"]
         again = Start(
@@ -139,7 +139,7 @@ class Engine(Archive):
         await Worker(self, cast("PostgresJournal", self._journal), options, tell).work(at_once)
 
     async def open_batch(self, launch: BatchStart | Resume, options: Options) -> "Batch":
-        """A batch in this process. Its rows have been read, and `finish` runs them."""
+        """Open a batch in this process and read its rows. Its `finish` runs them."""
         from workshop.engine import batches
 
         record = self.find(launch.run) if isinstance(launch, Resume) else None
@@ -152,7 +152,7 @@ class Engine(Archive):
         return batch
 
     async def detach_batch(self, launch: BatchStart | Resume, options: Options) -> RunRecord:
-        """As `open_batch`, but a process of its own runs the rows."""
+        """Open a batch in a process of its own, which runs the rows."""
         from workshop.engine.detached import spawn
 
         return self.find(await spawn(launch, options, None, self.config.workspace))
@@ -160,7 +160,7 @@ class Engine(Archive):
     # Runs in any process
 
     def attach(self, reference: str, *, after: int = 0) -> Run:
-        """A hold on a run wherever it is. It tells of the events after the seq `after`."""
+        """Follow a run in any process, from the first event after the seq `after`."""
         return Run(Follower(self._journal, self.find(reference), after), self._journal)
 
     async def post(self, reference: str, post: Post) -> None:
@@ -193,7 +193,7 @@ class Engine(Archive):
                 raise
 
     async def cancel(self, reference: str) -> RunRecord:
-        """A batch is cancelled with its rows that wait, so that none of them wakes."""
+        """Cancel a run. A batch's waiting rows are cancelled too, so that none of them wakes."""
         record = await follower.cancel(self._journal, self.find(reference))
         if record.is_batch:
             for row in self.runs(batch=record.id, status="waiting"):
@@ -201,7 +201,7 @@ class Engine(Archive):
         return record
 
     async def waits_of(self, record: RunRecord) -> list[Wait]:
-        """What a run wants of a person, whether or not it has a process."""
+        """Return what a run wants of a person, whether or not it has a process."""
         return await follower.waits_of(self._journal, record)
 
     # Ending
@@ -225,7 +225,7 @@ class Engine(Archive):
         self._journal.close()
 
     def _hold(self, source: LocalRun | Follower) -> Run:
-        if isinstance(source, LocalRun):  # Only the process that does the work tells of it.
+        if isinstance(source, LocalRun):  # Only the process that does the work traces it.
             tracing.follow(source)
         run = Run(source, self._journal, on_finished=self._runs.discard)
         self._runs.add(run)

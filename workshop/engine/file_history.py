@@ -1,4 +1,4 @@
-"""What a run's turns did to its workspace, and the way back. All of this blocks."""
+"""Shows what a run's turns did to its workspace, and undoes it. Every call here blocks."""
 
 import json
 import stat
@@ -63,14 +63,14 @@ class FileHistory:
 
     def restore(self, files: Sequence[FileRestore]) -> Restored:
         with self._repository.locked():
-            # The way back is written first, so that it is there even after a crash.
+            # What undoes the restore is written first, so that it is there even after a crash.
             self._repository.keep([snapshot := self._repository.take()])
             way_back = json.dumps(msgspec.to_builtins(files)).encode()
             write_atomically(self._last_restore, way_back, 0o600)
             return restoring.apply(self._repository, files, snapshot)
 
     def _changes(self, first: int, last: int) -> Iterator[tuple[Change, bool]]:
-        """Each change of those turns, and whether it is known to have been made during its turn.
+        """Yield each change of those turns, and whether it was certainly made during its turn.
 
         A turn that is under way or was killed has no end, so the next snapshot stands in for it.
         """

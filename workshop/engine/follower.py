@@ -31,7 +31,7 @@ _QUEUED_SECONDS = 0.25  # between looks at a run that no worker has yet
 
 
 class Follower:
-    """Tells of the events after `after`, and always ends with a run_finished."""
+    """Gives listeners a run's events after the seq `after`. The last is always `RunFinished`."""
 
     def __init__(self, journal: Journal, record: RunRecord, after: int = 0) -> None:
         self.record = record
@@ -51,7 +51,7 @@ class Follower:
         self._listeners.append(listener)
 
     def post(self, post: Post) -> None:
-        """If the run refuses it, a warning event says why."""
+        """Send a post once the channel is open. If the run refuses it, a warning says why."""
         self._is_cancelling |= post.kind == "cancel"
         self._unsent.append(post)
         self._flush()
@@ -149,7 +149,7 @@ class Follower:
 
 
 async def send(journal: Journal, run: RunRecord, post: Post) -> None:
-    """Post to a run in any process. Raises if it refuses, or is not running."""
+    """Post to a run in any process, and raise if it refuses or is not running."""
     if streams := await _connect(journal, run.id):
         reader, writer = streams
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, EOFError):
@@ -169,7 +169,7 @@ async def send(journal: Journal, run: RunRecord, post: Post) -> None:
 
 
 async def waits_of(journal: Journal, run: RunRecord) -> list[Wait]:
-    """What a run wants of a person, the most pressing first. It is nothing if it is slow to say."""
+    """Return what a run wants of a person, most pressing first, or nothing if it replies slowly."""
     if run.status == "queued":
         return []
     if run.status != "running":
@@ -228,12 +228,12 @@ async def bookmark(journal: Journal, run: RunRecord, named: Mapping[str, str]) -
 
 
 async def _connect(journal: Journal, run: str) -> Streams | None:
-    """None once the run has no process."""
+    """Join the run's channel, or return None once the run has no process."""
     deadline = now() + _PATIENCE_SECONDS
     while (record := journal.find(run)).status == "running":
         try:
             return await journal.connect(run)
-        except OSError as error:  # it is just starting, or just ending
+        except OSError as error:  # The run is just starting, or just ending.
             if now() > deadline:
                 raise WorkshopError(f"run {record.label} does not answer: {error}") from None
         await asyncio.sleep(_RETRY_SECONDS)

@@ -13,11 +13,11 @@ from workshop.snapshots.repository import Repository
 from workshop.threads import on_thread
 from workshop.tools import worktrees
 
-_AT_ONCE = 200  # Each is held meanwhile, which may take a file descriptor.
+_AT_ONCE = 200  # Each run's lease is held meanwhile, and may take a file descriptor.
 
 
 async def forget(project: Project, records: Sequence[RunRecord]) -> None:
-    """A batch goes with its rows. Nothing is erased if any of them is live or has unsaved work."""
+    """Erase runs, and a batch's rows. Nothing is erased if any is live or has unsaved work."""
     journal = project.journal
     with contextlib.ExitStack() as held:
         for record in records:

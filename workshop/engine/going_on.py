@@ -1,4 +1,4 @@
-"""Going on from a recorded run: resuming it, repeating its start, or forking it."""
+"""Resumes a recorded run, repeats its launch, or forks it."""
 
 import contextlib
 import os
@@ -77,7 +77,7 @@ async def _hand_to_workers(
     options: Options,
     initial: InitialInput,
 ) -> bool:
-    """Returns False if the run has nothing more to do."""
+    """Queue the run, or return False if it has nothing more to do."""
     if initial.messages:
         raise WorkshopError("a queued run takes all of its input at the start")
     answer = _answer_of(launch, record, options)
@@ -102,7 +102,7 @@ async def _take(
     options: Options,
     initial: InitialInput,
 ) -> LocalRun | None:
-    """Returns None if the run has nothing more to do."""
+    """Make the run this process's own, or return None if it has nothing more to do."""
     brought = _answer_of(launch, record, options)
     is_for_workers = record.settings.queued and record.status in _DUE_TO_WORKERS
     if options.on_worker and not is_for_workers:
@@ -153,7 +153,7 @@ async def _take(
 
 
 def _answer_of(launch: Resume, record: RunRecord, options: Options) -> tuple[Wait, str] | None:
-    """The run's lease is held, so of two answers only one finds it still waiting."""
+    """Check the launch's answer. We hold the lease, so only one of two finds the run waiting."""
     if launch.answer is None:
         return None
     if record.status != "waiting":
@@ -182,7 +182,7 @@ async def _reload(project: Project, record: RunRecord, log: RunLog, options: Opt
 
 
 async def repeat(project: Project, earlier: RunRecord, options: Options) -> LocalRun | Follower:
-    """The same launch again: the run goes on if it was cut short, and else is told again."""
+    """Resume a run whose launch is repeated. If it has finished, only report its events again."""
     is_ordered = options.reload or options.redo or options.unknown
     if earlier.status not in ("completed", "failed") or earlier.outcome.paused or is_ordered:
         return await resume(project, Resume(earlier.id), options, new_run.NO_INPUT)
@@ -212,7 +212,7 @@ def _follow_finished(project: Project, record: RunRecord, options: Options, afte
 def forked(
     project: Project, parent: RunRecord, fork: Fork, options: Options, initial: InitialInput
 ) -> new_run.NewRun:
-    """A new run that is `parent` up to just before one of its messages."""
+    """Prepare a new run that shares the log of `parent` up to just before one of its messages."""
     new_run.check_name(fork.name)
     log = RunLog(parent.id, project.journal.entries(parent.id))
     plan = plan_fork(parent, log, fork.at, fork.bookmark)
@@ -280,7 +280,7 @@ def _rebuild_stores(project: Project, record: RunRecord, entries: Sequence[Entry
 
 
 def _keep_snapshots(project: Project, record: RunRecord, entries: Sequence[Entry]) -> None:
-    """The fork's snapshots must outlast its parent. It goes on even if they have been deleted."""
+    """Make the fork's snapshots outlast its parent. Any that are gone don't stop the fork."""
     if snapshots := [Snapshot.of(entry).id for entry in entries if entry.kind == "snapshot"]:
         repository = Repository(project.config.data, record)
         with contextlib.suppress(SnapshotError), repository.locked():

@@ -1,4 +1,4 @@
-"""A new run before it is recorded: its agent is loaded, and all that it pins is settled."""
+"""Prepares a new run, by loading its agent and settling all that it pins, and then records it."""
 
 import hashlib
 import os
@@ -57,14 +57,14 @@ class LoadedAgent(NamedTuple):
 
 
 def run_id(key: str | None) -> str:
-    """The same key names the same run, in this process and in the next."""
+    """Make a run's id, which is random unless a key fixes it for every process."""
     return hashlib.sha256(key.encode()).hexdigest()[:12] if key else os.urandom(6).hex()
 
 
 async def create(
     project: Project, new: NewRun, options: Options, initial: InitialInput
 ) -> LocalRun | Follower | None:
-    """Record the run, for this process or for a worker. None means that its name or id is taken."""
+    """Record the run for this process or a worker, or return None if its name or id is taken."""
     if options.queue:
         return await _create_for_workers(project, new)
     record, journal = new.record, project.journal

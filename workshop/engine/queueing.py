@@ -35,7 +35,7 @@ def check(project: Project, options: Options) -> None:
 
 
 def mark(record: RunRecord, options: Options, answer: tuple[Wait, str] | None = None) -> None:
-    """Once the record is saved, it has a job."""
+    """Mark the run as queued. Saving the record then adds its job."""
     if record.settings.output or Path(record.settings.store).is_absolute():
         raise WorkshopError(
             f"run {record.label} has a --store or an --output that no worker can use"
@@ -65,7 +65,7 @@ def unmark(record: RunRecord, options: Options) -> tuple[Options, tuple[Wait, st
 
 
 def adopt(project: Project, record: RunRecord) -> None:
-    """Whoever takes it runs it in their own folder, and trusts only a text that they have too."""
+    """Move a queued run to this folder. It is trusted only if the same text is trusted here."""
     settings, config = record.settings, project.config
     if record.workspace != str(config.workspace):
         moving.follow(project, record, config.workspace)

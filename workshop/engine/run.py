@@ -1,4 +1,4 @@
-"""The one kind of hold on a run, whether it is in this process, in another, or finished."""
+"""The handle on a run, whether it is in this process, is in another, or has finished."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
@@ -78,7 +78,7 @@ class Run:
         await self.finish()
 
     async def events(self) -> AsyncIterator[Event]:
-        """The run's events in order. A second loop goes on where the first one stopped."""
+        """Yield the run's events in order. A second loop goes on where the first one stopped."""
         if self._unread is None:
             self._unread = unread = asyncio.Queue[Event | None]()
             for event in self._missed():
@@ -107,7 +107,7 @@ class Run:
             raise WorkshopError(f"run {self.record.label} has ended", code=Code.RUN_HAS_ENDED)
 
     def _missed(self) -> list[Event]:
-        """What has happened since the run was taken, for someone who only now starts to read."""
+        """Return the events since this handle was made, for a reader that starts late."""
         state = self.state
         if state.seq == self._first_seq and not state.finished:
             return []
@@ -128,12 +128,12 @@ class Run:
 
     @property
     def is_local(self) -> bool:
-        """Whether this process owns the run, where it otherwise only follows it."""
+        """Whether this process owns the run, rather than only following it."""
         return isinstance(self._source, LocalRun)
 
     @property
     def options(self) -> Options:
-        """How the run goes on. Of a followed one, only `attended` is known, once it is joined."""
+        """The run's options. For a followed run only `attended` is known, once it is joined."""
         return self._source.options
 
     @property
@@ -144,7 +144,7 @@ class Run:
         return self._source.servers
 
     def history(self) -> list[Event]:
-        """The events from before this hold was taken, of which listeners will not hear."""
+        """Return the events from before this handle was made, which listeners will not hear."""
         return self._source.history
 
     def listen(self, listener: Callable[[Event], None]) -> None:
@@ -163,7 +163,7 @@ class Run:
         self._source.listen(guarded)
 
     def post(self, post: Post) -> None:
-        """A local run raises if it refuses the post. Any other says so in a warning event."""
+        """Post to the run. A local run raises if it refuses, and any other sends a warning."""
         self._source.post(post)
 
     async def bookmark(self, named: Mapping[str, str]) -> None:
@@ -182,7 +182,7 @@ class Run:
         self._source.leave(exit_code)
 
     def begin(self) -> asyncio.Future[RunFinished]:
-        """Let the run go, from the loop's next turn. Until then no event is missed."""
+        """Start the run on the loop's next turn. A listener added before then misses nothing."""
         if self._running is None:
             self._running = asyncio.ensure_future(self._source.finish())
             self._running.add_done_callback(lambda _: self._on_finished(self))

@@ -12,7 +12,7 @@ _RETRY_SECONDS = 60
 
 
 async def keep_waking(engine: Engine, warn: Callable[[str], None]) -> None:
-    """It runs until it is cancelled. A run that can't be woken is tried again after a while."""
+    """Wake due runs until cancelled. One that can't be woken is tried again after a while."""
     tried: dict[tuple[str, float], float] = {}  # when each sleep of a run was last tried
     while True:
         now = time.time()

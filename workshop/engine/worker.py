@@ -39,7 +39,7 @@ class Worker:
         engine.on_interrupt.append(lambda _: self._stopping.set())
 
     async def work(self, at_once: int) -> None:
-        """It runs until the engine is interrupted, and then hands its runs back."""
+        """Take jobs until the engine is interrupted, and then hand the runs back."""
         taking = asyncio.ensure_future(
             take_jobs(self._journal.database, self._go_on, at_once, self._tell)
         )
@@ -50,7 +50,7 @@ class Worker:
             await asyncio.wait_for(asyncio.shield(taking), _HANDING_BACK_SECONDS)
 
     async def _go_on(self, run: str) -> float | None:
-        """Returns when the run is due again, if it sleeps."""
+        """Take a run as far as it goes. If it then sleeps, return when it is due again."""
         while (record := await self._read_record(run)) and record.settings.queued:
             if record.status == "running" or self._stopping.is_set():
                 raise NotNow  # The job must stay for as long as any worker may die with the run.

@@ -20,7 +20,7 @@ __all__ = [
 
 
 def open_journal(config: Config) -> Journal:
-    """The journal that the settings name. Nothing is connected to until it is used."""
+    """Return the journal that the settings name. It connects only when it is first used."""
     if not config.journal.url:
         return SqliteJournal(config.data)
     try:

@@ -1,4 +1,4 @@
-"""What any journal offers. The queries that SQLite and PostgreSQL share are here."""
+"""The interface of a journal, with the queries that SQLite and PostgreSQL share."""
 
 import abc
 import asyncio
@@ -73,8 +73,8 @@ class Lease(Protocol):
 class Journal(abc.ABC):
     is_local = True  # Only the processes of one machine use it.
     throttle: Throttle | None = None  # A shared journal keeps the providers' rate limits too.
-    lease_seconds = 0.0  # For so long a run whose owner has died may still count as running.
-    outage_seconds = 0.0  # For so long a run waits for a journal that is away.
+    lease_seconds = 0.0  # A run whose owner has died may count as running for this long.
+    outage_seconds = 0.0  # A run waits this long for a journal that is away.
 
     def __init__(self) -> None:
         self._libraries: dict[str, dict[str, str]] = {}
@@ -82,7 +82,7 @@ class Journal(abc.ABC):
     # Writing. Only the holder of a run's lease appends to it.
 
     def own(self, run: str, label: str) -> Lease:
-        """It may be taken before the run is created."""
+        """Take a run's lease, or raise if it has an owner. The run need not exist yet."""
         if lease := self._take(run):
             return lease
         raise WorkshopError(
@@ -93,7 +93,7 @@ class Journal(abc.ABC):
 
     @abc.abstractmethod
     def create(self, run: RunRecord, entries: Sequence[Entry]) -> bool:
-        """Returns False if another run has its name or its id."""
+        """Record a new run, or return False if another has its name or its id."""
 
     @abc.abstractmethod
     def append(
@@ -109,14 +109,14 @@ class Journal(abc.ABC):
         """Wait until all that was appended to the run is committed, or raise why it is not."""
 
     def settle(self, run: str) -> None:  # noqa: B027
-        """As `settled`, for a caller that can't await."""
+        """Block until the run's appends are committed. This is for a caller that can't await."""
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         """Call methods that may wait for a server, without holding up the other runs."""
         return work()
 
     def rename(self, run: RunRecord, name: str) -> bool:
-        """It needs no lease. Returns False if another run has that name, or has it as its id."""
+        """Rename a run without its lease, or return False if another has that name or id."""
         if self._query(
             "SELECT 1 FROM runs WHERE (name = ? OR id = ?) AND id != ?", name, name, run.id
         ):
@@ -140,7 +140,7 @@ class Journal(abc.ABC):
 
     @abc.abstractmethod
     async def connect(self, run: str) -> Streams:
-        """Raises OSError if the run's owner is not serving."""
+        """Join the run's channel, or raise OSError if its owner is not serving."""
 
     # Runs
 
@@ -151,7 +151,7 @@ class Journal(abc.ABC):
         return next(iter(self._select("WHERE id = ?", run)), None)
 
     def find(self, reference: str) -> RunRecord:
-        """The run with this name, or whose id starts so."""
+        """Return the run that has this name, or whose id starts with it."""
         exact = self._select("WHERE name = ? OR id = ?", reference, reference)
         if exact:
             return next((run for run in exact if run.name == reference), exact[0])
@@ -178,7 +178,7 @@ class Journal(abc.ABC):
         with_batches: bool = False,
         limit: int = -1,
     ) -> list[RunRecord]:
-        """The latest first. Each of `words` starts a word that was said, or is in a label.
+        """List runs, the latest first. Each of `words` must start a said word, or be in a label.
 
         A batch's rows are listed only if `batch` is its id.
         """
@@ -216,7 +216,7 @@ class Journal(abc.ABC):
     # Batches
 
     def rows_of(self, batch: str) -> Iterator[Standing]:
-        """Every run that the batch has started, the oldest first."""
+        """Yield every run that the batch has started, the oldest first."""
         clause, after = f"batch = ? AND key > ? AND id != batch ORDER BY key LIMIT {_PAGE}", 0
         while page := self._standings(clause, batch, after):
             yield from page.values()
@@ -225,13 +225,13 @@ class Journal(abc.ABC):
     def page_of_rows(
         self, batch: str, status: str | None, skip: int, limit: int
     ) -> list[RunRecord]:
-        """Some of those runs in full, perhaps only of one recorded status."""
+        """Return a page of the batch's runs in full, perhaps only those of one recorded status."""
         test, values = ("AND status = ?", [status]) if status else ("", [])
         clause = f"WHERE batch = ? AND id != batch {test} ORDER BY key LIMIT ? OFFSET ?"
         return self._select(clause, batch, *values, limit, skip)
 
     def standings(self, runs: Sequence[str]) -> dict[str, Standing]:
-        """Those of a few hundred runs that exist, by their ids."""
+        """Look up at most a few hundred runs by their ids. Any that doesn't exist is left out."""
         marks = ", ".join("?" * len(runs))
         found = self._standings(f"id IN ({marks})", *runs) if runs else {}
         return {it.id: it for it in found.values()}
@@ -252,7 +252,7 @@ class Journal(abc.ABC):
     def entries(
         self, run: str, *, after: int = 0, superseded: bool = False, kind: str | None = None
     ) -> list[Entry]:
-        """The run's log in order, with or without what a resume has superseded."""
+        """Return the run's log in order, with or without what a resume has superseded."""
         tests = "TRUE" if superseded else "superseded = 0"
         if kind:
             return self._entries(run, after, SEQS, f"{tests} AND kind = ? ORDER BY key", kind)
@@ -263,20 +263,20 @@ class Journal(abc.ABC):
         return bool(self._entries(run, 0, SEQS, "superseded > 1 LIMIT 1"))
 
     def latest_events(self, run: str, *, before: int, limit: int) -> list[Entry]:
-        """The events before a seq, the latest first."""
+        """Return the events before a seq, the latest first."""
         return self._entries(run, 0, before, f"{_EVENTS} ORDER BY key DESC LIMIT ?", limit)
 
     def events_with(self, run: str, text: str, *, limit: int) -> list[Entry]:
-        """The first events whose JSON may hold `text`, in either case."""
+        """Return the first events whose JSON may hold `text`, in upper or lower case."""
         rest = f"{_EVENTS} AND lower(body) LIKE lower(?) ORDER BY key LIMIT ?"
         return self._entries(run, 0, SEQS, rest, f"%{text}%", limit)
 
     def task_events(self, run: str, task: str, *, after: int) -> list[Entry]:
-        """One task's events in order, found without reading those of the others."""
+        """Return one task's events in order, without reading those of the others."""
         return self._entries(run, after, SEQS, f"task = ? AND {_EVENTS} ORDER BY key", task)
 
     def bookmarks(self, name: str, *, limit: int, only_at_end: bool = False) -> list[Bookmark]:
-        """Those of that name in all runs, the newest run's first."""
+        """Return the bookmarks of that name in all runs, the newest run's first."""
         rows = self._query(
             f"SELECT id, entries.key - runs.key * {SEQS}, body, {_IS_AT_END}"
             f" FROM entries JOIN runs ON runs.key = entries.key / {SEQS}"
@@ -345,22 +345,22 @@ class Journal(abc.ABC):
 
     @abc.abstractmethod
     def _select(self, clause: str, *values: Any) -> list[RunRecord]:
-        """A run that is recorded as running and whose owner is gone is `interrupted`."""
+        """Read runs. One that is recorded as running and whose owner is gone is `interrupted`."""
 
     @abc.abstractmethod
     def _mentions(self, word: str) -> tuple[str, list[str]]:
-        """A test of a row of `runs`, and its values."""
+        """Return an SQL condition that a row of `runs` mentions the word, and its values."""
 
     @abc.abstractmethod
     def _take(self, run: str) -> Lease | None:
-        """Returns None if the run has an owner."""
+        """Take the run's lease, or return None if it has an owner."""
 
     @abc.abstractmethod
     def _damaged(self, why: str) -> JournalError: ...
 
 
 def columns(run: RunRecord, names: Sequence[str]) -> list[Any]:
-    """The values of a run's row."""
+    """Return the run's values for these columns of its row."""
     values = msgspec.to_builtins(run)
     values["outcome"] |= {name: values[name] for name in _FIGURES}
     return [to_json(values[name]) if name in _NESTED else values[name] for name in names]

@@ -12,7 +12,8 @@ from workshop.messages import Json
 
 FORMAT = 3
 FROM_LUA = ("request", "cancel", "event")  # the entries that a resumed script must send again
-PROGRESS = ("answer", "bookmark", "intent", "opening", "untaken")  # They put a bookmark behind.
+# A run has gone past a bookmark once one of these entries follows it.
+PROGRESS = ("answer", "bookmark", "intent", "opening", "untaken")
 
 
 class Mark(enum.IntEnum):

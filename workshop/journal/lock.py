@@ -1,4 +1,4 @@
-"""Which runs have a process. The system drops a file lock however its process ends."""
+"""File locks show which runs have a process. The system drops one however its process ends."""
 
 import fcntl
 import os
@@ -23,7 +23,7 @@ class RunLock:
 
     @classmethod
     def take(cls, path: Path) -> "RunLock | None":
-        """None if the run has an owner."""
+        """Lock the file, or return None if the run has an owner."""
         while True:
             descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
             # A file with no link was released, and so removed, after we opened it.
@@ -32,7 +32,7 @@ class RunLock:
             os.close(descriptor)
             if is_held(path):
                 return None
-            time.sleep(0.001)  # someone was only looking
+            time.sleep(0.001)  # Another process was only testing the lock.
 
     def release(self) -> None:
         if self._descriptor is not None:

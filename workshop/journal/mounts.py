@@ -1,4 +1,4 @@
-"""Tells a network file system, where SQLite's locks and shared memory can't be relied on."""
+"""Detects a network file system, where SQLite's locks and shared memory can't be relied on."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _NETWORK_KINDS = {
 
 
 def network_file_system(folder: Path) -> str | None:
-    """The kind of file system that holds `folder`, if Linux says that it is a remote one."""
+    """Name the kind of file system that holds `folder`, if Linux says that it is a remote one."""
     try:
         lines = os.fsdecode(MOUNTS.read_bytes()).split("\n")
     except OSError:

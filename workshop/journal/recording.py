@@ -26,7 +26,7 @@ class Recording(Struct, frozen=True):
         return cls(run, journal.library(run.library), journal.entries(run.id))
 
     def lines(self) -> Iterator[str]:
-        """A header, then the entries. Each body is copied as it is, byte for byte."""
+        """Yield a header and then the entries. Each body is copied byte for byte."""
         yield to_json({"format": FORMAT, "run": to_builtins(self.run), "library": self.library})
         for entry in self.entries:
             fields = dict(zip(entry._fields[:5], entry, strict=False))
@@ -34,12 +34,12 @@ class Recording(Struct, frozen=True):
 
     @classmethod
     def read(cls, path: Path) -> "Recording":
-        """The file may be a stranger's: nothing in it is taken on trust."""
+        """Read a recording and check all of it, since the file may be a stranger's."""
         lines = decode(read_limited(path, MOST_BYTES))[0].split("\n")
         numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
         number, line = next(numbered, (1, ""))
         try:
-            header = json.loads(to_json(json.loads(line)))  # which mends half characters
+            header = json.loads(to_json(json.loads(line)))  # This mends lone surrogates.
             if header["format"] > FORMAT:
                 raise WorkshopError(
                     f"{path} has format {header['format']}, and this Workshop reads up to "

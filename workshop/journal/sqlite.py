@@ -27,7 +27,7 @@ from workshop.journal.lock import RunLock, is_held
 from workshop.journal.mounts import network_file_system
 from workshop.records import RunRecord
 
-_BUSY_SECONDS = 0.25  # SQLite waits in silence, so `locks` takes over after this
+_BUSY_SECONDS = 0.25  # SQLite waits in silence, so `locks` takes over after this.
 _SCHEMA = Path(__file__).with_name("schema")  # Each file leads to the format of its number.
 _SELECT = f"SELECT {', '.join(FIELDS)} FROM runs"
 _CREATE = (
@@ -71,7 +71,7 @@ class SqliteJournal(Journal):
     def append(
         self, run: RunRecord, entries: Sequence[Entry], marks: Mapping[int, int] | None = None
     ) -> None:
-        # Lua alone changes no run.
+        # Entries that Lua sent change nothing in the run's row.
         save = not entries or any(entry.kind not in FROM_LUA for entry in entries)
         with self._writing(synced=any(entry.kind == "intent" for entry in entries)) as db:
             _insert(db, base := self._base(run.id), entries)
@@ -127,7 +127,7 @@ class SqliteJournal(Journal):
         ), [said, word, word, word]
 
     def _unspaced_terms(self, word: str) -> list[str]:
-        """The index holds 新しいMacBook as one term, which a search for MacBook has to name."""
+        """Find the indexed terms that hold `word` after unspaced text, as 新しいMacBook does."""
         with self._open() as db:
             db.execute(_TERMS)
             query = "SELECT term FROM temp.terms WHERE term >= ? AND term GLOB ? LIMIT 500"
@@ -153,7 +153,7 @@ class SqliteJournal(Journal):
 
     @contextlib.contextmanager
     def _writing(self, *, synced: bool = False) -> Iterator[sqlite3.Connection]:
-        """A transaction. Every commit survives kill -9, and a synced one a power cut too."""
+        """Open a transaction. Every commit survives kill -9, and a synced one a power cut too."""
         with self._open() as db:
             if synced != self._is_syncing:
                 db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
@@ -223,7 +223,7 @@ def _insert(db: sqlite3.Connection, base: int, entries: Sequence[Entry]) -> None
 
 
 def _try(db: sqlite3.Connection, statements: str) -> bool:
-    """Returns False if another connection's lock is in the way."""
+    """Run the statements, or return False if another connection's lock is in the way."""
     try:
         if ";" in statements:
             db.executescript(statements)
@@ -238,7 +238,7 @@ def _try(db: sqlite3.Connection, statements: str) -> bool:
 
 
 def _is_worth_shrinking(db: sqlite3.Connection) -> bool:
-    """Shrinking copies the whole file. Less than a tenth of it is left for new runs to fill."""
+    """Shrinking copies the whole file, so it waits until over a tenth of the file is free."""
     free, pages = db.execute("SELECT * FROM pragma_freelist_count, pragma_page_count").fetchone()
     return bool(free > pages / 10)
 

@@ -1,4 +1,4 @@
-"""Lua text to bytecode, or to the fault that is in it."""
+"""Compiles Lua text to bytecode, or finds its syntax error."""
 
 import functools
 import re
@@ -25,7 +25,7 @@ def new_state() -> Any:
 
 @functools.cache
 def _compiler() -> Any:
-    """A function from Lua text to its bytecode and its fault, one of which is None."""
+    """Return a function from Lua text to its bytecode and its fault, one of which is None."""
     return new_state().execute("""
         return function(code, name)
           local chunk, fault = load(code, name, 't')
@@ -45,7 +45,7 @@ def compiled(name: str, code: str) -> tuple[bytes | None, bytes | None]:
 
 
 def syntax_error(code: str, first_line: int) -> tuple[int, str] | None:
-    """The line and message of the fault in `code`, which is compiled but not run."""
+    """Compile `code` without running it, and return the line and message of any fault."""
     _, fault = _compiler()(b" " + code.encode(), b"=")  # A leading escape would mean bytecode.
     if fault is None:
         return None

@@ -40,7 +40,7 @@ class Interpreter:
 
     @classmethod
     def borrow(cls, modules: Mapping[str, str]) -> "Interpreter":
-        """An idle one that has this very library, or else a new one."""
+        """Return an idle interpreter that has this very library, or else a new one."""
         for interpreter in _idle[::-1]:
             if interpreter._modules == modules and interpreter._claim():
                 return interpreter
@@ -53,7 +53,7 @@ class Interpreter:
         return outcome
 
     def give_back(self) -> None:
-        """It becomes idle only once its work has ended, so a stuck script holds up no other."""
+        """Free the interpreter once its work has ended, so a stuck script holds up no other."""
         self._jobs.put(None)
 
     def begin_world(
@@ -63,13 +63,13 @@ class Interpreter:
         was_unedited: Callable[[int], bool],
         heap_bytes: int,
     ) -> None:
-        """This and `step` are for the work that is submitted to call."""
+        """Give a run fresh globals. Only submitted work may call this, or `step`."""
         if self._new_world is None:
             self._load_library()
         self._step = self._new_world(deliver, is_cancelled, was_unedited, heap_bytes)
 
     def step(self, request: int, answer: str) -> str:
-        """Returns the fault that ended the step, or an empty text."""
+        """Give Lua one answer, and return the fault that ended the step, or an empty text."""
         fault: bytes = self._step(request, answer.encode("utf-8", "replace")) or b""
         return fault.decode("utf-8", "replace")
 
@@ -91,7 +91,7 @@ class Interpreter:
         self._state = self._new_world = self._step = None
 
     def _serve_one_run(self) -> bool:
-        """Returns False if no run came."""
+        """Do one run's jobs, or return False if no run came in time."""
         while True:
             try:
                 job = self._jobs.get(timeout=_IDLE_SECONDS if self in _idle else None)
@@ -112,7 +112,7 @@ class Interpreter:
         return bool(is_small) and len(_idle) < _MOST_IDLE
 
     def _claim(self) -> bool:
-        """Of two threads that try at once, one succeeds."""
+        """Take this interpreter off the idle list. If two threads try at once, one succeeds."""
         with contextlib.suppress(ValueError):
             _idle.remove(self)
             return True

@@ -12,7 +12,7 @@ from pathlib import Path
 from workshop.errors import Failure
 from workshop.lua.interpreter import Interpreter
 
-VERSION = "5.5"  # each run records it, since a script may not replay on another
+VERSION = "5.5"  # Each run records it, since a script may not replay on another.
 MOST_UNREAD = 5000  # outputs, after which a script that only prints has to wait
 QUICK_STEP = 0.005  # seconds
 READ_EVERY = 0.05  # seconds, during a long step
@@ -23,7 +23,7 @@ Output = tuple[str, str]  # request, cancel, event or end, and its JSON
 
 @functools.cache
 def library() -> dict[str, str]:
-    """Today's implementation of the language, by module. A run keeps the one it started with."""
+    """Return the prelude's source, by module. A run keeps the one that it started with."""
     files = sorted(Path(__file__).parent.glob("prelude/*.lua"))
     return {file.stem: file.read_text("utf-8") for file in files}
 
@@ -42,10 +42,10 @@ class Vm:
 
     async def run(self, steps: Sequence[Step], read: Callable[[list[Output]], None]) -> None:
         """Take the steps in order, handing what Lua sends to `read` as it comes."""
-        await asyncio.sleep(0)  # however quick the steps are, the loop gets its turns
+        await asyncio.sleep(0)  # However quick the steps are, the loop gets its turns.
         job = self._submit(steps)
-        # Most steps are over at once. Standing still for them spares two threads a fight over
-        # the interpreter lock, which Lua needs for each of its callbacks.
+        # Most steps are over at once. Blocking for them keeps the two threads from contending for
+        # the GIL, which Lua needs for each of its callbacks.
         with contextlib.suppress(TimeoutError):
             job.result(QUICK_STEP)
         later = None if job.done() else asyncio.wrap_future(job)
@@ -56,7 +56,7 @@ class Vm:
             raise Failure("lua", fault)
 
     async def drive(self, steps: Iterable[Step], read: Callable[[list[Output]], None]) -> None:
-        """As `run`, but `read` and `steps` run on the VM's thread, so each can follow the other."""
+        """Run `steps` and `read` on the VM's thread, so each step can depend on the last."""
 
         def each_then_read() -> Iterable[Step]:
             for step in steps:
@@ -92,7 +92,7 @@ class Vm:
         return self._interpreter.submit(functools.partial(self._take_steps, steps))
 
     def _take_steps(self, steps: Iterable[Step]) -> str:
-        """Returns the fault that ended them, if any did."""
+        """Take the steps, and return the fault that ended them, or an empty text."""
         if not self._has_begun:
             self._interpreter.begin_world(
                 self._receive, lambda: self._closed, self._unedited.__contains__, self._heap_bytes

@@ -1,1 +1,1 @@
-"""Installing agents from git repositories and files, and keeping them current."""
+"""Installs agents from git repositories and files, and keeps them current."""

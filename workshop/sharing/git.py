@@ -1,4 +1,4 @@
-"""One commit of a repository, read as objects. With no checkout, nothing in it can run."""
+"""Reads one commit of a repository as objects. With no checkout, nothing in it can run."""
 
 import os
 import re
@@ -29,7 +29,7 @@ class FetchedCommit:
         self.commit = found.decode().strip()
 
     def files(self) -> dict[str, tuple[str, int]]:
-        """The object and size of each regular file: no links, and no submodules."""
+        """Return the object and size of each regular file, leaving out links and submodules."""
         files = {}
         for row in self._git("ls-tree", "-rlz", self.commit).split(b"\0")[:-1]:
             about, _, path = row.decode(errors="replace").partition("\t")
@@ -42,7 +42,7 @@ class FetchedCommit:
         return self._git("cat-file", "blob", blob)
 
     def _fetch(self) -> tuple[str, bool]:
-        """The revision to read, and whether it is a pin rather than a branch."""
+        """Fetch the ref. Return the revision to read, and whether it is a pin, not a branch."""
         url, ref = self._source.location, self._source.ref or "HEAD"
         names = [ref, f"refs/tags/{ref}", f"refs/heads/{ref}"]
         listed = self._git("ls-remote", "--", url, *names).decode(errors="replace").split()[1::2]

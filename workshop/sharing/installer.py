@@ -1,4 +1,4 @@
-"""Getting, updating and removing the agents in the user's own folder."""
+"""Gets, updates and removes the agents in the user's own folder."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from workshop.sharing.source import Source
 
 
 class Installer:
-    """`confirm` is given a fact and a deed, and raises WorkshopError unless the user agrees."""
+    """`confirm` gets a reason and an action, and raises WorkshopError unless the user agrees."""
 
     def __init__(
         self, config: Config, say: Callable[[str], None], confirm: Callable[[str, str], None]
@@ -26,7 +26,7 @@ class Installer:
         self._receipts = Receipts(config.user_agents)
         self._library = Library(config, say)
         self._allowed = ", ".join(config.allow) or "none"
-        self.problems: list[str] = []  # one agent's trouble holds up no other
+        self.problems: list[str] = []  # One agent's trouble holds up no other.
 
     def get(self, source: Source) -> None:
         receipts = self._receipts.all()
@@ -133,7 +133,7 @@ class Installer:
         changes: dict[str, bytes],
         keeps_file: bool = False,
     ) -> None:
-        """Nothing is written until every question has been answered."""
+        """Write an agent, its modules and its receipt, once the user has agreed to every change."""
         for module in changes:
             if concern := self._library.concern(module, name, offer.source):
                 self._confirm(*concern)
@@ -170,7 +170,7 @@ class Installer:
 
 
 def _unsaved(file: Path, receipt: Receipt | None) -> str | None:
-    """Why the file could not be got again, if it could not."""
+    """Say why the file could not be fetched again, or return None if it could."""
     if receipt is None:
         return f"{file} was not installed by `workshop get`"
     return f"{file} has local edits" if digest_of(file) != receipt.sha256 else None

@@ -32,7 +32,7 @@ class Library:
         return os.path.lexists(self._file(module))
 
     def concern(self, module: str, agent: str, source: Source) -> tuple[str, str] | None:
-        """The fact and the deed to confirm before `agent` writes this module, if any."""
+        """Return any reason and action to confirm before `agent` writes this module."""
         file, receipts = self._file(module), self._receipts.all()
         if not self.has(module):
             if (BUILTIN / module_path(module)).exists():
@@ -58,7 +58,7 @@ class Library:
                 self._say(f"in this project, {winner.path} is used instead")
 
     def hashes(self, wanted: dict[str, bytes], written: Iterable[str] = ()) -> dict[str, str]:
-        """What a receipt lists. A file that the user already had stays their own."""
+        """Return the hashes for a receipt. A file that the user already had stays their own."""
         ours = {*written, *(name for it in self._receipts.all().values() for name in it.modules)}
         return {module: digest(data) for module, data in wanted.items() if module in ours}
 
@@ -81,7 +81,7 @@ class Library:
                 self._say(f"removed the module {module}")
 
     def _users(self, module: str) -> set[str]:
-        """The user's agents that brought this module or require it."""
+        """Name the user's agents that brought this module or require it."""
         users = {name for name, it in self._receipts.all().items() if module in it.modules}
         catalog = users_catalog(self._config)
         for entry in (it for it in catalog.entries() if it.origin == "user"):

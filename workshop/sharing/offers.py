@@ -81,7 +81,7 @@ class Offer(Struct, frozen=True):
         return [path for path in skills if PurePosixPath(path).parent.parent in folders]
 
     def checked(self, path: str) -> Bundle:
-        """The file and its modules, if all of them load."""
+        """Return the agent's file and its modules, or raise unless all of them load."""
         name = self.name_of(path)
         if path not in self.paths:
             raise WorkshopError(f"{self.source} no longer has {path}")
@@ -109,7 +109,7 @@ class Offer(Struct, frozen=True):
         return bundle
 
     def _is_agent(self, path: str) -> bool:
-        """Any text loads as a system message, so outside agents/ a file must look the part."""
+        """Judge a file. Any text would load, so outside agents/ it must look like an agent."""
         name = stem_of(path)
         is_filed = PurePosixPath(path).parent.name == "agents"
         is_document = _DOCUMENT.fullmatch(name)

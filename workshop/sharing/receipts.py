@@ -31,7 +31,7 @@ def digest_of(file: Path) -> str | None:
 
 def write_over(file: Path, data: bytes) -> None:
     if file.is_symlink():
-        file.unlink()  # what it leads to is not ours to change
+        file.unlink()  # What the link leads to is not ours to change.
     write_atomically(file, data)
 
 
@@ -59,4 +59,4 @@ class Receipts:
         receipts = self.all() | {name: receipt}
         agents = {name: to_builtins(it) for name, it in sorted(receipts.items()) if it}
         text = json.dumps({"version": VERSION, "agents": agents}, indent=2) + "\n"
-        write_atomically(self._file, text.encode(), 0o600)  # a URL may hold a token
+        write_atomically(self._file, text.encode(), 0o600)  # A URL may hold a token.

@@ -34,7 +34,7 @@ def without_login(text: str) -> str:
 
 
 def parse(text: str) -> Source:
-    """What exists on this machine wins over a name on GitHub."""
+    """Read a source as it was typed. A path that exists here wins over a name on GitHub."""
     text = text.strip()
     if local := _local(text):
         return local

@@ -27,7 +27,7 @@ def git(
     stdin: bytes = b"",
     seconds: float | None = None,
 ) -> bytes:
-    """Raises `subprocess.TimeoutExpired` after `seconds`."""
+    """Run git and return its output. It raises `subprocess.TimeoutExpired` after `seconds`."""
     inherited = {
         name: value
         for name, value in os.environ.items()

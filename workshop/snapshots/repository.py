@@ -63,7 +63,7 @@ class Repository:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """All use of the repository is under this lock, since runs in one folder share it."""
+        """Hold the repository's lock. Every use needs it, since runs in one folder share it."""
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with _holding(self._folder):
@@ -109,7 +109,7 @@ class Repository:
         self._git("update-ref", "--stdin", stdin=updates.encode())
 
     def changes(self, old: str, new: str) -> list[Change]:
-        """A file that either snapshot left out has no known change, so it is never restored."""
+        """Compare two snapshots. A file that either left out is skipped, and never restored."""
         before, after = self._notes(old), self._notes(new)
         fields = split(self._git("diff-tree", "-r", "-z", f"{old}:files", f"{new}:files"))
         found = {}
@@ -128,7 +128,7 @@ class Repository:
         ]
 
     def versions(self, snapshot: str, paths: Iterable[str]) -> dict[str, Version | None]:
-        """A path that the snapshot left out is not in the result."""
+        """Look up paths in a snapshot. One that the snapshot left out is not in the result."""
         notes = self._notes(snapshot)
         found: dict[str, Version | None] = dict.fromkeys(paths)
         for line in split(self._git("ls-tree", "-r", "-z", f"{snapshot}:files")):
@@ -195,7 +195,7 @@ class Repository:
 
 @contextlib.contextmanager
 def _holding(folder: Path) -> Iterator[None]:
-    """Unlike `locks.holding_folder`, this waits quietly, since it does not hold up the screen."""
+    """Lock a folder off the loop. That holds up no screen, so the wait shows no notice."""
     descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + locks.MOST_SECONDS
     try:
         while not locks.try_lock(descriptor, fcntl.LOCK_EX):

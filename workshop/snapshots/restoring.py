@@ -34,7 +34,7 @@ def plan(
 
 
 def apply(repository: Repository, files: Sequence[FileRestore], snapshot: str) -> Restored:
-    """`snapshot` has just been taken. Only what it holds is replaced, so nothing can be lost."""
+    """Restore files that are still as in the fresh `snapshot`, so that nothing can be lost."""
     current = repository.versions(snapshot, (file.path for file in files))
     restored = Restored([], {})
     # Deleting comes first, since it may clear the way: a folder can have replaced a file.
@@ -67,7 +67,7 @@ def _restore(repository: Repository, file: FileRestore) -> None:
 
 
 def _write(path: Path, data: bytes, version: Version) -> None:
-    """Unlike `files.write_atomically`, this replaces a link itself, and sets the mode."""
+    """Replace a file or a link, and set its mode. `write_atomically` would follow the link."""
     draft = new_draft(path.parent)
     try:
         if version.is_link:

@@ -40,7 +40,7 @@ class Survey:
             raise _too_large(f"takes more than {MOST_SECONDS} s to list") from None
 
     def fingerprint(self) -> str | None:
-        """Two surveys with the same fingerprint have seen the same files, with the same bytes.
+        """Return a hash that two surveys share only if they saw the same files with the same bytes.
 
         There is none while a file is so fresh that another write might leave its time as it is.
         """
@@ -81,7 +81,7 @@ class Survey:
             raise _too_large(f"holds more than {size(MOST_BYTES)}")
 
     def _reachable(self, paths: list[str]) -> Iterator[str]:
-        """A repository still lists the files of a folder that has been replaced by a link."""
+        """Skip the paths that a repository still lists under a folder that is now a link."""
         is_direct = {"": True}
         for path in paths:
             parent = path.rpartition("/")[0]

@@ -21,7 +21,7 @@ _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 @contextlib.contextmanager
 def open_table(path: Path, wanted: Collection[str], *, has_columns: bool) -> Iterator[Table]:
-    """A file's ending says what it is. With any other ending it is a table if it `has_columns`.
+    """Open a table in the format that its ending names, or else as CSV if it `has_columns`.
 
     `wanted` are the names of columns by which a header is told from a title above it.
     """
@@ -50,7 +50,7 @@ def open_table(path: Path, wanted: Collection[str], *, has_columns: bool) -> Ite
 
 
 def table_of(values: Iterable[object]) -> Table:
-    """A table of a program's own rows, each a mapping or a text."""
+    """Make a table of a program's own rows, each a mapping or a text."""
 
     def rows() -> Iterator[Row]:
         for number, value in enumerate(values, 1):
@@ -94,7 +94,7 @@ def _json_rows(name: str, lines: Iterable[str]) -> Iterator[Row]:
 
 
 def _mended(value: object) -> object:
-    """Replace half characters. NaN and infinity, which JSON lacks, become empty cells."""
+    """Replace lone surrogates. NaN and infinity, which JSON lacks, become empty cells."""
     return json.loads(to_json(value), parse_constant=lambda name: None)
 
 
@@ -109,7 +109,7 @@ def _row(place: str, value: object) -> Row:
 
 
 def _files(folder: Path) -> Iterator[Row]:
-    """Every file beneath the folder that is not hidden, in the order of their names."""
+    """Yield a row for every file beneath the folder that is not hidden, in order of name."""
 
     def refuse(error: OSError) -> None:
         raise error

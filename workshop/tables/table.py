@@ -39,5 +39,5 @@ def cell_text(value: object) -> str:
 
 
 def column_key(name: str) -> str:
-    """`First Name`, `first-name` and `first_name` are the same column."""
+    """Fold a column's name, so that `First Name`, `first-name` and `first_name` are the same."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?%?", re.ASCII)
 
 class Format(Protocol):
     def make_room(self, result: Any) -> bool:
-        """Returns True if the header has changed, so that all has to be written again."""
+        """Add the columns that `result` needs. Return True if the header has changed."""
 
     def header(self) -> bytes: ...
 
@@ -41,7 +41,7 @@ def format_for(path: Path, columns: Sequence[str], style: Style) -> Format:
 
 
 def _input_name(column: str) -> str:
-    """One batch's output may be the next one's input."""
+    """Prefix a column that would clash with ours, as when a batch reads another's output."""
     return f"input.{column}" if re.fullmatch(r"(?i)(input\.)*(result|error)", column) else column
 
 
@@ -101,6 +101,6 @@ class _Delimited:
 
 
 def _cell(value: Any) -> str:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    """Write a value as a cell. An apostrophe keeps a spreadsheet from running it as a formula."""
     text = cell_text(value).replace("\0", "")
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

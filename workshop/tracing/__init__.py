@@ -23,7 +23,7 @@ before_exit: list[Callable[[], None]] = []
 
 
 def prepare() -> None:
-    """Say now what keeps the variables from working, for a run whose own process has no stderr."""
+    """Report any fault in the OTEL_* variables now, since a detached run has no stderr."""
     _provider()
 
 
@@ -36,7 +36,7 @@ def follow(run: "LocalRun") -> None:
 
 
 def flush() -> None:
-    """A process that ends without its `atexit` hooks calls this first."""
+    """Deliver pending spans, for a process that will end without its `atexit` hooks."""
     for hook in before_exit:
         hook()
 
@@ -46,7 +46,7 @@ def variable(name: str) -> str:
 
 
 def _provider() -> "TracerProvider | None":
-    """A program that has set up OpenTelemetry gets the spans, and nothing of its own is changed."""
+    """Return the host program's provider if it has set one up, or else ours if it is wanted."""
     if variable("OTEL_SDK_DISABLED") == "true":
         return None
     if "opentelemetry.trace" in sys.modules:

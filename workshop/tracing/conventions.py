@@ -30,7 +30,7 @@ def spent_on(metrics: Json) -> Spending:
 
 
 def of_spending(spent: Spending) -> Json:
-    """What is not known is left out. The conventions have no name for cost, so it has the usual."""
+    """Return the known usage as attributes. The conventions lack cost, so it has the usual name."""
     is_counted = bool(spent.input_tokens or spent.output_tokens)
     return without_none(
         **{
@@ -60,7 +60,7 @@ def text_message(role: str, text: str, **more: str) -> Json:
 
 
 def input_message(record: Json) -> Json:
-    """`record` is a member of one of Lua's message lists."""
+    """Convert a member of one of Lua's message lists."""
     role, content = record.get("role"), record.get("content") or ""
     if role == "tool":
         call = record.get("tool_call_id")

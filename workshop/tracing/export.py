@@ -1,4 +1,4 @@
-"""Workshop's own way to a collector, for a process that has none. It is never made global."""
+"""Exports spans for a process that has no tracer provider. Ours is never made the global one."""
 
 import atexit
 import functools
@@ -23,7 +23,7 @@ log = logging.getLogger("workshop.tracing")
 
 @functools.cache
 def own_provider() -> "TracerProvider | None":
-    """A fault in the variables costs the spans and one notice, and never a run."""
+    """Make our provider. A fault in the variables loses the spans and warns, but fails no run."""
     try:
         return _made()
     except ModuleNotFoundError as error:

@@ -28,7 +28,7 @@ class _Round(Struct):
 
 
 class SpanListener:
-    """A resume tells no old events, except of the work that it reuses. That gets no new span."""
+    """Makes spans of a run's new work. What a resume reuses gets no second span."""
 
     def __init__(self, provider: trace.TracerProvider, run: LocalRun) -> None:
         self._tracer, self._run = provider.get_tracer("workshop"), run
@@ -206,7 +206,7 @@ class SpanListener:
             span.set_attribute(name, self._without_keys(text))
 
     def _fail(self, span: Span, kind: str, message: str) -> None:
-        """An error's message counts as content, since it may quote some."""
+        """Mark a span as failed. The message counts as content, since it may quote some."""
         span.set_attribute("error.type", kind)
         span.set_status(
             StatusCode.ERROR, self._without_keys(message) if self._wants_content else None
@@ -228,7 +228,7 @@ def _finish(span: Span, within: Node) -> None:
 
 
 def _callers_context() -> context.Context:
-    """The span of the code that starts the run, or else of the process that started this one."""
+    """Return the context of the code that starts the run, or else of the parent process."""
     if trace.get_current_span().get_span_context().is_valid:
         return context.get_current()
     carrier = {name: os.environ.get(name.upper(), "") for name in ("traceparent", "tracestate")}

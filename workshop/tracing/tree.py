@@ -36,7 +36,7 @@ class Tree:
         self._asked: dict[CallKey, Node] = {}  # the parents of calls that a model has asked for
 
     def place_of(self, task: str) -> Node:
-        """Where the task's next piece of work belongs."""
+        """Return the node that the task's next piece of work belongs under."""
         calls = self._calls.get(task)
         return calls[-1][1] if calls else self._tasks.get(task, self.root)
 
@@ -44,7 +44,7 @@ class Tree:
         return next((node for its, node in self._calls.get(key[0], [])[::-1] if its == key), None)
 
     def open_nodes(self) -> list[Node]:
-        """Each comes after its parent."""
+        """List the open sub-agents and calls, each after its parent."""
         calls = [node for calls in self._calls.values() for _, node in calls]
         return sorted([*self._agents.values(), *calls], key=lambda it: len([*it.lineage()]))
 
@@ -66,7 +66,7 @@ class Tree:
         return None
 
     def closed_by(self, event: events.Event) -> list[Node]:
-        """The innermost comes first."""
+        """Close the nodes that the event ends, and return them, the innermost first."""
         match event:
             case events.ToolResult() if node := self.call(key := call_key(event)):
                 self._calls[key[0]].remove((key, node))

@@ -1,4 +1,4 @@
-"""A table through an agent, with a run for each row. docs/batches.md describes it."""
+"""Runs an agent on each row of a table, with a run for each. docs/batches.md describes it."""
 
 from workshop.engine.batches.batch import Batch
 from workshop.engine.batches.opening import open_batch, resumed

@@ -32,7 +32,7 @@ _SAVE_SECONDS = 1
 
 
 class Batch:
-    """Its record is that of a run with no script, so it has a lease, a status and a channel."""
+    """A batch is recorded as a run with no script, so it has a lease, a status and a channel."""
 
     def __init__(
         self,
@@ -147,7 +147,7 @@ class Batch:
         return no_row_can_pass(run.outcome) or (self._had_outage and run.outcome.retryable)
 
     def _jobs_left(self) -> Iterator[tuple[Job, Standing | None]]:
-        """Rows that the provider refused come last, in case the fault was theirs after all."""
+        """Yield the unfinished rows. Refused ones come last, in case the fault was theirs."""
         refused = set[str]()
         for job, run in self._jobs(lambda job: job not in self._ledger):
             if run and self._was_not_at_fault(run):
@@ -221,14 +221,14 @@ class Batch:
             self._meter.notice(RowNotice(job.row.place, run.id, line.error, verdict == "waiting"))
 
     def _fail(self, job: Job, run: str | None, message: str) -> None:
-        """The row has failed in a way that is not on record, so the next command tries it again."""
+        """Count a failure that no run records, so that the next command tries the row again."""
         self._ledger.add(job, "failed", message)
         self._output.add(Line(job.row.cells, None, message))
         self._brakes.note_failure(Outcome(error=message))
         self._meter.notice(RowNotice(job.row.place, run, message))
 
     def _hold_to_budget(self) -> None:
-        """Once it is spent, each row may end the round that it is in, and then pauses."""
+        """Once the budget is spent, let each row finish its present round and then pause."""
         if self.record.has_spent_budget:
             for run in self._running:
                 run.record.settings.budget = max(run.record.tokens, 1)

@@ -27,7 +27,7 @@ class Job(Struct, frozen=True, array_like=True):
 
 
 class JobMaker:
-    """A row is known by what it gives the agent, and by how many before it gave the same."""
+    """Makes a job of each row, keyed by its input and by how many earlier rows had the same."""
 
     def __init__(self, batch: str, state: BatchState, agent: Agent, table: Table) -> None:
         self._batch, self._state, self._agent, self._table = batch, state, agent, table
@@ -38,7 +38,7 @@ class JobMaker:
         self.columns: dict[str, None] = {}  # in the order in which they were met
 
     def jobs(self) -> Iterator[Job]:
-        """After the last row, it raises if the table as a whole does not fit the agent."""
+        """Yield a job for each row, then raise if the whole table does not fit the agent."""
         yield from map(self._job, self._table.rows)
         self._check(list(self.columns))
 

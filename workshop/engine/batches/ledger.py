@@ -23,7 +23,7 @@ Verdict = Literal["completed", "failed", "waiting"]
 
 
 def verdict_of(run: Standing | RunRecord) -> Verdict | None:
-    """Returns None for a run that was cut short, and can simply go on."""
+    """Say how a row has ended, or return None if it was cut short and can simply go on."""
     if run.status == "completed" or run.status == "waiting":
         return run.status
     return "failed" if run.status == "failed" and not run.outcome.paused else None
@@ -34,7 +34,7 @@ def no_row_can_pass(outcome: Outcome) -> bool:
 
 
 class Ledger:
-    """It keeps only an id for each row, since the results are in the journal."""
+    """The ledger keeps only an id for each row, since the results are in the journal."""
 
     def __init__(self, project: Project, batch: RunRecord, spool: Spool, counts: Counts) -> None:
         self._project, self._batch, self._spool, self._counts = project, batch, spool, counts
@@ -48,7 +48,7 @@ class Ledger:
         setattr(self._counts, verdict, getattr(self._counts, verdict) + 1)
 
     async def cancel_former_rows(self) -> None:
-        """A row that was edited or deleted must no longer be listed as failed, or be woken."""
+        """Cancel the runs of edited or deleted rows, so that none is listed as failed or woken."""
         journal = self._project.journal
         former = {row.id for row in journal.rows_of(self._batch.id) if _is_open(row)}
         if not former:

@@ -35,7 +35,7 @@ class Meter:
             self._warnings[message] = None
 
     def summary(self, running: int, spent: Spending) -> Progress:
-        """This has every warning so far, and the first of the failures that no run records."""
+        """Report every warning so far, and the first of the failures that no run records."""
         told = tuple(self._unstarted), tuple(self._warnings)
         return Progress(copy(self._counts), running, spent, *self._pace(), *told)
 
@@ -46,7 +46,7 @@ class Meter:
         return Progress(copy(self._counts), running, spent, *self._pace(), notices, warnings)
 
     def _pace(self) -> tuple[float | None, float | None]:
-        """Rows a second, and the seconds that are left."""
+        """Return the rate in rows a second, and the seconds that are left."""
         now, left, samples = time.monotonic(), self._counts.left, self._samples
         if len(samples) < 2 or samples[-1][1] != left:
             samples.append((now, left))

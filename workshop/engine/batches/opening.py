@@ -36,7 +36,7 @@ USUAL_QUEUED, MOST_QUEUED = 256, 10_000
 
 
 async def open_batch(project: Project, start: BatchStart, options: Options, hold: Hold) -> Batch:
-    """A batch is known by its output file. All the rows are read before the first one runs."""
+    """Find the batch by its output file, or create it, and read all of its rows."""
     _check(start, options)
     if options.queue:
         queueing.check(project, options)
@@ -66,7 +66,7 @@ async def open_batch(project: Project, start: BatchStart, options: Options, hold
 
 
 def resumed(project: Project, record: RunRecord, options: Options) -> tuple[BatchStart, Options]:
-    """What the batch's latest command said, with `options` over it. Failed rows are tried again."""
+    """Rebuild the batch's latest command, with `options` over it. Failed rows are tried again."""
     state, settings = record.settings.batch, record.settings
     assert state
     if not state.rows:
@@ -121,7 +121,7 @@ def _check_args(start: BatchStart, loaded: new_run.LoadedAgent) -> None:
 
 
 def _pinned(project: Project) -> Project:
-    """The same models and tools, with agent files that stay as they are first read."""
+    """Copy the project with a catalog whose agent files stay as they are first read."""
     _ = project.toolbox  # It is made now, so that the copy shares it and it gets closed.
     pinned = copy.copy(project)
     pinned.catalog = PinnedCatalog(project.config)
@@ -169,7 +169,7 @@ def _entry(
     earlier: RunRecord | None,
     warnings: list[str],
 ) -> Entry:
-    """Today's file, or the batch's own copy of it if it has been edited and not reloaded."""
+    """Return the agent's file, or the batch's own copy if it was edited and not reloaded."""
     entry = project.catalog.find(start.agent, paths=True)
     if not earlier:
         return entry
@@ -200,7 +200,7 @@ async def _for_rows(
     earlier: RunRecord | None,
     warnings: list[str],
 ) -> Options:
-    """The model is settled once, so that every row has the same."""
+    """Settle the model and the budget once, so that every row has the same."""
     model = new_run.launch_model(project, loaded.agent, loaded.needs, options, warnings)
     if model is None and loaded.needs.needs_selection:
         raise WorkshopError(NO_MODEL, code=Code.NO_MODEL)

@@ -71,7 +71,7 @@ class OutputFile:
         self._state.stamps = [self._stamp]
 
     def rewrite(self) -> None:
-        """Whenever the process dies, the file that stays has a stamp in the journal."""
+        """Replace the file. Wherever a crash falls, the file that is left has a saved stamp."""
         state, draft = self._state, self._path.with_name(f".{self._path.name}.workshop-tmp")
         with self._reporting_faults():
             self._close()
@@ -108,7 +108,7 @@ class OutputFile:
             self._close()
 
     def _write_all(self, file: BinaryIO) -> bool:
-        """Returns False if a late row has added a column."""
+        """Write every line, and return False if a late row has added a column."""
         self._hash, self._size, is_whole = hashlib.sha256(), 0, True
         self._write(file, self._format.header())
         for line in self._lines():

@@ -1,4 +1,4 @@
-"""Waits for the rows that workers have. One query serves them all, where a follower has its own."""
+"""Waits for the rows that workers have. One query polls them all, however many there are."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ class RowPoller:
         self._polling: asyncio.Future[None] | None = None
 
     async def ended(self, run: str) -> RunRecord:
-        """The run, once it has ended or waits."""
+        """Return the run once it has ended or is waiting."""
         self._awaited[run] = asyncio.get_running_loop().create_future()
         if not self._polling or self._polling.done():
             self._polling = asyncio.ensure_future(self._poll())
@@ -51,7 +51,7 @@ class RowPoller:
 
 
 class QueuedRow(Follower):
-    """It tells of nothing but the end."""
+    """Follows a row that a worker has, and reports only its end."""
 
     def __init__(self, poller: RowPoller, record: RunRecord) -> None:
         super().__init__(poller.journal, record)

@@ -62,7 +62,7 @@ class RowRuns(Struct, frozen=True):
         return run.record
 
     async def new_run(self, job: Job) -> tuple[new_run.NewRun, InitialInput]:
-        """The row's run before it is recorded."""
+        """Prepare the row's run, without recording it."""
         agent, limit = self.loaded.agent, self.project.config.limits.text_bytes
         opening, given = Opening(job.text, (job.file,) if job.file else ()), None
         try:

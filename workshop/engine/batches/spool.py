@@ -27,7 +27,7 @@ class Spool:
             self._ends.append(self._file.tell())
 
     def pages(self) -> Iterator[list[Job]]:
-        """Several readers may be under way at once."""
+        """Yield the jobs a page at a time. Several readers may be under way at once."""
         self._file.flush()
         for start, end in zip(self._ends, [*self._ends[1:], self._file.tell()], strict=True):
             yield _decoder.decode_lines(os.pread(self._file.fileno(), end - start, start))

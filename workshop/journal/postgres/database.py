@@ -1,4 +1,4 @@
-"""Connections to the server, its tables, and its faults in words that hold no password."""
+"""Connects to the server, makes its tables, and words its faults without the password."""
 
 import contextlib
 import queue
@@ -51,7 +51,7 @@ class Database:
 
     @contextlib.contextmanager
     def connection(self) -> Iterator[Connection]:
-        """Each statement commits by itself, unless it is in `connection.transaction()`."""
+        """Lend a connection. Outside a `transaction()`, each statement commits by itself."""
         try:
             connection = self._take()
             try:
@@ -111,7 +111,7 @@ class Database:
 
 
 def _parts_of(url: str) -> dict[str, Any]:
-    """No error may quote the address, or a part that an unescaped password has spilt into."""
+    """Parse the address. No error quotes it, or any part that a password has spilt into."""
     with contextlib.suppress(psycopg.Error):
         parts = conninfo_to_dict(url)
         names = f"{parts.get('host', '')} {parts.get('dbname', '')}"

@@ -71,13 +71,13 @@ async def _rescue_stalled_jobs(app: procrastinate.App, connector: "_PatientConne
 
 
 def _unless_job_is_gone(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A worker that was given up for dead finds that another has ended its jobs."""
+    """Ignore the error of a worker that was given up for dead, whose jobs another has ended."""
     if not isinstance(context.get("exception"), ConnectorException):
         loop.default_exception_handler(context)
 
 
 class _PatientConnector(procrastinate.PsycopgConnector):
-    """It waits for a server that is away. Procrastinate would stop the worker."""
+    """Waits for a server that is away. Procrastinate's own connector would stop the worker."""
 
     def __init__(self, database: Database, tell: Callable[[str], None]) -> None:
         super().__init__(

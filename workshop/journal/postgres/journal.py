@@ -166,9 +166,9 @@ class PostgresJournal(Journal):
 
     @contextlib.contextmanager
     def changing_store(self, store: str, run: str, proof: list[Entry]) -> Iterator[StoreRows]:
-        """One transaction, which also adds what the caller has put into `proof` to the run's log.
+        """Open one transaction, which also logs the entries that the caller puts into `proof`.
 
-        So that entry exists if and only if the change was made.
+        So those entries exist if and only if the change was made.
         """
         hold = self._holds.get(run)
         with self.database.connection() as connection, connection.transaction():

@@ -84,7 +84,7 @@ class Presence:
                 self._database.query("DELETE FROM processes WHERE id = %s", [self.id])
 
     def release(self, key: int, epoch: int) -> None:
-        """If the server is away, a later heartbeat does it, since that one would keep the lease."""
+        """Give up a run. If the server is away, the next heartbeat to reach it does so first."""
         try:
             self._database.query(_RELEASE, [key, epoch])
         except JournalError:

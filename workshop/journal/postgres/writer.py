@@ -177,7 +177,7 @@ def as_row(base: int, entry: Entry) -> dict[str, Any]:
 
 
 def _said(entry: Entry) -> str | None:
-    """What a search looks in. The server's parser would keep a path or an address in one piece."""
+    """Split an entry's text into words for search. The server's parser would keep a path whole."""
     has_text = entry.is_event and ('"text":' in entry.body or '"result":"' in entry.body)
     if not (has_text or entry.kind == "start"):
         return None
@@ -190,7 +190,7 @@ def _said(entry: Entry) -> str | None:
 
 
 def _given(program: Json) -> str:
-    """A run's declared args and its input file."""
+    """Return a run's declared args and its input file as one text."""
     args = program.get("args", "") if program.get("declares_args") else ""
     return f"{args} {program.get('input', {}).get('text', '')}".strip()
 
