@@ -13,6 +13,11 @@ def without_none(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def file_block(name: str, text: str) -> str:
+    """Wrap a text that is attached to a message."""
+    return f'<file name="{name}">\n{text}\n</file>'
+
+
 class Image(Struct, frozen=True):
     url: str  # an address, or a `data:` URL in base64
 

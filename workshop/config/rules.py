@@ -149,7 +149,7 @@ REQUEST_FIELDS = Rule(
     "a table such as { top_k = 20 }, without model, messages, input, stream or tools",
     _are_request_fields,
 )
-SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
+SWITCH = Rule("true or false, without quotes", lambda value: isinstance(value, bool))
 PRICE = Rule(
     "a table such as { input = 3, output = 15 }, in dollars a million tokens; "
     "it may also have cached and cache_write",

@@ -4,7 +4,7 @@ from workshop.engine.engine import Engine
 from workshop.engine.run import Run
 from workshop.engine.workspace import CommandOutput, Workspace
 from workshop.providers import NO_MODEL
-from workshop.providers.base import EFFORTS, ModelInfo
+from workshop.providers.base import EFFORTS, ModelInfo, split_effort
 from workshop.runtime.resume.log import RunLog
 from workshop.tools.mcp.servers import Servers
 
@@ -18,4 +18,5 @@ __all__ = [
     "RunLog",
     "Servers",
     "Workspace",
+    "split_effort",
 ]

@@ -14,6 +14,12 @@ from workshop.messages import Json, Message, Reply, ToolCall, ToolSpec, Usage, w
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
+def split_effort(name: str) -> tuple[str, str]:
+    """Split `model:effort`. Any other colon belongs to the model's name, as in `qwen3:8b`."""
+    model, colon, effort = (part.strip() for part in name.rpartition(":"))
+    return (model, effort) if colon and effort.lower() in EFFORTS else (name.strip(), "")
+
+
 class ModelName(Struct, frozen=True):
     """A model's full name, which is written `provider/name[:effort]`."""
 

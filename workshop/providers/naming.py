@@ -3,15 +3,13 @@
 import re
 
 from workshop.errors import WorkshopError, did_you_mean
-from workshop.providers.base import EFFORTS, ModelName
+from workshop.providers.base import ModelName, split_effort
 from workshop.providers.endpoints import Endpoint
 
 
 def parse(text: str, known: dict[str, Endpoint], selected: str | None) -> ModelName:
     """Read a model's name. A bare one may belong to `selected`, the selected model's provider."""
-    name, colon, effort = (part.strip() for part in text.rpartition(":"))
-    if not colon or effort.lower() not in EFFORTS:
-        name, effort = text.strip(), ""
+    name, effort = split_effort(text)
     if not name.isprintable():
         raise WorkshopError(f"the model {name!a:.200} has an invisible character; type it again")
     if not name:

@@ -16,7 +16,7 @@ from msgspec import Struct
 from workshop.errors import WorkshopError
 from workshop.files import image_type, read_limited, too_long
 from workshop.launch import Opening
-from workshop.messages import Image
+from workshop.messages import Image, file_block
 from workshop.text import decode, one_line, well_formed
 from workshop.tools import pictures
 
@@ -58,7 +58,7 @@ class Images:
             if media_type := image_type(data):
                 parts.append(self.marker(path.name, media_type, data))
             else:
-                parts.append(f'<file name="{path.name}">\n{_text_of(path, data).rstrip()}\n</file>')
+                parts.append(file_block(path.name, _text_of(path, data).rstrip()))
         return check_size("\n\n".join(parts), limit)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from workshop import events
 from workshop.messages import Json, without_none
-from workshop.providers.base import EFFORTS
+from workshop.providers.base import split_effort
 from workshop.spending import Spending
 
 # Any other provider goes by its name in the settings.
@@ -17,8 +17,7 @@ _PROVIDERS = {
 
 
 def provider_and_model(full_name: str) -> tuple[str, str]:
-    without_effort, _, effort = full_name.rpartition(":")
-    provider, _, model = (without_effort if effort in EFFORTS else full_name).partition("/")
+    provider, _, model = split_effort(full_name)[0].partition("/")
     return _PROVIDERS.get(provider, provider), model
 
 

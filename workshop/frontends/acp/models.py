@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from acp import schema
 
-from workshop.engine import EFFORTS, Engine, ModelInfo
+from workshop.engine import EFFORTS, Engine, ModelInfo, split_effort
 from workshop.errors import WorkshopError
 from workshop.text import one_line
 
@@ -58,8 +58,8 @@ class ModelMenu:
         )
 
     def _parts(self) -> tuple[str, str]:
-        model, _, effort = (selected := self.selected or "").rpartition(":")
-        return (model, effort) if effort in EFFORTS else (selected, _DEFAULT_EFFORT)
+        model, effort = split_effort(self.selected or "")
+        return model, effort or _DEFAULT_EFFORT
 
 
 def _select(

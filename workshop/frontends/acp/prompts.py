@@ -11,6 +11,8 @@ from acp import schema
 
 from workshop.errors import WorkshopError
 from workshop.launch import Opening
+from workshop.messages import file_block
+from workshop.paths import shortened
 from workshop.reports.given import message_parts
 from workshop.text import one_line, well_formed
 
@@ -44,7 +46,7 @@ def message_of(blocks: Sequence[Block], folder: Path) -> Iterator[Opening]:
                 words.append(name := _name(resource.uri, folder))
                 if isinstance(resource, schema.TextResourceContents):
                     label = one_line(name, 200).replace('"', "'")
-                    texts.append(f'<file name="{label}">\n{resource.text.rstrip()}\n</file>')
+                    texts.append(file_block(label, resource.text.rstrip()))
                 else:
                     encoded.append((name, resource.blob))
             case _:
@@ -92,7 +94,7 @@ def _name(uri: str, folder: Path) -> str:
     if parts.scheme != "file":
         return uri
     path = Path(unquote(parts.path))
-    name = path.relative_to(folder) if path.is_relative_to(folder) else path
+    name = shortened(path, folder)
     return f"{name}#{parts.fragment}" if parts.fragment else str(name)
 
 

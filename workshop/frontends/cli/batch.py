@@ -23,6 +23,7 @@ from workshop.frontends.cli.console import complain, json_text, tell, with_works
 from workshop.frontends.cli.launcher import Flags
 from workshop.frontends.cli.running import ARGS, run_command
 from workshop.launch import Options, Resume
+from workshop.paths import shortened
 from workshop.reports import batches
 from workshop.results import BatchResult
 from workshop.text import one_line
@@ -179,9 +180,7 @@ def _fitted(progress: Progress, width: int) -> str:
 def _sum_up(result: BatchResult, label: str, quiet: bool) -> None:
     if quiet and result.status == "completed":
         return
-    counts, output = result.counts, result.output
-    if output.is_relative_to(Path.cwd()):
-        output = output.relative_to(Path.cwd())
+    counts, output = result.counts, shortened(result.output, Path.cwd())
     is_stopped = bool(counts.left) or result.code not in (None, Code.ROWS_FAILED)
     if result.error and is_stopped:
         complain(result.error)

@@ -10,6 +10,7 @@ from workshop.errors import WorkshopError
 from workshop.frontends.terminal import activity, cards
 from workshop.frontends.terminal.run_view import RunView
 from workshop.frontends.terminal.theme import Row
+from workshop.messages import file_block
 from workshop.text import one_line
 
 # Markdown's picture, and a line of nothing but exclamation marks, are messages.
@@ -46,7 +47,7 @@ class OwnCommands:
 
     def with_output(self, message: str) -> str:
         """Add the unsent output to a message, in the form that an attached file has."""
-        files = [f'<file name="{name}">\n{text}\n</file>' for name, text in self.unsent]
+        files = [file_block(name, text) for name, text in self.unsent]
         return "\n\n".join(filter(None, (message, *files)))
 
     def live_rows(self, width: int) -> list[Row]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from workshop.engine import EFFORTS, ModelInfo
+from workshop.engine import EFFORTS, ModelInfo, split_effort
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.menu import Item
 from workshop.frontends.terminal.tabs import Tabs
@@ -21,7 +21,7 @@ async def select(tabs: Tabs, name: str | None) -> None:
 
         name = await tabs.choose("Model", items(), tabs.current.model or "")
     elif tabs.current.model and name.lower().removeprefix(":") in EFFORTS:
-        name = f"{_without_effort(tabs.current.model)}:{name.removeprefix(':')}"
+        name = f"{split_effort(tabs.current.model)[0]}:{name.removeprefix(':')}"
     if name:
         tabs.current.post(Post("model", name))
 
@@ -34,14 +34,9 @@ async def choices(tabs: Tabs) -> list[Item]:
 def efforts(tabs: Tabs, typed: str) -> list[Item]:
     """Offer the efforts after a colon: of the model before it, or else of the selected one."""
     model, colon, start = typed.rpartition(":")
-    if not (colon and (model := model or _without_effort(tabs.current.model or ""))):
+    if not (colon and (model := model or split_effort(tabs.current.model or "")[0])):
         return []
     return [Item(f"{model}:{it}", "effort") for it in EFFORTS if it.startswith(start.lower())]
-
-
-def _without_effort(model: str) -> str:
-    name, _, effort = model.rpartition(":")
-    return name if effort in EFFORTS else model
 
 
 def model_items(models: Iterable[ModelInfo]) -> list[Item]:
