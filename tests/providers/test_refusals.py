@@ -59,6 +59,15 @@ def test_overflow_in_many_wordings(server, models):
         "Range of input length should be [1, 8192]",
         "too many tokens",
         "token limit exceeded",
+        "Input tokens exceed the configured limit of 272000 tokens.",
+        "Input length 5000 exceeds maximum allowed token size 4096",
+        "Prompt exceeds max length",
+        "Request body too large for m model. Max size: 8000 tokens.",
+        "The decoder prompt (length 5000) is longer than the maximum model length of 4096",
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
+        "Cannot truncate prompt with n_keep (5000) >= n_ctx (4096)",
+        "Total tokens of image and text exceed max message tokens",
+        "max_tokens must be at least 1, got -120.",
     ]
     per_minute = "Request too large for m on tokens per min (TPM): Limit 30000, Requested 50000"
     for reply in [
@@ -189,6 +198,9 @@ LATER = {"code": "rate_limit_exceeded", "message": "Rate limit reached. Please t
         ("openai-chat", error(429, **LATER), 18.6),
         ("openai-chat", Fail(429, "Please try again in 1m2.5s"), 62.5),
         ("openai-chat", Fail(429, "Please try again in 250ms"), 0.25),
+        ("openai-chat", Fail(429, "Try again in 500 milliseconds."), 0.5),
+        ("openai-chat", Fail(429, "Retry after 2 minutes and 30 seconds"), 150),
+        ("openai-chat", Fail(429, "Please wait 20 seconds before retrying."), 20),
         ("openai-chat", Raw.events({"error": LATER}), 18.6),
         ("openai-responses", Raw.events({"type": "error", **LATER}), 18.6),
         (

@@ -27,7 +27,12 @@ _BY_WORDS = (
         r"|maximum (context|prompt|(allowed )?input) length|range of input length"
         r"|(input|prompt) token count.{0,40}exceeds|reduce the length of the messages"
         r"|exceeded model token limit|token limit exceeded|too many (input )?tokens"
-        r"|prompt sequence length is greater|input exceeds the maximum length",
+        r"|prompt sequence length is greater"
+        r"|(request body|message you submitted was) too (long|large)"
+        r"|(prompt|input)( length| tokens?)?[ \d,]*exceeds? (the )?(max|configured limit)"
+        r"|longer than the maximum model length|max message tokens|too many total text bytes"
+        r"|`inputs` (tokens \+|must have less than)|>= n_ctx|number of tokens \(prompt and"
+        r"|max_tokens must be at least 1, got -",  # The server took the prompt from its window.
     ),
     (
         Refusal.MESSAGE,
@@ -70,8 +75,15 @@ _BY_STATUS: dict[int | None, Refusal] = {
 _QUOTA_GONE = r'"quotaId":\s*"[^"]*PerDay|\blimit: 0(?!\.?\d)|free-models-per-day'
 _RETRYABLE = r"(?i)overloaded|server.?error|api_error|time.?out|unavailable"
 _MOST_SEARCHED = 50_000  # Some servers quote the whole request after their complaint.
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_DURATION = r"(\d+(?:\.\d+)?) ?(ms|s|m|h)"
+_UNITS = {
+    0.001: "ms millisecond",
+    1: "s sec second",
+    60: "m min minute",
+    3600: "h hr hour",
+    86400: "d day",
+}
+_SECONDS = {unit: seconds for seconds, units in _UNITS.items() for unit in units.split()}
+_DURATION = rf"(\d+(?:\.\d+)?) ?({'|'.join(_SECONDS)})s?(?![a-z])"
 
 
 def classify(complaint: str, status: int | None = None) -> Refusal | None:
@@ -176,8 +188,9 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
 def _stated_wait(body: str) -> float | None:
     """Read Gemini's `retryDelay`, or words such as "try again in 1m18.6s"."""
-    lead = r'retryDelay\\?":\s*\\?"|(?:try again|retry) (?:in|after) '
-    if not (stated := re.search(rf"(?:{lead})(?:{_DURATION})+", body, re.IGNORECASE)):
+    lead = r'retryDelay\\?":\s*\\?"|(?:(?:try again|retry|reset) (?:in|after)|wait) (?:about )?'
+    pattern = rf"(?:{lead})(?:{_DURATION},? ?(?:and )?)+"
+    if not (stated := re.search(pattern, body, re.IGNORECASE)):
         return None
     parts = re.findall(_DURATION, stated[0].lower())
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
