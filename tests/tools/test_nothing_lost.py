@@ -95,6 +95,13 @@ def test_the_one_name_that_looks_alike_is_found(bench):
     assert "does not exist" in bench.error("read", path=typed)
 
 
+def test_a_new_file_makes_no_twin_of_its_folder(bench):
+    bench.put("Ann’s/old.txt")
+    assert "Ann\\u2019s/new/a.txt" in bench.error("write", path="Ann's/new/a.txt", content="x")
+    assert not os.path.exists("Ann's")
+    assert "Created" in bench("write", path="Ann’s/new/a.txt", content="x")
+
+
 def test_a_look_alike_that_leads_outside_is_asked_about(bench):
     os.symlink(bench.put("../secret", "x"), "a\u202fb")
     bench.refuses = True

@@ -39,8 +39,8 @@ async def write(arguments: Json, context: Context) -> Result:
 
     if place.look_alike:
         raise ToolError(
-            f"{place.name} does not exist, but {place.look_alike!a} does, which looks the same; "
-            "name that file exactly, use edit, or choose another name"
+            f"{place.name} only looks the same as a name that is there; write to "
+            f"{place.look_alike!a}, use edit, or choose another name"
         )
 
     def rewrite(old: bytes | None) -> bytes:

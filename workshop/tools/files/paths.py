@@ -78,16 +78,22 @@ class Place(Struct, frozen=True):
 
 
 def _look_alike(path: Path, context: Context) -> Path | None:
-    """Return `path` if it exists, or else the only one inside the workspace that looks the same."""
+    """Respell each missing part of `path` as the only name in the workspace that looks the same.
+
+    From a part that resembles nothing, the rest stays as it is: it may be a file to be made.
+    """
     found = next(it for it in (path, *path.parents) if os.path.lexists(it))
-    for part in path.relative_to(found).parts:
+    parts = path.relative_to(found).parts
+    for at, part in enumerate(parts):
         try:
             names = os.listdir(found) if context.is_inside(found) else []
         except OSError:
             return None
         wanted = look_alikes.plain(part)
         alike = [part] if part in names else [it for it in names if look_alikes.plain(it) == wanted]
-        if len(alike) != 1:
+        if not alike:
+            return found.joinpath(*parts[at:])
+        if len(alike) > 1:
             return None
         found /= alike[0]
     return found
