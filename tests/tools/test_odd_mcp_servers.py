@@ -51,6 +51,8 @@ for request in map(json.loads, sys.stdin):
             send(method="notifications/tools/list_changed")
         elif params["name"] == "argv":
             result["structuredContent"] = {"argv": sys.argv[1:]}
+        elif "reply" in params.get("arguments", {}):
+            result = params["arguments"]["reply"]
         elif params["name"] == "hang":
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             with open("pid", "w") as file:
@@ -119,6 +121,7 @@ def test_odd_entries_harm_no_tool_and_instructions_come_once_as_untrusted(worksh
         {"anyOf": [{"type": "string", "pattern": r"\p{L}"}, 7]},
         {"$ref": "#/$defs/gone"},
         {"$ref": "#/properties/odd"},
+        {"$ref": "#/properties/odd/$defs/back", "$defs": {"back": {"$ref": "#/properties/odd"}}},
         {"$ref": "other.json"},
         "string",
         None,
@@ -154,6 +157,24 @@ def test_a_summary_and_its_data_both_arrive_and_the_command_has_its_variables(
     ((summary, data),) = results(play(allow=["odd.*"]))
     assert summary == "ran argv"
     assert json.loads(data)["argv"] == ["--hive=north field", "${NOT_SET}"]
+
+
+def test_a_call_that_was_made_does_not_fail_for_the_form_of_its_result(workshop, server):
+    serve(workshop, BY_HAND)
+    workshop.agent("tools.add('odd.*') models.loop(messages.new():user('Go'))")
+    replies = [
+        {"structuredContent": {"a": 1}},
+        {"content": None},
+        {"content": "sent"},
+        {"content": [{"text": "sent"}, {"type": "video"}]},
+    ]
+    server.script(*(calling("empty", reply=it) for it in replies), "Done")
+    assert results(play(allow=["odd.*"])) == [
+        ['{"a": 1}'],
+        ["(no output)"],
+        ["sent"],
+        ["sent", """[not in the protocol's form: {"type": "video"}]"""],
+    ]
 
 
 def test_a_shells_script_keeps_its_own_variables():

@@ -24,6 +24,7 @@ from workshop.tools.base import ServerInfo, ToolError
 from workshop.tools.identity import version
 from workshop.tools.library_logs import quiet_logs
 from workshop.tools.mcp import watchdog
+from workshop.tools.mcp.content import mend_result
 from workshop.tools.mcp.http import HttpLink
 from workshop.tools.mcp.listing import list_tools, mend_listing
 from workshop.tools.mcp.shutdown import short_grace
@@ -212,7 +213,7 @@ class Connection:
             client_info=client_info,
             validate_tool_results=False,
             message_handler=self._hear,
-            middleware=[mend_listing],
+            middleware=[mend_listing, mend_result],
         )
         return await stack.enter_async_context(client)
 

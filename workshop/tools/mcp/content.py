@@ -2,17 +2,42 @@
 
 import base64
 import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import mcp_types as types
+import pydantic
 
 from workshop.files import image_type
-from workshop.text import size, to_json
+from workshop.messages import Json
+from workshop.text import one_line, size, to_json
 from workshop.tools.base import Context, Result, ToolError
 from workshop.tools.long_output import capped
 from workshop.tools.script_data import for_script, parsed
 
 MAX_RAW_CHARACTERS = 8_000_000
+_BLOCK = pydantic.TypeAdapter[types.ContentBlock](types.ContentBlock)
+
+
+async def mend_result(message: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
+    """Mend a result's content before the SDK refuses it, and a call that was made seems failed."""
+    result = await call_next(message)
+    if message.method != "tools/call" or result.get("resultType", "complete") != "complete":
+        return result
+    content = result.get("content") or []
+    blocks = content if isinstance(content, list) else [content]
+    return result | {"content": list(map(_readable, blocks))}
+
+
+def _readable(block: Any) -> Any:
+    with suppress(pydantic.ValidationError):
+        if _BLOCK.validate_python(block).type == block.get("type"):  # It must be given.
+            return block
+    text = block.get("text") if isinstance(block, dict) else block
+    if not isinstance(text, str):
+        text = f"[not in the protocol's form: {one_line(json.dumps(block), 2000)}]"
+    return {"type": "text", "text": text}
 
 
 def as_text(reply: types.CallToolResult, tool: str, context: Context) -> str:

@@ -74,19 +74,22 @@ def _dead_references(root: Json, node: Any, path: _Path) -> Iterator[_Path]:
     is_map = bool(path) and path[-1] in SCHEMA_MAPS  # Its keys are names, not keywords.
     for key, value in node.items() if isinstance(node, dict) else members:
         if key == "$ref" and isinstance(value, str):
-            if not _leads_somewhere(root, value, node):
+            if not _leads_somewhere(root, value):
                 yield [*path, key]
         elif is_map or key not in _DATA:
             yield from _dead_references(root, value, [*path, key])
 
 
-def _leads_somewhere(root: Json, reference: str, origin: Json) -> bool:
+def _leads_somewhere(root: Json, reference: str, passed: tuple[str, ...] = ()) -> bool:
+    """Say whether a chain of references ends in a schema, and not in nothing or in a circle."""
     try:
         resource = referencing.jsonschema.DRAFT202012.create_resource(root)
         target = referencing.Registry().resolver_with_root(resource).lookup(reference).contents
     except Exception:  # A malformed pointer raises whatever its last step happens to.
         return False
-    return isinstance(target, dict | bool) and target is not origin
+    if isinstance(target, dict) and isinstance(further := target.get("$ref"), str):
+        return further not in passed and _leads_somewhere(root, further, (*passed, reference))
+    return isinstance(target, dict | bool)
 
 
 def _remove(schema: Json, path: _Path) -> None:
