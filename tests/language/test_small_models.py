@@ -28,12 +28,20 @@ WRITTEN = '<tool_call>{"name": "look_up", "arguments": {"offset": 1}}</tool_call
             '{"offset":1,"tags":["a"],"word":"7"}',
         ),
         ("look_up", '"{\\"offset\\": 3}"', '{"offset":3}'),
+        ("look_up", {"offset": 3, "word": 404}, '{"offset":3,"word":"404"}'),
         ("LookUp", {"offset": 3, "exact": "False"}, '{"exact":false,"offset":3}'),
     ],
 )
 def test_a_call_is_taken_where_there_is_one_reading(lua, server, name, arguments, result):
     server.script(Say(calls=[(name, arguments)]), "Done.")
     assert lua(LOOK).result == result
+
+
+def test_one_object_is_taken_for_a_list_of_one(lua, server):
+    server.script(Say(calls=[("look_up", {"offset": 1, "tags": {"a": 1}})]), "Done.")
+    assert lua(LOOK.replace("'string', optional = true } }", "'object' } }")).result == (
+        '{"offset":1,"tags":[{"a":1}]}'
+    )
 
 
 @pytest.mark.parametrize("offset", ["three", "3.5", "03", "true"])
@@ -44,7 +52,16 @@ def test_nothing_is_guessed(lua, server, offset):
 
 @pytest.mark.parametrize(
     "text",
-    [WRITTEN, f"Let me see.\n{WRITTEN}", '{"name": "look_up", "parameters": {"offset": 1}}'],
+    [
+        WRITTEN,
+        f"Let me see.\n{WRITTEN}",
+        f"Let me see. {WRITTEN}",
+        '{"name": "look_up", "parameters": {"offset": 1}}',
+        '```json\n{"name": "look_up", "arguments": {"offset": 1}}\n```',
+        '<function_calls>\n<invoke name="look_up"></invoke>\n</function_calls>',
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.look_up:0<|tool_call_end|>",
+        Say(thinking=f"I should look.\n{WRITTEN}"),
+    ],
 )
 def test_a_call_that_is_written_as_text_is_asked_for_again(lua, server, text):
     server.script(text, Say(calls=[("look_up", {"offset": 2})]), "Done.")
@@ -52,6 +69,11 @@ def test_a_call_that_is_written_as_text_is_asked_for_again(lua, server, text):
     assert (played.result, len(played.of_kind("tool_result"))) == ('{"offset":2}', 1)
     assert "as text" in played.of_kind("warning")[0]["message"]
     assert "tool-calling interface" in server.requests[1].last
+
+
+def test_a_turn_that_ends_in_reasoning_alone_says_so(lua, server):
+    server.script(Say(calls=[("look_up", {"offset": 2})]), Say(thinking="Hm."))
+    assert "but no answer" in lua(LOOK).of_kind("warning")[0]["message"]
 
 
 def test_a_model_that_only_ever_writes_its_calls_is_no_success(lua, server):

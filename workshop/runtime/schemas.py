@@ -133,25 +133,39 @@ def as_meant(value: Any, schema: Json) -> Any:
     return value
 
 
-def unquoted(arguments: Any, schema: Json) -> Any:
-    """Parse text where the schema takes none, since models write "3" for 3 or a list as JSON."""
-    quoted = [it for it in _errors(arguments, schema) if _is_misplaced_text(it)]
-    arguments = json.loads(json.dumps(arguments)) if quoted else arguments
-    for error in quoted:
-        text = error.instance.strip()
-        with contextlib.suppress(ValueError, RecursionError):
-            value = read_value(text.lower() if text in ("True", "False") else text)
-            if value is not None and not isinstance(value, str):
-                *within, name = error.path
-                functools.reduce(operator.getitem, within, arguments)[name] = value
+def retyped(arguments: Any, schema: Json) -> Any:
+    """Convert each value of a type that the schema can't take there, if it has one reading."""
+    misfits = [it for it in _errors(arguments, schema) if _is_of_wrong_type(it)]
+    arguments = json.loads(json.dumps(arguments)) if misfits else arguments
+    for error in misfits:
+        if (value := _other_reading(error)) is not None:
+            *within, name = error.path
+            functools.reduce(operator.getitem, within, arguments)[name] = value
     return arguments
 
 
-def _is_misplaced_text(error: Any) -> bool:
-    """Say whether the error is about text in a place where the schema takes no text at all."""
-    if not (isinstance(error.instance, str) and error.path):
-        return False
-    return all(branch.validator == "type" for branch in error.context or [error])
+def _is_of_wrong_type(error: Any) -> bool:
+    branches = error.context or [error]
+    is_here = all(it.validator == "type" and it.instance is error.instance for it in branches)
+    return bool(error.path) and is_here
+
+
+def _other_reading(error: Any) -> Any:
+    """Models write "3" for 3, a list as JSON text, 404 for "404" and one object for a list."""
+    given, wanted = error.instance, set[str]()
+    for branch in error.context or [error]:
+        kinds = branch.validator_value
+        wanted.update(kinds if isinstance(kinds, list) else [kinds])
+    if isinstance(given, str):
+        text = given.strip()
+        with contextlib.suppress(ValueError, RecursionError):
+            value = read_value(text.lower() if text in ("True", "False") else text)
+            return None if isinstance(value, str) else value
+    if type(given) is int and "string" in wanted:  # A fraction is not: 1.10 has become 1.1.
+        return str(given)
+    if isinstance(given, dict) and given and "array" in wanted:
+        return [given]
+    return None
 
 
 def argument_problem(arguments: Any, schema: Json) -> str | None:

@@ -7,10 +7,14 @@ from workshop.runtime import schemas
 from workshop.runtime.message_log import Prompt
 
 # These are the ways in which chat templates write a call, for a server to turn into a real one.
-_WRITTEN_CALL = (
-    r"(?:^[ \t]*(?:<tool_call>|<function[= ]|<\|python_tag\|>|\[TOOL_CALLS\])"
-    r'|\A\s*\[?\s*(?=\{\s*"name"\s*:\s*"[^"\n]*"\s*,\s*"(?:arguments|parameters)"))'
+_CALL_MARK = (
+    r"<(?:\w+:)?tool_calls?>|<function(?:[= ]|_calls>)|<invoke name=|\[TOOL_CALLS\]"
+    r"|<\|(?:python_tag|tool_call\w*)\|>|<\uff5c(?:tool\u2581call|DSML)"
 )
+_BARE_CALL = r'\[?\s*(?=\{\s*"name"\s*:\s*"[^"\n]*"\s*,\s*"(?:arguments|parameters)")'
+# A mark counts at the start of a line or a sentence. Within a sentence it is being talked about.
+_WRITTEN_CALL = rf"(?:^|[.!])[ \t]*(?:{_CALL_MARK})|\A{_BARE_CALL}"
+_ONLY_JSON = r"```(?:json)?[ \t]*\n([\[{][^`]*)```"
 
 
 def checked_calls(round_id: int, prompt: Prompt, reply: Reply) -> list[Json]:
@@ -37,7 +41,7 @@ def _fitted(arguments: Json, parameters: Json) -> tuple[Json, str | None]:
     """Return the arguments as they were meant, and what is still wrong with them."""
     if not schemas.argument_problem(arguments, parameters):
         return arguments, None
-    mended = schemas.unquoted(schemas.as_meant(arguments, parameters), parameters)
+    mended = schemas.retyped(schemas.as_meant(arguments, parameters), parameters)
     return mended, schemas.argument_problem(mended, parameters)
 
 
@@ -52,12 +56,19 @@ def _meant_name(name: str, offered: list[str]) -> str:
 
 
 def written_call(reply: Reply, prompt: Prompt) -> str | None:
-    """Name the tool whose call the model wrote as plain text, if it did. That is never run."""
-    text = reply.text if prompt.tools and not reply.tool_calls else ""
-    found = re.search(_WRITTEN_CALL, text, re.M) if text else None
+    """Name the tool whose call the model wrote as plain text, if it did. That is never run.
+
+    A blank reply may have its call at the end of its reasoning, where no server looks for one.
+    """
+    if reply.tool_calls or not prompt.tools:
+        return None
+    text = reply.text.strip() or reply.thinking.strip()
+    if fenced := re.fullmatch(_ONLY_JSON, text):
+        text = fenced[1]
+    found = re.search(_WRITTEN_CALL, text, re.M)
     is_quoted = found and text.count("```", 0, found.start()) % 2
     if not found or is_quoted or not text.rstrip().endswith((">", "}", "]")):
         return None
-    words = re.findall(r"[\w.-]+", text[found.end() : found.end() + 120])
+    words = re.findall(r"[\w.-]+", text[found.end() : found.end() + 160])
     offered = [tool.name for tool in prompt.tools]
     return next((it for word in words if (it := _meant_name(word, offered)) in offered), None)

@@ -94,7 +94,9 @@ def _judge(
 ) -> Answer:
     finish, about, model = reply.finish_reason, stream.about, stream.about["model"]
     is_blank = not reply.tool_calls and not reply.text.strip()
-    if is_blank and not (finish == "stop" and request.args.get("blank_ok")):
+    can_ask_again = "shown" in request.args  # Only models.loop sends `shown`.
+    written = model_calls.written_call(reply, prompt) if can_ask_again and schema is None else None
+    if is_blank and not written and not (finish == "stop" and request.args.get("blank_ok")):
         why = {"length": ": it reached its output limit first"}
         message = f"{model} gave a blank reply{why.get(finish, '; try again, or another model')}"
         raise Failure("empty_model_reply", message, finish_reason=finish)
@@ -107,13 +109,14 @@ def _judge(
     if reply.thinking.strip():
         notes.append(events.Thinking(reply.thinking, **about))
     problems: list[str] = []
-    can_ask_again = "shown" in request.args  # Only models.loop sends `shown`.
     if schema is not None and not reply.tool_calls:
         checked, problems = schemas.read_reply(text, schema)
         value |= {"problems": problems} if problems else {"value": checked}
-    elif can_ask_again and (tool := model_calls.written_call(reply, prompt)):
-        value["problems"] = problems = [f"the call of {tool} was written as text, and not run"]
-        notes.append(events.Warned(f"{model} wrote a call of {tool} as text; {_TEMPLATE_HINT}"))
+    elif written:
+        value["problems"] = problems = [f"the call of {written} was written as text, and not run"]
+        notes.append(events.Warned(f"{model} wrote a call of {written} as text; {_TEMPLATE_HINT}"))
+    elif is_blank and reply.thinking.strip() and about["shown"]:
+        notes.append(events.Warned(f"{model} ended its turn with reasoning, but no answer"))
 
     if reply.tool_calls:
         value["calls"] = calls = model_calls.checked_calls(request.id, prompt, reply)
