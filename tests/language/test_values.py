@@ -143,3 +143,8 @@ def test_the_largest_message_gets_through_chat(workshop, server):
     text = ("a" * 63 + "\n") * 2**18
     assert play("chat", text).last_reply == "Read."
     assert len(server.requests[0].last) == len(text)
+
+
+def test_a_null_in_a_concatenation_is_named(lua):
+    played = lua("return select(2, pcall(function() return 'a' .. json.decode('null') end)) .. ''")
+    assert "concatenate json.null" in played.result

@@ -8,7 +8,12 @@ local concat, sort, contents, type = table.concat, table.sort, tables.contents, 
 
 local MAX_DEPTH = 128
 
-local null = tables.view_of('json.null', { __tostring = function() return 'null' end }){}
+local null = tables.view_of('json.null', {
+  __tostring = function() return 'null' end,
+  __concat = function()
+    errors.misuse("attempt to concatenate json.null; `or` doesn't replace it, so compare with it")
+  end,
+}){}
 json.null = null
 
 -- Only the mark tells an empty array from an empty object.
