@@ -213,6 +213,13 @@ def test_ralph_does_not_forgive_a_stop(server, reply, moment):
     assert (played.status, len(server.requests)) == ("cancelled", 1)
 
 
+def test_ralph_that_runs_out_of_credit_fails_and_can_go_on(workshop, server):
+    server.script("One", *[Fail(402, "no credit")] * 3)
+    played = ralph(rounds=6)
+    assert (played.exit_code, len(server.requests)) == (1, 4)
+    assert "All 6 rounds are done" in workshop("resume", played.run).out
+
+
 def test_ralph_stops_if_it_may_not_run_the_check(server):
     played = ralph(allow=(), check="true")
     assert played.exit_code == 1 and "--allow bash" in played.of_kind("warning")[0]["message"]
