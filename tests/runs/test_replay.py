@@ -30,6 +30,12 @@ def test_a_run_and_its_file_replay_with_no_model(workshop, recorded):
         assert (done.code, done.out) == (0, "Same as recorded: 3 requests and the result.\n")
 
 
+def test_a_long_text_with_no_spaces_replays(workshop):
+    workshop.agent("store.write('minified', ('x'):rep(500000))")
+    workshop("run", "test", "-n", "x")
+    assert workshop("replay", "x").code == 0
+
+
 def test_an_edit_that_asks_the_same_passes(workshop, recorded):
     workshop.agent("log('new')\nprint(ui().selected_model, time.now())\ntime.sleep(900)" + AGENT)
     assert workshop("replay", recorded, "--agent", "test").code == 0

@@ -13,7 +13,8 @@ from workshop.runtime.requests import Nature, Request
 from workshop.text import printable
 
 _ROUND_OPTIONS = ("model", "schema", "temperature", "top_p", "seed", "max_tokens", "thinking")
-_PLACE = re.compile(r"[^\s\"]*\.(?:md|lua):\d+", re.I)
+# It is tried only from the start of a word, or a long text with no spaces would take minutes.
+_PLACE = re.compile(r"(?<![^\s\"])[^\s\"]*\.(?:md|lua):\d+", re.I)
 _CONTEXT = 40  # characters around a difference
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
