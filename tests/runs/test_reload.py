@@ -55,6 +55,20 @@ def test_a_new_prompt_and_tool_apply_from_the_next_message(workshop, server, tal
     assert [shown.count(f"echo: {word}") for word in ("one", "two", "three")] == [1, 1, 1]
 
 
+@pytest.mark.parametrize(("offer", "name"), [(ROLL, "roll"), ("tools.add('ls')", "ls")])
+def test_a_tool_that_was_used_can_be_removed_and_its_results_stay(workshop, server, offer, name):
+    workshop.agent(offer + CHAT)
+    server.script(Say(calls=[(name, {})]), "Done.")
+    run = api.run("test", "one").id
+    before = contents(server.requests[-1])
+    workshop.agent(CHAT)
+    for word in ("two", "three"):
+        api.resume(run, word, reload=True)
+        assert contents(server.requests[-1])[:6] == [*before, "Done.", "two"]
+    assert (server.requests[-1].tools, len(server.requests)) == ([], 4)
+    assert workshop("replay", run).code == 0
+
+
 def test_a_reloaded_chat_forks_replays_and_reloads_again(workshop, server, talked):
     for word in ("kind", "terse"):
         workshop.agent(edited("brief", word))

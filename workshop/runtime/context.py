@@ -5,6 +5,7 @@ from workshop.messages import Json
 from workshop.runtime.attachments import Images
 from workshop.runtime.bindings import Bindings
 from workshop.runtime.children import Children
+from workshop.runtime.earlier_results import EarlierResults
 from workshop.runtime.inbox import Inbox
 from workshop.runtime.message_log import MessageLog
 from workshop.runtime.outcome import OutcomeJudge
@@ -36,6 +37,7 @@ class RunContext:
         self.images = Images()
         self.message_log = MessageLog(self.images)
         self.children = Children()
+        self.earlier_results = EarlierResults(project.journal, self.record.id)
         self.snapshots = Snapshots(recorder, project.config.data)
         self.sub_agents: dict[str, Json] = {}  # by name, each as it was at its first call
         self.modules: dict[str, Json] = {}

@@ -80,6 +80,9 @@ KINDS = {
     "validate": RequestKind(
         look_ups.validate, Nature.LOOKS_UP, "validate", stand_in=look_ups.argument_problem
     ),
+    "earlier_result": RequestKind(
+        look_ups.earlier_result, Nature.LOOKS_UP, "a result", stand_in=lambda run, args: None
+    ),
     "instructions": RequestKind(
         setup.instructions, Nature.LOOKS_UP, "instructions", reads_sources=True
     ),

@@ -123,11 +123,21 @@ function calls.start(tool, call, context)
   call.request = scheduler.post('tool', request_for(tool, call, context))
 end
 
+-- A recorded reply may call a tool that the reloaded file has dropped. Its old result stands.
+local function recall(call, emit)
+  local result = scheduler.look_up('earlier_result', { name = call.name, call = call.id })
+    or { content = ("Error: there is no tool '%s'"):format(call.name), trusted = true, ok = false }
+  emit(result.ok and 'tool_call_succeeded' or 'tool_call_failed', {})
+  emit('tool_result', result)
+  return result.content, result.ok
+end
+
 -- Runs one call, with its events. Returns the result's text, then whether it succeeded, then its
 -- structured value or its error. `tool` is nil for a name that the model made up.
 function calls.run(tool, call, context)
   local function emit(kind, fields) emit_for(call, context, kind, fields) end
   if not call.request then announce(tool, call, context) end
+  if not tool and not call.problem then return recall(call, emit) end
   local ok, result = pcall(perform, tool, call, context)
   if not ok then result = errors.caught(result) end
   local was_stopped = not ok and errors.kind(result) == 'stopped'

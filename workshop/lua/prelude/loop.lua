@@ -162,7 +162,7 @@ local function run_calls(loop, offered, reply)
       succeeded[at] = ok
       if not ok and errors.kind(value) == 'stopped' then
         stop = value
-      elseif not ok and not call.problem and tool.errors_propagate then
+      elseif not ok and not call.problem and tool and tool.errors_propagate then
         loop.tool_fault = value
         error(value, 0)
       end

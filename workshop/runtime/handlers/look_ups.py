@@ -50,6 +50,10 @@ def argument_problem(record: RunRecord, args: Json) -> str | None:
     return schemas.argument_problem(args["value"], args["schema"])
 
 
+def earlier_result(run: RunContext, request: Request) -> Answer:
+    return Answer(run.earlier_results.take(request.args["name"], request.args["call"]))
+
+
 def task_events(run: RunContext, request: Request) -> Answer:
     after, task = min(request.args.get("last", 0), 2**32), request.args["task"]
     entries = run.project.journal.task_events(run.record.id, task, after=after)
