@@ -96,6 +96,7 @@ def test_a_file_that_now_has_the_name_takes_over_from_the_built_in(workshop, ser
         (edited("-- end of turn", "ui.ask('Well?')"), "the question 'Well?'"),
         (edited("-- end of turn", "store.write('a', 'b') if turns then return end"), "ends there"),
         (edited("pcall(models.loop, talk:user(text))", ""), "no longer asks for the reply"),
+        (edited("user(text))", "user(text), { tool = {} })"), "its loop failed: agents/test.md:13"),
     ],
 )
 def test_a_broken_or_unfitting_file_leaves_the_run_as_it_was(

@@ -44,6 +44,7 @@ class Rehearsal:
         self._new: dict[int, Request] = {}  # requests that the history has no answer for
         self._held: int | None = None
         self._is_over = False
+        self._loop_fault = ""  # what ended a loop in this turn, though the script caught it
         self._copies: dict[str | None, Store] = {}
 
     async def run(self, start: str) -> None:
@@ -62,6 +63,7 @@ class Rehearsal:
             if exchange.is_message:
                 self._check_turn()
                 self._history.turn += 1
+                self._loop_fault = ""
             yield self._give(request, exchange)
 
     def _next_recorded(self) -> int | None:
@@ -91,6 +93,8 @@ class Rehearsal:
             elif events.KINDS[data["event"]["kind"]].is_recorded:
                 body = to_json(data["event"] | {"section": data.get("section", "")})
                 recorder.add(kind, body, task=data["task"])
+                if data["event"]["kind"] == "round_failed":
+                    self._loop_fault = data["event"]["message"]
             elif isinstance(event := events.from_json(data["event"]), events.CommandsChanged):
                 self.commands = event
 
@@ -155,7 +159,10 @@ class Rehearsal:
 
     def _check_turn(self) -> None:
         if missed := self._history.missed_round():
-            raise self._unfit(f"it no longer asks for the reply that {missed.request.place} got")
+            why = f"it no longer asks for the reply that {missed.request.place} got"
+            if self._loop_fault:
+                why += f", since its loop failed: {self._loop_fault}"
+            raise self._unfit(why)
 
     def _asks_for_more(self, request: Request) -> Unfit:
         return self._unfit(f"{request.place}: it asks for {request.label}, which did not happen")
