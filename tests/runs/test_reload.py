@@ -1,12 +1,14 @@
 """Going on with an edited file: the conversation stays, and only what changed is done."""
 
 import asyncio
+import shutil
 
 import pytest
 from support.server import Fail, Say
 
 import workshop as api
 from workshop import events
+from workshop.agentfile import catalog
 from workshop.posts import Post
 
 CHAT = """
@@ -84,6 +86,14 @@ def test_a_file_that_now_has_the_name_takes_over_from_the_built_in(workshop, ser
     workshop.agent(CHAT, "chat")
     api.resume(run, "two", reload=True)
     assert contents(server.requests[-1]) == ["Be brief.", "one", "echo: one", "two"]
+
+
+def test_a_built_in_is_found_by_name_after_an_upgrade_has_moved_it(workshop, tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(catalog, "BUILTIN", shutil.copytree(catalog.BUILTIN, tmp_path / "old"))
+        run = api.run("chat", "one").id
+    shutil.rmtree(tmp_path / "old")
+    assert api.resume(run, "two", reload=True).text == "echo: two"
 
 
 @pytest.mark.parametrize(

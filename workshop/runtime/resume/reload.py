@@ -63,8 +63,15 @@ class Reloaded(Struct):
 
 def todays_entry(project: Project, record: RunRecord) -> AgentEntry:
     """Find the file that now has the agent's name, or else the one at its recorded path."""
-    is_listed = project.catalog.lists(Path(record.settings.path).parent)
-    return project.catalog.find(record.agent if is_listed else record.settings.path, paths=True)
+    path = Path(record.settings.path)
+    by_name = project.catalog.lists(path.parent) or _was_built_in(project, record, path)
+    return project.catalog.find(record.agent if by_name else record.settings.path, paths=True)
+
+
+def _was_built_in(project: Project, record: RunRecord, path: Path) -> bool:
+    """An upgrade may have moved the built-in agents, so their old folder says nothing."""
+    own = project.journal.entries(record.id, kind="source")[:1]
+    return any(project.catalog.recorded(path, it.data()["file"]).origin == "builtin" for it in own)
 
 
 def changed_files(project: Project, record: RunRecord) -> list[str]:
