@@ -28,7 +28,6 @@ WRITTEN = '<tool_call>{"name": "look_up", "arguments": {"offset": 1}}</tool_call
             '{"offset":1,"tags":["a"],"word":"7"}',
         ),
         ("look_up", '"{\\"offset\\": 3}"', '{"offset":3}'),
-        ("look_up", {"offset": 3, "word": 404}, '{"offset":3,"word":"404"}'),
         ("LookUp", {"offset": 3, "exact": "False"}, '{"exact":false,"offset":3}'),
     ],
 )

@@ -151,7 +151,7 @@ def _is_of_wrong_type(error: Any) -> bool:
 
 
 def _other_reading(error: Any) -> Any:
-    """Models write "3" for 3, a list as JSON text, 404 for "404" and one object for a list."""
+    """Models write "3" for 3, a list as JSON text, and one object for a list of one."""
     given, wanted = error.instance, set[str]()
     for branch in error.context or [error]:
         kinds = branch.validator_value
@@ -161,8 +161,6 @@ def _other_reading(error: Any) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             value = read_value(text.lower() if text in ("True", "False") else text)
             return None if isinstance(value, str) else value
-    if type(given) is int and "string" in wanted:  # A fraction is not: 1.10 has become 1.1.
-        return str(given)
     if isinstance(given, dict) and given and "array" in wanted:
         return [given]
     return None
