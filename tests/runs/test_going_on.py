@@ -496,3 +496,33 @@ def test_a_typo_of_format_1_is_mended_only_by_a_reload(recorded, server):
 def test_an_unknown_outcome_of_format_1_is_not_redone_unasked(recorded, reload):
     assert resume(run="unknown", reload=reload, moved_to=Path.cwd()).remedy.unknown
     assert notes() == []
+
+
+def test_a_store_file_whose_start_was_edited_is_built_up_again(workshop, server):
+    report = """
+        store.write('report', 'TITLE:')
+        for _, topic in ipairs{ 'a', 'b' } do store.append('report', models.infer(topic)) end
+        store.update('report', function(text) return text .. '.' end)
+        return store.read('report')
+    """
+    workshop.agent(report.replace("TITLE", "One"))
+    start(store="kept")
+    for title in ("Two", "Two", "One"):
+        workshop.agent(report.replace("TITLE", title))
+        assert resume(reload=True).text == f"{title}:echo: aecho: b."
+        assert Path("kept/report").read_text() == f"{title}:echo: aecho: b."
+    assert len(server.requests) == 2
+
+
+def test_a_retried_item_does_not_overwrite_what_came_after_it(workshop, server):
+    workshop.agent("""
+        for _, item in ipairs{ 'bad', 'good' } do
+          if pcall(models.infer, item) then store.write('status', item) else var.failed = true end
+        end
+        store.write('status', 'finished')
+        assert(not var.failed)
+        return store.read('status')
+    """)
+    server.script(Fail(400))
+    assert start().status == "failed"
+    assert (resume().text, len(server.requests)) == ("finished", 3)

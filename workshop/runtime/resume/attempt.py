@@ -83,6 +83,8 @@ class Attempt:
         self._recorder.mark(self._claims.pop(request.id, Claim()).marks)
         if not self._earlier:
             return
+        if not answer.error:
+            self._earlier.overwrites.note(request, self._began_at)
         if request.is_between_turns and answer.value:
             self._recorder.mark(self._earlier.begin_turn(request.task, (it.task for it in others)))
         elif _was_work(request, answer):

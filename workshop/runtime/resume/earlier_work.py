@@ -16,6 +16,7 @@ from workshop.journal import Mark
 from workshop.runtime.requests import Nature, Request, Subject
 from workshop.runtime.resume.comparison import RequestKeys
 from workshop.runtime.resume.exchanges import Exchange, Role, branch_of, busy_branches, owners
+from workshop.runtime.resume.overwrites import Overwrites, is_overwrite
 from workshop.runtime.resume.plan import Plan
 
 _MOST_SKIPPED = 50  # reads that a task may leave out and still be found on its old course
@@ -49,9 +50,16 @@ class EarlierWork:
         self._changed: dict[Subject, int] = {}
         self._reused = Counter[Nature]()
         self._abandoned: list[str] = []
+        self.overwrites = Overwrites()  # on the course that is now being followed
+        self._all_overwrites = Overwrites()  # on abandoned ones too
         for exchange in plan.log.exchanges if self._unclaimed else ():
-            if plan.mark_of(exchange.marker) is Mark.KEPT and exchange.role is Role.WORK:
+            is_kept = plan.mark_of(exchange.marker) is Mark.KEPT
+            if is_kept and exchange.role is Role.WORK:
                 self.note_work(exchange.request, exchange.done_in)
+            if exchange.answer and not exchange.error and "reused" not in exchange.data:
+                self._all_overwrites.note(exchange.request, exchange.done_in)
+                if is_kept:
+                    self.overwrites.note(exchange.request, exchange.done_in)
 
     def __bool__(self) -> bool:
         return bool(self._unclaimed)
@@ -157,7 +165,7 @@ class EarlierWork:
         return marks
 
     def _is_outdated(self, exchange: Exchange, ahead: deque[Exchange]) -> bool:
-        if exchange in self._to_retry:
+        if exchange in self._to_retry or self._is_overwritten(exchange):
             return True
         has_new_course = self._worked.get(exchange.request.task, 0) > exchange.done_in
         if exchange.role is Role.TRY:
@@ -173,3 +181,12 @@ class EarlierWork:
         later = (it.request.subject for it in ahead if it in self._unclaimed and it.is_work)
         own = islice(later, 1) if has_new_course else later
         return not any(it and subject.overlaps(it) for it in own)
+
+    def _is_overwritten(self, exchange: Exchange) -> bool:
+        """A change to the store that is no longer there must be made again.
+
+        If only an abandoned course replaced the file, it is built up again from a whole write.
+        """
+        if is_overwrite(exchange.request) and self._all_overwrites.has_replaced(exchange):
+            return True
+        return self.overwrites.has_replaced(exchange)
