@@ -299,3 +299,19 @@ def test_input_that_is_missing_or_would_be_ignored_is_pointed_out(workshop):
     for flags in ([], ["--each-line"]):
         done = workshop("run", "test", "--arg", "topic=t", *flags, stdin="text")
         assert "never asks for input" in done.err
+
+
+def test_a_reused_call_is_not_shown_as_if_it_ran_again(workshop):
+    call = "tools.call('bash', { command = 'echo ran >> log' })"
+    workshop.agent(f"{call} return ('x'):uper()")
+    first = workshop("run", "test", "-n", "x", "--allow", "bash")
+    assert "did you mean ':upper'" in first.err and "not run again" not in first.err
+    workshop.agent(f"{call} return ('x'):upper()")
+    second = workshop("resume", "x", "--reload")
+    assert second.out == "X\n" and "bash was not run again" in second.err
+    assert (workshop.project / "log").read_text() == "ran\n"
+
+
+def test_a_piped_line_that_looks_like_a_command_is_warned_of(workshop):
+    done = workshop("run", "chat", "--each-line", stdin="/memory\n")
+    assert done.out == "echo: /memory\n" and "/memory is sent as text" in done.err

@@ -17,6 +17,10 @@ STANDARD = (
     *("setmetatable", "ipairs", "pairs", "next", "select", "tonumber", "tostring", "type"),
     *("print", "_G", "_VERSION"),
 )
+_STRING_METHODS = (
+    *("byte", "find", "format", "gmatch", "gsub", "len", "lower", "match", "rep", "reverse", "sub"),
+    "upper",
+)
 _INSTEAD = {
     "io": "use store, print or user_input",
     "os": "use time.now, time.sleep or the bash tool",
@@ -82,7 +86,7 @@ def for_error(message: str) -> str:
         return "" if found["field"] in known else nearest(found["field"], known)
     # Lua names the member, but not the table that lacked it.
     if found["member"] == "method":
-        methods = [*names["Messages"], *names["Channel"], *names["Worktree"]]
+        methods = [*names["Messages"], *names["Channel"], *names["Worktree"], *_STRING_METHODS]
         return "" if found["called"] in methods else nearest(found["called"], methods, ":")
     owners = {member: owner for owner in names[""] for member in names.get(owner, ())}
     close = closest(found["called"], owners)

@@ -8,7 +8,7 @@ COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
 
 
 def warning_for_text(text: str) -> str | None:
-    """The TEXT that a run starts with is never a command, even if it looks like one."""
+    """Warn of a TEXT or a piped line that looks like a command, since neither is ever one."""
     command = COMMAND.fullmatch(text.rstrip())
     if not command or os.path.exists(f"/{command[1]}"):
         return None

@@ -13,7 +13,7 @@ from workshop.runtime.requests import MODEL_FAILURES
 from workshop.text import one_line
 
 _IF_UNKNOWN = (
-    "\n  A resume with --unknown redo runs the call again; --unknown skip goes on without it"
+    ".\n  A resume with --unknown redo runs the call again; --unknown skip goes on without it"
 )
 
 

@@ -13,7 +13,7 @@ from workshop.events import Event
 from workshop.frontends.cli.console import complain, json_text, tell
 from workshop.reports import waiting
 from workshop.reports.phrases import speaker_prefix
-from workshop.state import RunState
+from workshop.state import RunState, call_key
 from workshop.text import one_line, printable
 
 # A reply is held this long before it starts to flow, since what is written can't be taken back
@@ -78,6 +78,10 @@ class Notes:
                 self._show_progress(event)
             case events.ToolCallStarted() if event.shown and not self._quiet:
                 tell(f"· {event.alias} {one_line(json_text(event.arguments), 100)}")
+            case events.CallReused() if not self._quiet:
+                call = self._state.calls.get(call_key(event))
+                if call and call.started.shown:
+                    tell(f"· {call.started.alias} was not run again: its earlier result stands")
             case events.ToolResult() if not event.ok and not self._quiet:
                 reason = event.unfenced.rstrip().split("\n")[-1]  # The last line says why.
                 tell(f"· {event.alias} failed: {one_line(reason.removeprefix('Error: '), 200)}")

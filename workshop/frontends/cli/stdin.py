@@ -14,6 +14,7 @@ from workshop.engine import Run
 from workshop.errors import WorkshopError
 from workshop.events import Event
 from workshop.files import too_long
+from workshop.frontends import slash
 from workshop.frontends.cli.console import complain, tell
 from workshop.posts import Post, approval_answer
 from workshop.reports import waiting
@@ -131,6 +132,8 @@ class LineFeeder:
             if not self._try_post(Post("answer", line, self._question.question)):
                 self._read_a_line()
         else:
+            if warning := slash.warning_for_text(line):
+                tell(f"warning: {warning}")
             self._try_post(Post("queue", line))
 
     def _try_post(self, post: Post) -> bool:
