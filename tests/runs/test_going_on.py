@@ -526,3 +526,83 @@ def test_a_retried_item_does_not_overwrite_what_came_after_it(workshop, server):
     server.script(Fail(400))
     assert start().status == "failed"
     assert (resume().text, len(server.requests)) == ("finished", 3)
+
+
+APPEND = "store.append('report', models.infer(topic))"
+UPDATE = """
+    local fact = models.infer(topic)
+    store.update('report', function(text) return (text or '') .. fact end)
+"""
+
+
+def report_on(topics, step, opening=""):
+    listed = ", ".join(f"'{topic}'" for topic in topics)
+    return (
+        f"{opening} for _, topic in ipairs{{ {listed} }} do {step} end return store.read('report')"
+    )
+
+
+@pytest.mark.parametrize("step", [APPEND, UPDATE], ids=["append", "update"])
+@pytest.mark.parametrize(
+    ("front", "opening"), [("store: run", ""), ("store: agent", "store.write('report', '')")]
+)
+def test_a_report_follows_each_edit_of_its_items(workshop, server, front, opening, step):
+    server.respond = lambda request: request.last
+    workshop.agent(report_on("abc", step, opening), front=front)
+    start()
+    for topics in ("axc", "ac", "caxb", "abc"):
+        workshop.agent(report_on(topics, step, opening), front=front)
+        events = []
+        assert resume(reload=True, on_event=lambda it, _: events.append(it)).text == topics  # noqa: B023
+        assert not any(it.kind == "warning" or getattr(it, "unasked", []) for it in events)
+    assert asked(server) == list("abcx")
+
+
+def test_a_file_that_is_no_longer_written_leaves_the_runs_own_store(workshop):
+    code = "store.write('n/a', '') store.write('n/b', '') return table.concat(store.glob('n/*'))"
+    file = workshop.agent(code, front="store: run")
+    start()
+    edit(file, "store.write('n/b', '')", "")
+    assert resume(reload=True).text == "n/a"
+
+
+def test_a_file_that_is_half_remade_survives_a_failure(workshop, server):
+    workshop.agent(report_on("abc", APPEND), front="store: run")
+    start()
+    workshop.agent(report_on("axc", APPEND), front="store: run")
+    server.script(Fail(400))
+    assert resume(reload=True).status == "failed"
+    assert resume().text == "echo: aecho: xecho: c"
+    assert resume(reload=True, redo=True).text == "echo: aecho: xecho: c"
+
+
+def test_tasks_remake_a_file_in_their_old_order(workshop, server):
+    code = """
+        local queue = tasks.channel()
+        local slow = tasks.spawn(function() models.infer('slow') queue:send(true) end)
+        local writer = tasks.spawn(function()
+          for at = 1, 3 do store.append('log', at) end
+        end)
+        queue:receive()
+        store.append('log', 'end')
+        tasks.when_all{ slow, writer }
+        return models.infer(store.read('log'))
+    """
+    workshop.agent(code, front="store: run")
+    first = start().text
+    assert (resume(reload=True).text, len(server.requests)) == (first, 2)
+
+
+def test_a_read_before_a_remade_write_loses_no_append(workshop):
+    file = workshop.agent(report_on("ab", APPEND, "store.write('report', '')"))
+    first = start().text
+    edit(file, "store.write", "store.read('report') store.write")
+    assert resume(reload=True).text == first
+
+
+def test_a_reload_keeps_what_other_runs_added_to_a_shared_file(workshop):
+    workshop.agent(report_on("ab", APPEND))
+    start(store="kept")
+    go("start", "test", store="kept")
+    resume(reload=True)
+    assert Path("kept/report").read_text() == "echo: aecho: b" * 2

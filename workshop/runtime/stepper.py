@@ -220,6 +220,9 @@ class Stepper:
 
     async def _next_step(self) -> Step | None:
         if request := self._attempt.next_answered(self._held):
+            if self._attempt.is_remade(request):
+                self._start(request)
+                return await self._answer(request.id)
             del self._open[request.id]
             self._held = None
             return self._attempt.reuse(request)
@@ -244,6 +247,8 @@ class Stepper:
         is_slow = request.nature is Nature.CHANGES and now() - request.time >= _SLOW_SECONDS
         if is_slow or request.nature is Nature.SLEEPS:
             body["slow"] = True  # Lua then does not mistake a model that polls for a stuck one.
+        if self._attempt.is_remade(request):
+            body["remade"] = True  # A later resume then does not take it for new work.
         self._run.record_images()
         entry = self._recorder.add("answer", to_json(body), number, request.task)
         answer.when_given()

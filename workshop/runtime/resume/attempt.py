@@ -1,9 +1,11 @@
 """The attempt under way: it gives requests their earlier answers, and records that it has."""
 
+import contextlib
 import heapq
 from collections.abc import Iterable
 
 from workshop import events
+from workshop.errors import Failure
 from workshop.lua.vm import Step
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Nature, Request
@@ -12,13 +14,18 @@ from workshop.runtime.resume.comparison import RequestKeys
 from workshop.runtime.resume.earlier_work import Claim, EarlierWork
 from workshop.runtime.resume.exchanges import Role
 from workshop.runtime.resume.plan import Plan
+from workshop.runtime.resume.remade_files import RemadeFiles
 from workshop.text import to_json
 
 
 class Attempt:
     def __init__(self, plan: Plan, run: RunContext) -> None:
         self._recorder = run.recorder
-        self._earlier = EarlierWork(plan, RequestKeys(run.message_log))
+        remade = RemadeFiles(plan, run.record.settings.store)
+        for deletion in remade.deletions:
+            with contextlib.suppress(Failure):  # It is a folder with files in it.
+                run.project.store(run.record, deletion["store"]).perform(deletion)
+        self._earlier = EarlierWork(plan, RequestKeys(run.message_log), remade)
         self._claims: dict[int, Claim] = {}
         self._answered: dict[int, Request] = {}  # by an earlier attempt
         self._in_order: list[tuple[tuple[float, int], int]] = []  # a heap, by the earlier course
@@ -35,7 +42,7 @@ class Attempt:
         if not self._earlier or request.intent is not None:
             return False
         claim = self._earlier.claim(request)
-        if (exchange := claim.exchange) and exchange.role is Role.BEGUN:
+        if (exchange := claim.exchange) and exchange.role is Role.BEGUN and not claim.is_remade:
             request.intent = exchange.intents[-1].data()
             self._recorder.add("intent", exchange.intents[-1].body, request.id, request.task)
             self._recorder.mark(claim.marks)
@@ -63,6 +70,10 @@ class Attempt:
                 return request
         return None
 
+    def is_remade(self, request: Request) -> bool:
+        """Say whether a request is performed again, because its store file is being made anew."""
+        return request.id in self._claims and self._claims[request.id].is_remade
+
     def reuse(self, request: Request) -> Step:
         recorder, claim = self._recorder, self._claims.pop(request.id)
         assert claim.exchange
@@ -80,14 +91,15 @@ class Attempt:
 
     def note_answer(self, request: Request, answer: Answer, others: Iterable[Request]) -> None:
         """Note that a request was really performed, which may outdate earlier reads."""
-        self._recorder.mark(self._claims.pop(request.id, Claim()).marks)
+        claim = self._claims.pop(request.id, Claim())
+        self._recorder.mark(claim.marks)
         if not self._earlier:
             return
         if not answer.error:
-            self._earlier.overwrites.note(request, self._began_at)
+            self._earlier.overwrites.note(request, self._began_at, is_remade=claim.is_remade)
         if request.is_between_turns and answer.value:
             self._recorder.mark(self._earlier.begin_turn(request.task, (it.task for it in others)))
-        elif _was_work(request, answer):
+        elif _was_work(request, answer) and not claim.is_remade:
             self._earlier.note_work(request, self._began_at)
 
     def report(self, *, is_final: bool) -> None:

@@ -18,6 +18,7 @@ from workshop.runtime.resume.comparison import RequestKeys
 from workshop.runtime.resume.exchanges import Exchange, Role, branch_of, busy_branches, owners
 from workshop.runtime.resume.overwrites import Overwrites, is_overwrite
 from workshop.runtime.resume.plan import Plan
+from workshop.runtime.resume.remade_files import RemadeFiles
 
 _MOST_SKIPPED = 50  # reads that a task may leave out and still be found on its old course
 
@@ -30,11 +31,12 @@ class Claim(Struct, frozen=True):
 
     exchange: Exchange | None = None  # whose answer the request gets
     marks: dict[int, Mark] = {}
+    is_remade: bool = False  # The request gets only the exchange's turn, and is performed again.
 
 
 class EarlierWork:
-    def __init__(self, plan: Plan, keys: RequestKeys) -> None:
-        self._keys = keys
+    def __init__(self, plan: Plan, keys: RequestKeys, remade: RemadeFiles) -> None:
+        self._keys, self._remade = keys, remade
         self._source_changed_at = max((entry.seq for entry in plan.kept.of("start")), default=0)
         self._unclaimed = {exchange: None for exchange, _ in plan.set_aside}
         self._to_retry = {exchange for exchange, mark in plan.set_aside if mark is Mark.TO_RETRY}
@@ -54,12 +56,13 @@ class EarlierWork:
         self._all_overwrites = Overwrites()  # on abandoned ones too
         for exchange in plan.log.exchanges if self._unclaimed else ():
             is_kept = plan.mark_of(exchange.marker) is Mark.KEPT
-            if is_kept and exchange.role is Role.WORK:
+            if is_kept and exchange.role is Role.WORK and not exchange.is_remade:
                 self.note_work(exchange.request, exchange.done_in)
             if exchange.answer and not exchange.error and "reused" not in exchange.data:
-                self._all_overwrites.note(exchange.request, exchange.done_in)
+                request, attempt = exchange.request, exchange.done_in
+                self._all_overwrites.note(request, attempt, is_remade=exchange.is_remade)
                 if is_kept:
-                    self.overwrites.note(exchange.request, exchange.done_in)
+                    self.overwrites.note(request, attempt, is_remade=exchange.is_remade)
 
     def __bool__(self) -> bool:
         return bool(self._unclaimed)
@@ -73,6 +76,8 @@ class EarlierWork:
         self._take(found)
         marks = self._advance(ahead, found) if found in ahead else {}
         marks[found.marker.seq] = Mark.DISCARDED  # The live log now holds a copy.
+        if self._is_undone(found):
+            return Claim(found, marks, is_remade=True)
         return Claim(None if self._is_outdated(found, ahead) else found, marks)
 
     def give_back(self, exchange: Exchange) -> None:
@@ -84,7 +89,8 @@ class EarlierWork:
     def note_reuse(self, exchange: Exchange) -> None:
         if exchange.role is Role.WORK:
             self._reused[exchange.request.nature] += 1
-            self.note_work(exchange.request, exchange.done_in)
+            if not exchange.is_remade:
+                self.note_work(exchange.request, exchange.done_in)
 
     def note_work(self, request: Request, attempt: int) -> None:
         if not attempt:  # Nothing is older than the first attempt, so it outdates nothing.
@@ -105,7 +111,8 @@ class EarlierWork:
     def report(self, *, is_final: bool) -> Reused | None:
         """Count what was reused since the last report. A final one also lists unused effects."""
         left = [it for it in self._unclaimed if self._is_claimable(it)] if is_final else []
-        effects = [it.request.summary for it in left if it.request.nature is Nature.CHANGES]
+        standing = (it.request for it in left if not self._is_gone(it))
+        effects = [it.summary for it in standing if it.nature is Nature.CHANGES]
         unasked = effects if effects != self._abandoned else []
         self._abandoned = effects or self._abandoned
         rounds, changes = self._reused[Nature.PAYS], self._reused[Nature.CHANGES]
@@ -165,7 +172,7 @@ class EarlierWork:
         return marks
 
     def _is_outdated(self, exchange: Exchange, ahead: deque[Exchange]) -> bool:
-        if exchange in self._to_retry or self._is_overwritten(exchange):
+        if exchange in self._to_retry:
             return True
         has_new_course = self._worked.get(exchange.request.task, 0) > exchange.done_in
         if exchange.role is Role.TRY:
@@ -182,11 +189,14 @@ class EarlierWork:
         own = islice(later, 1) if has_new_course else later
         return not any(it and subject.overlaps(it) for it in own)
 
-    def _is_overwritten(self, exchange: Exchange) -> bool:
+    def _is_gone(self, exchange: Exchange) -> bool:
+        return self._remade.has_emptied(exchange) or self.overwrites.has_replaced(exchange)
+
+    def _is_undone(self, exchange: Exchange) -> bool:
         """A change to the store that is no longer there must be made again.
 
         If only an abandoned course replaced the file, it is built up again from a whole write.
         """
         if is_overwrite(exchange.request) and self._all_overwrites.has_replaced(exchange):
             return True
-        return self.overwrites.has_replaced(exchange)
+        return self._remade.includes(exchange) or self.overwrites.has_replaced(exchange)

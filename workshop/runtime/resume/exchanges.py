@@ -56,6 +56,11 @@ class Exchange(Struct, eq=False, dict=True):
         return int(self.data.get("reused", self.attempt))
 
     @property
+    def is_remade(self) -> bool:
+        """Whether it only repeated an earlier attempt's request, to make a store file anew."""
+        return "remade" in self.data
+
+    @property
     def key(self) -> Hashable:
         return self.keys.of(self.request)
 

@@ -13,15 +13,16 @@ class Overwrites:
         self._read: dict[Subject, int] = {}
         self._replaced: dict[Subject, int] = {}
 
-    def note(self, request: Request, attempt: int) -> None:
+    def note(self, request: Request, attempt: int, *, is_remade: bool = False) -> None:
         """Note a request that succeeded in `attempt`, and was not merely reused there."""
         if not (request.kind.uses_store and attempt and (file := request.subject)):
             return
         action = request.args["action"]
         if action in _READING:
             self._read[file] = attempt
-        # A text that was made from a fresh read still holds the earlier changes.
-        elif action == "delete" or (action == "write" and self._read.get(file) != attempt):
+        # A new text that was made from a fresh read still holds the earlier changes.
+        keeps_changes = action == "write" and not is_remade and self._read.get(file) == attempt
+        if action in _REPLACING and not keeps_changes:
             self._replaced[file] = max(attempt, self._replaced.get(file, 0))
 
     def has_replaced(self, exchange: Exchange) -> bool:

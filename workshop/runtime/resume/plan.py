@@ -47,6 +47,12 @@ class Plan:
         return next((entry.time for entry in self.log.entries if entry.seq == self.cut), None)
 
     @cached_property
+    def reloaded_at(self) -> int:
+        """The seq of the latest attempt that began from the top, or 0 for the first."""
+        start = max((entry.seq for entry in self.kept.of("start")), default=0)
+        return max((it.seq for it in self.log.of("attempt") if it.seq < start), default=0)
+
+    @cached_property
     def set_aside(self) -> list[tuple[Exchange, Mark]]:
         """The exchanges of earlier attempts that this one may still reuse, in their order."""
         if not (self.marks or self.log.has_set_aside):

@@ -28,6 +28,7 @@ from workshop.runtime.resume.history import History
 from workshop.runtime.resume.log import RunLog
 from workshop.runtime.resume.plan import failures_to_retry, set_aside_from
 from workshop.runtime.resume.rehearsal import Rehearsal, Unfit
+from workshop.runtime.resume.remade_files import own_file_deletions
 from workshop.text import counted, to_json, well_formed
 
 MOST_REHEARSAL_SECONDS = 60
@@ -117,6 +118,8 @@ async def rehearse(project: Project, old: RunRecord, log: RunLog, options: Optio
         recorder.add("note", run_started.body)
     if finished := _finished_turns(log, retried):
         await _follow(History(finished), run, start_body, log, reloaded)
+    elif options.redo:  # Every change will be made again.
+        reloaded.store_changes += own_file_deletions(log.exchanges, record.settings.store)
     return reloaded
 
 
