@@ -606,3 +606,22 @@ def test_a_reload_keeps_what_other_runs_added_to_a_shared_file(workshop):
     go("start", "test", store="kept")
     resume(reload=True)
     assert Path("kept/report").read_text() == "echo: aecho: b" * 2
+
+
+def test_effects_that_an_edit_leaves_out_of_date_are_named(workshop):
+    def warnings_after(text):
+        workshop.agent(code.replace("TEXT", text))
+        events = []
+        resume(reload=True, allow=["bash", "write"], on_event=lambda it, _: events.append(it))
+        return "\n".join(it.message for it in events if it.kind == "warning")
+
+    code = """
+        tools.call('write', { path = 'draft', content = 'TEXT' })
+        return tools.call('bash', { command = 'cat draft' })
+    """
+    workshop.agent(code.replace("TEXT", "one"))
+    start(allow=["bash", "write"])
+    assert not warnings_after("one")
+    assert "changed since: the tool bash 'cat draft';" in warnings_after("two")
+    assert "changed since: the tool write 'draft';" in warnings_after("one")
+    assert "cat draft" not in warnings_after("one")

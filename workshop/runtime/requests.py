@@ -113,9 +113,9 @@ class Request(Struct):
 
     @property
     def summary(self) -> str:
-        """The request's label, followed by its first text argument if it has one."""
+        """The request's label, followed by its path or else its first text argument."""
         arguments = self.args.get("arguments")
-        values = arguments.values() if isinstance(arguments, dict) else ()
+        values = [arguments.get("path"), *arguments.values()] if isinstance(arguments, dict) else []
         words = (value for value in values if isinstance(value, str))
         return one_line(" ".join([self.label, *(f"'{word}'" for word in words)][:2]))
 

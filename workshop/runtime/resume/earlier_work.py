@@ -19,6 +19,7 @@ from workshop.runtime.resume.exchanges import Exchange, Role, branch_of, busy_br
 from workshop.runtime.resume.overwrites import Overwrites, is_overwrite
 from workshop.runtime.resume.plan import Plan
 from workshop.runtime.resume.remade_files import RemadeFiles
+from workshop.runtime.resume.stale_effects import StaleEffects
 
 _MOST_SKIPPED = 50  # reads that a task may leave out and still be found on its old course
 
@@ -52,6 +53,7 @@ class EarlierWork:
         self._changed: dict[Subject, int] = {}
         self._reused = Counter[Nature]()
         self._abandoned: list[str] = []
+        self._stale = StaleEffects(plan.reloaded_at)
         self.overwrites = Overwrites()  # on the course that is now being followed
         self._all_overwrites = Overwrites()  # on abandoned ones too
         for exchange in plan.log.exchanges if self._unclaimed else ():
@@ -89,6 +91,7 @@ class EarlierWork:
     def note_reuse(self, exchange: Exchange) -> None:
         if exchange.role is Role.WORK:
             self._reused[exchange.request.nature] += 1
+            self._stale.note_reuse(exchange)
             if not exchange.is_remade:
                 self.note_work(exchange.request, exchange.done_in)
 
@@ -99,6 +102,7 @@ class EarlierWork:
             self._worked[task] = max(attempt, self._worked.get(task, 0))
         if subject := request.subject:
             self._changed[subject] = max(attempt, self._changed.get(subject, 0))
+            self._stale.note_change(subject, attempt)
 
     def begin_turn(self, listener: str, open_tasks: Iterable[str]) -> dict[int, Mark]:
         """Give up earlier work at a new message, except that of tasks which are still busy."""
@@ -118,6 +122,10 @@ class EarlierWork:
         rounds, changes = self._reused[Nature.PAYS], self._reused[Nature.CHANGES]
         self._reused.clear()
         return Reused(rounds, changes, unasked) if rounds or changes or unasked else None
+
+    def warning(self, *, is_final: bool) -> str | None:
+        """Name the reused effects that may be out of date."""
+        return self._stale.warning(it for it in self._unclaimed if is_final and it.is_work)
 
     def _is_claimable(self, exchange: Exchange) -> bool:
         return exchange.is_work and exchange not in self._to_retry

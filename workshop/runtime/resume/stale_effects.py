@@ -1,0 +1,51 @@
+"""Finds reused side effects that an edit may have left out of date, so that the user is told."""
+
+from collections.abc import Iterable
+
+from workshop.messages import Json
+from workshop.runtime.requests import Nature, Subject
+from workshop.runtime.resume.exchanges import Exchange
+
+_MOST_NAMED = 5
+_OPENING = "not done again, though files have changed since"
+
+
+def is_stale_warning(event: Json) -> bool:
+    return event["kind"] == "warning" and str(event["message"]).startswith(_OPENING)
+
+
+class StaleEffects:
+    def __init__(self, reloaded_at: int) -> None:
+        self._reloaded_at = reloaded_at
+        self._reused: dict[Subject, Exchange] = {}  # the last for each file
+        self._stale: dict[str, None] = {}
+        # The latest attempt in which each named file was changed, and any file of each space.
+        self._changed: dict[Subject, int] = {}
+
+    def note_change(self, subject: Subject, attempt: int) -> None:
+        if subject.path:  # A command names no file, and would cast doubt on everything after it.
+            for it in (subject, Subject(subject.space, "")):
+                self._changed[it] = max(attempt, self._changed.get(it, 0))
+
+    def note_reuse(self, exchange: Exchange) -> None:
+        request, subject = exchange.request, exchange.request.subject
+        if subject and request.nature is Nature.CHANGES and exchange.done_in < self._reloaded_at:
+            self._reused[subject] = exchange
+            if self._changed.get(subject, 0) > exchange.done_in:
+                self._stale[request.summary] = None
+
+    def warning(self, unasked: Iterable[Exchange]) -> str | None:
+        """Name them, once. An `unasked` effect may have overwritten one that is now reused."""
+        for later in unasked:
+            subject = later.request.subject
+            reused = self._reused.get(subject) if subject and subject.path else None
+            if reused and reused.done_in < later.done_in:
+                self._stale[reused.request.summary] = None
+        stale, self._stale, self._reused = list(self._stale), {}, {}
+        if not stale:
+            return None
+        more = f" and {len(stale) - _MOST_NAMED} more" if len(stale) > _MOST_NAMED else ""
+        return (
+            f"{_OPENING}: {', '.join(stale[:_MOST_NAMED])}"
+            f"{more}; the result may differ from a new run's"
+        )
