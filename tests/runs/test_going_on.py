@@ -625,3 +625,10 @@ def test_effects_that_an_edit_leaves_out_of_date_are_named(workshop):
     assert "changed since: the tool bash 'cat draft';" in warnings_after("two")
     assert "changed since: the tool write 'draft';" in warnings_after("one")
     assert "cat draft" not in warnings_after("one")
+
+
+def test_a_shared_file_that_keeps_an_old_change_is_named(workshop):
+    workshop.agent(report_on("ab", APPEND))
+    start()
+    workshop.agent(report_on("a", APPEND))
+    assert "the script no longer makes: 'report';" in workshop("resume", "job", "--reload").err

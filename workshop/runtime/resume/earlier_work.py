@@ -125,7 +125,8 @@ class EarlierWork:
 
     def warning(self, *, is_final: bool) -> str | None:
         """Name the reused effects that may be out of date."""
-        return self._stale.warning(it for it in self._unclaimed if is_final and it.is_work)
+        left = (it for it in self._unclaimed if is_final and it.is_work)
+        return self._stale.warning(it for it in left if not self._is_gone(it))
 
     def _is_claimable(self, exchange: Exchange) -> bool:
         return exchange.is_work and exchange not in self._to_retry

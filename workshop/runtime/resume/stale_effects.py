@@ -7,11 +7,11 @@ from workshop.runtime.requests import Nature, Subject
 from workshop.runtime.resume.exchanges import Exchange
 
 _MOST_NAMED = 5
-_OPENING = "not done again, though files have changed since"
+_CLOSING = "so the result may differ from that of a new run"
 
 
 def is_stale_warning(event: Json) -> bool:
-    return event["kind"] == "warning" and str(event["message"]).startswith(_OPENING)
+    return event["kind"] == "warning" and str(event["message"]).endswith(_CLOSING)
 
 
 class StaleEffects:
@@ -35,17 +35,25 @@ class StaleEffects:
                 self._stale[request.summary] = None
 
     def warning(self, unasked: Iterable[Exchange]) -> str | None:
-        """Name them, once. An `unasked` effect may have overwritten one that is now reused."""
+        """Name them, once, and the store files that `unasked` effects have left their text in."""
+        left_in: dict[str, None] = {}
         for later in unasked:
             subject = later.request.subject
-            reused = self._reused.get(subject) if subject and subject.path else None
-            if reused and reused.done_in < later.done_in:
-                self._stale[reused.request.summary] = None
-        stale, self._stale, self._reused = list(self._stale), {}, {}
-        if not stale:
-            return None
-        more = f" and {len(stale) - _MOST_NAMED} more" if len(stale) > _MOST_NAMED else ""
-        return (
-            f"{_OPENING}: {', '.join(stale[:_MOST_NAMED])}"
-            f"{more}; the result may differ from a new run's"
-        )
+            if not (subject and subject.path and later.done_in < self._reloaded_at):
+                continue
+            if later.request.kind.uses_store:
+                left_in[f"'{subject.path}'"] = None
+            elif (reused := self._reused.get(subject)) and reused.done_in < later.done_in:
+                self._stale[reused.request.summary] = None  # The later one has overwritten it.
+        found = {
+            "not done again, though files have changed since": list(self._stale),
+            "the store keeps changes that the script no longer makes": list(left_in),
+        }
+        self._stale, self._reused = {}, {}
+        said = [f"{what}: {_some_of(names)}" for what, names in found.items() if names]
+        return "; ".join([*said, _CLOSING]) if said else None
+
+
+def _some_of(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
