@@ -132,15 +132,19 @@ class Reused(Event, tag="reused"):
     rounds: int
     effects: int
     unasked: list[str]  # side effects of an earlier attempt that nothing has asked for again
+    stale: list[str] = []  # reused side effects whose files have changed since they were done
 
     @property
     def message(self) -> str:
         counts = {"round": self.rounds, "side effect": self.effects}
         spared = [counted(count, noun) for noun, count in counts.items() if count]
         said = [f"reused {' and '.join(spared)}"] if spared else []
-        if self.unasked:
-            more = f" and {len(self.unasked) - 5} more" if len(self.unasked) > 5 else ""
-            said.append(f"done before and not asked for again: {', '.join(self.unasked[:5])}{more}")
+        for what, names in {
+            "done before and not asked for again": self.unasked,
+            "not done again, though files have changed since": self.stale,
+        }.items():
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            said += [f"{what}: {', '.join(names[:5])}{more}"] if names else []
         return "; ".join(said)
 
 

@@ -543,18 +543,16 @@ def report_on(topics, step, opening=""):
 
 
 @pytest.mark.parametrize("step", [APPEND, UPDATE], ids=["append", "update"])
-@pytest.mark.parametrize(
-    ("front", "opening"), [("store: run", ""), ("store: agent", "store.write('report', '')")]
-)
-def test_a_report_follows_each_edit_of_its_items(workshop, server, front, opening, step):
+@pytest.mark.parametrize("opening", ["", "store.write('report', '')"])
+def test_a_report_follows_each_edit_of_its_items(workshop, server, opening, step):
     server.respond = lambda request: request.last
-    workshop.agent(report_on("abc", step, opening), front=front)
+    workshop.agent(report_on("abc", step, opening), front="store: run")
     start()
     for topics in ("axc", "ac", "caxb", "abc"):
-        workshop.agent(report_on(topics, step, opening), front=front)
+        workshop.agent(report_on(topics, step, opening), front="store: run")
         events = []
         assert resume(reload=True, on_event=lambda it, _: events.append(it)).text == topics  # noqa: B023
-        assert not any(it.kind == "warning" or getattr(it, "unasked", []) for it in events)
+        assert not any(it.unasked or it.stale for it in events if it.kind == "reused")
     assert asked(server) == list("abcx")
 
 
@@ -593,7 +591,7 @@ def test_tasks_remake_a_file_in_their_old_order(workshop, server):
     assert (resume(reload=True).text, len(server.requests)) == (first, 2)
 
 
-def test_a_read_before_a_remade_write_loses_no_append(workshop):
+def test_a_new_read_before_the_first_write_loses_no_append(workshop):
     file = workshop.agent(report_on("ab", APPEND, "store.write('report', '')"))
     first = start().text
     edit(file, "store.write", "store.read('report') store.write")
@@ -601,19 +599,19 @@ def test_a_read_before_a_remade_write_loses_no_append(workshop):
 
 
 def test_a_reload_keeps_what_other_runs_added_to_a_shared_file(workshop):
-    workshop.agent(report_on("ab", APPEND))
+    workshop.agent(report_on("ab", APPEND, "store.write('report', '')"))
     start(store="kept")
-    go("start", "test", store="kept")
+    Path("kept/report").write_text("another run's work")
     resume(reload=True)
-    assert Path("kept/report").read_text() == "echo: aecho: b" * 2
+    assert Path("kept/report").read_text() == "another run's work"
 
 
 def test_effects_that_an_edit_leaves_out_of_date_are_named(workshop):
-    def warnings_after(text):
+    def stale_after(text):
         workshop.agent(code.replace("TEXT", text))
         events = []
         resume(reload=True, allow=["bash", "write"], on_event=lambda it, _: events.append(it))
-        return "\n".join(it.message for it in events if it.kind == "warning")
+        return [name for it in events if it.kind == "reused" for name in it.stale]
 
     code = """
         tools.call('write', { path = 'draft', content = 'TEXT' })
@@ -621,14 +619,14 @@ def test_effects_that_an_edit_leaves_out_of_date_are_named(workshop):
     """
     workshop.agent(code.replace("TEXT", "one"))
     start(allow=["bash", "write"])
-    assert not warnings_after("one")
-    assert "changed since: the tool bash 'cat draft';" in warnings_after("two")
-    assert "changed since: the tool write 'draft';" in warnings_after("one")
-    assert "cat draft" not in warnings_after("one")
+    assert not stale_after("one")
+    assert stale_after("two") == ["the tool bash 'cat draft'"]
+    assert stale_after("one") == ["the tool write 'draft'"]
 
 
 def test_a_shared_file_that_keeps_an_old_change_is_named(workshop):
     workshop.agent(report_on("ab", APPEND))
     start()
     workshop.agent(report_on("a", APPEND))
-    assert "the script no longer makes: 'report';" in workshop("resume", "job", "--reload").err
+    said = workshop("resume", "job", "--reload").err
+    assert "not asked for again: store.append" in said and "report" in said

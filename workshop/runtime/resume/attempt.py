@@ -105,8 +105,6 @@ class Attempt:
     def report(self, *, is_final: bool) -> None:
         if reused := self._earlier.report(is_final=is_final):
             self._recorder.emit(reused)
-        if warning := self._earlier.warning(is_final=is_final):
-            self._recorder.emit(events.Warned(warning))
 
 
 def _was_work(request: Request, answer: Answer) -> bool:

@@ -115,18 +115,14 @@ class EarlierWork:
     def report(self, *, is_final: bool) -> Reused | None:
         """Count what was reused since the last report. A final one also lists unused effects."""
         left = [it for it in self._unclaimed if self._is_claimable(it)] if is_final else []
-        standing = (it.request for it in left if not self._is_gone(it))
-        effects = [it.summary for it in standing if it.nature is Nature.CHANGES]
+        standing = [it for it in left if not self._is_gone(it)]
+        effects = [it.request.summary for it in standing if it.request.nature is Nature.CHANGES]
         unasked = effects if effects != self._abandoned else []
         self._abandoned = effects or self._abandoned
         rounds, changes = self._reused[Nature.PAYS], self._reused[Nature.CHANGES]
         self._reused.clear()
-        return Reused(rounds, changes, unasked) if rounds or changes or unasked else None
-
-    def warning(self, *, is_final: bool) -> str | None:
-        """Name the reused effects that may be out of date."""
-        left = (it for it in self._unclaimed if is_final and it.is_work)
-        return self._stale.warning(it for it in left if not self._is_gone(it))
+        report = Reused(rounds, changes, unasked, self._stale.take(standing))
+        return report if report.message else None
 
     def _is_claimable(self, exchange: Exchange) -> bool:
         return exchange.is_work and exchange not in self._to_retry

@@ -1,7 +1,7 @@
-"""The store files that a reloaded pipeline makes again from their start.
+"""The files of a run's own store, which a reloaded pipeline makes again from their start.
 
 An edit may change, drop or reorder the changes to a file. Reusing the others would leave the old
-text in it, with the new at its end.
+text in it, with the new at its end. A shared store is left alone, since it holds others' work too.
 """
 
 from collections import Counter, defaultdict
@@ -10,26 +10,20 @@ from collections.abc import Sequence
 from workshop.messages import Json
 from workshop.runtime.requests import Nature, Request, Subject
 from workshop.runtime.resume.exchanges import Exchange
-from workshop.runtime.resume.overwrites import is_overwrite
 from workshop.runtime.resume.plan import Plan
 
 
 class RemadeFiles:
     def __init__(self, plan: Plan, main_store: str) -> None:
         self._reloaded_at = plan.reloaded_at
-        self._emptied: set[Subject] = set()  # in a store of the run's own
-        self._rewritten: set[Subject] = set()  # in a shared one, by the script's own first write
+        self._emptied: set[Subject] = set()
         self.deletions: list[Json] = []  # to be made before the attempt touches a store
         for file, uses in self._uses_of_files(plan).items():
             old = [it for it in uses if it.marker.seq < self._reloaded_at]
             new = uses[len(old) :]
-            if not _changes(old) or _is_shared_by_tasks(old):
-                continue
-            if not (deletions := own_file_deletions(old, main_store)):
-                first = min(old, key=lambda it: it.order)  # on the latest course
-                if is_overwrite(first.request) and len(_changes(old)) > 1:
-                    self._rewritten.add(file)
-            elif all(it.done_in >= self._reloaded_at for it in new):  # Nothing old was reused.
+            deletions = own_file_deletions(old, main_store)
+            has_reused_nothing = all(it.done_in >= self._reloaded_at for it in new)
+            if deletions and has_reused_nothing and not _is_shared_by_tasks(old):
                 self._emptied.add(file)
                 if not _changes(new):
                     self.deletions += deletions
@@ -41,8 +35,6 @@ class RemadeFiles:
             return False
         if file in self._emptied:
             return True
-        if file in self._rewritten:
-            return is_overwrite(request)  # `Overwrites` sees to what follows it.
         return _may_look_at_a_folder(request) and any(map(file.overlaps, self._emptied))
 
     def has_emptied(self, exchange: Exchange) -> bool:

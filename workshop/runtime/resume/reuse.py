@@ -8,7 +8,6 @@ from workshop.messages import Json
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Request
 from workshop.runtime.resume.exchanges import Exchange
-from workshop.runtime.resume.stale_effects import is_stale_warning
 from workshop.text import to_json
 
 # These tell of one process or attempt, and not of the request during which they came.
@@ -60,7 +59,7 @@ def _notes(exchange: Exchange, request: int) -> Iterator[Note]:
     last_try = max((seq for seq in restarts if seq < answered_at), default=0)
     for entry, data in notes:
         is_void = entry.seq < last_try and "round" in data
-        if is_void or data["kind"] in _NOT_COPIED or is_stale_warning(data):
+        if is_void or data["kind"] in _NOT_COPIED:
             continue
         body = entry.body
         if data.get("round", request) != request:

@@ -2,16 +2,8 @@
 
 from collections.abc import Iterable
 
-from workshop.messages import Json
 from workshop.runtime.requests import Nature, Subject
 from workshop.runtime.resume.exchanges import Exchange
-
-_MOST_NAMED = 5
-_CLOSING = "so the result may differ from that of a new run"
-
-
-def is_stale_warning(event: Json) -> bool:
-    return event["kind"] == "warning" and str(event["message"]).endswith(_CLOSING)
 
 
 class StaleEffects:
@@ -34,26 +26,12 @@ class StaleEffects:
             if self._changed.get(subject, 0) > exchange.done_in:
                 self._stale[request.summary] = None
 
-    def warning(self, unasked: Iterable[Exchange]) -> str | None:
-        """Name them, once, and the store files that `unasked` effects have left their text in."""
-        left_in: dict[str, None] = {}
+    def take(self, unasked: Iterable[Exchange]) -> list[str]:
+        """Name each stale effect once. That includes any that an `unasked` one overwrote."""
         for later in unasked:
-            subject = later.request.subject
-            if not (subject and subject.path and later.done_in < self._reloaded_at):
-                continue
-            if later.request.kind.uses_store:
-                left_in[f"'{subject.path}'"] = None
-            elif (reused := self._reused.get(subject)) and reused.done_in < later.done_in:
-                self._stale[reused.request.summary] = None  # The later one has overwritten it.
-        found = {
-            "not done again, though files have changed since": list(self._stale),
-            "the store keeps changes that the script no longer makes": list(left_in),
-        }
-        self._stale, self._reused = {}, {}
-        said = [f"{what}: {_some_of(names)}" for what, names in found.items() if names]
-        return "; ".join([*said, _CLOSING]) if said else None
-
-
-def _some_of(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+            file = later.request.subject
+            reused = self._reused.get(file) if file and file.path else None
+            if reused and reused.done_in < later.done_in < self._reloaded_at:
+                self._stale[reused.request.summary] = None
+        stale, self._stale, self._reused = list(self._stale), {}, {}
+        return stale
