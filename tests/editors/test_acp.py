@@ -236,6 +236,19 @@ async def test_a_session_is_loaded_with_its_history_and_its_model(workshop, serv
 
 
 @in_a_loop
+async def test_an_open_session_outlives_refused_and_repeated_loads(workshop):
+    async with connected("chat") as editor:
+        session = (await editor.new()).session_id
+        for folder in (workshop.home, workshop.home / "missing"):
+            elsewhere = editor.agent.load_session(str(folder), session, mcp_servers=[])
+            assert (await refusal(elsewhere)).code == -32602
+            assert await editor.say("Still there?") == "end_turn"
+        await asyncio.gather(editor.load(session), editor.load(session))
+        assert await editor.say("And now?") == "end_turn"
+        assert str(await refusal(editor.say(image("AAAA")))).startswith("picture is neither")
+
+
+@in_a_loop
 async def test_loading_after_a_crash_starts_no_work(workshop, server):
     server.script(call("bash", command="touch made"))
     async with connected() as editor:

@@ -2,14 +2,15 @@
 
 import base64
 import contextlib
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from acp import schema
 
 from workshop.errors import WorkshopError
+from workshop.frontends.sent_files import as_files
 from workshop.launch import Opening
 from workshop.messages import file_block
 from workshop.paths import shortened
@@ -23,6 +24,12 @@ Block = (
     | schema.ResourceContentBlock
     | schema.EmbeddedResourceContentBlock
 )
+
+
+@dataclass
+class _File:
+    name: str
+    data: bytes
 
 
 @contextlib.contextmanager
@@ -54,9 +61,8 @@ def message_of(blocks: Sequence[Block], folder: Path) -> Iterator[Opening]:
     typed = _joined(words) or " ".join(name for name, _ in encoded)
     if not typed:
         raise WorkshopError("the prompt is empty")
-    with tempfile.TemporaryDirectory(prefix="workshop-") as temporary:
-        files = [_saved(Path(temporary, str(at)), *each) for at, each in enumerate(encoded)]
-        yield Opening(well_formed("\n\n".join([typed, *texts])), tuple(files))
+    with as_files([_decoded(*each) for each in encoded]) as files:
+        yield Opening(well_formed("\n\n".join([typed, *texts])), files)
 
 
 def blocks_of(message: str, pictures: Mapping[str, str]) -> list[Block]:
@@ -98,12 +104,9 @@ def _name(uri: str, folder: Path) -> str:
     return f"{name}#{parts.fragment}" if parts.fragment else str(name)
 
 
-def _saved(folder: Path, name: str, encoded: str) -> str:
+def _decoded(name: str, encoded: str) -> _File:
     try:
         data = base64.b64decode(encoded)
     except ValueError:
         raise WorkshopError(f"the data of {one_line(name)} is not base64") from None
-    folder.mkdir()
-    file = folder / (one_line(Path(name).name, 60).strip(".") or "attachment")
-    file.write_bytes(data)
-    return str(file)
+    return _File(one_line(Path(name).name, 60).strip(".") or "attachment", data)

@@ -51,6 +51,7 @@ class EditorServer:
     def __init__(self, agent: str, options: Options) -> None:
         self._agent, self._options = agent, options
         self._sessions: dict[str, Session] = {}
+        self._reopening = asyncio.Lock()  # An editor may load one session twice at once.
         self._client: acp.Client
 
     async def serve(self, writer: asyncio.StreamWriter, reader: asyncio.StreamReader) -> None:
@@ -163,11 +164,16 @@ class EditorServer:
     async def _reopen(
         self, cwd: str, session_id: str, servers: list[ClientServer] | None, *, with_history: bool
     ) -> Session:
-        if session_id in self._sessions:  # It may come with other servers this time.
-            await self.close_session(session_id)
-        return await self._open(
-            cwd, servers, lambda session: session.load(session_id, with_history=with_history)
-        )
+        session_id = well_formed(session_id)
+        async with self._reopening:
+            if earlier := self._sessions.get(session_id):  # It may come with other servers now.
+                with _as_request_errors():  # A load that is refused must leave it open.
+                    if _folder(cwd).resolve() != (folder := earlier.engine.config.workspace):
+                        raise WorkshopError(f"session {session_id} belongs to the folder {folder}")
+                await self.close_session(session_id)
+            return await self._open(
+                cwd, servers, lambda session: session.load(session_id, with_history=with_history)
+            )
 
     def _session(self, session_id: str) -> Session:
         if session_id not in self._sessions:

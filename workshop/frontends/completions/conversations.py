@@ -21,7 +21,7 @@ from workshop.events import Event
 from workshop.frontends.completions.history import History, NewInput
 from workshop.frontends.completions.refusals import unsupported
 from workshop.frontends.completions.request import ChatRequest
-from workshop.frontends.http.uploads import as_files
+from workshop.frontends.sent_files import as_files
 from workshop.launch import Fork, Launch, Opening, Options, Resume, Start
 from workshop.posts import Post
 from workshop.records import Bookmark

@@ -17,9 +17,10 @@ from workshop.engine import Engine
 from workshop.errors import WorkshopError
 from workshop.files import write_atomically
 from workshop.frontends.http.bodies import Body, Key, Reply
-from workshop.frontends.http.uploads import Upload, as_files
+from workshop.frontends.http.uploads import Upload
 from workshop.frontends.offered import Offered
 from workshop.frontends.panel.once import Once
+from workshop.frontends.sent_files import as_files
 from workshop.launch import BatchStart, Options
 from workshop.messages import Json
 from workshop.spending import typed_budget

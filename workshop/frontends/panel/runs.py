@@ -16,7 +16,7 @@ from workshop.agentfile.arguments import build_args
 from workshop.engine import Engine
 from workshop.errors import Code, WorkshopError
 from workshop.frontends.http.bodies import Body, Key, Reply, as_download, number_in
-from workshop.frontends.http.uploads import WithUploads, as_files, upload_bytes
+from workshop.frontends.http.uploads import WithUploads, upload_bytes
 from workshop.frontends.offered import Offered
 from workshop.frontends.panel import ways
 from workshop.frontends.panel.drawing import asking, drawn, with_file
@@ -24,6 +24,7 @@ from workshop.frontends.panel.feed import Feeds, history
 from workshop.frontends.panel.once import Once
 from workshop.frontends.panel.run_list import run_list
 from workshop.frontends.panel.sources import Sources
+from workshop.frontends.sent_files import as_files
 from workshop.launch import Fork, Opening, Options, Resume, Start
 from workshop.messages import Json
 from workshop.posts import Post
