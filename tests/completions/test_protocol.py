@@ -162,6 +162,18 @@ def test_other_refusals_have_the_protocols_shape_too(served):
         assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
 
 
+def test_a_byte_order_mark_and_half_an_emoji_are_forgiven(served, model):
+    body = json.dumps({"model": "chat", "messages": [user("Cut \ud83d")]})
+    assert post(served, content=body.encode("utf-8-sig")).status_code == 200
+    assert model.requests[0].last == "Cut \ufffd"
+
+
+def test_a_wrong_base_url_is_told_the_right_one(served):
+    for path in ("", f"/{served.token}", f"/{served.token}/v1"):
+        with pytest.raises(openai.PermissionDeniedError, match="the port, then /v1"):
+            served.client.with_options(base_url=served.origin + path).models.list()
+
+
 def test_a_request_needs_the_key_and_no_strange_host_or_origin(served, model):
     with pytest.raises(openai.AuthenticationError) as raised:
         served.client.with_options(api_key="wrong").models.list()

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from workshop.frontends.completions.refusals import ApiError, invalid, unsupported
+from workshop.frontends.http.bodies import decode_json
 from workshop.frontends.http.uploads import Upload
 from workshop.text import one_line
 
@@ -96,7 +97,7 @@ class ChatRequest(Struct, frozen=True):
 
 def read(data: bytes, key: str | None) -> ChatRequest:
     try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
+        fields = decode_json(data, dict[str, Any])
         body = msgspec.convert(fields, _Body)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")

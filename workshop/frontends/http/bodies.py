@@ -1,7 +1,9 @@
 """Reads the JSON of a request, and writes that of a reply."""
 
+import codecs
+import json
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -12,6 +14,7 @@ from workshop.errors import WorkshopError
 from workshop.files import too_long
 from workshop.text import one_line, to_json
 
+_T = TypeVar("_T")
 Key = Annotated[str, msgspec.Meta(min_length=8, max_length=200)]
 
 
@@ -28,6 +31,25 @@ async def read_body(request: Request, limit: int, too_large: Exception) -> bytes
     return bytes(data)
 
 
+def decode_json(data: bytes, shape: type[_T]) -> _T:
+    """Decode a body, and forgive two faults of honest clients.
+
+    Some on Windows begin with a byte order mark, and JavaScript that cuts a text short may leave
+    half of a surrogate pair.
+    """
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError as error:
+        try:
+            mended = to_json(json.loads(data.decode()))
+        except ValueError:
+            raise error from None
+    return msgspec.json.decode(mended, type=shape)
+
+
 class Body(msgspec.Struct, forbid_unknown_fields=True):
     """A subclass lists what a page may send. Any other field, such as `files`, is refused."""
 
@@ -35,7 +57,7 @@ class Body(msgspec.Struct, forbid_unknown_fields=True):
     async def of(cls, request: Request, limit: int) -> Self:
         data = await read_body(request, limit, too_long("the request", limit))
         try:
-            return msgspec.json.decode(data, type=cls)
+            return decode_json(data, cls)
         except msgspec.ValidationError as error:
             problem, _, path = str(error).partition(" - at `$")
             place = ".".join(re.findall(r"\w+", path)) or "body"

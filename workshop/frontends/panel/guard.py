@@ -18,6 +18,8 @@ from workshop.errors import WorkshopError
 from workshop.frontends.completions.refusals import ApiError
 
 _TOKEN = re.compile(r"[\w.~+=-]{3,}", re.ASCII)  # With three it is neither `v1` nor `..`.
+# What an OpenAI client asks for if its base URL lacks /v1, or is the panel's address.
+_WRONG_BASE_URL = re.compile(r"(/[^/]+)?(/v1)?/(models|chat/completions)")
 _SHORTEST_EXPOSED = 16
 _ADVICE = "try: export WORKSHOP_TOKEN=$(openssl rand -hex 24)"
 _HEADERS = {
@@ -79,6 +81,9 @@ class Guard:
 
     def _for_panel(self, scope: Scope, given: str) -> ASGIApp:
         why = self._wrong_host(scope) or _wrong_origin(scope)
+        if not why and _WRONG_BASE_URL.fullmatch(scope["path"]):
+            why = "the base URL is the host and the port, then /v1; the token is the API key"
+            return ApiError(403, "forbidden", why).response()
         if not (why or self._is_token(given)):
             why = "the token is missing or old; open the address that `workshop serve` printed"
         return JSONResponse({"error": why}, 403) if why else self._panel
