@@ -124,3 +124,4 @@ def test_a_chat_is_edited_live_and_its_turn_is_undone_with_its_files(page, panel
     expect(page.locator(".branches b")).to_have_text(["two", "two", "one"])
     page.get_by_role("link", name="The original").click()
     expect(page.locator("[data-kind=round_failed]")).to_contain_text("not now")
+    expect(page.locator(".branches [aria-current=true]")).to_contain_text("The original")

@@ -40,6 +40,7 @@ def test_the_inbox_answers_live_and_parked_runs(page, panel, workshop):
 
 def test_a_table_is_run_filtered_retried_and_downloaded(page, panel, server, workshop, tmp_path):
     workshop.agent("return models.infer(args)")
+    server.models["other"] = 1000
     table = tmp_path / "topics.csv"
     table.write_text("id,topic\n1,cats\n2,owls\n3,\n4,bees\n")
     server.respond = lambda request: Fail(400, "no owls") if request.last == "owls" else "fine"
@@ -64,6 +65,8 @@ def test_a_table_is_run_filtered_retried_and_downloaded(page, panel, server, wor
     expect(page.locator(".ending")).to_contain_text("no owls")
     page.get_by_role("link", name="its batch").click()
     server.respond = lambda request: "hoot"
+    page.get_by_label("Model", exact=True).select_option("lab/other")
+    page.reload()
     press(page, "Retry 2 failed rows")
     expect(page.locator("tbody tr")).to_have_text([re.compile("^topics.csv:4")])
     expect(page.get_by_role("button", name="Retry 1 failed row")).to_be_visible()
@@ -72,4 +75,4 @@ def test_a_table_is_run_filtered_retried_and_downloaded(page, panel, server, wor
     assert download.value.suggested_filename == "topics-results.csv"
     with download.value.path().open() as output:
         assert [row["result"] for row in csv.DictReader(output)] == ["fine", "hoot", "", "fine"]
-    assert len(server.requests) == 4
+    assert [it.model for it in server.requests] == ["m", "m", "m", "other"]

@@ -224,3 +224,34 @@ def test_commands_refusals_and_a_failure_that_is_mended(page, panel, server, wor
     press(page, "Refuse")  # A resume asks again for what was refused.
     expect(page.locator(".result")).to_contain_text("mended")
     assert len(server.requests) == 1
+
+
+def test_what_is_picked_on_a_run_that_fails_in_view_is_kept(page, panel, workshop, server):
+    server.models["other"] = 1000
+    server.script("A draft.", Fail(400, "not today"))
+    workshop.agent("models.infer('Draft') ui.ask('Go?', {choices = {'go'}}) models.infer('Go')")
+    page.route("**/api/models", lambda route: route.abort(), times=1)
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("/api/models")):
+        page.goto(f"{panel.url}#/start/test")
+    expect(page.locator("form > .fault")).to_contain_text("does not answer")
+    press(page, "Start")
+    page.get_by_label("Quiet rounds").check()
+    press(page, "go")
+    expect(page.locator(".ending")).to_contain_text("not today")
+    page.get_by_label("Model", exact=True).select_option("lab/other")
+    page.reload()
+    expect(page.get_by_label("Model", exact=True)).to_have_value("lab/other")
+    expect(page.get_by_text("A draft.")).to_be_visible()
+
+
+def test_a_long_question_fits_a_phone(page, panel, workshop):
+    choices = ", ".join(f"'{'a choice of many words, ' * 6}{at}'" for at in range(20))
+    workshop.agent(f"return ui.ask('Which?', {{choices = {{{choices}}}}})", "long-name-" * 6)
+    page.set_viewport_size({"width": 390, "height": 600})
+    page.goto(f"{panel.url}#/run/{panel.run('long-name-' * 6)}")
+    expect(page.get_by_label("Question")).to_be_visible()
+    expect(page.get_by_role("button", name="Stop")).to_be_in_viewport(ratio=0.99)
+    page.goto(f"{panel.url}#/inbox")
+    expect(page.locator(".inbox .question")).to_be_visible()
+    for part in ("main", ".question"):
+        assert page.locator(part).evaluate("it => it.scrollWidth <= it.clientWidth")

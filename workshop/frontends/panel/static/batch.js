@@ -2,6 +2,7 @@
 
 import { get, post } from "./api.js";
 import { button, fill, h, pager } from "./dom.js";
+import { keep, recall } from "./kept.js";
 import { modelMenu } from "./models.js";
 import { refreshRuns, titleOf } from "./sidebar.js";
 
@@ -18,7 +19,8 @@ export async function batchView(id, signal) {
   const ways = h("div.controls");
   const rows = h("tbody");
   const foot = h("div");
-  const model = modelMenu({});
+  const modelKey = `models/${id}`;
+  const model = modelMenu({ onpick: (picked) => keep(modelKey, picked) });
   model.setAttribute("aria-label", "Model");
   const cancel = button("button", "Cancel batch", () => change(`runs/${batch.id}/cancel`));
   const download = h("a.button", { href: `api/${path}/output`, download: "" }, "Download");
@@ -42,6 +44,11 @@ export async function batchView(id, signal) {
     await Promise.all([refresh(), refreshRuns()]);
   }
 
+  async function goOn(resume) {
+    await change(`${path}/resume`, { ...resume, model: model.value || null });
+    keep(modelKey, null);
+  }
+
   async function refresh() {
     const turn = ++asked;
     const query = new URLSearchParams(shown);
@@ -51,7 +58,7 @@ export async function batchView(id, signal) {
     ]);
     if (turn !== asked) return;
     if (!page.rows.length && shown.page > 1) return look({ ...shown, page: 1 });
-    if (latest.model !== batch?.model) model.choose(latest.model);
+    if (latest.model !== batch?.model) model.choose(recall(modelKey) ?? latest.model);
     batch = latest;
     drawStanding();
     if (drawn.ways !== (drawn.ways = JSON.stringify(batch.ways))) drawWays();
@@ -106,9 +113,7 @@ export async function batchView(id, signal) {
 
   function drawWays() {
     const way = ({ label, resume }, at) =>
-      button(at ? "button" : "button.primary", label, () =>
-        change(`${path}/resume`, { ...resume, model: model.value || null }),
-      );
+      button(at ? "button" : "button.primary", label, () => goOn(resume));
     fill(ways, batch.ways.length && [model, batch.ways.map(way)]);
   }
 

@@ -13,6 +13,7 @@ export async function tab(pane, signal) {
   async function refresh() {
     const { branches } = await get(`${pane.view.path}/branches`, signal);
     if (drawn === (drawn = JSON.stringify(branches))) return;
+    sessionStorage.setItem("branches", branches.map(({ id }) => id).join());
     fill(
       list,
       branches.map((branch) => row(branch, pane.view.run.id)),
@@ -20,7 +21,9 @@ export async function tab(pane, signal) {
   }
 
   await refresh();
-  return h("div", { refresh }, h("header", h("h2", "Branches")), list);
+  const onshown = () =>
+    list.querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
+  return h("div", { refresh, onshown }, h("header", h("h2", "Branches")), list);
 }
 
 function row({ id, depth, parting, message, reply, status, updated }, current) {

@@ -34,8 +34,8 @@ export class Composer {
     this.#attachments = new Attachments(this.#box, run);
     this.model = modelMenu({ onpick: (model) => this.#pick(model) });
     this.model.setAttribute("aria-label", "Model");
-    this.model.choose(run.model);
-    if (!this.#isLive && !this.#isParked) kept(`models/${run.id}`, this.model);
+    const picked = !this.#isLive && !this.#isParked && recall(`models/${run.id}`);
+    this.model.choose(picked || run.model);
     this.#roles = Object.entries(run.roles).map(([label, model]) => {
       const menu = modelMenu({});
       menu.choose(model);
@@ -183,7 +183,7 @@ export class Composer {
   }
 
   #pick(text) {
-    if (!this.#isLive && !this.#isParked) return; // a resume takes the menu's choice
+    if (!this.#isLive && !this.#isParked) return keep(`models/${this.run.id}`, text); // for a resume
     this.actions.post({ kind: "model", text }).catch((error) => {
       this.model.choose(this.run.model);
       complain(error);

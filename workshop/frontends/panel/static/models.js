@@ -7,7 +7,10 @@ const OTHER = "\0";
 let asking;
 
 export function catalog() {
-  asking ??= get("models").catch((error) => ({ models: [], roles: {}, problems: [error.message] }));
+  asking ??= get("models").catch((error) => {
+    forgetCatalog(); // The next menu asks again.
+    return { models: [], roles: {}, problems: [error.message] };
+  });
   return asking;
 }
 

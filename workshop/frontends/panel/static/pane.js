@@ -38,7 +38,8 @@ export class Pane {
     this.#buttons.get("source").hidden = !view.run.editors.length;
     this.#buttons.get("changes").hidden = !view.run.takes_input;
     if (!isFirst) return this.refreshSoon();
-    this.showBranches(view.run.parent);
+    const family = sessionStorage.getItem("branches") ?? ""; // as that tab last drew it
+    this.showBranches(view.run.parent || family.includes(view.run.id));
     const tab = sessionStorage.getItem("pane");
     const hasRoom = matchMedia("(min-width: 64.01rem)").matches;
     if (hasRoom && tab && this.#buttons.get(tab)?.hidden === false)

@@ -67,9 +67,10 @@ export class RunBar {
   }
 
   #quietSwitch() {
-    const onchange = ({ target }) =>
-      this.view.element.classList.toggle("shows-quiet", target.checked);
-    return h("label.switch", h("input", { type: "checkbox", onchange }), "Quiet rounds");
+    const key = `quiet/${this.view.run.id}`;
+    const box = h("input", { type: "checkbox", checked: sessionStorage.getItem(key) === "true" });
+    box.onchange = () => sessionStorage.setItem(key, box.checked);
+    return h("label.switch", box, "Quiet rounds");
   }
 
   #menu() {
