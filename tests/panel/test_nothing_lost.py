@@ -255,3 +255,15 @@ def test_a_long_question_fits_a_phone(page, panel, workshop):
     expect(page.locator(".inbox .question")).to_be_visible()
     for part in ("main", ".question"):
         assert page.locator(part).evaluate("it => it.scrollWidth <= it.clientWidth")
+
+
+def test_the_end_of_a_run_stays_in_view_when_its_box_goes(page, panel, workshop, server):
+    server.script("A line.\n\n" * 60)
+    workshop.agent("""
+        models.loop(messages.new():user('Write'))
+        ui.ask('Go?', {choices = {'go'}})
+        error(string.rep('a long fault ', 100))
+    """)
+    page.goto(f"{panel.url}#/run/{panel.run('test')}")
+    press(page, "go")
+    expect(page.get_by_text("Run failed")).to_be_in_viewport()

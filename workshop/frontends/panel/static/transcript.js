@@ -33,12 +33,16 @@ export class Transcript {
     scroller.append(column);
     this.#latest.hidden = true;
     let top = 0;
+    let height = 0;
     scroller.onscroll = () => {
       const isNearEnd =
         scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
-      this.#follows = isNearEnd || (this.#follows && scroller.scrollTop >= top);
+      // The browser also scrolls up by itself, when the composer shrinks and so leaves more room.
+      const hasGoneUp = scroller.scrollTop < top && scroller.clientHeight <= height;
+      this.#follows = isNearEnd || (this.#follows && !hasGoneUp);
       this.#latest.hidden = this.#follows;
       top = scroller.scrollTop;
+      height = scroller.clientHeight;
     };
     // A card that the reader unfolds should stay where it is.
     column.onclick = ({ target }) => void (target.closest("summary") && (this.#follows = false));
