@@ -1,6 +1,7 @@
 """What every journal promises. Each test runs on SQLite and on PostgreSQL."""
 
 import asyncio
+import gc
 import contextlib
 
 import pytest
@@ -119,6 +120,7 @@ def test_a_channel_carries_long_lines_both_ways(journals):
     record, _ = make(owner)
 
     async def echo(reader, writer):
+        asyncio.get_running_loop().call_soon(gc.collect)  # Something must hold the waiting task.
         writer.write(await reader.readline())
         await writer.drain()
         writer.close()

@@ -10,7 +10,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
@@ -101,10 +101,14 @@ class Presence:
 
     async def _streams(self, is_owner: bool, name: str, end: _End) -> Streams:
         near, far = socket.socketpair()
-        pump = asyncio.ensure_future(self._pump(is_owner, name, end, far))
-        self._tasks.add(pump)
-        pump.add_done_callback(self._tasks.discard)
+        self._start_task(self._pump(is_owner, name, end, far))
         return await asyncio.open_unix_connection(sock=near, limit=MOST_LINE_BYTES)
+
+    def _start_task(self, work: Awaitable[None]) -> None:
+        """Start a task and hold it, since the collector would free one that waits for a stream."""
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def _pump(self, is_owner: bool, name: str, end: _End, far: socket.socket) -> None:
         reader, writer = await asyncio.open_unix_connection(sock=far)
@@ -178,7 +182,7 @@ class Presence:
             loop, serve = served
             self._ends[True, name] = end = _End(sender, loop, asyncio.Queue())
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                asyncio.run_coroutine_threadsafe(self._accept(name, end, serve), loop)
+                loop.call_soon_threadsafe(lambda: self._start_task(self._accept(name, end, serve)))
         elif data is not None:
             self._outgoing.append((sender, _channel(name, from_owner=is_owner), None))
 
