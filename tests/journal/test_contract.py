@@ -1,8 +1,8 @@
 """What every journal promises. Each test runs on SQLite and on PostgreSQL."""
 
 import asyncio
-import gc
 import contextlib
+import gc
 
 import pytest
 from hypothesis import HealthCheck, given, settings
