@@ -70,6 +70,11 @@ def to_json(value: Any) -> str:
     return well_formed(_encode(value))
 
 
+def well_formed_data(value: Any) -> Any:
+    """Return a copy of JSON data in which every text is `well_formed`."""
+    return json.loads(to_json(value))
+
+
 def printable(text: str) -> str:
     """Remove all that a terminal would obey. Tabs and newlines stay."""
     return _SEQUENCES.sub("", well_formed(text))

@@ -14,7 +14,7 @@ from workshop.config.schema import Table
 from workshop.errors import WorkshopError
 from workshop.placeholders import is_placeholder
 from workshop.secrets import REFERENCE_OR_DEFAULT, variables_in
-from workshop.text import one_line, to_json
+from workshop.text import one_line, well_formed_data
 
 FILE_NAME = ".mcp.json"
 
@@ -62,7 +62,7 @@ def read(project: Path) -> McpFile:
 
 def _entries(path: Path, text: str) -> dict[str, Any]:
     try:
-        whole = json.loads(to_json(json.loads(text)))  # This mends lone surrogates.
+        whole = well_formed_data(json.loads(text))
     except json.JSONDecodeError as error:
         hint = "look for a comment, a curly quote, or a comma too many or too few"
         raise WorkshopError(

@@ -11,7 +11,7 @@ from workshop.files import read_limited
 from workshop.journal.base import Journal
 from workshop.journal.entries import FORMAT, Entry
 from workshop.records import RunRecord
-from workshop.text import decode, to_json
+from workshop.text import decode, to_json, well_formed_data
 
 MOST_BYTES = 256 * 2**20
 
@@ -39,7 +39,7 @@ class Recording(Struct, frozen=True):
         numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
         number, line = next(numbered, (1, ""))
         try:
-            header = json.loads(to_json(json.loads(line)))  # This mends lone surrogates.
+            header = well_formed_data(json.loads(line))
             if header["format"] > FORMAT:
                 raise WorkshopError(
                     f"{path} has format {header['format']}, and this Workshop reads up to "

@@ -4,14 +4,14 @@ import json
 import sys
 from typing import Any
 
-from workshop.text import one_line, to_json
+from workshop.text import one_line, well_formed_data
 
 MAX_DEPTH = 100  # Lua takes 128 levels, and a value reaches it inside others.
 
 
 def read_value(text: str) -> Any:
     """Parse JSON that a model wrote. Raise ValueError unless it can be recorded and sent back."""
-    return json.loads(to_json(checked(json.loads(text))))
+    return well_formed_data(checked(json.loads(text)))
 
 
 def checked(value: Any, depth: int = 0) -> Any:

@@ -38,7 +38,7 @@ class Claim(Struct, frozen=True):
 class EarlierWork:
     def __init__(self, plan: Plan, keys: RequestKeys, remade: RemadeFiles) -> None:
         self._keys, self._remade = keys, remade
-        self._source_changed_at = max((entry.seq for entry in plan.kept.of("start")), default=0)
+        self._source_changed_at = plan.source_changed_at
         self._unclaimed = {exchange: None for exchange, _ in plan.set_aside}
         self._to_retry = {exchange for exchange, mark in plan.set_aside if mark is Mark.TO_RETRY}
         self._ahead: dict[str, deque[Exchange]] = defaultdict(deque)  # each task's old course

@@ -47,10 +47,15 @@ class Plan:
         return next((entry.time for entry in self.log.entries if entry.seq == self.cut), None)
 
     @cached_property
+    def source_changed_at(self) -> int:
+        """The seq at which the program that the run now follows was recorded."""
+        return max((entry.seq for entry in self.kept.of("start")), default=0)
+
+    @cached_property
     def reloaded_at(self) -> int:
         """The seq of the latest attempt that began from the top, or 0 for the first."""
-        start = max((entry.seq for entry in self.kept.of("start")), default=0)
-        return max((it.seq for it in self.log.of("attempt") if it.seq < start), default=0)
+        attempts = (entry.seq for entry in self.log.of("attempt"))
+        return max((seq for seq in attempts if seq < self.source_changed_at), default=0)
 
     @cached_property
     def set_aside(self) -> list[tuple[Exchange, Mark]]:
