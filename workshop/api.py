@@ -147,14 +147,14 @@ class Workshop:
     async def answer(
         self, run: str, answer: str | bool, *, to: str | None = None, **flags: Unpack[Flags]
     ) -> Run:
-        """Answer what a run waits for, and so let it go on. `to` is the id of one of its waits."""
+        """Answer what a run waits for, so that it continues. `to` is the id of one of its waits."""
         text = answer_text(answer)
         if (record := self.engine.find(run)).is_batch and record.outcome.waits:
             raise WorkshopError(
                 f"{record.label} is a batch; repeat its call with stale='redo' or stale='keep'"
             )
         if record.status != "running":
-            if flags.get("detach"):  # In the background it goes on as it was.
+            if flags.get("detach"):  # In the background it continues as it was.
                 flags.setdefault("attended", record.outcome.attended)
             return await self._launch(Resume(run, answer=text, answer_to=to), "", flags)
         await self.engine.post(run, Post("answer", text, to or ""))
@@ -175,7 +175,7 @@ class Workshop:
         on_progress: Callable[[Progress], object] | None = None,
         **flags: Unpack[BatchFlags],
     ) -> BatchResult:
-        """Run an agent on each row of a table. The same call again goes on with the batch."""
+        """Run an agent on each row of a table. The same call again resumes the batch."""
         batch = await self.open_batch(agent, rows, output=output, **flags)
         return await batch.finish(on_progress or (lambda _: None))
 

@@ -68,7 +68,7 @@ def answer(
     approve: Approve | None = None,
     **flags: Unpack[Flags],
 ) -> Result:
-    """Answer what a run waits for, and go on with it until it ends or waits again."""
+    """Answer what a run waits for, and run it until it ends or waits again."""
     flags = _blocking_flags(flags, approve)
     return _BlockingRun(on_event, approve).wait(
         folder, lambda shop: shop.answer(run, answer, to=to, **flags)

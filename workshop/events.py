@@ -180,13 +180,13 @@ class Reused(Event, tag="reused"):
 
 
 class Reloaded(Event, tag="reloaded"):
-    """The run goes on with today's files. Its earlier events have been recorded anew."""
+    """The run continues with today's files. Its earlier events have been recorded anew."""
 
     path: str
 
 
 class ReloadRefused(LiveEvent, tag="reload_refused"):
-    """The run goes on as it was."""
+    """The run continues as it was."""
 
     message: str
 

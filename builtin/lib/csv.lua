@@ -25,7 +25,7 @@ local function after_line(source, at)
 end
 
 -- The separator is the one that the first row has, or of several, the one that all rows agree on.
--- A header with none may be a title, so there the search goes on, and the mismatch is reported.
+-- A header with none may be a title, so there the search continues, and the mismatch is reported.
 local function find_separator(source, at, has_header)
   local sample, rows = source:sub(at, at + SAMPLE_BYTES), {}
   for row in sample:gsub('"[^"]*"', 'x'):gmatch('[^\r\n]+') do

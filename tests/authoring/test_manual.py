@@ -28,7 +28,6 @@ def test_every_page_and_example_is_listed_with_what_it_is(workshop):
         ("language", "docs/reference/language.md"),
         ("./docs/Resume.MD ", "docs/guides/resume.md"),
         ("../guides/resume.md", "docs/guides/resume.md"),
-        ("going-on", "docs/guides/resume.md"),
         ("../builtin/chat.md", "builtin/chat.md"),
     ],
 )

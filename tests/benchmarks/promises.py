@@ -133,11 +133,11 @@ def runs(workshop, release, checkout):
     for name in ("talker", "unmended"):
         done = workshop("resume", name, "--reload", "more")
         if done.code or "new" not in done.out:
-            yield f"{name} did not go on with its edited file: {done}"
+            yield f"{name} did not continue with its edited file: {done}"
     for name in ("chat", "coder"):
         done = workshop("resume", name, "--reload", "more")
         if done.code or "more" not in done.out:
-            yield f"{name} did not go on with today's built-in: {done}"
+            yield f"{name} did not continue with today's built-in: {done}"
 
 
 def examples(workshop, release, checkout):

@@ -20,7 +20,7 @@ def refusing(server, reply=FILTERED, word="taboo"):
 
 
 def left_out(played):
-    return [it["message"] for it in played.of_kind("warning") if "going on" in it["message"]]
+    return [it["message"] for it in played.of_kind("warning") if "continuing" in it["message"]]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_it_continues_after_each_resume(workshop, server, message):
     for text in ("hello", "more"):
         done = workshop("resume", run, text)
         assert (done.code, done.out.strip()) == (0, "fine")
-        assert "going on without the message 'taboo" in done.err
+        assert "continuing without the message 'taboo" in done.err
     assert workshop("replay", run).code == 0
 
 

@@ -135,7 +135,7 @@ def test_a_refused_schema_is_dropped_though_no_field_is_named(server, api):
     with Models.on(server.url, api) as models:
         models.ask(schema=SHAPE)
     assert ["json_schema" in str(each.body) for each in server.requests] == [True, False]
-    assert "format`; going on without it" in models.heard.warnings[0]
+    assert "format`; continuing without it" in models.heard.warnings[0]
 
 
 @pytest.mark.parametrize(

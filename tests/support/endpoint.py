@@ -7,7 +7,7 @@ import signal
 
 import openai
 
-# Only Lua knows the count, so it shows whether a run has gone on.
+# Only Lua knows the count, so it shows whether a run has continued.
 COUNTER = """
 local talk, count = messages.new(), 0
 while true do

@@ -81,7 +81,7 @@ class Fault(Struct, frozen=True):
 
 
 class AgentFileError(WorkshopError):
-    """`partial` is as much of the agent as could be read, so a checker can go on to its Lua."""
+    """`partial` is as much of the agent as could be read, so that a checker can read its Lua."""
 
     code = Code.BROKEN_AGENT
 
@@ -99,7 +99,7 @@ class FaultList:
 
     def fault(self, line: int, message: str) -> None:
         if len(self.faults) == MOST_FAULTS:
-            last = Fault(self.file, line, "too many faults to go on; is this an agent file?")
+            last = Fault(self.file, line, "too many faults to continue; is this an agent file?")
             raise AgentFileError([*self.faults, last])
         self.faults.append(Fault(self.file, line, message))
 

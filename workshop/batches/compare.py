@@ -279,7 +279,7 @@ def _turns_of(journal: Journal, run: RunRecord) -> Iterator[tuple[Row, _Pair]]:
 
 
 def _assignment(journal: Journal, batch: str, row: Row, pair: _Pair) -> Assignment:
-    """A baseline that has gone on or been reloaded since gets a new copy."""
+    """A baseline that has continued or been reloaded since gets a new copy."""
     version = pair.until or journal.last_seq(pair.baseline.run, kind="answer")
     run = new_run.run_id(f"{batch}/{pair.baseline.run}/{pair.baseline.turn}/{version}")
     return Assignment(RowJob(row, msgspec.to_builtins(pair), ""), RowRecord(run, "", "", "", ""))

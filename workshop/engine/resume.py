@@ -52,7 +52,7 @@ async def resume(
             record.status = "interrupted"
         log = RunLog.for_resume(project.journal, record.id)
         if launch.bookmark and log.has_gone_past(launch.bookmark):
-            raise WorkshopError(f"run {record.label} has gone on since", code=Code.NOT_WAITING)
+            raise WorkshopError(f"run {record.label} has continued since", code=Code.NOT_WAITING)
         if options.queue:
             if await _hand_to_workers(project, record, log, launch, options, initial):
                 lease.release()

@@ -182,7 +182,7 @@ class Run:
             await follower.bookmark(self._journal, self.record, named)
 
     def leave(self, exit_code: int = COMPLETED, grace: float = 0) -> None:
-        """Let go of the run. A local one is interrupted, and any other goes on without us.
+        """Let go of the run. A local one is interrupted, and any other continues without us.
 
         A local run's side effects that are under way get `grace` seconds to finish.
         """

@@ -118,7 +118,7 @@ function commands.send(text) end
 ---@return string
 function untrusted(text) end
 
----Ends this block and goes on at a sibling or child section.
+---Ends this block and continues at a sibling or child section.
 ---@param target Target
 function jump(target) end
 

@@ -115,7 +115,7 @@ class ModelRequest(Struct, frozen=True):
     context: ProviderContext | None = None
     top_p: float | None = None
     seed: int | None = None
-    is_one_shot: bool = False  # No conversation will go on from its reply.
+    is_one_shot: bool = False  # No conversation will continue from its reply.
 
     @property
     def system(self) -> str:
@@ -273,5 +273,5 @@ class Warnings:
         """Return the request's sampling options that a protocol has, and warn of the others."""
         for name in request.sampling:
             if name not in supported:
-                self.give(listener, f"{request.model.id} takes no {name}; going on without it")
+                self.give(listener, f"{request.model.id} takes no {name}; continuing without it")
         return {name: value for name, value in request.sampling.items() if name in supported}

@@ -216,9 +216,9 @@ class Providers:
         self, request: ModelRequest, listener: Listener, error: ProviderError
     ) -> None:
         if not encoding.withdraw_pictures(request):
-            raise error.reworded(f"{error}; choose another model, or go on without the picture")
+            raise error.reworded(f"{error}; choose another model, or continue without the picture")
         self._models_refusing_pictures.add(request.model.id)
-        listener.warning(f"{error}; going on without the pictures")
+        listener.warning(f"{error}; continuing without the pictures")
 
     def refuses_pictures(self, model: ModelName) -> bool:
         return model.id in self._models_refusing_pictures

@@ -27,7 +27,7 @@ from workshop.util.files import write_atomically
 from workshop.util.text import one_line
 
 _IF_UNKNOWN = (
-    ".\n  A resume with --unknown redo runs the call again; --unknown skip goes on without it"
+    ".\n  A resume with --unknown redo runs the call again; --unknown skip continues without it"
 )
 
 

@@ -149,7 +149,7 @@ async def _perform(
 
     def call() -> Any:
         try:
-            with diverted(show):  # The thread may go on printing after the call has been stopped.
+            with diverted(show):  # The thread may keep printing after the call has been stopped.
                 value = function(*bound.args, **bound.kwargs)
                 return value if inspect.isawaitable(value) else _result(value)
         except BaseException as error:  # caught here, since a future can't carry StopIteration

@@ -66,7 +66,7 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
 
 
 class WorkshopError(Exception):
-    """Something in the command, a setting or a file keeps work from starting or going on.
+    """Something in the command, a setting or a file keeps work from starting or resuming.
 
     The message makes sense in every front end, so it names no flag. `shell` is what a terminal
     adds to it: the flag or the command that carries out its advice.
@@ -96,19 +96,19 @@ class WorkshopError(Exception):
 
 
 class Pause(WorkshopError):
-    """Ends a run without its script hearing of it, so that a resume can go on once it is fixed."""
+    """Ends a run without its script hearing of it, so that it can be resumed once it is fixed."""
 
     exit_code = FAILED
 
 
 class NeedsTrust(Pause):
-    """A part of the project waits for trust. No script may catch this, and go on without it."""
+    """A part of the project waits for trust. No script may catch this, and continue without it."""
 
     exit_code = COULD_NOT_START
 
 
 class Diverged(Pause):
-    """A run that is being compared could go on only by acting on the world, or by asking."""
+    """A run that is being compared could continue only by acting on the world, or by asking."""
 
     code = Code.DIVERGED
 

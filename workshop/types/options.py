@@ -45,7 +45,7 @@ class Fork(Struct, frozen=True):
     at: int
     name: str | None = None
     key: str | None = None
-    carries_spending: bool = False  # It takes its parent's place, so the totals go on from there.
+    carries_spending: bool = False  # It takes its parent's place, and so its totals too.
     bookmark: int | None = None  # a seq; no answer or message that was given after it is kept
 
 
@@ -80,7 +80,7 @@ class CompareStart(Struct, frozen=True):
 
 
 class Options(Struct, frozen=True):
-    """How a run goes on in this process, whether it is new, resumed or forked."""
+    """How a run works in this process, whether it is new, resumed or forked."""
 
     model: str | None = None
     roles: dict[str, str] = {}
@@ -94,14 +94,14 @@ class Options(Struct, frozen=True):
     answers_approvals: bool = False  # even if it is unattended
     park: bool = False  # Approvals and long sleeps wait without a process.
     leaves_when_idle: bool = False  # An attended run gives up its process if nobody attaches.
-    reload: bool = False  # A recorded run goes on with today's files.
+    reload: bool = False  # A recorded run continues with today's files.
     redo: bool = False  # Nothing that was done after the failure is reused.
     unknown: Literal["redo", "skip"] | None = None  # what becomes of a call of unknown outcome
     stale: Literal["redo", "keep"] | None = None  # the answer to every question about a stale call
     require_model: bool = False  # refuse at once an agent that would need the selected model
     sandbox: bool = False  # Edits and commands need no approval, and commands are confined.
     accepts_edits: bool = False  # In a new run, edits in the workspace need no approval.
-    queue: bool = False  # The run is only recorded, and some worker goes on with it.
+    queue: bool = False  # The run is only recorded, and some worker resumes it.
     on_worker: bool = False  # This process is such a worker.
     encoding: str | None = None  # of the files that are handed in, in place of a guess
 
@@ -161,7 +161,7 @@ class Post(Struct, frozen=True):
     mode       choose the permissions' mode `text`: one of those in `PermissionsChanged.modes`
     revoke     take back the saved rule or the run's permission `text`
     answer     answer the question or approval `name`, or else the first, with `text`
-    reload     go on with today's files, as soon as no turn is under way
+    reload     continue with today's files, as soon as no turn is under way
     stop       stop the turn
     cancel     cancel the run
     end_input  no more input will come, and so every approval is refused

@@ -109,7 +109,7 @@ class RunSettings(Struct):
     user: str | None = None  # the served caller whom it is for
     batch: BatchState | None = None  # Only a batch's own record has it.
     baseline: Baseline | None = None  # It belongs to a comparison, and so has no side effects.
-    queued: bool = False  # Workers go on with it, after a crash or a wait too.
+    queued: bool = False  # Workers resume it, after a crash or a wait too.
     project: str | None = None  # whose workers those are; any, for a run of format 3
     code: str | None = None  # the hash of the agents and modules that it was queued with
     place: str | None = None  # names the machine and the folder where it last ran
@@ -144,9 +144,9 @@ class Outcome(Struct, omit_defaults=True):
     refusal: str | None = None  # what the provider refused, such as "account" or "model"
     retryable: bool = False  # The provider's fault may pass by itself.
     is_unknown: bool = False  # A resume would meet a call of unknown outcome.
-    paused: bool = False  # the script never heard of the fault, so it can simply go on
+    paused: bool = False  # the script never heard of the fault, so it can simply resume
     allow: tuple[str, ...] = ()  # the permissions that it had, and any that it lacked
-    # A run that is waiting goes on as it was, with its permissions too.
+    # A run that is waiting continues as it was, with its permissions too.
     waits: tuple[Wait, ...] = ()
     park: bool = False
     attended: bool = False
@@ -222,7 +222,7 @@ class RunRecord(Struct):
 
     @property
     def remedy(self) -> Remedy | None:
-        """How the user can go on, with the same permissions and any spent budget renewed."""
+        """How the user can resume, with the same permissions and any spent budget renewed."""
         outcome, budget = self.outcome, self.settings.budget
         if self.settings.baseline:
             return None
@@ -231,8 +231,8 @@ class RunRecord(Struct):
         if self.status == "waiting":
             is_asking = any(wait.takes_answer for wait in outcome.waits)
             return Remedy("answer" if is_asking else "resume", self.label)
-        can_go_on = self.status in ("interrupted", "cancelled") or outcome.retry or outcome.paused
-        if not (can_go_on or (outcome.code is Code.SCRIPT and self.tokens)):
+        can_resume = self.status in ("interrupted", "cancelled") or outcome.retry or outcome.paused
+        if not (can_resume or (outcome.code is Code.SCRIPT and self.tokens)):
             return None
         is_queued = self.settings.queued  # Then the permissions were a worker's.
         return Remedy(
@@ -241,7 +241,7 @@ class RunRecord(Struct):
             () if is_queued else outcome.allow,
             budget=self.spent.renewed(budget) if budget and self.has_spent_budget else None,
             unknown="skip" if outcome.is_unknown else None,
-            reload=not can_go_on,
+            reload=not can_resume,
             needs_folder=outcome.code is Code.FOLDER_GONE,
             sandbox=outcome.sandbox and not is_queued,
             queue=is_queued,

@@ -28,7 +28,7 @@ class Result(Struct, frozen=True):
     output: Path | None = None  # the file that the agent declares as its output
     error: str | None = None
     code: Code | None = None
-    remedy: Remedy | None = None  # how to go on, if the run can
+    remedy: Remedy | None = None  # how to resume, if the run can
     waits: tuple[Wait, ...] = ()  # of a run that is waiting
 
     @classmethod
@@ -82,7 +82,7 @@ class BatchResult(Struct, frozen=True):
 
 
 class RunFailed(WorkshopError):
-    """A run was recorded and then failed. `result` says why, and how to go on."""
+    """A run was recorded and then failed. `result` says why, and how to resume."""
 
     exit_code = FAILED
 

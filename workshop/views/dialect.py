@@ -118,7 +118,7 @@ def _underlined_heading(state: StateBlock, start: int, end: int, silent: bool) -
 
 
 def _display_maths(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """Keep maths as a block of code. As in TeX, it can't go on past a blank line."""
+    """Keep maths as a block of code. As in TeX, it can't continue past a blank line."""
     line = _line(state, start)
     if state.is_code_block(start) or not (opener := _DISPLAY_MATHS.match(line)):
         return False

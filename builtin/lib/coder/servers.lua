@@ -19,7 +19,7 @@ local function take_ready()
     local is_ready, why = tools.ready(name .. '.*', wait)
     if is_ready then ready[#ready + 1] = name .. '.*' else late[#late + 1] = name end
     if is_first_turn and not is_ready then
-      ui.note(('Going on without the MCP server %s: %s'):format(name, why))
+      ui.note(('Continuing without the MCP server %s: %s'):format(name, why))
     end
   end
   missing, is_first_turn = late, false

@@ -227,7 +227,7 @@ def _number(value: float, placeholders: str, form: str) -> int | float | str:
 def write(file: BinaryIO, rows: Iterable[Sequence[Any]], formats: Sequence[str | None]) -> None:
     """Write one sheet, whose first columns have these number formats.
 
-    What a cell can't hold goes on in a second sheet.
+    What a cell can't hold continues in a second sheet.
     """
     book = openpyxl.Workbook(write_only=True)
     sheet, overflow = book.create_sheet("Results"), None

@@ -22,7 +22,6 @@ from workshop.util.text import one_line, printable
 # These folders stand side by side in a wheel as in a clone, so the links between them hold.
 _DOCS, _EXAMPLES = BUILTIN.with_name("docs"), BUILTIN.with_name("agents")
 _TIERS = ("start", "guides", "reference")
-_FORMER_NAMES = {"going-on": "resume"}
 _WIDEST_PAGE = 110
 
 
@@ -151,7 +150,6 @@ def docs_command(page: str | None) -> None:
     # A link from any page serves as a name, so the folders that lead to its file are dropped.
     folders = posixpath.normpath(link).removesuffix(".md").split("/")
     name = "/".join(part for part in folders if part not in ("..", "docs", *_TIERS))
-    name = _FORMER_NAMES.get(name, name)
     if name not in files:
         advice = did_you_mean(name[:80], files) or "; `workshop docs` lists them"
         raise click.UsageError(f"the manual has no page '{one_line(link)}'{advice}")

@@ -1,7 +1,7 @@
 -- What keeps projects apart. A database of an earlier release gets it too, so it can be run twice.
 
 -- A run gets its job in the transaction that queues it, so no crash can part the two.
--- A job only says "go on with this run", and one too many does no harm.
+-- A job only says "resume this run", and one too many does no harm.
 -- Each project has a queue, named as in jobs.py. A run of an earlier release has no project.
 CREATE OR REPLACE FUNCTION add_job() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE

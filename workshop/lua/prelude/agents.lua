@@ -78,7 +78,7 @@ function agents.run(name, text, options)
   task.owner.owned[task.id] = nil
   scheduler.follow(scheduler.task, scheduler.frontier(task))
   if not task.ok then chains.reraise(task) end
-  -- A chat catches these to go on, but its caller must hear of them.
+  -- A chat catches these to continue, but its caller must hear of them.
   if agent.stop then
     parent.stop = agent.stop
     error(agent.stop)

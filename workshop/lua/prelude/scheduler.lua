@@ -150,7 +150,7 @@ function scheduler.outcome(request, blocked)
   error(fault)
 end
 
--- Asks the host, while other tasks go on. `blocked` is what tasks.status calls the wait.
+-- Asks the host, while other tasks continue. `blocked` is what tasks.status calls the wait.
 function scheduler.ask(op, args, blocked)
   scheduler.check_can_wait(blocked or op)
   return scheduler.outcome(scheduler.post(op, args), blocked)

@@ -128,7 +128,7 @@ class HttpAdapter(ABC):
 
     vendor: ClassVar[str]  # whose protocol it is
     reply_builder: ClassVar[type[ReplyBuilder]]
-    optional_fields: ClassVar[tuple[str, ...]]  # A round goes on without these if they are refused.
+    optional_fields: ClassVar[tuple[str, ...]]  # A round does without these if they are refused.
 
     def __init__(self, endpoint: Endpoint, config: Config) -> None:
         self.endpoint, self.quirks = endpoint, endpoint.quirks
@@ -165,7 +165,7 @@ class HttpAdapter(ABC):
         except ProviderError as error:
             if not self._cache.was_refused(request, marks, error):
                 raise
-        warning = f"{request.model.id} refused the prompt cache's marks; going on without them"
+        warning = f"{request.model.id} refused the prompt cache's marks; continuing without them"
         self.warnings.give(listener, warning)
         return await self._round(Encoder(request, self.quirks), listener)
 
@@ -175,7 +175,7 @@ class HttpAdapter(ABC):
         marked: list[bytes] = []
         while True:
             for part in self._optional.remove_refused(fields):
-                warning = f"{request.model.id} refused {part}; going on without it"
+                warning = f"{request.model.id} refused {part}; continuing without it"
                 self.warnings.give(listener, warning)
             try:
                 return await self._try(fields, encoder, listener)
@@ -183,7 +183,7 @@ class HttpAdapter(ABC):
                 if self.adapt(str(error), fields, encoder):
                     continue
                 if error.refusal is Refusal.SIGNATURE and encoder.withdraw_native():
-                    warning = f"{request.model.id} refused earlier reasoning; going on without it"
+                    warning = f"{request.model.id} refused earlier reasoning; continuing without it"
                     self.warnings.give(listener, warning)
                 elif option := self._optional.mark_refused(error, fields):
                     marked.append(option)

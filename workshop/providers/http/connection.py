@@ -142,7 +142,7 @@ def _usual_idle_seconds(host: str) -> float:
 
 
 class ModelList:
-    """Caches what `fetch` returns. A round goes on without the list if it can't be had."""
+    """Caches what `fetch` returns. A round continues without the list if it can't be had."""
 
     def __init__(self, fetch: Callable[[], Awaitable[list[Json]]], address: str) -> None:
         self._fetch, self._address = fetch, address

@@ -80,7 +80,7 @@ class RefusedMessages:
                 message.encoded[self._key] = stand_in
             left_out = ", ".join(_name(*pair) for pair in stand_ins.items())
             why = "found too long" if refused.refusal is Refusal.TOO_LONG else "refused"
-            self._warn(f"going on without {left_out}, which {self._model} {why}")
+            self._warn(f"continuing without {left_out}, which {self._model} {why}")
             return reply
         for message in self._awaiting:
             message.encoded[_WAS_REFUSED] = True
@@ -347,9 +347,7 @@ def _check_fit(model: providers.ModelName, tokens: int, window: int | None) -> N
 def _unfinished(model: str, reply: Reply) -> ProviderError:
     reason = reply.vendor_reason or reply.finish_reason
     if reply.finish_reason == "refusal":
-        error = ProviderError(
-            f"{model} refused to go on with its reply ({reason})", Refusal.MESSAGE
-        )
+        error = ProviderError(f"{model} refused to continue its reply ({reason})", Refusal.MESSAGE)
     else:
         error = ProviderError(f"{model} did not finish its reply ({reason})")
     error.fields["finish_reason"] = reply.finish_reason

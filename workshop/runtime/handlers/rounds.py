@@ -37,7 +37,7 @@ _UNKNOWN_TURN = (
     "[Workshop was interrupted during this turn, so its outcome is unknown, and it was not run "
     "again. Its last steps were: {}. Check what was done before you repeat any of it.]"
 )
-_TEMPLATE_HINT = "if that goes on, its server may not be set up for tool calls"
+_TEMPLATE_HINT = "if that continues, its server may not be set up for tool calls"
 
 
 def checked_calls(round_id: int, prompt: Prompt, reply: Reply) -> list[Json]:
