@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from workshop.agentfile.agent import Agent
-from workshop.types.errors import Code, WorkshopError, did_you_mean
+from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.util.files import too_long
 from workshop.util.text import one_line, to_json
 
@@ -109,7 +109,7 @@ def build_args(agent: Agent, pairs: Mapping[str, object], text: str) -> str:
         return text
     if problems:
         shell = f"; try {' '.join(usages)}" if usages else ""
-        raise WorkshopError("\n".join(problems), code=Code.BAD_ARGUMENTS, shell=shell)
+        raise WorkshopError("\n".join(problems), code=Code.BAD_ARGUMENTS, remedy=Remedy(hint=shell))
     return to_json(values)
 
 

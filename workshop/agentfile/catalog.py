@@ -18,7 +18,7 @@ from workshop.agentfile.agent import Agent, AgentFileError, Fault, FaultList
 from workshop.agentfile.parser import parse, source_of, stem_of
 from workshop.config import quarantine
 from workshop.config.values import Config
-from workshop.types.errors import Code, WorkshopError, did_you_mean
+from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.util.files import is_within, real_path, shortened, write_atomically
 from workshop.util.text import one_line, size, well_formed
 
@@ -164,7 +164,7 @@ class Catalog:
             raise WorkshopError(
                 f"there is no file {one_line(name, 200)}{hint}",
                 code=Code.NO_SUCH_AGENT,
-                shell="" if hint else "; `workshop agents` lists them",
+                remedy=None if hint else Remedy(hint="; `workshop agents` lists them"),
             )
         lowered = {known.lower(): known for known in listed}
         if paths and os.path.isfile(self._config.workspace / f"{name}.md"):
@@ -176,7 +176,7 @@ class Catalog:
         raise WorkshopError(
             f"there is no agent named '{one_line(name)}'{hint}",
             code=Code.NO_SUCH_AGENT,
-            shell="" if hint else "; `workshop agents` lists them",
+            remedy=None if hint else Remedy(hint="; `workshop agents` lists them"),
         )
 
     def recorded(self, path: Path, file: str) -> AgentEntry:

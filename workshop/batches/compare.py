@@ -39,7 +39,7 @@ from workshop.runtime.resume import reload
 from workshop.runtime.resume.history import IncompatibleReload
 from workshop.runtime.resume.log import RunLog
 from workshop.runtime.resume.plan import Plan
-from workshop.types.errors import CANCELLED, COMPLETED, Code, WorkshopError
+from workshop.types.errors import CANCELLED, COMPLETED, Code, Remedy, WorkshopError
 from workshop.types.options import CompareStart, Options
 from workshop.types.records import Baseline, BatchState, Outcome, RunRecord, RunSettings, RunSummary
 from workshop.types.results import ComparedRow, Comparison, RowChange, Side, Totals, sign_test
@@ -159,7 +159,7 @@ def _check(baselines: Sequence[RunRecord], start: CompareStart, *, has_agent: bo
             raise WorkshopError(
                 f"{run.label} is not a batch, so it has no column '{start.expected}'; "
                 "a judge can score it",
-                shell=" (--judge AGENT)",
+                remedy=Remedy(hint=" (--judge AGENT)"),
             )
     if not Path(first.workspace).is_dir() and not first.settings.queued:
         raise WorkshopError(

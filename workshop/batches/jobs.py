@@ -15,7 +15,7 @@ from msgspec import Struct
 from workshop.agentfile import Agent
 from workshop.agentfile.arguments import from_text
 from workshop.batches.tables import NumberColumn, Row, Table, cell_text, column_key
-from workshop.types.errors import Code, WorkshopError, did_you_mean
+from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.types.records import BatchState
 from workshop.util.files import file_digest
 from workshop.util.text import one_line
@@ -191,7 +191,7 @@ class JobMaker:
             raise WorkshopError(
                 f"no column of {table} would reach {agent.stem} ({has}{takes}); "
                 "choose the column that is the message",
-                shell=" with --text COLUMN",
+                remedy=Remedy(hint=" with --text COLUMN"),
                 code=Code.BAD_ARGUMENTS,
             )
         lacking = list(self._required(keys | set(map(column_key, self.state.args))))
@@ -199,7 +199,7 @@ class JobMaker:
             raise WorkshopError(
                 f"{agent.stem} needs the arg '{lacking[0]}', and {table} has no such column "
                 f"({has}); rename one, or give every row the same value",
-                shell=f" with --arg {lacking[0]}=VALUE",
+                remedy=Remedy(hint=f" with --arg {lacking[0]}=VALUE"),
                 code=Code.BAD_ARGUMENTS,
             )
 

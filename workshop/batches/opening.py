@@ -144,7 +144,7 @@ def _resumed(
         raise WorkshopError(
             f"the rows of batch {record.label} came from a pipe or a program; repeat that "
             f"instead{answer}",
-            shell=" with --stale" if answer else "",
+            remedy=Remedy(hint=" with --stale") if answer else None,
         )
     if launch.moved_to:
         project.relocate(record, launch.moved_to)
@@ -190,8 +190,10 @@ def _choice(batch: RunRecord, answer: str, to: str | None) -> Literal["redo", "k
     if not batch.outcome.waits:
         raise WorkshopError(
             f"batch {batch.label} has no question",
-            shell=f"; to list the rows that wait: "
-            f"workshop runs --batch {batch.id} --status waiting",
+            remedy=Remedy(
+                hint=f"; to list the rows that wait: "
+                f"workshop runs --batch {batch.id} --status waiting"
+            ),
             code=Code.NOT_WAITING,
         )
     choice = waits.pick(list(batch.outcome.waits), to).accept(answer.removesuffix(" all"))
@@ -205,7 +207,9 @@ def judge_path(project: Project, judge: str | None) -> str | None:
 def check_jobs(jobs: int | None, options: Options) -> None:
     most = MOST_QUEUED if options.queue else MOST_JOBS
     if jobs is not None and not 1 <= jobs <= most:
-        raise WorkshopError(f"1 to {most} rows can run at once, not {jobs}", shell=" (--jobs)")
+        raise WorkshopError(
+            f"1 to {most} rows can run at once, not {jobs}", remedy=Remedy(hint=" (--jobs)")
+        )
 
 
 def _check(start: BatchStart, options: Options) -> None:
@@ -213,12 +217,15 @@ def _check(start: BatchStart, options: Options) -> None:
     tables.format_for(start.output, (), tables.Style())
     check_jobs(start.jobs, options)
     if start.max_failures is not None and start.max_failures < 1:
-        raise WorkshopError("the most failures is a number from 1", shell=" (--max-failures)")
+        raise WorkshopError(
+            "the most failures is a number from 1", remedy=Remedy(hint=" (--max-failures)")
+        )
     if isinstance(rows := start.rows, Path):
         with contextlib.suppress(OSError):
             if rows.samefile(start.output):
                 raise WorkshopError(
-                    f"{start.output} is the input; choose another output", shell=" with --output"
+                    f"{start.output} is the input; choose another output",
+                    remedy=Remedy(hint=" with --output"),
                 )
         if rows.is_dir() and is_within(start.output, rows):
             raise WorkshopError(f"{start.output} would become a row; put it outside {rows}")
@@ -231,7 +238,7 @@ def _check_args(start: BatchStart, loaded: new_run.LoadedAgent, *, is_outdated: 
             hint = " in the batch's own copy; reload to use the edit" if is_outdated else ""
             raise WorkshopError(
                 f"{loaded.entry.name} has no arg '{name}'{did_you_mean(name, declared) or hint}",
-                shell=" (--reload)" if is_outdated else "",
+                remedy=Remedy(hint=" (--reload)") if is_outdated else None,
                 code=Code.BAD_ARGUMENTS,
             )
 
@@ -286,7 +293,7 @@ async def _for_rows(
     model = new_run.launch_model(project, loaded.agent, loaded.needs, options, doubts)
     warnings |= dict.fromkeys(doubts, "")
     if model is None and loaded.needs.needs_selection:
-        raise WorkshopError(NO_MODEL, code=Code.NO_MODEL, shell=HOW_TO_GET_A_MODEL)
+        raise WorkshopError(NO_MODEL, code=Code.NO_MODEL, remedy=Remedy(hint=HOW_TO_GET_A_MODEL))
     keeps_results = earlier and earlier.tokens and not options.reload
     if earlier and keeps_results and earlier.settings.model not in (None, model):
         warning = (

@@ -17,7 +17,7 @@ from workshop.batches.tables import Format, Line
 from workshop.engine import new_run
 from workshop.journal import Lease
 from workshop.runtime.project import Project
-from workshop.types.errors import Code, Pause, WorkshopError
+from workshop.types.errors import Code, Pause, Remedy, WorkshopError
 from workshop.types.options import BatchStart
 from workshop.types.records import BatchState, RunRecord, Stamp
 
@@ -33,7 +33,8 @@ def check_is_ours(state: BatchState) -> None:
         return
     if not path.is_file():
         raise WorkshopError(
-            f"{path} is not a regular file; choose another output", shell=" with --output"
+            f"{path} is not a regular file; choose another output",
+            remedy=Remedy(hint=" with --output"),
         )
     size = path.stat().st_size
     if not size or any(stamp.size == size and _starts_with(path, stamp) for stamp in state.stamps):
@@ -49,7 +50,7 @@ def check_is_ours(state: BatchState) -> None:
     raise WorkshopError(
         f"{path} exists, and no batch that is on record wrote it; remove it, or choose another "
         "output",
-        shell=" with --output",
+        remedy=Remedy(hint=" with --output"),
         code=Code.OUTPUT,
     )
 
@@ -228,7 +229,7 @@ def own_batch(project: Project, batch: str) -> Lease:
             raise
         raise WorkshopError(
             f"batch {batch} is writing that output in another process; wait for it, or end it",
-            shell=f" with: workshop cancel {batch}",
+            remedy=Remedy("cancel", batch),
             code=error.code,
         ) from None
 

@@ -22,7 +22,7 @@ from workshop.runtime.resume.log import RunLog
 from workshop.tools.base import Tool
 from workshop.tools.mcp.servers import Servers
 from workshop.types.changes import Change, FileRestore, Restored, RestorePlan
-from workshop.types.errors import Code, WorkshopError
+from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import Bookmark, RunRecord
 from workshop.util.threads import on_thread
@@ -316,6 +316,6 @@ def no_batch(record: RunRecord) -> RunRecord:
     if record.is_batch:
         raise WorkshopError(
             f"{record.label} is a batch, and this needs one run",
-            shell=f"; to list its rows: workshop runs --batch {record.id}",
+            remedy=Remedy(hint=f"; to list its rows: workshop runs --batch {record.id}"),
         )
     return record

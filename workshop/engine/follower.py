@@ -267,9 +267,8 @@ class StartReport(msgspec.Struct):
 
     run: str | None = None
     message: str = "the run's process died as it started"
-    shell: str = "; try without --detach"
     code: Code | None = None
-    remedy: Remedy | None = None
+    remedy: Remedy | None = Remedy(hint="; try without --detach")
 
 
 async def spawn(
@@ -288,9 +287,7 @@ async def spawn(
     said = await on_thread(_start_process, pickle.dumps((launch, options, opening)), workspace)
     report = msgspec.json.decode(said, type=StartReport) if said else StartReport()
     if report.run is None:
-        raise WorkshopError(
-            report.message, code=report.code, remedy=report.remedy, shell=report.shell
-        )
+        raise WorkshopError(report.message, code=report.code, remedy=report.remedy)
     return report.run
 
 

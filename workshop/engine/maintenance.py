@@ -15,7 +15,7 @@ from workshop.runtime.project import Project
 from workshop.runtime.snapshot_repository import Repository
 from workshop.runtime.store import check_path
 from workshop.tools import worktrees
-from workshop.types.errors import Code, WorkshopError
+from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.records import RunRecord
 from workshop.util.files import is_within, real_path
 from workshop.util.threads import on_thread
@@ -127,7 +127,7 @@ def _rows_with_files(project: Project, batch: RunRecord) -> list[RunRecord]:
     if live := journal.runs(batch=batch.id, status="running", limit=1):
         raise WorkshopError(
             f"a row of batch {batch.label} is live in another process; cancel it first",
-            shell=f": workshop cancel {live[0].id}",
+            remedy=Remedy("cancel", live[0].id),
             code=Code.RUN_IS_LIVE,
         )
     rows = (row.id for row in journal.rows_of(batch.id))

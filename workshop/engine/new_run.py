@@ -25,7 +25,7 @@ from workshop.runtime.project import Project, own_model, prepare_program
 from workshop.runtime.recorder import now
 from workshop.runtime.resume.log import RunLog
 from workshop.runtime.resume.plan import Plan
-from workshop.types.errors import Code, WorkshopError, did_you_mean
+from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.types.messages import Json, without_none
 from workshop.types.options import Options, Start
 from workshop.types.records import RunRecord, RunSettings
@@ -140,7 +140,7 @@ async def started(
             warnings.append(f"{agent.stem} does not mention the role '{label}'{hint}")
     model = launch_model(project, agent, needs, options, warnings)
     if model is None and options.require_model and needs.needs_selection:
-        raise WorkshopError(NO_MODEL, code=Code.NO_MODEL, shell=HOW_TO_GET_A_MODEL)
+        raise WorkshopError(NO_MODEL, code=Code.NO_MODEL, remedy=Remedy(hint=HOW_TO_GET_A_MODEL))
     settings = RunSettings(
         store=str(options.store.resolve()) if options.store else store,
         model=model,
@@ -218,13 +218,14 @@ def _input_file(agent: Agent, start: Start, limit: int, decoder: Decoder) -> Jso
     if not agent.input:
         if start.input is not None:
             raise WorkshopError(
-                f"{agent.file} declares no input file; attach it instead", shell=" with -a"
+                f"{agent.file} declares no input file; attach it instead",
+                remedy=Remedy(hint=" with -a"),
             )
         return {}
     if start.input is None:
         raise WorkshopError(
             f"{agent.stem} needs its input: {agent.input.description}",
-            shell="; give it with --input FILE",
+            remedy=Remedy(hint="; give it with --input FILE"),
         )
     return {"input": {"path": agent.input.path, "text": input_text(start.input, limit, decoder)}}
 

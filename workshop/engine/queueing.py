@@ -23,7 +23,7 @@ from workshop.runtime.permissions.shell_rules import only_reads
 from workshop.runtime.project import Project
 from workshop.runtime.requests import Reach
 from workshop.runtime.resume.log import RunLog
-from workshop.types.errors import WorkshopError
+from workshop.types.errors import Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.options import Options
 from workshop.types.records import QueuedResume, RunRecord
@@ -223,7 +223,7 @@ def check(project: Project, options: Options) -> None:
     if project.journal.is_local:
         raise WorkshopError(
             "the queue needs a journal that workers share; set [journal] url in workshop.toml",
-            shell=", or use --detach on this machine",
+            remedy=Remedy(hint=", or use --detach on this machine"),
         )
     for is_given, message in (
         (options.allow, _OF_THE_WORKER.format("allow")),

@@ -67,7 +67,7 @@ async def resume(
         advice = "a fork" if log.inputs else "a new run"
         raise WorkshopError(
             f"run {record.label} has ended and takes no more input; try {advice}",
-            shell=f": workshop fork {record.label} --at N" if log.inputs else "",
+            remedy=Remedy(hint=f": workshop fork {record.label} --at N") if log.inputs else None,
             code=Code.RUN_HAS_ENDED,
         )
     return _follow_finished(project, record, options, after=log.last_seq)

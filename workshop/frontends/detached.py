@@ -14,10 +14,10 @@ from workshop.engine.follower import StartReport
 from workshop.engine.run import Run
 from workshop.engine.service import StopSignals
 from workshop.events import Event, RunFinished
-from workshop.types.errors import WorkshopError
+from workshop.types.errors import Remedy, WorkshopError
 from workshop.types.options import BatchStart, CompareStart, Launch, Opening, Options, Resume
 from workshop.util import open_files
-from workshop.util.text import well_formed
+from workshop.util.text import to_json
 
 
 def main() -> None:
@@ -29,8 +29,7 @@ def main() -> None:
         try:
             asyncio.run(_own(starter, *work))
         except WorkshopError as error:
-            message, shell = well_formed(error.message), well_formed(error.shell)
-            _report(starter, StartReport(None, message, shell, error.code, error.remedy))
+            _report(starter, StartReport(None, error.message, error.code, error.remedy))
     tracing.flush()
     os._exit(0)  # A stuck script's thread would never end.
 
@@ -64,7 +63,7 @@ async def _own(
 async def _finish(starter: BinaryIO, run: Run) -> None:
     def report_first(event: Event) -> None:
         if isinstance(event, RunFinished) and event.error:
-            _report(starter, StartReport(None, event.error, event.shell, event.code))
+            _report(starter, StartReport(None, event.error, event.code, Remedy(hint=event.shell)))
         else:
             _report(starter, StartReport(event.execution))
 
@@ -77,4 +76,4 @@ async def _finish(starter: BinaryIO, run: Run) -> None:
 def _report(starter: BinaryIO, report: StartReport) -> None:
     if not starter.closed:
         with starter:
-            starter.write(msgspec.json.encode(report))
+            starter.write(to_json(msgspec.to_builtins(report)).encode())

@@ -79,9 +79,7 @@ def as_files(uploads: Sequence[SentFile]) -> Iterator[tuple[str, ...]]:
             yield tuple(map(str, paths))
         except WorkshopError as error:
             message = re.sub(rf"{re.escape(folder)}/\d+/", "", error.message)
-            raise WorkshopError(
-                message, code=error.code, remedy=error.remedy, shell=error.shell
-            ) from None
+            raise WorkshopError(message, code=error.code, remedy=error.remedy) from None
 
 
 def guard_stdin(limit: int, refuse: Callable[[Json], object]) -> None:

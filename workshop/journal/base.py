@@ -183,7 +183,7 @@ class Journal(abc.ABC):
         raise WorkshopError(
             f"there is no run '{reference}'{hint}",
             code=Code.NO_SUCH_RUN,
-            shell="" if hint else "; `workshop runs` lists them",
+            remedy=None if hint else Remedy(hint="; `workshop runs` lists them"),
         )
 
     def runs(

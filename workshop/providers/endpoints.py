@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from workshop.config.keys import KeyCommand, KeyFile
 from workshop.config.validators import is_header, is_web_address
-from workshop.types.errors import Code, WorkshopError
+from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.util.secrets import REFERENCE
 from workshop.util.throttle import RateLimits
@@ -307,7 +307,7 @@ class Endpoint(Struct, frozen=True):
                 raise WorkshopError(
                     "the engine for embedded models has no build for an Intel Mac; "
                     "serve the model with Ollama or llama.cpp",
-                    shell=", as in -m ollama/qwen3:8b",
+                    remedy=Remedy(hint=", as in -m ollama/qwen3:8b"),
                 )
             if not has_local_extra():
                 raise WorkshopError(f"embedded models are not installed; {INSTALL_LOCAL}")
@@ -348,7 +348,7 @@ class Endpoint(Struct, frozen=True):
             raise WorkshopError(
                 f"{self.name} needs a key; set {self.key_variable}, or store one",
                 code=Code.NO_KEY,
-                shell=f" with `workshop login {self.name}`",
+                remedy=Remedy(hint=f" with `workshop login {self.name}`"),
             )
         if not (key.isascii() and key.isprintable()):
             raise WorkshopError(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workshop.providers.base import Overflow, ProviderError, Refusal, Rejected
+from workshop.types.errors import Remedy
 
 _PICTURE_FAULT = r"support|valid|exceed|decode|process|unknown variant|too (large|many)"
 
@@ -137,7 +138,7 @@ def from_status(
     wait = _retry_after(headers)
     wait = _stated_wait(body) if wait is None else wait
     error = _error(message, refusal, status, _is_servers_fault(status), wait)
-    error.shell = shell
+    error.remedy = Remedy(hint=shell) if shell else None
     return error
 
 

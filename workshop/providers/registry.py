@@ -34,7 +34,7 @@ from workshop.providers.endpoints import (
 from workshop.providers.pacing import Pacer
 from workshop.providers.presets import PRESETS, endpoints, secrets_of
 from workshop.providers.prices import KnownModels, Pricing
-from workshop.types.errors import WorkshopError, closest, did_you_mean
+from workshop.types.errors import Remedy, WorkshopError, closest, did_you_mean
 from workshop.types.messages import Reply
 from workshop.util import threads
 from workshop.util.text import one_line
@@ -74,7 +74,7 @@ class Providers:
             raise WorkshopError(
                 f"the agent asks for {model.id}, which you have not set up; "
                 "to use it, name it in workshop.toml, or choose it as the model or for a role",
-                shell=" (-m, --role)",
+                remedy=Remedy(hint=" (-m, --role)"),
             )
         self._endpoints[model.provider].check()
         self._picked.add(model.id)
@@ -381,7 +381,7 @@ class Logins:
             hint = did_you_mean(name, self._endpoints)
             raise WorkshopError(
                 f"there is no provider '{provider}'{hint}",
-                shell="" if hint else "; `workshop login` lists them",
+                remedy=None if hint else Remedy(hint="; `workshop login` lists them"),
             )
         if endpoint.api in CODING_CLIS:
             command = CODING_CLIS[endpoint.api][0]

@@ -29,7 +29,7 @@ from workshop.runtime.snapshots import Snapshots
 from workshop.runtime.store import Drafts, UpdateTurns
 from workshop.runtime.waits import Inbox, Waits
 from workshop.tools.base import Tool
-from workshop.types.errors import COULD_NOT_START, Code, Failure, NeedsTrust, WorkshopError
+from workshop.types.errors import COULD_NOT_START, Code, Failure, NeedsTrust, Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.options import Options
 from workshop.types.records import RunSettings
@@ -124,7 +124,7 @@ class NoModel(Failure):
     exit_code = COULD_NOT_START
 
     def __init__(self) -> None:
-        super().__init__("internal", NO_MODEL, shell=HOW_TO_GET_A_MODEL)
+        super().__init__("internal", NO_MODEL, remedy=Remedy(hint=HOW_TO_GET_A_MODEL))
 
 
 class Bindings:
@@ -169,7 +169,9 @@ class Bindings:
             is_bound = args.get("model") in self._settings.roles
             flag = f"--role {args['model']}=MODEL" if is_bound else "-m MODEL"
             advice = f"; {flag} chooses another" if is_the_users else ""
-            raise Failure("internal", str(error), shell=error.shell + advice) from None
+            raise Failure(
+                "internal", str(error), remedy=Remedy(hint=error.shell + advice)
+            ) from None
 
 
 class EarlierResults:

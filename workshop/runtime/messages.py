@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from workshop.runtime.schemas import as_declared, normalised
 from workshop.tools.files import documents
-from workshop.types.errors import Failure, WorkshopError
+from workshop.types.errors import Failure, Remedy, WorkshopError
 from workshop.types.messages import (
     Image,
     Json,
@@ -89,14 +89,15 @@ def input_text(given: Path | str, limit: int, decoder: Decoder) -> str:
     if isinstance(given, str):
         if given.startswith("%PDF-"):
             raise WorkshopError(
-                "the input is a PDF's raw bytes; give its text, or the file", shell=" with --input"
+                "the input is a PDF's raw bytes; give its text, or the file",
+                remedy=Remedy(hint=" with --input"),
             )
         return check_size(given, limit, "the input")
     if image_type(data := read_limited(given, limit)):
         raise WorkshopError(
             f"{given} is a picture, and an agent's `input:` holds text; "
             "attach it to an agent that declares no input file",
-            shell=", with -a",
+            remedy=Remedy(hint=", with -a"),
         )
     return check_size(_text_of(given, data, "read", decoder), limit, f"the text of {given}")
 

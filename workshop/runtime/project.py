@@ -24,7 +24,7 @@ from workshop.runtime.file_history import FileChange
 from workshop.runtime.folder_store import FolderStore
 from workshop.runtime.store import text_digest
 from workshop.tools.base import ToolError
-from workshop.types.errors import Failure, NeedsTrust, WorkshopError
+from workshop.types.errors import Failure, NeedsTrust, Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
 from workshop.util.files import real_path, write_atomically
@@ -320,7 +320,7 @@ async def prepare_program(
     if gaps or unmet:
         flags = " ".join(f"--role {label}=MODEL" for label in dict.fromkeys(unmet.values()))
         lines = [f"{agent.file}: RequirementsUnmet", *gaps, *unmet]
-        raise WorkshopError("\n  ".join(lines), shell=flags and f" with {flags}")
+        raise WorkshopError("\n  ".join(lines), remedy=Remedy(hint=flags and f" with {flags}"))
     prepared = programs.program(agent, args, roles)
     for name in programs.offered(agent):
         try:

@@ -39,10 +39,13 @@ class Code(enum.StrEnum):
 
 
 class Remedy(Struct, frozen=True, omit_defaults=True):
-    """What the user can do to get past a fault. Each front end offers it in its own way."""
+    """What the user can do to get past a fault. Each front end offers it in its own way.
 
-    action: Literal["resume", "answer", "attach", "forget"]
-    run: str  # its name, or else its id
+    It is an action on a run, or else a `hint` that only a terminal has any use for.
+    """
+
+    action: Literal["resume", "answer", "attach", "cancel", "forget"] | None = None
+    run: str = ""  # its name, or else its id
     allow: tuple[str, ...] = ()
     budget: int | str | None = None  # tokens, or dollars such as "$2"
     unknown: Literal["redo", "skip"] | None = None
@@ -50,10 +53,13 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
     needs_folder: bool = False  # The user must say where the project has moved.
     sandbox: bool = False
     queue: bool = False
+    hint: str = ""  # It ends the message with a flag or a command, as in " with --sheet NAME".
 
     @property
     def command(self) -> str:
-        """The remedy as a line for a shell."""
+        """The action as a line for a shell."""
+        if not self.action:
+            return ""
         words = ["workshop", self.action, self.run, *(["TEXT"] if self.action == "answer" else [])]
         words += [word for tool in self.allow for word in ("--allow", tool)]
         words += ["--sandbox"] if self.sandbox else []
@@ -68,31 +74,27 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
 class WorkshopError(Exception):
     """Something in the command, a setting or a file keeps work from starting or resuming.
 
-    The message makes sense in every front end, so it names no flag. `shell` is what a terminal
-    adds to it: the flag or the command that carries out its advice.
+    The message makes sense in every front end, so it names no flag. That is left to its `remedy`.
     """
 
     exit_code = COULD_NOT_START
     code = Code.INVALID
 
     def __init__(
-        self,
-        message: str,
-        *,
-        code: Code | None = None,
-        remedy: Remedy | None = None,
-        shell: str = "",
+        self, message: str, *, code: Code | None = None, remedy: Remedy | None = None
     ) -> None:
         super().__init__(message)
-        self.message, self.shell = message, shell
-        self.code = code or self.code
-        self.remedy = remedy
+        self.message, self.code, self.remedy = message, code or self.code, remedy
+
+    @property
+    def shell(self) -> str:
+        """The remedy in the words that a terminal adds to the message. Events carry these."""
+        remedy = self.remedy or Remedy()
+        return f"; try: {remedy.command}" if remedy.action else remedy.hint
 
     @property
     def in_shell(self) -> str:
-        """The message as a terminal shows it."""
-        remedy = f"; try: {self.remedy.command}" if self.remedy else ""
-        return f"{self}{self.shell}{remedy}"
+        return f"{self}{self.shell}"
 
 
 class Pause(WorkshopError):
@@ -119,8 +121,10 @@ class Failure(WorkshopError):
     exit_code = FAILED
     code = Code.SCRIPT
 
-    def __init__(self, kind: str, message: str, *, shell: str = "", **fields: Any) -> None:
-        super().__init__(message, shell=shell)
+    def __init__(
+        self, kind: str, message: str, *, remedy: Remedy | None = None, **fields: Any
+    ) -> None:
+        super().__init__(message, remedy=remedy)
         self.kind = kind
         self.fields = fields
 

@@ -13,7 +13,7 @@ from workshop.runtime import schemas
 from workshop.runtime.messages import Images, MessageLog
 from workshop.runtime.request_table import read_request
 from workshop.runtime.requests import Category, Request
-from workshop.types.errors import Failure, WorkshopError
+from workshop.types.errors import Failure, Remedy, WorkshopError
 from workshop.types.messages import Json, Message, ToolSpec
 from workshop.util.text import one_line, printable
 from workshop.views.phrases import iso, round_figures
@@ -38,7 +38,8 @@ def prompt_of(entries: Sequence[Entry], round_id: int, parents: Iterable[RunLog]
     for prompt in prompts(entries, parents, only=round_id):
         return prompt
     raise WorkshopError(
-        f"this run has no round {round_id}", shell="; `show --prompts` lists its rounds"
+        f"this run has no round {round_id}",
+        remedy=Remedy(hint="; `show --prompts` lists its rounds"),
     )
 
 

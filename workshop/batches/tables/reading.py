@@ -29,7 +29,7 @@ from workshop.batches.tables.table import (
     find_header,
     skipped_lines,
 )
-from workshop.types.errors import WorkshopError
+from workshop.types.errors import Remedy, WorkshopError
 from workshop.util.text import (
     blocks_of,
     counted,
@@ -316,7 +316,7 @@ def _lines(
         raise WorkshopError(
             f"{name}:{max(number, 1)}: this is not {encoding}; save the table as UTF-8, or "
             "name its encoding",
-            shell=" with --encoding",
+            remedy=Remedy(hint=" with --encoding"),
         ) from None
 
 
@@ -333,7 +333,7 @@ def _not_text(place: str) -> WorkshopError:
     return WorkshopError(
         f"{place}: this is not text, since it has a NUL byte; save the table as UTF-8 CSV, or name "
         "its encoding",
-        shell=" with --encoding",
+        remedy=Remedy(hint=" with --encoding"),
     )
 
 

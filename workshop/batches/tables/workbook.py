@@ -29,7 +29,7 @@ from workshop.batches.tables.table import (
     find_header,
     skipped_lines,
 )
-from workshop.types.errors import WorkshopError, did_you_mean
+from workshop.types.errors import Remedy, WorkshopError, did_you_mean
 from workshop.util.text import one_line, size, well_formed, with_lf
 
 _MOST_UNPACKED = 2**30
@@ -80,7 +80,8 @@ def _likeliest(name: str, sheets: list["_Sheet"], may_ask: bool) -> "_Sheet":
     if best[1:] and not may_ask:
         titles = one_line(", ".join(sheet.page.title for sheet in best), 200)
         raise WorkshopError(
-            f"{name} has several sheets ({titles}); choose one", shell=" with --sheet NAME"
+            f"{name} has several sheets ({titles}); choose one",
+            remedy=Remedy(hint=" with --sheet NAME"),
         )
     return best[0]
 

@@ -14,7 +14,7 @@ from workshop import events
 from workshop.engine import Run
 from workshop.events import Event
 from workshop.frontends.intake import as_files
-from workshop.types.errors import Code, WorkshopError
+from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.messages import file_block
 from workshop.types.options import Opening, Post
 from workshop.util.files import shortened
@@ -168,7 +168,7 @@ class Turns:
             return "cancelled"
         if finished and finished.error:
             raise WorkshopError(
-                finished.error, code=finished.code, remedy=finished.remedy, shell=finished.shell
+                finished.error, code=finished.code, remedy=Remedy(hint=finished.shell)
             )
         if failure and failure.shown and not (finished and finished.result):
             raise WorkshopError(failure.message, code=Code.PROVIDER)

@@ -29,7 +29,7 @@ from workshop.runtime.resume.exchanges import (
     owners,
 )
 from workshop.runtime.resume.log import RunLog
-from workshop.types.errors import Code, WorkshopError
+from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
 from workshop.util.text import to_json
@@ -270,7 +270,7 @@ def plan_fork(record: RunRecord, log: RunLog, at: int, bookmark: int | None = No
     if not 1 <= at <= len(said) + 1:
         raise WorkshopError(
             f"run {record.label} has {len(said)} messages, so a fork is at 1 to {len(said) + 1}",
-            shell=f"; `workshop show {record.label}` numbers them for --at",
+            remedy=Remedy(hint=f"; `workshop show {record.label}` numbers them for --at"),
         )
     ends = [seq for seq, text in log.inputs if text is None and seq > max(said, default=0)]
     cut = [*said, *ends, log.last_seq + 1][at - 1]

@@ -43,7 +43,7 @@ export function complain(error) {
   if (error.name === "AbortError") return;
   const alerts = document.querySelector("#alerts");
   const dismiss = h("button.plain", { onclick: () => fill(alerts) }, "Dismiss");
-  const href = error.remedy && `#/run/${encodeURIComponent(error.remedy.run)}`;
+  const href = error.remedy?.run && `#/run/${encodeURIComponent(error.remedy.run)}`;
   const way = href && href !== location.hash && h("a", { href }, "Open the run");
   const setup = error.code === "no_model" && h("a", { href: "#/models" }, "Choose a model");
   const selector = error.isLost ? "div.alert.lost" : "div.alert";
