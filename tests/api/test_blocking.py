@@ -85,18 +85,19 @@ def test_a_function_is_a_tool_of_this_run_alone(project, server):
 @pytest.mark.parametrize(
     "setup", ["", "tools.add{ wraps = 'is_even', run = function(a, call) return call(a) end }"]
 )
-def test_a_boolean_from_a_function_stays_one_for_the_script(project, server, setup):
-    def is_even(number: int) -> bool:
+def test_a_boolean_or_a_number_from_a_function_stays_one_for_the_script(project, server, setup):
+    def is_even(number: int) -> object:
         """Whether the number is even."""
-        return number % 2 == 0
+        return {4: 0, 5: 0.5, 6: 2**63}.get(number, number % 2 == 0)
 
     project.agent(
         f"tools.add('is_even') {setup} local talk = messages.new():user('?') models.loop(talk) "
-        "return { tools.call('is_even', { number = 1 }), tools.call('is_even', { number = 2 }), "
-        "talk[3].content }"
+        "local all = {} for n = 1, 6 do all[n] = tools.call('is_even', { number = n }) end "
+        "return { all, talk[3].content }"
     )
     server.script(Say(calls=[("is_even", {"number": 3})]))
-    assert workshop.run("test", tools=[is_even]).value == [False, True, "false"]
+    value = workshop.run("test", tools=[is_even]).value
+    assert repr(value) == repr([[False, True, False, 0, 0.5, str(2**63)], "false"])
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from workshop.agentfile import Block, check, hints, parse
+from workshop.agentfile import AgentFileError, Block, check, hints, parse
 from workshop.agentfile.check import NameCheck
 from workshop.agentfile.lua_names import masked, names_in
 
@@ -270,3 +270,44 @@ def test_check_finds_a_misspelt_agent(workshop, call):
         done.code == 2
         and "test.md:7: there is no agent named 'chta'; did you mean 'chat'?" in done.out
     )
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "return fanout(print, t)[1] == 'yes'",
+        "local all = fanout(print, t) return #all > 0 and all[#all] ~= false",
+        "all = fanout(function(a) return a end, t) local one = all[1] return 3 == one",
+        "for _, r in ipairs(fanout(function(r) return r end, t)) do x = r == argv.prose end",
+        "local all = fanout(print, t) for _, r in pairs(all) do print(r) end "
+        "for i, r in ipairs(all) do if x then print(i) elseif r == 'no' then return end end",
+    ],
+)
+def test_comparing_a_result_of_fanout_is_refused(lua, code):
+    [fault], _ = examined(code)
+    assert fault.startswith("a.md:3: ") and "compare its .value" in fault
+    with pytest.raises(AgentFileError, match=r"compare its \.value"):
+        lua(GIVEN + code)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "return all[1].value == 'a', 'a' == all[1].text, all[3] == nil, all[1] == all[2]",
+        "return tostring(all[1]) == 'a', 'a' .. all[1] == 'ab', 'ab' == all[1] .. 'b', #all == 2",
+        "for i, r in ipairs(all) do all[i] = r.value end return all[1] == 'a'",
+        "local function unwrap(list) list[1] = 1 end unwrap(all) return all[1] == 1",
+        "for _, s in ipairs(all) do print(s) end return s == 'a'",
+        "for _, r in ipairs(all) do local r = r.value print(r == 1) end",
+        "for _, r in ipairs(all) do for _, r in ipairs(t) do print(r == 1) end end",
+        "for i, r in ipairs(all) do print(i == 1, function(a, r) return r == 1 end) end",
+        "if x then s = all[1] else print(s == 'a') end",
+        "local r = all[1] and all[1].value return r == 'a'",
+        "local r = all[1] r = r.text return r == 'a'",
+        "local r = all[1] local function f() return r == 'a' end r = r.text return f()",
+        "local r = all[1] == nil return r == true",
+        "x, s = all[1], 1 t.s = all[1] t = { s = all[1] } return s == 1",
+    ],
+)
+def test_other_comparisons_beside_a_fanout_are_left_alone(code):
+    assert examined(f"local all = fanout(print, t) {code}") == ([], [])

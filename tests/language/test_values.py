@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -197,3 +198,19 @@ def test_fenced_text_can_be_read_back(lua):
     results = [ToolResult(fenced, False, True, **call) for fenced in played.printed]
     assert [result.unfenced for result in results] == texts
     assert "\n-a &lt; b\n+a &amp;lt; b\n" in played.printed[0]
+
+
+def test_a_float_has_the_fewest_digits_that_read_back(lua):
+    chance = random.Random(1)
+    numbers = [0.1 + 0.2 + 0.3, 0.1 + 0.2, 1 / 3, -2 / 3, 1234567890123456.0]
+    numbers += [chance.uniform(1, 10) * 10 ** chance.randint(-3, 12) for _ in range(200)]
+    played = lua(f"""
+        for _, n in ipairs{{ {", ".join(map(repr, numbers))} }} do
+          store.write('n', n)
+          print(n, tostring(n), ('%%%d%s'):format(1, n):sub(3), table.concat{{ n }}, json.encode(n),
+            store.read('n'), untrusted(n):match('>\\n(.*)\\n'))
+        end
+        return 1 / 3
+    """)
+    assert [line.split() for line in played.printed] == [[repr(number)] * 7 for number in numbers]
+    assert played.result == repr(1 / 3)

@@ -25,7 +25,7 @@ from workshop.agentfile import (
     programs,
 )
 from workshop.agentfile.agent import MOST_FAULTS
-from workshop.agentfile.hints import syntax_fault
+from workshop.agentfile.hints import code_fault
 from workshop.agentfile.lua_names import BlockNames, Use, names_in
 from workshop.agentfile.modules import is_module_name
 from workshop.lua import syntax_error
@@ -217,7 +217,7 @@ class ModuleCheck:
 
     def _faults_in(self, name: str, source: str) -> Iterator[Fault]:
         file, block = self.found[name].file, Block(source, 1)
-        if fault := syntax_fault(source, 1):
+        if fault := code_fault(source, 1):
             yield Fault(file, *fault)
             return
         required = list(modules.required_in([block]))
@@ -267,7 +267,7 @@ def examine(
         agent, found = error.partial, error.faults
     faulty = {fault.line for fault in found}
     found += [gap for gap in islice(_gaps(agent), MOST_FAULTS + 1) if gap.line not in faulty]
-    found += programs.syntax_faults(agent)
+    found += programs.code_faults(agent)
     script = _Script(agent)
     found += script.faults()
     if not found and (advice := _why_nothing_runs(agent)):

@@ -11,7 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from workshop.agentfile.lua_names import BlockNames, masked
+from workshop.agentfile.agent import Block
+from workshop.agentfile.lua_names import BlockNames, compared_result, masked
 from workshop.lua import syntax_error
 from workshop.types import errors
 
@@ -38,6 +39,10 @@ _CHOICE = "write `test and a or b`, or an `if` where a may be nil or false"
 _SECOND_VALUE = "gsub also returns a count; drop it with parentheses, as in (s:gsub(a, b))"
 _NULL = "write nil, or json.null for a null in JSON"
 _NO_TRY = "there is no try: write `local ok, result = pcall(function() ... end)`"
+_NOT_THE_VALUE = (
+    "a result of fanout is a table, so it never equals text, a number or a boolean; compare its "
+    ".value, which is what the arm returned"
+)
 _NO_AWAIT = "a call waits by itself, so leave out async and await; fanout runs calls side by side"
 
 # Lua can't compile these. The first in the code is named, and of two in one place, the first here.
@@ -319,6 +324,14 @@ def syntax_fault(code: str, first_line: int) -> tuple[int, str] | None:
         if re.search(complaint, message) and re.search(needs, source):
             return line, f"{message}; {advice}"
     return fault
+
+
+def code_fault(code: str, first_line: int) -> tuple[int, str] | None:
+    """Return what keeps the code from being run: a syntax error, or a test that can never hold."""
+    if fault := syntax_fault(code, first_line):
+        return fault
+    line = compared_result(Block(code, first_line))
+    return (line, _NOT_THE_VALUE) if line else None
 
 
 def has(pattern: str, name: str, text: str) -> bool:

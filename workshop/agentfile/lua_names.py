@@ -170,3 +170,82 @@ def _use(tokens: list[_Token], at: int, is_in_function: bool) -> Use:
         literal=argument.text[1:-1] if is_plain else None,
         is_in_function=is_in_function,
     )
+
+
+_ONLY_READ = ("ipairs", "pairs", "concat", "print")  # Another function may change a list in place.
+_PLAIN_DATA = ("true", "false", "args", "argv", "prose", "var")
+
+
+@functools.lru_cache(maxsize=128)
+def compared_result(block: Block) -> int | None:
+    """Return the line at which a result of `fanout` is compared with text, a number or a boolean.
+
+    That is always false, and Lua has no hook by which to refuse it when the code runs. A name is
+    followed only for as long as nothing can have given it another value.
+    """
+    if "fanout" not in block.code or "fanout" in (code := names_in(block)).locals | code.globals:
+        return None
+    padding = [_Token("", "", 0)] * 5
+    tokens = [*padding, *_tokens(block), *padding]
+    texts = [token.text for token in tokens]
+    closers = _closers(texts)
+    reassigned = code.globals  # These are all the names that are assigned to without `local`.
+    # A name holds a "list" or a "result", up to the position at which its scope ends.
+    known, coming = dict[str, tuple[str, int]](), dict[int, tuple[str, str]]()
+    scope_ends, is_declaring = [len(texts)], False
+    for at, text in enumerate(texts):
+        if bound := coming.pop(at, None):
+            known[bound[0]] = bound[1], scope_ends[-1]
+        while scope_ends[-1] <= at:
+            scope_ends.pop()
+        if text == "function":  # It may be called once the names hold something else.
+            known = {name: held for name, held in known.items() if name not in reassigned}
+        if text in ("do", "if", "function", "repeat"):
+            scope_ends.append(closers.get(at, len(texts)))
+        elif text in ("else", "elseif"):
+            known = {name: held for name, held in known.items() if held[1] != scope_ends[-1]}
+        if tokens[at].kind != "name":
+            is_among_names = is_declaring and text in (",", "(", ".", ":")
+            is_declaring = text in ("local", "for", "function") or is_among_names
+            continue
+        if texts[at - 1] in (".", ":", ".."):
+            continue
+        kind, until = known.get(text, ("", 0))
+        kind, end = kind if at < until else "", at + 1
+        if text == "fanout" and texts[end] == "(":
+            kind, end = "list", closers.get(end, at) + 1
+        if kind == "list" and texts[end] == "[":
+            kind, end = "result", closers.get(end, at) + 1
+        is_lent = kind == "list" and texts[at - 1] != "#" and texts[at - 2] not in _ONLY_READ
+        if is_declaring or _is_assigned(tokens, end - 1) or is_lent:
+            known.pop(text, None)
+        if is_declaring or not kind or texts[end] in (".", ":", "[", "..", "("):
+            continue
+        others = (
+            tokens[other]
+            for operator, other in ((end, end + 1), (at - 1, at - 2))
+            if texts[operator] in ("==", "~=")
+        )
+        if kind == "result" and any(map(_is_plain_data, others)):
+            return tokens[at].line
+        is_whole_value = tokens[end].kind != "other" and texts[end] not in ("and", "or")
+        if texts[at - 1] == "=" and texts[at - 3] not in (".", ",", "{") and is_whole_value:
+            coming[end] = texts[at - 2], kind
+        elif kind == "list" and texts[at - 5] == "," and texts[at - 2] in ("ipairs", "pairs"):
+            coming[end + 2] = texts[at - 4], "result"
+    return None
+
+
+def _is_plain_data(token: _Token) -> bool:
+    return token.kind == "string" or token.text[:1].isdigit() or token.text in _PLAIN_DATA
+
+
+def _closers(texts: list[str]) -> dict[int, int]:
+    """Map the position of each bracket or keyword that opens something to that of its closer."""
+    closers, opened = {}, []
+    for at, text in enumerate(texts):
+        if text in _OPENERS:
+            opened.append(at)
+        elif text in _CLOSERS and opened:
+            closers[opened.pop()] = at
+    return closers

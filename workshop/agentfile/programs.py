@@ -14,7 +14,7 @@ from workshop.agentfile import modules
 from workshop.agentfile.agent import Agent, AgentFileError, Block, Fault, Role, Section
 from workshop.agentfile.arguments import json_object
 from workshop.agentfile.catalog import AgentEntry, Catalog
-from workshop.agentfile.hints import syntax_fault
+from workshop.agentfile.hints import code_fault
 from workshop.agentfile.lua_names import identifiers
 from workshop.agentfile.parser import stem_of
 from workshop.config.values import WebConfig
@@ -99,8 +99,8 @@ def blocks(agent: Agent) -> list[Block]:
     return [agent.shared, *own] if agent.shared else own
 
 
-def syntax_faults(agent: Agent) -> list[Fault]:
-    found = (syntax_fault(block.code, block.line) for block in blocks(agent))
+def code_faults(agent: Agent) -> list[Fault]:
+    found = (code_fault(block.code, block.line) for block in blocks(agent))
     return [Fault(agent.file, *fault) for fault in found if fault]
 
 
@@ -111,7 +111,7 @@ def load(entry: AgentEntry, cache_in: Path | None = None) -> Agent:
 
 def _load(entry: AgentEntry, cache_in: Path | None) -> Agent:
     agent = entry.load(cache_in)
-    if faults := syntax_faults(agent):
+    if faults := code_faults(agent):
         raise AgentFileError(faults)
     return agent
 

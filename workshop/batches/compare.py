@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from workshop import events
-from workshop.agentfile import AgentEntry, programs
+from workshop.agentfile import AgentEntry
 from workshop.batches import output, tables
 from workshop.batches.batch import Batch, Report
 from workshop.batches.jobs import RowJob, Spool, check_expected, expected_column
@@ -176,7 +176,7 @@ async def _with_models(
     model = str(providers.resolve(options.model, old)) if options.model else None
     if loaded.agent.model and not model:
         source = project.journal.entries(baseline.id, kind="source")[0].data()["source"]
-        if programs.load(replace(loaded.entry, copy=source.encode())).model != loaded.agent.model:
+        if replace(loaded.entry, copy=source.encode()).load().model != loaded.agent.model:
             model = own_model(loaded.agent, providers, old, [])
     if not (model or old):
         model = new_run.launch_model(project, loaded.agent, loaded.needs, options, [])

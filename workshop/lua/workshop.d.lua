@@ -122,7 +122,7 @@ function untrusted(text) end
 ---@param target Target
 function jump(target) end
 
----Runs a chain from a section and returns its text or table.
+---Runs a chain from a section and returns its result: text, a number, a boolean or a table.
 ---@param target Target
 ---@param input? string
 ---@return any
@@ -134,6 +134,7 @@ function call(target, input) end
 function require(target) end
 
 ---Runs a section or a function once for each member, side by side.
+---What an arm returned is the `value` of its result.
 ---@param worker Target|fun(item: any, index: integer): any
 ---@param collection table
 ---@return {text: string, value: any, ok: boolean, item: any, exhausted: boolean}[]
@@ -542,7 +543,7 @@ agents = {}
 ---@param name string
 ---@param text? string
 ---@param options? {args: table?, model: Model|string?, workspace: Worktree|string?, speaker: string?}
----@return string
+---@return any
 function agents.run(name, text, options) end
 
 ---@class Worktree

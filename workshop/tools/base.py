@@ -68,7 +68,8 @@ class Result(Struct, frozen=True):
     failed: bool | None = None
     view: View | None = None
     shown: str | None = None  # For a script, `cutting.delivered` puts here what a model would get.
-    boolean: bool | None = None  # A script gets this, since the text "false" counts as true.
+    # A script gets this in place of the text. In `structured`, older runs' Lua would take it too.
+    scalar: bool | int | float | None = None
 
 
 class ServerInfo(Struct, frozen=True):

@@ -180,8 +180,9 @@ def _result(value: Any) -> Result:
     plain = json.loads(text)
     if isinstance(plain, dict | list):
         return Result(text, plain)
-    if isinstance(plain, bool):
-        return Result(text, boolean=plain)
+    # Lua would round a longer integer, so that one stays text.
+    if isinstance(plain, float) or (isinstance(plain, int) and plain.bit_length() < 64):
+        return Result(text, scalar=plain)
     return Result(plain if isinstance(plain, str) else text)
 
 

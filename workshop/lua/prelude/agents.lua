@@ -83,8 +83,9 @@ function agents.run(name, text, options)
     parent.stop = agent.stop
     error(agent.stop)
   end
-  if agent.failure and not task.result and not agent.has_replied then error(agent.failure, 0) end
-  return task.result or agent.last_reply or ''
+  if task.result ~= nil then return task.result end
+  if agent.failure and not agent.has_replied then error(agent.failure, 0) end
+  return agent.last_reply or ''
 end
 
 -- Modules

@@ -103,6 +103,11 @@ local function run_function(handler, arguments, call)
   task.views = outer
   if not ok then error(value, 0) end
   local result = { text = text_of(value, call), is_uncut = true }
+  if type(value) == 'table' then
+    result.structured = call.id == '' and json.copy(value) or value
+  elseif type(value) ~= 'string' then
+    result.scalar = value
+  end
   local text, given = result.text, inner.text
   local may_hold = given and given ~= '' and #text <= #given + MOST_ADDED
     and (inner.is_original or not fits(text))
@@ -116,6 +121,9 @@ end
 -- What a model gets of a result. It is nil for a Lua tool's own text, which may need a cut.
 local function view_of(result) return result.shown or not result.is_uncut and result.text or nil end
 
+-- What a script gets in place of a result's text, or nil.
+local function data_of(result) return result.structured or result.scalar end
+
 local perform
 
 -- The original runs as part of the same call, so it has the call's workspace, output and diff.
@@ -128,8 +136,8 @@ local function perform_wrapper(tool, call, context)
     result = perform(tool.wrapped, inner, context)
     note_view(view_of(result) and result.text, view_of(result), true)
     if result.skipped and call.id == '' then return nil end
-    if result.boolean ~= nil then return result.boolean end
-    return result.structured or result.text
+    if data_of(result) ~= nil then return data_of(result) end
+    return result.text
   end
   local outer = task.wrappers
   task.wrappers = tables.copy(outer or {})
@@ -139,8 +147,8 @@ local function perform_wrapper(tool, call, context)
   task.wrappers = outer
   if not ok then error(own, 0) end
   own.diff, own.edition, own.skipped = result.diff, result.edition, result.skipped and value == nil
-  own.structured = result.structured and type(value) == 'table' and value or nil
-  if result.boolean ~= nil and type(value) == 'boolean' then own.boolean = value end
+  -- A table must not take a text out of its fence.
+  if tool.untrusted and not (result.structured or context.raw) then own.structured = nil end
   return own
 end
 
@@ -223,8 +231,7 @@ function calls.for_script(wanted, arguments, options)
   local shown, ok, result = calls.run(tool, call_of(tool, arguments, ''), options)
   if not ok then error(result, 0) end
   if result.skipped then return nil end
-  if result.structured then return result.structured end
-  if result.boolean ~= nil then return result.boolean end
+  if data_of(result) ~= nil then return data_of(result) end
   local text = tool.untrusted and not options.raw and tools.fence(result.text) or result.text
   -- A model that is passed raw data must not get the fence that the event has.
   note_view(view_of(result) and text, options.raw and view_of(result) or shown)

@@ -249,9 +249,9 @@ function confine.run(code, options, library)
   }
   local env = globals_for(box, options, library)
   local chunk, why = host.load(errors.NO_TAIL_CALL .. code, CHUNK, env)
-  if not chunk then
-    local fault = explained(code)
-    return { output = '', error = fault.message or why, line = fault.line }
+  local flaw = (not chunk or string.find(code, 'fanout.*[=~]=')) and explained(code) or {}
+  if flaw.message or why then
+    return { output = '', error = flaw.message or why, line = flaw.line }
   end
   box.meter = host.meter(box.limits, env.string)
   local ok, fault, line = inside(box, run_chunk, box, chunk)

@@ -6,7 +6,19 @@ local json = {}
 local byte, find, gsub, match, sub = string.byte, string.find, string.gsub, string.match, string.sub
 local concat, sort, contents, type = table.concat, table.sort, tables.contents, type
 
+local format, math_type = string.format, math.type
+
 local MAX_DEPTH = 128
+
+-- `tostring`, with the fewest digits that read back. Lua's own tries 15 of them, and then 17.
+local function shortest(value)
+  local text = tostring(value)
+  if #text < 18 or math_type(value) ~= 'float' then return text end
+  local shorter = format('%.16g', value)
+  return #shorter < #text and find(shorter, '[.e]') and tonumber(shorter) == value and shorter
+    or text
+end
+json.shortest = shortest
 
 local function refuse_null(action)
   errors.misuse('attempt to %s json.null; `if`, `while` and `or` take it as true, so test for it '
@@ -119,7 +131,7 @@ local function write(out, size, value, depth)
   end
   check(value, depth)
   if kind ~= 'table' or value == null then
-    out[size + 1] = value == nil and 'null' or tostring(value)
+    out[size + 1] = value == nil and 'null' or shortest(value)
     return size + 1
   end
   value = contents(value)
@@ -243,7 +255,7 @@ end
 function json.plain(value)
   if math.type(value) ~= 'float' then return tostring(value) end
   if value ~= value then return 'nan' end
-  local text = tostring(value)
+  local text = shortest(value)
   local sign, first, rest, exponent = match(text, '^(-?)(%d)%.?(%d*)e(.+)$')
   if not sign then return (gsub(text, '%.0$', '')) end
   local digits, point = first .. rest, tonumber(exponent) + 1

@@ -43,10 +43,9 @@ local main
 local function finish(task, ok, value)
   task.state = 'done'
   if ok then
-    local is_data = type(value) == 'table' or nil
+    local result = value ~= nil and json.text(value) or nil
     return scheduler.send('end', {
-      result = is_data and json.encode(value) or value, is_data = is_data,
-      place = value and task.returned_at,
+      result = result, is_data = type(value) == 'table' or nil, place = result and task.returned_at,
     })
   end
   local fault = errors.caught(value)

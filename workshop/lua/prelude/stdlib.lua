@@ -79,7 +79,7 @@ local numbers, numbered = setmetatable({}, { __mode = 'k' }), 0
 
 -- A value as text, and whether that is its own rather than a number given here.
 local function show(value)
-  local text = tostring(value)
+  local text = json.shortest(value)
   if type(value) ~= 'table' and type(value) ~= 'function' then return text, true end
   local address = format(': %p', value)
   if text:sub(-#address) ~= address then return text, true end
@@ -129,11 +129,20 @@ local function message_of(fault)
   return ok and text or 'an error with no message'
 end
 
+-- The letter of a format's directive number `position`.
+local function conversion_at(template, position)
+  for letter in tostring(template):gmatch('%%[-+ #%d.]*(.)') do
+    if letter ~= '%' then position = position - 1 end
+    if position == 0 then return letter end
+  end
+end
+
 local function format_without_addresses(template, ...)
   local values = table.pack(...)
   for at = 1, values.n do
     local kind = type(values[at])
-    if values[at] ~= json.null and (kind == 'table' or kind == 'function') then
+    if values[at] ~= json.null and (kind == 'table' or kind == 'function')
+      or math.type(values[at]) == 'float' and conversion_at(template, at) == 's' then
       values[at] = display(values[at])
     end
   end
@@ -154,7 +163,7 @@ function stdlib.table.concat(list, separator, first, last)
   for at = first, last do
     local part = list[at]
     if part == nil then last = at break end
-    if type(part) == 'table' then
+    if type(part) == 'table' or type(part) == 'number' then
       local text, is_own = show(part)
       if is_own then part = text end
     end

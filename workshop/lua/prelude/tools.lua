@@ -284,7 +284,7 @@ local MARKERS = {
 function tools.fence(text)
   if type(text) ~= 'number' then errors.check(text, 'string', 'the text of untrusted') end
   local nonce = scheduler.task.chain.agent.run.nonce
-  local body, key = tostring(text), ''
+  local body, key = json.shortest(text), ''
   -- Ampersands are escaped only if the text's own `&lt;` could be taken for one of ours.
   if body:find('[&;]lt;') then
     body = body:gsub('&amp;', '&amp;amp;'):gsub('&lt;', '&amp;lt;')

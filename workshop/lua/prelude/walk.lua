@@ -40,7 +40,7 @@ local function blame(scope, block, fault)
   error(fault, 0)
 end
 
--- Returns the block's result, which is text or a table, and then its value, which may be a number.
+-- Returns a copy of what the block returned. Only nil lets the chain continue, and false does not.
 local function run_block(scope, block)
   local code = errors.NO_TAIL_CALL .. ('\n'):rep(block.line - 1) .. block.code
   local chunk = assert(host.load(code, '@' .. scope.chain.agent.program.file, scope.env))
@@ -50,17 +50,17 @@ local function run_block(scope, block)
   if not ok then blame(scope, block, errors.caught(value)) end
   if value == nil then return nil end
   scheduler.task.returned_at = scope.chain.agent.program.file .. ':' .. block.line
-  if type(value) ~= 'table' and type(value) ~= 'function' then return json.plain(value), value end
+  if type(value) ~= 'table' and type(value) ~= 'function' then return value end
   local is_data, copy = pcall(json.copy, value)
-  if is_data then return copy, copy end
+  if is_data then return copy end
   local message = ('cannot return a %s as a result; %s'):format(type(value), errors.caught(copy))
   blame(scope, block, errors.new{ kind = 'lua', message = message })
 end
 
 local function run_blocks(scope, section)
   for _, block in ipairs(section.blocks) do
-    local result, value = run_block(scope, block)
-    if result or scope.jump then return result, value end
+    local result = run_block(scope, block)
+    if result ~= nil or scope.jump then return result end
   end
 end
 
@@ -83,8 +83,8 @@ local function enter(chain, section, item, index)
   end
   tools.bind_globals(scope)
   models.bind_globals(scope)
-  local result, value = run_blocks(scope, section)
-  chain.value = value
+  local result = run_blocks(scope, section)
+  chain.value = result
   local ok, target = pcall(leave, scope)
   if not ok then blame(scope, scope.block, target) end
   if section.level > 1 then scheduler.emit('section_finished') end
@@ -96,7 +96,7 @@ local function walk_from(chain, section, item, index)
     local result, target = enter(chain, section, item, index)
     item, index = nil, nil
     if target and target.parent == section then result, target = walk_from(chain, target), nil end
-    if result then return result end
+    if result ~= nil then return result end
     section = target or section.following
   end
 end
@@ -111,7 +111,10 @@ function walk.branch(section, input, item, index)
   end
   local chain = chains.child()
   chain.var, chain.args, chain.argv = var, input or scope.chain.args, scopes.freeze(argv)
-  return chain, function() return walk_from(chain, section, item, index) or '' end
+  return chain, function()
+    local result = walk_from(chain, section, item, index)
+    return result == nil and '' or result
+  end
 end
 
 local function link(section)
@@ -130,7 +133,8 @@ function walk.agent(chain)
   local result, target
   if program.root.blocks[1] then result, target = enter(chain, program.root) end
   chain.entries, chain.argv = 1, scopes.freeze(chain.argv)
-  return result or walk_from(chain, target or program.root.children[1])
+  if result ~= nil then return result end
+  return walk_from(chain, target or program.root.children[1])
 end
 
 function walk.jump(target)

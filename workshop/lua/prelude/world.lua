@@ -1,6 +1,7 @@
 -- `store`, `workspace` and `time`: calls that check their arguments and then ask the host.
 local calls = require 'calls'
 local errors = require 'errors'
+local json = require 'json'
 local scheduler = require 'scheduler'
 
 local store, time, workspace = {}, {}, {}
@@ -36,7 +37,7 @@ local function perform(action, path, args)
 end
 
 local function text_of(value, what)
-  return type(value) == 'number' and tostring(value) or errors.check(value, 'string', what)
+  return type(value) == 'number' and json.shortest(value) or errors.check(value, 'string', what)
 end
 
 local function line_number(value)

@@ -61,12 +61,12 @@ def argument_problem(record: RunRecord, args: Json) -> str | None:
 
 
 def explanation(args: Json) -> Json:
-    """Word a script's error, or the syntax error of its code, with Lua's way to write it."""
+    """Word a script's error, or the fault in its code, with Lua's way to write it."""
     from workshop.agentfile import hints
 
     if "code" not in args:
         return {"message": args["message"] + hints.for_script_error(args["message"])}
-    fault = hints.syntax_fault(args["code"], 1)
+    fault = hints.code_fault(args["code"], 1)
     return {"line": fault[0], "message": fault[1]} if fault else {}
 
 
