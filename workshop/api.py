@@ -206,7 +206,7 @@ class Workshop:
         **flags: Unpack[CompareFlags],
     ) -> "Comparison":
         """Run today's agent over the inputs of a batch or of some runs, with no side effects."""
-        from workshop.batches.compare import open_comparison
+        from workshop.batches.baselines import open_comparison
         from workshop.views import comparison
 
         for name in flags.keys() - CompareFlags.__annotations__:

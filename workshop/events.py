@@ -558,13 +558,9 @@ def _concrete(base: type[Event]) -> list[type[Event]]:
 
 KINDS = {str(kind.__struct_config__.tag): kind for kind in _concrete(Event)}
 
-# Early recordings lack these fields of `RunFinished`.
-_LATER_FIELDS: Json = {"output": None, "resume": None}
-
 
 def from_json(data: Json) -> Event:
     try:
-        kind = KINDS[data["kind"]]
-        return msgspec.convert(_LATER_FIELDS | data if kind is RunFinished else data, kind)
+        return msgspec.convert(data, KINDS[data["kind"]])
     except (KeyError, TypeError, msgspec.ValidationError) as error:
         raise WorkshopError(f"an event of this run is damaged ({error})") from None

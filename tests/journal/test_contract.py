@@ -45,7 +45,7 @@ def test_what_is_appended_is_read_back_whole_and_in_order(journals):
     journal, odd = journals(), 'nul \0 quote " back \\ 新 😀 %s ?'
     record, lease = make(journal, entries=[said(1, odd)])
     record.title = "A title"
-    record.charge(Spending(7))
+    record.spent += Spending(7)
     journal.append(record, [said(3, "b", "0.1"), said(4, "c")])
     assert journal.last_seq(record.id) == 4
     journal.settle(record.id)
@@ -184,7 +184,7 @@ def test_a_batch_is_listed_once_and_forgotten_with_its_rows(journals):
     batch, _ = make(journal, "batch", batch="batch", status="waiting")
     row, lease = make(journal, "row1", entries=[said(1, "secret")], batch="batch")
     make(journal, "row2", batch="batch", status="failed")
-    row.charge(Spending(7))
+    row.spent += Spending(7)
     journal.append(row, [])
     journal.settle(row.id)
 

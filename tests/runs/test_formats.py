@@ -1,6 +1,7 @@
 """Runs as each format stored them. These files are never made again: every version opens them."""
 
 import asyncio
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from workshop import Workshop
 from workshop.journal import FORMAT
+from workshop.migrations import run_record
 
 pytestmark = pytest.mark.slow
 
@@ -75,3 +77,12 @@ def test_a_waiting_run_takes_its_answer(workshop, server):
 def test_a_batch_is_shown_with_its_rows(workshop):
     assert "completed: 2/2 rows" in workshop("show", "animals").out
     assert "owls" in workshop("runs", "--batch", "animals").out
+
+
+@pytest.mark.parametrize("number", [3])
+def test_a_sandbox_that_was_noted_in_the_outcome_stays_chosen(number):
+    stored = json.loads((FORMATS / f"{number}.jsonl").read_text().partition("\n")[0])["run"]
+    assert not run_record(stored).settings.sandbox
+    stored["outcome"]["sandbox"] = True
+    record = run_record(stored)
+    assert record.settings.sandbox and run_record(record.as_json()) == record

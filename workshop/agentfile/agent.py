@@ -31,6 +31,10 @@ class Arg(Struct, frozen=True):
     default: Any = None
     description: str = ""
 
+    @property
+    def is_required(self) -> bool:
+        return not self.optional and self.default is None
+
 
 class Role(Struct, frozen=True):
     keywords: tuple[str, ...] = ()

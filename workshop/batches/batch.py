@@ -24,13 +24,12 @@ from workshop.batches.scores import UNSCORED, Case, Grade, Scorer, input_of
 from workshop.batches.tables import Format, Line
 from workshop.engine.run import GRACE_SECONDS, Run
 from workshop.journal import JournalError, Lease
+from workshop.runtime.local_run import LocalRun
 from workshop.runtime.outcome import Ending, cancelled, failed
 from workshop.runtime.recorder import Broadcast, Recorder, now
 from workshop.types.errors import CANCELLED, COMPLETED, FAILED, WAITING, Code, WorkshopError
 from workshop.types.options import Post
 from workshop.types.records import (
-    BatchState,
-    Counts,
     Outcome,
     Progress,
     RowNotice,
@@ -58,20 +57,17 @@ class Batch:
         runs: RowRuns,
         spool: Spool[Assignment],
         form: Format,
-        retry_failed: bool,
         scorer: Scorer | None,
+        retry_failed: bool = False,
     ) -> None:
-        self._scorer = scorer
-        self._recorder, record = recorder, recorder.run
-        assert record.settings.batch
-        self.record, self._lease, self._runs, self._spool = record, lease, runs, spool
-        self._state: BatchState = record.settings.batch
-        self._state.counts, self._state.progress = Counts(spool.count), None
-        self._journal, self._retry_failed = runs.project.journal, retry_failed
-        self._had_outage = record.outcome.retryable
-        self._ledger = Ledger(runs.project, record, spool, self._state.counts)
-        self._output = OutputFile(self._state, form, self._ledger.lines, self._save)
-        self._meter, self._breaker = Meter(self._state.counts), CircuitBreaker(record, self._state)
+        self.record = record = recorder.run
+        self._recorder, self._lease, self._runs, self._spool = recorder, lease, runs, spool
+        self._journal, self._state = runs.project.journal, record.batch_state
+        self._scorer, self._retry_failed = scorer, retry_failed
+        self._had_outage, self._state.progress = record.outcome.retryable, None
+        self._ledger = Ledger(runs.project, record, spool)
+        self._output = OutputFile(self._state, form, lambda: self._ledger.lines(), self._save)
+        self._meter, self._breaker = Meter(record), CircuitBreaker(record)
         self._running: set[Run] = set()
         self._cut_short: Ending | None = None
         self._asking: asyncio.Future[str | None] | None = None
@@ -92,8 +88,7 @@ class Batch:
 
         Once no row can get further, `ask` is given one question about all of their stale calls.
         """
-        async with self._finishing:
-            return await self._finish(report, lambda: self._work(report, ask))
+        return await self._finish(report, lambda: self._work(report, ask))
 
     async def recount(self, earlier: RunRecord) -> None:
         """Write the counts and the output as the rows stand, without running or judging any."""
@@ -108,8 +103,7 @@ class Batch:
                 if self._state.counts.left and earlier.outcome.code is not Code.ROWS_FAILED:
                     self._cut_short = self._cut_short or Ending(earlier.status, earlier.outcome)
 
-        async with self._finishing:
-            await self._finish(lambda _: None, count)
+        await self._finish(lambda _: None, count)
 
     async def _count_as_it_is(self, row: Assignment, summary: RunSummary | None) -> None:
         if not summary:
@@ -128,7 +122,8 @@ class Batch:
 
     async def _finish(self, report: Report, work: Callable[[], Awaitable[None]]) -> BatchResult:
         run, journal, recorder, state = self.record, self._journal, self._recorder, RunState()
-        with contextlib.closing(self._spool), contextlib.ExitStack() as stack:
+        async with self._finishing, contextlib.AsyncExitStack() as stack:
+            stack.callback(lambda: self._spool.close())
             stack.callback(self._lease.release)
             broadcast = Broadcast(self._take_post, False, state)
             recorder.listeners += [state.apply, broadcast.tell]
@@ -148,7 +143,7 @@ class Batch:
                 ending = self._ending()
                 ending.outcome.allow = self._state.allow
                 await recorder.conclude(*ending, self._lease)
-        report(self._meter.read(0, run.spent))
+        report(self._meter.read(0))
         return BatchResult.of(run)
 
     async def _work(self, report: Report, ask: Ask | None) -> None:
@@ -182,7 +177,7 @@ class Batch:
         rows, saved = self._rows_left(), time.monotonic()
         workers += (asyncio.create_task(self._worker(rows)) for _ in range(self._state.jobs))
         while not all(worker.done() for worker in workers):
-            report(self._meter.read(len(self._running), self.record.spent))
+            report(self._meter.read(len(self._running)))
             await asyncio.wait(workers, timeout=_REPORT_SECONDS)
             self._output.flush()
             if time.monotonic() - saved > _SAVE_SECONDS:
@@ -199,9 +194,10 @@ class Batch:
     async def _reload_rows(self) -> None:
         """Run every row again from the top, with the batch's own copy of the agent."""
         self._state.reloads += 1
-        folder = self._runs.project.config.data
-        self._runs.roster.mark_for_reload(self._spool, self._state.reloads, folder)
-        self._ledger.reopen_all()
+        with contextlib.closing(self._spool) as rows:
+            self._spool = Spool(self._runs.project.config.data, Assignment)
+            self._runs.roster.mark_for_reload(rows, self._state.reloads, self._spool)
+        self._ledger = Ledger(self._runs.project, self.record, self._spool)
         self._sum_up()
         self._save()
         await self._take_back_shared_files()
@@ -214,7 +210,7 @@ class Batch:
             return given
         if not ask:
             return None
-        report(self._meter.read(0, self.record.spent))
+        report(self._meter.read(0))
         self._sum_up()
         self._save()
         self._asking = asking = asyncio.ensure_future(ask(question))
@@ -226,8 +222,7 @@ class Batch:
 
     async def _take_stock(self) -> None:
         """Count what earlier commands have spent, and the rows that they have ended."""
-        spent = sum((row.spent for row in self._journal.rows_of(self.record.id)), Spending())
-        self.record.spent, self.record.tokens = spent, spent.total_tokens
+        self.record.spent = self._spent_by_rows()
         for page in self._spool.pages():
             current = [row.id for row in page if row.record.reload_after is None]
             runs = self._journal.summaries(current)
@@ -239,6 +234,9 @@ class Batch:
                     if grade:  # Otherwise the row is left until the judge has seen it.
                         self._ledger.add(row, verdict_of(run) or "failed", grade=grade)
             await asyncio.sleep(0)
+
+    def _spent_by_rows(self) -> Spending:
+        return sum((row.spent for row in self._journal.rows_of(self.record.id)), Spending())
 
     def _is_ended(self, run: RunSummary) -> bool:
         if run.status == "failed" and verdict_of(run):
@@ -277,28 +275,25 @@ class Batch:
                 await asyncio.sleep(0)  # A row that can't start has not waited for anything.
 
     async def _do(self, row: Assignment, earlier: RunSummary | None) -> None:
+        finish = partial(self._runs.finish, row, is_ended=bool(earlier and self._is_ended(earlier)))
         try:
-            run = await self._run_row(row, earlier)
+            run = await self._watched(finish, earlier.spent if earlier else Spending())
         except RowError as error:
             return self._fail(row, None, error.message)
         await self._take_end(row, run)
 
-    async def _run_row(self, row: Assignment, earlier: RunSummary | None) -> RunRecord:
-        is_ended = bool(earlier and self._is_ended(earlier))
-        return await self._watched(
-            lambda watch: self._runs.finish(row, is_ended=is_ended, watch=watch),
-            earlier.spent if earlier else Spending(),
-        )
+    async def _follow(self, run: LocalRun) -> RunRecord:
+        return await self._watched(partial(self._runs.follow, run), run.record.spent)
 
     async def _watched(
-        self, finish: Callable[[Callable[[Run], None]], Awaitable[RunRecord]], counted: Spending
+        self, finish: Callable[..., Awaitable[RunRecord]], counted: Spending
     ) -> RunRecord:
         """Finish a row's run or a judge's, and charge the batch what it spends beyond `counted`."""
         watched: list[Run] = []
 
         def charge(run: RunRecord) -> None:
             nonlocal counted
-            self.record.charge(run.spent.since(counted))
+            self.record.spent += run.spent.since(counted)
             counted = run.spent
             self._hold_to_budget()
 
@@ -316,7 +311,7 @@ class Batch:
                 run.leave(CANCELLED)
 
         try:
-            run = await finish(watch)
+            run = await finish(watch=watch)
         finally:
             self._running.difference_update(watched)
         charge(run)
@@ -332,12 +327,6 @@ class Batch:
             return self._scorer.without_result(row.cells)
         return self._scorer.known(self._case(row, line))
 
-    async def _grade(self, case: Case) -> Grade | None:
-        assert self._scorer
-        return await self._scorer.grade(
-            case, lambda run: self._watched(partial(self._runs.follow, run), Spending())
-        )
-
     async def _take_end(self, row: Assignment, run: RunRecord) -> None:
         outcome, verdict = run.outcome, verdict_of(run)
         if outcome.code is Code.JOURNAL:
@@ -351,7 +340,9 @@ class Batch:
             self._ledger.add_stale(row, outcome.stale_question)
             return self._output.add(line)
         grade = UNSCORED if verdict == "waiting" else self._known_grade(row, line)
-        if not (grade := grade or await self._grade(self._case(row, line))):
+        if not grade and self._scorer:
+            grade = await self._scorer.grade(self._case(row, line), self._follow)
+        if not grade:
             return
         self._ledger.add(row, verdict, grade=grade)
         self._output.add(self._ledger.graded(row, line))
@@ -399,7 +390,7 @@ class Batch:
     def _sum_up(self) -> None:
         self._runs.roster.save(self._recorder)
         self._ledger.save_grades()
-        self._state.progress = self._meter.summary(len(self._running), self.record.spent)
+        self._state.progress = self._meter.summary(len(self._running))
 
     def _save(self, wait: bool = True) -> None:
         self.record.updated = now()

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -32,6 +33,8 @@ Cells = Mapping[str, object]  # by the keys of their columns
 
 
 class Spool(Generic[T]):
+    """A list in a temporary file, so that a long table takes little memory."""
+
     def __init__(self, folder: Path, kind: type[T]) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`close` closes it.)
@@ -51,18 +54,15 @@ class Spool(Generic[T]):
         for start, end in zip(self._ends, [*self._ends[1:], self._file.tell()], strict=True):
             yield self._decoder.decode_lines(os.pread(self._file.fileno(), end - start, start))
 
-    def clear(self) -> None:
-        self._file.seek(0)
-        self._file.truncate()
-        self._ends, self.count = [0], 0
+    def __iter__(self) -> Iterator[T]:
+        return chain.from_iterable(self.pages())
 
-    async def numbered_pages(self) -> AsyncIterator[list[tuple[int, T]]]:
-        """Do the same with each row's position, and let other tasks run between pages."""
-        first = 0
-        for page in self.pages():
-            yield list(enumerate(page, first))
-            first += len(page)
-            await asyncio.sleep(0)
+    async def numbered(self) -> AsyncIterator[tuple[int, T]]:
+        """Yield each row after its position, and let other tasks run now and then."""
+        for at, row in enumerate(self):
+            yield at, row
+            if at % _PAGE_ROWS == 0:
+                await asyncio.sleep(0)
 
     def close(self) -> None:
         self._file.close()
@@ -105,13 +105,14 @@ class JobMaker:
         self.agent, self.folder, self.state = agent, folder, state
         self._args = {column_key(name): name for name in agent.args or {}}
         self.columns: dict[str, None] = {}  # in the order in which they were met
-        self._hidden = column_key(expected_column(state.expected)[0])  # No agent may see it.
+        # No agent may see the expected column.
+        self._hidden = column_key(expected_column(state.expected)[0]) or None
         self._layout = self.layout(())
         self._numbers: dict[str, NumberColumn] = {}  # by the arg that each fills
 
     def layout(self, columns: Iterable[str]) -> Layout:
         return Layout(
-            frozenset(map(column_key, columns)) - {self._hidden or None},
+            frozenset(map(column_key, columns)) - {self._hidden},
             tuple(sorted(self._args)),
             column_key(self.state.text) if self.state.text else None,
             is_folder=bool(self.folder),
@@ -146,14 +147,10 @@ class JobMaker:
                 for name, column in self._numbers.items():
                     if isinstance(cell := cells.get(_key_of(name)), str):
                         column.note(cell)
-            for page in rows.pages():
-                yield from page
+            yield from rows
 
     def _given(self, row: Row) -> dict[str, object]:
-        cells = _cells_of(row)
-        if self._hidden:
-            cells.pop(self._hidden, None)
-        return cells
+        return {key: value for key, value in _cells_of(row).items() if key != self._hidden}
 
     def job(self, row: Row, content: str | None) -> RowJob:
         cells, path = self._given(row), None
@@ -178,13 +175,12 @@ class JobMaker:
 
     def _check(self, table: str, columns: list[str], has_text: bool) -> None:
         agent, text = self.agent, self.state.text
-        has = f"it has: {one_line(', '.join(columns), 200)}"
+        has = _listed(columns)
         check_expected(self.state.expected, table, columns)
         if text and column_key(text) == self._hidden:
             raise WorkshopError(f"'{text}' is the expected column, so it can't be the message")
         if text and (self.folder or not has_text):
-            hint = did_you_mean(text, columns) or f"; {has}"
-            raise WorkshopError(f"{table} has no column '{one_line(text)}'{hint}")
+            raise _no_column(text, table, columns)
         keys = set(map(column_key, columns)) - {self._hidden}
         if not has_text and keys.isdisjoint(self._args):
             takes = f", and its args are: {', '.join(agent.args)}" if agent.args else ""
@@ -194,7 +190,12 @@ class JobMaker:
                 remedy=Remedy(hint=" with --text COLUMN"),
                 code=Code.BAD_ARGUMENTS,
             )
-        lacking = list(self._required(keys | set(map(column_key, self.state.args))))
+        given = keys | set(map(column_key, self.state.args))
+        lacking = [
+            name
+            for name, arg in (agent.args or {}).items()
+            if arg.is_required and column_key(name) not in given
+        ]
         if lacking and not has_text:  # A message may fill an arg, or be taken apart.
             raise WorkshopError(
                 f"{agent.stem} needs the arg '{lacking[0]}', and {table} has no such column "
@@ -202,11 +203,6 @@ class JobMaker:
                 remedy=Remedy(hint=f" with --arg {lacking[0]}=VALUE"),
                 code=Code.BAD_ARGUMENTS,
             )
-
-    def _required(self, given: set[str]) -> Iterable[str]:
-        for name, arg in (self.agent.args or {}).items():
-            if not arg.optional and arg.default is None and column_key(name) not in given:
-                yield name
 
 
 def _cells_of(row: Row) -> dict[str, object]:
@@ -227,5 +223,13 @@ def expected_column(expected: str | None) -> tuple[str, str]:
 def check_expected(expected: str | None, table: str, columns: list[str]) -> None:
     column, _ = expected_column(expected)
     if expected and column_key(column) not in map(column_key, columns):
-        hint = did_you_mean(column, columns) or f"; it has: {one_line(', '.join(columns), 200)}"
-        raise WorkshopError(f"{table} has no column '{one_line(column)}'{hint}")
+        raise _no_column(column, table, columns)
+
+
+def _no_column(column: str, table: str, columns: list[str]) -> WorkshopError:
+    hint = did_you_mean(column, columns) or f"; {_listed(columns)}"
+    return WorkshopError(f"{table} has no column '{one_line(column)}'{hint}")
+
+
+def _listed(columns: list[str]) -> str:
+    return f"it has: {one_line(', '.join(columns), 200)}"

@@ -24,7 +24,6 @@ from workshop.runtime.outcome import Ending, cancelled, failed
 from workshop.runtime.project import Project
 from workshop.types.errors import Code, WorkshopError
 from workshop.types.records import (
-    BatchState,
     Counts,
     Outcome,
     Progress,
@@ -32,7 +31,6 @@ from workshop.types.records import (
     RunRecord,
     RunSummary,
 )
-from workshop.types.spending import Spending
 from workshop.util.files import write_atomically
 from workshop.util.text import counted, one_line
 
@@ -78,10 +76,9 @@ def saved_grades(project: Project, batch: RunRecord) -> dict[str, Grade]:
 class Ledger:
     """The ledger keeps only an id for each row, since the results are in the journal."""
 
-    def __init__(
-        self, project: Project, batch: RunRecord, spool: Spool[Assignment], counts: Counts
-    ) -> None:
-        self._project, self._batch, self._spool, self._counts = project, batch, spool, counts
+    def __init__(self, project: Project, batch: RunRecord, spool: Spool[Assignment]) -> None:
+        self._project, self._batch, self._spool = project, batch, spool
+        self._counts = batch.batch_state.counts = Counts(spool.count)
         self._ended: dict[str, str | None] = {}  # with the error, if no run has that
         self._grades: dict[str, Grade] = {}
         self._failed: set[str] = set()  # of those, the rows that gave no result
@@ -123,12 +120,6 @@ class Ledger:
         self.add(row, "waiting")
         self._stale.add(row.id)
 
-    def reopen_all(self) -> None:
-        self._ended, self._stale, self.needs_reload = {}, set(), False
-        self._grades, self._failed, self._grades_saved = {}, set(), 0
-        counts = self._counts
-        counts.completed = counts.failed = counts.waiting = counts.scored = counts.passed = 0
-
     def reopen_stale(self) -> None:
         self.needs_reload = False
         self._counts.waiting -= len(self._stale)
@@ -140,8 +131,8 @@ class Ledger:
 
         Its id has the batch's `seq`, so that a late answer can't reach a later question.
         """
-        pages = self._spool.pages() if self._stale else ()
-        for row in (row for page in pages for row in page if row.id in self._stale):
+        rows = self._spool if self._stale else ()
+        for row in (row for row in rows if row.id in self._stale):
             run = self._project.journal.with_id(row.id)
             if example := run and run.outcome.stale_question:  # Someone may have answered this one.
                 count = len(self._stale)
@@ -158,10 +149,8 @@ class Ledger:
         """Cancel the runs of edited or deleted rows, so that none is listed as failed or woken."""
         journal = self._project.journal
         former = {row.id for row in journal.rows_of(self._batch.id) if _is_open(row)}
-        if not former:
-            return
-        for page in self._spool.pages():
-            former.difference_update(row.id for row in page)
+        if former:
+            former.difference_update(row.id for row in self._spool)
         for run in former:
             with contextlib.suppress(WorkshopError):  # Someone has just taken it or erased it.
                 record = journal.find(run)
@@ -220,8 +209,8 @@ def _waiting_text(run: RunSummary | RunRecord) -> str:
 
 
 class CircuitBreaker:
-    def __init__(self, batch: RunRecord, state: BatchState) -> None:
-        self._batch, self._most_failures = batch, state.max_failures
+    def __init__(self, batch: RunRecord) -> None:
+        self._batch = batch
         self._failures = self._refusals = self._outages = 0
         self._reason: Ending | None = None
 
@@ -247,14 +236,14 @@ class CircuitBreaker:
             self._reason = failed(message, outcome.code or Code.PROVIDER, paused=True)
             self._reason.outcome.refusal = outcome.refusal
             self._reason.outcome.retryable = outcome.retryable
-        elif self._failures == self._most_failures:
+        elif self._failures == self._batch.batch_state.max_failures:
             message = f"{counted(self._failures, 'row')} failed, the most that this batch allows"
             self._reason = failed(message, Code.ROWS_FAILED, paused=True)
 
 
 class Meter:
-    def __init__(self, counts: Counts) -> None:
-        self._counts = counts
+    def __init__(self, batch: RunRecord) -> None:
+        self._batch = batch
         self._samples = deque[tuple[float, int]]()  # when, and how many rows were left
         self._notices: list[RowNotice] = []
         self._warnings: dict[str, str] = {}  # with what a terminal adds to each
@@ -275,25 +264,26 @@ class Meter:
         """Forget the rate so far, since time has passed in which no row could run."""
         self._samples.clear()
 
-    def summary(self, running: int, spent: Spending) -> Progress:
+    def summary(self, running: int) -> Progress:
         """Report every warning so far, and the first of the failures that no run records."""
-        told = tuple(self._unstarted), tuple(self._warnings)
-        return Progress(copy(self._counts), running, spent, *self._pace(), *told)
+        notices, warnings = tuple(self._unstarted), tuple(self._warnings)
+        return replace(self._progress(running), notices=notices, warnings=warnings)
 
-    def read(self, running: int, spent: Spending) -> Progress:
+    def read(self, running: int) -> Progress:
+        """Report what is new since the last reading."""
         notices, self._notices = tuple(self._notices), []
         warnings = tuple(self._warnings)[self._warnings_told :]
         self._warnings_told += len(warnings)
         shell = {warning: words for warning in warnings if (words := self._warnings[warning])}
-        return Progress(copy(self._counts), running, spent, *self._pace(), notices, warnings, shell)
+        return replace(self._progress(running), notices=notices, warnings=warnings, shell=shell)
 
-    def _pace(self) -> tuple[float | None, float | None]:
-        """Return the rate in rows a second, and the seconds that are left."""
-        now, left, samples = time.monotonic(), self._counts.left, self._samples
+    def _progress(self, running: int) -> Progress:
+        counts = copy(self._batch.batch_state.counts)
+        now, left, samples = time.monotonic(), counts.left, self._samples
         if len(samples) < 2 or samples[-1][1] != left:
             samples.append((now, left))
         while len(samples) > 10 and now - samples[1][0] > _RATE_SECONDS:  # Slow rows need longer.
             samples.popleft()
         then, left_then = samples[0]
         rate = (left_then - left) / (now - then) if left < left_then and now > then else None
-        return rate, left / rate if rate else None
+        return Progress(counts, running, self._batch.spent, rate, left / rate if rate else None)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from workshop import lua
 from workshop.agentfile import AgentEntry
-from workshop.batches import tables
+from workshop.batches import migration, tables
 from workshop.batches.batch import Batch
 from workshop.batches.jobs import JobMaker, RowJob, Spool, wanted_columns
 from workshop.batches.output import (
@@ -22,7 +22,7 @@ from workshop.batches.output import (
     own_batch,
     place_today,
 )
-from workshop.batches.roster import Assignment, Roster, fill_roster, pins_of_rows
+from workshop.batches.roster import Assignment, Roster
 from workshop.batches.row_runs import Hold, RowPoller, RowRuns
 from workshop.batches.scores import Scorer
 from workshop.engine import Engine, new_run, queueing
@@ -96,18 +96,18 @@ async def _open(
         lease = own_batch(project, batch_id)
         undo.callback(lease.release)
         earlier, roster = journal.with_id(batch_id), Roster(journal, batch_id)
+        is_old = earlier is not None and not roster.load()
         if earlier:
             follow_move(project, earlier, entry, output)
             _check_is_its_agent(project, start, entry, earlier)
+            migration.upgrade_state(earlier.batch_state)
         state, warnings = _state(start, options, output, earlier), dict[str, str]()
         check_is_ours(state)
         state.expected, state.judge = start.expected, judge_path(project, start.judge)
-        is_old = earlier is not None and not roster.load()
         catalog = PinnedCatalog(project, entry)
         if earlier and not options.reload:
             pins = [pin.data() for pin in journal.entries(batch_id, kind="source")]
-            pins += pins_of_rows(journal, batch_id) if is_old else []
-            catalog.restore(pins, earlier.settings.trusted)
+            catalog.restore(migration.pins(journal, earlier) if is_old else pins)
             warnings |= {_HAS_CHANGED.format(file): " with --reload" for file in catalog.edited}
         unpinned, project = project, project.with_catalog(catalog)
         loaded = new_run.LoadedAgent.of(project, catalog.agent)
@@ -117,14 +117,14 @@ async def _open(
         with contextlib.closing(Spool(project.config.data, RowJob)) as jobs:
             maker, form = await _read(project, start.rows, state, loaded, jobs, warnings)
             if earlier and is_old:
-                await fill_roster(journal, earlier, roster, jobs, maker)
+                await migration.fill_roster(journal, earlier, roster, jobs, maker)
             await roster.assign(jobs, maker, rows, takes_input=loaded.needs.may_take_input)
         scorer = Scorer.of(unpinned, batch_id, state, options)
         record = _record(project, batch_id, start, state, loaded, options, earlier)
         recorder = _save(project, record, catalog, roster)
         poller = RowPoller(journal, lambda: batch.warn(_NO_WORKER.format(project.config.name)))
         runs = RowRuns(project, record, roster, loaded, options, hold, poller)
-        batch: Batch = Batch(recorder, lease, runs, rows, form, start.retry_failed, scorer)
+        batch: Batch = Batch(recorder, lease, runs, rows, form, scorer, start.retry_failed)
         undo.pop_all()
     for warning, shell in warnings.items():
         batch.warn(warning, shell)
@@ -135,8 +135,7 @@ def _resumed(
     project: Project, record: RunRecord, launch: Resume, options: Options
 ) -> tuple[BatchStart, Options]:
     """Rebuild the batch's latest command, with `options` over it. Failed rows are tried again."""
-    state, settings = record.settings.batch, record.settings
-    assert state
+    state, settings = record.batch_state, record.settings
     if launch.answer is not None:
         options = replace(options, stale=_choice(record, launch.answer, launch.answer_to))
     if not state.rows:
@@ -259,7 +258,7 @@ def _check_is_its_agent(
 def _state(
     start: BatchStart, options: Options, output: str, earlier: RunRecord | None
 ) -> BatchState:
-    before = (earlier and earlier.settings.batch) or BatchState(output)
+    before = earlier.batch_state if earlier else BatchState(output)
     rows = start.rows
     can_read_again = isinstance(rows, Path) and (rows.is_file() or rows.is_dir())
     return replace(
@@ -276,8 +275,7 @@ def _state(
         park=options.park,
         queue=options.queue,
         sandbox=options.sandbox,
-        reloads=before.reloads + bool(earlier and (options.reload or before.is_reloading)),
-        is_reloading=False,
+        reloads=before.reloads + bool(earlier and options.reload),
     )
 
 

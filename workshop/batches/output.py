@@ -39,8 +39,6 @@ def check_is_ours(state: BatchState) -> None:
     size = path.stat().st_size
     if not size or any(stamp.size == size and _starts_with(path, stamp) for stamp in state.stamps):
         return
-    if state.is_growing and starts_as_written(path, state):
-        return
     if state.stamps:
         raise WorkshopError(
             f"{path} has been changed since the batch wrote it; rename or remove it, and the "
@@ -100,7 +98,8 @@ class OutputFile:
         if os.fstat(self._file.fileno()).st_size != self._size:  # Someone has written to it.
             return self.rewrite()
         before, data, self._unwritten = self._stamp, b"".join(self._unwritten), []
-        self._count(data)
+        self._hash.update(data)
+        self._size += len(data)
         self._state.stamps = [before, self._stamp]
         self._save()
         with self._reporting_faults():
@@ -132,9 +131,7 @@ class OutputFile:
                     file.seek(0)
                     file.truncate()
                 file.seek(0)
-                self._hash, self._size = hashlib.sha256(), 0
-                for piece in iter(lambda: file.read(2**20), b""):
-                    self._count(piece)
+                self._hash, self._size = hashlib.file_digest(file, "sha256"), file.tell()
                 state.stamps = [*state.stamps, self._stamp]
                 self._save()
                 draft.replace(self._path)
@@ -142,7 +139,7 @@ class OutputFile:
                 self._close()
                 draft.unlink(missing_ok=True)
                 raise
-        state.stamps, state.is_growing = [self._stamp], False
+        state.stamps = [self._stamp]
         self._is_in_order, self._is_behind, self._unwritten = True, False, []
         now = time.monotonic()
         self._next_rewrite = now + _LEAST_PAUSE_SECONDS + (now - began) * _PAUSE_FACTOR
@@ -168,10 +165,6 @@ class OutputFile:
 
         self._format.write(file, lines())
         return is_whole
-
-    def _count(self, data: bytes) -> None:
-        self._hash.update(data)
-        self._size += len(data)
 
     @property
     def _stamp(self) -> Stamp:
@@ -207,7 +200,7 @@ def find_batch_id(project: Project, start: BatchStart, agent: str, output: str) 
     """Return the id of the batch that has this output, or else the id for a new one."""
     journal, moved = project.journal, None
     for batch in journal.batches():
-        if batch.settings.batch and batch.settings.batch.output == output:
+        if batch.batch_state.output == output:
             return batch.id
         if not moved and batch.agent == agent and _has_moved_here(batch, start, Path(output)):
             moved = batch.id
@@ -236,8 +229,7 @@ def own_batch(project: Project, batch: str) -> Lease:
 
 def follow_move(project: Project, batch: RunRecord, agent: AgentEntry, output: str) -> None:
     """Bring the record to where the output, the project and the agent's folder are now."""
-    state, workspace = batch.settings.batch, project.config.workspace
-    assert state
+    state, workspace = batch.batch_state, project.config.workspace
     if agent.name != batch.agent:
         return
     came_along = os.path.relpath(output, workspace) == os.path.relpath(
@@ -272,8 +264,7 @@ def ctime_of(rows: object) -> int | None:
 
 def _has_moved_here(batch: RunRecord, start: BatchStart, output: Path) -> bool:
     """A file's name proves nothing, since an unrelated folder may have the same in it."""
-    state = batch.settings.batch
-    assert state
+    state = batch.batch_state
     if Path(state.output).name != output.name or os.path.exists(state.output):
         return False
     if starts_as_written(output, state):

@@ -5,10 +5,10 @@ cells, or else one that has the same in the columns that reached the agent. It i
 of the record's own time, so a new arg or a new column leaves it the same row.
 """
 
-import contextlib
+import asyncio
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
@@ -17,9 +17,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from workshop.agentfile import parse, programs
 from workshop.batches.jobs import JobMaker, Layout, RowJob, Spool
-from workshop.batches.tables import Row, cell_text, column_key
+from workshop.batches.tables import Row, cell_text
 from workshop.engine.new_run import run_id
 from workshop.journal import Entry, Journal
 from workshop.runtime import file_history
@@ -27,25 +26,21 @@ from workshop.runtime.file_history import WORKSPACE, FileChange
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.request_table import read_request
 from workshop.runtime.requests import Category, Reach
-from workshop.types.messages import Json, parse_attachments
-from workshop.types.records import RunRecord
 from workshop.util.files import file_digest, real_path
 from workshop.util.text import to_json
 
 _RECORDS_IN_AN_ENTRY = 2000
 _Likeness = Literal["cells", "used_cells"]
 
-_ROWS_FOR_PINS = 50
-
 
 class RowRecord(Struct, frozen=True, array_like=True, gc=False):
     """This is a stored format. Every text after `run` is a digest."""
 
     run: str
-    layout: str
-    cells: str
-    used_cells: str
-    version: str  # of its args, and of how many reloads the batch has been given
+    layout: str = ""
+    cells: str = ""
+    used_cells: str = ""
+    version: str = ""  # of its args, and of how many reloads the batch has been given
     content: str | None = None  # of its file, as its run left it
     seen: int = 0  # the run's last seq when `content` was taken
     reload_after: int | None = None  # Its run is to be reloaded after this seq.
@@ -105,20 +100,19 @@ class Roster:
         await self._match(jobs, layout, "cells", unclaimed, found, takes_input)
         if not maker.folder:
             await self._match(jobs, layout, "used_cells", unclaimed, found, takes_input)
-        async for page in jobs.numbered_pages():
-            matched = [
-                (job, found.pop(at) if at in found else self._new_record(job)) for at, job in page
-            ]
-            versions = {record.run: version_of(job, maker.state.reloads) for job, record in matched}
-            seqs = self._journal.last_seqs(list(versions))
-            for job, record in matched:
+        matches = (found.pop(at, None) for at in range(jobs.count))
+        for page in jobs.pages():
+            records = [next(matches) or self._new_record(job) for job in page]
+            seqs = self._journal.last_seqs([record.run for record in records])
+            for job, record in zip(page, records, strict=True):
+                version = version_of(job, maker.state.reloads)
                 if record.run not in seqs:  # It has yet to start, or it has been forgotten.
                     record = replace(record, seen=0, reload_after=None)
-                elif record.version != versions[record.run]:
+                elif record.version != version:
                     record = replace(record, reload_after=seqs[record.run])
-                record = replace(record, version=versions[record.run])
                 is_reloading |= record.reload_after is not None
-                into.add(Assignment(job, self.put(record, job, layout)))
+                into.add(Assignment(job, self.put(replace(record, version=version), job, layout)))
+            await asyncio.sleep(0)
         for run, record in unclaimed.items():
             # A reload takes its lines out of shared files, so the row is due one if it returns.
             left = replace(record, has_left=True, version="" if is_reloading else record.version)
@@ -126,19 +120,16 @@ class Roster:
                 self._unsaved[run] = left
         self._records, self._given = {}, Counter()  # The assignments have all that is needed now.
 
-    def mark_for_reload(self, rows: Spool[Assignment], reloads: int, folder: Path) -> None:
+    def mark_for_reload(
+        self, rows: Spool[Assignment], reloads: int, into: Spool[Assignment]
+    ) -> None:
         """Make every run due a reload, as the batch's count of `reloads` would at a new command."""
-        with contextlib.closing(Spool(folder, Assignment)) as marked:
-            for page in rows.pages():
-                seqs = self._journal.last_seqs([row.id for row in page])
-                for row in page:
-                    version, after = version_of(row.job, reloads), seqs.get(row.id)
-                    self._unsaved[row.id] = replace(row.record, version=version, reload_after=after)
-                    marked.add(Assignment(row.job, self._unsaved[row.id]))
-            rows.clear()
-            for page in marked.pages():
-                for row in page:
-                    rows.add(row)
+        for page in rows.pages():
+            seqs = self._journal.last_seqs([row.id for row in page])
+            for row in page:
+                version, after = version_of(row.job, reloads), seqs.get(row.id)
+                self._unsaved[row.id] = replace(row.record, version=version, reload_after=after)
+                into.add(Assignment(row.job, self._unsaved[row.id]))
 
     @property
     def used_columns(self) -> set[str]:
@@ -209,15 +200,14 @@ class Roster:
                     while same:
                         yield same.pop()
 
-        async for page in jobs.numbered_pages():
-            for at, job in page:
-                for record in () if at in found else candidates(job):
-                    if job.path and record.content != job.content:
-                        record = self._with_own_edit(record, job.path)
-                    if record.content == job.content:
-                        found[at] = record
-                        del unclaimed[record.run]
-                        break
+        async for at, job in jobs.numbered():
+            for record in () if at in found else candidates(job):
+                if job.path and record.content != job.content:
+                    record = self._with_own_edit(record, job.path)
+                if record.content == job.content:
+                    found[at] = record
+                    del unclaimed[record.run]
+                    break
 
     def _likeness(self, job: RowJob, name: str, likeness: str) -> str:
         layout = self._layouts[name]
@@ -240,7 +230,7 @@ class Roster:
 
     def _new_record(self, job: RowJob) -> RowRecord:
         run = next_id(self._batch, job, self._given, self._records)
-        return RowRecord(run, "", "", "", version_of(job, 0), job.content)
+        return RowRecord(run, version=version_of(job, 0), content=job.content)
 
     def _with_own_edit(self, record: RowRecord, path: str) -> RowRecord:
         """Take in the file's present content, if it is the row's own run that has changed it."""
@@ -250,7 +240,7 @@ class Roster:
 
 
 def next_id(batch: str, job: RowJob, given: Counter[str], taken: Container[str] = ()) -> str:
-    """Make an id from the job's input. Batches with no records have their rows by these ids."""
+    """Make an id from the job's input. A batch of format 3 knows its rows by nothing else."""
     file = [job.row.cells["file"], job.content] if job.path else None
     digest = _digest([sorted(job.args.items()), job.text, file])
     while True:
@@ -335,53 +325,3 @@ def _ends_a_process(entry: Entry) -> bool:
 
 def _digest(data: object) -> str:
     return run_id(to_json(data))
-
-
-async def fill_roster(
-    journal: Journal, batch: RunRecord, roster: Roster, jobs: Spool[RowJob], today: JobMaker
-) -> None:
-    """Read today's rows with the agent and the args of the batch's last command."""
-    state, pin = batch.settings.batch, journal.entries(batch.id, kind="source")[0].data()
-    assert state
-    folder = Path(state.rows) if today.folder and state.rows else None
-    former = JobMaker(state, parse(pin["source"].encode(), pin["file"]), folder)
-    layout = roster.add_layout(former.layout(today.columns))
-    runs = {run.id for run in journal.rows_of(batch.id)}
-    given, edited = Counter[str](), list[tuple[RowJob, str]]()
-
-    def add(run: str, job: RowJob) -> None:
-        roster.put(RowRecord(run, "", "", "", version_of(job, 0), job.content), job, layout)
-        runs.discard(run)
-
-    async for page in jobs.numbered_pages():
-        for _, job in page:
-            if (run := next_id(batch.id, old := former.job(job.row, job.content), given)) in runs:
-                add(run, old)
-            elif job.path:
-                edited.append((old, job.path))
-    by_file = defaultdict[str, list[str]](list)
-    for run in runs if edited else ():
-        for file in _files_of(journal, run):
-            by_file[file].append(run)
-    for job, path in edited:
-        for run in by_file[os.path.basename(path) if job.is_attached else str(job.path)]:
-            if run in runs and was_changed_by(journal, run, path):
-                add(run, job)
-                break
-
-
-def pins_of_rows(journal: Journal, batch: str) -> list[Json]:
-    """Return the sub-agents and modules that the latest rows had."""
-    pins: dict[str, Json] = {}
-    for row in journal.runs(batch=batch, limit=_ROWS_FOR_PINS):
-        for entry in journal.entries(row.id, kind="source")[1:]:
-            pins.setdefault(entry.data()["file"], entry.data())
-    return list(pins.values())
-
-
-def _files_of(journal: Journal, run: str) -> Iterable[str]:
-    """Return the path that the run's arg `file` has, or else the name of its attachment."""
-    args, _ = programs.given_args(journal.entries(run, kind="start")[0].data()["program"])
-    paths = [value for name, value in args.items() if column_key(name) == "file"]
-    message = "".join(journal.entries(run, kind="opening")[0].data()["messages"])
-    return paths or [attached["name"] for attached in parse_attachments(message)[1]]

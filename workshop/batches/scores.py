@@ -119,7 +119,7 @@ class Scorer:
 
     def _check_judge(self, judge: new_run.LoadedAgent) -> None:
         for name, arg in (judge.agent.args or {}).items():
-            if name not in _GIVEN and arg.default is None and not arg.optional:
+            if name not in _GIVEN and arg.is_required:
                 raise WorkshopError(
                     f"the judge {judge.agent.stem} needs the arg '{name}', and a judge is given "
                     "only input, result and expected"

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from workshop import migrations
 from workshop.config import mcp_servers, quarantine
 from workshop.config.reading import MAX_BYTES, Table, read
 from workshop.config.values import Config, PartName, Settings
@@ -113,16 +114,16 @@ class ProjectParts(Struct, frozen=True):
         try:
             parts: list[Part] | None = msgspec.json.decode(data, type=_TrustRecord).parts
         except (msgspec.DecodeError, UnicodeError):
-            parts = self._upgraded(data.decode("ascii", "replace").split("\n"))
+            parts = self._trusted_as_a_whole(*migrations.trusted_digests(data))
         return None if parts is None else {part.name: part for part in parts}
 
-    def _upgraded(self, lines: list[str]) -> list[Part] | None:
-        """Read an earlier release's record: one digest of the project, and one of .mcp.json."""
+    def _trusted_as_a_whole(self, project: str, servers: str | None) -> list[Part] | None:
+        """Agree to each part that one of these two digests covers."""
         code = {tool.name: file_digest(tool) for tool in self.tools}
-        if lines[0] != _digest([self._tables(), code]):
+        if project != _digest([self._tables(), code]):
             return None
         parts = self.parts(with_source=True)
-        if len(lines) < 4 or lines[-2] != _digest(self.mcp_json.servers):
+        if servers != _digest(self.mcp_json.servers):
             parts = [part for part in parts if part.name.kind != mcp_servers.FILE_NAME]
         with contextlib.suppress(WorkshopError):
             self.agree_to(parts)

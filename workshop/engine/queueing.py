@@ -48,12 +48,9 @@ class PinnedCatalog(Catalog):
         self._recorded: dict[tuple[Path, str], AgentEntry] = {}
         self._save: Callable[[Json], object] = lambda pin: None
 
-    def restore(self, pins: Iterable[Json], was_trusted: bool) -> None:
+    def restore(self, pins: Iterable[Json]) -> None:
         """Use the copies that earlier commands made."""
         for pin in pins:
-            pin = {"trusted": was_trusted} | pin
-            if "module" in pin:
-                pin["module"] = pin["module"].replace("/", ".")
             if kind := next((kind for kind in ("name", "module") if kind in pin), None):
                 entry = self._restored(pin, partial(self._todays, kind, pin[kind]))
                 self._entries[kind, pin[kind]] = replace(entry, store=pin.get("store"))
@@ -156,7 +153,7 @@ def unpack(project: Project, record: RunRecord) -> Project:
     pins = [json.loads(pin) for pin in project.journal.library(record.settings.code).values()]
     agent = project.catalog.recorded(Path(record.settings.path), pins[0]["file"])
     catalog = PinnedCatalog(project, agent)
-    catalog.restore([pin | {"trusted": is_trusted(project, record, pin)} for pin in pins], False)
+    catalog.restore([pin | {"trusted": is_trusted(project, record, pin)} for pin in pins])
     return project.with_catalog(catalog)
 
 
@@ -268,9 +265,7 @@ def unmark(record: RunRecord, options: Options) -> tuple[Options, tuple[Wait, st
     if record.status == "queued":
         record.status = order.was
     # Permissions pass neither from a worker nor to one.
-    record.outcome = replace(
-        record.outcome, order=None, allow=(), park=False, attended=False, sandbox=False
-    )
+    record.outcome = replace(record.outcome, order=None, allow=(), park=False, attended=False)
     record.settings.queued = options.on_worker
     record.settings.sandbox = record.settings.accepts_edits = False
     options = replace(

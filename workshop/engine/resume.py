@@ -153,7 +153,13 @@ async def _take(
     reloaded = None
     if options.reload or (has_more_heap and record.status == "failed"):
         _adjust(project, record, options)
-        reloaded = await _reload(project, record, log, options, args)
+        if options.reload and not os.path.isdir(record.workspace):
+            raise WorkshopError(
+                f"the run's folder {record.workspace} is gone, and its files with it",
+                code=Code.FOLDER_GONE,
+                remedy=Remedy("resume", record.label, reload=True, needs_folder=True),
+            )
+        reloaded = await reload_in_place(project, record, log, options, args)
         plan: Plan | None = Plan(RunLog.for_resume(project.journal, record.id))
     else:
         has_text, has_input = bool(initial.messages), options.has_input
@@ -210,15 +216,9 @@ def _answer_of(launch: Resume, record: RunRecord, options: Options) -> tuple[Wai
     return wait, wait.accept(launch.answer)
 
 
-async def _reload(
-    project: Project, record: RunRecord, log: RunLog, options: Options, args: Json | None
+async def reload_in_place(
+    project: Project, record: RunRecord, log: RunLog, options: Options, args: Json | None = None
 ) -> PreparedReload:
-    if options.reload and not os.path.isdir(record.workspace):
-        raise WorkshopError(
-            f"the run's folder {record.workspace} is gone, and its files with it",
-            code=Code.FOLDER_GONE,
-            remedy=Remedy("resume", record.label, reload=True, needs_folder=True),
-        )
     reloaded = await reload.prepare_reload(project, record, log, options, args)
     recorder = Recorder(project.journal, record, log.last_seq)
     recorder.is_live = True
@@ -279,7 +279,6 @@ def forked(
         started=now(),
         updated=now(),
         status="running",
-        tokens=carried.total_tokens,
         spent=carried,
         carried=carried,
         title=parent.title if fork.at > 1 else "",
@@ -309,7 +308,7 @@ def _adjust(project: Project, record: RunRecord, options: Options) -> None:
         settings.model = project.config.model or providers.default_model()
     settings.roles = settings.roles | new_run.resolved(providers, options.roles, settings.model)
     settings.budget = options.budget or settings.budget
-    settings.sandbox |= options.sandbox or record.outcome.sandbox  # Format 3 has it in the outcome.
+    settings.sandbox |= options.sandbox
     if options.store:
         settings.store = str(options.store.resolve())
     if options.output:

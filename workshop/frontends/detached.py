@@ -43,7 +43,7 @@ async def _own(
     StopSignals(engine := Engine())
     try:
         if isinstance(launch, CompareStart):
-            from workshop.batches.compare import open_comparison
+            from workshop.batches.baselines import open_comparison
 
             compared = await open_comparison(engine, launch, options)
             await compared.finish(lambda _: _report(starter, StartReport(compared.record.id)))

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
+from workshop import migrations
 from workshop.journal.entries import FORMAT, PROGRESS, Entry, Mark, Recording
 from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.types.records import Bookmark, Outcome, RunRecord, RunSummary
@@ -27,7 +28,8 @@ MOST_LINE_BYTES = 2**28  # on a run's channel
 SEQS = 2**32  # An entry's key is its run's key times this, plus its seq.
 UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"  # Thai to Chinese
 _FIGURES = ("spent", "carried")  # These are kept in the column `outcome`.
-FIELDS = tuple(name for name in RunRecord.__struct_fields__ if name not in _FIGURES)  # the columns
+# These are the columns.
+FIELDS = tuple(name for name in (*RunRecord.__struct_fields__, "tokens") if name not in _FIGURES)
 CHANGING = tuple(
     name for name in FIELDS if name not in ("id", "name", "agent", "started", "parent", "batch")
 )
@@ -378,8 +380,8 @@ class Journal(abc.ABC):
         try:
             nested = {name: json.loads(values[name]) for name in _NESTED}
             figures = {name: nested["outcome"].pop(name, {}) for name in _FIGURES}
-            return msgspec.convert(values | nested | figures, RunRecord)
-        except (ValueError, msgspec.MsgspecError) as error:
+            return migrations.run_record(values | nested | figures)
+        except (ValueError, TypeError, msgspec.MsgspecError) as error:
             raise self._damaged(str(error)) from None
 
     # What each database does in its own way. A query has `?` for each value.
@@ -408,7 +410,7 @@ class Journal(abc.ABC):
 
 def columns(run: RunRecord, names: Sequence[str]) -> list[Any]:
     """Return the run's values for these columns of its row."""
-    values = msgspec.to_builtins(run)
+    values = run.as_json()
     values["outcome"] |= {name: values[name] for name in _FIGURES}
     return [to_json(values[name]) if name in _NESTED else values[name] for name in names]
 

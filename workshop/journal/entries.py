@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from workshop import events
+from workshop import events, migrations
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
@@ -81,7 +81,7 @@ class Entry(NamedTuple):
         return self.kind in ("event", "note")
 
     def event(self, run: str) -> events.Event:
-        event = events.from_json(self.data())
+        event = events.from_json(migrations.event(self.data()))
         event.execution, event.time = run, self.time
         event.provenance = events.Provenance(self.task, self.seq)
         return event
@@ -103,9 +103,7 @@ class Recording(msgspec.Struct, frozen=True):
 
     def lines(self) -> Iterator[str]:
         """Yield a header and then the entries. Each body is copied byte for byte."""
-        yield to_json(
-            {"format": FORMAT, "run": msgspec.to_builtins(self.run), "library": self.library}
-        )
+        yield to_json({"format": FORMAT, "run": self.run.as_json(), "library": self.library})
         for entry in self.entries:
             fields = dict(zip(entry._fields[:5], entry, strict=False))
             yield f'{to_json(fields)[:-1]},"body":{entry.body}}}'
@@ -123,7 +121,7 @@ class Recording(msgspec.Struct, frozen=True):
                     f"{path} has format {header['format']}, and this Workshop reads up to "
                     f"{FORMAT}; upgrade Workshop"
                 )
-            run = msgspec.convert(header["run"], RunRecord)
+            run = migrations.run_record(header["run"])
             library = msgspec.convert(header["library"], dict[str, str])
             entries = []
             for number, line in numbered:  # noqa: B007 (the error names the line)

@@ -13,10 +13,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from workshop import migrations
 from workshop.journal import JournalError
 from workshop.runtime import file_history
 from workshop.runtime.file_history import Content, FileChange
-from workshop.runtime.store import Files, Store, check_path, pattern_parts, stars_only, text_digest
+from workshop.runtime.store import Files, Store, check_path, pattern_parts, stars_only
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
 from workshop.util import locks
@@ -29,7 +30,7 @@ from workshop.util.files import (
     sync_to_disk,
 )
 from workshop.util.secrets import Secrets
-from workshop.util.text import decode, encoding_of
+from workshop.util.text import encoding_of
 
 # An append is too frequent to copy its file. Its draft is renamed to this, and from then on it
 # counts as made: whoever next holds the store's lock finishes it.
@@ -142,7 +143,7 @@ class FolderStore(Store, Files):
     def has_made(self, args: Json) -> bool:
         """Say whether a killed process made its change. If it did not, remove its draft."""
         if not self._intent.get("draft"):
-            return self._has_made_in_format_1(args)
+            return migrations.has_made_store_change(self._intent, args, self._locate)
         draft = self._folder / self._intent["draft"]
         if not DRAFT.fullmatch(draft.name) or not os.path.lexists(draft):
             return True
@@ -151,16 +152,6 @@ class FolderStore(Store, Files):
             return True
         self._withdraw(draft)
         return False
-
-    def _has_made_in_format_1(self, args: Json) -> bool:
-        """Its intents hold a file's `size` before an append, or its digest `after` a change."""
-        if "size" in self._intent:
-            path = self._locate(args["path"])
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _extend(path, _missing_part(path, self._intent["size"], args["text"].encode()))
-            return True
-        content = self.get(args["path"]) if "after" in self._intent else None
-        return content is not None and self._intent["after"] == text_digest(decode(content)[0])
 
     def announce(self, change: FileChange) -> None:
         self._change_ahead = change

@@ -212,7 +212,6 @@ class LocalRun:
         permissions, options = self._context.permissions, self.options
         outcome.last_reply, outcome.allow = self._context.judge.last_reply, permissions.flags
         outcome.cut_off = self._context.judge.cut_off
-        outcome.sandbox = permissions.sandboxing.is_chosen
         if status == "waiting":
             outcome.allow += tuple(sorted(permissions.granted))
             outcome.park, outcome.attended = options.park, options.attended

@@ -1,12 +1,13 @@
-"""What is known of a run or a batch without reading its log. docs/runs.md has the format."""
+"""What is known of a run or a batch without reading its log. See docs/guides/runs.md."""
 
 import json
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, to_builtins
 
 from workshop.events import RunFinished, Status, Wait
 from workshop.types.errors import Code, Remedy
+from workshop.types.messages import Json
 from workshop.types.spending import Budget, Spending
 
 
@@ -74,7 +75,7 @@ class BatchState(Struct):
     reloads: int = 0  # how many it has been given
     stamps: list[Stamp] = []  # There are two while the output is being changed.
     progress: Progress | None = None  # as the latest command saved it, for other processes to show
-    # Only a batch that format 3 left unfinished has these set.
+    # Only a batch that format 3 left unfinished has these set, until `migration.py` has read them.
     is_reloading: bool = False  # A reload has not reached every row yet.
     is_growing: bool = False  # The output may have more than its stamp covers.
 
@@ -151,7 +152,6 @@ class Outcome(Struct, omit_defaults=True):
     park: bool = False
     attended: bool = False
     suspended: bool = False  # It is a served conversation, which only a server wakes.
-    sandbox: bool = False
     order: QueuedResume | None = None
 
     @property
@@ -187,7 +187,6 @@ class RunRecord(Struct):
     started: float
     updated: float
     status: Status = "running"
-    tokens: int = 0
     title: str = ""
     parent: str | None = None  # the run that it was forked from
     outcome: Outcome = field(default_factory=Outcome)
@@ -195,13 +194,12 @@ class RunRecord(Struct):
     carried: Spending = Spending()  # the part of `spent` that came from the run that it replaced
     batch: str | None = None  # the id of the batch that it is a row of, or that it is itself
 
-    def __post_init__(self) -> None:
-        if self.tokens != self.spent.total_tokens:  # Format 1 kept only the total.
-            self.spent = Spending(self.tokens)
+    def as_json(self) -> Json:
+        return {**to_builtins(self), "tokens": self.tokens}
 
-    def charge(self, more: Spending) -> None:
-        self.spent += more
-        self.tokens = self.spent.total_tokens
+    @property
+    def tokens(self) -> int:
+        return self.spent.total_tokens
 
     @property
     def label(self) -> str:
@@ -210,6 +208,11 @@ class RunRecord(Struct):
     @property
     def is_batch(self) -> bool:
         return self.batch == self.id
+
+    @property
+    def batch_state(self) -> BatchState:
+        assert self.settings.batch, "only a batch's own record has one"
+        return self.settings.batch
 
     @property
     def has_spent_budget(self) -> bool:
@@ -243,7 +246,7 @@ class RunRecord(Struct):
             unknown="skip" if outcome.is_unknown else None,
             reload=not can_resume,
             needs_folder=outcome.code is Code.FOLDER_GONE,
-            sandbox=outcome.sandbox and not is_queued,
+            sandbox=self.settings.sandbox and not is_queued,
             queue=is_queued,
         )
 

@@ -64,8 +64,7 @@ class BatchResult(Struct, frozen=True):
 
     @classmethod
     def of(cls, batch: RunRecord) -> "BatchResult":
-        state, outcome = batch.settings.batch, batch.outcome
-        assert state
+        state, outcome = batch.batch_state, batch.outcome
         return cls(
             batch.id,
             batch.status,

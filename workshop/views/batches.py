@@ -55,8 +55,7 @@ def how_to_answer(batch: RunRecord) -> str:
 
 def overview(batch: RunRecord, troubled: Sequence[RunRecord]) -> Iterator[str]:
     """Yield the lines that `show` prints. `troubled` are some of the failed and waiting rows."""
-    state = batch.settings.batch
-    assert state
+    state = batch.batch_state
     facts = {
         "batch": f"{batch.id} ({batch.name})" if batch.name else batch.id,
         "agent": batch.agent,

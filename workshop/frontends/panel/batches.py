@@ -267,8 +267,7 @@ async def recounted(engine: Engine, batch: RunRecord) -> list[str]:
 
 
 def _progress_of(batch: RunRecord) -> list[str]:
-    state = batch.settings.batch
-    assert state
+    state = batch.batch_state
     if batch.status != "running":
         return [batches.counts_text(state.counts), batches.spent_text(batch.spent)]
     saved = state.progress or Progress(state.counts, 0, batch.spent)

@@ -150,7 +150,7 @@ class RoundStream:
         notes: list[events.Event] = [events.RoundStopped(text, **self.about)]
         if self._chunks and self.model and self._pricing.covers(self.model):
             # The vendor bills what was written so far, but it never says how much that was.
-            self._run.record.charge(Spending(cost_is_partial=True))
+            self._run.record.spent += Spending(cost_is_partial=True)
             notes.append(events.UsageChanged.of(self._run.record.spent))
         return Answer(error=error, events=notes)
 
@@ -169,7 +169,7 @@ class RoundStream:
         if spent.cost is None and isinstance(self._run.record.settings.budget, str):
             guess = self._cost(Usage(*estimate))  # Without it, the budget would never be spent.
             spent = replace(spent, cost=guess, cost_is_partial=guess is not None)
-        self._run.record.charge(spent)
+        self._run.record.spent += spent
         self._request.spent += spent
         return total
 
