@@ -168,7 +168,7 @@ def test_an_endless_pattern_can_be_stopped(bench):
     turns = iter(range(20, -1, -1))
     bench.stop(lambda: not next(turns), "grep", **ENDLESS)
     running = subprocess.check_output(["ps", "-Aww", "-o", "ppid=,args="], text=True).splitlines()
-    assert not [row for row in running if int(row.split()[0]) == os.getpid() and "scanner" in row]
+    assert not [row for row in running if int(row.split()[0]) == os.getpid() and "reaper" in row]
 
 
 def test_an_endless_pattern_is_given_up_with_what_was_found(bench, monkeypatch):

@@ -25,6 +25,7 @@ from workshop.types.changes import Change, FileRestore, Restored, RestorePlan
 from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import Bookmark, RunRecord
+from workshop.util.processes import Child
 from workshop.util.threads import on_thread
 
 if TYPE_CHECKING:
@@ -70,25 +71,25 @@ class Workspace:
         from workshop.tools.base import Result
         from workshop.tools.cutting import for_model
         from workshop.tools.shell.capture import Capture
-        from workshop.tools.shell.process import Process
+        from workshop.tools.shell.process import start
 
         if "\0" in command:
             raise WorkshopError("a command can't hold a NUL character")
         capture = Capture(context := _CaptureContext(self._secrets.keys, self.scratch, show))
         words = [shutil.which("bash") or "/bin/sh", "-c", command]
         environment = {**os.environ, "PWD": str(self.folder)}
+        child = Child(take=capture.add)
         try:
-            process = await Process.start(words, self.folder, environment, capture.add, None)
+            await start(child, words, self.folder, environment, None)
         except OSError as error:
             raise WorkshopError(f"can't run a command in {self.folder}: {error.strerror}") from None
         stopping = asyncio.ensure_future(stop.wait())
         try:
-            either: list[asyncio.Future[Any]] = [process.ended, stopping]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            code = process.ended.result() if process.ended.done() else None
+            await asyncio.wait([child.exited, stopping], return_when=asyncio.FIRST_COMPLETED)
+            code = child.code
         finally:
             stopping.cancel()
-            await process.stop()
+            await child.stop()
         return CommandOutput(for_model(Result("", view=capture.finish().view), context), code)
 
 

@@ -1,6 +1,5 @@
 """The interface between the host and a provider, whatever its wire protocol."""
 
-import asyncio
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from msgspec import Struct
 
 from workshop.types.errors import Code, Failure
 from workshop.types.messages import Json, Message, Reply, ToolCall, ToolSpec, Usage, without_none
+from workshop.util.processes import Child
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -62,15 +62,6 @@ class Action(Struct, frozen=True):
     is_path: bool = False
     is_open_ended: bool = False  # It stands for commands that will not be shown one by one.
     glob: str = ""  # A search is only of the files that fit it.
-
-
-class Child(Struct, frozen=True):
-    """A process that was started for a provider."""
-
-    input: asyncio.WriteTransport
-    output: asyncio.StreamReader
-    errors: asyncio.StreamReader
-    kill: Callable[[], None]  # This also ends all that the process started.
 
 
 class ProviderContext(Protocol):

@@ -1,14 +1,11 @@
 """Runs embedded models in a child, since the engine blocks, logs to stdout and can crash."""
 
 import asyncio
-import contextlib
 import json
 import os
+import signal
 import sys
-import tempfile
 import time
-from pathlib import Path
-from typing import IO
 
 from msgspec.structs import replace
 
@@ -28,61 +25,32 @@ from workshop.providers.endpoints import EMBEDDED, SMALL_MODEL, Endpoint
 from workshop.providers.reply_builder import event_limit
 from workshop.types.messages import Json, Message, Reply
 from workshop.util import threads
+from workshop.util.processes import Child
 
 _USE_A_SERVER = "if the embedded engine can't run this model, serve it with Ollama or llama.cpp"
 # The engine would put its backtrace into the text of every error.
 _PLAIN_OUTPUT = {"NO_COLOR": "1", "RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"}
 
 
-class EngineProcess:
+class EngineProcess(Child):
     """A child process with one model. It reads a request a line, and answers in numbered lines."""
 
-    def __init__(self, name: str, process: asyncio.subprocess.Process, log: IO[bytes]) -> None:
-        self.name, self.process, self._log = name, process, log
+    def __init__(self, name: str, longest_line: int) -> None:
+        # The grace lets a download remove its unfinished file.
+        super().__init__(longest_line=longest_line, grace=0.5)
+        self.name = name
         self.loaded: Json | None = None
         self.rounds = 0
 
-    @classmethod
-    async def start(cls, name: str, folder: Path, line_limit: int) -> "EngineProcess":
-        log = tempfile.TemporaryFile()  # noqa: SIM115
-        process = await asyncio.create_subprocess_exec(
-            # -P: nothing in the working directory may stand in for a module.
-            *(sys.executable, "-P", "-m", "workshop.providers.local_engine", name, folder),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=log,
-            env={**os.environ, **_PLAIN_OUTPUT},
-            limit=line_limit,
-            start_new_session=True,  # Ctrl-C stops a turn, not the engine.
-        )
-        return cls(name, process, log)
-
-    def send(self, line: bytes) -> None:
-        assert self.process.stdin
-        if not self.process.stdin.is_closing():
-            self.process.stdin.write(line + b"\n")
-
     async def receive(self) -> Json:
-        assert self.process.stdout
-        if (line := await self.process.stdout.readline()).endswith(b"\n"):
+        if (line := await self.output.readline()).endswith(b"\n"):
             event: Json = json.loads(line)
             return event
-        code = await self.process.wait()
-        self._log.seek(0)
-        last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        reason = "it was killed, perhaps for lack of memory" if code == -9 else last
-        raise ProviderError(f"the embedded engine stopped (status {code}): {reason}")
-
-    async def stop(self) -> None:
-        self._log.close()
-        try:
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                self.process.terminate()  # This lets a download remove its unfinished file.
-                await asyncio.wait_for(self.process.wait(), 0.5)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                self.process.kill()
-        await self.process.communicate()
+        await self.wait()
+        reason = (await self.last_words()).rpartition("\n")[2]
+        if self.code == 128 + signal.SIGKILL:
+            reason = "it was killed, perhaps for lack of memory"
+        raise ProviderError(f"the embedded engine stopped (status {self.code}): {reason}")
 
 
 class Adapter:
@@ -114,7 +82,7 @@ class Adapter:
             builder = ChatReplyBuilder(encoder, listener, self._limits.text_bytes)
             engine.rounds += 1
             history = (encoder.once(message, _text_messages) for message in request.messages)
-            engine.send(with_list(_fields(encoder, engine.rounds), "messages", history))
+            engine.send(with_list(_fields(encoder, engine.rounds), "messages", history) + b"\n")
             try:
                 while builder.finish is None:
                     event = await engine.receive()
@@ -126,15 +94,18 @@ class Adapter:
                     builder.feed(event)
             finally:
                 if builder.finish is None:
-                    engine.send(b"{}")  # Any new line ends the round under way.
+                    engine.send(b"{}\n")  # Any new line ends the round under way.
             return replace(builder.build(), queued_seconds=queued)
 
     async def _start(self, name: str) -> EngineProcess:
         engine = self._engine
-        if not engine or engine.name != name or engine.process.returncode is not None:
+        if not (engine and engine.name == name and engine.is_alive):
             await self.close()
-            line_limit = event_limit(self._limits.text_bytes)
-            engine = self._engine = await EngineProcess.start(name, self._folder, line_limit)
+            engine = EngineProcess(name, event_limit(self._limits.text_bytes))
+            # -P: nothing in the working directory may stand in for a module.
+            command = [sys.executable, "-P", "-m", local_engine.__name__, name, str(self._folder)]
+            await engine.start(command, os.environ | _PLAIN_OUTPUT)
+            self._engine = engine
         return engine
 
     async def _wait_until_loaded(self, engine: EngineProcess, listener: Listener) -> Json:

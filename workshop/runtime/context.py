@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from workshop.events import JobsChanged
 from workshop.journal import Entry, Journal
 from workshop.providers import HOW_TO_GET_A_MODEL, NO_MODEL, Providers
-from workshop.providers.base import Child, ModelName, split_effort
+from workshop.providers.base import ModelName, split_effort
 from workshop.runtime.file_history import Copies, FileRecorder
 from workshop.runtime.messages import Images, MessageLog
 from workshop.runtime.outcome import OutcomeJudge
@@ -33,13 +33,12 @@ from workshop.types.errors import COULD_NOT_START, Code, Failure, NeedsTrust, Re
 from workshop.types.messages import Json
 from workshop.types.options import Options
 from workshop.types.records import RunSettings
+from workshop.util.processes import Child
 from workshop.util.text import to_json
 
 if TYPE_CHECKING:
     from workshop.tools.sandbox.network import Network
     from workshop.tools.shell.bash import Jobs
-
-_LONGEST_LINE = 2**28
 
 
 def _remove(folder: Path) -> None:
@@ -57,7 +56,7 @@ class Children:
 
     def __init__(self, jobs_changed: Callable[[list[str]], None]) -> None:
         self._jobs_changed = jobs_changed
-        self._reapers: list[asyncio.subprocess.Process] = []
+        self._started: list[Child] = []
         self._jobs: Jobs | None = None
         self._shared: tuple[Path, Network] | None = None
 
@@ -78,28 +77,10 @@ class Children:
         return self._shared
 
     async def start(self, command: list[str], folder: Path, environment: dict[str, str]) -> Child:
-        from workshop.tools import children
-
-        reading, writing = os.pipe()
-        pipe = open(writing, "wb", buffering=0)  # noqa: SIM115 (its transport closes it)
-        try:
-            # The reaper's own stdin is its lifeline, so the command is fed through another pipe.
-            fed = ["/bin/sh", "-c", f'exec "$@" </dev/fd/{reading}', "sh", *command]
-            reaper = await children.start(
-                *("shell.reaper", fed, environment | {"PWD": str(folder)}),
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-                pass_fds=[reading],
-                limit=_LONGEST_LINE,
-                cwd=folder,
-                env=environment,
-            )
-        finally:
-            os.close(reading)
-        self._reapers = [each for each in self._reapers if each.returncode is None] + [reaper]
-        feed, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, pipe)
-        assert reaper.stdin and reaper.stdout and reaper.stderr
-        return Child(feed, reaper.stdout, reaper.stderr, reaper.stdin.close)
+        child = Child()
+        await child.start(command, environment | {"PWD": str(folder)}, cwd=folder)
+        self._started = [other for other in self._started if other.code is None] + [child]
+        return child
 
     async def end(self) -> list[str]:
         """End them all, and describe the jobs that were still running."""
@@ -109,13 +90,7 @@ class Children:
             network.close()
             for folder in (temporary, temporary.with_name("caches")):
                 await asyncio.to_thread(_remove, folder)
-        for reaper in self._reapers:
-            assert reaper.stdin
-            reaper.stdin.close()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(3):
-                for reaper in self._reapers:
-                    await reaper.wait()
+        await asyncio.gather(*(child.stop() for child in self._started))
         return stopped
 
 

@@ -4,7 +4,6 @@ When the CLI calls one of Lua's tools, the round ends with that call while the C
 next round answers it. The CLI is read only during a round, so all that it asks belongs to one.
 """
 
-import asyncio
 import json
 import uuid
 from abc import ABC, abstractmethod
@@ -18,7 +17,6 @@ from workshop.config.values import Config
 from workshop.providers import faults
 from workshop.providers.base import (
     Action,
-    Child,
     Listener,
     ModelInfo,
     ModelName,
@@ -31,6 +29,7 @@ from workshop.providers.base import (
 from workshop.providers.encoding import Encoder, dump
 from workshop.providers.endpoints import Endpoint
 from workshop.types.messages import Image, Json, Message, Native, Reply, ToolCall, Usage
+from workshop.util.processes import Child
 from workshop.util.text import to_json
 
 _WHOLE_RESULTS = 100_000  # This many characters of the latest tool results are passed on whole.
@@ -99,7 +98,6 @@ class CliProcess(ABC):
         self.running: dict[str, tuple[str, Json]] = {}  # by the CLI's id: our id, and the step
         self._text: list[str] = []
         self._thinking: list[str] = []
-        self._errors = ""
         self._child: Child | None = None
         self._seen: list[object] = []
         self._last: Reply | None = None
@@ -239,21 +237,14 @@ class CliProcess(ABC):
 
     @property
     def is_alive(self) -> bool:
-        return bool(self._child and not self._child.input.is_closing())
+        return bool(self._child and self._child.is_alive)
 
     async def start(self, arguments: list[str], keys: Sequence[str], **variables: str) -> None:
         self._child = await self.context.start([self.program, *arguments], keys, **variables)
-        self._reading_errors = asyncio.create_task(self._read_errors(self._child))
-
-    async def _read_errors(self, child: Child) -> None:
-        while data := await child.errors.read(2**16):
-            self._errors = (self._errors + data.decode(errors="replace"))[-500:]
-        # If its input closed any sooner, it would take that for an answer and call its model again.
-        child.input.close()
 
     def send(self, **message: Any) -> None:
         assert self._child
-        self._child.input.write(dump(message) + b"\n")
+        self._child.send(dump(message) + b"\n")
 
     async def receive(self) -> Json:
         assert self._child
@@ -261,11 +252,12 @@ class CliProcess(ABC):
             if line.startswith(b"{") and line.endswith(b"\n"):
                 message: Json = json.loads(line)
                 return message
-        await asyncio.wait([self._reading_errors], timeout=1)
-        raise ProviderError(f"{self.name} ended early: {self._errors.strip() or 'no reason given'}")
+        reason = (await self._child.last_words())[-500:] or "no reason given"
+        raise ProviderError(f"{self.name} ended early: {reason}")
 
     def close(self) -> None:
         if self._child:
+            # Its input stays open, or it would take that for an answer and call its model again.
             self._child.kill()
 
 

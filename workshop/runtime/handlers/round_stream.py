@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from workshop import events
-from workshop.providers.base import Action, Child, ModelName
+from workshop.providers.base import Action, ModelName
 from workshop.providers.endpoints import CODING_CLIS
 from workshop.providers.model_json import may_be_calls
 from workshop.runtime.context import RunContext
@@ -21,6 +21,7 @@ from workshop.tools.base import Approval, ToolError
 from workshop.types.messages import Json, Reply, ToolCall, Usage, without_none
 from workshop.types.spending import Spending
 from workshop.util.files import real_path
+from workshop.util.processes import Child
 from workshop.util.text import one_line
 
 _UNTRUSTED_TOOLS = ("fetch", "search")

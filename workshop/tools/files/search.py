@@ -1,19 +1,17 @@
 """The tools ls, find and grep."""
 
-import asyncio
 import os
 import signal
-from contextlib import suppress
 from functools import partial
 
 import msgspec
 from msgspec import Struct
 
-from workshop.tools import children
 from workshop.tools.base import Context, Result, Tool, ToolError, View, parameters
 from workshop.tools.cutting import MAX_LINES, around, count_lines, too_large
 from workshop.tools.files.paths import ToolPath
 from workshop.types.messages import Json, without_none
+from workshop.util.processes import Child
 
 MAX_SECONDS = 60
 GREP_LINES = 200
@@ -69,30 +67,26 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
     limit = int(arguments.get("limit", 0)) or None
     lines = min(limit or (GREP_LINES if tool == "grep" else MAX_LINES), MAX_LINES)
     most = limit if context.wants_whole else lines
-    process = await children.start(
-        "files.scanner",
+    child = Child()
+    await child.call(
+        *("workshop.tools.files.scanner", "main"),
         *(tool, str(place.real), os.path.realpath(context.folder), arguments),
         *(list(context.keys), context.unsearchable(place.real)),
         *(MAX_SECONDS, most, context.text_bytes),
-        libraries=("wcmatch", "bracex", "pypdf"),
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
+        libraries=("msgspec", "wcmatch", "bracex", "pypdf"),
         env=context.environment,
     )
     try:
-        output, problem = await process.communicate()
-    except asyncio.CancelledError:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.communicate()
-        raise
-    rows = output.split(b"\n")[:-1]
-    if process.returncode == -signal.SIGALRM:
+        rows = (await child.output.read()).split(b"\n")[:-1]
+        await child.wait()
+    finally:
+        await child.stop()
+    if child.code == 128 + signal.SIGALRM:
         note = f"[Gave up after {MAX_SECONDS} s; narrow the path or simplify the pattern.]"
         found = list(map(_read_found, (row for row in rows if row.startswith(b"["))))
         raise ToolError(note, view=_view(tool, found, lines, Summary(), note) if found else None)
-    if process.returncode:
-        reason = problem.decode(errors="replace").strip().rpartition("\n")[2]
+    if child.code:
+        reason = (await child.last_words()).rpartition("\n")[2]
         raise ToolError(f"can't {tool} in {place.name}: {reason or 'the search was killed'}")
     summary = msgspec.json.decode(rows.pop(), type=Summary)
     found = list(map(_read_found, rows))

@@ -2,59 +2,75 @@
 
 import asyncio
 import hashlib
+import json
 import math
 import os
-import sys
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, nullcontext, suppress
 from pathlib import Path
-from threading import Lock
 from typing import Any, TextIO
 
 import anyio
 import httpx2
 import mcp_types as types
-from mcp import Client, StdioServerParameters
-from mcp.client import oauth, stdio
+from anyio.abc import ObjectStream
+from mcp import Client
+from mcp.client import oauth
 from mcp.client.sse import sse_client
+from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared import exceptions
+from mcp.shared.message import SessionMessage
 
 from workshop.config.values import MIB, McpConfig
 from workshop.tools.base import ServerInfo, ServerStatus, ToolError
-from workshop.tools.mcp import watchdog
 from workshop.tools.mcp.credentials import SignIn, Variables
 from workshop.tools.mcp.replies import list_tools, repair_listing, repair_result
-from workshop.tools.mcp.watchdog import MAX_MESSAGE_BYTES
 from workshop.tools.quiet import quiet_logs
 from workshop.types.messages import Json
 from workshop.util import network, open_files
 from workshop.util.network import version
-from workshop.util.text import counted, one_line, printable, size
+from workshop.util.processes import Child
+from workshop.util.text import counted, one_line, printable, size, well_formed_data
 
-GRACE_SECONDS = 0.5  # The SDK waits two seconds at each step, which the user feels on leaving.
-
-_lock = Lock()
-_closing: list[tuple[float, float]] = []
-
+MAX_MESSAGE_BYTES = 64 * 2**20
+GRACE_SECONDS = 0.5  # for a server to end once its stdin is closed, and again after SIGTERM
 START_SECONDS, CLOSE_SECONDS = 60.0, 2.0
 RELIST_SECONDS, SUBSCRIBE_SECONDS = 10.0, 2.0
 TAIL_BYTES, TAIL_LINES, MAX_INSTRUCTIONS = 4096, 10, 8000
 _FAILURES = (exceptions.MCPError, oauth.OAuthError, ValueError)
 
 
-@contextmanager
-def short_grace() -> Iterator[None]:
-    """Shorten the SDK's global timeouts, and restore them once no server of ours is closing."""
-    with _lock:
-        _closing.append((stdio.PROCESS_TERMINATION_TIMEOUT, stdio.FORCE_KILL_TIMEOUT))
-        stdio.PROCESS_TERMINATION_TIMEOUT = stdio.FORCE_KILL_TIMEOUT = GRACE_SECONDS
-    try:
-        yield
-    finally:
-        with _lock:
-            stdio.PROCESS_TERMINATION_TIMEOUT, stdio.FORCE_KILL_TIMEOUT = _closing.pop()
+class StdioLink(ObjectStream[SessionMessage]):
+    """A server's pipes. The SDK's take a line of any length, and let a hung server outlive us."""
+
+    def __init__(self) -> None:
+        self.child = Child(
+            longest_line=MAX_MESSAGE_BYTES, patience=GRACE_SECONDS, grace=GRACE_SECONDS
+        )
+        self.ending = "its process ended"
+
+    async def receive(self) -> SessionMessage:
+        try:
+            while line := await self.child.output.readline():
+                with suppress(ValueError, RecursionError):  # It may print a banner, for example.
+                    fields = well_formed_data(json.loads(line.decode(errors="replace")))
+                    return SessionMessage(types.jsonrpc_message_adapter.validate_python(fields))
+        except ValueError:
+            self.ending = f"a message is over {size(MAX_MESSAGE_BYTES)}"
+        raise anyio.EndOfStream
+
+    async def send(self, item: SessionMessage) -> None:
+        text = item.message.model_dump_json(by_alias=True, exclude_unset=True)
+        self.child.send(f"{text}\n".encode())
+
+    async def aclose(self) -> None:
+        """The SDK still sends its cancellations after this, so the pipes stay open."""
+
+    async def send_eof(self) -> None:
+        self.child.input.close()
+        await self.child.stop()
 
 
 class _LimitedBody(httpx2.AsyncByteStream):
@@ -141,7 +157,7 @@ class ServerConnection:
         self._folder = folder
         self._log_start: int | None = None
         self._variables = Variables()
-        self._http = HttpLink(config, self._variables)
+        self._http, self._stdio = HttpLink(config, self._variables), StdioLink()
         self._sign_in = sign_in
         self._needs_sign_in = False
         self._loss = ""  # why it ended, if it did so after it had started
@@ -222,17 +238,15 @@ class ServerConnection:
 
     async def _hold_open(self) -> None:
         try:
-            with quiet_logs(), self._life, ExitStack() as closing:
-                async with AsyncExitStack() as stack:
-                    try:
-                        client = await self._connect(stack)
+            async with AsyncExitStack() as closing:  # This one is not cancelled with the rest.
+                with quiet_logs(), self._life:
+                    async with AsyncExitStack() as stack:
+                        client = await self._connect(stack, closing)
                         await self._subscribe(client, stack)
                         await self._list(client)
                         self._client, self._life.deadline = client, math.inf
                         self._settled.set()
                         await anyio.sleep_forever()
-                    finally:
-                        closing.enter_context(short_grace())
         except Exception as error:
             self._fault, self._needs_sign_in = self._reason(error), self._asks_for_sign_in(error)
         finally:
@@ -270,22 +284,22 @@ class ServerConnection:
             with anyio.move_on_after(SUBSCRIBE_SECONDS):
                 await answered.wait()
 
-    async def _connect(self, stack: AsyncExitStack) -> Client:
+    async def _connect(self, stack: AsyncExitStack, closing: AsyncExitStack) -> Client:
         if self._config.url:
             sign_in = self._sign_in() if self._config.can_sign_in else None
             transport = await self._http.transport(stack, sign_in)
         else:
             env = self._variables.environment(self._config.env)
             program, *arguments = self._variables.in_command(self._config.command, env)
-            file_limit = str(open_files.users_limit())
-            watched = ["-I", "-S", watchdog.__file__, env.get("LC_CTYPE", ""), file_limit]
-            parameters = StdioServerParameters(
-                command=sys.executable,
-                args=[*watched, os.path.expanduser(program), *arguments],
-                cwd=self._folder,
-                env=env,
-            )
-            transport = stdio.stdio_client(parameters, stack.enter_context(self._open_log()))
+            with self._open_log() as log:
+                await self._stdio.child.start(
+                    [os.path.expanduser(program), *arguments],
+                    get_default_environment() | env,
+                    cwd=self._folder,
+                    stderr=log,
+                )
+            closing.push_async_callback(self._stdio.send_eof)
+            transport = nullcontext((self._stdio, self._stdio))
         client_info = types.Implementation(name="workshop", version=version())
         client = Client(
             transport,
@@ -328,7 +342,7 @@ class ServerConnection:
             return f"{error.filename}: {error.strerror}"
         if isinstance(error, exceptions.ConnectionClosedError):
             if not self._config.url:
-                return "its process ended"
+                return self._stdio.ending
             error = error.__cause__ or error
         words = one_line(self._variables.hidden(str(error) or type(error).__name__), 1000)
         status = self._http.refusal

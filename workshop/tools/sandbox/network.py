@@ -6,11 +6,11 @@ import shutil
 import socket
 import subprocess
 import sys
-from asyncio.subprocess import PIPE
 from contextlib import suppress
 from pathlib import Path
 
 from workshop.tools.base import ToolError
+from workshop.util.processes import Child
 from workshop.util.text import one_line
 
 # PATH is not searched, since it may name a folder that a command can write to.
@@ -90,25 +90,18 @@ class Network:
 
 
 async def _new_namespaces(mounts: list[str | Path]) -> dict[str, int]:
-    maker = await asyncio.create_subprocess_exec(
-        *(system_program("bwrap", "bubblewrap"), "--unshare-user", "--unshare-net"),
-        *("--dev-bind", "/", "/", *mounts, "/bin/sh", "-c", "echo $$; read -r _"),
-        stdin=PIPE,
-        stdout=PIPE,
-        stderr=PIPE,
-        start_new_session=True,
-    )
-    assert maker.stdout and maker.stdin
+    bubblewrap = system_program("bwrap", "bubblewrap"), "--unshare-user", "--unshare-net"
+    command = [*bubblewrap, "--dev-bind", "/", "/", *map(str, mounts)]
+    maker = Child(patience=1)
+    await maker.start([*command, "/bin/sh", "-c", "echo $$; read -r _"], os.environ)
     try:
-        if pid := (await maker.stdout.readline()).strip():
-            files = {"user": "user", "net": "net"} | ({"mount": "mnt"} if mounts else {})
-            return {
-                kind: os.open(f"/proc/{int(pid)}/ns/{file}", os.O_RDONLY)
-                for kind, file in files.items()
-            }
+        if not (pid := (await maker.output.readline()).strip()):
+            raise ToolError(f"bubblewrap can't start here ({one_line(await maker.last_words())})")
+        files = {"user": "user", "net": "net"} | ({"mount": "mnt"} if mounts else {})
+        return {
+            kind: os.open(f"/proc/{int(pid)}/ns/{file}", os.O_RDONLY)
+            for kind, file in files.items()
+        }
     finally:
-        maker.stdin.close()
-        _, complaint = await maker.communicate()
-    raise ToolError(
-        f"bubblewrap can't start here ({one_line(complaint.decode(errors='replace').strip())})"
-    )
+        maker.input.close()
+        await maker.stop()

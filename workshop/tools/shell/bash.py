@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol, cast
@@ -24,9 +24,10 @@ from workshop.tools.base import (
 from workshop.tools.cutting import MAX_BYTES, MAX_LINES, for_model
 from workshop.tools.sandbox.confinement import WAY_OUT, Confinement
 from workshop.tools.sandbox.walls import Walls
+from workshop.tools.shell import process
 from workshop.tools.shell.capture import Capture, Output
-from workshop.tools.shell.process import Process
 from workshop.types.messages import Json
+from workshop.util.processes import Child
 from workshop.util.text import one_line, size, well_formed
 
 MAX_RUNNING = 16
@@ -37,43 +38,59 @@ DEFAULT_SECONDS = 120
 MAX_COMMAND_BYTES = 2**17 - 1  # Linux's limit for one argument
 _NO_PROMPTS = {"GIT_EDITOR": "true", "GIT_TERMINAL_PROMPT": "0", "PAGER": "cat"}
 
-_Starter = Callable[[Callable[[bytes], None]], Awaitable[Process]]
-
 
 class Job:
-    def __init__(self, context: Context, confinement: Confinement | None = None) -> None:
+    """A command under way. One in the foreground is a job that is waited for and then stopped."""
+
+    def __init__(
+        self, context: Context, confinement: Confinement | None, is_background: bool
+    ) -> None:
         self.confinement = confinement
-        self._capture = Capture(context, is_shown=False)
-        self._changed = asyncio.Event()
-        self._stop_asked = asyncio.Event()
         self.state = "running"
+        self.code: int | None = None  # if it has ended by itself
+        self._context = context
+        self._capture = Capture(context, is_shown=not is_background)
+        self._changed = asyncio.Event()
+        self._child = Child(take=self._take, leaves_nothing=is_background or bool(confinement))
 
     @property
     def is_running(self) -> bool:
         return self.state == "running"
 
-    def take(self, data: bytes) -> None:
+    async def start(self, command: str, folder: Path, port: int | None) -> None:
+        environment = self._context.environment | _NO_PROMPTS | {"PWD": str(folder)}
+        words, walls = [shutil.which("bash") or "/bin/sh", "-c", command], None
+        with ExitStack() as cleanup:
+            try:
+                if self.confinement:
+                    cleanup.callback(self.confinement.close)
+                    await self.confinement.open(port, self._context.check_host)
+                    walls = self.confinement.walls
+                await process.start(self._child, words, folder, environment, walls)
+            except ToolError as error:
+                raise ToolError(f"{error}. Nothing was run; {WAY_OUT}") from None
+            self._running = asyncio.ensure_future(self._child.wait())
+            self.ended = asyncio.ensure_future(self._until_the_end(cleanup.pop_all()))
+
+    def _take(self, data: bytes) -> None:
         self._capture.add(data)
         self._changed.set()
 
-    def watch(self, process: Process) -> None:
-        self.ended = asyncio.ensure_future(self._until_the_end(process))
-
-    async def _until_the_end(self, process: Process) -> None:
-        process.ended.add_done_callback(lambda _: self._stop_asked.set())
-        await self._stop_asked.wait()
-        state = f"ended with code {process.ended.result()}" if process.ended.done() else "stopped"
-        await process.stop()
-        if self.confinement:
-            self.confinement.close()
-        self.state = state
-        self._changed.set()
+    async def _until_the_end(self, cleanup: ExitStack) -> None:
+        try:
+            with cleanup:
+                await asyncio.wait([self._running])
+                self.code = self._child.code
+                await self._child.stop()
+        finally:
+            self.state = "stopped" if self.code is None else f"ended with code {self.code}"
+            self._changed.set()
 
     async def stop(self) -> None:
-        self._stop_asked.set()
+        self._running.cancel()
         await asyncio.shield(self.ended)
 
-    async def wait(self, seconds: float, text: str | None) -> None:
+    async def wait(self, seconds: float, text: str | None = None) -> None:
         """Wait until the job ends, or until its unread output holds `text`."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -81,9 +98,16 @@ class Job:
                     self._changed.clear()
                     await self._changed.wait()
 
-    def unread(self, whole_up_to: int) -> Output:
+    def unread(self, context: Context) -> tuple[Output, list[str]]:
+        """Return the output since the last time, and the model's notes on the walls."""
         take = self._capture.take_output if self.is_running else self._capture.finish
-        return take(whole_up_to)
+        output = take(context.text_bytes if context.wants_whole else 0)
+        if not self.confinement:
+            return output, []
+        for note in (set_aside := self.confinement.take_notes()):
+            context.warn(note)
+        hit = self.confinement.walls_hit(output.view.text or "")
+        return output, [f"[{note}.]" for note in (*set_aside, *hit)]
 
 
 class Jobs:
@@ -161,7 +185,7 @@ async def bash(arguments: Json, context: Context) -> Effect[Result]:
     if len(command.encode()) > MAX_COMMAND_BYTES:
         raise ToolError(f"the command is over {size(MAX_COMMAND_BYTES)}; put its text in a file")
     folder = context.folder  # This raises if the folder is gone, before any intent is recorded.
-    if arguments.get("background"):
+    if is_background := bool(arguments.get("background")):
         of_shell(context).jobs.check_room()
     elif "port" in arguments:
         raise ToolError("port is for a server, so it needs background=true")
@@ -181,38 +205,26 @@ async def bash(arguments: Json, context: Context) -> Effect[Result]:
         # The operator may have answered by choosing the sandbox.
         chosen = None if approval.is_outside else walls or of_shell(context).sandbox
         confinement = Confinement(chosen, opens) if chosen else None
-        return await _execute(command, arguments, folder, confinement, context)
+        job = Job(context, confinement, is_background)
+        await job.start(command, folder, int(arguments.get("port", 0)) or None)
+        if is_background:
+            return _started(job, of_shell(context).jobs.add(job, context.without_keys(command)))
+        return await _finished(job, arguments.get("timeout", DEFAULT_SECONDS), context)
 
     return Effect(approval, act)
 
 
-async def _execute(
-    command: str, arguments: Json, folder: Path, confinement: Confinement | None, context: Context
-) -> Result:
-    is_job, seconds = arguments.get("background", False), arguments.get("timeout", DEFAULT_SECONDS)
-    environment = context.environment | _NO_PROMPTS | {"PWD": str(folder)}
-    words = [shutil.which("bash") or "/bin/sh", "-c", command]
-
-    async def start(take: Callable[[bytes], None]) -> Process:
+async def _finished(job: Job, seconds: float, context: Context) -> Result:
+    try:
         try:
-            if confinement:
-                port = arguments.get("port")
-                await confinement.open(port and int(port), context.check_host)
-            walls = confinement.walls if confinement else None
-            return await Process.start(words, folder, environment, take, walls, is_job=is_job)
-        except ToolError as error:
-            raise ToolError(f"{error}. Nothing was run; {WAY_OUT}") from None
-
-    with ExitStack() as cleanup:
-        if confinement:
-            cleanup.callback(confinement.close)
-        if is_job:
-            job = Job(context, confinement)
-            job.watch(await start(job.take))
-            cleanup.pop_all()  # The job closes it when it ends.
-            return _started(job, of_shell(context).jobs.add(job, context.without_keys(command)))
-        output, code = await _run(start, seconds, context)
-    notes = sandbox_notes(confinement, output, context)
+            await job.wait(seconds)
+        finally:
+            await job.stop()
+    except asyncio.CancelledError:
+        output, _ = job.unread(context)
+        context.set_output_if_stopped(for_model(Result("", view=output.view), context))
+        raise
+    (output, notes), code = job.unread(context), job.code
     if code == 0:
         view = output.shown("(no output)", *notes)
         return Result(output.data(context, has_acted=True), view=view)
@@ -235,24 +247,6 @@ def _started(job: Job, number: int) -> Result:
     return Result(text, view=View(notes=("[Use job_output and job_stop.]",)))
 
 
-async def _run(start: _Starter, seconds: float, context: Context) -> tuple[Output, int | None]:
-    """Return the command's output, and its exit code or None if time ran out."""
-    capture = Capture(context)
-    try:
-        process = await start(capture.add)
-        try:
-            in_time, _ = await asyncio.wait([process.ended], timeout=seconds)
-        finally:
-            await process.stop()
-    except asyncio.CancelledError:
-        context.set_output_if_stopped(for_model(Result("", view=capture.finish().view), context))
-        raise
-    finally:
-        capture.close()
-    output = capture.finish(context.text_bytes if context.wants_whole else 0)
-    return output, process.ended.result() if in_time else None
-
-
 async def job_list(arguments: Json, context: Context) -> Result:
     return Result("\n".join(of_shell(context).jobs.listing()), view=View(if_empty="(no jobs)"))
 
@@ -271,22 +265,13 @@ async def job_stop(arguments: Json, context: Context) -> Result:
 
 
 def _report(number: int, context: Context) -> Result:
-    job, state = of_shell(context).jobs.find(number), f"[{of_shell(context).jobs.describe(number)}]"
-    output = job.unread(context.text_bytes if context.wants_whole else 0)
+    jobs = of_shell(context).jobs
+    job, state = jobs.find(number), f"[{jobs.describe(number)}]"
+    output, notes = job.unread(context)
     printed = output.data(context)
     data = {"output": printed, "state": job.state} if context.is_raw else None
     text = printed.removesuffix("\n") + "\n\n" * bool(printed) + state
-    notes = sandbox_notes(job.confinement, output, context)
     return Result(text, data, view=output.shown("(no new output)", state, *notes))
-
-
-def sandbox_notes(confinement: Confinement | None, output: Output, context: Context) -> list[str]:
-    """Return the model's notes on the walls. The operator too hears of what was set aside."""
-    if not confinement:
-        return []
-    for note in (set_aside := confinement.take_notes()):
-        context.warn(note)
-    return [f"[{note}.]" for note in (*set_aside, *confinement.walls_hit(output.view.text or ""))]
 
 
 TOOLS = [

@@ -1,25 +1,21 @@
 """Runs one command, with or without walls, and proves that the walls hold on this machine."""
 
-import asyncio
 import contextlib
 import os
 import selectors
 import socket
 import sys
 import tempfile
-from asyncio.subprocess import DEVNULL
-from collections.abc import Callable
+from asyncio.subprocess import DEVNULL, STDOUT
 from pathlib import Path
 
-from workshop.tools import children
 from workshop.tools.base import ToolError
 from workshop.tools.sandbox import bubblewrap, seatbelt
 from workshop.tools.sandbox.confinement import Confinement
 from workshop.tools.sandbox.network import Network
 from workshop.tools.sandbox.walls import Walls, Wrapper
+from workshop.util.processes import Child
 from workshop.util.text import one_line
-
-_CLEANUP_SECONDS, _LINGER_SECONDS = 0.4, 0.2
 
 _PROBE_SECONDS = 20
 # Its arguments are a port and a Python. It says "tried" only if the last attempt could be made.
@@ -38,90 +34,30 @@ print("tried")'
 _verdicts: list[str | None] = []
 
 
-class Process:
-    def __init__(
-        self, reaper: asyncio.subprocess.Process, pipe: int, take: Callable[[bytes], None]
-    ) -> None:
-        self.ended = asyncio.ensure_future(reaper.wait())  # Its result is the exit code.
-        self._reaper, self._pipe, self._take = reaper, pipe, take
-        self._is_drained = asyncio.Event()
-        asyncio.get_running_loop().add_reader(pipe, self._read)
-
-    @classmethod
-    async def start(
-        cls,
-        command: list[str],
-        folder: Path,
-        environment: dict[str, str],
-        take: Callable[[bytes], None],
-        walls: Walls | None = None,
-        *,
-        is_job: bool = False,
-    ) -> "Process":
-        """Start a command. All that a job or a sandboxed command leaves running ends with it."""
-        wrapper = Wrapper()
-        if walls:
-            walls.temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
-            system = seatbelt if sys.platform == "darwin" else bubblewrap
-            wrapper = await system.wrapper(walls, folder)
-            hidden = walls.hidden_variables
-            environment = {name: text for name, text in environment.items() if name not in hidden}
-            environment |= walls.environment
-        environment = environment | wrapper.environment
-        reading, writing = os.pipe()
-        try:
-            reaper = await children.start(
-                *("shell.reaper", [*wrapper.prefix, *command], environment),
-                *(is_job or walls is not None,),
-                stdout=writing,
-                stderr=writing,
-                pass_fds=wrapper.descriptors,
-                cwd=folder,
-                env=environment,
-            )
-        except BaseException:
-            os.close(reading)
-            raise
-        finally:
-            for descriptor in (writing, *wrapper.descriptors):
-                os.close(descriptor)
-        return cls(reaper, reading, take)
-
-    async def stop(self) -> None:
-        """End the command if it still runs, and take the last of its output."""
-        assert self._reaper.stdin
-        self._reaper.stdin.close()
-        loop = asyncio.get_running_loop()
-        try:
-            await asyncio.wait([self.ended], timeout=_CLEANUP_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._is_drained.wait(), _LINGER_SECONDS)
-            loop.remove_reader(self._pipe)
-            if not self._is_drained.is_set():
-                await self._discard_later_output()
-        finally:
-            loop.remove_reader(self._pipe)
-            os.close(self._pipe)
-
-    def _read(self) -> None:
-        if data := os.read(self._pipe, 2**16):
-            self._take(data)
-        else:
-            asyncio.get_running_loop().remove_reader(self._pipe)
-            self._is_drained.set()
-
-    async def _discard_later_output(self) -> None:
-        """Keep reading the pipe, or a process left behind with `&` would die at its next write."""
-        drain = await asyncio.create_subprocess_shell(
-            "exec 3<&0; command -p cat <&3 &",
-            stdin=self._pipe,
-            stdout=DEVNULL,
-            stderr=DEVNULL,
-            cwd="/",
-            env={},
-            start_new_session=True,
+async def start(
+    child: Child, command: list[str], folder: Path, environment: dict[str, str], walls: Walls | None
+) -> None:
+    """Start a command with no input, and with its stderr in its stdout."""
+    wrapper = Wrapper()
+    if walls:
+        walls.temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
+        system = seatbelt if sys.platform == "darwin" else bubblewrap
+        wrapper = await system.wrapper(walls, folder)
+        hidden = walls.hidden_variables
+        environment = {name: text for name, text in environment.items() if name not in hidden}
+        environment |= walls.environment
+    try:
+        await child.start(
+            [*wrapper.prefix, *command],
+            environment | wrapper.environment,
+            stdin=DEVNULL,
+            stderr=STDOUT,
+            pass_fds=wrapper.descriptors,
+            cwd=folder,
         )
-        await drain.wait()
+    finally:
+        for descriptor in wrapper.descriptors:
+            os.close(descriptor)
 
 
 async def probe() -> str | None:
@@ -159,13 +95,12 @@ async def _try_walls(root: Path) -> str | None:
         with contextlib.closing(confinement):
             await confinement.open(None, lambda host: None)
             command, environment = ["/usr/bin/env", *words], {"PATH": os.defpath}
-            process = await Process.start(
-                command, work, environment, output.extend, confinement.walls
-            )
+            child = Child(take=output.extend, leaves_nothing=True)
+            await start(child, command, work, environment, confinement.walls)
             try:
-                await asyncio.wait([process.ended], timeout=_PROBE_SECONDS)
+                await child.wait(_PROBE_SECONDS)
             finally:
-                await process.stop()
+                await child.stop()
         with selectors.DefaultSelector() as selector:  # `select` fails with many files open.
             for listener in (port, file_socket):
                 selector.register(listener, selectors.EVENT_READ)

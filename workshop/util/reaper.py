@@ -1,51 +1,74 @@
-"""Runs one command as its child, and kills all that the command started when stdin closes.
+"""The parent of a `processes.Child`, which kills all that it started once the lifeline closes.
 
-Workshop holds the other end, so a timeout, a stop and Workshop's own death all look the same here.
+It starts before every command, so it imports as little as it can.
 """
 
+import marshal
 import os
+import resource
 import select
 import signal
 import sys
 import time
 from contextlib import suppress
 
-_GRACE_SECONDS = 0.2
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(
-    command: list[str],
-    environment: dict[str, str],
-    leaves_nothing: bool = False,
-) -> None:
+def main(lifeline: int) -> None:
+    with open(lifeline, "rb", closefd=False) as orders:
+        file_limit, rules, module, function, arguments = marshal.load(orders)
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (file_limit, hard))
     _adopt_orphans()
+    if child := os.fork():
+        os._exit(_supervise(child, lifeline, *rules))
+    os.setsid()
+    os.close(lifeline)
+    getattr(__import__(module, fromlist=[function]), function)(*arguments)
+
+
+def become(command: list[str], environment: dict[str, str]) -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        print(f"can't start {command[0]}: {error.strerror}", file=sys.stderr)
+        sys.exit(126)
+
+
+def _supervise(
+    child: int, lifeline: int, patience: float, grace: float, leaves_nothing: bool
+) -> int:
+    """Return the child's exit code."""
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    code = 126
-    try:
-        shell = os.fork() or _become(command, environment)
-        ending = _wait(shell, signals)
-        if ending is None or (leaves_nothing and not _children_end_soon(signals)):
-            _kill_tree(shell)
-        code = 128 + signal.SIGTERM if ending is None else ending
-    except OSError as error:
-        os.write(2, f"can't start the command: {error}\n".encode())
-    finally:
-        os._exit(code)
+    for stream in (0, 1):  # Otherwise Workshop would not notice when the child closes its own.
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    code = _wait(child, signals, [lifeline])
+    if code is None and patience:
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, patience)
+        code = _wait(child, signals, [])
+    if code is None or (leaves_nothing and not _children_end_soon(signals)):
+        _kill_tree(child, grace)
+    return 128 + signal.SIGTERM if code is None else code
 
 
-def _wait(shell: int, signals: int) -> int | None:
-    """Return the command's exit code, or None if it is to be stopped."""
-    while 0 not in select.select([0, signals], [], [])[0]:
-        if set(os.read(signals, 512)) != {signal.SIGCHLD}:
-            break
-        if (code := _reap().get(shell)) is not None:
-            return code if code >= 0 else 128 - code
-    return None
+def _wait(child: int, signals: int, others: list[int]) -> int | None:
+    """Return the exit code, or None if a signal comes or one of the `others` closes first."""
+    poller = select.poll()  # `select` fails on the high numbers of a busy Workshop's descriptors.
+    for descriptor in (signals, *others):
+        poller.register(descriptor, select.POLLIN)
+    while (code := _reap().get(child)) is None:
+        is_closed = any(descriptor in others for descriptor, _ in poller.poll())
+        if is_closed or set(os.read(signals, 512)) != {signal.SIGCHLD}:
+            return None
+    return code if code >= 0 else 128 - code
 
 
 def _children_end_soon(signals: int) -> bool:
@@ -68,19 +91,6 @@ def _adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _become(command: list[str], environment: dict[str, str]) -> int:
-    try:
-        os.setsid()
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):
-            signal.signal(number, signal.SIG_DFL)
-        os.execve(command[0], command, environment)
-    except OSError as error:
-        os.write(2, f"can't start {command[0]}: {error.strerror}\n".encode())
-    finally:
-        os._exit(126)
-
-
 def _reap() -> dict[int, int]:
     codes = {}
     with suppress(ChildProcessError):
@@ -89,18 +99,18 @@ def _reap() -> dict[int, int]:
     return codes
 
 
-def _kill_tree(shell: int) -> None:
+def _kill_tree(child: int, grace: float) -> None:
     """Send SIGTERM before SIGKILL, so that a program such as git can remove its lock."""
     began = time.monotonic()
     tree = _family({os.getpid()})
-    _send(signal.SIGTERM, tree | {-shell})
+    _send(signal.SIGTERM, tree | {-child})
     while tree and (waited := time.monotonic() - began) < 2:
-        if waited > _GRACE_SECONDS:
-            _send(signal.SIGKILL, tree | {-shell})
+        if waited > grace:
+            _send(signal.SIGKILL, tree | {-child})
         time.sleep(0.01)
         _reap()
         tree = _family(tree | {os.getpid()})
-    _send(signal.SIGKILL, {-shell})
+    _send(signal.SIGKILL, {-child})
 
 
 def _send(number: int, targets: set[int]) -> None:
