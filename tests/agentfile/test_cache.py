@@ -1,8 +1,5 @@
-import os
-import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -27,18 +24,12 @@ def test_another_text_or_place_is_parsed_anew(tmp_path):
         parse_once(b"\0", "a.md", tmp_path)
 
 
-class MakesAFolder:
-    def __reduce__(self):
-        return os.mkdir, ("made",)
-
-
-@pytest.mark.parametrize("body", [b"", b"junk", pickle.dumps([]), pickle.dumps(MakesAFolder())])
-def test_a_damaged_cache_is_passed_over_and_runs_nothing(tmp_path, body):
+@pytest.mark.parametrize("body", [b"", b"junk", b"[]", b'{"stem": "a"}', b'{"stem": "\xff"}'])
+def test_a_damaged_cache_is_passed_over(tmp_path, body):
     parse_once(b"One.", "a.md", tmp_path)
     slot = tmp_path / "parsed/a"
     slot.write_bytes(slot.read_bytes()[:KEY_BYTES] + body)
     assert parse_once(b"One.", "a.md", tmp_path).system == "One."
-    assert not Path("made").exists()
 
 
 def test_a_known_agent_starts_without_the_parsers(workshop):

@@ -4,24 +4,25 @@ import contextlib
 import functools
 import hashlib
 import os
-import pickle
 import re
 import stat
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
+import msgspec
 from msgspec import Struct
 
-from workshop.agentfile import agent
 from workshop.agentfile.agent import Agent, AgentFileError, Fault, FaultList
 from workshop.agentfile.parser import parse, source_of, stem_of
 from workshop.config import quarantine
 from workshop.config.values import Config
 from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
-from workshop.util.files import is_within, real_path, shortened, write_atomically
+from workshop.util.files import is_within, real_path, shortened, write_atomically, writing
 from workshop.util.text import one_line, size, well_formed
 
+T = TypeVar("T")
 Origin = Literal["project", "user", "builtin", "path"]
 _Place = tuple[Path, Origin, bool]  # an agent's file, its origin, and whether it hides a built-in
 
@@ -261,7 +262,7 @@ def _folded(name: str) -> str:
 
 
 def _write_new(path: Path, text: str) -> None:
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         for taken in os.listdir(path.parent):
             if _folded(taken) == _folded(path.name):
@@ -272,34 +273,29 @@ def _write_new(path: Path, text: str) -> None:
         except OSError:
             path.unlink()
             raise
-    except OSError as error:
-        raise WorkshopError(f"can't write {path}: {error.strerror}") from None
 
 
 def parse_once(data: bytes, file: str, data_folder: Path) -> Agent:
     """Parse an agent, or load the cached result if both its text and the parser are unchanged."""
-    key = hashlib.sha256(ascii((file, _parser_version())).encode() + data).digest()
+    if not data_folder.is_dir():  # Only the journal creates it, since it must be private.
+        return parse(data, file)
     slot = data_folder / "parsed" / stem_of(file)
-    with contextlib.suppress(Exception), slot.open("rb") as kept:  # It may be damaged in any way.
-        if kept.read(len(key)) == key and isinstance(known := _ValuesOnly(kept).load(), Agent):
-            return known
-    parsed = parse(data, file)
-    if data_folder.is_dir():  # Only the journal creates it, since it must be private.
-        with contextlib.suppress(OSError):
-            write_atomically(slot, key + pickle.dumps(parsed), mode=0o600)
+    return cached(slot, ascii(file).encode() + data, Agent, lambda: parse(data, file))
+
+
+def cached(slot: Path, given: bytes, kind: type[T], parse: Callable[[], T]) -> T:
+    """Keep in `slot` what `parse` makes of `given`, since loading a parser would delay a launch."""
+    key = hashlib.sha256(_parser_version() + given).digest()
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):  # It may be damaged.
+        if (kept := slot.read_bytes()).startswith(key):
+            return msgspec.json.decode(kept.removeprefix(key), type=kind)
+    parsed = parse()
+    with contextlib.suppress(OSError, UnicodeError):
+        write_atomically(slot, key + msgspec.json.encode(parsed), mode=0o600)
     return parsed
 
 
 @functools.cache
-def _parser_version() -> list[tuple[str, int]]:
-    return sorted(
-        (file.name, file.stat().st_mtime_ns) for file in Path(__file__).parent.glob("*.py")
-    )
-
-
-class _ValuesOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        found = vars(agent)[name]
-        if module != agent.__name__ or found.__module__ != module:
-            raise pickle.UnpicklingError(name)
-        return found
+def _parser_version() -> bytes:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return ascii([(file.name, file.stat().st_mtime_ns) for file in files]).encode()

@@ -46,7 +46,10 @@ _PLUGINS = ("web/", "user-input/", "promptforge/")
 
 
 class NameCheck:
-    """Judges the names in blocks that share their globals. `own` are those that the host adds."""
+    """Judges the names in blocks that share their globals. `own` are those that the host adds.
+
+    With a `catalog`, the agents that they run must be in it.
+    """
 
     def __init__(
         self,
@@ -54,8 +57,9 @@ class NameCheck:
         agent: Agent | None,
         own: Iterable[str] = (),
         is_module: bool = False,
+        catalog: Catalog | None = None,
     ) -> None:
-        self.blocks = list(blocks)
+        self.blocks, self.agent, self.catalog = list(blocks), agent, catalog
         self.text = "\n".join(code.masked for code in self.blocks)
         self.members = {name for code in self.blocks for name in code.members}
         self.own = {*own, *(name for code in self.blocks for name in code.globals)}
@@ -92,7 +96,18 @@ class NameCheck:
             return f"args is the input as text; a declared argument is argv.{use.member}"
         if use.path == "tools.allow_tasks":
             return "tools.allow_tasks is not supported; offer a tool that calls agents.run"
+        if use.path == "agents.run" and use.literal:
+            return self._agent_fault(use.literal)
         return self._member_fault(use, api[use.name], ".") if use.name in api else None
+
+    def _agent_fault(self, name: str) -> str | None:
+        is_own = self.agent and self.agent.stem == name  # Its file may not be saved yet.
+        try:
+            if self.catalog and not is_own:
+                self.catalog.find(name)
+        except WorkshopError as error:
+            return str(error)
+        return None
 
     def habits(self, certain: bool) -> list[tuple[int, str]]:
         """List the line and advice of each habit that is certainly, or else likely, a mistake."""
@@ -168,7 +183,7 @@ class ModuleCheck:
     """Follows every `require` from one file. `found` then has each module that has a file."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+        self.catalog = catalog
         self._agent: Agent | None = None
         self.found: dict[str, AgentEntry] = {}
         # A `require` inside a function runs after the module has loaded, so it makes no cycle.
@@ -177,27 +192,13 @@ class ModuleCheck:
 
     def of_agent(self, agent: Agent) -> list[Fault]:
         self._agent = agent
-        self._pending += ((agent.file, use) for use in modules.required_in(programs.blocks(agent)))
-        blocks = [names_in(block) for block in programs.blocks(agent)]
-        missing = self._missing_agents(agent.file, NameCheck(blocks, agent), blocks)
-        return [*islice(missing, MOST_FAULTS), *self._follow()]
-
-    def _missing_agents(
-        self, file: str, names: NameCheck, blocks: list[BlockNames]
-    ) -> Iterator[Fault]:
-        own_name = self._agent and self._agent.stem  # Its file may not be saved yet.
-        for code in blocks:
-            for use in code.uses:
-                is_run = use.path == "agents.run" and not names.is_the_authors(use, code)
-                if is_run and use.literal and use.literal != own_name:
-                    try:
-                        self._catalog.find(use.literal)
-                    except WorkshopError as error:
-                        yield Fault(file, use.line, str(error))
+        for block in programs.blocks(agent):
+            self._pending += ((agent.file, use) for use in modules.required_in(block))
+        return self._follow()
 
     def of_module(self, name: str, source: str) -> list[Fault]:
         """Check `source` as if it had been saved as that module."""
-        self.found[name] = self._catalog.module(name)
+        self.found[name] = self.catalog.module(name)
         return [*islice(self._faults_in(name, source), MOST_FAULTS), *self._follow()]
 
     def _follow(self) -> list[Fault]:
@@ -207,7 +208,7 @@ class ModuleCheck:
             if (name := _name_in(use)) in self.found:
                 continue
             try:
-                entry = self.found[name] = self._catalog.module(use.literal or "")
+                entry = self.found[name] = self.catalog.module(use.literal or "")
                 faults += islice(self._faults_in(name, entry.text()), MOST_FAULTS)
             except AgentFileError as error:
                 faults += error.faults
@@ -220,18 +221,17 @@ class ModuleCheck:
         if fault := code_fault(source, 1):
             yield Fault(file, *fault)
             return
-        required = list(modules.required_in([block]))
+        required = modules.required_in(block)
         self._pending += ((file, use) for use in required)
         self._loads[name] = {_name_in(use): use.line for use in required if not use.is_in_function}
         code = names_in(block)
-        names = NameCheck([code], self._agent, is_module=True)
+        names = NameCheck([code], self._agent, is_module=True, catalog=self.catalog)
         for use in code.uses:
             if use.name in _ONLY_IN_BLOCKS and not names.is_the_authors(use, code):
                 yield Fault(file, use.line, f"a module has no {use.name}; pass in what it needs")
             elif message := names.fault(use, code):
                 yield Fault(file, use.line, message)
         yield from (Fault(file, *habit) for habit in names.habits(certain=True))
-        yield from self._missing_agents(file, names, [code])
 
     def _cycle(self) -> Iterator[Fault]:
         try:
@@ -268,8 +268,8 @@ def examine(
     faulty = {fault.line for fault in found}
     found += [gap for gap in islice(_gaps(agent), MOST_FAULTS + 1) if gap.line not in faulty]
     found += programs.code_faults(agent)
-    script = _Script(agent)
-    found += script.faults()
+    script = _Script(agent, modules.catalog if modules else None)
+    found += islice(script.faults(), MOST_FAULTS + 1)
     if not found and (advice := _why_nothing_runs(agent)):
         found.append(Fault(agent.file, agent.root.line, f"there is nothing to run; {advice}"))
     if modules:
@@ -348,12 +348,13 @@ class _Visible(Struct, frozen=True):
 class _Script:
     """All the Lua of one file. A global that any block assigns is the author's in every block."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, catalog: Catalog | None) -> None:
         self.agent = agent
         self.code = {block.line: names_in(block) for block in programs.blocks(agent)}
         self.sections = list(programs.sections(agent.root))[1:]
         self.everything = _Visible([_by_heading(self.sections)])
-        self.names = NameCheck(self.code.values(), agent, own=[*agent.tools, *agent.roles])
+        own = [*agent.tools, *agent.roles]
+        self.names = NameCheck(self.code.values(), agent, own, catalog=catalog)
         uses = [use for code in self.code.values() for use in code.uses]
         self.required = {
             use.literal and _tidy(use.literal) for use in uses if use.path == "require"
@@ -375,7 +376,6 @@ class _Script:
                     yield block, self.everything if is_lent else visible
 
     def faults(self) -> Iterator[Fault]:
-        count = 0
         for block, visible in self._blocks():
             if syntax_error(block.code, block.line):
                 continue
@@ -383,15 +383,13 @@ class _Script:
             for use in code.uses:
                 if message := self._fault(use, code, visible):
                     yield Fault(self.agent.file, use.line, message)
-                    if (count := count + 1) > MOST_FAULTS:
-                        return
         yield from (Fault(self.agent.file, *habit) for habit in self.names.habits(certain=True))
 
     def _fault(self, use: Use, code: BlockNames, visible: _Visible) -> str | None:
         takes_target = use.path in _TAKE_A_TARGET and not self.names.is_the_authors(use, code)
         if not takes_target or use.literal is None:
             return self.names.fault(use, code)
-        if use.path == "require" and use.literal and is_module_name(use.literal):
+        if use.path == "require" and is_module_name(use.literal):
             return None
         return self._target_fault(use.path, _tidy(use.literal), visible)
 

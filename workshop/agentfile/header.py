@@ -111,18 +111,17 @@ def chat_key(keys: Keys) -> str | None:
 def prose_fields(keys: Keys, report: FaultList) -> dict[str, Any]:
     """Read the fields of a file with no Lua. Faults only warn, so other assistants' files run."""
     read = _Reader(report, lenient=True)
-    has_foreign_key = any(key in FOREIGN_KEYS for key in keys)
-    keys = read.record(Node(1, keys), "the frontmatter", PROSE_KEYS)
-    tools = keys.get("tools", _ABSENT)
+    given = read.record(Node(1, keys), "the frontmatter", PROSE_KEYS)
+    tools = given["tools"]
     if isinstance(tools.value, dict):  # name: true
         names = [name for name, on in tools.value.items() if read.typed(on, name, "boolean")]
     else:
         names = [read.text(item, "a tool") for item in read.items(tools)]
-    model = read.text(keys.get("model", _ABSENT), "model").strip()
-    if "tools" not in keys and (has_foreign_key or model.lower() in FOREIGN_MODELS):
+    model = read.text(given["model"], "model").strip()
+    if "tools" not in keys and (keys.keys() & FOREIGN_KEYS or model.lower() in FOREIGN_MODELS):
         report.warn(1, NO_TOOLS)
     return {
-        **read.common(keys),
+        **read.common(given),
         "model": None if model.lower() in ("", "inherit") else model,
         "offered": tuple(dict.fromkeys(_OFFERED.findall(",".join(names).lower()))),
     }
@@ -131,8 +130,7 @@ def prose_fields(keys: Keys, report: FaultList) -> dict[str, Any]:
 def script_fields(keys: Keys, report: FaultList) -> dict[str, Any]:
     """Read the fields of a file that has Lua."""
     read = _Reader(report)
-    keys = read.record(Node(1, keys), "the frontmatter", SCRIPT_KEYS)
-    given = dict.fromkeys(SCRIPT_KEYS, _ABSENT) | keys
+    given = read.record(Node(1, keys), "the frontmatter", SCRIPT_KEYS)
     version = given["promptforge"]
     if "promptforge" in keys and version.value != "0":
         read.wrong(version, "promptforge", "0, the one version that Workshop runs")
@@ -140,7 +138,7 @@ def script_fields(keys: Keys, report: FaultList) -> dict[str, Any]:
     store = read.choice(given["store"], "store", ("agent", "run"))
     args = {name: read.arg(node, name) for name, node in read.named(given["args"], "args")}
     return {
-        **read.common(keys),
+        **read.common(given),
         **files,
         "store": store or ("run" if any(files.values()) else None),
         "capabilities": read.capabilities(
@@ -213,9 +211,10 @@ class _Reader:
     def record(
         self, node: Node, what: str, known: Collection[str], required: Collection[str] = ()
     ) -> Keys:
+        """Return a node for each `known` key, whether it is there or not."""
         if not isinstance(node.value, dict | None):
             self.wrong(node, what, "a map with the keys " + ", ".join(known))
-            return {}
+            return dict.fromkeys(known, _ABSENT)
         keys = node.value or {}
         for key in [key for key in keys if key not in known][: MOST_FAULTS + 1]:
             hint = did_you_mean(key[:80], known) or "; the keys are " + ", ".join(known)
@@ -230,7 +229,7 @@ class _Reader:
         for key in required:
             if keys.get(key, _ABSENT).value is None:
                 self.complain(node.line, f"{what} needs a value for '{key}'")
-        return dict.fromkeys(required, _ABSENT) | {key: keys[key] for key in known if key in keys}
+        return {key: keys.get(key, _ABSENT) for key in known}
 
     def named(self, node: Node, what: str) -> Iterator[tuple[str, Node]]:
         if not isinstance(node.value, dict | None):
@@ -247,10 +246,10 @@ class _Reader:
     def common(self, keys: Keys) -> dict[str, Any]:
         """Read the fields that an agent has with or without Lua."""
         fields: dict[str, Any] = {
-            key: self.text(keys.get(key, _ABSENT), key).strip() for key in ("name", "description")
+            key: self.text(keys[key], key).strip() for key in ("name", "description")
         }
         key = "max_tool_iterations"
-        rounds = self.count(keys.get(key, _ABSENT), key, 1000)
+        rounds = self.count(keys[key], key, 1000)
         return fields | ({key: rounds} if rounds else {})
 
     def identifier(self, node: Node, what: str, example: str) -> str:
@@ -265,13 +264,13 @@ class _Reader:
     def capabilities(self, nodes: list[Node]) -> tuple[Capability, ...]:
         optional: dict[str, bool] = {}
         for node in nodes:
-            keys = {"ref": node}
+            keys = {"ref": node, "optional": _ABSENT}
             if isinstance(node.value, dict):
                 keys = self.record(node, "a capability", ("ref", "optional", "config"), ["ref"])
                 if keys["ref"].value is None:
                     continue
             ref = self.identifier(keys["ref"], "a capability", "promptforge/web")
-            spare = self.typed(keys.get("optional", _ABSENT), "optional", "boolean")
+            spare = self.typed(keys["optional"], "optional", "boolean")
             optional[ref] = optional.get(ref, True) and bool(spare)
         return tuple(Capability(*pair) for pair in optional.items())
 
@@ -280,27 +279,27 @@ class _Reader:
             return None
         fields = ("path", "description")
         keys = self.record(node, what, fields, required=fields)
-        return StoreFile(*(self.text(keys.get(key, _ABSENT), f"{what}.{key}") for key in fields))
+        return StoreFile(*(self.text(keys[key], f"{what}.{key}") for key in fields))
 
     def role(self, node: Node, label: str) -> Role:
         what = f"models.{label}"
         keys = self.record(node, what, ("keywords", "min_context", "description"))
-        words = self.items(keys.get("keywords", _ABSENT))
+        words = self.items(keys["keywords"])
         return Role(
             tuple(filter(None, (self.choice(word, "a keyword", KEYWORDS) for word in words))),
-            self.count(keys.get("min_context", _ABSENT), f"{what}.min_context", 2**32 - 1),
-            self.text(keys.get("description", _ABSENT), f"{what}.description"),
+            self.count(keys["min_context"], f"{what}.min_context", 2**32 - 1),
+            self.text(keys["description"], f"{what}.description"),
         )
 
     def arg(self, node: Node, name: str) -> Arg:
         what = f"args.{name}"
         keys = self.record(node, what, ("type", "optional", "default", "description"), ["type"])
-        type = self.choice(keys.get("type", _ABSENT), f"{what}.type", TYPES) or "string"
+        type = self.choice(keys["type"], f"{what}.type", TYPES) or "string"
         return Arg(
             type,
-            bool(self.typed(keys.get("optional", _ABSENT), f"{what}.optional", "boolean")),
-            self.typed(keys.get("default", _ABSENT), f"{what}.default", type),
-            self.text(keys.get("description", _ABSENT), f"{what}.description"),
+            bool(self.typed(keys["optional"], f"{what}.optional", "boolean")),
+            self.typed(keys["default"], f"{what}.default", type),
+            self.text(keys["description"], f"{what}.description"),
         )
 
 

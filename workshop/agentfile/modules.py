@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -36,28 +36,20 @@ def compiled(source: str, file: str) -> Block:
     return Block(source, 1)
 
 
-def is_module_name(target: str) -> bool:
+def is_module_name(target: str | None) -> bool:
     """Whether a target of `require` names a module, rather than the heading of a section."""
-    return not target.lstrip().startswith("#")
-
-
-def required_in(blocks: Iterable[Block]) -> Iterator[Use]:
-    """Yield each `require` that names its module by a string, which is then its `literal`."""
-    for block in blocks:
-        if "require" not in identifiers(block):
-            continue
-        for use in names_in(block).uses:
-            if use.path == "require" and use.literal and is_module_name(use.literal):
-                yield use
-
-
-def names_required_in(blocks: Iterable[Block]) -> list[str]:
-    return [name for block in blocks for name in _names_required_by(block)]
+    return bool(target and not target.lstrip().startswith("#"))
 
 
 @functools.lru_cache(maxsize=128)
-def _names_required_by(block: Block) -> tuple[str, ...]:
-    return tuple(use.literal for use in required_in([block]) if use.literal)
+def required_in(block: Block) -> tuple[Use, ...]:
+    """List each `require` that names its module by a string, which is then its `literal`."""
+    uses = names_in(block).uses if "require" in identifiers(block) else ()
+    return tuple(use for use in uses if use.path == "require" and is_module_name(use.literal))
+
+
+def names_required_in(blocks: Iterable[Block]) -> list[str]:
+    return [use.literal for block in blocks for use in required_in(block) if use.literal]
 
 
 def reachable(catalog: Catalog, blocks: Iterable[Block]) -> dict[str, Module]:

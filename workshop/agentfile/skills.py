@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,10 +13,10 @@ from msgspec.structs import replace
 
 from workshop.agentfile.agent import AgentFileError, FaultList
 from workshop.agentfile.arguments import from_text
-from workshop.agentfile.catalog import BUILTIN
+from workshop.agentfile.catalog import BUILTIN, cached
 from workshop.config.values import Config
 from workshop.types.errors import WorkshopError
-from workshop.util.files import is_ordinary_file_in, read_limited, real_path, write_atomically
+from workshop.util.files import is_ordinary_file_in, read_limited, real_path
 from workshop.util.text import decode, one_line, well_formed, with_lf
 
 MOST_BYTES = 2**20
@@ -180,14 +179,11 @@ class SkillLibrary:
         self.problems: list[str] = []
 
     def skills(self) -> dict[str, Skill]:
-        return self._gather(
-            "skill", ((place, p) for place in self._places for p in _skill_files(place))
-        )
+        return self._gather("skill", _skill_files)
 
     def prompts(self) -> dict[str, Skill]:
-        return self._gather(
-            "prompt", ((place, p) for place in self._places for p in _prompt_files(place))
-        )
+        """People group prompt files in folders, which are no part of the name."""
+        return self._gather("prompt", _prompt_files)
 
     def sub_agents(self) -> list[str]:
         """Name the files of Claude Code's sub-agents, which Workshop does not load."""
@@ -195,7 +191,8 @@ class SkillLibrary:
         files = (path for folder in folders for path in markdown_below(folder))
         return [self._cited(path) for path in islice(files, MOST_OF_A_KIND)]
 
-    def _gather(self, kind: str, files: Iterator[tuple[SkillFolder, Path]]) -> dict[str, Skill]:
+    def _gather(self, kind: str, find: Callable[[SkillFolder], Iterator[Path]]) -> dict[str, Skill]:
+        files = ((place, path) for place in self._places for path in find(place))
         found: dict[str, Skill] = {}
         for place, path in islice(files, MOST_OF_A_KIND):
             try:
@@ -263,15 +260,9 @@ class SkillLibrary:
         )
 
     def _fields(self, header: str) -> dict[str, str]:
-        """Read a header's fields, cached since loading a YAML parser would delay the prompt."""
-        digest = hashlib.sha256(header.encode()).hexdigest()
-        slot = self._config.data / "parsed" / ".skill-fields" / digest
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            return {key: str(value) for key, value in json.loads(slot.read_bytes()).items()}
-        fields = _parse(header)
-        with contextlib.suppress(OSError):
-            write_atomically(slot, json.dumps(fields).encode(), mode=0o600)
-        return fields
+        name = hashlib.sha256(header.encode()).hexdigest()
+        slot = self._config.data / "parsed" / ".skill-fields" / name
+        return cached(slot, b"", dict[str, str], lambda: _parse(header))
 
 
 def _as_name(text: str) -> str:
@@ -315,7 +306,6 @@ def _skill_files(place: SkillFolder) -> Iterator[Path]:
 
 
 def _prompt_files(place: SkillFolder) -> Iterator[Path]:
-    """Yield the prompt files. People group them in folders, which are no part of the name."""
     for folder in ("commands", "prompts"):
         yield from markdown_below(place.folder / folder)
 

@@ -5,7 +5,8 @@ import fcntl
 import hashlib
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from workshop.types.errors import WorkshopError
@@ -52,6 +53,15 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Tell the user of a fault in the body as one in writing `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise WorkshopError(f"can't write {path}: {error.strerror}") from None
 
 
 def read_limited(path: Path, limit: int) -> bytes:
