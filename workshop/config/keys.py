@@ -9,7 +9,7 @@ import msgspec
 
 from workshop.types.errors import WorkshopError
 from workshop.util import locks
-from workshop.util.files import read_limited, write_atomically
+from workshop.util.files import read_limited, write_atomically, writing
 from workshop.util.secrets import without
 from workshop.util.text import one_line
 
@@ -44,15 +44,13 @@ class KeyFile:
         return is_there
 
     def _change(self, slot: str, key: str | None) -> None:
-        try:
+        with writing(self.path):
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with locks.holding_folder(self.path.parent):
                 keys = {name: value for name, value in (self.read() | {slot: key}).items() if value}
                 if self.path.exists():
                     self.path.chmod(0o600)
                 write_atomically(self.path, msgspec.json.encode(keys), 0o600)
-        except OSError as error:
-            raise WorkshopError(f"can't write {self.path}: {error.strerror}") from None
 
 
 def _checked(typed: str) -> str:

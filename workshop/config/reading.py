@@ -15,17 +15,14 @@ from typing import Annotated, Any, get_args, get_origin
 
 from msgspec import structs
 
-from workshop.config.validators import Validator, is_full_model_name
+from workshop.config.validators import FULL_MODEL_NAME, NAME, Validator
 from workshop.config.values import MIB, ApiConfig, Config, McpConfig, ProviderConfig, Settings
 from workshop.types.errors import WorkshopError, did_you_mean
-from workshop.util.files import write_atomically
+from workshop.util.files import write_atomically, writing
 from workshop.util.text import decode, one_line, size, without_cr
 
 KeyPath = tuple[str, ...]
 Table = dict[str, Any]  # as TOML gives it
-
-_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
-
 
 FILE_NAME = "workshop.toml"
 MAX_BYTES = MIB // 4
@@ -147,10 +144,8 @@ def _save(config: Config, keys: tuple[str, ...], value: str) -> None:
         table = table[key]
     table[keys[-1]] = value
     edited = tomlkit.dumps(document).replace("\n", "\r\n" if "\r\n" in text else "\n")
-    try:
+    with writing(path):
         write_atomically(path, edited.encode(), 0o600)
-    except OSError as error:
-        raise WorkshopError(f"{path}: cannot save the {keys[-1]}: {error.strerror}") from None
 
 
 def _validator(kind: Any) -> Validator | None:
@@ -187,12 +182,13 @@ def faults(value: Any, kind: Any = Settings, path: KeyPath = ()) -> Iterator[tup
     if not isinstance(value, dict):
         yield path, f"{name} must be a table; write [{name}] with its keys on the lines below"
         return
+    names = FULL_MODEL_NAME if name == "fallbacks" else NAME
     for key, item in value.items():
         if (member := _member(kind, key)) is None:
             place = f" in [{name}]" if path else ""
             yield (*path, key), f"unknown key '{one_line(key)}'{place}{_hint(key, kind)}"
-        elif _has_free_names(kind) and len(path) == 1 and (wanted := _wanted_name(name, key)):
-            yield (*path, key), f"a name in [{name}] must be {wanted}"
+        elif _has_free_names(kind) and len(path) == 1 and not names.accepts(key):
+            yield (*path, key), f"a name in [{name}] must be {names.wanted}"
         else:
             yield from faults(item, member, (*path, key))
     if kind is McpConfig and bool(value.get("command")) == ("url" in value):
@@ -201,13 +197,6 @@ def faults(value: Any, kind: Any = Settings, path: KeyPath = ()) -> Iterator[tup
         yield (*path, "api_key_command"), f"[{name}] takes api_key_env or api_key_command, not both"
     if kind is ApiConfig and "base_url" not in value:
         yield path, f"[{name}] needs a base_url"
-
-
-def _wanted_name(table: str, key: str) -> str | None:
-    """Say what a name in this table must be, unless `key` is one."""
-    if table == "fallbacks":
-        return None if is_full_model_name(key) else 'a model in quotes, such as "lab/big"'
-    return None if _NAME.fullmatch(key) else "letters, digits, '.', '_' and '-'"
 
 
 def _hint(key: str, kind: Any) -> str:

@@ -12,7 +12,7 @@ from workshop.config.permission_rules import BadRule, PermissionRule, escaped, p
 from workshop.config.reading import read_text, tidied
 from workshop.config.values import Config
 from workshop.types.errors import WorkshopError
-from workshop.util.files import write_atomically
+from workshop.util.files import write_atomically, writing
 from workshop.util.git import repository_root
 from workshop.util.text import one_line
 
@@ -77,10 +77,8 @@ class SavedRules:
 
 
 def _save(file: Path, text: str) -> None:
-    try:
+    with writing(file):
         write_atomically(file, text.encode(), 0o600)
-    except OSError as error:
-        raise WorkshopError(f"can't save to {file}: {error.strerror}") from None
 
 
 def denied_by_claude_code(workspace: Path, project: Path) -> tuple[list[str], list[str]]:

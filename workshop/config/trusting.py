@@ -16,7 +16,7 @@ from workshop.config import mcp_servers, quarantine
 from workshop.config.reading import MAX_BYTES, Table, read
 from workshop.config.values import Config, PartName, Settings
 from workshop.types.errors import WorkshopError
-from workshop.util.files import file_digest, write_atomically
+from workshop.util.files import file_digest, write_atomically, writing
 from workshop.util.secrets import is_secret_variable, variables_in
 from workshop.util.text import printable, well_formed
 
@@ -131,11 +131,9 @@ class ProjectParts(Struct, frozen=True):
 
     def agree_to(self, parts: Iterable[Part]) -> None:
         record = _TrustRecord(ascii(str(self.project)), list(parts))
-        try:
+        with writing(self.record):
             self.data.mkdir(0o700, parents=True, exist_ok=True)
             write_atomically(self.record, msgspec.json.encode(record), 0o600)
-        except OSError as error:
-            raise WorkshopError(f"cannot record trust in {self.data}: {error.strerror}") from None
 
 
 class _TrustRecord(Struct):

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop.config import permission_rules
 
@@ -42,29 +43,9 @@ def _is_price(value: Any) -> bool:
     return has_names and all(map(is_dollars, value.values()))
 
 
-def is_full_model_name(value: Any) -> bool:
-    return _is_text(value) and bool(re.fullmatch(r"[\w.-]+/\S.*", value.strip()))
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip()) and "\0" not in value
-
-
 def _is_url(value: Any) -> bool:
-    is_one_word = _is_text(value) and len(value.split()) == 1 and value.strip().isprintable()
-    return is_one_word and is_web_address(value.strip())
-
-
-def _is_host(value: Any) -> bool:
-    return _is_text(value) and not re.search(r"[/@*]|\S\s+\S", value)
-
-
-def _is_contact(value: Any) -> bool:
-    return _is_text(value) and bool(re.fullmatch(r"[ -'*-~]+", value.strip()))
-
-
-def _is_variable(value: Any) -> bool:
-    return _is_text(value) and bool(re.fullmatch(r"[A-Za-z_]\w*", value.strip()))
+    is_one_word = isinstance(value, str) and len(value.split()) == 1
+    return is_one_word and value.strip().isprintable() and is_web_address(value.strip())
 
 
 def _are_request_fields(value: Any) -> bool:
@@ -76,16 +57,19 @@ def _are_request_fields(value: Any) -> bool:
     return isinstance(value, dict) and own.isdisjoint(value)
 
 
-def _is_list_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and all(map(accepts, value))
-
-
 def _folded(word: str) -> str:
     return word.strip().lower()
 
 
-def text(wanted: str) -> Validator:
-    return Validator(wanted, _is_text, str.strip)
+def text(
+    wanted: str, pattern: str = "(?s).+", clean: Callable[[str], str] = str.strip
+) -> Validator:
+    """Accept the text that matches `pattern` once it is clean."""
+
+    def accepts(value: Any) -> object:
+        return isinstance(value, str) and "\0" not in value and re.fullmatch(pattern, clean(value))
+
+    return Validator(wanted, accepts, clean)
 
 
 def url(example: str) -> Validator:
@@ -93,22 +77,27 @@ def url(example: str) -> Validator:
 
 
 def one_of(*words: str) -> Validator:
-    wanted = "one of " + ", ".join(f'"{word}"' for word in words)
-    return Validator(wanted, lambda value: _is_text(value) and _folded(value) in words, _folded)
+    return text("one of " + ", ".join(f'"{word}"' for word in words), "|".join(words), _folded)
+
+
+def _list_of(example: str, item: Validator, **more: Any) -> Validator:
+    return Validator(
+        f"a list such as {example}",
+        lambda values: isinstance(values, list) and all(map(item.accepts, values)),
+        lambda values: tuple(dict.fromkeys(map(item.clean, values))),
+        **more,
+    )
 
 
 def command_line(example: str) -> Validator:
-    return Validator(f"a list such as {example}", _is_list_of(_is_text), tuple)
+    return replace(_list_of(example, text("")), clean=tuple)
 
 
 def permissions(example: str, *, narrows: bool = False) -> Validator:
-    return Validator(
-        f"a list such as {example}",
-        _is_list_of(_is_text),
-        lambda values: tuple(dict.fromkeys(map(str.strip, values))),
-        adds_up=True,
-        item_problem=lambda text: permission_rules.problem([text], narrows=narrows),
-    )
+    def problem(rule: str) -> str | None:
+        return permission_rules.problem([rule], narrows=narrows)
+
+    return _list_of(example, text(""), adds_up=True, item_problem=problem)
 
 
 BASE_URL = Validator(
@@ -116,13 +105,10 @@ BASE_URL = Validator(
     lambda value: _is_url(value) and not re.search(r"[?#{]|//[^/]*@", value),
     str.strip,
 )
-CONTACT = Validator(
-    "your email address or web page, in ASCII with no ( or )", _is_contact, str.strip
-)
-HOSTS = Validator(
-    'a list such as ["wiki.internal", "localhost:3000"], of bare hosts',
-    _is_list_of(_is_host),
-    lambda values: tuple(dict.fromkeys(map(_folded, values))),
+CONTACT = text("your email address or web page, in ASCII with no ( or )", r"[ -'*-~]+")
+HOSTS = _list_of(
+    '["wiki.internal", "localhost:3000"], of bare hosts',
+    text("", r"[^/@*\s]+", _folded),
     adds_up=True,
 )
 COUNT = Validator(
@@ -132,21 +118,13 @@ SECONDS = Validator(
     "a number of seconds above 0", lambda value: type(value) in (int, float) and 0 < value < 2**31
 )
 MODEL = text('a model such as "ollama/qwen3:8b"')
-FULL_MODEL_NAMES = Validator(
-    'a list such as ["ollama/qwen3:8b"], of models with their providers',
-    _is_list_of(is_full_model_name),
-    lambda values: tuple(dict.fromkeys(map(str.strip, values))),
+FULL_MODEL_NAME = text('a model in quotes, such as "lab/big"', r"[\w.-]+/\S.*")
+FULL_MODEL_NAMES = _list_of('["ollama/qwen3:8b"], of models with their providers', FULL_MODEL_NAME)
+NAME = text("letters, digits, '.', '_' and '-'", r"(?a)[A-Za-z0-9][\w.-]{0,63}", str)
+VARIABLE = text(
+    'the name of an environment variable such as "LAB_KEY", not the key itself', r"[A-Za-z_]\w*"
 )
-VARIABLE = Validator(
-    'the name of an environment variable such as "LAB_KEY", not the key itself',
-    _is_variable,
-    str.strip,
-)
-REGION = Validator(
-    'a region such as "us-east-1"',
-    lambda value: _is_text(value) and re.fullmatch(r"[a-z0-9-]+", _folded(value)),
-    _folded,
-)
+REGION = text('a region such as "us-east-1"', "[a-z0-9-]+", _folded)
 REQUEST_FIELDS = Validator(
     "a table such as { top_k = 20 }, without model, messages, input, stream or tools",
     _are_request_fields,
@@ -157,11 +135,6 @@ PRICE = Validator(
     "it may also have cached and cache_write",
     _is_price,
 )
-DATABASE = Validator(
-    'an address such as "postgresql://user@host/database"',
-    lambda value: _is_text(value) and value.strip().startswith(("postgresql://", "postgres://")),
-    str.strip,
-)
+DATABASE = text('an address such as "postgresql://user@host/database"', "postgres(ql)?://.*")
 ANY_TEXT = Validator("text in quotes", lambda value: isinstance(value, str))
-
-PROJECT = Validator('a name, such as "shop"', _is_text, str.strip)
+PROJECT = text('a name, such as "shop"')

@@ -89,9 +89,8 @@ class PermissionsConfig(Struct, frozen=True):
 
 
 class WebConfig(Struct, frozen=True):
-    allow_hosts: Annotated[
-        tuple[str, ...], validators.HOSTS
-    ] = ()  # exempt from fetch's address rules
+    # These are exempt from fetch's address rules.
+    allow_hosts: Annotated[tuple[str, ...], validators.HOSTS] = ()
     search: Annotated[str | None, validators.one_of("searxng", "brave")] = None
     search_url: Annotated[str | None, validators.url("https://search.example.com")] = None
     api_key_env: Annotated[str | None, validators.VARIABLE] = None
@@ -104,9 +103,8 @@ class TerminalConfig(Struct, frozen=True):
 
 
 class JournalConfig(Struct, frozen=True):
-    url: Annotated[str | None, validators.DATABASE] = (
-        None  # Without one, runs are kept on this machine.
-    )
+    # Without one, runs are kept on this machine.
+    url: Annotated[str | None, validators.DATABASE] = None
 
     @property
     def password(self) -> str:
@@ -122,16 +120,10 @@ class Limits(Struct, frozen=True):
     fanout_arms: Annotated[int, validators.COUNT] = 8
     lua_heap_bytes: Annotated[int, validators.COUNT] = 64 * MIB
     agent_file_bytes: Annotated[int, validators.COUNT] = MIB
-    text_bytes: Annotated[int, validators.COUNT] = (
-        16 * MIB
-    )  # a reply, message, file or tool's result
-    idle_seconds: Annotated[float | None, validators.SECONDS] = (
-        None  # between the chunks of a reply
-    )
+    text_bytes: Annotated[int, validators.COUNT] = 16 * MIB  # a reply, message, file or result
+    idle_seconds: Annotated[float | None, validators.SECONDS] = None  # between a reply's chunks
     reply_seconds: Annotated[float, validators.SECONDS] = 3600  # for the whole of one reply
-    detached_idle_seconds: Annotated[float, validators.SECONDS] = (
-        300  # until it gives up its process
-    )
+    detached_idle_seconds: Annotated[float, validators.SECONDS] = 300  # until its process ends
     served_runs: Annotated[int, validators.COUNT] = 128  # in the process of `serve`, busy or idle
 
 
