@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -183,13 +183,9 @@ class Workshop:
         self, agent: FilePath, rows: Rows, *, output: FilePath, **flags: Unpack[BatchFlags]
     ) -> "Batch":
         """Open a batch without waiting for it, for a front end that shows its progress."""
-        for name in flags:
-            if name not in BatchFlags.__annotations__:
-                hint = did_you_mean(name, BatchFlags.__annotations__)
-                raise TypeError(f"'{name}' is not an option of a batch{hint}")
+        _check_names(flags, BatchFlags, "a batch")
         from workshop.batches import open_batch
 
-        for_rows = {name: value for name, value in flags.items() if name in FLAGS}
         start = BatchStart(
             os.fspath(agent),
             self._located(rows) if isinstance(rows, str | os.PathLike) else rows,
@@ -197,7 +193,7 @@ class Workshop:
             **_fields_of(BatchStart, {**flags, "args": dict(flags.get("args", {}))}),
         )
         check_args(start.args, self.engine.config.limits.text_bytes)
-        return await open_batch(self.engine, start, self._options("", cast(Flags, for_rows)))
+        return await open_batch(self.engine, start, self._options(flags))
 
     async def compare(
         self,
@@ -209,14 +205,11 @@ class Workshop:
         from workshop.batches.baselines import open_comparison
         from workshop.views import comparison
 
-        for name in flags.keys() - CompareFlags.__annotations__:
-            hint = did_you_mean(name, CompareFlags.__annotations__)
-            raise TypeError(f"'{name}' is not an option of a comparison{hint}")
+        _check_names(flags, CompareFlags, "a comparison")
         if output := self._path(flags.pop("output", None)):
             comparison.check_output(output)
         start = CompareStart(baselines, **_fields_of(CompareStart, flags))
-        for_rows = {name: value for name, value in flags.items() if name in FLAGS}
-        batch = await open_comparison(self.engine, start, self._options("", cast(Flags, for_rows)))
+        batch = await open_comparison(self.engine, start, self._options(flags))
         found = await batch.compare(on_progress or (lambda _: None))
         if output:
             comparison.save(found, output)
@@ -241,7 +234,8 @@ class Workshop:
         return await self.engine.replay(source, today, loose=loose)
 
     async def _launch(self, launch: Launch, text: str, flags: Flags) -> Run:
-        options = self._options(text, flags)
+        _check(text, flags)
+        options = self._options(flags)
         files = tuple(str(self._path(file)) for file in _as_strings(flags.get("attach", ())))
         opening = Opening(text, files, _as_strings(flags.get("messages", ())))
         open_run = self.engine.detach if flags.get("detach") else self.engine.open
@@ -249,10 +243,13 @@ class Workshop:
         run.begin()
         return run
 
-    def _options(self, text: str, flags: Flags) -> Options:
+    def _options(self, flags: Mapping[str, Any]) -> Options:
         if self._is_closed:
             raise WorkshopError("this Workshop is closed; start runs inside its `async with` block")
-        _check(text, flags)
+        if flags.get("unknown") not in (None, "redo", "skip"):
+            raise WorkshopError("a call of unknown outcome is met with 'redo' or 'skip'")
+        if flags.get("stale") not in (None, "redo", "keep"):
+            raise WorkshopError("a stale call is met with 'redo' or 'keep'")
         permission_rules.parse(_as_strings(flags.get("allow", ())))  # before a run is made for it
         return replace(
             Options(**_fields_of(Options, flags)),
@@ -285,15 +282,17 @@ def _as_strings(given: FilePath | Iterable[FilePath]) -> tuple[str, ...]:
     return tuple(os.fspath(value) for value in values)
 
 
+def _check_names(flags: Mapping[str, object], known: type, what: str) -> None:
+    for name in flags.keys() - known.__annotations__:
+        hint = did_you_mean(name, known.__annotations__)
+        raise TypeError(f"'{name}' is not an option of {what}{hint}")
+
+
 def _check(text: str, flags: Flags) -> None:
     for name in flags:
         if name not in FLAGS:
             close = closest(name, [*FLAGS, "args", "name"])
             advice = f"did you mean '{close}'?" if close else "an agent's own go in args={...}"
             raise TypeError(f"'{name}' is not an option here; {advice}")
-    if flags.get("unknown") not in (None, "redo", "skip"):
-        raise WorkshopError("a call of unknown outcome is met with 'redo' or 'skip'")
-    if flags.get("stale") not in (None, "redo", "keep"):
-        raise WorkshopError("a stale call is met with 'redo' or 'keep'")
     if not isinstance(text, str):
         raise TypeError(f"the text must be a str, not {type(text).__name__}; data goes in args=")

@@ -5,9 +5,10 @@ import contextlib
 import inspect
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar, Unpack
+from functools import partial
+from typing import Any, TypeVar, Unpack
 
 from workshop.api import BatchFlags, CompareFlags, FilePath, Flags, Rows, Workshop
 from workshop.engine import Run
@@ -18,6 +19,9 @@ from workshop.types.records import Progress
 from workshop.types.results import BatchResult, Comparison, Result
 
 T = TypeVar("T")
+Callback = Callable[[Any], object]
+# It wraps a callback, so that the work may call it and it runs on the caller's thread.
+Relay = Callable[[Callback | None], Callable[[Any], None]]
 OnEvent = Callable[[Event], object]
 Approve = Callable[[ApprovalRequested], bool | Offer]
 
@@ -35,10 +39,8 @@ def run(
     **flags: Unpack[Flags],
 ) -> Result:
     """Run an agent to its end. It raises `RunFailed` if the run fails."""
-    flags = _blocking_flags(flags, approve)
-    return _BlockingRun(on_event, approve).wait(
-        folder, lambda shop: shop.start(agent, text, args=args, name=name, input=input, **flags)
-    )
+    start = partial(Workshop.start, agent=agent, text=text, args=args, name=name, input=input)
+    return _result(start, flags, folder, on_event, approve)
 
 
 def resume(
@@ -52,10 +54,8 @@ def resume(
     **flags: Unpack[Flags],
 ) -> Result:
     """Resume a run, given by its name or its id, to its end."""
-    flags = _blocking_flags(flags, approve)
-    return _BlockingRun(on_event, approve).wait(
-        folder, lambda shop: shop.resume(run, text, moved_to=moved_to, **flags)
-    )
+    start = partial(Workshop.resume, run=run, text=text, moved_to=moved_to)
+    return _result(start, flags, folder, on_event, approve)
 
 
 def answer(
@@ -69,10 +69,8 @@ def answer(
     **flags: Unpack[Flags],
 ) -> Result:
     """Answer what a run waits for, and run it until it ends or waits again."""
-    flags = _blocking_flags(flags, approve)
-    return _BlockingRun(on_event, approve).wait(
-        folder, lambda shop: shop.answer(run, answer, to=to, **flags)
-    )
+    start = partial(Workshop.answer, run=run, answer=answer, to=to)
+    return _result(start, flags, folder, on_event, approve)
 
 
 def batch(
@@ -85,10 +83,12 @@ def batch(
     **flags: Unpack[BatchFlags],
 ) -> BatchResult:
     """Run an agent on each row of a table. Rows that fail are counted, and raise nothing."""
-    return _with_progress(
-        lambda shop, tell: shop.batch(agent, rows, output=output, on_progress=tell, **flags),
+    _refuse_async("on_progress", on_progress)
+    return _wait(
         folder,
-        on_progress,
+        lambda shop, relay: shop.batch(
+            agent, rows, output=output, on_progress=relay(on_progress), **flags
+        ),
     )
 
 
@@ -99,31 +99,45 @@ def compare(
     **flags: Unpack[CompareFlags],
 ) -> Comparison:
     """Run today's agent over the inputs of a batch or of some runs, with no side effects."""
-    return _with_progress(
-        lambda shop, tell: shop.compare(*baselines, on_progress=tell, **flags), folder, on_progress
+    _refuse_async("on_progress", on_progress)
+    return _wait(
+        folder,
+        lambda shop, relay: shop.compare(*baselines, on_progress=relay(on_progress), **flags),
     )
 
 
-def _with_progress(
-    start: Callable[[Workshop, Callable[[Progress], object]], Awaitable[T]],
+def _refuse_async(name: str, callback: object, advice: str = "") -> None:
+    if inspect.iscoroutinefunction(callback):
+        raise TypeError(f"{name} can't be async{advice}")
+
+
+def _result(
+    start: Callable[..., Awaitable[Run]],
+    flags: Flags,
     folder: FilePath | None,
-    on_progress: Callable[[Progress], object] | None,
-) -> T:
-    if inspect.iscoroutinefunction(on_progress):
-        raise TypeError("on_progress can't be async")
-    background = _Background[T]()
-
-    async def work() -> T:
-        async with Workshop(folder) as shop:
-            return await start(shop, background.tell)
-
-    return background.wait(work(), on_progress or (lambda _: None))
-
-
-def _blocking_flags(flags: Flags, approve: Approve | None) -> Flags:
+    on_event: OnEvent | None,
+    approve: Approve | None,
+) -> Result:
     if flags.get("attended") or flags.get("more_input"):
         raise WorkshopError("nobody could send this run a message; use Workshop.start for that")
-    return {**flags, "answers_approvals": approve is not None}
+    for name, callback in (("on_event", on_event), ("approve", approve)):
+        _refuse_async(name, callback, " here; use Workshop.start and run.events()")
+    flags["answers_approvals"] = approve is not None
+
+    async def follow(shop: Workshop, relay: Relay) -> Result:
+        run, loop = await start(shop, **flags), asyncio.get_running_loop()
+
+        def ask(event: Event) -> None:
+            if approve and isinstance(event, ApprovalRequested):
+                answer = Post("approval", _answer_text(approve(event), event), event.approval)
+                with contextlib.suppress(RuntimeError):  # The run has ended meanwhile.
+                    loop.call_soon_threadsafe(run.post, answer)
+
+        run.listen(relay(on_event))
+        run.listen(relay(approve and ask))
+        return await run.result()
+
+    return _wait(folder, follow)
 
 
 def _answer_text(given: object, asked: ApprovalRequested) -> str:
@@ -135,70 +149,40 @@ def _answer_text(given: object, asked: ApprovalRequested) -> str:
     raise TypeError(f"approve must return True or False, or one of the offers, not {given!r}")
 
 
-class _BlockingRun:
-    def __init__(self, on_event: OnEvent | None, approve: Approve | None) -> None:
-        for name, callback in (("on_event", on_event), ("approve", approve)):
-            if inspect.iscoroutinefunction(callback):
-                raise TypeError(f"{name} can't be async here; use Workshop.start and run.events()")
-        self._on_event, self._approve = on_event, approve
-        self._background = _Background[Result]()
-        self._run: Run | None = None
+def _wait(folder: FilePath | None, work: Callable[[Workshop, Relay], Awaitable[T]]) -> T:
+    """Do the work on a thread and a loop of its own, leaving the caller's loop and signals alone.
 
-    def wait(self, folder: FilePath | None, launch: Callable[[Workshop], Awaitable[Run]]) -> Result:
-        return self._background.wait(self._follow(folder, launch), self._call_back)
-
-    def _call_back(self, event: Event) -> None:
-        if self._on_event:
-            self._on_event(event)
-        if self._approve and self._run and isinstance(event, ApprovalRequested):
-            answer = Post("approval", _answer_text(self._approve(event), event), event.approval)
-            with contextlib.suppress(RuntimeError):  # The run has ended meanwhile.
-                self._background.loop.call_soon_threadsafe(self._run.post, answer)
-
-    async def _follow(
-        self, folder: FilePath | None, launch: Callable[[Workshop], Awaitable[Run]]
-    ) -> Result:
-        async with Workshop(folder) as shop:
-            self._run = await launch(shop)
-            if self._on_event or self._approve:
-                self._run.listen(self._background.tell)
-            return await self._run.result()
-
-
-class _Background(Generic[T]):
-    """Runs work on a thread and a loop of its own, leaving the caller's loop and signals alone.
-
-    The callback runs on the caller's thread, where it may block or ask at the terminal.
+    Callbacks run on the caller's thread, where they may block or ask at the terminal.
     """
+    loop, outcome = asyncio.new_event_loop(), Future[T]()
+    calls = queue.SimpleQueue[Callable[[], object] | None]()  # None follows the last.
 
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self._reports: queue.SimpleQueue[object] = queue.SimpleQueue()  # None follows the last.
-        self._outcome: Future[T] = Future()
+    def relay(callback: Callback | None) -> Callable[[Any], None]:
+        return lambda report: calls.put(partial(callback, report)) if callback else None
 
-    def tell(self, report: object) -> None:
-        self._reports.put(report)
+    async def in_workshop() -> T:
+        async with Workshop(folder) as shop:
+            return await work(shop, relay)
 
-    def wait(self, work: Coroutine[Any, Any, T], call_back: Callable[[Any], object]) -> T:
-        task = self.loop.create_task(work)
-        thread = threading.Thread(target=self._work, args=(task,), name="workshop", daemon=True)
-        thread.start()
+    def run_loop() -> None:
         try:
-            while (report := self._reports.get()) is not None:
-                call_back(report)
-        except BaseException:  # After Ctrl-C or a callback's fault, the work can be resumed.
-            with contextlib.suppress(RuntimeError):  # It has just ended by itself.
-                self.loop.call_soon_threadsafe(task.cancel)
-            raise
-        finally:
-            thread.join()
-        return self._outcome.result()
-
-    def _work(self, task: asyncio.Task[T]) -> None:
-        try:
-            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-                self._outcome.set_result(runner.get_loop().run_until_complete(task))
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                outcome.set_result(runner.get_loop().run_until_complete(task))
         except BaseException as error:
-            self._outcome.set_exception(error)
+            outcome.set_exception(error)
         finally:
-            self._reports.put(None)
+            calls.put(None)
+
+    task = loop.create_task(in_workshop())
+    thread = threading.Thread(target=run_loop, name="workshop", daemon=True)
+    thread.start()
+    try:
+        while call := calls.get():
+            call()
+    except BaseException:  # After Ctrl-C or a callback's fault, the work can be resumed.
+        with contextlib.suppress(RuntimeError):  # It has just ended by itself.
+            loop.call_soon_threadsafe(task.cancel)
+        raise
+    finally:
+        thread.join()
+    return outcome.result()

@@ -121,17 +121,14 @@ class Engine(Archive):
 
     async def detach(self, launch: Launch, options: Options, opening: Opening = NO_OPENING) -> Run:
         """Open a run in a process of its own, which outlives this one."""
-        from workshop.engine.follower import spawn
-
         if options.queue or self._answers_a_queued_run(launch):
             return await self.open(launch, options, opening)
         if options.tools:
             raise WorkshopError("a detached run can't call this process's functions")
         if earlier := self._keyed(launch):
             return self.attach(earlier.id)
-        detached = replace(options, leaves_when_idle=True)
         try:
-            return self.attach(await spawn(launch, detached, opening, self.config.workspace))
+            return await self._spawn(self.home, launch, options, opening)
         except WorkshopError as error:
             if error.code is Code.RUN_IS_LIVE and _key_of(launch):
                 await asyncio.sleep(_RIVAL_SECONDS)  # Another process is recording this launch.
@@ -158,20 +155,20 @@ class Engine(Archive):
             sandbox=options.sandbox or settings.sandbox,
             accepts_edits=settings.accepts_edits,
         )
-        if not detached:
-            return await self._open_in(project, again, options, NO_OPENING)
-        from workshop.engine.follower import spawn
+        open_run = self._spawn if detached else self._open_in
+        return await open_run(project, again, options, NO_OPENING)
 
+    async def _spawn(
+        self, project: Project, launch: Launch, options: Options, opening: Opening
+    ) -> Run:
         options = replace(options, leaves_when_idle=True)
-        return self.attach(await spawn(again, options, NO_OPENING, project.config.workspace))
+        return self.attach(await follower.spawn(launch, options, opening, project.config.workspace))
 
     async def detach_batch(
         self, launch: BatchStart | CompareStart | Resume, options: Options
     ) -> RunRecord:
         """Open a batch or a comparison in a process of its own, which runs the rows."""
-        from workshop.engine.follower import spawn
-
-        return self.find(await spawn(launch, options, None, self.config.workspace))
+        return self.find(await follower.spawn(launch, options, None, self.config.workspace))
 
     # Runs in any process
 

@@ -66,8 +66,8 @@ class Follower:
         """Add a warning of our own, just before the end."""
         self._warnings.append(events.Warned(message, shell))
 
-    def leave(self, exit_code: int) -> None:
-        """Stop following. `finish` then gives the status `running`."""
+    def leave(self, exit_code: int, grace: float) -> None:
+        """Stop following, which needs no `grace`. `finish` then gives the status `running`."""
         self._is_detached, self._exit_code = True, exit_code
         if self._following:
             self._following.cancel()

@@ -112,14 +112,10 @@ class Run:
         state = self.state
         if state.seq == self._first_seq and not state.finished:
             return []
-        recorded = self._recorded(after=self._first_seq)
-        heard = [event for event in recorded if event.provenance.seq <= state.seq]
+        entries = self._journal.entries(self.id, after=self._first_seq)
+        heard = [one.event(self.id) for one in entries if one.is_event and one.seq <= state.seq]
         earlier = [event for event in heard if not isinstance(event, RunFinished)]
         return [*earlier, *([state.finished] if state.finished else state.live_events())]
-
-    def _recorded(self, after: int) -> list[Event]:
-        entries = self._journal.entries(self.id, after=after)
-        return [entry.event(self.id) for entry in entries if entry.is_event]
 
     # For front ends
 
@@ -186,10 +182,7 @@ class Run:
 
         A local run's side effects that are under way get `grace` seconds to finish.
         """
-        if isinstance(self._source, LocalRun):
-            self._source.leave(exit_code, grace)
-        else:
-            self._source.leave(exit_code)
+        self._source.leave(exit_code, grace)
 
     @property
     def is_working(self) -> bool:

@@ -29,7 +29,7 @@ from workshop.types.changes import (
 )
 from workshop.types.errors import WorkshopError
 from workshop.types.records import RunRecord
-from workshop.util.files import new_draft, open_privately, read_limited, write_atomically
+from workshop.util.files import new_draft, open_privately, read_limited, write_atomically, writing
 
 MOST_DIFFS = 200
 _CHANGED_MEANWHILE = "it has changed since it was listed"
@@ -133,13 +133,9 @@ class Undo:
     def restore(self, files: Sequence[FileRestore]) -> Restored:
         """Restore the files that are still as they were listed, each after copying it."""
         # What undoes the restore is written first, so that it is there even after a crash.
-        way_back = [replace(file, content=None) for file in files]
-        try:
-            write_atomically(
-                self._last_restore, json.dumps(msgspec.to_builtins(way_back)).encode(), 0o600
-            )
-        except OSError as error:
-            raise WorkshopError(f"can't write {self._last_restore}: {error.strerror}") from None
+        way_back = msgspec.to_builtins([replace(file, content=None) for file in files])
+        with writing(self._last_restore):
+            write_atomically(self._last_restore, json.dumps(way_back).encode(), 0o600)
         restored = Restored([], {})
         # Deleting comes first, since it may clear the way: a folder can have replaced a file.
         deleted = [file for file in files if not file.wanted and self._restore(file, restored)]
