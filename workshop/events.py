@@ -45,7 +45,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_about_shared_file(self) -> bool:
-        """Whether a batch's row asks about a change that only a reload of all rows can redo."""
+        """Whether it is about a change that only a reload of all of a batch's rows can redo."""
         return self.id.endswith(".shared.stale")
 
     @property

@@ -74,6 +74,15 @@ def test_a_batch_is_scored_and_its_labels_stay_hidden(labelled, workshop, server
     assert "2 of 2 pass (100%)" in workshop("show", "job").out
 
 
+@pytest.mark.parametrize(("flag", "value"), [("expected", "label"), ("judge", "judge")])
+def test_a_batch_keeps_its_scoring_until_it_is_taken_off(labelled, workshop, output, flag, value):
+    workshop.write("agents/judge.md", f"# Judge\n```lua\n{JUDGE}\n```\n")
+    first = labelled(text="review", **{flag: value})
+    assert labelled(text="review", reload=True).counts == first.counts and "pass" in output()[0]
+    assert compare("job").after.passed == first.counts.passed
+    assert labelled(text="review", **{flag: ""}).counts.scored == 0 and "pass" not in output()[0]
+
+
 def test_a_field_is_scored_and_a_failed_row_does_not_pass(labelled, workshop, output):
     workshop.agent("assert(args ~= 'a'); return { kind = args }")
     counts = labelled(expected="label=kind").counts

@@ -334,6 +334,71 @@ def test_a_retried_rows_change_to_a_shared_file_replaces_its_old_one(workshop, s
     assert report(workshop) == ["a", "b", "c"] and stored(workshop, "total") == "3"
 
 
+@pytest.mark.parametrize("texts", ["aBc", "ac", "ABC"])
+def test_an_edited_or_removed_row_does_not_count_unasked(
+    each_journal, workshop, server, table, texts
+):
+    table(*"abc")
+    workshop.agent(REPORT)
+    run()
+    table(*texts)
+    for _ in range(2):
+        waiting = run()
+        assert waiting.status == "waiting" and waiting.counts.completed == len(texts)
+        assert waiting.waits[0].text.endswith("still count in report, total")
+    assert run(stale="redo").status == run().status == "completed"
+    assert report(workshop) == [f"old {text}" for text in sorted(texts)]
+    assert stored(workshop, "total") == str(3 * len(texts))
+    assert len(server.requests) == len({*"abc", *texts})
+    table(*"abc")
+    assert run(stale="redo").status == "completed"
+    assert report(workshop) == ["old a", "old b", "old c"] and stored(workshop, "total") == "9"
+
+
+def test_a_former_rows_line_is_kept_by_one_answer(workshop, table):
+    table("a", "b")
+    workshop.agent(REPORT)
+    run(name="job")
+    table("b", "c")
+    asked = workshop(*BATCH)
+    assert asked.code == 3 and "keep: leave the files as they are" in asked.err
+    assert workshop("answer", "job", "keep").code == 0 and run().status == "completed"
+    assert report(workshop) == ["old a", "old b", "old c"]
+
+
+def test_a_former_row_is_taken_out_of_a_shared_file_of_the_workspace(workshop, table):
+    table("a", "b")
+    notes = workshop.write("notes.md", "END")
+    workshop.agent(
+        "tools.call('edit', { path = 'notes.md', old_text = 'END', new_text = args .. ' END' })"
+    )
+    run()
+    table("a", "c")
+    assert run().waits[0].text.endswith("notes.md") and run(stale="redo").status == "completed"
+    assert sorted(notes.read_text().split()) == ["END", "a", "c"]
+
+
+def test_a_former_rows_own_files_raise_no_question(workshop, table):
+    workshop.agent("""
+        store.write('draft', args)
+        tools.call('write', { path = args:sub(1, 1), content = args })""")
+    for text in ("a1", "a2", "a3"):
+        table(text, "b")
+        assert run().status == "completed" and Path("a").read_text() == text
+
+
+def test_a_report_that_cannot_lose_a_former_row_is_named(workshop, table):
+    table("a", "b")
+    workshop.agent("store.append('report', args .. ';')")
+    run(store="kept")
+    path = workshop.project / "kept/report"
+    path.write_text(mine := f"mine;{path.read_text()}")
+    table("b")
+    result = run(store="kept", stale="redo")
+    assert result.status == "completed" and "can't be rebuilt" in result.warnings[0]
+    assert path.read_text() == mine and not run(store="kept").warnings
+
+
 def test_a_report_that_someone_has_edited_is_kept(workshop, table):
     table("a", "b")
     workshop.agent("store.append('report', 'old ' .. args .. ';')")

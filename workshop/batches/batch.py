@@ -15,11 +15,12 @@ from workshop.batches.ledger import (
     Ledger,
     Meter,
     is_fatal_provider_error,
+    outdated_text,
     verdict_of,
 )
 from workshop.batches.output import OutputFile
 from workshop.batches.roster import Assignment
-from workshop.batches.row_runs import RowError, RowRuns, SharedFiles
+from workshop.batches.row_runs import RowError, RowRuns, SharedFiles, files_added_to
 from workshop.batches.scores import UNSCORED, Case, Grade, Scorer, input_of
 from workshop.batches.tables import Format, Line
 from workshop.engine.run import GRACE_SECONDS, Run
@@ -96,6 +97,7 @@ class Batch:
         async def count() -> None:
             with self._stopping_at_faults():
                 await self._take_stock()
+                await self._find_outdated_files(is_rebuilt=False)
                 self._output.rewrite()
                 for row, summary in self._rows(lambda row: row not in self._ledger):
                     await self._count_as_it_is(row, summary)
@@ -152,9 +154,10 @@ class Batch:
             with self._stopping_at_faults():
                 await self._take_stock()
                 await self._ledger.cancel_former_rows()
-                await self._take_back_shared_files()
-                await self._run_rows(workers, report)
                 options = self._runs.options
+                await self._take_back_shared_files()
+                await self._find_outdated_files(is_rebuilt=options.reload)
+                await self._run_rows(workers, report)
                 while choice := await self._stale_choice(options.stale, ask, report):
                     if choice == "redo" and self._ledger.needs_reload:
                         self._runs = replace(self._runs, options=options)
@@ -162,6 +165,7 @@ class Batch:
                     else:
                         answered = replace(options, stale="redo" if choice == "redo" else "keep")
                         self._runs = replace(self._runs, options=answered)
+                        self._runs.roster.settle()
                         self._ledger.reopen_stale()
                     self._meter.restart()
                     await self._run_rows(workers, report)
@@ -201,12 +205,25 @@ class Batch:
         self._sum_up()
         self._save()
         await self._take_back_shared_files()
+        await self._find_outdated_files(is_rebuilt=True)
+
+    async def _find_outdated_files(self, *, is_rebuilt: bool) -> None:
+        """An edited row runs as a new one, so a total would otherwise count it twice."""
+        files = await files_added_to(self._journal, self._runs.roster.unsettled, self._spool)
+        if files and is_rebuilt:
+            self.warn(f"{outdated_text(files)}; a file that others have changed can't be rebuilt")
+        if is_rebuilt or not files:
+            self._runs.roster.settle()
+        else:
+            self._ledger.outdated_files, self._ledger.needs_reload = files, True
 
     async def _stale_choice(self, given: str | None, ask: Ask | None, report: Report) -> str | None:
         """Find out what to do about the rows' stale calls. A choice may be `given` in advance."""
         if self._cut_short or self._breaker.reason or not (question := self._question()):
             return None
-        if given == "redo" and self._ledger.needs_reload:
+        if given and (
+            self._ledger.needs_reload if given == "redo" else self._ledger.outdated_files
+        ):
             return given
         if not ask:
             return None

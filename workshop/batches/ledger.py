@@ -84,7 +84,8 @@ class Ledger:
         self._failed: set[str] = set()  # of those, the rows that gave no result
         self._grades_saved = 0
         self._stale: set[str] = set()  # the rows that wait to hear what to do about a stale call
-        self.needs_reload = False  # One of those calls changes a file that the rows share.
+        self.needs_reload = False  # To redo means to rebuild a file that the rows share.
+        self.outdated_files: list[str] = []  # Rows that have left the table had added to these.
 
     def __contains__(self, row: Assignment) -> bool:
         return row.id in self._ended
@@ -121,7 +122,7 @@ class Ledger:
         self._stale.add(row.id)
 
     def reopen_stale(self) -> None:
-        self.needs_reload = False
+        self.needs_reload, self.outdated_files = False, []
         self._counts.waiting -= len(self._stale)
         while self._stale:
             del self._ended[self._stale.pop()]
@@ -129,8 +130,10 @@ class Ledger:
     def question(self, seq: int) -> Wait | None:
         """Make one question of those that the rows have about stale calls, with the first of them.
 
-        Its id has the batch's `seq`, so that a late answer can't reach a later question.
+        It also asks about outdated files. Its id has the batch's `seq`, so that a late answer can't
+        reach a later question.
         """
+        outdated = self.outdated_files and outdated_text(self.outdated_files)
         rows = self._spool if self._stale else ()
         for row in (row for row in rows if row.id in self._stale):
             run = self._project.journal.with_id(row.id)
@@ -140,10 +143,12 @@ class Ledger:
                 heading = f"{count:,} rows have stale calls. The first is {place}:"
                 heading = heading if count > 1 else f"1 row has a stale call. It is {place}:"
                 text = f"{heading}\n{textwrap.indent(example.text, '  ')}"
+                if outdated:
+                    text += f"\nAlso, {outdated}."
                 if self.needs_reload:
                     text += "\nTo rebuild a file that the rows share, redo reloads all of them."
                 return Wait("question", f"{seq}.stale", text, _CHOICES)
-        return None
+        return Wait("question", f"{seq}.shared.stale", outdated, _CHOICES) if outdated else None
 
     async def cancel_former_rows(self) -> None:
         """Cancel the runs of edited or deleted rows, so that none is listed as failed or woken."""
@@ -194,6 +199,11 @@ class Ledger:
             return None
         settings = replace(self._batch.settings, store=own_store(self._batch.agent))
         return self._project.output(replace(self._batch, id=run, settings=settings))
+
+
+def outdated_text(files: list[str]) -> str:
+    names = one_line(", ".join(files), 200)
+    return f"rows that have since been edited or removed still count in {names}"
 
 
 def _is_open(run: RunSummary | RunRecord) -> bool:

@@ -103,7 +103,12 @@ async def _open(
             migration.upgrade_state(earlier.batch_state)
         state, warnings = _state(start, options, output, earlier), dict[str, str]()
         check_is_ours(state)
-        state.expected, state.judge = start.expected, judge_path(project, start.judge)
+        if earlier and start.expected is None and start.judge is None:  # It is scored as before.
+            state.judge = state.judge and str(place_today(earlier, state.judge))
+            state.judge = judge_path(project, state.judge)
+        else:
+            state.expected = start.expected or None
+            state.judge = judge_path(project, start.judge) or None
         catalog = PinnedCatalog(project, entry)
         if earlier and not options.reload:
             pins = [pin.data() for pin in journal.entries(batch_id, kind="source")]
@@ -159,8 +164,6 @@ def _resumed(
         place_today(record, state.output),
         text=state.text,
         sheet=state.sheet,
-        expected=state.expected,
-        judge=state.judge and str(place_today(record, state.judge)),
         args=state.args,
         jobs=state.jobs,
         max_failures=state.max_failures,

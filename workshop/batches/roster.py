@@ -45,6 +45,7 @@ class RowRecord(Struct, frozen=True, array_like=True, gc=False):
     seen: int = 0  # the run's last seq when `content` was taken
     reload_after: int | None = None  # Its run is to be reloaded after this seq.
     has_left: bool = False  # The latest table did not have it.
+    is_settled: bool = False  # It has left, and there is nothing to ask about its shared files.
 
 
 class Assignment(Struct, frozen=True, array_like=True):
@@ -72,6 +73,7 @@ class Roster:
         self._unsaved_layouts: dict[str, Layout] = {}
         self._records: dict[str, RowRecord] = {}
         self._unsaved: dict[str, RowRecord] = {}
+        self._left: dict[str, RowRecord] = {}  # the rows that are not in today's table
         self._given = Counter[str]()  # how many ids each input has been given
 
     def load(self) -> bool:
@@ -113,17 +115,30 @@ class Roster:
                 is_reloading |= record.reload_after is not None
                 into.add(Assignment(job, self.put(replace(record, version=version), job, layout)))
             await asyncio.sleep(0)
-        for run, record in unclaimed.items():
-            # A reload takes its lines out of shared files, so the row is due one if it returns.
-            left = replace(record, has_left=True, version="" if is_reloading else record.version)
-            if left != record:
-                self._unsaved[run] = left
+        self._left = unclaimed
+        self._change_left(has_left=True)
+        if is_reloading:  # That takes their lines out of shared files, so one that returns is due.
+            self._change_left(version="")
         self._records, self._given = {}, Counter()  # The assignments have all that is needed now.
+
+    @property
+    def unsettled(self) -> list[str]:
+        """The runs of the rows that have left, and whose part of a shared file may still stand."""
+        return [run for run, record in self._left.items() if not record.is_settled]
+
+    def settle(self) -> None:
+        self._change_left(is_settled=True)
+
+    def _change_left(self, **fields: object) -> None:
+        for run, record in self._left.items():
+            if (changed := replace(record, **fields)) != record:
+                self._left[run] = self._unsaved[run] = changed
 
     def mark_for_reload(
         self, rows: Spool[Assignment], reloads: int, into: Spool[Assignment]
     ) -> None:
         """Make every run due a reload, as the batch's count of `reloads` would at a new command."""
+        self._change_left(version="")
         for page in rows.pages():
             seqs = self._journal.last_seqs([row.id for row in page])
             for row in page:
@@ -170,7 +185,9 @@ class Roster:
     def put(self, record: RowRecord, job: RowJob, layout: str) -> RowRecord:
         """Make the record that of this job, as `layout` reads it."""
         cells, used = (self._likeness(job, layout, of) for of in ("cells", "used_cells"))
-        record = replace(record, layout=layout, cells=cells, used_cells=used, has_left=False)
+        record = replace(
+            record, layout=layout, cells=cells, used_cells=used, has_left=False, is_settled=False
+        )
         if self._records.get(record.run) != record:
             self._records[record.run] = self._unsaved[record.run] = record
         return record

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -32,6 +32,7 @@ from workshop.util.text import Decoder
 
 _POLL_SECONDS = 0.2
 _UNTAKEN_SECONDS = 3
+_RUNS_AT_ONCE = 400
 _PENDING = ("queued", "running", "interrupted")
 
 Hold = Callable[[LocalRun | Follower], Run]
@@ -242,6 +243,39 @@ def own_store(agent: str) -> str:
     return f"run/{agent}"
 
 
+async def files_added_to(journal: Journal, former: list[str], rows: Spool[Assignment]) -> list[str]:
+    """Name the shared files that still have the changes of the `former` rows.
+
+    A workspace file is shared if one of today's `rows` has changed it too.
+    """
+    shared, in_workspace = set[str](), set[str]()
+    for first in range(0, len(former), _RUNS_AT_ONCE):
+        async for run, change in _changes_of(journal, former[first : first + _RUNS_AT_ONCE]):
+            file = change.file
+            if file.store == WORKSPACE:
+                in_workspace.add(file.path)
+            elif file.path not in shared and (change.is_append or change.is_update):
+                store = file.store_key or journal.find(run).settings.store
+                shared.update(() if _is_own(store) else [file.path])
+    for page in rows.pages() if in_workspace else ():
+        async for _, change in _changes_of(journal, [row.id for row in page]):
+            if change.file.store == WORKSPACE and change.file.path in in_workspace:
+                shared.add(change.file.path)
+    return sorted(shared)
+
+
+async def _changes_of(journal: Journal, runs: list[str]) -> AsyncIterator[tuple[str, FileChange]]:
+    for run in journal.last_seqs(runs):  # The others have not started, or have been forgotten.
+        for change in await journal.off_loop(partial(live_changes, journal, run)):
+            if not change.by_command:
+                yield run, change
+    await asyncio.sleep(0)
+
+
+def _is_own(store: str) -> bool:
+    return store.startswith(own_store(""))
+
+
 class _History(Struct):
     """The changes of one file, each with the id of its row."""
 
@@ -314,7 +348,7 @@ class SharedFiles:
             file, key = change.file, change.file.store_key or run.settings.store
             if file.store == WORKSPACE:
                 folder = Path(run.workspace)
-            elif key.startswith("run/"):
+            elif _is_own(key):
                 continue
             else:
                 folder = self._real_path(self._project.store_folder(run, key))

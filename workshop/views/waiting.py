@@ -19,6 +19,10 @@ _FOR_A_BATCH = (
     "make the stale calls of these rows now, and any later ones too",
     "make none of them, and use their old results",
 )
+_FOR_SHARED_FILES = (
+    "reload all the rows, which rebuilds their shared files from today's table alone",
+    "leave the files as they are",
+)
 
 
 def gist(waits: Sequence[Wait]) -> str:
@@ -53,7 +57,8 @@ def meanings(wait: Wait) -> list[str]:
     """Give each choice about a stale call with what it does. Other questions have no such lines."""
     if not wait.is_about_stale_call:
         return []
-    said = _FOR_A_RUN if wait.choices == STALE_CHOICES else _FOR_A_BATCH
+    for_a_batch = _FOR_SHARED_FILES if wait.is_about_shared_file else _FOR_A_BATCH
+    said = _FOR_A_RUN if wait.choices == STALE_CHOICES else for_a_batch
     return [f"{choice}: {meaning}" for choice, meaning in zip(wait.choices, said, strict=True)]
 
 
