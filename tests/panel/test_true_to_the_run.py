@@ -329,3 +329,30 @@ def test_a_sub_agent_of_one_round_has_its_bar_and_no_error_has_a_flag(page, pane
     expect(page.locator(".span[data-kind=round]:not([data-state=unfinished])")).to_have_count(2)
     expect(page.locator(".ending .fault")).to_contain_text("budget")
     expect(page.locator(".ending")).not_to_contain_text("--")
+
+
+def test_two_tabs_keep_their_own_attachments(page, panel, server, workshop):
+    workshop.agent(CHAT % "brief")
+    page.goto(f"{panel.url}#/run/{panel.run('test', text='first')}")
+    expect(page.locator(".turn")).to_contain_text("echo: first")
+
+    def check(tab, text, *names):
+        tab.wait_for_timeout(200)  # for the files to be stored
+        tab.reload()
+        expect(tab.get_by_label("Message")).to_have_value(text)
+        expect(tab.locator(".attached span")).to_have_text(list(names))
+
+    page.get_by_label("Message").fill("mine")
+    attach(page, one="1")
+    second = page.context.new_page()
+    second.goto(page.url)
+    check(second, "mine", "one.txt", "shot.png")
+    press(second, "Remove one.txt")
+    press(second, "Remove shot.png")
+    attach(second, two="2")
+    check(page, "mine", "one.txt", "shot.png")
+    check(second, "mine", "two.txt", "shot.png")
+    say(page, "sent")
+    expect(page.locator(".turn").last).to_contain_text("echo: sent")
+    assert "one.txt" in (sent := str(server.requests[-1].messages)) and "two.txt" not in sent
+    check(second, "mine", "two.txt", "shot.png")

@@ -7,13 +7,13 @@ import { action, button, complain, fill, h, inform } from "./dom.js";
 import { modelMenu } from "./fields.js";
 import {
   keep,
-  keepDraft,
-  keepFiles,
+  keepAttached,
+  keepText,
   kept,
   recall,
-  recallDraft,
   sendOnce,
   stranded,
+  unsentText,
 } from "./storage.js";
 
 // This stands in until the live feed sends the run's state (panel/feed.py).
@@ -24,8 +24,6 @@ const markOf = (message) => `${message.length} ${message.slice(0, 500)}`;
 
 const waitingRow = (how, { typed, names }) =>
   h("li", h("b", how), typed, names.map((name) => h("span.chip", name)));
-
-export const unsentKey = (id) => `unsent/${id}`;
 
 export class Composer {
   #box = h("textarea", { rows: 1, dir: "auto", "aria-label": "Message", "data-focus": "" });
@@ -72,7 +70,7 @@ export class Composer {
       h("div.controls", this.model, this.#doing, buttons),
     );
     this.element = h("footer.column", this.#approval, this.#question, this.#waiting, this.#form);
-    this.#box.value = recallDraft(unsentKey(run.id)) ?? "";
+    this.#box.value = unsentText(run.id);
     this.#box.oninput = () => this.#write(this.#box.value);
     this.#box.onkeydown = (event) => {
       const first = this.#completions.querySelector("button");
@@ -249,7 +247,7 @@ export class Composer {
 
   #write(text) {
     if (this.#box.value !== text) this.#box.value = text;
-    keepDraft(unsentKey(this.run.id), text || null);
+    keepText(this.run.id, text);
     const commands = { ...this.run.commands, ...this.#state.commands };
     const take = (name) => (this.#write(`/${name} `), this.#box.focus());
     fill(this.#completions, completions(text, commands, take));
@@ -257,8 +255,6 @@ export class Composer {
 }
 
 const mebibytes = (bytes) => `${Number((bytes / 2 ** 20).toFixed(2))} MiB`;
-
-export const filesKey = (id) => `files/${id}`;
 
 const base64 = (file) =>
   new Promise((resolve, reject) => {
@@ -344,12 +340,12 @@ class Attachments {
 
   take() {
     const { files } = this;
-    if (files.length) this.#show([]); // Otherwise what is stored is another tab's.
+    if (files.length) this.#show([]);
     return files;
   }
 
   #show(files) {
-    keepFiles(filesKey(this.run.id), files);
+    keepAttached(this.run.id, files);
     this.#draw(files);
     this.box.focus();
   }

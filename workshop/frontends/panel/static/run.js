@@ -3,11 +3,11 @@
 import { get, newKey, post, stream } from "./api.js";
 import { ending, givenCard, showPrompt } from "./cards.js";
 import { ask, chooseFiles, show } from "./commands.js";
-import { Composer, filesKey, takenApart, unsentKey } from "./composer.js";
+import { Composer, takenApart } from "./composer.js";
 import { button, complain, fill, h, inform, statusMark } from "./dom.js";
 import { Pane } from "./pane.js";
 import { refreshRuns, titleOf } from "./sidebar.js";
-import { forgetAll, keepDraft, keepFiles, recallDraft, recallFiles } from "./storage.js";
+import { forgetAll, keepAttached, keepText, recallMessage } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
 const RECONNECT_MS = 1000;
@@ -24,7 +24,7 @@ export async function runView(id, signal, reopenAll, seq) {
     const own = AbortSignal.any([signal, (leaving = new AbortController()).signal]);
     const run = await get(`runs/${encodeURIComponent(id)}`, own);
     const page = await get(`runs/${run.id}/events`, own);
-    run.files = await recallFiles(filesKey(run.id));
+    run.files = (await recallMessage(run.id)).files;
     own.throwIfAborted();
     const view = new RunView(run, own, reopen, pane);
     const hadFocus = !pane.element.contains(document.activeElement);
@@ -45,9 +45,9 @@ export async function runView(id, signal, reopenAll, seq) {
 }
 
 async function openWithDraft(id, { text, files }) {
-  recallDraft(unsentKey(id)); // A second press of the button replaces what the first one left.
-  keepDraft(unsentKey(id), text || null);
-  await keepFiles(filesKey(id), files);
+  await recallMessage(id); // A second press of the button replaces what the first one left.
+  keepText(id, text);
+  await keepAttached(id, files);
   location.hash = `#/run/${id}`;
 }
 
@@ -190,11 +190,12 @@ class RunView {
   async #giveWayTo({ id, text }) {
     const old = this.run.id;
     const back = await takenApart(old, text);
+    const draft = await recallMessage(old);
     await openWithDraft(id, {
-      text: [back.text, recallDraft(unsentKey(old))].filter(Boolean).join("\n"),
-      files: [...back.files, ...(await recallFiles(filesKey(old)))],
+      text: [back.text, draft.text].filter(Boolean).join("\n"),
+      files: [...back.files, ...draft.files],
     });
-    await keepFiles(filesKey(old), []);
+    await keepAttached(old, []);
   }
 
   async #follow() {

@@ -95,6 +95,50 @@ export async function keepFiles(key, list) {
 
 addEventListener("beforeunload", (event) => memory.size && event.preventDefault());
 
+// The draft of a run's next message is {text, files}, where `files` is the key of a stored list.
+const unsentKey = (run) => `unsent/${run}`;
+const isListed = (key, files) => draftsOf(key).some((draft) => draft.files === files);
+const shownFiles = new Map(); // by the draft's key
+
+function ownMessage(run) {
+  const draft = ownDrafts.get(unsentKey(run)) ?? "";
+  return typeof draft === "string" ? { text: draft } : draft; // An earlier release kept only text.
+}
+
+function keepMessage(run, change) {
+  const draft = { ...ownMessage(run), ...change };
+  keepDraft(unsentKey(run), draft.text || draft.files ? draft : null);
+}
+
+const filesKey = (run) => ownMessage(run).files ?? `files/${run}`;
+
+export async function recallMessage(run) {
+  recallDraft(unsentKey(run));
+  const files = await recallFiles(filesKey(run));
+  shownFiles.set(unsentKey(run), files);
+  return { text: ownMessage(run).text, files };
+}
+
+export const unsentText = (run) => ownMessage(run).text;
+export const keepText = (run, text) => keepMessage(run, { text });
+
+export async function keepAttached(run, list) {
+  const [old, files] = [filesKey(run), list.length ? newKey() : undefined];
+  keepMessage(run, { files });
+  shownFiles.set(unsentKey(run), list);
+  if (files) await keepFiles(files, list);
+  if (!isListed(unsentKey(run), old)) await keepFiles(old, []);
+}
+
+// Another tab has changed a draft that both showed, and drops its files. This tab keeps a copy.
+addEventListener("storage", (event) => {
+  const key = event.key?.replace("kept/", "");
+  const draft = shownFiles.has(key) && ownDrafts.get(key);
+  if (!draft?.files || !event.oldValue?.includes(draft.files) || isListed(key, draft.files)) return;
+  ownDrafts.set(key, { ...draft, files: newKey() });
+  keepFiles(ownDrafts.get(key).files, shownFiles.get(key));
+});
+
 // Each message on its way to a run is kept until the server has answered for it.
 const underWay = new Set(); // the keys that this page still waits to hear of
 
