@@ -127,6 +127,24 @@ def test_faults_are_found_before_anything_is_paid_for(labelled, workshop, server
     assert len(server.requests) == 3
 
 
+@pytest.mark.parametrize(
+    "code", ["return models.infer(prose, { expect = { ok = 'boolean' } })", "return { ok = true }"]
+)
+def test_a_judge_that_has_pass_only_in_its_prose_costs_nothing(labelled, workshop, server, code):
+    workshop.write("agents/judge.md", f"Does it pass?\n```lua\n{code}\n```\n")
+    with pytest.raises(WorkshopError, match="never mentions `pass`"):
+        labelled(text="review", judge="judge")
+    assert not server.requests
+
+
+def test_the_row_that_shows_a_judges_fault_is_kept(labelled, workshop, server):
+    workshop.agent("return { pass = 'yes' }", "judge")
+    assert "must return" in labelled(text="review", judge="judge").error
+    assert len(server.requests) == 1
+    workshop.agent("return { pass = true }", "judge")
+    assert labelled(text="review", judge="judge").counts.passed == len(server.requests) == 3
+
+
 def test_a_judge_may_leave_its_verdict_to_another_agent(labelled, workshop):
     workshop.agent("return { pass = true }", "inner")
     workshop.agent("return agents.run('inner', args)", "judge")

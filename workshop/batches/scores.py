@@ -32,6 +32,7 @@ _GIVEN = ("input", "result", "expected")
 _VERDICT = "{ pass = true or false, reason = '…' }"
 # A script that uses one of these may get its verdict, or its prompt, from outside its own text.
 _OTHER_SOURCES = {"agents", "tools", "store", "_G"}
+_OWN_SHAPE = r"\bexpect *=|\breturn *(\{|true\b|false\b)"
 _NUMBER = re.compile(r"[-+]?([1-9]\d{0,2}(,\d{3})+|\d+|(?=\.\d))(\.\d*)?(e[-+]?\d{1,4})?", re.A)
 _PADDED = re.compile(r"\s*[-+]?0\d")  # A postcode or an id, whose zeros count.
 
@@ -126,12 +127,15 @@ class Scorer:
                 )
         blocks = programs.blocks(judge.agent)
         blocks += [each.block for each in modules.reachable(self._project.catalog, blocks).values()]
-        texts = [judge.agent.source, *(block.code for block in blocks)]
+        texts = [block.code for block in blocks]
+        # Prose can ask a model for the verdict's fields, unless the Lua gives them itself.
+        if not any(re.search(_OWN_SHAPE, block.code) for block in programs.blocks(judge.agent)):
+            texts.append(judge.agent.source)
         is_self_contained = all(identifiers(block).isdisjoint(_OTHER_SOURCES) for block in blocks)
         if is_self_contained and not any(re.search(r"\bpass\b", text) for text in texts):
             raise WorkshopError(
                 f"the judge {judge.agent.stem} must return {_VERDICT}, and {judge.entry.file} "
-                "never mentions `pass`"
+                "never mentions `pass` as a field"
             )
 
     def expected(self, cells: Mapping[str, object]) -> object:
