@@ -217,9 +217,11 @@ def test_untracking_one_hidden_file_leaves_no_mark_on_another(lua, workshop):
     for name in (".env", ".env.local"):
         workshop.write(name, "A=1")
     host(f"git init -q && {COMMIT}")
-    code = "tools.call('bash', { command = 'git rm -q --cached .env', git = true })"
+    code = "tools.call('bash', { command = 'git rm -q --cached --sparse .env', git = true })"
     assert lua(code, sandbox=True, allow=("git",)).status == "completed"
     assert host("git ls-files -v .env*") == "H .env.local\n"
+    code = "tools.call('bash', { command = 'git rm --cached .env.local', git = true })"
+    assert "--sparse" in lua(code, sandbox=True, allow=("git",)).error
 
 
 def test_adding_a_hidden_file_is_explained(bench):
@@ -442,3 +444,42 @@ def test_only_a_tunnel_that_the_users_proxy_accepts_stays_open(registry, monkeyp
                 return await reader.read()
 
     assert (asyncio.run(scenario()) == b"second") == (status == "200 OK")
+
+
+@pytest.mark.parametrize(
+    ("setup", "hook"),
+    [
+        ("mkdir hooks; git config core.hooksPath hooks", "hooks/pre-commit"),
+        ("mkdir -p .husky/_; git config core.hooksPath .husky/_", ".husky/pre-commit"),
+        ("touch pre-push; git config core.hooksPath .", "pre-push"),
+        ("touch lint; ln -s ../../lint .git/hooks/pre-commit", "lint"),
+    ],
+)
+def test_hooks_among_the_projects_files_are_protected(lua, setup, hook):
+    host(f"git init -q; {setup}")
+    played = lua(
+        f"""
+        tools.call('bash', {{ command = 'touch other' }})
+        print(select(2, pcall(tools.call, 'bash', {{ command = 'echo x >{hook}' }})).output)
+        return select(2, pcall(tools.call, 'write', {{ path = '{hook}', content = 'x' }})).denied
+        """,
+        sandbox=True,
+    )
+    assert "Read-only" in played.printed[0] and played.result == "true"
+
+
+def test_a_new_folder_of_hooks_is_moved_aside(bench):
+    host("git init -q; git config core.hooksPath hooks")
+    assert "unaccepted" in bench("bash", command="mkdir hooks")
+    assert not os.path.lexists("hooks")
+
+
+@pytest.mark.parametrize("mark", ["no-skip-worktree", "assume-unchanged", "skip-worktree"])
+def test_a_stash_passes_over_a_hidden_file(bench, mark):
+    host(f"git init -q; echo old | tee .env >a; {COMMIT}; echo new | tee .env >a")
+    before = host(f"git update-index --{mark} .env; git ls-files -v")
+    stash = "git -c user.name=t -c user.email=t@t stash -q"
+    bench("bash", command=stash, git=True)
+    assert host("cat .env a") == "new\nold\n"
+    bench("bash", command=f"git stash pop -q && {stash} && git stash pop -q", git=True)
+    assert host("cat .env a; git ls-files -v") == f"new\nnew\n{before}"

@@ -31,7 +31,7 @@ class Watch(Struct):
     missing: list[bytes] = []  # Whatever appears at one of these is moved aside.
     folders: list[bytes] = []  # An agent or a module that changes in these is held.
     digests: dict[bytes, str] = {}
-    marked: list[tuple[bytes, bytes]] = []  # a repository, and files marked in its index
+    marked: list[tuple[bytes, str, bytes]] = []  # a repository, a mark, and the files given it
 
     @classmethod
     def of(cls, protected: Iterable[Path], folders: Iterable[Path], data: Path) -> "Watch":
@@ -78,22 +78,22 @@ class Watch(Struct):
 
     def finish(self, data: Path) -> list[str]:
         notes = self.move_aside() + self.hold_changes(data)
-        for repository, names in self.marked:
+        for repository, mark, names in self.marked:
             top = Path(os.fsdecode(repository))
             try:
                 # One name that the command has taken out of the index would fail them all.
                 tracked = set(git(top, "ls-files", "-z").split(b"\0"))
                 left = (name + b"\0" for name in names.split(b"\0")[:-1] if name in tracked)
-                unmark = ("update-index", "--no-assume-unchanged", "-z", "--stdin")
+                unmark = ("update-index", f"--no-{mark}", "-z", "--stdin")
                 git(top, *unmark, stdin=b"".join(left))
             except GitError as error:
                 listed = ", ".join(split(names))
                 notes.append(
                     f"git in {top} still overlooks changes to {listed}; `git update-index "
-                    f"--no-assume-unchanged FILE` ends that ({error.message})"
+                    f"--no-{mark} FILE` ends that ({error.message})"
                 )
                 if isinstance(error, GitFailed) and "index.lock" in error.said:
-                    lock, _ = Watch(marked=[(repository, names)]).save(data)
+                    lock, _ = Watch(marked=[(repository, mark, names)]).save(data)
                     os.close(lock)  # The next sweep tries again.
         return notes
 

@@ -240,7 +240,9 @@ class Permissions:
         allowing = self._allowing()
         if self.sandboxing.frees(approval, self.is_trusted):
             return allowing.unopened(approval)
-        missing = allowing.missing(approval, is_protected=self.sandboxing.protects(approval))
+        missing = allowing.missing(approval, is_protected=True)
+        if missing and not self.sandboxing.protects(approval):  # This may have to ask git.
+            missing = allowing.missing(approval)
         return missing + allowing.unopened(approval)
 
     async def _refusal(self, request: Request, approval: Approval) -> str | None:

@@ -382,7 +382,12 @@ class Sandboxing:
         """Whether it changes something that Workshop or git would later trust or run."""
         if approval.tool not in WRITERS or not approval.paths:
             return False
-        from workshop.tools.sandbox.walls import agent_folders, credential_paths, protected_paths
+        from workshop.tools.sandbox.walls import (
+            GitFolders,
+            agent_folders,
+            credential_paths,
+            protected_paths,
+        )
 
         real = approval.paths[-1]
         if passes_through_git(real):
@@ -392,6 +397,8 @@ class Sandboxing:
         own = (self._config.user_file.parent, *credential_paths())
         guarded = [place for place in own if not _is_within_any_case(self._workspace, place)]
         guarded += protected_paths(self._config, self._workspace)
+        if repository := GitFolders.around(self._workspace):
+            guarded += repository.obeyed()
         if any(path.name.lower().endswith(LOADED) for path in approval.paths):
             guarded += agent_folders(self._config, self._workspace)
         return any(_is_within_any_case(real, path) for path in guarded)

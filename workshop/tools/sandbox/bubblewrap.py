@@ -141,19 +141,14 @@ def _indexes(hidden: tuple[Path, ...], writable: set[Path]) -> Iterator[tuple[st
     """
     for repository in set(filter(None, map(GitFolders.around, writable))):
         with suppress(GitError, OSError):
-            if not (tracked := repository.unmarked(hidden)):
+            if not (marks := repository.missing_marks(hidden)):
                 continue
             folder, index = repository.top, repository.own / "index"
             with tempfile.TemporaryDirectory() as temporary:
                 copy = shutil.copy2(index, temporary)
-                marking = (
-                    "update-index",
-                    "--no-split-index",
-                    "--assume-unchanged",
-                    "-z",
-                    "--stdin",
-                )
-                git(folder, *marking, variables={"GIT_INDEX_FILE": copy}, stdin=tracked)
+                for mark, names in marks.items():
+                    marking = ("update-index", "--no-split-index", f"--{mark}", "-z", "--stdin")
+                    git(folder, *marking, variables={"GIT_INDEX_FILE": copy}, stdin=names)
                 yield str(index), os.open(copy, os.O_RDONLY)
 
 

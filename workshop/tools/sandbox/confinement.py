@@ -44,7 +44,7 @@ class Confinement:
         repositories = list(dict.fromkeys(filter(None, map(GitFolders.around, roots))))
         for repository in repositories:
             self._protect(*await asyncio.to_thread(repository.submodules))
-            self._protect(*await asyncio.to_thread(repository.included))
+            self._protect(*await asyncio.to_thread(repository.obeyed))
         if "git" in self._opens:
             self._open_git(repositories)
         self._watch(repositories if "git" in self._opens else [])
@@ -112,8 +112,8 @@ class Confinement:
         watch = quarantine.Watch.of(guarded_places(walls), folders, data)
         for repository in repositories:
             with suppress(GitError):  # Git would take a hidden file for a changed one.
-                if names := repository.unmarked(self.walls.hidden):
-                    watch.marked.append((bytes(repository.top), names))
+                for mark, names in repository.missing_marks(self.walls.hidden).items():
+                    watch.marked.append((bytes(repository.top), mark, names))
         lock, record = watch.save(data)
         self._cleanup.callback(os.close, lock)
 
@@ -128,9 +128,8 @@ class Confinement:
 
         self._cleanup.callback(finish)
         self._cleanup.callback(asyncio.create_task(keep_watch()).cancel)
-        for top, names in watch.marked:
-            marking = ("update-index", "--assume-unchanged", "-z", "--stdin")
-            git(Path(os.fsdecode(top)), *marking, stdin=names)
+        for top, mark, names in watch.marked:
+            git(Path(os.fsdecode(top)), "update-index", f"--{mark}", "-z", "--stdin", stdin=names)
 
     async def _open_network(self, check_host: Callable[[str], None]) -> dict[str, str]:
         from workshop.tools.sandbox.proxy import Proxy

@@ -70,6 +70,12 @@ _PROFILES = (
 
 # Each of these names programs, or leads git to another folder's settings.
 _CLOSED = ("config", "config.worktree", "hooks", "commondir", "gitdir", "modules", "worktrees")
+_HOOKS = (
+    *("applypatch-msg", "pre-applypatch", "post-applypatch", "pre-commit", "pre-merge-commit"),
+    *("prepare-commit-msg", "commit-msg", "post-commit", "pre-rebase", "post-checkout"),
+    *("post-merge", "pre-push", "reference-transaction", "pre-auto-gc", "post-rewrite"),
+    *("sendemail-validate", "post-index-change"),
+)
 
 
 class Walls(Struct, frozen=True):
@@ -208,26 +214,42 @@ class GitFolders(Struct, frozen=True):
     def closed(self) -> list[Path]:
         return [folder / name for folder in {self.own, self.common} for name in _CLOSED]
 
-    def included(self) -> list[Path]:
-        """List the files that git's settings include, even under a condition that is false now."""
-        found = self._includes("--includes")
-        for file in found:  # The list grows on the way.
-            if os.path.isfile(file):
-                known = set(map(real_path, found))
-                nested = self._includes(f"--file={file}")
-                found.extend(path for path in nested if real_path(path) not in known)
-        return found
+    def obeyed(self) -> list[Path]:
+        """List the files that git's settings include, and the hooks, wherever those are.
 
-    def _includes(self, source: str) -> list[Path]:
-        query = ("-z", "--show-origin", "--type=path", "--get-regexp", r"^include(if\..*)?\.path$")
-        with suppress(GitError):  # Git also fails when there are none.
+        A setting counts even under a condition that is false now.
+        """
+        included, hooks, sources = list[Path](), [self.common / "hooks"], ["--includes"]
+        for source in sources:  # The list grows on the way.
+            for file, name, value in self._path_settings(source):
+                if name == "core.hookspath":
+                    hooks.append(self.top / value)
+                elif real_path(path := file.parent / value) not in map(real_path, included):
+                    included.append(path)
+                    sources += [f"--file={path}"] if os.path.isfile(path) else []
+        return [*included, *(path for folder in set(hooks) for path in self._hooks_in(folder))]
+
+    def _path_settings(self, source: str) -> Iterator[tuple[Path, str, str]]:
+        """Yield the file, name and value of each setting that leads to more settings or hooks."""
+        names = r"^(include(if\..*)?\.path|core\.hookspath)$"
+        query = ("-z", "--show-origin", "--type=path", "--get-regexp", names)
+        with suppress(GitError):
             words = split(git(self.top, f"--git-dir={self.own}", "config", source, *query))
-            return [
-                (self.top / origin.removeprefix("file:")).parent / name
-                for origin, setting in zip(words[::2], words[1::2], strict=True)
-                if (name := setting.partition("\n")[2])
-            ]
-        return []
+            for origin, setting in zip(words[::2], words[1::2], strict=True):
+                name, _, value = setting.partition("\n")
+                if value and value != os.devnull:
+                    yield self.top / origin.removeprefix("file:"), name, value
+
+    def _hooks_in(self, folder: Path) -> list[Path]:
+        """List a folder of hooks, and the files that its links lead to."""
+        if folder.name == "_":  # Husky's hooks run the scripts in the folder above.
+            folder = folder.parent
+        hooks = [folder / name for name in _HOOKS]
+        linked = list(map(real_path, filter(os.path.islink, hooks)))
+        if folder == self.common / "hooks":  # It is among the `closed`.
+            return linked
+        # A folder that holds the whole project must stay writable.
+        return [*(hooks if is_within(self.top, folder) else [folder]), *linked]
 
     def submodules(self) -> list[Path]:
         """List the `.git` of each submodule, whose settings a plain `git status` obeys."""
@@ -237,13 +259,21 @@ class GitFolders(Struct, frozen=True):
             return []
         return _submodules(self.top, self.own, (index.st_ino, index.st_ctime_ns))
 
-    def unmarked(self, paths: tuple[Path, ...]) -> bytes:
-        """List those of `paths` that git tracks and looks at, in the form of `-z`."""
+    def missing_marks(self, paths: tuple[Path, ...]) -> dict[str, bytes]:
+        """Map each mark that makes git pass over a file to the tracked `paths` that lack it.
+
+        Both are needed: a stash or a reset ignores the first, and a sparse checkout the second.
+        """
         inside = [str(path) for path in map(real_path, paths) if path.is_relative_to(self.top)]
         if not inside:
-            return b""
-        listed = git(self.top, "--literal-pathspecs", "ls-files", "-vz", "--", *inside)
-        return b"".join(line[2:] + b"\0" for line in listed.split(b"\0") if line[:1] == b"H")
+            return {}
+        lines = git(self.top, "--literal-pathspecs", "ls-files", "-vz", "--", *inside).split(b"\0")
+        lacking = {"assume-unchanged": (b"H", b"S"), "skip-worktree": (b"H", b"h")}
+        return {
+            mark: names
+            for mark, tags in lacking.items()
+            if (names := b"".join(line[2:] + b"\0" for line in lines if line.startswith(tags)))
+        }
 
     def planned_commands(self) -> list[bytes]:
         """List the lines that `git rebase --continue` would run in a shell."""
