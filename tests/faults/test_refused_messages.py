@@ -1,5 +1,7 @@
 """No refusal ends a conversation, and no unfinished reply passes for success."""
 
+import json
+
 import pytest
 from support.play import play
 from support.server import Fail, Say
@@ -58,6 +60,17 @@ def test_it_continues_after_each_resume(workshop, server, message):
         assert (done.code, done.out.strip()) == (0, "fine")
         assert "continuing without the message 'taboo" in done.err
     assert workshop("replay", run).code == 0
+
+
+def test_a_failed_round_shows_the_prompt_that_it_sent(workshop, server):
+    refusing(server)
+    run = play("chat", "hi", "taboo one", "hello", "taboo two", "taboo three").run
+    shown = json.loads(workshop("show", run, "--prompts", "--json").out)
+    assert [prompt["status"] for prompt in shown][-2:] == ["failed", "failed"]
+    for prompt, last in zip(shown[-2:], ("taboo two", "taboo three"), strict=True):
+        first_try = next(request for request in server.requests if request.last.endswith(last))
+        assert "taboo one" not in sent(first_try)
+        assert "\n".join(message["content"] for message in prompt["messages"]) == sent(first_try)
 
 
 def test_only_what_is_refused_is_left_out(workshop, server):

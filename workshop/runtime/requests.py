@@ -113,6 +113,7 @@ class Request(Struct):
     files: dict[str, str | None] = {}  # the digests of the workspace files that it used
     source: str | None = None  # the digest of its tool's code
     spent: Spending = Spending()  # by a round, with estimates and the replies that failed
+    stand_ins: list[Json] = []  # what a round's prompt had in place of refused messages
     # A handler sets these to keep partial output after a stop, or to tidy up after a withdrawal.
     when_stopped: Callable[[], Answer] = lambda: Answer(error=stopped())
     when_unanswered: Callable[[str], None] = lambda reason: None
@@ -159,6 +160,7 @@ class Request(Struct):
             "files": self.files,
             "wrote": self.changes and self.reach is Reach.FILE and True,
             "source": self.source,
+            "stand_ins": self.stand_ins,
             "spent": self.spent.total_tokens and self.spent.as_json(),
             "acted": self.has_acted and self.is_repeatable,  # Such a call records no intent.
         }

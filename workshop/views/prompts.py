@@ -31,6 +31,7 @@ class _Asked(NamedTuple):
     time: float
     request: Request
     message_log: MessageLog
+    answer: Entry | None = None
 
 
 def prompt_of(entries: Sequence[Entry], round_id: int, parents: Iterable[RunLog] = ()) -> Json:
@@ -66,9 +67,10 @@ def prompts(
         asked = _rounds_by_seq(parent.all_entries) | asked
 
     def prompt(request: Request) -> Json:
-        own = asked[asked_at[request.id]]
+        answer = answers.get(request.id)
+        own = asked[asked_at[request.id]]._replace(answer=answer)
         sent = asked.get(origins[request.id]) if request.id in origins else own
-        args, answer = sent.request.args if sent else {}, answers.get(request.id)
+        args = sent.request.args if sent else {}
         return {
             "round": request.id,
             "task": request.task,
@@ -77,7 +79,7 @@ def prompts(
             "note": None if sent is own else _REUSED if sent else _ERASED,
             **_outcome(args, answer, endings.get(request.id)),
             "options": {name: args[name] for name in _OPTIONS if name in args},
-            **(_content(sent.message_log, args, answer) if sent else _NOTHING),
+            **(_content(sent.message_log, args, sent.answer) if sent else _NOTHING),
         }
 
     return map(prompt, rounds)
@@ -92,7 +94,7 @@ def _rounds_by_seq(entries: Sequence[Entry]) -> dict[int, _Asked]:
         if entry.kind == "image":
             images.urls |= entry.data()
         elif entry.kind == "answer" and entry.request in attempt:
-            found[entry.seq] = attempt[entry.request]
+            found[entry.seq] = attempt[entry.request]._replace(answer=entry)
         elif entry.kind == "request":
             if entry.request <= next(reversed(attempt), -1):  # A resume or a reload went back.
                 attempt = {number: old for number, old in attempt.items() if number < entry.request}
@@ -140,7 +142,7 @@ def _content(message_log: MessageLog, args: Json, answer: Entry | None) -> Json:
         records = message_log.records(args["messages"])
         return _NOTHING | {"status": "invalid", "error": str(failure), "records": records}
     messages = list(prompt.messages)
-    for stand_in in answer.data().get("value", {}).get("stand_ins", ()) if answer else ():
+    for stand_in in answer.data().get("stand_ins", ()) if answer else ():
         old = messages[stand_in["at"]]
         parts = (old.parts[part] if isinstance(part, int) else part for part in stand_in["parts"])
         messages[stand_in["at"]] = replace(old, parts=tuple(parts))

@@ -192,7 +192,6 @@ class RoundSender:
         self._run, self._request, self._stream = run, request, stream
         self._prompt, self._window = prompt, window
         self.used = 0  # the tokens of the latest reply and its prompt
-        self.stand_ins: list[Json] = []  # what that prompt had in place of refused messages
 
     async def send(self, model: providers.ModelName, schema: Json | None) -> Reply:
         args, prompt = self._request.args, self._prompt
@@ -239,9 +238,12 @@ class RoundSender:
                 raise
             failure = error
         if may_be_about_a_message(failure):
+            first_stand_ins = self._request.stand_ins
             try:
                 return await refused.send_without(failure, partial(self._try, whole))
             except ProviderError as error:
+                if error is failure:  # The record shows the try whose error it has.
+                    self._request.stand_ins = first_stand_ins
                 failure = error
         if not (can_compact and may_be_overflow(failure, self._prompt)):
             raise failure
@@ -295,11 +297,11 @@ class RoundSender:
 
     async def _try(self, whole: providers.ModelRequest, stand_ins: StandIns) -> Reply:
         tokens, window = self._tokens(stand_ins), self._window
-        _check_fit(whole.model, tokens, window)
         messages = self._prompt.source.replaced(self._prompt.messages, stand_ins)
+        outgoing = replace(whole, messages=messages)
+        _check_fit(whole.model, tokens, window)
         self._stream.start_over("the reply was refused; trying without an earlier message")
         try:
-            outgoing = replace(whole, messages=messages)
             reply = await self._run.project.providers.round(outgoing, self._stream)
         except ProviderError as error:
             is_nearly_full = window and tokens > NEARLY_FULL * window
@@ -307,10 +309,9 @@ class RoundSender:
                 message = f"{error}; the conversation nearly fills the model's window"
                 raise Overflow(message, status=error.status) from None
             raise
+        finally:
+            self._record(outgoing, stand_ins)  # The provider may have taken pictures out.
         self._stream.open()
-        if stand_ins or self._run.project.providers.refuses_pictures(whole.model):
-            sent = encoding.without_withdrawn(outgoing).messages
-            self.stand_ins = list(_differences(self._prompt.messages, sent))
         self.used = self._stream.charge(reply.usage, estimate=(tokens, len(reply.text) // 4))
         if not window:  # Ollama tells its window only now, and has dropped what did not fit.
             window = (await self._run.project.providers.reported(whole.model)).context
@@ -325,6 +326,13 @@ class RoundSender:
                 self._stream.start_over("the server dropped the start of the conversation")
                 raise truncated
         return reply
+
+    def _record(self, outgoing: providers.ModelRequest, stand_ins: StandIns) -> None:
+        """Note how the prompt differed from the script's list, however the round ends."""
+        self._request.stand_ins = []
+        if stand_ins or self._run.project.providers.refuses_pictures(outgoing.model):
+            sent = encoding.without_withdrawn(outgoing).messages
+            self._request.stand_ins = list(_differences(self._prompt.messages, sent))
 
 
 def _differences(meant: Sequence[Message], sent: Sequence[Message]) -> Iterator[Json]:

@@ -131,6 +131,7 @@ async def first_answer(
         if not error.retryable:
             raise
         first = latest = error
+    stand_ins = request.stand_ins
     for name in run.project.providers.fallbacks(model):
         if request.has_acted:  # A coding CLI has done what another model would do again.
             break
@@ -147,6 +148,7 @@ async def first_answer(
     if latest is not first:
         stream.warning(str(latest))
     stream.use(model)
+    request.stand_ins = stand_ins
     raise first
 
 
@@ -229,8 +231,6 @@ async def _ask(
     answer = _judge(request, stream, prompt, reply, schema, metrics)
     if was_text:
         answer.value["was_text"] = True
-    if sender.stand_ins:  # Only `show --prompts` reads this.
-        answer.value["stand_ins"] = sender.stand_ins
     if isinstance(run.record.settings.budget, str) and "cost" not in metrics.get("usage", {}):
         message = f"{model} did not say what its reply used, so the budget counts an estimate"
         answer.events.append(events.Warned(message))
