@@ -162,3 +162,30 @@ def test_a_copy_that_would_lose_a_key_is_refused(workshop, monkeypatch, source, 
     done = workshop("run", "test", "--store", ".", "--allow", "write")
     assert done.code == 0 and "which a copy would lose" in done.out
     assert (workshop.project / "new").read_text() == "x = t[key]"
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        "store.append('new', store.read('old'))",
+        "store.append('old', store.read('old', 2, 2))",
+        "store.write('new', 'export ' .. store.read('old', 2, 2):gsub(' ', ''))",
+        "store.write('new', store.read('old'):match('token = (%S+)'))",
+        "store.write('new', store.update('old', function() end))",
+        "store.write('new', tools.call('grep', { pattern = 'token', path = 'old' }))",
+    ],
+)
+def test_a_copy_of_a_key_is_refused_however_it_is_made(lua, workshop, monkeypatch, copy):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-the-real-key-1")
+    workshop.write("old", text := "port = 1\ntoken = sk-the-real-key-1\n")
+    assert "which a copy would lose" in lua(copy, store=workshop.project).error
+    assert (workshop.project / "old").read_text() == text
+    assert not (workshop.project / "new").exists()
+
+
+def test_a_copy_of_a_key_is_refused_after_a_resume(workshop, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-the-real-key-1")
+    workshop.write("old", "token = sk-the-real-key-1\n")
+    workshop.agent("local text = store.read('old') ui.ask('Copy?') store.append('new', text)")
+    assert workshop("run", "test", "--store", ".", "--name", "copy").code == 3
+    assert "which a copy would lose" in workshop("answer", "copy", "yes").err

@@ -1,8 +1,10 @@
 """Each change to a store lands once, wherever its process dies and whatever others do next."""
 
 import itertools
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -149,3 +151,37 @@ def test_an_append_never_garbles_a_file_in_another_encoding(tmp_path, encoding, 
     with pytest.raises(Failure, match="adding UTF-8 would garble it"):
         store.perform(ask("append", text=text))
     assert path.read_bytes() == data and store.perform(ask("read")) == "un café\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "store.write('a/b', 'one') store.write('a/b', 'two')",
+        "store.append('a/b', 'one') store.append('a/b', 'two')",
+        "store.write('a', 'one') store.write('b', 'two') store.delete('a')",
+        "tools.call('write', { path = 'kept/a/b', content = 'one' })",
+    ],
+)
+def test_a_change_outlasts_a_power_cut(lua, workshop, monkeypatch, code):
+    """The disk has only what was synced: the bytes of each file, and the names in each folder."""
+    disk, folder = {}, workshop.project / "kept"
+
+    def sync(descriptor):
+        path = Path(f"/proc/self/fd/{descriptor}")
+        held = {one.name: one.inode() for one in os.scandir(path)} if path.is_dir() else None
+        disk[path.stat().st_ino] = path.read_bytes() if held is None else held
+
+    def after_the_cut(inode):
+        held = disk.get(inode)
+        return {name: after_the_cut(held[name]) for name in held} if type(held) is dict else held
+
+    def now(path):
+        is_file = path.is_file()
+        return path.read_bytes() if is_file else {one.name: now(one) for one in path.iterdir()}
+
+    if not os.path.isdir("/proc/self/fd"):
+        pytest.skip("it reads descriptors through /proc")
+    monkeypatch.setattr(os, "fsync", sync)
+    assert lua(code, store=folder, allow=("write",)).status == "completed"
+    left = after_the_cut(disk[workshop.project.stat().st_ino]["kept"])
+    assert {name: held for name, held in left.items() if held is not None} == now(folder) != {}

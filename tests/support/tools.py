@@ -32,7 +32,7 @@ class Bench:
         self.environment = {name: os.environ[name] for name in ("PATH", "HOME")}
         self.approvals, self.shown = [], []
         self.refuses, self.is_for_model, self.keys = False, False, ()
-        self.seen, self.is_raw, self.masked_lines = {}, False, set()
+        self.seen, self.is_raw, self.key_labels = {}, False, set()
         self.wants_whole, self.text_bytes = False, 8 * 2**20
         self.sandbox, self.jobs = None, bash.Jobs(self.outside / "jobs.txt")
         self.while_deciding = lambda: None

@@ -2,7 +2,8 @@
 
 A change is prepared as a draft file, and the run records an intent that names the draft. One rename
 then both makes the change and uses up the draft. So a resume learns from the draft whether the
-change landed, whatever other runs have done to the file since.
+change landed, whatever other runs have done to the file since. Each step is on the disk before the
+next begins, so the same holds after a power cut.
 """
 
 import contextlib
@@ -23,10 +24,12 @@ from workshop.types.messages import Json
 from workshop.util import locks
 from workshop.util.files import (
     DRAFT,
+    make_lasting_folder,
     new_draft,
     open_privately,
     read_limited,
     real_path,
+    sync_folder,
     sync_to_disk,
 )
 from workshop.util.secrets import Secrets
@@ -60,7 +63,7 @@ class FolderStore(Store, Files):
             if not to_change:
                 yield self
                 return
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_lasting_folder(self._folder, 0o700)
             with locks.holding_folder(self._folder):  # Runs in other processes may share it.
                 self._finish_pending_append()
                 yield self
@@ -170,33 +173,34 @@ class FolderStore(Store, Files):
             self._delete(folder)
         else:
             folder.rmdir()
+            sync_folder(folder.parent)
 
     def append(self, path: str, data: bytes) -> None:
         file = self._locate(path)
-        file.parent.mkdir(parents=True, exist_ok=True)
+        make_lasting_folder(file.parent)
         header, pending = f"{_length_of(file)} {path}\n".encode(), self._folder / _PENDING_APPEND
         with self._intending(new_draft(self._folder), header + data) as draft:
-            draft.replace(pending)
+            _rename(draft, pending)
             try:
                 _extend(file, data)
             except OSError:
-                pending.replace(draft)
+                _rename(pending, draft)
                 raise
-        pending.unlink()
+        _remove(pending)
 
     def _replace(self, path: Path, data: bytes) -> None:
         """An existing file keeps its mode."""
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_lasting_folder(path.parent)
         mode = path.stat().st_mode & 0o7777 if path.exists() else None
         with self._intending(new_draft(path.parent), data, mode) as draft:
-            draft.replace(path)
+            _rename(draft, path)
 
     def _delete(self, path: Path) -> None:
         """Delete a file by renaming it over a draft, so that this too leaves proof."""
         draft = new_draft(path.parent.resolve())
         with self._intending(draft, draft.name.encode(), deletes=True):
-            path.replace(draft)
-        draft.unlink()
+            _rename(path, draft)
+        _remove(draft)
 
     def _finish_pending_append(self) -> None:
         pending = self._folder / _PENDING_APPEND
@@ -207,7 +211,7 @@ class FolderStore(Store, Files):
             with contextlib.suppress(WorkshopError, *_OUT_OF_REACH):
                 path = self._locate(os.fsdecode(found[2]))
                 _extend(path, _missing_part(path, int(found[1]), found[3]))
-        pending.unlink()
+        _remove(pending)
 
     @contextlib.contextmanager
     def _intending(
@@ -221,6 +225,7 @@ class FolderStore(Store, Files):
                     os.fchmod(file.fileno(), mode)
                 # A draft lost in a power cut would pass for a change made.
                 sync_to_disk(file.fileno())
+            sync_folder(draft.parent)
         except OSError:
             draft.unlink(missing_ok=True)
             raise
@@ -236,6 +241,16 @@ class FolderStore(Store, Files):
         # This comes first, or the draft's absence would mislead.
         self._intend({"draft": None}, None)
         draft.unlink()
+
+
+def _rename(old: Path, new: Path) -> None:
+    old.replace(new)
+    sync_folder(new.parent)
+
+
+def _remove(path: Path) -> None:
+    path.unlink()
+    sync_folder(path.parent)
 
 
 def _length_of(path: Path) -> int:
@@ -258,9 +273,12 @@ def _extend(path: Path, data: bytes) -> None:
         try:
             while data:
                 data = data[file.write(data) :]
+            sync_to_disk(file.fileno())
         except OSError:
             file.truncate(length)
             raise
+    if not length:
+        sync_folder(path.parent)
 
 
 def _is_placeholder(draft: Path) -> bool:

@@ -47,6 +47,10 @@ class Stepper:
         self.steps = 0
         self.is_computing = False
         run.waits.on_change = self._changed.set
+        self._key_labels = run.project.secrets.key_labels
+        for entry in plan.log.all_entries:  # Lua may still hold what an earlier process read.
+            if entry.kind == "answer" and '"key_labels"' in entry.body:
+                self._key_labels.update(entry.data().get("key_labels", ()))
 
     async def catch_up(self, *, is_warm: bool) -> None:
         """Bring Lua to the end of the log. A warm VM got there while a reload was checked."""
@@ -293,6 +297,8 @@ class Stepper:
             self._run.judge.codes[number] = answer.error.code
         of_attempt = self._attempt.note_answer(request, answer) if self._attempt else {}
         body = answer.as_json() | request.for_later_attempts() | of_attempt
+        if self._key_labels and request.reach in (Reach.STORE, Reach.FILE, Reach.SEARCH):
+            body["key_labels"] = sorted(filter(str(answer.value).__contains__, self._key_labels))
         if self._run.inbox.has_steering:
             body["typed"] = True
         is_slow = request.category is Category.CHANGE and now() - request.time >= _SLOW_SECONDS

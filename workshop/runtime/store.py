@@ -18,7 +18,7 @@ from workshop.types.errors import Failure, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
 from workshop.util.files import DRAFT
-from workshop.util.secrets import Secrets, check_copy, lines_with_keys, restored
+from workshop.util.secrets import Secrets, check_copy, labels_of_keys, restored
 from workshop.util.text import KEY_MARK, decode, is_unicode, one_line, size
 
 if TYPE_CHECKING:
@@ -94,8 +94,10 @@ class Store(abc.ABC):
                 check_path(path)
             with self.opened(to_change=action in CHANGING_ACTIONS) as files:
                 if action not in CHANGING_ACTIONS:
-                    if isinstance(found := _read(files, args), str):
-                        self._secrets.masked_lines |= lines_with_keys(self._secrets.keys, found)
+                    found = _read(files, args)
+                    text = found.get("text") if isinstance(found, dict) else found
+                    if isinstance(text, str):
+                        self._secrets.key_labels |= labels_of_keys(self._secrets.keys, text)
                     return found
                 is_made = files.has_made(args) or self._change(files, args)
                 return is_made if action == "update" else None
@@ -111,6 +113,7 @@ class Store(abc.ABC):
         if action == "append":
             data, length = args["text"].encode(), files.length(path)
             _check_can_append(data, files.encoding(path))
+            check_copy(self._secrets.key_labels, None, data)
             self._announce(files, path, FileChange.appending(length, data))
             files.append(path, data)
             return True
@@ -125,7 +128,7 @@ class Store(abc.ABC):
             text = restored(self._secrets.keys, decode(old)[0], text)
         new = None if text is None else text.encode()
         self._check_size(len(new or b""))
-        check_copy(self._secrets.masked_lines, old, new or b"")
+        check_copy(self._secrets.key_labels, old, new or b"")
         change = FileChange.between(old, new, hide)
         change.is_update = action == "update"
         change.removed = None if is_too_large else change.removed

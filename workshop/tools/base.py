@@ -162,8 +162,8 @@ class Context(Protocol):
         """The keys to hide, the longest first."""
 
     @property
-    def masked_lines(self) -> set[str]:
-        """The lines with a key in the files that have been read, as the agent saw them."""
+    def key_labels(self) -> set[str]:
+        """The words beside the keys in the files that have been read."""
 
     def held_at(self, path: Path) -> Path:
         """Return where to read or write a file: in a comparison, that may be a private copy."""

@@ -40,17 +40,43 @@ def sync_to_disk(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder outlast a power cut, where its file system allows that."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            sync_to_disk(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def make_lasting_folder(folder: Path, mode: int = 0o777) -> None:
+    """Make a folder and those above it, so that they outlast a power cut."""
+    if not folder.is_dir():
+        if not folder.parent.exists():
+            make_lasting_folder(folder.parent)
+        folder.mkdir(mode, exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, synced: bool = False) -> None:
     """Replace `path`, or what it links to. An existing file keeps its mode."""
     path = path.resolve()
+    if synced:
+        make_lasting_folder(path.parent)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = new_draft(path.parent)
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
+            if synced:
+                file.flush()
+                sync_to_disk(file.fileno())
         if path.exists():
             draft.chmod(path.stat().st_mode & 0o7777)
         draft.replace(path)
+        if synced:
+            sync_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 

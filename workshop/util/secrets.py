@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from itertools import pairwise
 
 from workshop.types.errors import WorkshopError
 from workshop.util.text import KEY_MARK
@@ -40,7 +41,7 @@ class Secrets:
         self.variables = frozenset(filter(None, variables))
         self._masked = self.variables if masked is None else frozenset(filter(None, masked))
         self.keys: tuple[str, ...] = ()
-        self.masked_lines = set[str]()  # the lines with a key in files that were read, as shown
+        self.key_labels = set[str]()  # the words beside the keys in the files that were read
         self.refresh()
 
     def refresh(self) -> None:
@@ -61,26 +62,33 @@ class Secrets:
         return without(self.keys, text)
 
 
-def lines_with_keys(keys: Sequence[str], text: str) -> set[str]:
-    """Return the lines of a file that hold a key, with the keys masked."""
+def labels_of_keys(keys: Sequence[str], text: str) -> set[str]:
+    """Return the words by which to recognise the keys of a file in a copy, where they are marks."""
     if not (held := [key for key in keys if key in text]):
         return set()
     lines = (line for line in text.splitlines() if any(key in line for key in held))
-    return {without(keys, line).strip() for line in lines}
+    return {"", *_words_at_marks(without(keys, "\n".join(lines)))}  # A mark may be copied alone.
 
 
-def check_copy(masked_lines: Set[str], old: bytes | None, new: bytes) -> None:
+def _words_at_marks(text: str) -> Iterator[str]:
+    """Yield the word before each mark on its line, or else the word after it, or else ''."""
+    for before, after in pairwise(text.split(KEY_MARK)):
+        # A number before a mark may be only the line's own.
+        words = re.findall(r"[^\W\d]\w*", before[-200:].rpartition("\n")[2])[-1:]
+        yield [*words, *re.findall(r"\w+", after[:200].partition("\n")[0]), ""][0]
+
+
+def check_copy(key_labels: Set[str], old: bytes | None, new: bytes) -> None:
     """Refuse to put a mark in a file where the file that it was copied from has a key.
 
     The key itself is not put in, or an agent could move it to a file that is published.
     """
-    if not masked_lines or KEY_MARK.encode() not in new:
+    if not key_labels or KEY_MARK.encode() not in new:
         return
     before, after = (
-        {line.strip() for line in data.decode("utf-8-sig", "replace").splitlines()}
-        for data in (old or b"", new)
+        Counter(_words_at_marks(data.decode("utf-8-sig", "replace"))) for data in (old or b"", new)
     )
-    if (after - before) & masked_lines:
+    if (after - before).keys() & key_labels:
         raise WorkshopError(
             f"the text has {KEY_MARK} where the file that it came from holds a key, which a copy "
             "would lose; move that file with a command, or put other text in place of the mark"

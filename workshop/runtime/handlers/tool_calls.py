@@ -96,8 +96,8 @@ class ToolContext(Struct):
         return self.run.project.secrets.keys
 
     @property
-    def masked_lines(self) -> set[str]:
-        return self.run.project.secrets.masked_lines
+    def key_labels(self) -> set[str]:
+        return self.run.project.secrets.key_labels
 
     @property
     def jobs(self) -> "Jobs":

@@ -223,7 +223,7 @@ async def _change(
             old = _load(place, context)
             new = await asyncio.to_thread(make, old)
         try:
-            check_copy(context.masked_lines, old, new)
+            check_copy(context.key_labels, old, new)
         except WorkshopError as error:
             raise ToolError(f"{place.name} was left alone: {error}") from None
     except ToolError as error:
@@ -245,7 +245,7 @@ async def _change(
             path = context.held_at(place.real)
             note = _other_names(path) if current not in (None, made.new) else ""
             if made.new != current:
-                write_atomically(path, made.new)
+                write_atomically(path, made.new, synced=True)
         shown = diff if made is planned else diffs.of_bytes(label, made.old, made.new)
         return Result(report(made) + note, diff=shown)
 

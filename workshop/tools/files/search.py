@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -10,8 +11,12 @@ from msgspec import Struct
 from workshop.tools.base import Context, Result, Tool, ToolError, View, parameters
 from workshop.tools.cutting import MAX_LINES, around, count_lines, too_large
 from workshop.tools.files.paths import ToolPath
+from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json, without_none
+from workshop.util.files import read_limited
 from workshop.util.processes import Child
+from workshop.util.secrets import labels_of_keys
+from workshop.util.text import KEY_MARK, decode
 
 MAX_SECONDS = 60
 GREP_LINES = 200
@@ -90,6 +95,10 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
         raise ToolError(f"can't {tool} in {place.name}: {reason or 'the search was killed'}")
     summary = msgspec.json.decode(rows.pop(), type=Summary)
     found = list(map(_read_found, rows))
+    for path in {context.folder / one.path for one in found if one.line and KEY_MARK in one.text}:
+        with suppress(WorkshopError):  # Only the file can tell a key from a mark of its own.
+            whole = decode(read_limited(path, context.text_bytes))[0]
+            context.key_labels.update(labels_of_keys(context.keys, whole))
     view = _view(tool, found, lines, summary)
     if not context.wants_whole:
         return Result("", view=view)
