@@ -171,15 +171,16 @@ class EarlierResults:
         return found
 
 
-class SeenFiles:
-    """Which version of each file a model has seen, as the answers of its tools name them."""
+class PastAnswers:
+    """What the recorded answers say of the models: which files they saw, and how they call."""
 
     def __init__(self, journal: Journal, run: str) -> None:
         self._journal, self._run = journal, run
         self._read_until = 0
         self._versions: dict[str, dict[str, str]] = {}  # by path, then by task, the latest last
+        self._callers: set[str] = set()
 
-    def version(self, path: str, task: str) -> str | None:
+    def version_seen(self, path: str, task: str) -> str | None:
         """Return the version that `task` last saw, or else the one that any task last saw.
 
         A task may have been handed the conversation of the task that read the file.
@@ -187,6 +188,11 @@ class SeenFiles:
         self._catch_up()
         by_task = self._versions.get(path, {})
         return by_task.get(task) or next(reversed(by_task.values()), None)
+
+    def has_called_tools(self, model_id: str) -> bool:
+        """Whether the model has made a real tool call, rather than writing one as text."""
+        self._catch_up()
+        return model_id in self._callers
 
     def _catch_up(self) -> None:
         for entry in self._journal.entries(self._run, after=self._read_until, kind="answer"):
@@ -197,24 +203,9 @@ class SeenFiles:
                         by_task = self._versions.setdefault(path, {})
                         by_task.pop(entry.task, None)
                         by_task[entry.task] = version
-
-
-class NativeCallers:
-    """The models that have made a real tool call in this run, rather than writing one as text."""
-
-    def __init__(self, journal: Journal, run: str) -> None:
-        self._journal, self._run = journal, run
-        self._read_until = 0
-        self._models: set[str] = set()
-
-    def __contains__(self, model_id: str) -> bool:
-        for entry in self._journal.entries(self._run, after=self._read_until, kind="answer"):
-            self._read_until = entry.seq
-            match entry.data():
                 case {"value": {"calls": _, "model": str(model), "metrics": _, **rest}}:
                     if not rest.get("was_text"):
-                        self._models.add(split_effort(model)[0])
-        return model_id in self._models
+                        self._callers.add(split_effort(model)[0])
 
 
 class RunContext:
@@ -254,8 +245,7 @@ class RunContext:
     def use(self, project: Project) -> None:
         """Take a folder's settings as they are now."""
         self.project = project
-        self.seen_files = SeenFiles(project.journal, self.record.id)  # A reload rewrites the log.
-        self.native_callers = NativeCallers(project.journal, self.record.id)
+        self.past = PastAnswers(project.journal, self.record.id)  # A reload rewrites the log.
         self.bindings = Bindings(project.providers, self.record.settings)
         self.permissions.use(project)
 

@@ -5,13 +5,35 @@ began with, so a request may gain fields but never lose one.
 """
 
 from operator import itemgetter
+from typing import Any
 
 import msgspec
 
 from workshop.runtime.handlers import look_ups, rounds, setup, stores, tool_calls
-from workshop.runtime.requests import Answer, Category, Reach, Request, RequestKind
+from workshop.runtime.requests import Answer, Category, Reach, Request, RequestKind, StandIn
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
+
+
+def _look_up(handler: Any, label: str, **traits: Any) -> RequestKind:
+    return RequestKind(handler, Category.LOOKUP, label, **traits)
+
+
+def _of_host(handler: Any, label: str, **traits: Any) -> RequestKind:
+    """Make the row of a look-up that a reload makes anew."""
+    return _look_up(handler, label, reach=Reach.HOST, **traits)
+
+
+def _computed(value: StandIn, label: str) -> RequestKind:
+    """Make the row of a look-up that needs only the run's record, so a replay can answer it."""
+    return _look_up(
+        lambda run, request: Answer(value(run.record, request.args)), label, stand_in=value
+    )
+
+
+def _always(value: object) -> StandIn:
+    return lambda record, args: value
+
 
 KINDS = {
     "round": RequestKind(
@@ -24,7 +46,7 @@ KINDS = {
     "tool": RequestKind(
         tool_calls.call,
         Category.CHANGE,
-        tool_calls.label,
+        "the tool {name}",
         is_stoppable=True,
         reach=tool_calls.reach,
         position=tool_calls.position,
@@ -56,117 +78,50 @@ KINDS = {
     ),
     "input": RequestKind(look_ups.take_message, Category.USER_INPUT, "input", is_stoppable=True),
     "steering": RequestKind(
-        look_ups.take_steering, Category.USER_INPUT, "steering", stand_in=lambda run, args: []
+        look_ups.take_steering, Category.USER_INPUT, "steering", stand_in=_always([])
     ),
-    "send": RequestKind(look_ups.send, Category.LOOKUP, "send", stand_in=lambda run, args: None),
     # A stop ends a sleep, but not the timer behind a timeout.
     "sleep": RequestKind(look_ups.sleep, Category.SLEEP, "sleep", is_stoppable=True),
     "timer": RequestKind(look_ups.sleep, Category.SLEEP, "wait for tasks"),
-    "now": RequestKind(
-        look_ups.now, Category.LOOKUP, "now", stand_in=lambda run, args: run.started, is_clock=True
+    "join": _computed(_always(None), "join"),
+    "usage": _computed(look_ups.usage, "usage"),
+    "validate": _computed(look_ups.argument_problem, "validate"),
+    "explain": _computed(look_ups.explanation, "a script's error"),
+    "send": _look_up(look_ups.send, "send", stand_in=_always(None)),
+    "now": _look_up(look_ups.now, "now", stand_in=lambda run, args: run.started, is_clock=True),
+    "events": _look_up(look_ups.task_events, "events", stand_in=_always([])),
+    "under_way": _look_up(
+        look_ups.under_way, "the effects under way", stand_in=_always([]), is_never_reused=True
     ),
-    "ui": RequestKind(
-        look_ups.ui,
-        Category.LOOKUP,
-        "ui",
-        stand_in=look_ups.recorded_ui,
-        reach=Reach.HOST,
-        is_history=True,
+    "cut": _look_up(
+        tool_calls.cut, "a long result", stand_in=lambda run, args: {"kept": args["text"]}
     ),
-    "usage": RequestKind(
-        look_ups.usage, Category.LOOKUP, "usage", stand_in=look_ups.recorded_usage
-    ),
-    "model": RequestKind(
+    "earlier_result": _look_up(look_ups.earlier_result, "a result", stand_in=_always(None)),
+    "ui": _of_host(look_ups.ui, "ui", stand_in=look_ups.recorded_ui, is_history=True),
+    "model": _of_host(
         look_ups.model,
-        Category.LOOKUP,
         "model",
         is_stoppable=True,
         stand_in=look_ups.recorded_model,
         is_history=True,
-        reach=Reach.HOST,
     ),
-    "events": RequestKind(
-        look_ups.task_events, Category.LOOKUP, "events", stand_in=lambda run, args: []
-    ),
-    "join": RequestKind(
-        lambda run, request: Answer(), Category.LOOKUP, "join", stand_in=lambda run, args: None
-    ),
-    "under_way": RequestKind(
-        look_ups.under_way,
-        Category.LOOKUP,
-        "the effects under way",
-        stand_in=lambda run, args: [],
-        is_never_reused=True,
-    ),
-    "validate": RequestKind(
-        look_ups.validate, Category.LOOKUP, "validate", stand_in=look_ups.argument_problem
-    ),
-    "explain": RequestKind(
-        lambda run, request: Answer(look_ups.explanation(request.args)),
-        Category.LOOKUP,
-        "a script's error",
-        stand_in=lambda run, args: look_ups.explanation(args),
-    ),
-    "cut": RequestKind(
-        tool_calls.cut,
-        Category.LOOKUP,
-        "a long result",
-        stand_in=lambda run, args: {"kept": args["text"]},
-    ),
-    "earlier_result": RequestKind(
-        look_ups.earlier_result, Category.LOOKUP, "a result", stand_in=lambda run, args: None
-    ),
-    "instructions": RequestKind(
-        setup.instructions, Category.LOOKUP, "instructions", reach=Reach.HOST
-    ),
-    "nested_instructions": RequestKind(
-        setup.nested_instructions,
-        Category.LOOKUP,
-        "a folder's instructions",
-        stand_in=lambda run, args: [],
-        reach=Reach.HOST,
-    ),
-    "setup": RequestKind(
-        setup.everything,
-        Category.LOOKUP,
-        "the set-up",
-        stand_in=lambda run, args: setup.NOTHING,
-        reach=Reach.HOST,
-    ),
-    "environment": RequestKind(
+    "environment": _of_host(
         setup.environment,
-        Category.LOOKUP,
         "the environment",
-        stand_in=lambda run, args: {"date": "unknown", "system": "unknown"},
-        reach=Reach.HOST,
+        stand_in=_always({"date": "unknown", "system": "unknown"}),
         is_history=True,
     ),
-    "skill": RequestKind(setup.skill, Category.LOOKUP, "a skill", reach=Reach.HOST),
-    "prompt": RequestKind(setup.prompt, Category.LOOKUP, "a prompt file", reach=Reach.HOST),
-    "tools": RequestKind(
-        tool_calls.find, Category.LOOKUP, tool_calls.label, is_stoppable=True, reach=Reach.HOST
+    "instructions": _of_host(setup.instructions, "instructions"),
+    "nested_instructions": _of_host(
+        setup.nested_instructions, "a folder's instructions", stand_in=_always([])
     ),
-    "servers": RequestKind(
-        tool_calls.servers,
-        Category.LOOKUP,
-        "tools.servers",
-        stand_in=lambda run, args: [],
-        reach=Reach.HOST,
-    ),
-    "agent": RequestKind(
-        setup.load_agent,
-        Category.LOOKUP,
-        setup.agent_label,
-        refresh=setup.refresh_agent,
-        reach=Reach.HOST,
-    ),
-    "module": RequestKind(
-        setup.load_module,
-        Category.LOOKUP,
-        setup.module_label,
-        refresh=setup.refresh_module,
-        reach=Reach.HOST,
-    ),
+    "setup": _of_host(setup.everything, "the set-up", stand_in=_always(setup.NOTHING)),
+    "skill": _of_host(setup.skill, "a skill"),
+    "prompt": _of_host(setup.prompt, "a prompt file"),
+    "tools": _of_host(tool_calls.find, "the tool {name}", is_stoppable=True),
+    "servers": _of_host(tool_calls.servers, "tools.servers", stand_in=_always([])),
+    "agent": _of_host(setup.load_agent, "the agent {name}", refresh=setup.refresh_agent),
+    "module": _of_host(setup.load_module, "the module {name}", refresh=setup.refresh_module),
 }
 
 

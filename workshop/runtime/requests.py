@@ -23,6 +23,8 @@ UNKNOWN_OUTCOME = (
     "part or none of its work. It was not run again. Check before you repeat it"
 )
 
+StandIn = Callable[[RunRecord, Json], object]
+
 
 class Answer(Struct):
     value: Any = None
@@ -72,10 +74,10 @@ class RequestKind(Struct, frozen=True):
     # `Effect`, which the stepper then performs.
     handler: Callable[[Any, "Request"], Answer | Awaitable["Answer | Effect[Answer]"]]
     category: Category | Callable[[Json], Category]
-    label: str | Callable[[Json], str]  # what messages call the request
+    label: str | Callable[[Json], str]  # what messages call it; {name} stands for that argument
     is_stoppable: bool = False
     # A replay uses this value for a look-up that the recorded run never made.
-    stand_in: Callable[[RunRecord, Json], object] | None = None
+    stand_in: StandIn | None = None
     # A replay of today's agents passes the recorded value, if any, through this.
     refresh: Callable[[Catalog, Json, Json | None], Json | None] | None = None
     reach: Reach | Callable[[Json], Reach] = Reach.NOTHING
@@ -126,7 +128,7 @@ class Request(Struct):
     @property
     def label(self) -> str:
         label = self.kind.label
-        return label if isinstance(label, str) else label(self.args)
+        return label.format_map(self.args) if isinstance(label, str) else label(self.args)
 
     @property
     def summary(self) -> str:

@@ -44,23 +44,15 @@ def recorded_model(record: RunRecord, args: Json) -> Json:
     return {"id": record.settings.roles.get(args.get("model", ""), record.settings.model)}
 
 
-def usage(run: RunContext, request: Request) -> Answer:
-    return Answer(recorded_usage(run.record, request.args))
-
-
-def recorded_usage(record: RunRecord, args: Json) -> Json:
+def usage(record: RunRecord, args: Json) -> Json:
     return without_none(**asdict(record.spent))
-
-
-def validate(run: RunContext, request: Request) -> Answer:
-    return Answer(argument_problem(run.record, request.args))
 
 
 def argument_problem(record: RunRecord, args: Json) -> str | None:
     return schemas.argument_problem(args["value"], args["schema"])
 
 
-def explanation(args: Json) -> Json:
+def explanation(record: RunRecord, args: Json) -> Json:
     """Word a script's error, or the fault in its code, with Lua's way to write it."""
     from workshop.agentfile import hints
 

@@ -222,7 +222,7 @@ async def _ask(
     sender = RoundSender(run, request, stream, prompt, window)
     reply = await sender.send(model, schema)
     calls = calls_in_text(reply, prompt, schema) if stream.is_holding_text else ()
-    was_text = bool(calls) and model.id not in run.native_callers
+    was_text = bool(calls) and not run.past.has_called_tools(model.id)
     if was_text:  # The provider's own data would bring the text back in place of the calls.
         reply = replace(reply, text="", tool_calls=calls, finish_reason="tool_calls", native=None)
     else:

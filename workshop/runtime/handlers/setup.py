@@ -210,10 +210,6 @@ def refresh_module(catalog: Catalog, args: Json, recorded: Json | None) -> Json 
     return {"file": module.entry.file, "source": module.source}
 
 
-def module_label(args: Json) -> str:
-    return f"the module {args['name']}"
-
-
 def _module_for_lua(pinned: Json) -> Json:
     return {"file": pinned["file"], "source": pinned["source"]}
 
@@ -265,7 +261,3 @@ def refresh_agent(catalog: Catalog, args: Json, recorded: Json | None) -> Json |
     text = build_args(agent, args.get("args") or {}, args.get("text", ""))
     kept = without_none(store=recorded["store"], model=recorded.get("model"))
     return programs.program_like(recorded, agent, text) | kept
-
-
-def agent_label(args: Json) -> str:
-    return f"the agent {args['name']}"

@@ -151,7 +151,7 @@ class ToolContext(Struct):
     def last_seen(self, path: Path) -> str | None:
         if not self.is_for_model:
             return None
-        version = self.run.seen_files.version(self._lasting_name(path), self.request.task)
+        version = self.run.past.version_seen(self._lasting_name(path), self.request.task)
         return version or (NEVER_SEEN if self.request.args.get("can_read") else None)
 
     def remember(self, path: Path, version: str) -> None:
@@ -203,10 +203,6 @@ class ToolContext(Struct):
 
     def image(self, name: str, media_type: str, data: bytes) -> str:
         return self.run.images.marker(name, media_type, data)
-
-
-def label(args: Json) -> str:
-    return f"the tool {args['name']}"
 
 
 def reach(args: Json) -> Reach:
