@@ -4,7 +4,8 @@ import functools
 import ipaddress
 import os
 import ssl
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
@@ -73,6 +74,13 @@ class Transport(httpx2.AsyncBaseTransport):
 
 def client(**options: Any) -> httpx2.AsyncClient:
     return httpx2.AsyncClient(transport=Transport(), **options)
+
+
+@asynccontextmanager
+async def response_to(request: httpx2.Request) -> AsyncIterator[httpx2.Response]:
+    """Send one request, and give its response before the body is read. No redirect is followed."""
+    async with Transport() as route, aclosing(await route.handle_async_request(request)) as reply:
+        yield reply
 
 
 async def read_up_to(response: httpx2.Response, limit: int) -> tuple[bytes, bool]:

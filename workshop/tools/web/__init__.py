@@ -1,9 +1,10 @@
 """The tools `fetch`, `search` and `NAME.request`, as the model sees them."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from workshop.config.values import ApiConfig, WebConfig
-from workshop.tools.base import Context, Effect, Result, Tool, parameters
+from workshop.tools.base import Context, Tool, parameters
 from workshop.types.messages import Json
 from workshop.util.threads import preload
 
@@ -59,36 +60,29 @@ _SEARCH = parameters(
 )
 
 
+def _lazily(module: str, function: str, *first: Any) -> Callable[[Json, Context], Awaitable[Any]]:
+    """Import a tool's code at its first call, since its libraries are slow to load."""
+
+    async def run(arguments: Json, context: Context) -> Any:
+        code = await preload(f"{__name__}.{module}")
+        return await getattr(code, function)(*first, arguments, context)
+
+    return run
+
+
 def tools(config: WebConfig) -> list[Tool]:
-    async def run_fetch(arguments: Json, context: Context) -> Result:
-        await preload("workshop.tools.web.fetch")
-        from workshop.tools.web.fetch import fetch
-
-        return await fetch(config, arguments, context)
-
-    async def run_search(arguments: Json, context: Context) -> Result:
-        await preload("workshop.tools.web.search")
-        from workshop.tools.web.search import search
-
-        return Result(await search(config, arguments, context))
-
+    fetch, search = _lazily("fetch", "fetch", config), _lazily("search", "search", config)
     reading = "Read a web page as Markdown, or a text, JSON or XML document as it is."
     searching = "Search the web. Gives the title, URL and description of each result."
     return [
-        Tool("fetch", reading, _FETCH, run_fetch, untrusted=True, only_reads=True),
-        Tool("search", searching, _SEARCH, run_search, untrusted=True, only_reads=True),
+        Tool("fetch", reading, _FETCH, fetch, untrusted=True, only_reads=True),
+        Tool("search", searching, _SEARCH, search, untrusted=True, only_reads=True),
     ]
 
 
 def api_tool(api: str, config: ApiConfig, keep_secret: Callable[[str], None]) -> Tool:
     name = f"{api}.request"
-
-    async def run(arguments: Json, context: Context) -> Effect[Result]:
-        await preload("workshop.tools.web.api")
-        from workshop.tools.web.api import Api
-
-        return Api(name, config, keep_secret).request(arguments, context)
-
+    run = _lazily("api", "request", name, config, keep_secret)
     about = f"Send an HTTP request to the API at {config.base_url}, with the user's credentials."
     description = f"{about} {config.description}".strip()
     return Tool(name, description, _REQUEST, run, untrusted=True, origin=f"apis.{api}")

@@ -5,12 +5,11 @@ import html
 import os
 import re
 from collections.abc import Callable, Iterable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from urllib.parse import unquote
 
 import httpx2
 from httpx2 import URL, InvalidURL
-from msgspec import Struct
 from msgspec.structs import replace
 
 from workshop.config.validators import is_header
@@ -24,104 +23,89 @@ from workshop.util.text import KEY_MARK, one_line, size, to_json, well_formed
 from workshop.util.threads import on_thread
 
 _LONGEST_ENCODING = 4  # Each proxy on the way may decode a path once more.
-
-
 _READING = ("GET", "HEAD")
 _TOLD_TO_MODEL = ("content-type", "location", "link", "retry-after")
 
 
-class Api(Struct, frozen=True):
-    tool: str
-    config: ApiConfig
-    keep_secret: Callable[[str], None]
+async def request(
+    tool: str,
+    config: ApiConfig,
+    keep_secret: Callable[[str], None],
+    arguments: Json,
+    context: Context,
+) -> Effect[Result]:
+    method = arguments.get("method", "GET")
+    url = address(URL(config.base_url), arguments["path"].strip(), arguments.get("query", {}))
+    content, media_type = _content(method, arguments, context.text_bytes)
+    headers = httpx2.Headers({"User-Agent": user_agent(None), "Accept-Encoding": "gzip"})
+    headers.update({"Content-Type": media_type} if media_type else {})
+    headers.update(_own_headers(tool, config, keep_secret))
+    made = httpx2.Request(method, url, headers=headers, content=content)
+    summary, preview = one_line(f"send {method} {url}"), f"{method} {url}\n\n{content.decode()}"
+    approval = Approval(
+        tool, summary, preview.strip(), has_effects=method not in _READING, is_users_own=True
+    )
+    return Effect(approval, lambda: _exchange(made, config, context), reaches_workspace=False)
 
-    @property
-    def base(self) -> httpx2.URL:
-        return httpx2.URL(self.config.base_url)
 
-    def request(self, arguments: Json, context: Context) -> Effect[Result]:
-        method = arguments.get("method", "GET")
-        url = address(self.base, arguments["path"].strip(), arguments.get("query", {}))
-        content, media_type = _content(method, arguments, context.text_bytes)
-        request = httpx2.Request(method, url, headers=self._headers(media_type), content=content)
-        approval = self._approval(request)
-        return Effect(approval, lambda: self._exchange(request, context), reaches_workspace=False)
-
-    async def _exchange(self, request: httpx2.Request, context: Context) -> Result:
-        try:
-            async with asyncio.timeout(self.config.timeout_seconds):
-                response, body = await self._send(request, context.text_bytes)
-        except TimeoutError:
-            why = f"no whole reply in {self.config.timeout_seconds:g} s; raise `timeout_seconds`"
-            raise _failure(request, why, context) from None
-        except httpx2.HTTPError as error:
-            was_sent = not isinstance(error, httpx2.ConnectError)
-            raise _failure(request, network_fault(error), context, was_sent) from None
-        if body is None:
-            limit = size(context.text_bytes)
-            why = f"its reply (HTTP {response.status_code}) is over the limit of {limit}"
-            raise _failure(request, why, context)
-        result, status = await on_thread(_result, response, body, context), response.status_code
-        has_failed = status >= 400 if request.method in _READING else status == 429 or status >= 500
-        return replace(result, failed=has_failed or None)
-
-    def _headers(self, media_type: str | None) -> httpx2.Headers:
-        headers = httpx2.Headers({"User-Agent": user_agent(None), "Accept-Encoding": "gzip"})
-        if media_type:
-            headers["Content-Type"] = media_type
-        for name, template in self.config.headers.items():
-            value = REFERENCE_OR_DEFAULT.sub(self._variable, template).strip()
-            if not is_header(name, value):
-                raise ToolError(f"the header '{name}' of {self.tool} must be one line of ASCII")
-            if is_secret_variable(name, ""):  # It is a key even if the file spells it out.
-                self.keep_secret(value.rpartition(" ")[2])
-            for variable in secret_variables_in({name: template}):
-                self.keep_secret(os.environ.get(variable, "").strip())
-            headers[name] = value
-        return headers
-
-    def _variable(self, reference: re.Match[str]) -> str:
+def _own_headers(tool: str, config: ApiConfig, keep_secret: Callable[[str], None]) -> Json:
+    def variable(reference: re.Match[str]) -> str:
         name, default = reference.groups()
-        if value := os.environ.get(name, "").strip():
-            return value
-        if default is None:
-            raise ToolError(f"{self.tool} needs the variable {name}, which is not set")
-        return default
+        if (value := os.environ.get(name, "").strip() or default) is None:
+            raise ToolError(f"{tool} needs the variable {name}, which is not set")
+        return value
 
-    def _approval(self, request: httpx2.Request) -> Approval:
-        line = f"{request.method} {request.url}"
-        return Approval(
-            self.tool,
-            one_line(f"send {line}"),
-            f"{line}\n\n{request.content.decode()}".strip(),
-            has_effects=request.method not in _READING,
-            is_users_own=True,
-        )
+    headers = {}
+    for name, template in config.headers.items():
+        headers[name] = value = REFERENCE_OR_DEFAULT.sub(variable, template).strip()
+        if not is_header(name, value):
+            raise ToolError(f"the header '{name}' of {tool} must be one line of ASCII")
+        if is_secret_variable(name, ""):  # It is a key even if the file spells it out.
+            keep_secret(value.rpartition(" ")[2])
+    for name in secret_variables_in(config.headers):
+        keep_secret(os.environ.get(name, "").strip())
+    return headers
 
-    async def _send(
-        self, request: httpx2.Request, limit: int
-    ) -> tuple[httpx2.Response, bytes | None]:
-        """Return the last response with its body, or with None if that is too large."""
-        async with network.Transport() as transport:
-            redirects = 0
-            while True:
-                async with aclosing(await transport.handle_async_request(request)) as response:
-                    onward = redirects < MAX_REDIRECTS and self._redirected(request, response)
-                    if not onward:
-                        body, is_cut = await network.read_up_to(response, limit)
-                        return response, None if is_cut else body
-                request, redirects = onward, redirects + 1
 
-    def _redirected(
-        self, request: httpx2.Request, response: httpx2.Response
-    ) -> httpx2.Request | None:
-        """Return the request that follows a redirect. A change was approved for one URL only."""
-        if request.method == "GET" and response.has_redirect_location:
-            with suppress(httpx2.InvalidURL, ValueError):
-                url = request.url.join(response.headers["location"])
-                if contains(self.base, url):
-                    return httpx2.Request("GET", url, headers=request.headers)
-        return None
+async def _exchange(request: httpx2.Request, config: ApiConfig, context: Context) -> Result:
+    try:
+        async with asyncio.timeout(config.timeout_seconds):
+            response, body, is_cut = await _send(request, URL(config.base_url), context.text_bytes)
+    except TimeoutError:
+        why = f"no whole reply in {config.timeout_seconds:g} s; raise `timeout_seconds`"
+        raise _failure(request, why, context) from None
+    except httpx2.HTTPError as error:
+        was_sent = not isinstance(error, httpx2.ConnectError)
+        raise _failure(request, network_fault(error), context, was_sent) from None
+    status = response.status_code
+    if is_cut:
+        why = f"its reply (HTTP {status}) is over the limit of {size(context.text_bytes)}"
+        raise _failure(request, why, context)
+    has_failed = status >= 400 if request.method in _READING else status == 429 or status >= 500
+    return replace(await on_thread(_result, response, body, context), failed=has_failed or None)
+
+
+async def _send(
+    request: httpx2.Request, base: URL, limit: int
+) -> tuple[httpx2.Response, bytes, bool]:
+    """Return the last response, its body, and whether that was cut."""
+    redirects = 0
+    while True:
+        async with network.response_to(request) as response:
+            if redirects == MAX_REDIRECTS or not (onward := _redirected(request, response, base)):
+                return response, *await network.read_up_to(response, limit)
+        request, redirects = onward, redirects + 1
+
+
+def _redirected(
+    request: httpx2.Request, response: httpx2.Response, base: URL
+) -> httpx2.Request | None:
+    """Return the request that follows a redirect. A change was approved for one URL only."""
+    if request.method == "GET" and response.has_redirect_location:
+        with suppress(InvalidURL, ValueError):
+            if contains(base, url := request.url.join(response.headers["location"])):
+                return httpx2.Request("GET", url, headers=request.headers)
+    return None
 
 
 def _content(method: str, arguments: Json, limit: int) -> tuple[bytes, str | None]:

@@ -3,8 +3,8 @@
 import asyncio
 import re
 import socket
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import Collection
+from contextlib import AsyncExitStack, suppress
 from ipaddress import ip_network
 
 import httpx2
@@ -47,11 +47,10 @@ class FetchFailed(Exception):
     """The reason why there is no page, which a model gets as an ordinary result."""
 
 
-class FetchedPage(Struct, frozen=True):
+class Page(Struct, frozen=True):
     url: httpx2.URL
-    kind: str  # html, data or text
-    charset: str | None
-    body: bytes
+    source: str
+    is_html: bool
     is_cut: bool
 
 
@@ -69,9 +68,10 @@ async def fetch(config: WebConfig, arguments: Json, context: Context) -> Result:
     try:
         async with asyncio.timeout(TOTAL_SECONDS):
             page = await _download(url, config, context)
-            if context.is_raw:
-                return await _as_data(page, arguments, context)
-            return await _for_reading(page, arguments, context)
+            if not context.is_raw:
+                return await _for_reading(page, arguments, context)
+        text = context.without_keys(well_formed(page.source))
+        return Result(text[: int(arguments.get("max_chars", len(text)))])
     except FetchFailed as reason:
         return _explanation(url, str(reason), context)
     except TimeoutError:
@@ -80,8 +80,12 @@ async def fetch(config: WebConfig, arguments: Json, context: Context) -> Result:
         return _explanation(url, network_fault(error), context)
 
 
-async def _for_reading(page: FetchedPage, arguments: Json, context: Context) -> Result:
-    mode, text, is_cut = await _content(page, arguments.get("raw", False))
+async def _for_reading(page: Page, arguments: Json, context: Context) -> Result:
+    mode, text, is_cut = "plain", page.source, page.is_cut
+    if page.is_html:
+        from workshop.tools.web.article import extract
+
+        mode, text, is_cut = await on_thread(extract, text, str(page.url), arguments.get("raw"))
     text, asked = context.without_keys(well_formed(text)), int(arguments.get("max_chars", 0))
     if is_cut and not context.is_for_model and not 0 < asked <= len(text):
         raise ToolError(
@@ -100,17 +104,6 @@ async def _for_reading(page: FetchedPage, arguments: Json, context: Context) -> 
     return Result(whole, view=view)
 
 
-async def _as_data(page: FetchedPage, arguments: Json, context: Context) -> Result:
-    if page.is_cut:
-        raise _too_large(context.text_bytes)
-    text = context.without_keys(well_formed(await _source(page)))
-    return Result(text[: int(arguments.get("max_chars", len(text)))])
-
-
-def _too_large(limit: int) -> FetchFailed:
-    return FetchFailed(f"it is over the size limit of {size(limit)}")
-
-
 def _explanation(url: httpx2.URL, reason: str, context: Context) -> Result:
     message = f"could not fetch {one_line(str(url), 200)}: {one_line(reason, 400)}"
     if context.is_raw or context.wants_whole:  # A script would take it for the page.
@@ -118,16 +111,15 @@ def _explanation(url: httpx2.URL, reason: str, context: Context) -> Result:
     return Result(message, failed=True)
 
 
-async def _download(url: httpx2.URL, config: WebConfig, context: Context) -> FetchedPage:
+async def _download(url: httpx2.URL, config: WebConfig, context: Context) -> Page:
     allow_hosts = config.allow_hosts
     targets = await _targets(url, allow_hosts)
     for hop in range(MAX_REDIRECTS + 1):
-        async with _opened(url, targets, config.contact) as response:
-            if response.status_code in (403, 429) and not config.contact:
-                raise FetchFailed(f"{_status(response)}; some sites want `contact` set under [web]")
+        async with AsyncExitStack() as stack:
+            response = await _open(url, targets, config.contact, stack)
             if not response.has_redirect_location:
-                return await _page(url, response, context.text_bytes)
-            location = response.headers["location"]
+                return await _page(url, response, config, context)
+        location = response.headers["location"]
         if hop == MAX_REDIRECTS:
             break
         try:
@@ -158,72 +150,45 @@ async def _targets(url: httpx2.URL, allow_hosts: Collection[str]) -> list[str]:
     return permitted(url, list(unique), allow_hosts)
 
 
-@asynccontextmanager
-async def _opened(
-    url: httpx2.URL, targets: list[str], contact: str | None
-) -> AsyncIterator[httpx2.Response]:
+async def _open(
+    url: httpx2.URL, targets: list[str], contact: str | None, stack: AsyncExitStack
+) -> httpx2.Response:
     """Connect to a checked address, even by proxy, since the name's next look-up could differ."""
     headers = HEADERS | {"Host": url.netloc.decode(), "User-Agent": user_agent(contact)}
     extensions = {
         "sni_hostname": url.raw_host.decode().removesuffix("."),
         "timeout": httpx2.Timeout(None, connect=CONNECT_SECONDS).as_dict(),
     }
-    async with network.Transport() as transport:
-        for target in targets:
-            pinned = url.copy_with(host=target)
-            request = httpx2.Request("GET", pinned, headers=headers, extensions=extensions)
-            try:
-                response = await transport.handle_async_request(request)
-                break
-            except (httpx2.ConnectError, httpx2.ConnectTimeout):
-                if target == targets[-1]:
-                    raise
-        try:
-            yield response
-        finally:
-            await response.aclose()
+    *earlier, last = (
+        httpx2.Request("GET", url.copy_with(host=target), headers=headers, extensions=extensions)
+        for target in targets
+    )
+    for request in earlier:
+        with suppress(httpx2.ConnectError, httpx2.ConnectTimeout):
+            return await stack.enter_async_context(network.response_to(request))
+    return await stack.enter_async_context(network.response_to(last))
 
 
-def _status(response: httpx2.Response) -> str:
-    return f"HTTP {response.status_code} {response.reason_phrase}"
-
-
-async def _page(url: httpx2.URL, response: httpx2.Response, limit: int) -> FetchedPage:
+async def _page(
+    url: httpx2.URL, response: httpx2.Response, config: WebConfig, context: Context
+) -> Page:
     if not response.is_success:
-        raise FetchFailed(_status(response))
-    kind = _kind(response.headers.get("content-type", "").partition(";")[0].strip().lower())
-    body, is_cut = await network.read_up_to(response, limit)
-    if is_cut and kind != "text":
-        raise _too_large(limit)
-    return FetchedPage(url, kind, response.charset_encoding, body, is_cut)
-
-
-def _kind(media_type: str) -> str:
-    if media_type in ("text/html", "application/xhtml+xml"):
-        return "html"
-    if media_type.endswith(("/json", "+json", "/xml", "+xml")):
-        return "data"
-    if media_type.startswith("text/"):
-        return "text"
-    raise FetchFailed(f"its content type is {media_type or 'missing'}, not HTML, text, JSON or XML")
-
-
-async def _content(page: FetchedPage, is_raw: bool) -> tuple[str, str, bool]:
-    """Return the extraction mode, the text, and whether some is left out."""
-    source = await _source(page)
-    if page.kind != "html":
-        return "plain", source, page.is_cut
-    from workshop.tools.web import article
-
-    return await on_thread(article.extract, source, str(page.url), is_raw)
-
-
-async def _source(page: FetchedPage) -> str:
-    charset = page.charset
-    if page.kind == "html":
+        is_anonymous = response.status_code in (403, 429) and not config.contact
+        advice = "; some sites want `contact` set under [web]" if is_anonymous else ""
+        raise FetchFailed(f"HTTP {response.status_code} {response.reason_phrase}{advice}")
+    kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+    is_html = kind in ("text/html", "application/xhtml+xml")
+    is_data = kind.endswith(("/json", "+json", "/xml", "+xml"))
+    if not (is_html or is_data or kind.startswith("text/")):
+        raise FetchFailed(f"its content type is {kind or 'missing'}, not HTML, text, JSON or XML")
+    body, is_cut = await network.read_up_to(response, context.text_bytes)
+    if is_cut and (is_html or is_data or context.is_raw):  # Only a text's start is of any use.
+        raise FetchFailed(f"it is over the size limit of {size(context.text_bytes)}")
+    charset = response.charset_encoding
+    if is_html:
         article = await preload("workshop.tools.web.article")
-        charset = charset or article.declared_charset(page.body)
-    return await on_thread(decoded, page.body, charset)
+        charset = charset or article.declared_charset(body)
+    return Page(url, await on_thread(decoded, body, charset), is_html, is_cut)
 
 
 def is_public(text: str) -> bool:

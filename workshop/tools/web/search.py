@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from workshop.config.values import WebConfig
-from workshop.tools.base import Approval, Context, ToolError
+from workshop.tools.base import Approval, Context, Result, ToolError
 from workshop.tools.web.fetch import HEADERS
 from workshop.types.messages import Json
 from workshop.util import network
@@ -26,7 +26,7 @@ _PERIODS = {"pd": "day", "pw": "week", "pm": "month", "py": "year"}
 _STRICTNESS = {"off": 0, "moderate": 1, "strict": 2}
 
 
-async def search(config: WebConfig, arguments: Json, context: Context) -> str:
+async def search(config: WebConfig, arguments: Json, context: Context) -> Result:
     words = arguments["query"].strip()
     if not words:
         raise ToolError("the query is blank")
@@ -66,7 +66,7 @@ async def search(config: WebConfig, arguments: Json, context: Context) -> str:
         for result in results
         if (not wanted or _is_on(result["url"], wanted)) and not _is_on(result["url"], unwanted)
     ]
-    return hidden(well_formed(json.dumps({"results": kept[:count]}, ensure_ascii=False)))
+    return Result(hidden(well_formed(json.dumps({"results": kept[:count]}, ensure_ascii=False))))
 
 
 def _hosts(arguments: Json, name: str) -> list[str]:
