@@ -253,8 +253,11 @@ class Endpoint(Struct, frozen=True):
         return self.key_file.read().get(self.key_slot, "")
 
     @property
-    def has_key_in_environment(self) -> bool:
-        return bool(read_variable(self.key_variable))
+    def key_source(self) -> str:
+        """The setting or the variable that gives the key in place of a stored one, if one does."""
+        if self.key_command:
+            return "api_key_command"
+        return self.key_variable if read_variable(self.key_variable) else ""
 
     @property
     def key_advice(self) -> tuple[str, str]:
@@ -262,7 +265,7 @@ class Endpoint(Struct, frozen=True):
         login, variable = f" with `workshop login {self.name}`", self.key_variable
         if self.key_command:
             return f"check what the {self.key_command.label} prints, and start Workshop again", ""
-        if self.has_key_in_environment:
+        if self.key_source:
             return f"check {variable}, or unset it and store a key", login
         if self.key:
             return "replace the stored key", login

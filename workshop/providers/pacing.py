@@ -26,19 +26,7 @@ _NOTICE_SECONDS = 1  # The operator is not told of a shorter wait.
 _REMINDER_SECONDS = 300  # between two warnings that a setting holds rounds back
 
 
-def delay(error: ProviderError, attempt: int) -> float:
-    """Return the seconds to wait before the next try, or raise if there is to be none."""
-    if not error.retryable or attempt > error.retries:
-        raise error
-    return _unless_too_long(_backoff(error, attempt) if error.wait is None else error.wait, error)
-
-
-def asks_for_pause(error: ProviderError) -> bool:
-    """Say whether all rounds should pause. A rate limit with a wait of 0 is simply retried."""
-    return error.refusal is Refusal.RATE_LIMIT and error.retryable and error.wait != 0
-
-
-def rate_limit_delay(error: ProviderError, refusals: int) -> float:
+def _pause_for(error: ProviderError, refusals: int) -> float:
     """Return the seconds of a pause. A named wait that keeps proving too short is stretched."""
     if error.wait is None:
         return min(_backoff(error, refusals), _LONGEST_BACKOFF)
@@ -115,7 +103,7 @@ class Pacer:
         self._line = _lines.setdefault(throttle, {}).setdefault(self._account, WaitingLine())
         self._ticket = os.urandom(8).hex()
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
-        self._refusals, self._paused_seconds = 0, 0.0
+        self._failures, self._refusals, self._paused_seconds = 0, 0, 0.0
         self.began = time.monotonic()
 
     def close(self) -> None:
@@ -138,8 +126,20 @@ class Pacer:
     def note_reply(self) -> None:
         self._line.refused_since = math.inf
 
-    def pause_all(self, error: ProviderError, has_fallback: bool) -> float:
-        """Pause the provider after a rate limit and return the seconds, or give up and raise."""
+    def wait_after(self, error: ProviderError, has_fallback: bool) -> float:
+        """Return the seconds until the next try, or raise if there is to be none.
+
+        Call it within the turn, or the next round would slip in before a pause.
+        """
+        if error.refusal is Refusal.RATE_LIMIT and error.retryable and error.wait != 0:
+            return self._pause_all(error, has_fallback)
+        self._failures += 1
+        if not error.retryable or self._failures > error.retries:
+            raise error
+        wait = _backoff(error, self._failures) if error.wait is None else error.wait
+        return _unless_too_long(wait, error)
+
+    def _pause_all(self, error: ProviderError, has_fallback: bool) -> float:
         now, line = time.monotonic(), self._line
         line.refused_since = min(line.refused_since, now)
         refused_for = now - max(line.refused_since, self.began)
@@ -149,7 +149,7 @@ class Pacer:
                 f"{error}; still refused after {waited / 60:.0f} min, so check the account's quota"
             )
         self._refusals += 1
-        seconds = rate_limit_delay(error, self._refusals)
+        seconds = _pause_for(error, self._refusals)
         self._paused_seconds += seconds
         self._throttle.pause(self._account, self._ticket, seconds, str(error))
         line.note(Delay("pause", seconds, str(error)))

@@ -103,36 +103,22 @@ class Providers:
 
     def choices(self) -> list[Choice]:
         """List what the first-run menu offers, with what is ready to use first."""
-        ready: list[Choice] = []
-        hosted: list[Choice] = []
-        servers: list[Choice] = []
+        ready, hosted, servers = list[Choice](), list[Choice](), list[Choice]()
         for endpoint in self._endpoints.values():
-            if (
-                endpoint.api in ("local", *CODING_CLIS) or endpoint.cloud
-            ):  # A cloud lists no models.
-                continue
-            model = (
-                f"{endpoint.name}/{endpoint.default_model}"
-                if endpoint.default_model
-                else endpoint.name
-            )
+            if endpoint.api in ("local", *CODING_CLIS) or endpoint.cloud:
+                continue  # A cloud lists no models.
+            label, model = endpoint.label, f"{endpoint.name}/{endpoint.default_model}".rstrip("/")
             if self.logins.is_missing(endpoint.name):
-                hosted.append(Choice(endpoint.label, model, "asks for your key"))
+                hosted.append(Choice(label, model, "asks for your key"))
             elif endpoint.has_key and endpoint.default_model:
-                key = (
-                    endpoint.key_variable if endpoint.has_key_in_environment else "your stored key"
-                )
-                key = "api_key_command" if endpoint.key_command else key
-                ready.append(Choice(endpoint.label, model, f"{model}, with {key}"))
+                key = endpoint.key_source or "your stored key"
+                ready.append(Choice(label, model, f"{model}, with {key}"))
             else:
                 url = (
-                    urlsplit(endpoint.url)._replace(netloc=endpoint.address).geturl()
-                    if endpoint.url
-                    else ""
+                    endpoint.url
+                    and urlsplit(endpoint.url)._replace(netloc=endpoint.address).geturl()
                 )
-                choice = Choice(
-                    endpoint.label, endpoint.name, f"a server at {endpoint.address}", url
-                )
+                choice = Choice(label, endpoint.name, f"a server at {endpoint.address}", url)
                 (ready if endpoint.set_up else servers).append(choice)
         embedded = [Choice(name.rpartition("/")[2], name, hint) for name, hint in EMBEDDED.items()]
         return ready + hosted + (embedded if has_local_extra() else []) + servers
@@ -165,7 +151,7 @@ class Providers:
     async def _round_with_retries(
         self, request: ModelRequest, listener: Listener, pacer: Pacer
     ) -> Reply:
-        model, attempt, failures = request.model, 0, 0
+        model, attempt = request.model, 0
         while True:
             async with pacer.turn():
                 if self.refuses_pictures(model):
@@ -174,20 +160,14 @@ class Providers:
                 if isinstance(outcome, Reply):
                     pacer.note_reply()
                     return outcome
-                error, wait = outcome, None
-                # The pause begins within the turn, or the next round would slip in before it.
-                if pacing.asks_for_pause(error):
-                    wait = pacer.pause_all(error, has_fallback=bool(self.fallbacks(model)))
-            if encoding.refuses_pictures(request, error):
-                self._withdraw_pictures(request, listener, error)
-                continue
-            if error.refusal is Refusal.MODEL:
-                raise error.reworded(f"{error}{await self._models_on_offer(model)}")
-            if wait is None:
-                failures += 1
-                wait = pacing.delay(error, failures)
+                if encoding.refuses_pictures(request, outcome):
+                    self._withdraw_pictures(request, listener, outcome)
+                    continue
+                if outcome.refusal is Refusal.MODEL:
+                    raise outcome.reworded(f"{outcome}{await self._models_on_offer(model)}")
+                wait = pacer.wait_after(outcome, has_fallback=bool(self.fallbacks(model)))
             attempt += 1
-            listener.retrying(attempt, wait, str(error))
+            listener.retrying(attempt, wait, str(outcome))
             await pacing.pause(wait)
 
     async def _try(self, request: ModelRequest, listener: Listener) -> Reply | ProviderError:
@@ -418,16 +398,10 @@ class Logins:
 
 
 def _overridden(endpoint: Endpoint, effect: str) -> str:
-    if endpoint.key_command:
-        return f"; the {endpoint.key_command.label} {effect}"
-    if not endpoint.has_key_in_environment:
-        return ""
-    return f"; {endpoint.key_variable} is set, and {effect}"
+    return endpoint.key_source and f"; {endpoint.key_source} is set, and {effect}"
 
 
 def _source(endpoint: Endpoint) -> str:
-    if endpoint.key_command:
-        return "from api_key_command"
-    if endpoint.has_key_in_environment:
-        return f"from {endpoint.key_variable}"
+    if endpoint.key_source:
+        return f"from {endpoint.key_source}"
     return "stored" if endpoint.key else "-"
