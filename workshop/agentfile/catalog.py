@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 import re
-import stat
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -19,17 +18,26 @@ from workshop.agentfile.parser import parse, source_of, stem_of
 from workshop.config import quarantine
 from workshop.config.values import Config
 from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
-from workshop.util.files import is_within, real_path, shortened, write_atomically, writing
-from workshop.util.text import one_line, size, well_formed
+from workshop.types.messages import Json
+from workshop.util.files import (
+    is_within,
+    read_regular,
+    real_path,
+    shortened,
+    write_atomically,
+    writing,
+)
+from workshop.util.text import one_line, well_formed
 
 T = TypeVar("T")
 Origin = Literal["project", "user", "builtin", "path"]
-_Place = tuple[Path, Origin, bool]  # an agent's file, its origin, and whether it hides a built-in
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _IN_CHECKOUT = (_PACKAGE.parent / "pyproject.toml").is_file()
 _LIVE = _PACKAGE.parent / "builtin"
 BUILTIN = _LIVE if _IN_CHECKOUT and _LIVE.is_dir() else _PACKAGE / "builtin"
+
+RAISE_THE_LIMIT = "raise agent_file_bytes under [limits] in workshop.toml"
 
 _STARTER = Path(__file__).with_name("starter.md")
 _NAME = r"\w(?:[\w .-]{0,62}\w)?"
@@ -67,19 +75,9 @@ class AgentEntry(Struct, frozen=True):
                 "`workshop trust`"
             )
         try:
-            if not stat.S_ISREG(self.path.stat().st_mode):
-                raise self._unreadable("this is not a regular file; rename or remove it")
-            with self.path.open("rb") as file:
-                data = file.read(self.max_bytes + 1)
-        except OSError as error:
-            if self.path.is_symlink() and isinstance(error, FileNotFoundError):
-                raise self._unreadable("this link leads nowhere; fix or remove it") from None
-            raise self._unreadable(f"cannot be read: {error.strerror}") from None
-        if len(data) > self.max_bytes:
-            raise self._unreadable(
-                f"the file is over {size(self.max_bytes)}; shorten it, "
-                "or raise agent_file_bytes under [limits] in workshop.toml"
-            )
+            data = read_regular(self.path, self.max_bytes, f"shorten it, or {RAISE_THE_LIMIT}")
+        except WorkshopError as error:
+            raise self._unreadable(error.message) from None
         if self.data and quarantine.is_held(self.data, self.path, data):
             raise self._unreadable(f"this file {quarantine.HELD}; look it over first")
         return data
@@ -105,23 +103,19 @@ class Catalog:
         found = [self._entry(*place) for place in self._places().values()]
         return sorted(found, key=lambda entry: (entry.name.casefold(), entry.name))
 
-    def _places(self) -> dict[str, _Place]:
-        builtins = _agents_in(BUILTIN)
-        places: dict[str, _Place] = {
-            name: (path, "builtin", False) for name, path in builtins.items()
+    def _places(self) -> dict[str, tuple[Path, Origin]]:
+        return {
+            name: (path, origin)
+            for origin, folder in self._folders()
+            for name, path in agents_in(folder).items()
         }
-        for origin, folder in self._own_folders():
-            for name, path in _agents_in(folder).items():
-                places[name] = path, origin, name in builtins
-        return places
 
-    def _own_folders(self) -> list[tuple[Origin, Path]]:
-        """List the user's folder and then the project's, whose files take precedence."""
+    def _folders(self) -> list[tuple[Origin, Path]]:
+        """List the folders of agents. A later one's files take precedence."""
         config = self._config
-        folders: list[tuple[Origin, Path]] = [("user", config.user_agents)]
-        if not self._is_users_or_builtin(config.project_agents):
-            folders.append(("project", config.project_agents))
-        return folders
+        folders: list[tuple[Origin, Path]] = [("builtin", BUILTIN), ("user", config.user_agents)]
+        is_apart = not self._is_users_or_builtin(config.project_agents)
+        return [*folders, ("project", config.project_agents)] if is_apart else folders
 
     def _is_users_or_builtin(self, folder: Path) -> bool:
         return real_path(folder) in (real_path(self._config.user_agents), real_path(BUILTIN))
@@ -129,26 +123,22 @@ class Catalog:
     def module(self, name: str) -> AgentEntry:
         """Find the file of a Lua module. The folders take precedence as they do for agents."""
         within = module_path(name)
-        folders: list[tuple[Origin, Path]] = [*self._own_folders()[::-1], ("builtin", BUILTIN)]
-        for origin, folder in folders:
+        for origin, folder in reversed(self._folders()):
             if os.path.lexists(folder / within):
-                shadows = origin != "builtin" and (BUILTIN / within).exists()
-                return self._entry(folder / within, origin, shadows)
+                return self._entry(folder / within, origin, within)
         hint = did_you_mean(name.removesuffix(".lua"), self.module_names())
         hint = hint or f"; write {self._cited(self._config.project_agents / within)}"
         raise WorkshopError(f"there is no module '{name}'{hint}", code=Code.NO_SUCH_AGENT)
 
     def module_names(self) -> dict[str, Origin]:
-        folders: list[tuple[Origin, Path]] = [("builtin", BUILTIN), *self._own_folders()]
         return {
             ".".join(file.relative_to(folder / "lib").with_suffix("").parts): origin
-            for origin, folder in folders
+            for origin, folder in self._folders()
             for file in sorted((folder / "lib").rglob("*.lua"))
         }
 
     def lists(self, folder: Path) -> bool:
-        folders = BUILTIN, self._config.user_agents, self._config.project_agents
-        return real_path(folder) in map(real_path, folders)
+        return any(real_path(folder) == real_path(own) for _, own in self._folders())
 
     def find(self, name: str, *, paths: bool = False) -> AgentEntry:
         """Find the listed agent of that name or, with `paths`, the .md file that it points to."""
@@ -161,12 +151,7 @@ class Catalog:
                 path = self._config.workspace / os.path.expanduser(spelling)
                 if os.path.lexists(path):
                     return self._entry(path, "path")
-            hint = did_you_mean(stem_of(name), listed)
-            raise WorkshopError(
-                f"there is no file {one_line(name, 200)}{hint}",
-                code=Code.NO_SUCH_AGENT,
-                remedy=None if hint else Remedy(hint="; `workshop agents` lists them"),
-            )
+            raise _not_found(f"file {one_line(name, 200)}", did_you_mean(stem_of(name), listed))
         lowered = {known.lower(): known for known in listed}
         if paths and os.path.isfile(self._config.workspace / f"{name}.md"):
             hint = f"; did you mean '{one_line(name)}.md'?"
@@ -174,11 +159,13 @@ class Catalog:
             hint = f"; did you mean '{lowered[wanted.lower()]}'?"
         else:
             hint = did_you_mean(wanted[:80], listed)
-        raise WorkshopError(
-            f"there is no agent named '{one_line(name)}'{hint}",
-            code=Code.NO_SUCH_AGENT,
-            remedy=None if hint else Remedy(hint="; `workshop agents` lists them"),
-        )
+        raise _not_found(f"agent named '{one_line(name)}'", hint)
+
+    def named_by(self, pin: Json) -> AgentEntry | None:
+        """Find today's file for a run's copy of a module or a sub-agent. Its own has no name."""
+        if "module" in pin:
+            return self.module(pin["module"])
+        return self.find(pin["name"]) if "name" in pin else None
 
     def recorded(self, path: Path, file: str) -> AgentEntry:
         """Find today's version of a file that a run has copied, and cites as `file`."""
@@ -188,8 +175,10 @@ class Catalog:
         is_users_module = path.suffix == ".lua" and path.is_relative_to(self._config.user_agents)
         return self._entry(path, "user" if is_users_module else "path")
 
-    def _entry(self, path: Path, origin: Origin, shadows: bool = False) -> AgentEntry:
-        config = self._config
+    def _entry(self, path: Path, origin: Origin, within: Path | None = None) -> AgentEntry:
+        """`within` is the path of a module in its folder of agents."""
+        config, name = self._config, stem_of(path.name)
+        shadows = origin in ("user", "project") and (BUILTIN / (within or f"{name}.md")).exists()
         trusted = (
             origin in ("builtin", "user")
             or self._is_users_or_builtin(path.parent)
@@ -198,7 +187,7 @@ class Catalog:
         file = f"builtin/{path.relative_to(BUILTIN)}" if origin == "builtin" else self._cited(path)
         limit = config.limits.agent_file_bytes
         is_stray = not trusted and self._is_stray_link(path)
-        name, data = stem_of(path.name), None if origin == "builtin" else config.data
+        data = None if origin == "builtin" else config.data
         return AgentEntry(name, path, origin, shadows, trusted, file, limit, is_stray, data=data)
 
     def _is_stray_link(self, path: Path) -> bool:
@@ -214,6 +203,11 @@ class Catalog:
         return well_formed(str(shortened(path, self._config.workspace)))
 
 
+def _not_found(what: str, hint: str) -> WorkshopError:
+    remedy = None if hint else Remedy(hint="; `workshop agents` lists them")
+    return WorkshopError(f"there is no {what}{hint}", code=Code.NO_SUCH_AGENT, remedy=remedy)
+
+
 def module_path(name: str) -> Path:
     """Return the path of a module's file within a folder of agents."""
     if not re.fullmatch(r"[\w-]{1,64}([./][\w-]{1,64}){0,7}", name):
@@ -221,7 +215,7 @@ def module_path(name: str) -> Path:
     return Path("lib", name.replace(".", "/") + ".lua")
 
 
-def _agents_in(folder: Path) -> dict[str, Path]:
+def agents_in(folder: Path) -> dict[str, Path]:
     try:
         names = sorted(os.listdir(folder))  # So a.md comes after a.MD, and wins.
     except OSError:
@@ -244,24 +238,10 @@ def clean_name(name: str) -> str:
     return name
 
 
-def create(config: Config, name: str, original: AgentEntry | None) -> None:
-    """Write a copy of `original`, or else the starter. `name` must come from `clean_name`."""
-    text = original.load().source if original else _STARTER.read_text("utf-8")
-    create_from(config, name, text)
-
-
-def create_from(config: Config, name: str, text: str) -> None:
-    """Write `text` as a new agent, with its `name:` line changed to match."""
-    _write_new(
-        config.project_agents / f"{name}.md", re.sub(_NAME_LINE, lambda m: m[1] + name, text)
-    )
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def _write_new(path: Path, text: str) -> None:
+def create(config: Config, name: str, text: str | None = None) -> None:
+    """Write `text`, or else the starter, as a new agent whose name is from `clean_name`."""
+    path = config.project_agents / f"{name}.md"
+    text = _STARTER.read_text("utf-8") if text is None else text
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         for taken in os.listdir(path.parent):
@@ -269,10 +249,14 @@ def _write_new(path: Path, text: str) -> None:
                 raise WorkshopError(f"{path.with_name(taken)} exists already; pick another name")
         path.touch(exist_ok=False)
         try:
-            path.write_text(text, "utf-8")
+            path.write_text(re.sub(_NAME_LINE, lambda line: line[1] + name, text), "utf-8")
         except OSError:
             path.unlink()
             raise
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def parse_once(data: bytes, file: str, data_folder: Path) -> Agent:

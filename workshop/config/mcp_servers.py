@@ -12,11 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from workshop.config import validators
-from workshop.config.reading import MOST_FAULTS, Table, read_text, tidied
+from workshop.config.reading import MOST_FAULTS, Table, json_of, read_text, tidied
 from workshop.config.values import Config, McpConfig
 from workshop.types.errors import WorkshopError
 from workshop.util.secrets import REFERENCE_OR_DEFAULT, variables_in
-from workshop.util.text import one_line, well_formed_data
+from workshop.util.text import one_line
 
 FILE_NAME = ".mcp.json"
 
@@ -67,15 +67,7 @@ def read(project: Path) -> McpFile:
 
 
 def _entries(path: Path, text: str) -> dict[str, Any]:
-    try:
-        whole = well_formed_data(json.loads(text))
-    except json.JSONDecodeError as error:
-        hint = "look for a comment, a curly quote, or a comma too many or too few"
-        raise WorkshopError(
-            f"{path}:{error.lineno}: not valid JSON ({error.msg}); {hint}"
-        ) from None
-    except (RecursionError, ValueError):
-        whole = None
+    whole = json_of(path, text)
     entries = whole.get("mcpServers") if isinstance(whole, dict) else None
     if whole != {} and not isinstance(entries, dict):
         raise WorkshopError(f"{path}:{_line_of(text, 'mcpServers')}: write it as {_EXAMPLE}")

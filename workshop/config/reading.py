@@ -5,8 +5,8 @@ The check is our own: `msgspec.convert` stops at the first fault, and can quote 
 
 import contextlib
 import functools
+import json
 import re
-import stat
 import tomllib
 from collections.abc import Iterator
 from itertools import islice
@@ -18,8 +18,8 @@ from msgspec import structs
 from workshop.config.validators import FULL_MODEL_NAME, NAME, Validator
 from workshop.config.values import MIB, ApiConfig, Config, McpConfig, ProviderConfig, Settings
 from workshop.types.errors import WorkshopError, did_you_mean
-from workshop.util.files import write_atomically, writing
-from workshop.util.text import decode, one_line, size, without_cr
+from workshop.util.files import read_regular, write_atomically, writing
+from workshop.util.text import decode, one_line, well_formed_data, without_cr
 
 KeyPath = tuple[str, ...]
 Table = dict[str, Any]  # as TOML gives it
@@ -38,22 +38,30 @@ _LONG_PATH = re.compile(rf"^[ \t\[]*(?:{_KEY}[ \t]*\.[ \t]*){{32}}", re.M)
 def read_text(path: Path) -> str:
     """Return the file's text with its own line ends, or nothing if there is no file."""
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise WorkshopError(f"{path}: this is not a regular file; rename or remove it")
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        if isinstance(error, FileNotFoundError | NotADirectoryError) and not path.is_symlink():
-            return ""
-        raise WorkshopError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise WorkshopError(f"{path}: the file is over {size(MAX_BYTES)}; is it the right one?")
-    return decode(data)[0]
+        path.lstat()
+        return decode(read_regular(path, MAX_BYTES, "is it the right one?"))[0]
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    except (OSError, WorkshopError) as error:
+        raise WorkshopError(f"{path}: {getattr(error, 'strerror', error)}") from None
 
 
 def tidied(text: str) -> str:
     """Make line ends LF, and replace the no-break spaces that come with pasting from a page."""
     return _BEFORE_TEXT.sub(lambda start: start[0].replace("\xa0", " "), without_cr(text))
+
+
+def json_of(path: Path, text: str) -> Any:
+    """Parse another program's settings. Any that are too deep or too large give None."""
+    try:
+        return well_formed_data(json.loads(text))
+    except json.JSONDecodeError as error:
+        raise WorkshopError(
+            f"{path}:{error.lineno}: not valid JSON ({error.msg}); "
+            "look for a comment, a curly quote, or a comma too many or too few"
+        ) from None
+    except (RecursionError, ValueError):
+        return None
 
 
 def read(path: Path) -> Table:

@@ -1,7 +1,6 @@
 """Permission rules from outside workshop.toml: those saved from approvals, and Claude Code's."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from workshop.config.permission_rules import BadRule, PermissionRule, escaped, parse, problem
-from workshop.config.reading import read_text, tidied
+from workshop.config.reading import json_of, read_text, tidied
 from workshop.config.values import Config
 from workshop.types.errors import WorkshopError
 from workshop.util.files import write_atomically, writing
@@ -102,13 +101,10 @@ def _deny_list(file: Path) -> list[str]:
     if not file.is_file() or '"deny"' not in (text := tidied(read_text(file))):
         return []
     try:
-        rules = json.loads(text).get("permissions", {}).get("deny") or []
-    except json.JSONDecodeError as error:
-        raise WorkshopError(
-            f"{file}:{error.lineno}: not valid JSON ({error.msg}), so its deny rules can't be "
-            "read; look for a comment, a curly quote, or a comma too many or too few"
-        ) from None
-    except (AttributeError, RecursionError, ValueError):
+        rules = json_of(file, text).get("permissions", {}).get("deny") or []
+    except WorkshopError as error:
+        raise WorkshopError(f"{error}. Its deny rules can't be read until then") from None
+    except AttributeError:
         rules = None
     if not (isinstance(rules, list) and all(isinstance(rule, str) for rule in rules)):
         raise WorkshopError(f'{file}: write it as {{"permissions": {{"deny": ["Read(.env)"]}}}}')

@@ -161,12 +161,7 @@ def is_trusted(project: Project, record: RunRecord, pin: Json) -> bool:
     """Say whether this folder has had that code while it was trusted. Comments don't count."""
     catalog = project.catalog
     try:
-        if "module" in pin:
-            today = catalog.module(pin["module"])
-        elif "name" in pin:
-            today = catalog.find(pin["name"])
-        else:
-            today = catalog.recorded(Path(record.settings.path), pin["file"])
+        today = catalog.named_by(pin) or catalog.recorded(Path(record.settings.path), pin["file"])
         _remember(project, today)
         return today.trusted and _receipt(project, today, pin["source"]).exists()
     except WorkshopError:

@@ -1,166 +1,31 @@
-"""Gets, updates and removes the agents in the user's own folder."""
+"""Gets, updates and removes the agents in the user's own folder, with their modules."""
 
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from msgspec import Struct, ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
 from workshop.agentfile import Catalog, modules, programs
-from workshop.agentfile.catalog import BUILTIN, module_path
+from workshop.agentfile.catalog import BUILTIN, agents_in, module_path
 from workshop.config import Config
 from workshop.sharing.source import Bundle, Source, SourceFiles, opened
 from workshop.types.errors import WorkshopError, did_you_mean
-from workshop.util.files import write_atomically
+from workshop.util.files import file_digest, write_atomically
 
 VERSION = 1
 
 
-class InstallRecord(Struct, frozen=True, omit_defaults=True):
+class Receipt(Struct, frozen=True, omit_defaults=True):
     source: Source  # its path is that of the one file
     commit: str | None
     is_pinned: bool
     sha256: str
     modules: dict[str, str] = {}  # the hash of each module that came with it
-
-
-def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def digest_of(file: Path) -> str | None:
-    return digest(file.read_bytes()) if file.is_file() else None
-
-
-def write_over(file: Path, data: bytes) -> None:
-    if file.is_symlink():
-        file.unlink()  # What the link leads to is not ours to change.
-    write_atomically(file, data)
-
-
-class Receipts:
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / ".installed.json"
-
-    def all(self) -> dict[str, InstallRecord]:
-        try:
-            stored = json.loads(self._file.read_bytes())
-            if stored["version"] > VERSION:
-                raise WorkshopError(f"{self._file} is from a newer Workshop; upgrade to use it")
-            return convert(stored["agents"], dict[str, InstallRecord])
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
-            raise WorkshopError(
-                f"can't read {self._file} ({error}); fix it, or delete it and get the agents again"
-            ) from None
-
-    def put(self, name: str, receipt: InstallRecord | None) -> None:
-        receipts = self.all() | {name: receipt}
-        agents = {
-            name: to_builtins(receipt) for name, receipt in sorted(receipts.items()) if receipt
-        }
-        text = json.dumps({"version": VERSION, "agents": agents}, indent=2) + "\n"
-        write_atomically(self._file, text.encode(), 0o600)  # A URL may hold a token.
-
-
-def users_catalog(config: Config) -> Catalog:
-    """Return a catalog in which no project hides the user's own agents and modules."""
-    return Catalog(replace(config, project_agents=config.user_agents))
-
-
-class Library:
-    def __init__(self, config: Config, say: Callable[[str], None]) -> None:
-        self._config, self._say = config, say
-        self._receipts = Receipts(config.user_agents)
-
-    def changes(self, wanted: dict[str, bytes]) -> dict[str, bytes]:
-        return {
-            module: data for module, data in wanted.items() if self._digest(module) != digest(data)
-        }
-
-    def has(self, module: str) -> bool:
-        return os.path.lexists(self._file(module))
-
-    def concern(self, module: str, agent: str, source: Source) -> tuple[str, str] | None:
-        """Return any reason and action to confirm before `agent` writes this module."""
-        file, receipts = self._file(module), self._receipts.all()
-        if not self.has(module):
-            if (BUILTIN / module_path(module)).exists():
-                fact = f"{agent} brings a module that would take the place of the built-in {module}"
-                return f"{fact}, for every agent", "install it"
-            return None
-        known = {
-            receipt.modules[module] for receipt in receipts.values() if module in receipt.modules
-        }
-        if self._digest(module) not in known:
-            why = "has local edits" if known else "was not installed by `workshop get`"
-            return f"{file} {why}", "replace it"
-        # Agents from one source are meant to share their modules.
-        origin = replace(source, path="")
-        siblings = {
-            name for name, receipt in receipts.items() if replace(receipt.source, path="") == origin
-        }
-        if others := sorted(self._users(module) - siblings - {agent}):
-            return f"{agent} brings another {module} than {', '.join(others)} uses", "replace it"
-        return None
-
-    def write(self, changes: dict[str, bytes]) -> None:
-        for module, data in changes.items():
-            write_over(self._file(module), data)
-            self._say(f"wrote the module {module} as {self._file(module)}")
-            if (winner := Catalog(self._config).module(module)).origin == "project":
-                self._say(f"in this project, {winner.path} is used instead")
-
-    def hashes(self, wanted: dict[str, bytes], written: Iterable[str] = ()) -> dict[str, str]:
-        """Return the hashes for a receipt. A file that the user already had stays their own."""
-        ours = {
-            *written,
-            *(name for receipt in self._receipts.all().values() for name in receipt.modules),
-        }
-        return {module: digest(data) for module, data in wanted.items() if module in ours}
-
-    def note_missing(self, agent: str, names: Iterable[str]) -> None:
-        for name in names:
-            if not (self.has(name) or (BUILTIN / module_path(name)).exists()):
-                self._say(f"{agent} requires the module {name}, which its source does not have")
-
-    def release(self, hashes: dict[str, str]) -> None:
-        """Delete the modules of a former receipt, unless they are edited or still in use."""
-        for module, sha256 in hashes.items():
-            if not self.has(module):
-                continue
-            if users := self._users(module):
-                self._say(f"the module {module} stays, for {', '.join(sorted(users))}")
-            elif self._digest(module) != sha256:
-                self._say(f"{self._file(module)} stays, since it has local edits")
-            else:
-                self._file(module).unlink()
-                self._say(f"removed the module {module}")
-
-    def _users(self, module: str) -> set[str]:
-        """Name the user's agents that brought this module or require it."""
-        users = {
-            name for name, receipt in self._receipts.all().items() if module in receipt.modules
-        }
-        catalog = users_catalog(self._config)
-        for entry in (listed for listed in catalog.entries() if listed.origin == "user"):
-            with contextlib.suppress(WorkshopError):
-                used = modules.reachable(catalog, programs.blocks(entry.load())).values()
-                if any(found.entry.path == self._file(module) for found in used):
-                    users.add(entry.name)
-        return users
-
-    def _file(self, module: str) -> Path:
-        return self._config.user_agents / module_path(module)
-
-    def _digest(self, module: str) -> str | None:
-        return digest_of(self._file(module))
 
 
 class Installer:
@@ -170,14 +35,13 @@ class Installer:
         self, config: Config, say: Callable[[str], None], confirm: Callable[[str, str], None]
     ) -> None:
         self._config, self._say, self._confirm = config, say, confirm
-        self._receipts = Receipts(config.user_agents)
-        self._library = Library(config, say)
+        self._folder = config.user_agents
+        self._receipts_file = self._folder / ".installed.json"
         self._allowed = ", ".join(config.permissions.allow) or "none"
         self.problems: list[str] = []  # One agent's trouble holds up no other.
 
     def get(self, source: Source) -> None:
-        receipts = self._receipts.all()
-        has_installed = False
+        receipts, has_installed = self._receipts(), False
         with opened(source, self._config.limits.agent_file_bytes) as offer:
             for path in offer.agents():
                 with self._noting_problems():
@@ -186,144 +50,222 @@ class Installer:
         if has_installed:
             self._say(f"installed agents have your standing [permissions]: {self._allowed}")
 
-    def update(self, name: str | None) -> None:
-        receipts = self._receipts.all()
-        if name is not None:
-            if name not in receipts:
-                hint = did_you_mean(name, receipts)
-                raise WorkshopError(f"'{name}' was not installed by `workshop get`{hint}")
-            receipts = {name: receipts[name]}
+    def update(self, only: str | None) -> None:
+        receipts = self._receipts()
+        if only is not None and only not in receipts:
+            hint = did_you_mean(only, receipts)
+            raise WorkshopError(f"'{only}' was not installed by `workshop get`{hint}")
         if not receipts:
             self._say("nothing to update; `workshop get SOURCE` installs agents")
         by_source: dict[Source, list[str]] = {}
-        for known, receipt in receipts.items():
-            if not self._file(known).exists():
-                self._say(f"{known} was deleted; `workshop remove {known}` forgets it")
-            elif receipt.is_pinned:
-                self._say(f"{known} is pinned to {receipt.source.ref}")
+        for name in [only] if only else receipts:
+            if not self._agent_file(name).exists():
+                self._say(f"{name} was deleted; `workshop remove {name}` forgets it")
+            elif receipts[name].is_pinned:
+                self._say(f"{name} is pinned to {receipts[name].source.ref}")
             else:
-                by_source.setdefault(replace(receipt.source, path=""), []).append(known)
+                by_source.setdefault(receipts[name].source.whole, []).append(name)
         limit = self._config.limits.agent_file_bytes
-        for source, group in by_source.items():
+        for source, names in by_source.items():
             with self._noting_problems(), opened(source, limit) as offer:
-                for known in group:
-                    with self._noting_problems(f"\n{known} stays as it was"):
-                        self._update_one(offer, known, receipts[known])
+                for name in names:
+                    with self._noting_problems(f"\n{name} stays as it was"):
+                        self._update_one(offer, name, receipts[name])
 
     def remove(self, name: str) -> None:
-        receipts, files = self._receipts.all(), self._files()
-        if name not in files and name not in receipts:
+        receipts = self._receipts()
+        if name not in receipts and name not in agents_in(self._folder):
             entry = Catalog(self._config).find(name)
             if entry.origin != "user":
                 kind = "built in" if entry.origin == "builtin" else f"this project's {entry.path}"
                 raise WorkshopError(f"{name} is {kind}; only your own agents can be removed")
             name = entry.name
         with self._noting_problems():
-            if file := files.get(name):
-                if concern := _unsaved(file, receipts.get(name)):
-                    self._confirm(concern, "remove it")
+            if os.path.lexists(file := self._agent_file(name)):
+                if loss := _loss(file, [receipts[name].sha256] if name in receipts else []):
+                    self._confirm(loss, "remove it")
                 file.unlink()
-            if name in receipts:
-                self._receipts.put(name, None)
             self._say(f"removed {name}")
-            self._library.release(receipts[name].modules if name in receipts else {})
+            if name in receipts:
+                self._replace_receipt(name, None)
             if (store := self._config.data / "stores" / name).is_dir():
                 self._say(f"its store stays, in {store}")
 
-    def _get_one(self, offer: SourceFiles, path: str, earlier: InstallRecord | None) -> None:
+    # Agents
+
+    def _get_one(self, offer: SourceFiles, path: str, earlier: Receipt | None) -> None:
         name, bundle = offer.name_of(path), offer.checked(path)
-        file = self._file(name)
-        shadows = (BUILTIN / f"{name}.md").exists()
-        if file.exists() or file.is_symlink():
-            if digest_of(file) != digest(bundle.data):
-                origin = f"{name} is already installed from {earlier and earlier.source}"
-                self._confirm(_unsaved(file, earlier) or origin, "replace it")
-        elif shadows:
+        file, shadows = self._agent_file(name), (BUILTIN / f"{name}.md").exists()
+        if shadows and not os.path.lexists(file):
             self._confirm(
                 f"{path} would take the place of the built-in {name}, "
                 f"with your standing [permissions] ({self._allowed})",
                 "install it",
             )
-        self._install(offer, name, path, bundle, self._library.changes(bundle.modules))
-        self._say(f"installed {name}{_at(offer)} as {file}")
+        elif os.path.lexists(file) and _is_due(file, bundle.data):
+            loss = _loss(file, [earlier.sha256] if earlier else [])
+            origin = f"{name} is already installed from {earlier and earlier.source}"
+            self._confirm(loss or origin, "replace it")
+        self._install(offer, name, path, bundle, None)
+        self._say(f"installed {name}{offer.version} as {file}")
         if shadows:
             self._say(f"it shadows the built-in {name} until `workshop remove {name}`")
         if (winner := Catalog(self._config).find(name)).origin == "project":
             self._say(f"in this project, {winner.path} is used instead")
 
-    def _update_one(self, offer: SourceFiles, name: str, receipt: InstallRecord) -> None:
-        path = receipt.source.path
-        bundle, file = offer.checked(path), self._file(name)
-        # What has not changed at the source is left alone, with any edits that it has.
-        is_same = digest(bundle.data) == receipt.sha256
-        fresh = {
-            module: data
-            for module, data in bundle.modules.items()
-            if digest(data) != receipt.modules.get(module) or not self._library.has(module)
-        }
-        changes = self._library.changes(fresh)
-        if is_same and not changes and receipt.modules == self._library.hashes(bundle.modules):
-            self._say(f"{name} is up to date")
-            return
-        is_replaced = not is_same and digest_of(file) != digest(bundle.data)
-        if is_replaced and (concern := _unsaved(file, receipt)):
-            self._confirm(concern, "replace it")
-        self._install(offer, name, path, bundle, changes, keeps_file=is_same)
-        self._say(f"updated {name}{_at(offer)}")
+    def _update_one(self, offer: SourceFiles, name: str, receipt: Receipt) -> None:
+        bundle, file = offer.checked(receipt.source.path), self._agent_file(name)
+        if _is_due(file, bundle.data, receipt.sha256) and (loss := _loss(file, [receipt.sha256])):
+            self._confirm(loss, "replace it")
+        has_changed = self._install(offer, name, receipt.source.path, bundle, receipt)
+        self._say(f"updated {name}{offer.version}" if has_changed else f"{name} is up to date")
 
     def _install(
-        self,
-        offer: SourceFiles,
-        name: str,
-        path: str,
-        bundle: Bundle,
-        changes: dict[str, bytes],
-        keeps_file: bool = False,
-    ) -> None:
-        """Write an agent, its modules and its receipt, once the user has agreed to every change."""
-        for module in changes:
-            if concern := self._library.concern(module, name, offer.source):
-                self._confirm(*concern)
-        earlier = self._receipts.all().get(name)
-        self._library.write(changes)
-        if not keeps_file:
-            write_over(self._file(name), bundle.data)
-        hashes = self._library.hashes(bundle.modules, written=changes)
+        self, offer: SourceFiles, name: str, path: str, bundle: Bundle, last: Receipt | None
+    ) -> bool:
+        """Write an agent, its modules and its receipt, and return whether anything has changed.
+
+        What the source has not changed since `last` is left alone, with any edits that it has.
+        """
+        due = [
+            module
+            for module, data in bundle.modules.items()
+            if _is_due(self._module_file(module), data, last.modules.get(module) if last else None)
+        ]
+        for module in due:
+            self._confirm_module(module, name, offer.source)
+        # A file that the user already had stays their own.
+        hashes = {
+            module: _digest(data)
+            for module, data in bundle.modules.items()
+            if module in due or self._installed_hashes(module)
+        }
+        if last and not due and (last.sha256, last.modules) == (_digest(bundle.data), hashes):
+            return False
+        for module in due:
+            _write_over(self._module_file(module), bundle.modules[module])
+            self._say(f"wrote the module {module} as {self._module_file(module)}")
+            if (winner := Catalog(self._config).module(module)).origin == "project":
+                self._say(f"in this project, {winner.path} is used instead")
+        if _is_due(file := self._agent_file(name), bundle.data, last.sha256 if last else None):
+            _write_over(file, bundle.data)
         source = replace(offer.source, path=path)
-        receipt = InstallRecord(source, offer.commit, offer.is_pinned, digest(bundle.data), hashes)
-        self._receipts.put(name, receipt)
-        if earlier:
-            self._library.release(
-                {module: sha for module, sha in earlier.modules.items() if module not in hashes}
-            )
-        self._library.note_missing(name, sorted(bundle.absent))
+        receipt = Receipt(source, offer.commit, offer.is_pinned, _digest(bundle.data), hashes)
+        self._replace_receipt(name, receipt)
+        for module in sorted(bundle.absent):
+            if not any(
+                os.path.lexists(lib / module_path(module)) for lib in (self._folder, BUILTIN)
+            ):
+                self._say(f"{name} requires the module {module}, which its source does not have")
+        return True
 
-    def _files(self) -> dict[str, Path]:
-        entries = users_catalog(self._config).entries()
-        return {entry.name: entry.path for entry in entries if entry.origin == "user"}
+    def _agent_file(self, name: str) -> Path:
+        return agents_in(self._folder).get(name, self._folder / f"{name}.md")
 
-    def _file(self, name: str) -> Path:
-        return self._files().get(name, self._config.user_agents / f"{name}.md")
+    # Modules, which all of the user's agents share
 
-    @contextmanager
+    def _confirm_module(self, module: str, agent: str, source: Source) -> None:
+        """Ask before `agent` writes this module, if that could harm anything else."""
+        if not os.path.lexists(file := self._module_file(module)):
+            if (BUILTIN / module_path(module)).exists():
+                fact = f"{agent} brings a module that would take the place of the built-in {module}"
+                self._confirm(f"{fact}, for every agent", "install it")
+            return
+        # Agents from one source are meant to share their modules.
+        siblings = {
+            name for name, one in self._receipts().items() if one.source.whole == source.whole
+        }
+        if loss := _loss(file, self._installed_hashes(module)):
+            self._confirm(loss, "replace it")
+        elif others := ", ".join(sorted(self._users(module) - siblings - {agent})):
+            self._confirm(f"{agent} brings another {module} than {others} uses", "replace it")
+
+    def _release(self, module: str, sha256: str) -> None:
+        """Delete a module that an agent no longer needs, unless it is edited or still in use."""
+        if not os.path.lexists(file := self._module_file(module)):
+            return
+        if users := self._users(module):
+            self._say(f"the module {module} stays, for {', '.join(sorted(users))}")
+        elif file_digest(file) != sha256:
+            self._say(f"{file} stays, since it has local edits")
+        else:
+            file.unlink()
+            self._say(f"removed the module {module}")
+
+    def _users(self, module: str) -> set[str]:
+        """Name the user's agents that brought this module or require it."""
+        users = {name for name, receipt in self._receipts().items() if module in receipt.modules}
+        catalog = Catalog(replace(self._config, project_agents=self._folder))  # No project's count.
+        for name in agents_in(self._folder):
+            with contextlib.suppress(WorkshopError):
+                used = modules.reachable(catalog, programs.blocks(catalog.find(name).load()))
+                if any(found.entry.path == self._module_file(module) for found in used.values()):
+                    users.add(name)
+        return users
+
+    def _installed_hashes(self, module: str) -> list[str]:
+        return [one.modules[module] for one in self._receipts().values() if module in one.modules]
+
+    def _module_file(self, module: str) -> Path:
+        return self._folder / module_path(module)
+
+    # Receipts
+
+    def _receipts(self) -> dict[str, Receipt]:
+        file = self._receipts_file
+        try:
+            stored = json.loads(file.read_bytes())
+            if stored["version"] > VERSION:
+                raise WorkshopError(f"{file} is from a newer Workshop; upgrade to use it")
+            return convert(stored["agents"], dict[str, Receipt])
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            raise WorkshopError(
+                f"can't read {file} ({error}); fix it, or delete it and get the agents again"
+            ) from None
+
+    def _replace_receipt(self, name: str, receipt: Receipt | None) -> None:
+        """Save or drop an agent's receipt, and release the modules that only its former one had."""
+        receipts = self._receipts()
+        former = receipts.pop(name, None)
+        agents = sorted((receipts | ({name: receipt} if receipt else {})).items())
+        text = json.dumps({"version": VERSION, "agents": to_builtins(dict(agents))}, indent=2)
+        write_atomically(
+            self._receipts_file, f"{text}\n".encode(), 0o600
+        )  # A URL may hold a token.
+        for module, sha256 in former.modules.items() if former else ():
+            if not (receipt and module in receipt.modules):
+                self._release(module, sha256)
+
+    @contextlib.contextmanager
     def _noting_problems(self, outcome: str = "") -> Iterator[None]:
         try:
             yield
         except WorkshopError as error:
             self.problems.append(f"{error}{outcome}")
         except OSError as error:
-            place = error.filename or self._config.user_agents
+            place = error.filename or self._folder
             self.problems.append(f"can't change {place}: {error.strerror}{outcome}")
 
 
-def _unsaved(file: Path, receipt: InstallRecord | None) -> str | None:
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _is_due(file: Path, data: bytes, last_hash: str | None = None) -> bool:
+    """Say whether to write `data`: the file is missing, or it differs and the data is new."""
+    return not os.path.lexists(file) or _digest(data) not in (file_digest(file), last_hash)
+
+
+def _loss(file: Path, installed_hashes: Collection[str]) -> str | None:
     """Say why the file could not be fetched again, or return None if it could."""
-    if receipt is None:
+    if not installed_hashes:
         return f"{file} was not installed by `workshop get`"
-    return f"{file} has local edits" if digest_of(file) != receipt.sha256 else None
+    return None if file_digest(file) in installed_hashes else f"{file} has local edits"
 
 
-def _at(offer: SourceFiles) -> str:
-    if not offer.commit:
-        return ""
-    return f" ({'pinned at' if offer.is_pinned else 'commit'} {offer.commit[:10]})"
+def _write_over(file: Path, data: bytes) -> None:
+    if file.is_symlink():
+        file.unlink()  # What the link leads to is not ours to change.
+    write_atomically(file, data)

@@ -6,13 +6,15 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop.agentfile import AgentEntry, modules, programs
 from workshop.agentfile.agent import FaultList
-from workshop.agentfile.catalog import module_path
+from workshop.agentfile.catalog import RAISE_THE_LIMIT, module_path
 from workshop.agentfile.parser import source_of, stem_of
 from workshop.types.errors import WorkshopError, did_you_mean
 from workshop.util.files import read_limited, real_path
@@ -49,6 +51,10 @@ class Source(Struct, frozen=True):
 
     def __str__(self) -> str:
         return without_login(self.location) + (f"@{self.ref}" if self.ref else "")
+
+    @property
+    def whole(self) -> "Source":
+        return replace(self, path="")
 
 
 def without_login(text: str) -> str:
@@ -92,72 +98,6 @@ def _local(text: str) -> Source | None:
     return None
 
 
-class FetchedCommit:
-    """Fetches `source` into the empty folder `scratch`."""
-
-    def __init__(self, source: Source, scratch: Path) -> None:
-        self._source, self._scratch = source, scratch
-        self._git("init", "--bare", "--template=")
-        revision, self.is_pinned = self._fetch()
-        try:
-            found = self._git("rev-parse", "--verify", f"{revision}^{{commit}}")
-        except WorkshopError:
-            raise self._no_such_ref() from None
-        self.commit = found.decode().strip()
-
-    def files(self) -> dict[str, tuple[str, int]]:
-        """Return the object and size of each regular file, leaving out links and submodules."""
-        files = {}
-        for row in self._git("ls-tree", "-rlz", self.commit).split(b"\0")[:-1]:
-            about, _, path = row.decode(errors="replace").partition("\t")
-            mode, _, blob, length = about.split()
-            if mode.startswith("100"):
-                files[path] = blob, int(length)
-        return files
-
-    def read(self, blob: str) -> bytes:
-        return self._git("cat-file", "blob", blob)
-
-    def _fetch(self) -> tuple[str, bool]:
-        """Fetch the ref. Return the revision to read, and whether it is a pin, not a branch."""
-        url, ref = self._source.location, self._source.ref or "HEAD"
-        names = [ref, f"refs/tags/{ref}", f"refs/heads/{ref}"]
-        listed = self._git("ls-remote", "--", url, *names).decode(errors="replace").split()[1::2]
-        fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
-        if name := next((name for name in names if name in listed), None):
-            self._git(*fetch, "--depth=1", "--", url, name)
-            return "FETCH_HEAD", name.startswith("refs/tags/")
-        if not re.fullmatch("[0-9a-fA-F]{4,40}", ref):
-            raise self._no_such_ref()
-        # Only the history can say which commit a short id means.
-        self._git(*fetch, "--", url, "refs/heads/*:refs/heads/*", "refs/tags/*:refs/tags/*")
-        return ref, True
-
-    def _no_such_ref(self) -> WorkshopError:
-        lack = f"branch, tag or commit '{self._source.ref}'" if self._source.ref else "commits"
-        return WorkshopError(f"{without_login(self._source.location)} has no {lack}")
-
-    def _git(self, *words: str) -> bytes:
-        try:
-            return git(
-                Path(),
-                f"--git-dir={self._scratch}",
-                *words,
-                variables={} if os.isatty(0) else {"GIT_TERMINAL_PROMPT": "0"},
-                seconds=TIMEOUT_SECONDS,
-                may_prompt=True,
-            )
-        except subprocess.TimeoutExpired:
-            raise WorkshopError(
-                f"{self._source} took over {TIMEOUT_SECONDS} s; clone it, and get from the clone"
-            ) from None
-        except GitFailed as error:
-            reason = one_line(without_login(error.said), 300)
-            raise WorkshopError(f"can't fetch {self._source}: {reason}") from None
-        except GitError as error:
-            raise WorkshopError(f"getting agents from a repository needs git: {error}") from None
-
-
 class Bundle(Struct, frozen=True):
     """An agent's file, and the modules that it requires, directly or not."""
 
@@ -175,6 +115,12 @@ class SourceFiles(Struct, frozen=True):
     read: Callable[[str], bytes]
     commit: str | None = None
     is_pinned: bool = False
+
+    @property
+    def version(self) -> str:
+        """The words that follow an agent's name, to say which commit it is from."""
+        kind = "pinned at" if self.is_pinned else "commit"
+        return f" ({kind} {self.commit[:10]})" if self.commit else ""
 
     def agents(self) -> list[str]:
         wanted = self.source.path
@@ -255,25 +201,72 @@ class SourceFiles(Struct, frozen=True):
 
 @contextmanager
 def opened(source: Source, limit: int) -> Iterator[SourceFiles]:
-    if not source.is_git:
+    if source.is_git:
+        with tempfile.TemporaryDirectory(prefix="workshop-get-") as scratch:
+            yield _in_repository(source, scratch, limit)
+    else:
         yield _on_disk(source, limit)
-        return
-    with tempfile.TemporaryDirectory(prefix="workshop-get-") as scratch:
-        fetched = FetchedCommit(source, Path(scratch))
-        files = fetched.files()
 
-        def read(path: str) -> bytes:
-            blob, length = files[path]
-            if length > limit:
-                raise WorkshopError(
-                    f"{path}:1: the file is over {size(limit)}; "
-                    "raise agent_file_bytes under [limits] in workshop.toml"
-                )
-            return fetched.read(blob)
 
-        paths = {path for path in files if _is_markdown(path)}
-        lua_paths = {path for path in files if path.endswith(".lua")}
-        yield SourceFiles(source, paths, lua_paths, read, fetched.commit, fetched.is_pinned)
+def _in_repository(source: Source, scratch: str, limit: int) -> SourceFiles:
+    run = partial(_git, source, scratch)
+    run("init", "--bare", "--template=")
+    commit, is_pinned = _fetch(source, run)
+    blobs = {}  # each with its size; links and submodules are left out
+    for row in run("ls-tree", "-rlz", commit).split(b"\0")[:-1]:
+        about, _, path = row.decode(errors="replace").partition("\t")
+        mode, _, blob, length = about.split()
+        if mode.startswith("100"):
+            blobs[path] = blob, int(length)
+
+    def read(path: str) -> bytes:
+        blob, length = blobs[path]
+        if length > limit:
+            raise WorkshopError(f"{path}:1: the file is over {size(limit)}; {RAISE_THE_LIMIT}")
+        return run("cat-file", "blob", blob)
+
+    paths = {path for path in blobs if _is_markdown(path)}
+    lua_paths = {path for path in blobs if path.endswith(".lua")}
+    return SourceFiles(source, paths, lua_paths, read, commit, is_pinned)
+
+
+def _fetch(source: Source, run: Callable[..., bytes]) -> tuple[str, bool]:
+    """Fetch the ref. Return its commit, and whether it is a pin rather than a branch."""
+    url, ref = source.location, source.ref or "HEAD"
+    names = [ref, f"refs/tags/{ref}", f"refs/heads/{ref}"]
+    listed = run("ls-remote", "--", url, *names).decode(errors="replace").split()[1::2]
+    fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules")
+    if name := next((name for name in names if name in listed), None):
+        run(*fetch, "--depth=1", "--", url, name)
+    elif re.fullmatch("[0-9a-fA-F]{4,40}", ref):  # Only the history tells what a short id means.
+        run(*fetch, "--", url, "refs/heads/*:refs/heads/*", "refs/tags/*:refs/tags/*")
+    try:
+        commit = run("rev-parse", "--verify", f"{'FETCH_HEAD' if name else ref}^{{commit}}")
+    except WorkshopError:
+        lack = f"branch, tag or commit '{source.ref}'" if source.ref else "commits"
+        raise WorkshopError(f"{without_login(url)} has no {lack}") from None
+    return commit.decode().strip(), not name or name.startswith("refs/tags/")
+
+
+def _git(source: Source, scratch: str, *words: str) -> bytes:
+    try:
+        return git(
+            Path(),
+            f"--git-dir={scratch}",
+            *words,
+            variables={} if os.isatty(0) else {"GIT_TERMINAL_PROMPT": "0"},
+            seconds=TIMEOUT_SECONDS,
+            may_prompt=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise WorkshopError(
+            f"{source} took over {TIMEOUT_SECONDS} s; clone it, and get from the clone"
+        ) from None
+    except GitFailed as error:
+        reason = one_line(without_login(error.said), 300)
+        raise WorkshopError(f"can't fetch {source}: {reason}") from None
+    except GitError as error:
+        raise WorkshopError(f"getting agents from a repository needs git: {error}") from None
 
 
 def _on_disk(source: Source, limit: int) -> SourceFiles:

@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -99,6 +100,22 @@ def read_limited(path: Path, limit: int) -> bytes:
         raise WorkshopError(f"can't read {path}: {error.strerror}") from None
     if len(data) > limit:
         raise WorkshopError(f"{path} is over the limit of {size(limit)}; use a part of it")
+    return data
+
+
+def read_regular(path: Path, limit: int, if_large: str) -> bytes:
+    """Read a file that anyone may have put there. The caller adds the place to an error."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+            raise WorkshopError("this is not a regular file; rename or remove it")
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        is_dangling = isinstance(error, FileNotFoundError) and path.is_symlink()
+        why = "this link leads nowhere; fix or remove it" if is_dangling else error.strerror
+        raise WorkshopError(f"cannot be read: {why}") from None
+    if len(data) > limit:
+        raise WorkshopError(f"the file is over {size(limit)}; {if_large}")
     return data
 
 

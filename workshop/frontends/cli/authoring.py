@@ -40,7 +40,7 @@ def new_command(name: str, original: str | None) -> None:
     config = settings()
     catalog = Catalog(config)
     hidden = [entry for entry in catalog.entries() if entry.name == name]
-    create(config, name, catalog.find(original, paths=True) if original else None)
+    create(config, name, catalog.find(original, paths=True).load().source if original else None)
 
     lines = [f"Wrote {catalog.find(name).file}"]
     lines += [f"In this project it takes the place of {entry.path}" for entry in hidden]

@@ -73,10 +73,8 @@ class AgentRoutes(Routes):
         body = await CreateBody.of(request, self._limit)
         original = self._engine.catalog.find(body.original) if body.original else None
         name = catalog.clean_name(body.name)
-        if body.source is None:
-            catalog.create(self._engine.config, name, original)
-        else:
-            catalog.create_from(self._engine.config, name, body.source)
+        text = original.load().source if original and body.source is None else body.source
+        catalog.create(self._engine.config, name, text)
         return JsonReply({"name": name})
 
     async def read(self, request: Request) -> Response:

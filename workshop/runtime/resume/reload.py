@@ -78,12 +78,7 @@ def changed_files(project: Project, record: RunRecord) -> list[str]:
     changed = []
     for pinned in map(Entry.data, project.journal.entries(record.id, kind="source")):
         with contextlib.suppress(WorkshopError):  # If it is gone, there is nothing to reload.
-            if "module" in pinned:
-                entry = project.catalog.module(pinned["module"])
-            elif "name" in pinned:
-                entry = project.catalog.find(pinned["name"])
-            else:
-                entry = todays_entry(project, record)
+            entry = project.catalog.named_by(pinned) or todays_entry(project, record)
             if not entry.has_source(pinned["source"]):
                 changed.append(entry.file)
     return changed
