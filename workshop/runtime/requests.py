@@ -155,6 +155,10 @@ class Request(Struct):
     def overwrites(self) -> bool:
         return self.kind.overwrites(self.args)
 
+    @property
+    def reads_for_update(self) -> bool:
+        return self.args.get("action") == "read_for_update"
+
     def for_later_attempts(self) -> Json:
         """Return what is recorded with the answer, beside the value."""
         fields = {

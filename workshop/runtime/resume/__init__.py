@@ -6,6 +6,7 @@ log, exchanges   read what happened, and pair each request with its answer
 plan             decides where the log is cut, and replays it that far
 attempt          takes each request from there on
 cache            finds the request's counterpart in an earlier attempt
+preview, pairing tell a changed call from an added one
 rules            say whether to reuse that, using `dependencies` to see what has changed before it
 rewind           takes back changes to files
 reload           begins an attempt from the top, and `history` replays a conversation in it

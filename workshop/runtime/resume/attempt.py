@@ -11,11 +11,11 @@ from workshop.runtime.context import RunContext
 from workshop.runtime.file_history import WORKSPACE
 from workshop.runtime.handlers import effects, look_ups
 from workshop.runtime.requests import Answer, Category, Reach, Request
-from workshop.runtime.resume import cache
 from workshop.runtime.resume.cache import Cache
 from workshop.runtime.resume.exchanges import Exchange, ExchangeRole, branch_of, busy_branches
 from workshop.runtime.resume.log import RunLog
 from workshop.runtime.resume.plan import AnswerQueue, Plan, copy_exchange, reused_fields
+from workshop.runtime.resume.preview import DryRun, Preview
 from workshop.runtime.resume.rules import FILES, Rules, Stale
 from workshop.types.errors import Failure
 from workshop.types.messages import Json
@@ -68,7 +68,7 @@ class Attempt:
 
     def offer(self, request: Request) -> bool:
         """Take a request to judge it later, unless there is nothing left to reuse."""
-        if self._cache.unclaimed or request.overwrites:
+        if self._cache.unclaimed or self._cache.replaced or request.overwrites:
             self._unmatched[request.id] = self._log.by_id[request.id].request = request
         return request.id in self._unmatched
 
@@ -76,7 +76,7 @@ class Attempt:
         self._unmatched.pop(request.id, None)
         self._queue.withdraw(request.id)
         if old := self._matches.pop(request.id, None):
-            self._cache.add(old)
+            self._cache.give_back(old, self._log.by_id[request.id])
 
     async def next_turn(self, held: int | None) -> Turn | None:
         """Judge the next request. They come in their old order, so tasks meet as they did."""
@@ -110,12 +110,12 @@ class Attempt:
             return await self._cache.at_step(new)
         return self._cache.same(new, lambda old: self._rules.has_same_model(new.request, old))
 
-    async def _look_ahead(self) -> cache.Preview:
+    async def _look_ahead(self) -> Preview:
         record, journal = self._run.record, self._run.project.journal
         self._recorder.write()
         given = RunLog(record.id, journal.entries(record.id)).steps
         old = sorted(self._cache.unclaimed, key=lambda exchange: exchange.order)
-        dry_run = cache.DryRun(self._log, old, self._rules, self._matches)
+        dry_run = DryRun(self._log, old, self._rules, self._matches)
         return await dry_run.run(
             Vm(journal.library(record.library), record.settings.heap_bytes), given
         )
@@ -134,7 +134,7 @@ class Attempt:
     def _take_over(self, request: Request, old: Exchange) -> Json:
         """Make an old exchange part of this attempt, and return the fields of its new answer."""
         self._recorder.mark({old.marker.seq: Mark.DISCARDED})
-        fields = reused_fields(old) | self._cache.step_of(old)
+        fields = reused_fields(old) | _step_of(old)
         if request.reach in FILES or not old.changes:
             return fields
         for change in self._rules.changes_of(old):
@@ -225,7 +225,7 @@ class Attempt:
             request.files.clear()
         if request.is_approved and old.changes:
             self._reused[Category.CHANGE] += 1  # It was rebuilt, and so is there once as before.
-        fields |= self._cache.step_of(old)
+        fields |= _step_of(old)
         if old.has_failed and old.key == new.key:
             fields["retried"] = old.data.get("retried", old.origin)
         if old.is_work and (old.data.get("replaces") if old.has_failed else old.key != new.key):
@@ -237,6 +237,7 @@ class Attempt:
     def _begin_turn(self, listener: str) -> None:
         """A new message asks for new work, except of tasks that are still busy."""
         busy = busy_branches((one.task for one in self._run.open_requests.values()), listener)
+        self._cache.begin_turn()
         for old in list(self._cache.unclaimed):
             if branch_of(old.request.task) not in busy:
                 self._cache.remove(old)
@@ -259,3 +260,10 @@ class Attempt:
         is_gone = old.request.reach in FILES and self._rewind.has_taken_back(old.changes)
         is_effect = old.is_work and old.request.category is Category.CHANGE and bool(old.intents)
         return is_effect and not is_gone and old not in self._rules.to_retry
+
+
+def _step_of(old: Exchange) -> Json:
+    """Name the old step that a request has taken. One that takes none may be a retry's addition."""
+    is_round = old.request.category is Category.MODEL_CALL
+    is_step = is_round or old.request.kind.is_clock or (old.is_work and old.is_step)
+    return {"was": old.marker.seq} if is_step else {}

@@ -5,14 +5,12 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
-from workshop.events import MAIN_TASK
 from workshop.journal import Entry, Mark
 from workshop.runtime.messages import Images, MessageLog, Spans
 from workshop.runtime.request_table import read_request
@@ -22,9 +20,8 @@ from workshop.util.text import printable, to_json
 
 # The model is not among these, since a name may stand for another model in another attempt.
 _ROUND_OPTIONS = ("schema", "temperature", "top_p", "seed", "max_tokens", "thinking")
+_LOCAL = (Reach.STORE, Reach.FILE, Reach.SEARCH)
 _CONTEXT = 40  # characters around a difference
-NEAR = 50  # how many steps of its task an edit is taken to reach
-_PROMPT_ROLES = ("system", "user")
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 _WATCHED_EVENTS = ("print", "say", "task_started")
@@ -39,24 +36,6 @@ def asked(args: Json) -> Json:
 
 def key_of_args(args: Json) -> str:
     return _sorted_json(asked(args))
-
-
-class Wording(NamedTuple):
-    """The words of a call and of the prompts that led to it. They tell which item it is for."""
-
-    prompts: frozenset[str]
-    arguments: frozenset[str]
-
-    def shared(self, other: "Wording") -> tuple[int, int]:
-        return len(self.prompts & other.prompts), len(self.arguments & other.arguments)
-
-
-def _words(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _words(member)
-    else:
-        yield from re.findall(r"\w+", str(value))
 
 
 class RequestKeys:
@@ -99,21 +78,6 @@ class RequestKeys:
             return asked(args)
         lists = {name: self._messages.records(args.get(name, ())) for name in ("messages", "tools")}
         return lists | {name: args.get(name) for name in ("model", *_ROUND_OPTIONS)}
-
-    def wording(self, call: Request, earlier: Iterable[Request]) -> Wording:
-        """`earlier` goes backwards through the task, and is read for one turn of its loop."""
-        rounds: dict[str | None, Request] = {}
-        for request in islice(earlier, NEAR):
-            is_round = request.category is Category.MODEL_CALL
-            if (is_round and request.place in rounds) or (
-                rounds and request.position == call.position
-            ):
-                break
-            if is_round:
-                rounds[request.place] = request
-        lists = (self._messages.records(one.args.get("messages", ())) for one in rounds.values())
-        prompts = [one for records in lists for one in records if one.get("role") in _PROMPT_ROLES]
-        return Wording(frozenset(_words(prompts)), frozenset(_words(asked(call.args))))
 
     def _hash(self, spans: Spans) -> int:
         """Hash a message list. Starting from an earlier round's hash keeps a chat linear."""
@@ -177,10 +141,9 @@ class Exchange(Struct, eq=False, dict=True):
     parents: list["Exchange"]  # what its task had done or waited for just before
     printed: str  # what its task had shown since its last request
     previous: "Exchange | None"  # what its task asked before
-    # What its task asked next. After its last request, that is what an earlier attempt asked.
-    next: "Exchange | None" = None
-    passed: list["Exchange"] = []  # old effects that its task left out just before it
-    missed: int = 0  # how many new rounds its task has had in place of those that begin at `next`
+    step_before: "Exchange | None"  # the latest step of its task, or else of that task's owners
+    next: "Exchange | None" = None  # what its task asked next
+    course: Sequence["Exchange"] = ()  # all that its attempt had asked, once that is given up
     answer: Entry | None = None
     intents: list[Entry] = []
     notes: list[Entry] = []  # the host's events about it
@@ -206,10 +169,6 @@ class Exchange(Struct, eq=False, dict=True):
     @cached_property
     def key(self) -> Hashable:
         return self.keys.of(self.request)
-
-    @cached_property
-    def wording(self) -> Wording:
-        return self.keys.wording(self.request, (one.request for one in self.earlier()))
 
     def earlier(self) -> Iterator["Exchange"]:
         earlier = self.previous
@@ -265,9 +224,10 @@ class Exchange(Struct, eq=False, dict=True):
 
     @property
     def is_step(self) -> bool:
-        """Rounds, questions and outside effects are the steps by which attempts are lined up."""
-        is_work = self.is_work and self.request.reach not in (Reach.STORE, Reach.FILE)
-        return is_work or self.request.category is Category.MODEL_CALL
+        """Rounds, questions and calls to the outside are what attempts are lined up by."""
+        category = self.request.category
+        is_call = category is Category.CHANGE and self.request.reach not in _LOCAL
+        return is_call or category in (Category.MODEL_CALL, Category.QUESTION)
 
     @property
     def is_message(self) -> bool:
@@ -287,9 +247,9 @@ class Exchanges:
         self.by_id: dict[int, Exchange] = {}  # of the latest attempt
         self.by_seq: dict[int, Exchange] = {}  # by the seq of each answer and intent
         self.every: list[Exchange] = []
-        self.names = TaskNames()
-        self.former_names: list[TaskNames] = []  # from before each reload, the latest first
-        self.first: dict[Hashable, Exchange] = {}  # by the name of its task
+        self._task_names: dict[str, Hashable] = {}
+        self._alike_tasks: dict[Hashable, dict[str, int]] = defaultdict(dict)
+        self._started_after: dict[str, Exchange | None] = {}  # by task, its owner's latest step
         self._keys = RequestKeys()
         self._last: dict[str, Exchange] = {}  # by task
         self._heard: dict[str, list[Exchange]] = {}  # by task, the parents of its next request
@@ -313,7 +273,7 @@ class Exchanges:
             self._last[entry.task].notes.append(entry)
         elif entry.kind == "event" and _MAY_BE_WATCHED(entry.body):
             if (event := entry.data())["kind"] == "task_started":
-                self.names.add(entry.task, event)
+                self.start_task(entry.task, event)
             elif event["kind"] in _WATCHED_EVENTS:
                 self._printed[entry.task] = str(hash((self._printed[entry.task], event["text"])))
         elif entry.kind == "start":
@@ -321,17 +281,26 @@ class Exchanges:
         elif entry.kind == "attempt" and (cut := entry.data().get("cut")):
             self.cut(cut, entry.seq)
 
+    def start_task(self, owner: str, started: Json) -> None:
+        """Name a task by what it works on, since an edit can shift its number."""
+        kind = self._task_names.get(owner), started["target"], to_json(started.get("item"))
+        alike, task = self._alike_tasks[kind], started["task"]
+        self._task_names[task] = kind, alike.setdefault(task, len(alike))
+        self._started_after[task] = self._latest_step(owner)
+
+    def _latest_step(self, task: str) -> Exchange | None:
+        if last := self._last.get(task):
+            return last if last.is_step else last.step_before
+        return self._started_after.get(task)
+
     def _add(self, request: Request, asked_at: int, printed: str) -> None:
         task, previous = request.task, self._last.get(request.task)
         waited_for = [self.by_id[number] for number in request.after if number in self.by_id]
         parents = self._heard[task] = self._heard.get(task, []) + waited_for
-        name = self.names.of(task)
-        exchange = Exchange(request, asked_at, self._keys, name, parents, printed, previous)
+        name, step = self._task_names.get(task), self._latest_step(task)
+        exchange = Exchange(request, asked_at, self._keys, name, parents, printed, previous, step)
         if previous:
-            exchange.next, previous.next, exchange.missed = previous.next, exchange, previous.missed
-            previous.missed = 0
-        else:
-            exchange.next, self.first[name] = self.first.get(name), exchange
+            previous.next = exchange
         self.by_id[request.id] = self._last[task] = exchange
         self.every.append(exchange)
 
@@ -343,14 +312,7 @@ class Exchanges:
         if entry.kind == "intent":
             return exchange.intents.append(entry)
         exchange.answer, exchange.data = entry, entry.data()
-        old = self.by_seq.get(exchange.data.get("was", 0))
-        exchange.passed = _effects_between(exchange.next, old) if old else []
-        # A task follows the one whose step it has taken, unless that one had no more.
-        if old and (old.next or old.task_name == exchange.task_name):
-            exchange.next, exchange.missed = old.next, old.missed
-        elif not old:
-            exchange.missed += exchange.request.category is Category.MODEL_CALL
-        inherited = (parent.retry_of for parent in exchange.parents if not old)
+        inherited = (parent.retry_of for parent in exchange.parents if "was" not in exchange.data)
         exchange.retry_of = exchange.data.get("retried") or max(inherited, default=0)
         heard = self._heard.get(task := exchange.request.task, [])
         others = [] if heard is exchange.parents else set(heard) - set(exchange.parents)
@@ -361,70 +323,20 @@ class Exchanges:
         asked = sorted(self.by_id.values(), key=lambda old: old.asked_at)
         later = [old for old in asked if (old.answer or old.intents) and old.marker.seq >= seq]
         for old in later:
-            old.left_at = attempt
+            old.left_at, old.course = attempt, asked
         reopened = [old for old in later if old.asked_at < seq]
         gone = {*reopened, *(old for old in asked if old.asked_at >= seq)}
         self.by_id = {old.request.id: old for old in asked if old not in gone}
-        latest, self._last = self._last, {old.request.task: old for old in self.by_id.values()}
+        self._last = {old.request.task: old for old in self.by_id.values()}
         self._heard = {
             task: [old] if old.answer else old.parents for task, old in self._last.items()
         }
-        for task, last in self._last.items():
-            last.missed += _missed_since(last, latest[task])
         self._keys = RequestKeys(old.request for old in asked if old.asked_at < seq)
         self._printed.clear()
         if not seq:
-            self.names, self.former_names = TaskNames(), [self.names, *self.former_names]
+            self._alike_tasks.clear()
         for old in reopened:  # It is asked again without a new entry.
             self._add(old.request, old.asked_at, old.printed)
-
-
-def _missed_since(kept: Exchange, latest: Exchange | None) -> int:
-    """Find the task's count of new rounds, which has moved on to a request that is now cut off."""
-    missed = 0
-    while latest and latest is not kept:
-        is_taken_again = latest.is_step and latest.role is not ExchangeRole.NOTHING
-        missed, latest = 0 if is_taken_again else missed + latest.missed, latest.previous
-    return missed
-
-
-def following(first: Exchange | None) -> Iterator[Exchange]:
-    """Yield the next few exchanges of a task, which is as far as an edit is taken to reach."""
-    for _ in range(NEAR):
-        if first:
-            yield first
-            first = first.next
-
-
-def _effects_between(first: Exchange | None, last: Exchange) -> list[Exchange]:
-    found: list[Exchange] = []
-    for exchange in following(first):
-        found += exchange.passed
-        if exchange is last:
-            return found
-        found += (
-            [exchange] if exchange.intents and exchange.request.reach is not Reach.STORE else []
-        )
-    return last.passed
-
-
-class TaskNames:
-    """Names tasks by what they work on, since an edit can shift their numbers."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, Hashable] = {}
-        self._alike: dict[Hashable, dict[str, int]] = defaultdict(dict)
-
-    def add(self, owner: str, started: Json) -> None:
-        kind = self.of(owner), started["target"], to_json(started.get("item"))
-        alike, task = self._alike[kind], started["task"]
-        self._names[task] = kind, alike.setdefault(task, len(alike))
-
-    def of(self, task: str) -> Hashable:
-        return self._names.get(task, task if task == MAIN_TASK else None)
-
-    def all(self) -> set[Hashable]:
-        return set(self._names.values())
 
 
 def owners(task: str) -> list[str]:

@@ -138,7 +138,7 @@ class HistoryReplay:
                 self._check_turn()
                 self._history.turn += 1
                 self._loop_fault = ""
-            self._held, fields = None, reused_fields(exchange) | {"was": exchange.marker.seq}
+            self._held, fields = None, reused_fields(exchange)
             yield copy_exchange(exchange, request, self._run.recorder, fields, is_live=False)
 
     def _read(self, outputs: list[Output]) -> None:

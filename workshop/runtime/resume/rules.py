@@ -94,7 +94,7 @@ class Rules:
         """Say whether it matters at which step of the script an equal request stood."""
         is_change = request.category is Category.CHANGE
         if request.reach in FILES:
-            return (is_change or _reads_for_update(request)) and self._stands(self.file_of(request))
+            return (is_change or request.reads_for_update) and self._stands(self.file_of(request))
         return request.kind.is_clock or (
             is_change and request.reach not in (Reach.SEARCH, Reach.WEB)
         )
@@ -249,7 +249,7 @@ class Rules:
         if old and old.role is ExchangeRole.READ and old not in self.to_retry:
             was_applied = old.next and old.next.request.args.get("action") == "update"
             is_undated = file in self._undated and self._changed_at.get(file, 0) < old.origin
-            if (_reads_for_update(request) and was_applied) or is_undated:
+            if (request.reads_for_update and was_applied) or is_undated:
                 return "reuse"
         return "perform"
 
@@ -273,7 +273,3 @@ class Rules:
         return all(
             path.stat().st_ctime <= last + 0.001 for path in found - {Path(record.settings.path)}
         )
-
-
-def _reads_for_update(request: Request) -> bool:
-    return request.args.get("action") == "read_for_update"
