@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -133,11 +133,19 @@ class ExchangeRole(enum.Enum):
     NOTHING = enum.auto()
 
 
+class TaskLevel(NamedTuple):
+    """A task is named by its own level and its owners', since an edit can shift its number."""
+
+    target: str
+    item: str
+    twins: int  # how many tasks with the same owner, target and item began before it
+
+
 class Exchange(Struct, eq=False, dict=True):
     request: Request
     asked_at: int  # the seq of its request
     keys: RequestKeys
-    task_name: Hashable
+    task_name: tuple[TaskLevel, ...]
     parents: list["Exchange"]  # what its task had done or waited for just before
     printed: str  # what its task had shown since its last request
     previous: "Exchange | None"  # what its task asked before
@@ -247,7 +255,7 @@ class Exchanges:
         self.by_id: dict[int, Exchange] = {}  # of the latest attempt
         self.by_seq: dict[int, Exchange] = {}  # by the seq of each answer and intent
         self.every: list[Exchange] = []
-        self._task_names: dict[str, Hashable] = {}
+        self._task_names: dict[str, tuple[TaskLevel, ...]] = {}
         self._alike_tasks: dict[Hashable, dict[str, int]] = defaultdict(dict)
         self._started_after: dict[str, Exchange | None] = {}  # by task, its owner's latest step
         self._keys = RequestKeys()
@@ -282,10 +290,10 @@ class Exchanges:
             self.cut(cut, entry.seq)
 
     def start_task(self, owner: str, started: Json) -> None:
-        """Name a task by what it works on, since an edit can shift its number."""
-        kind = self._task_names.get(owner), started["target"], to_json(started.get("item"))
-        alike, task = self._alike_tasks[kind], started["task"]
-        self._task_names[task] = kind, alike.setdefault(task, len(alike))
+        above, task = self._task_names.get(owner, ()), started["task"]
+        work = started["target"], to_json(started.get("item"))
+        alike = self._alike_tasks[above, work]
+        self._task_names[task] = *above, TaskLevel(*work, alike.setdefault(task, len(alike)))
         self._started_after[task] = self._latest_step(owner)
 
     def _latest_step(self, task: str) -> Exchange | None:
@@ -297,7 +305,7 @@ class Exchanges:
         task, previous = request.task, self._last.get(request.task)
         waited_for = [self.by_id[number] for number in request.after if number in self.by_id]
         parents = self._heard[task] = self._heard.get(task, []) + waited_for
-        name, step = self._task_names.get(task), self._latest_step(task)
+        name, step = self._task_names.get(task, ()), self._latest_step(task)
         exchange = Exchange(request, asked_at, self._keys, name, parents, printed, previous, step)
         if previous:
             previous.next = exchange

@@ -19,6 +19,8 @@ _MOST_STEPS_OF_AN_ITEM = 50
 _MOST_CALLS_WITH_A_WORD = 50  # A commoner word tells nothing, and would make pairing quadratic.
 _MOVED = "moved"
 
+Path = tuple[Hashable, ...]  # from the main task down to a call's own
+
 
 class Gaps:
     """Lines up one earlier attempt with the present one."""
@@ -32,10 +34,19 @@ class Gaps:
         )
         # A call may have moved with either of its neighbours, so these gaps count as one.
         self._disturbed = {side[key] for key in was if was[key] != now[key] for side in (was, now)}
+        self._targets = _beginnings(map(_targets, old)) & _beginnings(map(_targets, new))
+        self._old_arms = _beginnings(map(_arms, old))
 
     def of(self, call: Exchange) -> Hashable:
-        landmark = self._landmark_before(call)
-        return self, call.request.position, _MOVED if landmark in self._disturbed else landmark
+        """The tasks that run one piece of code have gaps of their own, apart from their owner's."""
+        landmark, targets = self._landmark_before(call), _longest(_targets(call), self._targets)
+        gap = _MOVED if landmark in self._disturbed else landmark
+        return self, call.request.position, targets, gap
+
+    def is_in_reach(self, old: Exchange, new: Exchange) -> bool:
+        """An arm that the earlier attempt had too replaces only its own calls."""
+        arm = _longest(_arms(new), self._old_arms)
+        return _arms(old)[: len(arm)] == arm
 
     def _is_landmark(self, step: Exchange) -> bool:
         return step.is_step and step.key in self._landmarks
@@ -55,16 +66,37 @@ def _unique_steps(course: Sequence[Exchange]) -> set[Hashable]:
     return {key for key, count in counts.items() if count == 1}
 
 
+def _targets(call: Exchange) -> Path:
+    return tuple(level.target for level in call.task_name)
+
+
+def _arms(call: Exchange) -> Path:
+    return tuple((level.target, level.item) for level in call.task_name)
+
+
+def _beginnings(paths: Iterable[Path]) -> set[Path]:
+    return {path[:length] for path in set(paths) for length in range(1, len(path) + 1)}
+
+
+def _longest(path: Path, beginnings: set[Path]) -> Path:
+    while path and path not in beginnings:
+        path = path[:-1]
+    return path
+
+
 class Likeness(NamedTuple):
     """How many words a new call shares with an old one, by where the old one had them."""
 
-    prompts: int = 0  # in the prompts that led to it, or in its task's item
+    prompts: int = 0  # in the prompts that led to it
+    item: int = 0  # in what its task was given
     arguments: int = 0
     replies: int = 0  # in arguments that came from a model, and so can be alike by chance
     task: int = 0  # 1 if the tasks have the same number, which only breaks a tie
 
     def beats(self, other: "Likeness") -> bool:
-        return self[:3] > other[:3] and self.arguments >= other.arguments
+        """Say whether it is the better in some respect, and the worse in no reliable one."""
+        is_no_worse = self.item >= other.item and self.arguments >= other.arguments
+        return is_no_worse and self._replace(task=0) > other._replace(task=0)
 
 
 class Pairing:
@@ -114,12 +146,12 @@ class Pairing:
         likeness = self._likeness(new)
 
         def may_replace(old: Exchange) -> bool:
-            if not (is_free(old) or old in taken):
+            if not (is_free(old) or old in taken) or not self._gaps_for(old).is_in_reach(old, new):
                 return False
             own, claims = likeness.get(old, Likeness()), self._claims[old]
             # On a tie the earlier line keeps it. The turns of a loop have no such order.
             is_later_line = old in taken and taken[old].request.place != new.request.place
-            if is_later_line and any(claim[:3] == own[:3] for claim in claims):
+            if is_later_line and any(claim[:-1] == own[:-1] for claim in claims):
                 return False
             return not any(claim.beats(own) for claim in claims)
 
@@ -142,7 +174,8 @@ class Pairing:
             for old, origin in calls if len(calls) <= _MOST_CALLS_WITH_A_WORD else ():
                 if self._gap_of[old] in near:
                     shared[old][origin] += 1
-        return {old: Likeness(**counts) for old, counts in shared.items()}
+        in_reach = (old for old in shared if self._gaps_for(old).is_in_reach(old, new))
+        return {old: Likeness(**shared[old]) for old in in_reach}
 
 
 def _rank(old: Exchange, likeness: Likeness, *, is_taken: bool = False) -> Any:
@@ -153,7 +186,9 @@ def _wording(call: Exchange) -> set[tuple[str, Hashable]]:
     lists = (one.keys.content(one.request)["messages"] for one in _rounds_before(call))
     prompts = [one for records in lists for one in records if one.get("role") in ("system", "user")]
     return {
-        *(("prompts", word) for word in (*_words([prompts, call.task_name]), call.task_name)),
+        *(("prompts", word) for word in _words(prompts)),
+        *(("item", word) for word in _words([level.item for level in call.task_name])),
+        ("item", call.task_name),
         *(("arguments", word) for word in _words(asked(call.request.args))),
         ("task", call.request.task),
     }

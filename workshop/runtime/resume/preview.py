@@ -23,7 +23,7 @@ from workshop.util.text import to_json
 
 _MOST_SECONDS = 20
 _MOST_NEW_STEPS = 10_000
-_STAND_IN = "(not_known_yet)"
+_STAND_IN, _ODD_NUMBER = "(unforeseeable)", 7919
 
 
 class Preview:
@@ -138,7 +138,8 @@ class DryRun:
         value = sample.data.get("value") if sample else None
         if request.category is Category.MODEL_CALL:
             # No call that is built from a made-up reply may pass for an old one.
-            checked = {"value": _unlike(value["value"])} if value and "value" in value else {}
+            schema = request.args.get("schema")
+            checked = {"value": _example(schema)} if schema else {}
             text = _unlike_text(value.get("text", "") if value else "")
             return {"text": text, "finish_reason": "stop", "metrics": {}} | checked
         is_call = request.kind.intends_every_effect
@@ -152,6 +153,17 @@ def _kind_of(request: Request) -> Hashable:
 
 def _calls_tools(exchange: Exchange) -> bool:
     return exchange.request.category is Category.MODEL_CALL and "calls" in exchange.data["value"]
+
+
+def _example(schema: Any) -> Any:
+    """Make a value of the schema's shape, so that the script gets past it."""
+    parts = schema if isinstance(schema, dict) else {}
+    if "properties" in parts:
+        return {name: _example(part) for name, part in parts["properties"].items()}
+    if "items" in parts:
+        return [_example(parts["items"])]
+    examples = {"number": _ODD_NUMBER, "integer": _ODD_NUMBER, "boolean": True, "object": {}}
+    return examples.get(str(parts.get("type")), _STAND_IN)
 
 
 def _unlike_text(reply: str) -> str:
@@ -170,4 +182,4 @@ def _unlike(value: Any) -> Any:
             return list(map(_unlike, value))
         case bool() | None:
             return value
-    return _STAND_IN if isinstance(value, str) else value + 7919
+    return _STAND_IN if isinstance(value, str) else value + _ODD_NUMBER
