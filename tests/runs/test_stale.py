@@ -427,6 +427,79 @@ def test_a_new_prompt_and_a_new_list_leave_each_item_its_own_call(job, items, te
         assert [line[-1] for line in lines("log")] == [*"abc", *added]
 
 
+def test_an_item_that_no_word_tells_apart_is_not_sent_twice_unasked(job):
+    job.start("for item in ('ab'):gmatch('.') do mail('old' .. item) end")
+    job.file.write_text(job.file.read_text().replace("'ab'", "'xab'"))
+    question(job.edit("'old'", "'new'"))
+    question(job.answer("redo"))
+    assert "newb" in question(job.answer("redo"))
+    assert job.answer("keep").status == "completed" and "newb" not in lines("../mails")
+
+
+def test_a_line_added_after_a_changed_one_simply_runs(job):
+    call = "tools.call('mail', { text = '%s' })"
+    job.start(call % "one")
+    job.edit(call % "one", f"{call % 'uno'}\n{call % 'two'}", stale="keep")
+    assert lines("../mails") == ["one", "two"]
+
+
+@pytest.mark.parametrize("body", ["SEND models.infer(item)", "models.infer(item) SEND"])
+@pytest.mark.parametrize("items", ["bac", "cab", "cba"])
+def test_items_that_move_while_their_calls_change_keep_their_own(job, body, items):
+    send = "results[#results + 1] = sh('echo old ' .. item .. ' | tee --append log')"
+    job.start(f"""
+        local results = {{}}
+        for item in ('abc'):gmatch('.') do {body.replace("SEND", send)} end
+        return table.concat(results)""")
+    job.file.write_text(job.file.read_text().replace("'abc'", f"'{items}'"))
+    assert job.edit("echo old", "echo new", stale="keep").text.split()[1::2] == list(items)
+    assert len(lines("log")) == 3
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_long_list_of_numbered_items_keeps_its_calls_when_it_shifts(job, loop):
+    names = "local names = {} for n = FIRST, 60 do names[#names + 1] = 'name' .. n end "
+    numbers = "(function() NAMES for n in ipairs(names) do names[n] = n end return names end)()"
+    body = "NAMES mail(models.infer('old ' .. names[item]))"
+    lua = LOOPS[loop].replace("ITEMS", numbers).replace("BODY", body).replace("NAMES", names)
+    job.start(lua.replace("FIRST", "1"))
+    job.file.write_text(job.file.read_text().replace("n = 1,", "n = 0,"))
+    assert job.edit("'old '", "'new '", stale="keep").status == "completed"
+    assert set(lines("../mails")[60:]) <= {"echo: new name0"}
+    assert loop == "fanout" or len(lines("../mails")) == 61
+
+
+def test_a_call_that_takes_another_items_place_leaves_its_own_to_be_replaced(job, server):
+    labels = {"old a": "ham", "old b": "spam", "new a": "spam", "new b": "eggs"}
+    server.respond = lambda asked: labels[asked.last]
+    job.start("for _, item in ipairs{ 'a', 'b' } do mail(models.infer('old ' .. item)) end")
+    assert "eggs" in question(job.edit("'old '", "'new '"))
+    assert lines("../mails") == ["ham", "spam"]
+
+
+@pytest.mark.parametrize(
+    "ask",
+    ["models.infer(item, { expect = { n = 'string' } }).n", "json.decode(models.infer(item)).n"],
+)
+def test_added_items_ask_nothing_when_the_script_looks_into_its_replies(job, server, ask):
+    server.respond = lambda asked: json.dumps({"n": asked.last[0]})
+    job.start(f"for item in ('ab'):gmatch('.') do mail({ask}) end")
+    assert job.edit("'ab'", "'xyab'").status == "completed"
+    assert lines("../mails") == list("abxy")
+
+
+def test_a_file_that_was_put_back_is_not_taken_for_someone_elses(job):
+    job.start("mail('old') write('file', 'a') sh('echo b >> file') return read('file')")
+    Path("../down").touch()
+    job.file.write_text(job.file.read_text().replace("sh('echo", "mail('more') sh('echo"))
+    assert job.edit("mail('old')", "sh('true')", stale="redo").status == "failed"
+    Path("../down").unlink()
+    assert job.edit("sh('true')", "sh('true') read('flag')").status == "failed"
+    Path("flag").write_text("set")
+    question(job.resume())
+    assert job.answer("redo all").text == "ab\n"
+
+
 def test_arms_keep_their_steps_when_an_edit_renumbers_them(job):
     arms = LOOPS["fanout"].replace("ITEMS", "{ 'a', 'b' }")
     job.start(arms.replace("BODY", "mail(models.infer('old ' .. item))"))

@@ -31,10 +31,11 @@ class Mark(enum.IntEnum):
     SET_ASIDE = 2  # This answer or intent waits to be asked for again.
     PASSED = 3  # Formats 2 and 3 have this too, and it is read as SET_ASIDE.
     TO_RETRY = 4  # It only marks its place, and its request is performed again.
+    REPLACED = 5  # Another call has taken its place, though a later one may fit it too.
 
     @property
     def is_reusable(self) -> bool:
-        return self > Mark.DISCARDED
+        return Mark.DISCARDED < self < Mark.REPLACED
 
 
 class Entry(NamedTuple):

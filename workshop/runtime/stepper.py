@@ -358,7 +358,7 @@ class Stepper:
 
 def _attempt_of(plan: Plan, run: RunContext) -> "Attempt | None":
     """Only a run with work of earlier attempts to reuse needs one."""
-    if not plan.set_aside:
+    if not (plan.set_aside or plan.replaced):
         return None
     from workshop.runtime.resume.attempt import Attempt
 

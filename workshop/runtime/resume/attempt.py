@@ -37,7 +37,7 @@ class Attempt:
         self._recorder.on_entry = self._log.read
         if plan.cut is not None:
             self._recorder.add("attempt", to_json({"cut": plan.cut}))
-        self._cache = Cache(self._log, (old for old, _ in plan.set_aside), self._look_ahead)
+        self._cache = Cache(plan, self._look_ahead)
         self._rules = Rules(plan, run)
         self._rewind = self._rules.rewind
         self._unmatched: dict[int, Request] = {}
@@ -133,13 +133,17 @@ class Attempt:
 
     def _take_over(self, request: Request, old: Exchange) -> Json:
         """Make an old exchange part of this attempt, and return the fields of its new answer."""
-        self._recorder.mark({old.marker.seq: Mark.DISCARDED})
+        self._use_up(old)
         fields = reused_fields(old) | _step_of(old)
         if request.reach in FILES or not old.changes:
             return fields
         for change in self._rules.changes_of(old):
             self._rewind.repeat(request, change)
         return fields | {"changes": request.changes, "files": request.files}
+
+    def _use_up(self, old: Exchange) -> None:
+        mark = Mark.REPLACED if old in self._cache.replaced else Mark.DISCARDED
+        self._recorder.mark({old.marker.seq: mark})
 
     # Stale calls
 
@@ -219,7 +223,7 @@ class Attempt:
                 self._recorder.add("intent", old.intents[-1].body, request.id, request.task)
             kept = {name: old.data[name] for name in ("changes", "files") if name in old.data}
             return kept | {"kept": True} | self._take_over(request, old)
-        self._recorder.mark({old.marker.seq: Mark.DISCARDED})
+        self._use_up(old)
         if self._rules.differs_only_by_commands(new, old, answer):
             answer.value, answer.error = old.data["value"], None
             request.files.clear()

@@ -1,12 +1,13 @@
 """Finds earlier attempts' work, by what a request asks and by the step at which it asks."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable
 
 from workshop.runtime.requests import Category
 from workshop.runtime.resume.dependencies import address_of
-from workshop.runtime.resume.exchanges import Exchange, Exchanges
+from workshop.runtime.resume.exchanges import Exchange
 from workshop.runtime.resume.pairing import Pairing
+from workshop.runtime.resume.plan import Plan
 from workshop.runtime.resume.preview import Preview
 
 # After previews of this many requests in all, a call that may replace another is taken to do so.
@@ -14,18 +15,16 @@ _MOST_PREVIEWED = 100_000
 
 
 class Cache:
-    def __init__(
-        self, log: Exchanges, old: Iterable[Exchange], look_ahead: Callable[[], Awaitable[Preview]]
-    ) -> None:
+    def __init__(self, plan: Plan, look_ahead: Callable[[], Awaitable[Preview]]) -> None:
         self.unclaimed: dict[Exchange, None] = {}
-        self.replaced = _replaced_in(log)  # old calls, each with the call that took its place
-        self._log, self._look_ahead = log, look_ahead
+        self.replaced = plan.replaced
+        self._log, self._look_ahead = plan.log.exchanges, look_ahead
         self._index: dict[Hashable, OrderedDict[Exchange, None]] = defaultdict(OrderedDict)
         self._calls = Counter(old.request.position for old in self.replaced)  # and the unclaimed
         self._preview, self._pairing = Preview(), Pairing((), ())
         self._previewed, self._is_blind = 0, False
-        for exchange in old:
-            self._add(exchange)
+        for old, _ in plan.set_aside:
+            self._add(old)
 
     def same(self, new: Exchange, fits: Callable[[Exchange], bool]) -> Exchange | None:
         """Claim an old exchange that asked the same, wherever it stood."""
@@ -47,7 +46,7 @@ class Cache:
             found = found or self._pairing.replaced_by(new, self._is_spare, self.replaced)
         if found and found in self.unclaimed:
             self.remove(found)
-            if _is_replaced(found, new):
+            if found.key != new.key and not found.has_failed:
                 self.replaced[found] = new
                 self._calls[found.request.position] += 1
                 self._pairing.settle(found, new)
@@ -114,18 +113,3 @@ def _names(exchange: Exchange) -> list[Hashable]:
     """Name a request by what it asks: after this step, in this task, and anywhere."""
     key, task, before = exchange.key, exchange.task_name, exchange.step_before
     return [("step", key, task, before and before.key), ("task", key, task), key]
-
-
-def _is_replaced(old: Exchange, new: Exchange) -> bool:
-    return old.key != new.key and not old.has_failed
-
-
-def _replaced_in(log: Exchanges) -> dict[Exchange, Exchange]:
-    """Find the calls that this attempt has replaced in an earlier process."""
-    replaced: dict[Exchange, Exchange] = {}
-    for new in log.by_id.values():
-        if new.answer and new.is_message:
-            replaced.clear()
-        elif (old := log.by_seq.get(new.data.get("was", 0))) and _is_replaced(old, new):
-            replaced.setdefault(old, new)
-    return replaced

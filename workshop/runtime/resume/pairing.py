@@ -6,6 +6,7 @@ share tell which item of a loop each is for. A call is new, and so runs with no 
 every old call in its gap clearly belongs to another.
 """
 
+import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ from workshop.runtime.resume.exchanges import Exchange, asked
 _MOST_STEPS_OF_AN_ITEM = 50
 _MOST_CALLS_WITH_A_WORD = 50  # A commoner word tells nothing, and would make pairing quadratic.
 _MOVED = "moved"
+_IN_ARGUMENTS = ("arguments", "numbers")
 
 Path = tuple[Hashable, ...]  # from the main task down to a call's own
 
@@ -29,7 +31,11 @@ class Gaps:
         self._landmarks = _unique_steps(old) & _unique_steps(new)
         self._nearest: dict[Exchange, Hashable] = {}
         was, now = (
-            {step.key: self._landmark_before(step) for step in course if self._is_landmark(step)}
+            {
+                _name_of(step): self._landmark_before(step)
+                for step in course
+                if self._is_landmark(step)
+            }
             for course in (old, new)
         )
         # A call may have moved with either of its neighbours, so these gaps count as one.
@@ -49,20 +55,32 @@ class Gaps:
         return _arms(old)[: len(arm)] == arm
 
     def _is_landmark(self, step: Exchange) -> bool:
-        return step.is_step and step.key in self._landmarks
+        return step.is_step and _name_of(step) in self._landmarks
 
     def _landmark_before(self, call: Exchange) -> Hashable:
         passed, step = [call], call.step_before
         while step and not self._is_landmark(step) and step not in self._nearest:
             passed.append(step)
             step = step.step_before
-        found = step and (step.key if self._is_landmark(step) else self._nearest[step])
+        found = step and (_name_of(step) if self._is_landmark(step) else self._nearest[step])
         self._nearest |= dict.fromkeys(passed, found)
         return found
 
 
+def _name_of(step: Exchange) -> Hashable:
+    """Two rounds may lead to equal calls by chance, so such a call is known by its round too."""
+    before = step.step_before
+    if before and _is_round(before) and not _is_round(step):
+        return before.key, step.key
+    return step.key
+
+
+def _is_round(step: Exchange) -> bool:
+    return step.request.category is Category.MODEL_CALL
+
+
 def _unique_steps(course: Sequence[Exchange]) -> set[Hashable]:
-    counts = Counter(step.key for step in course if step.is_step)
+    counts = Counter(_name_of(step) for step in course if step.is_step)
     return {key for key, count in counts.items() if count == 1}
 
 
@@ -87,16 +105,16 @@ def _longest(path: Path, beginnings: set[Path]) -> Path:
 class Likeness(NamedTuple):
     """How many words a new call shares with an old one, by where the old one had them."""
 
-    prompts: int = 0  # in the prompts that led to it
-    item: int = 0  # in what its task was given
     arguments: int = 0
+    prompts: int = 0  # in the rounds that led to it
+    numbers: int = 0  # in its arguments, where they may only count the items
+    item: int = 0  # in what its task was given
     replies: int = 0  # in arguments that came from a model, and so can be alike by chance
     task: int = 0  # 1 if the tasks have the same number, which only breaks a tie
 
     def beats(self, other: "Likeness") -> bool:
         """Say whether it is the better in some respect, and the worse in no reliable one."""
-        is_no_worse = self.item >= other.item and self.arguments >= other.arguments
-        return is_no_worse and self._replace(task=0) > other._replace(task=0)
+        return all(map(operator.ge, self[:-2], other[:-2])) and self[:-1] > other[:-1]
 
 
 class Pairing:
@@ -114,7 +132,7 @@ class Pairing:
             self._in_gap[gap].append(old)
             replies = {word for one in _rounds_before(old) for word in _words(_reply_of(one))}
             for part, word in _wording(old):
-                origin = "replies" if part == "arguments" and word in replies else part
+                origin = "replies" if part in _IN_ARGUMENTS and word in replies else part
                 self._with_word[old.request.position, part, word].append((old, origin))
 
     def is_in_same_gap(self, old: Exchange, new: Exchange) -> bool:
@@ -185,11 +203,12 @@ def _rank(old: Exchange, likeness: Likeness, *, is_taken: bool = False) -> Any:
 def _wording(call: Exchange) -> set[tuple[str, Hashable]]:
     lists = (one.keys.content(one.request)["messages"] for one in _rounds_before(call))
     prompts = [one for records in lists for one in records if one.get("role") in ("system", "user")]
+    arguments = _words(asked(call.request.args))
     return {
         *(("prompts", word) for word in _words(prompts)),
         *(("item", word) for word in _words([level.item for level in call.task_name])),
         ("item", call.task_name),
-        *(("arguments", word) for word in _words(asked(call.request.args))),
+        *(("numbers" if word.isdigit() else "arguments", word) for word in arguments),
         ("task", call.request.task),
     }
 
@@ -198,12 +217,9 @@ def _rounds_before(call: Exchange) -> list[Exchange]:
     """Go back through the call's task, for one turn of its loop."""
     rounds: dict[str | None, Exchange] = {}  # by line
     for earlier in islice(call.earlier(), _MOST_STEPS_OF_AN_ITEM):
-        request = earlier.request
-        if request.category is Category.MODEL_CALL and request.place not in rounds:
-            rounds[request.place] = earlier
-        elif request.category is Category.MODEL_CALL or (
-            rounds and request.position == call.request.position
-        ):
+        if _is_round(earlier) and earlier.request.place not in rounds:
+            rounds[earlier.request.place] = earlier
+        elif _is_round(earlier) or (rounds and earlier.request.position == call.request.position):
             break
     return list(rounds.values())
 

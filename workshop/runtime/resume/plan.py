@@ -80,6 +80,20 @@ class Plan:
         marked = ((old, self.mark_of(old.marker)) for old in self.log.exchanges.done)
         return sorted((pair for pair in marked if pair[1].is_reusable), key=lambda p: p[0].order)
 
+    @cached_property
+    def replaced(self) -> dict[Exchange, Exchange]:
+        """The old calls that this turn has replaced, each with the call that took its place."""
+        replaced: dict[Exchange, Exchange] = {}
+        for new in self.log.exchanges.done if self.log.has_set_aside else ():
+            if not new.answer or self.mark_of(new.marker) is not Mark.KEPT:
+                continue
+            old = self.log.exchanges.by_seq.get(new.data.get("was", 0))
+            if old and old.marker.superseded == Mark.REPLACED:
+                replaced.setdefault(old, new)
+            elif new.is_message:
+                replaced.clear()
+        return replaced
+
     def mark_of(self, entry: Entry) -> Mark:
         return self.marks.get(entry.seq) or Mark(entry.superseded)
 

@@ -49,8 +49,10 @@ class Rules:
         self.rewind = Rewind(run, (one for one in ahead if one.file not in self._pinned), gone)
         if not (run.record.batch or run.private):  # Other rows rebuild what a batch has put back.
             in_use = {self._changes[seq].file for seq in self._changes.keys() - gone}
-            put_back = (self._changes[seq] for seq in sorted(linked & gone))
-            self.rewind.note_edits_since(one for one in put_back if one.file not in in_use)
+            put_back = {self._changes[seq].file for seq in linked & gone} - in_use
+            self.rewind.note_edits_since(
+                change for change in self._changes.values() if change.file in put_back
+            )
         # When this attempt last really changed each file, and last replaced it whole.
         self._changed_at: dict[File, int] = {}
         self._replaced_at: dict[File, int] = {}
