@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import os
 import re
 import time
 from collections.abc import AsyncIterator, Callable
@@ -111,7 +110,8 @@ class PromptCache:
         key = hash((request.model.name, request.system, text[:_SHORTEST]))
         shared = self._openings.get(key, "")
         if not text.startswith(shared):
-            shared = os.path.commonprefix([shared, text])  # noqa: RUF071
+            differing = (at for at, char in enumerate(text) if char != shared[at])
+            shared = text[: next(differing, None)]
         _remember(self._openings, key, shared or text)
         return shared
 
