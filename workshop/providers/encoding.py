@@ -5,6 +5,7 @@ A schema may lose rules on the way, since the host checks each reply and call ag
 
 import hashlib
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -30,11 +31,6 @@ _PICTURE_NOTE = "[A picture is left out here, since this model refused it.]"
 
 def dump(value: Any) -> bytes:
     return to_json(value).encode()
-
-
-def dump_each(values: Iterable[Any]) -> bytes:
-    """Encode `values` as the inside of a JSON array."""
-    return dump(list(values))[1:-1]
 
 
 def with_list(fields: Json, name: str, items: Iterable[bytes]) -> bytes:
@@ -118,13 +114,17 @@ class Encoder:
             blocks[self.marks.blocks[message]] |= self.marks.mark
         return blocks
 
-    def once(self, message: Message, encode: Callable[["Encoder", Message], list[Json]]) -> bytes:
-        """Encode `message` with `encode`, and keep the result on it for later rounds."""
-        key = self._cache_key, encode
-        encoded: bytes | None = message.encoded.get(key)
-        if encoded is None:
-            encoded = message.encoded[key] = dump_each(encode(self, message))
-        return encoded
+    def each(
+        self, messages: Iterable[Message], encode: Callable[["Encoder", Message], list[Json]]
+    ) -> list[bytes]:
+        """Encode the messages with `encode`, and keep the result on each for later rounds."""
+        # Every round looks this up in every message, which is quickest if it is the same object.
+        key = sys.intern(f"{self._cache_key} {id(encode)}")
+        return [
+            message.encoded.get(key)
+            or message.encoded.setdefault(key, dump(encode(self, message))[1:-1])
+            for message in messages
+        ]
 
     def native(self, message: Message) -> Any:
         """Return the data that this model asked to get back with `message`, if it wrote it."""

@@ -81,7 +81,7 @@ class Adapter:
             encoder = Encoder(request)
             builder = ChatReplyBuilder(encoder, listener, self._limits.text_bytes)
             engine.rounds += 1
-            history = (encoder.once(message, _text_messages) for message in request.messages)
+            history = encoder.each(request.messages, _text_messages)
             engine.send(with_list(_fields(encoder, engine.rounds), "messages", history) + b"\n")
             try:
                 while builder.finish is None:

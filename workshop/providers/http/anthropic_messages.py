@@ -227,11 +227,10 @@ def _effort(wanted: str | None, entry: Json) -> str | None:
 
 
 def _turns(encoder: Encoder) -> Iterator[bytes]:
-    conversation = (message for message in encoder.request.messages if message.role != "system")
-    for is_assistant, messages in groupby(
-        conversation, lambda message: message.role == "assistant"
-    ):
-        blocks = b",".join(filter(None, [encoder.once(message, _blocks) for message in messages]))
+    conversation = [message for message in encoder.request.messages if message.role != "system"]
+    encoded = iter(encoder.each(conversation, _blocks))
+    for is_assistant, turn in groupby([message.role == "assistant" for message in conversation]):
+        blocks = b",".join(filter(None, [next(encoded) for _ in turn]))
         yield b'{"role":"%s","content":[%s]}' % (b"assistant" if is_assistant else b"user", blocks)
 
 

@@ -27,6 +27,8 @@ FAILED_LIST_SECONDS = 60  # After a failure, the list is not asked for again for
 
 Entries = dict[str, Json]
 
+_parsed = functools.lru_cache(httpx2.URL)
+
 
 class Connection:
     """Owns the client that requests go through, whether or not a vendor's SDK makes them."""
@@ -58,7 +60,7 @@ class Connection:
     ) -> contextlib.AbstractAsyncContextManager[httpx2.Response]:
         """Post `body`, and give the response before it is read."""
         headers = {"content-type": "application/json", **headers}
-        return self.client.stream("POST", url, content=body, headers=headers)
+        return self.client.stream("POST", _parsed(url), content=body, headers=headers)
 
     @contextlib.contextmanager
     def explaining_faults(self) -> Iterator[None]:

@@ -168,20 +168,20 @@ def _history(encoder: Encoder) -> Iterator[bytes]:
     """Yield the messages. Only a user can send images, so a tool's go into a user message."""
     images: list[bytes] = []
     bridge = _AFTER_RESULTS if encoder.quirks.assistant_follows_results else b""
-    last_role = ""
-    for message in encoder.request.messages:
+    messages, last_role = encoder.request.messages, ""
+    for message, encoded in zip(messages, encoder.each(messages, chat_messages), strict=True):
         if last_role == "tool" and message.role != "tool" and (images or message.role == "user"):
             yield bridge
         last_role = message.role
         if images and message.role != "tool":
             joined = message.role == "user"
-            yield _from_user([*images, encoder.once(message, content_parts) if joined else b""])
+            yield _from_user(images + encoder.each([message] if joined else [], content_parts))
             images = []
             if joined:
                 continue
-        yield encoder.once(message, chat_messages)
+        yield encoded
         if message.role == "tool" and message.has_picture:
-            images.append(encoder.once(message, _images))
+            images += encoder.each([message], _images)
     if images:
         yield bridge
         yield _from_user(images)

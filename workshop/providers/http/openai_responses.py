@@ -133,7 +133,7 @@ class Adapter(VendorAdapter):
         return fields
 
     def body(self, fields: Json, encoder: Encoder) -> bytes:
-        items = (encoder.once(message, _items) for message in encoder.request.messages)
+        items = encoder.each(encoder.request.messages, _items)
         return with_list(overlaid(fields, self.endpoint.body), "input", items)
 
     async def fetch_models(self) -> list[Json]:
