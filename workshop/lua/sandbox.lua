@@ -155,6 +155,11 @@ local function new_world(deliver, is_cancelled, was_unedited, heap_limit)
 
   function host.source_of(body) return getinfo(body, 'S').source end
 
+  function host.takes(body, count)
+    local info = getinfo(body, 'u')
+    return info.isvararg or info.nparams >= count
+  end
+
   local inside = {
     host = host, string = copy(string), table = copy(table), math = copy(math), utf8 = copy(utf8),
     assert = assert, error = error, getmetatable = getmetatable, ipairs = ipairs, next = next,

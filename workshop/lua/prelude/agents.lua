@@ -1,6 +1,5 @@
 -- Running an agent, as the run's own or as a task of it, and loading its modules.
 local chains = require 'chains'
-local confine = require 'confine'
 local errors = require 'errors'
 local history = require 'history'
 local json = require 'json'
@@ -104,8 +103,9 @@ local function module_library()
   function library.render(template, values)
     return scopes.render(scheduler.task.scope, template, values)
   end
-  function library.confine(code, options) return confine.run(code, options, helpers()) end
-  library.caller = confine.caller
+  -- Few runs confine a script, so the others don't load the code for it.
+  function library.confine(code, given) return require('confine').run(code, given, helpers()) end
+  function library.caller() return require('confine').caller() end
   return library
 end
 

@@ -124,10 +124,11 @@ end
 local round_count, found_edit = 0, nil
 local conversations, conversation_count = setmetatable({}, { __mode = 'k' }), 0
 
-local function outline_of(list)
+-- `is_checked` says that no script has run since the list was last looked at.
+local function outline_of(list, is_checked)
   local outline = outlines[list]
-  if outline and not (host.was_unedited(round_count + 1) or still_starts_with(list, outline.notes))
-  then
+  is_checked = is_checked or host.was_unedited(round_count + 1)
+  if outline and not (is_checked or still_starts_with(list, outline.notes)) then
     outline, found_edit = nil, true
     if conversations[list] then conversations[list].last = nil end
   end
@@ -166,7 +167,7 @@ end
 local spec_notes = setmetatable({}, { __mode = 'k' })
 
 local function describe(args, list, specs, fresh)
-  local outline, estimate = outline_of(list)
+  local outline, estimate = outline_of(list, args.size) -- Its size has just been taken.
   local offered = new_outline()
   for at, spec in ipairs(specs) do
     spec_notes[spec] = spec_notes[spec] or { copy = spec }

@@ -3,7 +3,7 @@ local errors = require 'errors'
 local tables = require 'tables'
 
 local json = {}
-local byte, find, gsub, match, sub = string.byte, string.find, string.gsub, string.match, string.sub
+local find, gsub, match, sub = string.find, string.gsub, string.match, string.sub
 local concat, sort, contents, type = table.concat, table.sort, tables.contents, type
 
 local format, math_type = string.format, math.type
@@ -175,20 +175,22 @@ local function read_escape(text, at)
   return utf8.char(0x10000 + (code - 0xD800) * 0x400 + tonumber(low, 16) - 0xDC00), at + 11
 end
 
+local PLAIN = '^([^"\\]*)(.?)()'
+
 -- `at` is just past the opening quote.
 local function read_string(text, at)
-  local plain, after = match(text, '^([^"\\]*)"()', at)
-  if plain then return plain, after end
+  local plain, stop, after = match(text, PLAIN, at)
+  if stop == '"' then return plain, after end
   -- Joined in batches, since a table slot for each escape would outweigh the text many times.
-  local batches, parts = {}, {}
-  while true do
-    local stop = find(text, '["\\]', at) or refuse('a closing quote', #text + 1)
-    parts[#parts + 1] = sub(text, at, stop - 1)
-    local is_end = byte(text, stop) == 34
-    if is_end or #parts > 4096 then batches[#batches + 1], parts = concat(parts), {} end
-    if is_end then return concat(batches), stop + 1 end
-    parts[#parts + 1], at = read_escape(text, stop + 1)
+  local batches, parts = {}, { plain }
+  while stop ~= '"' do
+    if stop == '' then refuse('a closing quote', after) end
+    if #parts > 4096 then batches[#batches + 1], parts = concat(parts), {} end
+    parts[#parts + 1], at = read_escape(text, after)
+    parts[#parts + 1], stop, after = match(text, PLAIN, at)
   end
+  batches[#batches + 1] = concat(parts)
+  return concat(batches), after
 end
 
 local function read_key(text, at)

@@ -98,7 +98,8 @@ local function show_failure(loop, fault)
 end
 
 local function call_before_round(loop)
-  local tokens = history.tokens(loop.list)
+  -- Counting goes through the whole list, so it is left out for a function that can't be told.
+  local tokens = host.takes(loop.before_round, 2) and history.tokens(loop.list)
   loop.facts = loop.facts or models.facts(loop.choice)
   loop.before_round(loop.list, { tokens = tokens, window = loop.facts.context })
 end
@@ -217,9 +218,10 @@ local REPEAT_ADVICE = '\n\n[You have made this very call several times, with the
 local function note_repeats(watch, calls, results, has_waited)
   local parts = {}
   for at, call in ipairs(calls) do
-    parts[at] = { call.name, call.arguments, results[at].content }
+    parts[2 * at - 1] = host.unhindered(json.encode, { call.name, call.arguments })
+    parts[2 * at] = results[at].content
   end
-  local round = host.unhindered(json.encode, parts)
+  local round = host.unhindered(table.concat, parts)
   local is_repeat = not has_waited and (round == watch.last or round == watch.before_last)
   watch.count, watch.last, watch.before_last = is_repeat and watch.count + 1 or 0, round, watch.last
   if watch.count >= TOLD_AT then
