@@ -15,16 +15,16 @@ from workshop.util.secrets import has_secret_name, is_secret_file
 _NOT_THE_USERS = {".git", "node_modules", "site-packages", "__pycache__"}
 _MOST_MATCHES, _MOST_FOLDERS = 10_000, 8
 # These use a file's name at most.
-_NOT_READERS = re.compile(
+_NOT_READERS = (
     r"(basename|cd|chmod|dirname|du|echo|ls|printf|realpath|stat|test|touch|wc"
     r"|git (check-ignore|ls-files|status))( |$)"
 )
-_READS_FOLDERS = re.compile(
+_READS_FOLDERS = (
     r"[ef]?grep .*(?<= )(-[a-zA-Z]*[rR]|--(dereference-)?recursive|(-d ?|--directories=)recurse)"
     r"|find .*-(exec|ok)|git .*--(no-index|no-exclude-standard)|(diff|tar|zip|rsync|cp|ack) "
     r"|(rg|ag) .*(?<= )(-[a-zA-Z]*[ug]|--(no-ignore|unrestricted|i?glob))"
 )
-_READS_UNIGNORED = re.compile(r"(rg|ag)( |$)|git .*--untracked")
+_READS_UNIGNORED = r"(rg|ag)( |$)|git .*--untracked"
 
 
 def is_secret(named: Path) -> bool:
@@ -82,8 +82,8 @@ def read_by(line: str, folder: Path) -> Iterator[Path]:
     """Yield the secret files that a line names, or that are in a folder which it searches."""
     for command, paths in _arguments(line, folder):
         yield from filter(is_secret, paths)
-        is_whole = _READS_FOLDERS.match(command)
-        if is_whole or _READS_UNIGNORED.match(command):
+        is_whole = re.match(_READS_FOLDERS, command)
+        if is_whole or re.match(_READS_UNIGNORED, command):
             is_search = re.match(r"([ef]?grep|rg|ag|ack|git|find)\b", command)
             # A search's pattern may happen to be a file's name, so only its last word counts.
             operands = [word for word in command.split()[1:] if not word.startswith("-")]
@@ -101,7 +101,7 @@ def _arguments(line: str, folder: Path) -> Iterator[tuple[str, list[Path]]]:
         command = " ".join([os.path.basename(name), *words])
         if name in ("cd", "pushd") and words and len(folders) < _MOST_FOLDERS:
             folders += [start / os.path.expanduser(words[-1]) for start in folders]
-        elif not _NOT_READERS.match(command):
+        elif not re.match(_NOT_READERS, command):
             # A name may follow an option's =, a revision's : or curl's @.
             names = {part for word in words for part in (word, re.split("[=:@]", word)[-1]) if part}
             found = (path for name in names for start in folders for path in _expanded(name, start))

@@ -30,18 +30,18 @@ _PLAIN = _WORDS | _STRUCTURE | {"command", "command_name", "comment", "file_desc
 _PLAIN |= {"heredoc_redirect", "heredoc_start", "heredoc_body", "heredoc_end"}  # See `read`.
 _COMMANDS = {"command", "declaration_command", "unset_command"}
 _NOT_ARGUMENTS = {"file_redirect", "herestring_redirect", "variable_assignment"}
-_HARMLESS_REDIRECT = re.compile(r"\d?>&[12]|(\d?>>?|&>>?|<) ?/dev/null")
-_BETWEEN_WORDS = re.compile(r"[ \t]+(\\\n[ \t]*)*")
-_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\$`]|\\[^$`\n])*\"""")
+_HARMLESS_REDIRECT = r"\d?>&[12]|(\d?>>?|&>>?|<) ?/dev/null"
+_BETWEEN_WORDS = r"[ \t]+(\\\n[ \t]*)*"
+_QUOTED = r"""\\.|'[^']*'|"(?:[^"\\$`]|\\[^$`\n])*\""""
 # The grammar takes these for blanks or joins lines at them, and bash does not.
-_MISREAD = re.compile(r"[\0\r\v\f]|[^ \t]\\\n|\n[ \t]*\\|(?:^|\s)\\\s(?<!\n)")
+_MISREAD = r"[\0\r\v\f]|[^ \t]\\\n|\n[ \t]*\\|(?:^|\s)\\\s(?<!\n)"
 # No line of the body may even begin like the last, since bash and the grammar differ on those.
 _BODY = r"\n(?P<body>(?:(?![ \t]*(?P=end))[^\n]*\n)*)(?P=end)"
-_HERE_DOCUMENT_START = re.compile(
+_HERE_DOCUMENT_START = (
     r"""<< ?(?P<quote>['"]?)(?P<end>\w+)(?P=quote)( 2>&1| (\||&&) [\w |&.-]*\w)?""" + _BODY
 )
-_HERE_STRING = re.compile(r""""\$\(cat << ?(['"])(?P<end>\w+)\1""" + _BODY + r'\n[ \t]*\)"')
-_SIMPLE_BRACKETS = re.compile(r"""(?<!\\)\([^()'"`\\#\n]*\)""")
+_HERE_STRING = r""""\$\(cat << ?(['"])(?P<end>\w+)\1""" + _BODY + r'\n[ \t]*\)"'
+_SIMPLE_BRACKETS = r"""(?<!\\)\([^()'"`\\#\n]*\)"""
 
 _BREAK = "\0"  # It stands between words, since no word can hold it.
 _DEEPEST = 4  # shells within shells
@@ -66,11 +66,11 @@ _READERS = {
     *("git blame", "git diff", "git grep", "git log", "git ls-files", "git show", "git status"),
 }
 # With one of these options, some of the readers write a file or run another program.
-_ACTING_OPTION = re.compile(r"-(delete|exec|ok|fprint|fls|O|-pre\b|-output|-open|-ext-diff)")
+_ACTING_OPTION = r"-(delete|exec|ok|fprint|fls|O|-pre\b|-output|-open|-ext-diff)"
 # With no more than these arguments, a filter reads only its input and writes only its output.
 # A space stands between words, and _ for a space within one.
 _GREP_OPTION = r" -[EFGPHIachinoqsvwx]+| -[ABCm] ?\d+| --(color=\w+|line-buffered)"
-_FILTER = re.compile(
+_FILTER = (
     r"(head|tail)( -\d+| -[nc] ?[+-]?\d+| --(lines|bytes)=[+-]?\d+)*"
     r"|wc( -[clmw]+)*|uniq( -[cdiu]+)*|cat( -n)?"
     r"|sort( -[Vbdfghnrsu]+| -k ?\d[\d,.hnr]*| -t ?\S)*"
@@ -113,7 +113,7 @@ def read(line: str) -> ShellLine:
     found = [node for node in nodes if node.type in _COMMANDS]
     if sum(node.end_byte - node.start_byte for node in found) > 4 * MOST_BYTES:
         return _UNREAD  # A command within others is read again for each of them.
-    is_understood = not (root.has_error or _MISREAD.search(line))
+    is_understood = not (root.has_error or re.search(_MISREAD, line))
     is_understood &= not any(_is_misread(node, source) for node in nodes)
     is_understood &= all(_has_clean_gaps(node, source) for node in found)
     redirects = [node for node in nodes if node.type == "heredoc_redirect"]
@@ -135,7 +135,7 @@ def _descendants(root: "Node") -> Iterator["Node"]:
 
 def _here_document(redirect: "Node", source: bytes) -> tuple[int, str] | None:
     """If a here-document is only text, return where its command ends, and that text."""
-    match = _HERE_DOCUMENT_START.fullmatch(_text(redirect))
+    match = re.fullmatch(_HERE_DOCUMENT_START, _text(redirect))
     if not match or source[redirect.end_byte : redirect.end_byte + 1] not in b"\n":
         return None
     if not match["quote"] and re.search(r"[$`\\]", match["body"]):
@@ -145,11 +145,11 @@ def _here_document(redirect: "Node", source: bytes) -> tuple[int, str] | None:
 
 def _here_string(node: "Node") -> str | None:
     """Return the text of `"$(cat <<'EOF' … EOF)"`, which is one more way to quote a word."""
-    if not (match := node.type == "string" and _HERE_STRING.fullmatch(_text(node))):
+    if not (match := node.type == "string" and re.fullmatch(_HERE_STRING, _text(node))):
         return None
     if sys.platform == "darwin":  # Its bash 3 looks for the closing bracket within the text too.
         is_quoted_on = re.search(r"""['"`]""", match["body"]) and _is_followed(node)
-        if is_quoted_on or ")" in _SIMPLE_BRACKETS.sub("", match["body"]):
+        if is_quoted_on or ")" in re.sub(_SIMPLE_BRACKETS, "", match["body"]):
             return None
     return match["body"].rstrip("\n")
 
@@ -186,12 +186,12 @@ def _is_misread(node: "Node", source: bytes) -> bool:
 
 def _has_clean_gaps(command: "Node", source: bytes) -> bool:
     gaps = (source[one.end_byte : two.start_byte] for one, two in pairwise(command.children))
-    return all(_BETWEEN_WORDS.fullmatch(gap.decode(errors="replace")) for gap in gaps)
+    return all(re.fullmatch(_BETWEEN_WORDS, gap.decode(errors="replace")) for gap in gaps)
 
 
 def _is_plain(node: "Node") -> bool:
     if node.type == "file_redirect":
-        return bool(_HARMLESS_REDIRECT.fullmatch(_text(node)))
+        return bool(re.fullmatch(_HARMLESS_REDIRECT, _text(node)))
     if node.type == "command":
         written = " ".join(map(_written, node.children))
         return "$" not in re.sub(r"""\\.|'[^']*'|"(?:[^"\\$]|\\.)*\$?\"""", "", written)
@@ -214,7 +214,7 @@ def _command(node: "Node", source: bytes, inputs: dict[int, str]) -> ShellComman
 
 
 def _is_expanded(word: str) -> bool:
-    return word != "{}" and bool(re.search(r"[$`*?\[{(]|^~", _QUOTED.sub("_", word)))
+    return word != "{}" and bool(re.search(r"[$`*?\[{(]|^~", re.sub(_QUOTED, "_", word)))
 
 
 def _unquoted(word: str) -> str:
@@ -232,7 +232,9 @@ def only_reads(line: str) -> bool:
     def is_reader(words: tuple[str, ...]) -> bool:
         is_listed = words[0] in _READERS or " ".join(words[:2]) in _READERS
         is_excerpt = re.fullmatch(r"sed -n [\d,$]+p( [^-]\S*)*", " ".join(words))
-        return bool(is_listed or is_excerpt) and not any(map(_ACTING_OPTION.match, words))
+        return bool(is_listed or is_excerpt) and not any(
+            re.match(_ACTING_OPTION, word) for word in words
+        )
 
     return read(line).is_plain and all(is_reader(command.words) for command in read(line).commands)
 
@@ -297,7 +299,7 @@ def _uncovered(patterns: Sequence[str], line: str, folder: Path | None) -> list[
 
 def _is_filter(command: ShellCommand) -> bool:
     spelt = " ".join(re.sub(r"\s", "_", word) or "_" for word in command.words)
-    return command.known == len(command.words) and bool(_FILTER.fullmatch(spelt))
+    return command.known == len(command.words) and bool(re.fullmatch(_FILTER, spelt))
 
 
 def _stays_inside(commands: Sequence[ShellCommand], start: Path) -> bool:
