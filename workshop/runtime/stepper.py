@@ -311,7 +311,9 @@ class Stepper:
         answer.when_given()
         for event in answer.events:
             self._recorder.add_event(event, request.task, request.section)
-        if request.category is Category.CHANGE:  # Any other answer shares the commit of its step.
+        has_only_read = request.kind.intends_every_effect and not request.has_acted
+        if request.category is Category.CHANGE and not has_only_read:
+            # Any other answer shares the commit of its step.
             self._recorder.commit()
         return number, entry.body
 
