@@ -290,7 +290,7 @@ async def _for_rows(
     warnings: dict[str, str],
 ) -> Options:
     """Settle the model and the budget once, so that every row has the same."""
-    doubts: list[str] = []
+    doubts = [] if options.store else project.follow_move(loaded.entry, loaded.agent)
     model = new_run.launch_model(project, loaded.agent, loaded.needs, options, doubts)
     warnings |= dict.fromkeys(doubts, "")
     if model is None and loaded.needs.needs_selection:

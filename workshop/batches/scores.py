@@ -114,6 +114,7 @@ class Scorer:
             catalog = PinnedCatalog(project, project.catalog.find(state.judge, paths=True))
             self._project = project.with_catalog(catalog)
             self._judge = judge = new_run.LoadedAgent.of(self._project, catalog.agent)
+            project.follow_move(judge.entry, judge.agent)
             model = new_run.launch_model(project, judge.agent, judge.needs, self._options, [])
             self._options = replace(self._options, model=model or options.model)
             self._check_judge(judge)

@@ -38,7 +38,7 @@ class NewRun(Struct, frozen=True):
     record: RunRecord
     entries: list[Entry]
     warnings: dict[str, str]  # with what a terminal adds to each
-    set_up: Callable[[], None] = lambda: None  # This makes its files, once it is known to be new.
+    set_up: Callable[[], None] | None = None  # This makes its files, once it is known to be new.
 
 
 class LoadedAgent(NamedTuple):
@@ -69,10 +69,7 @@ async def create(
     record, journal = new.record, project.journal
     lease = journal.own(record.id, record.label)
     try:
-        is_taken = journal.with_id(record.id) or (record.name and journal.named(record.name))
-        if not is_taken:
-            new.set_up()
-        if is_taken or not journal.create(record, new.entries):
+        if not (_set_up(project, new) and journal.create(record, new.entries)):
             lease.release()
             return None
         run = LocalRun(project, record, lease, Plan(RunLog(record.id, new.entries)), options)
@@ -87,14 +84,23 @@ async def create(
 
 async def _create_for_workers(project: Project, new: NewRun) -> Follower | None:
     record, journal = new.record, project.journal
-    if record.name and journal.named(record.name):
-        return None
     queueing.mark(record, Options())
-    new.set_up()
+    if not _set_up(project, new):
+        return None
     notes = [("note", Warned(*warning).as_body()) for warning in new.warnings.items()]
     entries = [*new.entries, *as_entries(project, notes, after=new.entries[-1].seq)]
     is_created = await journal.off_loop(lambda: journal.create(record, entries))
     return Follower(journal, record) if is_created else None
+
+
+def _set_up(project: Project, new: NewRun) -> bool:
+    """Make any files that the run begins with, or return False if its name or id is taken."""
+    if new.set_up:
+        record, journal = new.record, project.journal
+        if journal.with_id(record.id) or (record.name and journal.named(record.name)):
+            return False
+        new.set_up()
+    return True
 
 
 def fingerprint(*identity: object) -> str:
@@ -131,7 +137,8 @@ async def started(
         raise WorkshopError(f"{agent.file} declares no output file; redirect stdout instead")
 
     warnings = programs.announcements(agent, entry) + misspelt(options.allow, agent.source)
-    warnings += [] if options.store else project.follow_move(entry, agent)
+    if not (options.store or loaded):  # A batch does this once for all of its rows.
+        warnings += project.follow_move(entry, agent)
     if not needs.may_take_input and _would_ignore_input(agent, args, initial, options):
         warnings.append(f"{agent.stem} never asks for input, so it will not see all that you gave")
     for label in options.roles:

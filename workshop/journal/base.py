@@ -361,7 +361,7 @@ class Journal(abc.ABC):
         for digest, known in self._libraries.items():
             if known == modules:
                 return digest
-        digest = _digest(text := to_json(modules))
+        digest = _digest(text := msgspec.json.encode(modules).decode())
         if not self._query("SELECT 1 FROM libraries WHERE hash = ?", digest):
             self._change("INSERT INTO libraries VALUES (?, ?) ON CONFLICT DO NOTHING", digest, text)
         self._libraries[digest] = dict(modules)
