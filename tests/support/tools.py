@@ -10,7 +10,7 @@ from workshop.tools import cutting
 from workshop.tools.base import Effect, ToolError
 from workshop.tools.files import change, documents, read, search
 from workshop.tools.shell import bash
-from workshop.util.secrets import without
+from workshop.util.secrets import Secrets
 
 TOOLS = {tool.name: tool for module in (read, change, search, bash, bash) for tool in module.TOOLS}
 # Lua that calls a tool, and prints its result or that it was denied.
@@ -31,14 +31,12 @@ class Bench:
         self.scratch = self.outside / "scratch"
         self.environment = {name: os.environ[name] for name in ("PATH", "HOME")}
         self.approvals, self.shown = [], []
-        self.refuses, self.is_for_model, self.keys = False, False, ()
-        self.seen, self.is_raw, self.key_labels = {}, False, set()
+        self.refuses, self.is_for_model = False, False
+        self.secrets, self.rules = Secrets(), self
+        self.seen, self.is_raw = {}, False
         self.wants_whole, self.text_bytes = False, 8 * 2**20
         self.sandbox, self.jobs = None, bash.Jobs(self.outside / "jobs.txt")
         self.while_deciding = lambda: None
-
-    def without_keys(self, text):
-        return without(self.keys, text)
 
     def held_at(self, path):
         return path
@@ -59,7 +57,7 @@ class Bench:
     def warn(self, message):
         self.shown.append(message)
 
-    def check_open(self, name, *paths):
+    def check_open(self, name, paths):
         pass
 
     def unsearchable(self, folder):

@@ -68,7 +68,7 @@ def test_a_jobs_children_end_with_it(ending, tool):
 
 def test_a_key_that_spans_two_reads_is_hidden():
     async def scenario(bench, call):
-        bench.keys = ("sk-0123456789",)
+        bench.secrets.add("sk-0123456789")
         bench.put("job.sh", f"printf 'key sk-0123'; {AWAIT_GO}; echo 456789")
         await call("bash", command="bash job.sh", background=True)
         text = await call("job_output", id=1, until="key")

@@ -22,7 +22,8 @@ WRITE = Say(calls=[("write", {"path": "a", "content": "the model's\n"})])
 @pytest.fixture
 def bench():
     bench = Bench()
-    bench.is_for_model, bench.keys = True, (KEY,)
+    bench.is_for_model = True
+    bench.secrets.add(KEY)
     return bench
 
 
@@ -139,7 +140,7 @@ def test_no_cut_leaves_half_a_key_and_no_saved_output_a_whole_one(bench):
 
 def test_a_key_that_comes_in_pieces_is_hidden(bench):
     async def captured():
-        capture = Capture(bench)
+        capture = Capture(bench, bench.output)
         for byte in f"a {KEY} sk-a".encode():
             capture.add(bytes([byte]))
         return capture.finish(100).whole

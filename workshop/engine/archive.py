@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,22 +37,13 @@ class CommandOutput(Struct, frozen=True):
     exit_code: int | None  # None if it was stopped
 
 
-class _CaptureContext(Struct):
-    keys: tuple[str, ...]
-    scratch: Path
-    show: Callable[[str], None]
-
-    def output(self, text: str) -> None:
-        self.show(text)
-
-
 class Workspace:
     """What the operator does in a run's folder by hand, in which the run takes no part."""
 
     def __init__(self, project: Project, record: RunRecord) -> None:
         self.folder = Path(record.workspace)
         self.scratch = project.run_folder(record) / "output"  # It is erased with the run.
-        self._secrets = project.secrets
+        self.secrets = project.secrets
 
     def paths(self) -> Iterator[str]:
         """Yield what git would not ignore, relative to the folder. A folder ends in a slash."""
@@ -75,12 +65,10 @@ class Workspace:
 
         if "\0" in command:
             raise WorkshopError("a command can't hold a NUL character")
-        capture = Capture(context := _CaptureContext(self._secrets.keys, self.scratch, show))
-        words = [shutil.which("bash") or "/bin/sh", "-c", command]
-        environment = {**os.environ, "PWD": str(self.folder)}
+        capture = Capture(self, show)
         child = Child(take=capture.add)
         try:
-            await start(child, words, self.folder, environment, None)
+            await start(child, command, self.folder, dict(os.environ))
         except OSError as error:
             raise WorkshopError(f"can't run a command in {self.folder}: {error.strerror}") from None
         stopping = asyncio.ensure_future(stop.wait())
@@ -90,7 +78,7 @@ class Workspace:
         finally:
             stopping.cancel()
             await child.stop()
-        return CommandOutput(for_model(Result("", view=capture.finish().view), context), code)
+        return CommandOutput(for_model(Result("", view=capture.finish().view), self), code)
 
 
 class Archive:

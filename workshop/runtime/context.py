@@ -4,9 +4,6 @@ What it knows of earlier requests is read from the journal, so it holds after a 
 """
 
 import asyncio
-import contextlib
-import os
-import shutil
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import cached_property
@@ -37,18 +34,7 @@ from workshop.util.processes import Child
 from workshop.util.text import to_json
 
 if TYPE_CHECKING:
-    from workshop.tools.sandbox.network import Network
     from workshop.tools.shell.bash import Jobs
-
-
-def _remove(folder: Path) -> None:
-    """Remove a folder, though Go's cache and an overlay leave read-only ones in it."""
-    for parent, names, _ in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in names):
-            if not os.path.islink(path):
-                with contextlib.suppress(OSError):
-                    os.chmod(path, 0o700)
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 class Children:
@@ -58,7 +44,6 @@ class Children:
         self._jobs_changed = jobs_changed
         self._started: list[Child] = []
         self._jobs: Jobs | None = None
-        self._shared: tuple[Path, Network] | None = None
 
     def jobs(self, run_folder: Path) -> "Jobs":
         from workshop.tools.shell.bash import Jobs
@@ -69,13 +54,6 @@ class Children:
     def has_jobs(self) -> bool:
         return bool(self._jobs and self._jobs.running)
 
-    def shared_in_sandbox(self, run_folder: Path) -> "tuple[Path, Network]":
-        """Return the temporary folder and the network of the run's sandboxed commands."""
-        from workshop.tools.sandbox.network import Network
-
-        self._shared = self._shared or (run_folder / "tmp", Network())
-        return self._shared
-
     async def start(self, command: list[str], folder: Path, environment: dict[str, str]) -> Child:
         child = Child()
         await child.start(command, environment | {"PWD": str(folder)}, cwd=folder)
@@ -85,11 +63,6 @@ class Children:
     async def end(self) -> list[str]:
         """End them all, and describe the jobs that were still running."""
         stopped = await self._jobs.end() if self._jobs else []
-        if self._shared:
-            temporary, network = self._shared
-            network.close()
-            for folder in (temporary, temporary.with_name("caches")):
-                await asyncio.to_thread(_remove, folder)
         await asyncio.gather(*(child.stop() for child in self._started))
         return stopped
 

@@ -274,6 +274,7 @@ class LocalRun:
             for stopped_job in await self._context.children.end():
                 with contextlib.suppress(JournalError):
                     self.warn(stopped_job)
+            await self._context.permissions.sandboxing.close()
             with contextlib.suppress(JournalError):
                 await self._context.snapshots.close()
 

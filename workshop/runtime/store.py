@@ -18,7 +18,7 @@ from workshop.types.errors import Failure, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
 from workshop.util.files import DRAFT
-from workshop.util.secrets import Secrets, check_copy, labels_of_keys, restored
+from workshop.util.secrets import Secrets, restored
 from workshop.util.text import KEY_MARK, decode, is_unicode, one_line, size
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Store(abc.ABC):
                     found = _read(files, args)
                     text = found.get("text") if isinstance(found, dict) else found
                     if isinstance(text, str):
-                        self._secrets.key_labels |= labels_of_keys(self._secrets.keys, text)
+                        self._secrets.note_read(text)
                     return found
                 is_made = files.has_made(args) or self._change(files, args)
                 return is_made if action == "update" else None
@@ -113,7 +113,7 @@ class Store(abc.ABC):
         if action == "append":
             data, length = args["text"].encode(), files.length(path)
             _check_can_append(data, files.encoding(path))
-            check_copy(self._secrets.key_labels, None, data)
+            self._secrets.check_copy(None, data)
             self._announce(files, path, FileChange.appending(length, data))
             files.append(path, data)
             return True
@@ -128,7 +128,7 @@ class Store(abc.ABC):
             text = restored(self._secrets.keys, decode(old)[0], text)
         new = None if text is None else text.encode()
         self._check_size(len(new or b""))
-        check_copy(self._secrets.key_labels, old, new or b"")
+        self._secrets.check_copy(old, new or b"")
         change = FileChange.between(old, new, hide)
         change.is_update = action == "update"
         change.removed = None if is_too_large else change.removed

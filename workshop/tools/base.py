@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from workshop.types.errors import Failure
 from workshop.types.messages import Json
+from workshop.util.secrets import Secrets
 
 T = TypeVar("T")
 
@@ -128,42 +129,46 @@ class Effect(Struct, Generic[T], frozen=True):
     reaches_workspace: bool = True  # Otherwise it leaves the workspace's files as they are.
 
 
-class Context(Protocol):
-    @property
-    def folder(self) -> Path:
-        """The folder where relative paths start and commands run."""
+class Rules(Protocol):
+    """What the operator has closed, as far as a tool must mind it by itself."""
+
+    def check_open(self, name: str, paths: tuple[Path, ...]) -> None:
+        """Raise a ToolError if a rule closes the file `name`, which is at these paths."""
+
+    def check_host(self, host: str) -> None:
+        """Raise a ToolError if a rule denies fetching from this host."""
+
+    def unsearchable(self, folder: Path) -> list[str]:
+        """List the globs of what a search of this folder must leave out."""
+
+    def open_secrets(self) -> list[str]:
+        """List the globs of the secret files that may be read unasked."""
+
+
+class TextContext(Protocol):
+    """What it takes to make a text fit for a model."""
+
+    secrets: Secrets
 
     @property
     def scratch(self) -> Path:
         """A private folder of the run's, for output too long to return. It may not exist yet."""
 
+
+class Context(TextContext, Protocol):
+    rules: Rules
+    text_bytes: int  # the limit on a result, and on a file that is changed
+    is_for_model: bool  # A model made this call, and not a script.
+    is_raw: bool  # A script wants the data itself: not fenced, converted or laid out as lines.
+    wants_whole: bool  # A script takes the result. Otherwise only its `View` is used.
+
+    @property
+    def folder(self) -> Path:
+        """The folder where relative paths start and commands run."""
+
     @property
     def environment(self) -> dict[str, str]:
         """The environment for a child process, which is ours without the keys."""
-
-    @property
-    def is_for_model(self) -> bool:
-        """Whether a model made this call, and not a script."""
-
-    @property
-    def is_raw(self) -> bool:
-        """Whether a script wants the data itself: not fenced, converted or laid out as lines."""
-
-    @property
-    def wants_whole(self) -> bool:
-        """Whether a script takes the result. If not, only its `View` is used."""
-
-    @property
-    def text_bytes(self) -> int:
-        """The limit on a result, and on a file that is changed."""
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        """The keys to hide, the longest first."""
-
-    @property
-    def key_labels(self) -> set[str]:
-        """The words beside the keys in the files that have been read."""
 
     def held_at(self, path: Path) -> Path:
         """Return where to read or write a file: in a comparison, that may be a private copy."""
@@ -177,9 +182,6 @@ class Context(Protocol):
     def remember(self, path: Path, version: str) -> None:
         """Note that this call's result leaves the model knowing that version of the file."""
 
-    def without_keys(self, text: str) -> str:
-        """Return `text` as the agent would get it, with `KEY_MARK` in place of each key."""
-
     def is_inside(self, path: Path) -> bool:
         """Say whether `path`, with its links resolved, is where the run may read without asking."""
 
@@ -188,18 +190,6 @@ class Context(Protocol):
 
     def warn(self, message: str) -> None:
         """Tell the operator."""
-
-    def check_open(self, name: str, *paths: Path) -> None:
-        """Raise a ToolError if a rule closes the file `name`, which is at these paths."""
-
-    def unsearchable(self, folder: Path) -> list[str]:
-        """List the globs of what a search of this folder must leave out."""
-
-    def open_secrets(self) -> list[str]:
-        """List the globs of the secret files that may be read unasked."""
-
-    def check_host(self, host: str) -> None:
-        """Raise a ToolError if a rule denies fetching from this host."""
 
     async def require(self, approval: Approval) -> None:
         """Get approval for something that has no side effect, or raise a ToolError."""
@@ -221,8 +211,9 @@ class Tool(Struct, frozen=True):
     name: str
     description: str
     parameters: Json  # JSON Schema; `run` gets only arguments that fit it
-    # It is cancelled when the turn is stopped. Whatever changes the world goes in an `Effect`.
-    run: Callable[[Json, Context], Awaitable[Result | Effect[Result]]]
+    # It also gets a `Context`, and is cancelled when the turn is stopped. Whatever changes the
+    # world goes in an `Effect`.
+    run: Callable[[Json, Any], Awaitable[Result | Effect[Result]]]
     untrusted: bool = False  # its output comes from strangers
     origin: str = "built-in"  # or an MCP server, a file or a package, for `workshop tools`
     server: ServerInfo | None = None

@@ -6,32 +6,19 @@ A tool returns its data whole, with a `View` if a model should see it in a parti
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Protocol
 
 from msgspec.structs import replace
 
-from workshop.tools.base import Context, Result, ToolError, View
+from workshop.tools.base import Context, Result, TextContext, ToolError, View
 from workshop.util.files import too_long, write_atomically
-from workshop.util.secrets import without
 from workshop.util.text import size, well_formed
 
 MAX_LINES, MAX_BYTES = 2000, 50 * 1024
 _MATCH_WIDTH = 500
 
 
-class CutContext(Protocol):
-    """The part of a tool's `Context` that a cut needs."""
-
-    @property
-    def keys(self) -> tuple[str, ...]: ...
-
-    @property
-    def scratch(self) -> Path: ...
-
-
 @contextmanager
-def errors_cut(context: CutContext) -> Iterator[None]:
+def errors_cut(context: TextContext) -> Iterator[None]:
     try:
         yield
     except ToolError as error:
@@ -59,16 +46,16 @@ def too_large(what: str, context: Context, advice: str, *, has_acted: bool = Fal
     return ToolError(message)
 
 
-def for_model(result: Result, context: CutContext) -> str:
+def for_model(result: Result, context: TextContext) -> str:
     """Return what fits of a result, and then its notes. A cut says how to get the rest."""
     kept, notes = cut(result, context)
     return "\n\n".join([kept.removesuffix("\n"), *notes]) if notes else kept
 
 
-def cut(result: Result, context: CutContext) -> tuple[str, list[str]]:
+def cut(result: Result, context: TextContext) -> tuple[str, list[str]]:
     view = result.view or View()
     # Keys are hidden first, since a cut could leave half of one.
-    text = without(context.keys, well_formed(result.text if view.text is None else view.text))
+    text = context.secrets.hide(well_formed(result.text if view.text is None else view.text))
     if view.keeps_end:
         kept = tail(text)
     else:
@@ -96,7 +83,7 @@ def by_offset(first: int, total: int | str) -> Callable[[str], str]:
     return rest
 
 
-def _saved(text: str, kept: str, context: CutContext) -> str:
+def _saved(text: str, kept: str, context: TextContext) -> str:
     data = text.encode()
     # The name comes from the content, so that a reload shows a model the very same note.
     path = context.scratch / f"result-{hashlib.sha256(data).hexdigest()[:12]}.txt"

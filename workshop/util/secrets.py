@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from workshop.types.errors import WorkshopError
@@ -61,13 +61,28 @@ class Secrets:
         """Return `text` with a mark in place of each key."""
         return without(self.keys, text)
 
+    def note_read(self, text: str) -> None:
+        """Learn the words by which to recognise a file's keys in a copy, where they are marks."""
+        if held := [key for key in self.keys if key in text]:
+            lines = (line for line in text.splitlines() if any(key in line for key in held))
+            self.key_labels.add("")  # A mark may be copied alone.
+            self.key_labels.update(_words_at_marks(self.hide("\n".join(lines))))
 
-def labels_of_keys(keys: Sequence[str], text: str) -> set[str]:
-    """Return the words by which to recognise the keys of a file in a copy, where they are marks."""
-    if not (held := [key for key in keys if key in text]):
-        return set()
-    lines = (line for line in text.splitlines() if any(key in line for key in held))
-    return {"", *_words_at_marks(without(keys, "\n".join(lines)))}  # A mark may be copied alone.
+    def check_copy(self, old: bytes | None, new: bytes) -> None:
+        """Refuse to put a mark in a file where the file that it was copied from has a key.
+
+        The key itself is not put in, or an agent could move it to a file that is published.
+        """
+        if not self.key_labels or KEY_MARK.encode() not in new:
+            return
+        texts = (data.decode("utf-8-sig", "replace") for data in (old or b"", new))
+        before, after = (Counter(_words_at_marks(text)) for text in texts)
+        if (after - before).keys() & self.key_labels:
+            raise WorkshopError(
+                f"the text has {KEY_MARK} where the file that it came from holds a key, which a "
+                "copy would lose; move that file with a command, or put other text in place of "
+                "the mark"
+            )
 
 
 def _words_at_marks(text: str) -> Iterator[str]:
@@ -76,23 +91,6 @@ def _words_at_marks(text: str) -> Iterator[str]:
         # A number before a mark may be only the line's own.
         words = re.findall(r"[^\W\d]\w*", before[-200:].rpartition("\n")[2])[-1:]
         yield [*words, *re.findall(r"\w+", after[:200].partition("\n")[0]), ""][0]
-
-
-def check_copy(key_labels: Set[str], old: bytes | None, new: bytes) -> None:
-    """Refuse to put a mark in a file where the file that it was copied from has a key.
-
-    The key itself is not put in, or an agent could move it to a file that is published.
-    """
-    if not key_labels or KEY_MARK.encode() not in new:
-        return
-    before, after = (
-        Counter(_words_at_marks(data.decode("utf-8-sig", "replace"))) for data in (old or b"", new)
-    )
-    if (after - before).keys() & key_labels:
-        raise WorkshopError(
-            f"the text has {KEY_MARK} where the file that it came from holds a key, which a copy "
-            "would lose; move that file with a command, or put other text in place of the mark"
-        )
 
 
 def _is_key(value: str) -> bool:

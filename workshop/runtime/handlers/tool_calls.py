@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 import os
-import sys
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from workshop.agentfile.programs import for_lua
@@ -19,7 +17,7 @@ from workshop.runtime.file_history import File, version_of
 from workshop.runtime.permissions.policy import READERS
 from workshop.runtime.requests import Answer, Reach, Request, stopped
 from workshop.tools import cutting
-from workshop.tools.base import NEVER_SEEN, Approval, Effect, Result, ToolError
+from workshop.tools.base import NEVER_SEEN, Approval, Effect, Result, Rules, ToolError
 from workshop.tools.files.paths import ToolPath
 from workshop.tools.worktrees import Worktree, has_changes
 from workshop.types.errors import Code, Failure, NeedsTrust, Pause, WorkshopError
@@ -41,12 +39,16 @@ _REACHES = {
 }
 
 
-class ToolContext(Struct):
-    """This fits `tools.base.Context`, which documents its methods."""
+class ToolContext:
+    """This fits `tools.base.Context`, which documents it."""
 
-    run: RunContext
-    request: Request
-    seen_files: dict[str, str] = {}  # These versions are recorded with the answer.
+    def __init__(self, run: RunContext, request: Request) -> None:
+        self.run, self.request = run, request
+        self.secrets, self.text_bytes = run.project.secrets, run.project.config.limits.text_bytes
+        self.rules: Rules = run.permissions
+        self.is_for_model, self.is_raw = request.is_a_models_call, bool(request.args.get("raw"))
+        self.wants_whole = not self.is_for_model or bool(request.args.get("wrapped"))
+        self.seen_files: dict[str, str] = {}  # These versions are recorded with the answer.
 
     @property
     def folder(self) -> Path:
@@ -69,35 +71,11 @@ class ToolContext(Struct):
 
     @property
     def environment(self) -> dict[str, str]:
-        hidden = set(self.run.project.secrets.variables)
+        hidden = set(self.secrets.variables)
         # A git hook's variables describe only the run's own folder.
         if "workspace" in self.request.args:
             hidden |= HOOK_VARIABLES
         return {name: value for name, value in os.environ.items() if name not in hidden}
-
-    @property
-    def is_for_model(self) -> bool:
-        return self.request.is_a_models_call
-
-    @property
-    def is_raw(self) -> bool:
-        return bool(self.request.args.get("raw"))
-
-    @property
-    def wants_whole(self) -> bool:
-        return not self.is_for_model or bool(self.request.args.get("wrapped"))
-
-    @property
-    def text_bytes(self) -> int:
-        return self.run.project.config.limits.text_bytes
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return self.run.project.secrets.keys
-
-    @property
-    def key_labels(self) -> set[str]:
-        return self.run.project.secrets.key_labels
 
     @property
     def jobs(self) -> "Jobs":
@@ -105,39 +83,11 @@ class ToolContext(Struct):
 
     @property
     def sandbox(self) -> "Walls | None":
-        if not self.run.permissions.is_sandboxed:
-            return None
-        from workshop.tools.sandbox.walls import (
-            Walls,
-            agent_folders,
-            credential_paths,
-            protected_paths,
-        )
-
-        project, record = self.run.project, self.run.record
-        config, workspace = project.config, Path(record.workspace)
-        # Like `is_inside`, this ignores `folder`, which a script chooses.
-        links = list(project.worktrees_folder(record).glob("*/.git"))
-        own = (config.data, config.user_file.parent)
-        writable, permissions = (workspace, *(link.parent for link in links)), self.run.permissions
-        return Walls(
-            writable,
-            (*protected_paths(config, workspace), *links, *permissions.read_only_paths),
-            (*credential_paths(), *own, *permissions.hidden_paths(writable)),
-            *self.run.children.shared_in_sandbox(project.run_folder(record)),
-            config.data,
-            permissions.hidden_variables(),
-            agent_folders(config, workspace),
-        )
+        return self.run.permissions.walls()
 
     def as_commands_see(self, path: Path) -> Path:
-        if not self.run.permissions.is_sandboxed or sys.platform == "darwin":
+        if not (private := self.run.permissions.sandboxing.in_private_tmp(path)):
             return path
-        named, run_folder = Path(os.path.abspath(path)), self.scratch.parent
-        mounted = (Path(self.run.record.workspace).parts[:3], run_folder.parts[:3])
-        if not named.is_relative_to("/tmp") or named.parts[:3] in mounted:
-            return path
-        private = self.run.children.shared_in_sandbox(run_folder)[0] / named.relative_to("/tmp")
         # A file that the user has left in the host's /tmp can still be read, with approval.
         is_hosts = self.request.args.get("name") in READERS and not os.path.lexists(private)
         return path if is_hosts and os.path.lexists(path) else private
@@ -164,27 +114,12 @@ class ToolContext(Struct):
         """Name a file in a way that stays valid if the run's folder is moved."""
         return well_formed(str(shortened(path, self.run.record.workspace)))
 
-    def without_keys(self, text: str) -> str:
-        return self.run.project.secrets.hide(text)
-
     def is_inside(self, path: Path) -> bool:
         # This ignores `folder`: a script may name any folder as its workspace, and gains nothing.
         record = self.run.record
         return is_ordinary_file_in(
             path, Path(record.workspace), self.run.project.run_folder(record)
         )
-
-    def check_open(self, name: str, *paths: Path) -> None:
-        self.run.permissions.check_open(name, paths)
-
-    def unsearchable(self, folder: Path) -> list[str]:
-        return self.run.permissions.unsearchable(folder)
-
-    def open_secrets(self) -> list[str]:
-        return self.run.permissions.open_secrets()
-
-    def check_host(self, host: str) -> None:
-        self.run.permissions.check_host(host)
 
     async def require(self, approval: Approval) -> None:
         if approval.command:
@@ -194,7 +129,7 @@ class ToolContext(Struct):
         await self.run.permissions.require(self.request, approval)
 
     def output(self, text: str) -> None:
-        event = ToolOutput(self.request.args.get("call", ""), self.without_keys(text))
+        event = ToolOutput(self.request.args.get("call", ""), self.secrets.hide(text))
         self.run.recorder.emit(event, self.request)
 
     def set_output_if_stopped(self, text: str) -> None:

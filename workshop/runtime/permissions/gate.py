@@ -6,18 +6,13 @@ import shlex
 import zlib
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workshop import events
 from workshop.config.permission_rules import PermissionRule, parse, problem
 from workshop.runtime.permissions import policy, secret_files
-from workshop.runtime.permissions.policy import (
-    OUTSIDE,
-    READERS,
-    WRITERS,
-    Allowing,
-    Policy,
-    Sandboxing,
-)
+from workshop.runtime.permissions.policy import OUTSIDE, READERS, WRITERS, Allowing, Policy
+from workshop.runtime.permissions.sandboxing import Sandboxing
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Request
@@ -27,6 +22,9 @@ from workshop.tools.files.paths import within
 from workshop.types.errors import WorkshopError
 from workshop.types.options import Offer, Options, split_answer
 from workshop.util.secrets import is_secret_variable
+
+if TYPE_CHECKING:
+    from workshop.tools.sandbox.walls import Walls
 
 SANDBOX = "sandbox"  # the name by which the run's own choice of it is listed and revoked
 _NOBODY = "nobody is there to approve it"
@@ -98,8 +96,9 @@ class Permissions:
         self._own_tools = own_tools  # The caller handed these to the run, and so has approved them.
         self.flags = options.allow
         self.granted: set[str] = set()  # for this run, until it ends or is interrupted
-        self.sandboxing = Sandboxing(recorder.run.settings)
-        self.sandboxing.is_chosen |= options.sandbox
+        self._settings = recorder.run.settings
+        self._settings.sandbox |= options.sandbox  # The record keeps it for resumes and forks.
+        self.sandboxing = Sandboxing(recorder.run)
         self.is_trusted = recorder.run.settings.trusted
         self.last_lacked: list[str] = []  # the permissions of the latest unattended refusal
         self._turn = asyncio.Lock()  # Approvals queue up, so one answer may cover the next.
@@ -111,8 +110,7 @@ class Permissions:
         run = self._recorder.run
         self._workspace, worktrees = Path(run.workspace), project.worktrees_folder(run)
         self._policy = Policy(project.config, self._workspace, worktrees)
-        temporary = project.run_folder(run) / "tmp"
-        self.sandboxing.use(project.config, self._workspace, worktrees, temporary)
+        self.sandboxing.use(project)
 
     async def prepare(self) -> None:
         """Prove the sandbox before it is used, if it has been chosen."""
@@ -122,23 +120,25 @@ class Permissions:
 
     def limit_trust(self, is_file_trusted: bool) -> None:
         """Distrust the run if this file is not trusted, since all its code shares one VM."""
-        self._recorder.run.settings.trusted &= is_file_trusted
+        self._settings.trusted &= is_file_trusted
         self.is_trusted &= is_file_trusted
 
     # What is closed
 
-    @property
-    def is_sandboxed(self) -> bool:
-        return self.sandboxing.is_on
+    def walls(self) -> "Walls | None":
+        """Return the limits on commands, if the sandbox is on. This searches the workspace."""
+        if not self.sandboxing.is_on:
+            return None
+        workspace, guarded = self._workspace, self._policy.guarded
+        below = (one for folder in self.sandboxing.writable for one in secret_files.below(folder))
+        secrets = self._closed([*below, *secret_files.above(workspace)])
+        return self.sandboxing.walls(
+            list(policy.existing(guarded(*WRITERS), workspace)),
+            [*policy.existing(guarded("read"), workspace), *secrets],
+            self._hidden_variables(),
+        )
 
-    def hidden_paths(self, folders: Iterable[Path]) -> tuple[Path, ...]:
-        """List what `deny` or `ask` hides from commands in these folders, and the secret files."""
-        secrets = [secret for folder in folders for secret in secret_files.below(folder)]
-        closed = self._closed([*secrets, *secret_files.above(self._workspace)])
-        return (*policy.existing(self._policy.guarded("read"), self._workspace), *closed)
-
-    def hidden_variables(self) -> tuple[str, ...]:
-        """Name the variables that sandboxed commands don't get."""
+    def _hidden_variables(self) -> tuple[str, ...]:
         allowing, policy = self._allowing(), self._policy
         return tuple(
             name
@@ -153,10 +153,6 @@ class Permissions:
     def _closed(self, secrets: list[Path]) -> list[Path]:
         allowing = self._allowing() if secrets else None
         return [secret for secret in secrets if allowing and not allowing.opens(secret)]
-
-    @property
-    def read_only_paths(self) -> tuple[Path, ...]:
-        return tuple(policy.existing(self._policy.guarded(*WRITERS), self._workspace))
 
     def is_closed(self, path: Path) -> bool:
         """Whether a rule, or its being secret, keeps a file from being read unasked."""
@@ -206,7 +202,7 @@ class Permissions:
         files = {name for name in self.granted if name.startswith("read(")}
         own = [*parse([*self.flags, *files]), *map(PermissionRule, self.granted - files)]
         allowing = self._policy.allowing(own, is_trusted=self.is_trusted)
-        allowing.is_sandboxed = self.is_sandboxed
+        allowing.is_sandboxed = self.sandboxing.is_on
         self._warn_once(self._policy.problem)
         return allowing
 
@@ -274,7 +270,7 @@ class Permissions:
             said = "the operator said no" + (reason and f', and added: "{reason}"')
             return said if reason or waits.can_approve or waits.parks else _NOBODY
         self.granted.update(missing if answer == "run" else ())
-        self.sandboxing.is_chosen |= answer == SANDBOX
+        self._settings.sandbox |= answer == SANDBOX
         if answer == "rule":
             self._save(rule for offer in offers for rule in offer.rules)
         await self.prepare()
@@ -290,7 +286,7 @@ class Permissions:
 
     def _savable(self, rules: list[PermissionRule], approval: Approval) -> list[PermissionRule]:
         """Offer to save rules only if they would apply and would read back unchanged."""
-        if self._recorder.run.settings.queued:  # Whoever answers must not widen the worker.
+        if self._settings.queued:  # Whoever answers must not widen the worker.
             return []
         if not (self.is_trusted and self._policy.is_here) or self.sandboxing.protects(approval):
             return []
@@ -316,7 +312,7 @@ class Permissions:
 
     def choose_mode(self, mode: str) -> None:
         """Judge later calls by another mode. An approval that is open still needs its answer."""
-        settings = self._recorder.run.settings
+        settings = self._settings
         if settings.queued:  # Whoever attends must not widen the worker.
             raise WorkshopError("a queued run has the permissions of its worker")
         if mode not in (modes := self._announced.modes):
@@ -328,8 +324,8 @@ class Permissions:
     def revoke(self, name: str) -> None:
         flags = [str(rule) for rule in parse(self.flags)]
         saved = [rule for rule in self._policy.saved_rules() if str(rule) == name]
-        if name == SANDBOX and self.sandboxing.is_chosen:
-            self.sandboxing.is_chosen = False
+        if name == SANDBOX and self._settings.sandbox:
+            self._settings.sandbox = False
             if self._policy.saved.sandbox_choice():
                 self._policy.saved.choose_sandbox(False)
         elif not (saved or name in flags or name in self.granted):
@@ -348,12 +344,12 @@ class Permissions:
         if not (self._recorder.is_live and self._waits.can_approve):
             return
         own = [*map(str, parse(self.flags)), *sorted(self.granted)]
-        own += [SANDBOX] if self.sandboxing.is_chosen and self.is_sandboxed else []
+        own += [SANDBOX] if self._settings.sandbox and self.sandboxing.is_on else []
         rules = self._policy.listing(is_trusted=self.is_trusted)
         rules += [events.RuleInForce("allow", name, "run") for name in dict.fromkeys(own)]
         allows_all = self._allowing().names("*")
-        mode: events.Mode = "edits" if self._recorder.run.settings.accepts_edits else "ask"
-        mode = "sandbox" if self.is_sandboxed else "all" if allows_all else mode
+        mode: events.Mode = "edits" if self._settings.accepts_edits else "ask"
+        mode = "sandbox" if self.sandboxing.is_on else "all" if allows_all else mode
         modes, before = self.sandboxing.modes(allows_all=allows_all), self._announced
         now = events.PermissionsChanged(mode, tuple(rules), modes)
         if (now.mode, now.rules, now.modes) != (before.mode, before.rules, before.modes):

@@ -34,7 +34,7 @@ from workshop.tools.files.textfile import (
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
 from workshop.util.files import write_atomically
-from workshop.util.secrets import check_copy, is_secret_file, restored
+from workshop.util.secrets import is_secret_file, restored
 from workshop.util.text import counted, size, well_formed, with_lf
 
 _PAIR = {"old_text": {"type": "string"}, "new_text": {"type": "string"}}
@@ -73,7 +73,7 @@ async def write(arguments: Json, context: Context) -> Effect[Result]:
         ):
             raise ToolError(f"{place.name} is a notebook, and this is not one; write its JSON")
         try:
-            return file.with_content(restored(context.keys, file.text, content))
+            return file.with_content(restored(context.secrets.keys, file.text, content))
         except WorkshopError as error:
             raise ToolError(f"{place.name} was left alone: {error}, or use edit") from None
 
@@ -158,9 +158,9 @@ def _naming_edit(number: int, count: int) -> Iterator[None]:
 
 
 def _matches(text: str, wanted: str, replace_all: bool, name: str, context: Context) -> list[int]:
-    shown, typed = context.without_keys(text), wanted
+    shown, typed = context.secrets.hide(text), wanted
     # A match on part of a key would confirm a guess at it, so each is blanked in its place.
-    for number, key in enumerate(context.keys):
+    for number, key in enumerate(context.secrets.keys):
         blank = chr(0xD800 + number) * len(key)  # No argument holds a lone surrogate.
         text, wanted = text.replace(key, blank), wanted.replace(key, blank)
     starts = [text.find(wanted)]
@@ -223,7 +223,7 @@ async def _change(
             old = _load(place, context)
             new = await asyncio.to_thread(make, old)
         try:
-            check_copy(context.key_labels, old, new)
+            context.secrets.check_copy(old, new)
         except WorkshopError as error:
             raise ToolError(f"{place.name} was left alone: {error}") from None
     except ToolError as error:

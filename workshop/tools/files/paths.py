@@ -60,7 +60,7 @@ class ToolPath(Struct, frozen=True):
         if is_missing and (found := _look_alike(real, context)) and found != real:
             look_alike = os.path.relpath(found, context.folder)
             real = real_path(found)
-        context.check_open(name or ".", named, real)
+        context.rules.check_open(name or ".", (named, real))
         return cls(name or ".", named, real, not context.is_inside(real), look_alike)
 
     @classmethod

@@ -17,7 +17,6 @@ from workshop.tools.files.textfile import (
 )
 from workshop.types.messages import Json
 from workshop.util.files import image_type
-from workshop.util.secrets import labels_of_keys
 from workshop.util.text import counted, is_unicode, size, with_lf
 
 MAX_PICTURE_BYTES = 64 * 2**20
@@ -62,10 +61,10 @@ async def read(arguments: Json, context: Context) -> Result:
     if is_small:
         context.remember(place.real, version_of(start))
     total = f"a {size(length)} file" if is_partial else first + count_lines(text) - 1
-    context.key_labels.update(labels_of_keys(context.keys, text))
+    context.secrets.note_read(text)
     shown = with_lf(text)
     if context.is_for_model and source is stream:  # A notebook's cells are not the file's lines.
-        shown = _numbered(context.without_keys(shown), first)
+        shown = _numbered(context.secrets.hide(shown), first)
     view = View(shown, "(empty file)", notes, limit, rest=by_offset(first, total))
     if not context.wants_whole:
         return Result("", view=view)

@@ -15,7 +15,6 @@ from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json, without_none
 from workshop.util.files import read_limited
 from workshop.util.processes import Child
-from workshop.util.secrets import labels_of_keys
 from workshop.util.text import KEY_MARK, decode
 
 MAX_SECONDS = 60
@@ -68,7 +67,7 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
     with place.explaining(tool):
         place.real.stat()
     if tool == "grep":
-        arguments = arguments | {"open_secrets": context.open_secrets()}
+        arguments = arguments | {"open_secrets": context.rules.open_secrets()}
     limit = int(arguments.get("limit", 0)) or None
     lines = min(limit or (GREP_LINES if tool == "grep" else MAX_LINES), MAX_LINES)
     most = limit if context.wants_whole else lines
@@ -76,7 +75,7 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
     await child.call(
         *("workshop.tools.files.scanner", "main"),
         *(tool, str(place.real), os.path.realpath(context.folder), arguments),
-        *(list(context.keys), context.unsearchable(place.real)),
+        *(list(context.secrets.keys), context.rules.unsearchable(place.real)),
         *(MAX_SECONDS, most, context.text_bytes),
         libraries=("msgspec", "wcmatch", "bracex", "pypdf"),
         env=context.environment,
@@ -97,8 +96,7 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
     found = list(map(_read_found, rows))
     for path in {context.folder / one.path for one in found if one.line and KEY_MARK in one.text}:
         with suppress(WorkshopError):  # Only the file can tell a key from a mark of its own.
-            whole = decode(read_limited(path, context.text_bytes))[0]
-            context.key_labels.update(labels_of_keys(context.keys, whole))
+            context.secrets.note_read(decode(read_limited(path, context.text_bytes))[0])
     view = _view(tool, found, lines, summary)
     if not context.wants_whole:
         return Result("", view=view)

@@ -11,7 +11,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from workshop.config import quarantine
-from workshop.tools.sandbox.walls import GitFolders, Walls, guarded_places, prepare_caches
+from workshop.tools.sandbox import bubblewrap, seatbelt
+from workshop.tools.sandbox.walls import GitFolders, Walls, Wrapper, guarded_places, prepare_caches
 from workshop.util.files import is_within, real_path
 from workshop.util.git import GitError, git
 
@@ -31,14 +32,21 @@ WAY_OUT = "call bash again with outside=true, which asks the operator"
 
 
 class Confinement:
-    def __init__(self, walls: Walls, opens: tuple[str, ...]) -> None:
-        self.walls, self._opens = walls, opens
+    def __init__(
+        self,
+        walls: Walls,
+        opens: tuple[str, ...] = (),
+        port: int | None = None,
+        check_host: Callable[[str], None] = lambda host: None,
+    ) -> None:
+        self.walls = replace(walls, served_port=port)
+        self._opens, self._check_host = opens, check_host
         self.address = ""  # where the user's browser finds the forwarded port
         self._notes: list[str] = []
         self._refusals: list[str] = []
         self._cleanup = ExitStack()
 
-    async def open(self, port: int | None, check_host: Callable[[str], None]) -> None:
+    async def open(self, folder: Path) -> Wrapper:
         environment = await prepare_caches(self.walls)
         roots = map(real_path, self.walls.writable)
         repositories = list(dict.fromkeys(filter(None, map(GitFolders.around, roots))))
@@ -49,12 +57,16 @@ class Confinement:
             self._open_git(repositories)
         self._watch(repositories if "git" in self._opens else [])
         if "network" in self._opens:
-            environment |= await self._open_network(check_host)
+            environment |= await self._open_network()
         else:
             environment |= dict.fromkeys(_NO_RETRIES, "0")
-        if port:
-            await self._forward(port)
-        self.walls = replace(self.walls, environment=environment, served_port=port)
+        if self.walls.served_port:
+            await self._forward(self.walls.served_port)
+        self.walls.temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
+        system = seatbelt if sys.platform == "darwin" else bubblewrap
+        wrapper: Wrapper = await system.wrapper(self.walls, folder)
+        environment |= wrapper.environment
+        return replace(wrapper, environment=environment, withheld=self.walls.hidden_variables)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -131,10 +143,10 @@ class Confinement:
         for top, mark, names in watch.marked:
             git(Path(os.fsdecode(top)), "update-index", f"--{mark}", "-z", "--stdin", stdin=names)
 
-    async def _open_network(self, check_host: Callable[[str], None]) -> dict[str, str]:
+    async def _open_network(self) -> dict[str, str]:
         from workshop.tools.sandbox.proxy import Proxy
 
-        proxy = Proxy(await self.walls.network.new_socket(), check_host)
+        proxy = Proxy(await self.walls.network.new_socket(), self._check_host)
         await proxy.start()
         self._cleanup.callback(proxy.close)
         self._refusals = proxy.refusals

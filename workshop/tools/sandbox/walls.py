@@ -90,7 +90,6 @@ class Walls(Struct, frozen=True):
     hidden_variables: tuple[str, ...] = ()
     watched: tuple[Path, ...] = ()  # An agent that changes in these must be accepted.
     # The rest is set for one command, by its `Confinement`.
-    environment: dict[str, str] = {}
     opens_git: bool = False
     proxy_port: int | None = None
     served_port: int | None = None
@@ -102,6 +101,7 @@ class Wrapper(Struct, frozen=True):
     prefix: list[str] = []  # The command's own words follow these.
     environment: dict[str, str] = {}
     descriptors: list[int] = []  # The child inherits these, and the caller closes them.
+    withheld: tuple[str, ...] = ()  # variables
 
 
 def protected_paths(config: Config, workspace: Path) -> tuple[Path, ...]:

@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -49,7 +48,7 @@ class Job:
         self.state = "running"
         self.code: int | None = None  # if it has ended by itself
         self._context = context
-        self._capture = Capture(context, is_shown=not is_background)
+        self._capture = Capture(context, None if is_background else context.output)
         self._changed = asyncio.Event()
         self._child = Child(take=self._take, leaves_nothing=is_background or bool(confinement))
 
@@ -57,16 +56,13 @@ class Job:
     def is_running(self) -> bool:
         return self.state == "running"
 
-    async def start(self, command: str, folder: Path, port: int | None) -> None:
-        environment = self._context.environment | _NO_PROMPTS | {"PWD": str(folder)}
-        words, walls = [shutil.which("bash") or "/bin/sh", "-c", command], None
+    async def start(self, command: str, folder: Path) -> None:
+        environment = self._context.environment | _NO_PROMPTS
         with ExitStack() as cleanup:
+            if self.confinement:
+                cleanup.callback(self.confinement.close)
             try:
-                if self.confinement:
-                    cleanup.callback(self.confinement.close)
-                    await self.confinement.open(port, self._context.check_host)
-                    walls = self.confinement.walls
-                await process.start(self._child, words, folder, environment, walls)
+                await process.start(self._child, command, folder, environment, self.confinement)
             except ToolError as error:
                 raise ToolError(f"{error}. Nothing was run; {WAY_OUT}") from None
             self._running = asyncio.ensure_future(self._child.wait())
@@ -174,11 +170,7 @@ class ShellContext(Context, Protocol):
         """The run's background jobs."""
 
 
-def of_shell(context: Context) -> ShellContext:
-    return cast(ShellContext, context)
-
-
-async def bash(arguments: Json, context: Context) -> Effect[Result]:
+async def bash(arguments: Json, context: ShellContext) -> Effect[Result]:
     command = well_formed(arguments["command"])
     if "\0" in command:
         raise ToolError("a command can't hold a NUL character; use printf '\\0'")
@@ -186,12 +178,12 @@ async def bash(arguments: Json, context: Context) -> Effect[Result]:
         raise ToolError(f"the command is over {size(MAX_COMMAND_BYTES)}; put its text in a file")
     folder = context.folder  # This raises if the folder is gone, before any intent is recorded.
     if is_background := bool(arguments.get("background")):
-        of_shell(context).jobs.check_room()
+        context.jobs.check_room()
     elif "port" in arguments:
         raise ToolError("port is for a server, so it needs background=true")
     opens = tuple(name for name in OPENINGS if arguments.get(name))
     approval = Approval("bash", f"run {one_line(command)}", command, "bash", command=command)
-    walls = of_shell(context).sandbox  # Making these takes a search of the workspace.
+    walls = context.sandbox  # Making these takes a search of the workspace.
     if walls and arguments.get("outside"):
         summary = f"run outside the sandbox: {one_line(command)}"
         approval = replace(approval, summary=summary, is_outside=True)
@@ -203,12 +195,13 @@ async def bash(arguments: Json, context: Context) -> Effect[Result]:
 
     async def act() -> Result:
         # The operator may have answered by choosing the sandbox.
-        chosen = None if approval.is_outside else walls or of_shell(context).sandbox
-        confinement = Confinement(chosen, opens) if chosen else None
+        chosen = None if approval.is_outside else walls or context.sandbox
+        port = int(arguments.get("port", 0)) or None
+        confinement = Confinement(chosen, opens, port, context.rules.check_host) if chosen else None
         job = Job(context, confinement, is_background)
-        await job.start(command, folder, int(arguments.get("port", 0)) or None)
+        await job.start(command, folder)
         if is_background:
-            return _started(job, of_shell(context).jobs.add(job, context.without_keys(command)))
+            return _started(job, context.jobs.add(job, context.secrets.hide(command)))
         return await _finished(job, arguments.get("timeout", DEFAULT_SECONDS), context)
 
     return Effect(approval, act)
@@ -247,25 +240,25 @@ def _started(job: Job, number: int) -> Result:
     return Result(text, view=View(notes=("[Use job_output and job_stop.]",)))
 
 
-async def job_list(arguments: Json, context: Context) -> Result:
-    return Result("\n".join(of_shell(context).jobs.listing()), view=View(if_empty="(no jobs)"))
+async def job_list(arguments: Json, context: ShellContext) -> Result:
+    return Result("\n".join(context.jobs.listing()), view=View(if_empty="(no jobs)"))
 
 
-async def job_output(arguments: Json, context: Context) -> Result:
+async def job_output(arguments: Json, context: ShellContext) -> Result:
     number = int(arguments["id"])
     seconds = arguments.get("timeout", DEFAULT_WAIT_SECONDS)
-    await of_shell(context).jobs.find(number).wait(seconds, arguments.get("until"))
+    await context.jobs.find(number).wait(seconds, arguments.get("until"))
     return _report(number, context)
 
 
-async def job_stop(arguments: Json, context: Context) -> Result:
+async def job_stop(arguments: Json, context: ShellContext) -> Result:
     number = int(arguments["id"])
-    await of_shell(context).jobs.find(number).stop()
+    await context.jobs.find(number).stop()
     return _report(number, context)
 
 
-def _report(number: int, context: Context) -> Result:
-    jobs = of_shell(context).jobs
+def _report(number: int, context: ShellContext) -> Result:
+    jobs = context.jobs
     job, state = jobs.find(number), f"[{jobs.describe(number)}]"
     output, notes = job.unread(context)
     printed = output.data(context)

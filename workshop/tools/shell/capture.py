@@ -3,15 +3,15 @@
 import asyncio
 import codecs
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from workshop.tools.base import Context, View
-from workshop.tools.cutting import MAX_BYTES, CutContext, count_lines, tail, too_large
+from workshop.tools.base import Context, TextContext, View
+from workshop.tools.cutting import MAX_BYTES, count_lines, tail, too_large
 from workshop.util.files import open_privately
 from workshop.util.text import KEY_MARK, printable, size
 
@@ -20,12 +20,6 @@ _KEPT = 4 * MAX_BYTES  # more than the model gets, since colours and progress ba
 # A pace is how many of the latest characters the operator is shown, and how many seconds apart.
 _USUAL_PACE, _FLOOD_PACE = (32 * 1024, 0.05), (1024, 1.0)
 _FLOOD_CHARACTERS = 256 * 1024
-
-
-class CaptureContext(CutContext, Protocol):
-    """The part of a tool's `Context` that a capture needs."""
-
-    def output(self, text: str) -> None: ...
 
 
 class Output(Struct, frozen=True):
@@ -44,10 +38,10 @@ class Output(Struct, frozen=True):
 
 
 class Capture:
-    def __init__(self, context: CaptureContext, *, is_shown: bool = True) -> None:
-        self._context, self._is_shown = context, is_shown
+    def __init__(self, context: TextContext, show: Callable[[str], None] | None) -> None:
+        self._context, self._output = context, show
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._keys = [os.fsencode(key) for key in context.keys]
+        self._keys = [os.fsencode(key) for key in context.secrets.keys]
         self._held = b""  # It may turn out to be the start of a key.
         self._unshown, self._shown = 0, 0
         self._timer: asyncio.TimerHandle | None = None
@@ -126,11 +120,11 @@ class Capture:
 
     def _show(self, is_last: bool = False) -> None:
         self._timer = None
-        if not (self._unshown and self._is_shown):
+        if not (self._unshown and self._output):
             return
         most, pause = _USUAL_PACE if self._shown < _FLOOD_CHARACTERS else _FLOOD_PACE
         text = self._kept[-min(self._unshown, most) :]
-        self._context.output(text if self._unshown <= most else f"\n[…]\n{text}")
+        self._output(text if self._unshown <= most else f"\n[…]\n{text}")
         self._unshown, self._shown = 0, self._shown + len(text)
         if not is_last:
             self._timer = asyncio.get_running_loop().call_later(pause, self._show)

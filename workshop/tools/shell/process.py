@@ -3,6 +3,7 @@
 import contextlib
 import os
 import selectors
+import shutil
 import socket
 import sys
 import tempfile
@@ -10,7 +11,6 @@ from asyncio.subprocess import DEVNULL, STDOUT
 from pathlib import Path
 
 from workshop.tools.base import ToolError
-from workshop.tools.sandbox import bubblewrap, seatbelt
 from workshop.tools.sandbox.confinement import Confinement
 from workshop.tools.sandbox.network import Network
 from workshop.tools.sandbox.walls import Walls, Wrapper
@@ -18,14 +18,15 @@ from workshop.util.processes import Child
 from workshop.util.text import one_line
 
 _PROBE_SECONDS = 20
-# Its arguments are a port and a Python. It says "tried" only if the last attempt could be made.
+# It says "tried" only if the last attempt could be made.
 _ATTEMPTS = """
+: "${BASH:?bash is not installed}"
 for file in made ../outside kept/file absent; do (echo changed >$file) 2>/dev/null; done
 cat ../secret/file 2>/dev/null
 mktemp >/dev/null 2>&1 || echo "mktemp failed"
 if xcode-select -p >/dev/null 2>&1; then git --version >/dev/null 2>&1 || echo "git failed"; fi
-(: </dev/tcp/127.0.0.1/$1) 2>/dev/null
-"$2" -I -S -c '
+(: </dev/tcp/127.0.0.1/$PORT) 2>/dev/null
+"$PYTHON" -I -S -c '
 from _socket import AF_UNIX, socket
 try: socket(AF_UNIX).connect("../socket")
 except OSError: pass
@@ -35,21 +36,19 @@ _verdicts: list[str | None] = []
 
 
 async def start(
-    child: Child, command: list[str], folder: Path, environment: dict[str, str], walls: Walls | None
+    child: Child,
+    line: str,
+    folder: Path,
+    environment: dict[str, str],
+    confinement: Confinement | None = None,
 ) -> None:
-    """Start a command with no input, and with its stderr in its stdout."""
-    wrapper = Wrapper()
-    if walls:
-        walls.temporary.mkdir(mode=0o700, parents=True, exist_ok=True)
-        system = seatbelt if sys.platform == "darwin" else bubblewrap
-        wrapper = await system.wrapper(walls, folder)
-        hidden = walls.hidden_variables
-        environment = {name: text for name, text in environment.items() if name not in hidden}
-        environment |= walls.environment
+    """Start a shell with no input, and with its stderr in its stdout."""
+    wrapper = await confinement.open(folder) if confinement else Wrapper()
+    kept = {name: text for name, text in environment.items() if name not in wrapper.withheld}
     try:
         await child.start(
-            [*wrapper.prefix, *command],
-            environment | wrapper.environment,
+            [*wrapper.prefix, shutil.which("bash") or "/bin/sh", "-c", line],
+            kept | {"PWD": str(folder)} | wrapper.environment,
             stdin=DEVNULL,
             stderr=STDOUT,
             pass_fds=wrapper.descriptors,
@@ -89,14 +88,11 @@ async def _try_walls(root: Path) -> str | None:
     ):
         protected = (work / "kept", work / "absent")
         walls = Walls((work,), protected, (root / "secret",), root / "tmp", network, root / "data")
-        confinement = Confinement(walls, ())
-        python = os.path.realpath(sys.executable)
-        words = ["bash", "-c", _ATTEMPTS, "probe", str(port.getsockname()[1]), python]
-        with contextlib.closing(confinement):
-            await confinement.open(None, lambda host: None)
-            command, environment = ["/usr/bin/env", *words], {"PATH": os.defpath}
+        python, number = os.path.realpath(sys.executable), str(port.getsockname()[1])
+        environment = {"PATH": os.defpath, "PYTHON": python, "PORT": number}
+        with contextlib.closing(Confinement(walls)) as confinement:
             child = Child(take=output.extend, leaves_nothing=True)
-            await start(child, command, work, environment, confinement.walls)
+            await start(child, _ATTEMPTS, work, environment, confinement)
             try:
                 await child.wait(_PROBE_SECONDS)
             finally:

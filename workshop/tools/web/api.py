@@ -128,7 +128,7 @@ def _content(method: str, arguments: Json, limit: int) -> tuple[bytes, str | Non
 def _failure(
     request: httpx2.Request, why: str, context: Context, was_sent: bool = True
 ) -> ToolError:
-    why = one_line(without_echoes(context.keys, why), 400)
+    why = one_line(without_echoes(context.secrets.keys, why), 400)
     message = f"{request.method} {one_line(str(request.url), 200)} failed: {why}"
     if was_sent and request.method not in _READING:
         advice = "The server may have acted on it; check before you repeat it"
@@ -138,7 +138,7 @@ def _failure(
 
 def _result(response: httpx2.Response, content: bytes, context: Context) -> Result:
     def hidden(text: str) -> str:
-        return without_echoes(context.keys, well_formed(text))
+        return without_echoes(context.secrets.keys, well_formed(text))
 
     body = hidden(decoded(content, response.charset_encoding))
     # A cookie is a credential that the server has made in exchange for the key.

@@ -70,7 +70,7 @@ async def fetch(config: WebConfig, arguments: Json, context: Context) -> Result:
             page = await _download(url, config, context)
             if not context.is_raw:
                 return await _for_reading(page, arguments, context)
-        text = context.without_keys(well_formed(page.source))
+        text = context.secrets.hide(well_formed(page.source))
         return Result(text[: int(arguments.get("max_chars", len(text)))])
     except FetchFailed as reason:
         return _explanation(url, str(reason), context)
@@ -86,7 +86,7 @@ async def _for_reading(page: Page, arguments: Json, context: Context) -> Result:
         from workshop.tools.web.article import extract
 
         mode, text, is_cut = await on_thread(extract, text, str(page.url), arguments.get("raw"))
-    text, asked = context.without_keys(well_formed(text)), int(arguments.get("max_chars", 0))
+    text, asked = context.secrets.hide(well_formed(text)), int(arguments.get("max_chars", 0))
     if is_cut and not context.is_for_model and not 0 < asked <= len(text):
         raise ToolError(
             f"{one_line(str(page.url), 200)} is too long to give whole; pass max_chars for its "
@@ -125,7 +125,7 @@ async def _download(url: httpx2.URL, config: WebConfig, context: Context) -> Pag
         try:
             url = url.join(location)
             check_url(url, allow_hosts)
-            context.check_host(url.host)
+            context.rules.check_host(url.host)
             targets = await _targets(url, allow_hosts)
         except (ToolError, FetchFailed, httpx2.InvalidURL, ValueError) as error:
             raise FetchFailed(
