@@ -438,6 +438,15 @@ def stored(workshop):
     return path
 
 
+def test_stored_rows_are_found_by_their_args_until_they_are_forgotten(workshop, stored):
+    journal = workshop.journal()
+    journal._change("UPDATE runs SET title = ''")
+    assert len(journal.runs("ONE", all_rows=True)) == 3
+    journal.forget(*journal.batches())
+    journal.scrub()
+    assert b'"tone"' not in journal.path.read_bytes()
+
+
 def test_a_stored_batch_resumes(workshop, server, stored, output):
     assert run(args={"tone": "dry"}).status == "completed"
     assert output("result") == [*FINISHED, "echo: dry slow; old slow", "echo: dry owls; old owls"]

@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import gc
+from typing import get_args, get_type_hints
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
+from support.copies import multiply
 from support.postgres import JOURNALS
 
 from workshop import config
+from workshop.events import Wait
 from workshop.journal import Entry, Mark
 from workshop.runtime.folder_store import FolderStore
 from workshop.runtime.project import Project
 from workshop.types.errors import Code, Failure, WorkshopError
-from workshop.types.records import RunRecord, RunSettings
+from workshop.types.records import Outcome, RunRecord, RunSettings
 from workshop.types.spending import Spending
 from workshop.util.text import to_json
 
@@ -96,15 +100,67 @@ def test_runs_are_found_by_what_was_said(journals):
     make(journal, "two", None, [said(1, "新しい本 it's")], "waiting", updated=2)
     wanted = {"": "two one", "lisb cafe": "one", "TRI": "one", "しい": "two", "'&": "", "isbon": ""}
     assert {it: " ".join(run.id for run in journal.runs(it)) for it in wanted} == wanted
-    assert [run.id for run in journal.runs(limit=1)] == [it.id for it in journal.waiting()]
+    assert [run.id for run in journal.runs(limit=1) + journal.runs(since=2)] == ["two", "two"]
     assert journal.runs(workspace="/there") == []
+
+
+def test_a_run_that_only_waits_for_a_message_is_not_among_the_waiting(journals):
+    journal, kinds = journals(), get_args(get_type_hints(Wait)["kind"])
+    for kind in kinds:
+        record, _ = make(journal, kind, updated=kinds.index(kind))
+        waits = Wait("input", "1", 'a "question"'), Wait(kind, "2")
+        journal.append(replace(record, status="waiting", outcome=Outcome(waits=waits)), [])
+        journal.settle(record.id)
+    assert [run.id for run in journal.waiting()] == [kind for kind in kinds if kind != "input"]
+
+
+def test_branches_are_linked_through_forks_and_through_an_erased_run(journals):
+    journal = journals()
+    parents = {"a": "erased", "b": "erased", "c": "b", "d": "c", "other": None, "own": "own"}
+    first, _ = make(journal, "first", status="completed")
+    for started, (run, parent) in enumerate(parents.items()):
+        journal.create(replace(first, id=run, parent=parent, started=float(started)), [])
+    journal.create(replace(first, id="compared", parent="a", batch="comparison"), [])
+    found = {run: [one.id for one in journal.branches(journal.find(run))] for run in parents}
+    assert found == {run: [*"abcd"] for run in "abcd"} | {"other": ["other"], "own": ["own"]}
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda journal: journal.runs(status="running"),
+        lambda journal: journal.runs(status="failed", with_batches=True),
+        lambda journal: journal.runs(workspace="/here", since=2),
+        lambda journal: journal.waiting(),
+        lambda journal: journal.batches(),
+        lambda journal: journal.branches(journal.with_id("one")),
+        lambda journal: journal.forget(journal.with_id("one")),
+    ],
+)
+def test_sqlite_does_no_more_work_for_a_list_beside_many_other_runs(workshop, ask):
+    with contextlib.closing(workshop.journal()) as journal:
+        make(journal, "one", entries=[said(1, "a")], status="completed")
+        idle, _ = make(journal, "idle", entries=[said(1, "b")], status="waiting")
+        multiply(journal, idle.id, 2000)
+        steps = []
+        journal._connection.set_progress_handler(lambda: steps.append(1), 1)
+        ask(journal)
+        assert 0 < len(steps) < 2000
 
 
 def test_runs_are_found_by_their_args_and_their_input_file(journals):
     journal = journals()
-    program = {"declares_args": True, "args": '{"city": "Porto"}', "input": {"text": "A memo"}}
-    make(journal, entries=[Entry(1, "start", 0, "0", 1.5, to_json({"program": program}))])
-    assert journal.runs("porto memo") and not journal.runs("declares")
+    args = to_json({"city": "Porto\nBraga", "path": "C:\\notes"})
+    program = {"declares_args": True, "args": args, "input": {"text": "A memo"}}
+    start = Entry(1, "start", 0, "0", 1.5, to_json({"program": program}))
+    record, _ = make(journal, entries=[start])
+    assert journal.runs("porto braga notes memo") and not journal.runs("declares")
+    if journal.is_local:
+        assert journal.runs("ORTO emo")
+    journal.forget(record)
+    journal.scrub()
+    if journal.is_local:
+        assert b"braga" not in journal.path.read_bytes().lower()
 
 
 def test_a_forgotten_run_is_gone(journals):

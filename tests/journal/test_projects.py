@@ -17,6 +17,7 @@ COUNT = "store.append('n', 'x') return store.read('n')"
 # This leaves the tables as the last release had them.
 AS_IN_FORMAT_3 = """
 SET search_path = workshop; DROP TABLE store_names; UPDATE format SET number = 3;
+DROP INDEX batches, unfinished_runs, forks;
 UPDATE procrastinate_jobs SET queue_name = 'default';
 UPDATE runs SET settings = (settings::jsonb - 'project' - 'code' - 'place')::text
 """
@@ -51,6 +52,16 @@ def test_a_job_of_the_last_release_is_taken(shared, cluster, postgres):
     postgres.execute(shared.database, AS_IN_FORMAT_3)
     cluster.add_worker(folder="elsewhere")
     assert shared("attach", "x", "--quiet").out == "xx\n"
+
+
+def test_a_database_of_the_last_release_gets_every_index(shared, postgres):
+    def indexes():
+        with closing(shared.journal()) as journal:
+            return journal._query("SELECT indexdef FROM pg_indexes ORDER BY 1")
+
+    of_a_new_one = indexes()
+    postgres.execute(shared.database, AS_IN_FORMAT_3)
+    assert indexes() == of_a_new_one
 
 
 def test_a_worker_runs_the_code_that_was_queued(shared, cluster):

@@ -4,21 +4,25 @@ import asyncio
 import base64
 import contextlib
 import os
+from itertools import pairwise
 
 import httpx2
 import pytest
 from msgspec.structs import replace
 from starlette.applications import Starlette
+from support.copies import multiply
 from support.play import play
 from support.server import Fail, Say
 
 from workshop.batches import open_batch
 from workshop.engine import Engine
+from workshop.events import Wait
 from workshop.frontends.intake import Offered
 from workshop.frontends.panel.feed import Feeds
 from workshop.frontends.panel.server import page_routes
 from workshop.types.errors import Code, WorkshopError
 from workshop.types.options import BatchStart, Options, Resume, Start
+from workshop.types.records import Outcome
 
 
 def with_engine(work):
@@ -42,6 +46,32 @@ def ask(path, **body):
             return (await (http.post(path, json=body) if body else http.get(path))).json()
 
     return with_engine(asking)
+
+
+def test_an_old_conversation_has_all_of_its_branches_however_deep(workshop):
+    first = play("chat", "one").run
+    with contextlib.closing(workshop.journal()) as journal:
+        record, entries = journal.find(first), journal.entries(first)
+        ids = [first, *(f"fork{number}" for number in range(1100))]
+        for parent, fork in pairwise(ids):
+            journal.create(replace(record, id=fork, parent=parent), entries)
+        multiply(journal, first, 2100)
+        journal._change("UPDATE runs SET updated = 1 WHERE parent IS NOT NULL")
+    branches = ask(f"/runs/{first}/branches")["branches"]
+    assert [(branch["depth"], branch["id"]) for branch in branches] == [*enumerate(ids)]
+
+
+def test_the_list_has_the_latest_idle_chats_and_every_run_that_asks(workshop):
+    asks, idle = play("chat", "one").run, play("chat", "two").run
+    with contextlib.closing(workshop.journal()) as journal:
+        for run, kind, updated in ((asks, "question", 1.0), (idle, "input", 1e6)):
+            left = {"status": "waiting", "outcome": Outcome(waits=(Wait(kind, "1"),))}
+            journal.append(replace(journal.find(run), updated=updated, **left), [])
+        multiply(journal, idle, 600)
+    listed = ask("/runs")
+    assert [run["waits_for"] for run in listed["runs"]] == ["input"] * 500 + ["question"]
+    assert listed["has_more"] and listed["asking"] == 1
+    assert [run["id"] for run in ask("/inbox")["runs"]] == [asks]
 
 
 def test_bars_nest_add_up_and_lead_to_their_round_and_line(workshop, server):

@@ -5,8 +5,10 @@ import time
 from datetime import datetime
 from pathlib import Path
 
+import pexpect
 import pytest
 from rich.cells import cell_len
+from support.copies import multiply
 from support.play import play
 from support.server import Say
 from support.workshop import wait_for
@@ -45,6 +47,32 @@ def test_a_search_finds_a_title_and_words_that_no_space_parts(workshop):
         assert [run["id"] for run in json.loads(workshop("runs", word, "--json").out)] == [
             played.run
         ]
+
+
+def test_a_terminal_gets_the_latest_runs_and_a_pipe_gets_all(workshop):
+    multiply(workshop.journal(), play("chat", "COPY").run, 120)
+
+    def on_screen(*flags):
+        command, *words = (*workshop.command, "runs", *flags)
+        return pexpect.spawn(command, words, encoding="utf-8").read().splitlines()
+
+    _, *rows, note = on_screen()
+    assert len(rows) == 100 and "copy99x" in rows[-1] and "--limit" in note
+    assert len(on_screen("--limit", "110")) == 111
+    assert len(workshop("runs").out.splitlines()) == 122
+    text = workshop("runs", "--json").out
+    assert len(runs := json.loads(text)) == 121 and text == json.dumps(runs, indent=2) + "\n"
+
+
+def test_many_old_runs_are_forgotten_with_all_of_their_text(workshop):
+    journal, old = workshop.journal(), play("chat", "a xylophonic COPY").run
+    multiply(journal, old, 450)
+    assert workshop("forget", old).code == 0
+    play("chat", "keep the albatross", name="kept")
+    assert workshop("forget", "--older-than", "55s").err == "forgot 450 runs\n"
+    assert [run.name for run in journal.runs() + journal.runs("albatross")] == ["kept", "kept"]
+    files = [path for path in workshop.home.rglob("*") if path.is_file()]
+    assert not [path for path in files if b"xylophonic" in path.read_bytes()]
 
 
 def test_the_table_fits_any_terminal(workshop):

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from workshop import Workshop
-from workshop.journal import FORMAT
+from workshop.journal import FORMAT, SqliteJournal
 from workshop.migrations import run_record
 
 pytestmark = pytest.mark.slow
@@ -33,6 +34,14 @@ def test_a_chat_is_found_shown_and_resumed(workshop, server):
     assert "echo: two" in workshop("show", "talk", "--prompts").out + workshop("show", "talk").out
     assert workshop("resume", "talk", "three").out == "echo: three\n"
     assert len(server.requests[0].messages) == 5 and server.requests[0].messages[0]["images"]
+
+
+# 2.db and 3.db were recorded before their formats had all of their indexes.
+@pytest.mark.parametrize("number", [1, "3-batches", FORMAT])
+def test_it_gets_every_table_index_and_trigger_of_a_new_journal(workshop, tmp_path):
+    query = "SELECT name, sql FROM sqlite_schema ORDER BY name"
+    with closing(workshop.journal()) as upgraded, closing(SqliteJournal(tmp_path / "new")) as new:
+        assert upgraded._query(query) == new._query(query)
 
 
 @since(1)

@@ -262,3 +262,13 @@ def test_any_mix_of_tools_goes_back_to_each_earlier_turn(server, turns, seed):
         assert (state(), Path("mine").read_text()) == (expected, mine)
         ask("restore", run, ask("plan_unrestore", run).files)
         assert state() == last
+
+
+def test_files_that_do_not_fit_in_memory_together_are_all_restored(workshop, monkeypatch):
+    monkeypatch.setattr("workshop.runtime.snapshot_repository._MOST_PRELOADED_BYTES", 40)
+    contents = {"empty": b"", "lines": b"a blob 1\n\n", "same": b"a blob 1\n\n", "big": b"\0" * 50}
+    for name, content in contents.items():
+        (workshop.project / name).write_bytes(content)
+    run = play(workshop.agent(SHELL), "echo new | tee empty lines same big", allow=("all",)).run
+    undo(run)
+    assert {name: (workshop.project / name).read_bytes() for name in contents} == contents

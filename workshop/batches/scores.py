@@ -232,7 +232,7 @@ class Scorer:
     ) -> LocalRun:
         project, options, declared = self._project, self._options, judge.agent.args
         if (earlier := project.journal.with_id(run_id)) and earlier.status != "running":
-            await maintenance.forget(project, [earlier])
+            await maintenance.delete(project, [earlier])
         args: dict[str, object] = {
             name: cell_text(value) for name, value in question.items() if name in (declared or ())
         }

@@ -134,6 +134,10 @@ class Archive:
         """List runs, the latest first. `Journal.runs` describes the filters."""
         return self._journal.runs(words, **filters)
 
+    def branches(self, record: RunRecord) -> list[RunRecord]:
+        """List the run and the other branches of its conversation, the oldest first."""
+        return self._journal.branches(record)
+
     def batches(self) -> list[RunRecord]:
         return self._journal.batches()
 
@@ -201,7 +205,7 @@ class Archive:
         return reusable(record, RunLog.for_resume(self._journal, record.id))
 
     def waiting(self) -> list[RunRecord]:
-        """List the runs that wait without a process, the longest wait first."""
+        """List the runs that wait, with no process, for an answer or for a sleep to end."""
         return self._journal.waiting()
 
     def changed_files(self, record: RunRecord) -> list[str]:

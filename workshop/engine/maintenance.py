@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 from msgspec import Struct
 
 from workshop.journal import Journal, SqliteJournal
-from workshop.runtime.file_history import Copies
+from workshop.runtime.file_history import Copies, snapshots_folder
 from workshop.runtime.project import Project
 from workshop.runtime.snapshot_repository import Repository
 from workshop.runtime.store import check_path
@@ -78,8 +78,24 @@ if TYPE_CHECKING:  # It needs the `postgres` extra.
 
 
 async def forget(project: Project, records: Sequence[RunRecord]) -> None:
-    """Erase runs, and a batch's rows. Nothing is erased if any is live or has unsaved work."""
-    journal = project.journal
+    """Erase runs, and a batch's rows, leaving none of their text behind."""
+    repositories: dict[Path, Repository] = {}
+    is_any_deleted = False
+    try:
+        for start in range(0, len(records), _AT_ONCE):
+            repositories |= await delete(project, records[start : start + _AT_ONCE])
+            is_any_deleted = True
+    finally:
+        # These steps rewrite all that is left, so they are taken once however many runs went.
+        if is_any_deleted:
+            project.journal.scrub()
+        for repository in repositories.values():
+            await on_thread(repository.prune)
+
+
+async def delete(project: Project, records: Sequence[RunRecord]) -> dict[Path, Repository]:
+    """Delete runs, or none if any is live or has unsaved work. Return the repositories to prune."""
+    journal, data, repositories = project.journal, project.config.data, {}
     with contextlib.ExitStack() as held:
         for record in records:
             held.callback(journal.own(record.id, record.label).release)
@@ -91,8 +107,11 @@ async def forget(project: Project, records: Sequence[RunRecord]) -> None:
             await worktrees.remove_all(Path(run.workspace), project.worktrees_folder(run))
             shutil.rmtree(project.run_folder(run), ignore_errors=True)
             _remove_upload(project, run)
-            Copies(project.config.data, run).forget()
-            await on_thread(Repository(project.config.data, run).forget)
+            Copies(data, run).forget()
+            repositories[snapshots_folder(data, run)] = repository = Repository(data, run)
+            if repository.has_snapshots():
+                await on_thread(repository.release)
+    return repositories
 
 
 async def forget_older(project: Project, before: float) -> tuple[list[RunRecord], list[str]]:
@@ -107,8 +126,7 @@ async def forget_older(project: Project, before: float) -> tuple[list[RunRecord]
             old.append(run)
         except WorkshopError as error:
             kept.append(f"{run.label}: {error}")
-    for start in range(0, len(old), _AT_ONCE):
-        await forget(project, old[start : start + _AT_ONCE])
+    await forget(project, old)
     return old, kept
 
 

@@ -92,9 +92,11 @@ class TurnChanges:
         """Find what they did in this folder meanwhile. A fork has copies of this run's entries."""
         journal, since = self._project.journal, self._pairs[0].start.time
         own_clocks = {change.clock for change in self._logged}
-        for other in journal.runs(workspace=self._run.workspace):
-            if other.id == self._run.id or (other.updated < since and other.status != "running"):
-                continue
+        here = self._run.workspace
+        live = journal.runs(workspace=here, status="running")
+        others = {run.id: run for run in (*live, *journal.runs(workspace=here, since=since))}
+        others.pop(self._run.id, None)
+        for other in others.values():
             for change in file_history.live_changes(journal, other.id):
                 if not (change.file.store or change.by_command or change.clock in own_clocks):
                     self._others_writes.setdefault(self._path_of(change), []).append(change)

@@ -48,6 +48,9 @@ class Undo:
     def changes(self, turns: TurnChanges) -> list[Change]:
         joined = (change for own in _by_file(turns.find()) for change in _joined(own))
         found = [change for change in joined if not is_same(change.before, change.after)]
+        self._repository.preload(
+            version for change in found[:MOST_DIFFS] for version in (change.before, change.after)
+        )
         shown = [self._with_diff(change, turns) for change in found[:MOST_DIFFS]]
         lost = [replace(one, diff=f"\\ Not shown: {one.diff}\n") for one in turns.lost.values()]
         return [*shown, *found[MOST_DIFFS:], *lost]
@@ -136,6 +139,7 @@ class Undo:
         way_back = msgspec.to_builtins([replace(file, content=None) for file in files])
         with writing(self._last_restore):
             write_atomically(self._last_restore, json.dumps(way_back).encode(), 0o600)
+        self._repository.preload(file.wanted for file in files if file.content is None)
         restored = Restored([], {})
         # Deleting comes first, since it may clear the way: a folder can have replaced a file.
         deleted = [file for file in files if not file.wanted and self._restore(file, restored)]

@@ -48,6 +48,9 @@ _IS_SERVED = f"""EXISTS (
     WHERE entries.key > runs.key * {SEQS} AND entries.key < (runs.key + 1) * {SEQS}
         AND entries.kind = 'bookmark'
 )"""
+# Every chat that was left open waits for input, and those pile up. An index has this same test.
+_WAITS_FOR_MORE_THAN_INPUT = """status = 'waiting'
+    AND (outcome LIKE '%"question"%' OR outcome LIKE '%"approval"%' OR outcome LIKE '%"sleep"%')"""
 _PAGE = 500  # A batch's rows are read this many at a time.
 
 
@@ -145,7 +148,10 @@ class Journal(abc.ABC):
 
     @abc.abstractmethod
     def forget(self, *runs: RunRecord) -> None:
-        """Erase the runs and all of their text. A batch takes its rows with it."""
+        """Delete the runs and their entries. A batch takes its rows with it."""
+
+    def scrub(self) -> None:  # noqa: B027 (A server vacuums by itself.)
+        """Leave no text of deleted runs in the files. It takes as long for one as for many."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -196,6 +202,7 @@ class Journal(abc.ABC):
         agent: str | None = None,
         status: str | None = None,
         before: float | None = None,
+        since: float | None = None,
         batch: str | None = None,
         all_rows: bool = False,
         with_batches: bool = False,
@@ -227,6 +234,7 @@ class Journal(abc.ABC):
             ("lower(agent) = lower(?)", agent),
             ("status = ?", None if is_derived else status),
             ("updated < ?", before),
+            ("updated >= ?", since),
         ):
             if value is not None:
                 tests.append(test)
@@ -237,18 +245,29 @@ class Journal(abc.ABC):
         return found[:limit] if limit >= 0 else found
 
     def waiting(self) -> list[RunRecord]:
+        """List the runs that wait for an answer or a sleep's end, the longest wait first."""
         return self._select(
-            "WHERE status = 'waiting' AND (batch IS NULL OR batch != id) ORDER BY updated"
+            f"WHERE {_WAITS_FOR_MORE_THAN_INPUT} AND (batch IS NULL OR batch != id)"
+            " ORDER BY updated"
         )
+
+    def branches(self, run: RunRecord) -> list[RunRecord]:
+        """List the run and all that forks link it to, the oldest first. A link may be erased."""
+        found, pending, asked = {run.id: run}, [run.id, run.parent], set[str]()
+        while pending:
+            if (link := pending.pop()) and link not in asked:
+                asked.add(link)
+                clause = "WHERE (id = ? OR parent = ?) AND batch IS NULL AND agent = ?"
+                for other in self._select(clause, link, link, run.agent):
+                    found[other.id] = other
+                    pending += [other.id, other.parent]
+        return sorted(found.values(), key=lambda branch: branch.started)
 
     # Batches
 
     def batches(self) -> list[RunRecord]:
         """List the batches, the latest first."""
-        # The first test is that of an index.
-        return self._select(
-            "WHERE (batch IS NULL OR batch = id) AND batch || '' = id ORDER BY updated DESC"
-        )
+        return self._select("WHERE batch = id ORDER BY updated DESC")
 
     def rows_of(self, batch: str) -> Iterator[RunSummary]:
         """Yield every run that the batch has started, the oldest first."""

@@ -29,6 +29,7 @@ from workshop.journal.entries import FORMAT, FROM_LUA, Entry
 from workshop.types.records import RunRecord
 from workshop.util import locks, open_files
 from workshop.util.locks import try_lock
+from workshop.util.text import to_json
 
 MOUNTS = Path("/proc/self/mounts")
 
@@ -49,14 +50,6 @@ _CREATE = (
 _SAVE = f"UPDATE runs SET {', '.join(f'{name} = ?' for name in CHANGING)} WHERE id = ?"
 
 _TERMS = "CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, row)"
-# These are a run's declared args and input file. Its start is among its first entries.
-_GIVEN = f"""
-    SELECT iif(json_extract(body, '$.program.declares_args'),
-            json_extract(body, '$.program.args'), '')
-        || ' ' || coalesce(json_extract(body, '$.program.input.text'), '')
-    FROM entries WHERE entries.key BETWEEN runs.key * {SEQS} AND runs.key * {SEQS} + 99
-        AND kind = 'start' AND json_valid(body)
-"""
 
 
 def is_held(path: Path) -> bool:
@@ -154,14 +147,23 @@ class SqliteJournal(Journal):
                 db.execute(_SAVE, [*columns(run, CHANGING), run.id])
 
     def forget(self, *runs: RunRecord) -> None:
-        """Erase the runs, leaving none of their text in the file."""
+        # The search index is written out after each statement, so one deletes the entries of all.
+        keys = """
+            SELECT runs.key FROM json_each(?1) CROSS JOIN runs
+            WHERE runs.id = value OR runs.batch = value
+        """
+        ids = [to_json([run.id for run in runs])]
         with self._writing() as db:
-            for run in runs:
-                keys = self._query("SELECT key FROM runs WHERE id = ?1 OR batch = ?1", run.id)
-                spans = ((key * SEQS, (key + 1) * SEQS) for (key,) in keys)
-                db.executemany("DELETE FROM entries WHERE key > ? AND key < ?", spans)
-                db.executemany("DELETE FROM runs WHERE key = ?", keys)
-            db.execute("INSERT INTO words (words) VALUES ('optimize')")
+            db.execute(
+                f"DELETE FROM entries WHERE key IN (SELECT entries.key FROM ({keys}) AS run"
+                f" CROSS JOIN entries ON entries.key > run.key * {SEQS}"
+                f" AND entries.key < (run.key + 1) * {SEQS})",
+                ids,
+            )
+            db.execute(f"DELETE FROM runs WHERE key IN ({keys})", ids)
+
+    def scrub(self) -> None:
+        self._change("INSERT INTO words (words) VALUES ('optimize')")
         with self._open() as db, contextlib.suppress(locks.StillLocked):
             if _is_worth_shrinking(db):
                 locks.wait_until(lambda: _try_to_shrink(db), self.path)
@@ -204,7 +206,7 @@ class SqliteJournal(Journal):
             f"key IN ({among})"
             " OR instr(lower(id || ' ' || agent || ' ' || coalesce(name, '')), lower(?))"
             " OR instr(lower(' ' || title), lower(' ' || ?))"
-            f" OR instr(lower(({_GIVEN})), lower(?))"
+            f" OR key IN (SELECT given.key / {SEQS} FROM given WHERE instr(text, lower(?)))"
         ), [said, word, word, word]
 
     def _unspaced_terms(self, word: str) -> list[str]:

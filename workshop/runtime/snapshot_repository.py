@@ -7,6 +7,7 @@ The ref `refs/runs/RUN/SNAPSHOT` keeps it for as long as that run is not forgott
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -25,7 +26,7 @@ from workshop.types.errors import WorkshopError
 from workshop.types.records import RunRecord
 from workshop.util import locks
 from workshop.util.files import real_path
-from workshop.util.git import GitFailed, git, split
+from workshop.util.git import GitError, GitFailed, git, split
 from workshop.util.text import size
 
 MOST_FILES = 100_000
@@ -50,6 +51,7 @@ _REPACK = "repack", "-a", "-d", "-n", "-q", "--depth=250", "--no-write-bitmap-in
 _POLL_SECONDS = 0.01
 _USUAL_MODES = (0o100644, 0o100755, stat.S_IFLNK)
 _MOST_LOOSE_FILES = 200  # More new files than this go into one pack, which is quicker and smaller.
+_MOST_PRELOADED_BYTES = 64 * 2**20
 _MOST_LOOSE_KIB = 1024
 _MOST_REPACKED_BYTES = 64 * 2**20
 
@@ -243,6 +245,7 @@ class Repository:
         self._latest: tuple[Survey, str] | None = None
         self._index_stamp: Stamp = None  # as the latest snapshot left it
         self._notes: dict[str, Notes] = {}
+        self._preloaded: dict[str, bytes] = {}  # by blob
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -345,14 +348,39 @@ class Repository:
         return self._notes[snapshot]
 
     def read(self, version: Version) -> bytes:
+        if version.blob in self._preloaded:
+            return self._preloaded[version.blob]
         return self._git("cat-file", "blob", version.blob)
 
-    def forget(self) -> None:
-        """Erase all that no other run keeps."""
+    def preload(self, versions: Iterable[Version | None]) -> None:
+        """Read as many as fit in memory, the smallest first, and so spare each a run of git."""
+        if not (blobs := "\n".join({version.blob for version in versions if version})):
+            return
+        with contextlib.suppress(GitError):  # Reading one of them will say what is wrong.
+            lines = self._line("cat-file", "--batch-check", stdin=blobs).splitlines()
+            found = (line.split() for line in lines if " blob " in line)
+            room, lengths = _MOST_PRELOADED_BYTES, {}
+            for length, blob in sorted((int(length), blob) for blob, _, length in found):
+                if (room := room - length) >= 0:
+                    lengths[blob] = length
+            output = io.BytesIO(self._git("cat-file", "--batch", stdin="\n".join(lengths).encode()))
+            for blob, length in lengths.items():
+                if output.readline().split()[1:2] == [b"blob"]:  # It may have just been pruned.
+                    self._preloaded[blob] = output.read(length + 1)[:-1]
+
+    def has_snapshots(self) -> bool:
+        return (self._git_dir / self._refs).exists()  # Refs are never packed.
+
+    def release(self) -> None:
+        """Stop keeping the run's snapshots. They are erased by `prune`."""
+        with self._locked():
+            shutil.rmtree(self._git_dir / self._refs, ignore_errors=True)
+
+    def prune(self) -> None:
+        """Erase all that no run keeps."""
         if not self._git_dir.exists():
             return
         with self._locked():
-            shutil.rmtree(self._git_dir / self._refs, ignore_errors=True)  # Refs are never packed.
             if not any(self._git_dir.glob("refs/runs/*/*")):
                 return shutil.rmtree(self._git_dir)
             for index in self._git_dir.glob("index-*"):  # It may name what is about to go.

@@ -30,6 +30,7 @@ from workshop.types.records import RunRecord
 from workshop.util.files import write_atomically
 from workshop.util.text import counted, printable
 
+_MOST_ON_SCREEN = 100  # The latest come first, and would scroll out of sight.
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
 
 
@@ -59,6 +60,8 @@ def runs_command(
     """List the runs and batches, or those in which all of WORDS were said."""
     from workshop.views import listing
 
+    is_for_screen = sys.stdout.isatty() and not (as_json or limit)
+
     async def work(engine: Engine) -> list[RunRecord]:
         if batch and not (found := engine.find(batch)).is_batch:
             raise WorkshopError(f"{found.label} is a run, and not a batch; try: workshop show")
@@ -69,15 +72,18 @@ def runs_command(
             status=status,
             batch=found.id if batch else None,
             with_batches=True,
-            limit=limit or -1,
+            limit=_MOST_ON_SCREEN + 1 if is_for_screen else limit or -1,
         )
 
     runs = with_engine(work)
     if as_json:
-        print(json_text([listing.summary(run) for run in runs], indent=2))
+        print_lines(_indented_array(listing.summary(run) for run in runs))
     elif runs:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        print_lines(listing.table(runs, time.time(), width))
+        shown = runs[:_MOST_ON_SCREEN] if is_for_screen else runs
+        print_lines(listing.table(shown, time.time(), width))
+        if len(runs) > len(shown):
+            tell(f"these are the latest {len(shown)}; for more, give --limit N or pipe the list")
     elif agent or status or here or batch:
         tell("there is no such run")
     else:
@@ -195,6 +201,15 @@ def _json_array(values: Iterable[object]) -> Iterator[str]:
     for at, value in enumerate(values):
         yield f"{',' if at else ' '}{json_text(value)}"
     yield "]"
+
+
+def _indented_array(values: Iterable[object]) -> Iterator[str]:
+    """Yield the lines of indented JSON, without holding all of it in memory."""
+    last = ""
+    for value in values:
+        yield f"{last}," if last else "["
+        last = json_text([value], indent=2)[2:-2]  # It is indented as a member of an array.
+    yield f"{last}\n]" if last else "[]"
 
 
 def _save(path: Path, data: bytes) -> None:

@@ -24,10 +24,10 @@ Waiting = list[tuple[RunRecord, list[Wait]]]
 
 _MOST_IN_INBOX = 50
 _MOST_LISTED = 100
+_MOST_WAITING = 500  # for a message. All that wait for anything else are listed.
 _MOST_ROWS = 25  # of batches, which could otherwise crowd out every other match
 _EVENTS_READ = 40  # of each run, for its excerpt
 _LEAD = 24  # characters before a match
-_MOST_SEARCHED = 2000  # of the agent's latest runs, for its branches
 _MOST_REPLY = 1000  # characters
 
 
@@ -54,38 +54,37 @@ class RunListRoutes(Routes):
 
     async def branches(self, request: Request) -> Response:
         """List the run's branches, each after the one that it was forked from."""
-        run = self._run(request)
-        others = self._engine.runs(agent=run.agent, limit=_MOST_SEARCHED)
-        runs = [run, *(member for member in others if member.id != run.id)]
-        family = sorted(listing.conversations(runs)[0], key=lambda member: member.started)
+        return JsonReply({"branches": [*self._tree(self._engine.branches(self._run(request)))]})
+
+    def _tree(self, family: list[RunRecord]) -> Iterator[Json]:
+        """Yield each branch and then its forks. Each undo is a fork, so the tree can be deep."""
+        forks: dict[str | None, list[RunRecord]] = {}
+        for member in family:
+            forks.setdefault(member.parent, []).append(member)
         known = {member.id for member in family}
         roots = [member for member in family if member.parent not in known] or family[:1]
-        return JsonReply(
-            {"branches": [branch for root in roots for branch in self._subtree(root, family, None)]}
-        )
-
-    def _subtree(
-        self, run: RunRecord, family: list[RunRecord], parents: list[str] | None, depth: int = 0
-    ) -> Iterator[Json]:
-        """Yield `run` and all its forks. `parents` are the messages of the branch that it left."""
-        turns = _turns(self._engine.log(run).events())
-        said = [turn["said"] for turn in turns]
-        parting, at = _divergence(said, parents)
-        turn = turns[at] if turns else {}
-        yield listing.summary(run) | {
-            "depth": depth,
-            "parting": parting,
-            "message": one_line(split_off_files(turn.get("said", ""))[0], 200),
-            "reply_html": to_html(turn.get("reply", "")[:_MOST_REPLY]),
-            "error": one_line(turn.get("error", ""), 200),
-        }
-        rest = [member for member in family if member is not run]
-        for fork in (member for member in rest if member.parent == run.id):
-            yield from self._subtree(fork, rest, said, depth + 1)
+        # Each has its depth, and the messages of the branch that it left.
+        pending: list[tuple[RunRecord, int, list[str] | None]]
+        pending = [(root, 0, None) for root in reversed(roots)]
+        while pending:
+            run, depth, parents = pending.pop()
+            turns = _turns(self._engine.log(run).events())
+            said = [turn["said"] for turn in turns]
+            parting, at = _divergence(said, parents)
+            turn = turns[at] if turns else {}
+            yield listing.summary(run) | {
+                "depth": depth,
+                "parting": parting,
+                "message": one_line(split_off_files(turn.get("said", ""))[0], 200),
+                "reply_html": to_html(turn.get("reply", "")[:_MOST_REPLY]),
+                "error": one_line(turn.get("error", ""), 200),
+            }
+            own = (fork for fork in reversed(forks.get(run.id, ())) if fork is not roots[0])
+            pending += ((fork, depth + 1, said) for fork in own)
 
 
 async def _waiting_runs(engine: Engine) -> Waiting:
-    """List every run and batch that waits for a person, the one that has waited longest first."""
+    """List what waits for a person, the longest wait first, but for chats with no process."""
     live = engine.runs(status="running")
     waits = await asyncio.gather(*map(engine.waits_of, live))
     found = [*zip(live, waits, strict=True)]
@@ -102,16 +101,18 @@ def _that_ask(found: Waiting) -> Waiting:
 
 
 async def _run_list(engine: Engine, words: str) -> Json:
-    """List the latest runs, batches and rows that match. Without words, all that wait are added."""
+    """List the latest runs, batches and rows that match. Without words, those that wait too."""
     waiting = await _waiting_runs(engine)
-    waits_for = {run.id: waits[0].kind for run, waits in waiting}
     latest = engine.runs(words, with_batches=True, limit=_MOST_LISTED + 1)
     shown = {run.id: run for run in latest[:_MOST_LISTED]}
     rows = engine.runs(words, all_rows=True, limit=_MOST_ROWS + 1) if words.split() else []
     shown |= {run.id: run for run in rows[:_MOST_ROWS]}
     if not words.split():
-        older = (run for run in reversed(engine.waiting()) if not run.batch)
-        shown |= {run.id: run for run in older if run.id not in shown}
+        older = [*engine.runs(status="waiting", limit=_MOST_WAITING), *engine.waiting()]
+        older.sort(key=lambda run: -run.updated)
+        shown |= {run.id: run for run in older if not (run.batch or run.id in shown)}
+    waits_for = {run.id: "input" for run in shown.values() if _takes_a_message(run)}
+    waits_for |= {run.id: waits[0].kind for run, waits in waiting}
     groups = listing.conversations(list(shown.values()))
     return {
         "runs": [_row(engine, run, words.split(), waits_for) for run in shown.values()],
@@ -119,6 +120,10 @@ async def _run_list(engine: Engine, words: str) -> Json:
         "asking": len(_that_ask(waiting)),
         "has_more": len(latest) > _MOST_LISTED or len(rows) > _MOST_ROWS,
     }
+
+
+def _takes_a_message(run: RunRecord) -> bool:
+    return run.status == "waiting" and any(wait.kind == "input" for wait in run.outcome.waits)
 
 
 def _cancelled_last(branches: list[RunRecord]) -> list[RunRecord]:

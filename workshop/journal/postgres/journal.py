@@ -257,7 +257,8 @@ class PostgresJournal(Journal):
 
     def _query(self, query: str, *values: Any) -> list[Any]:
         is_sendable = all("\0" not in value for value in values if isinstance(value, str))
-        return self.database.query(query.replace("?", "%s"), values) if is_sendable else []
+        query = query.replace("%", "%%").replace("?", "%s")
+        return self.database.query(query, values) if is_sendable else []
 
     def _change(self, statement: str, *values: Any) -> None:
         self._query(statement, *values)

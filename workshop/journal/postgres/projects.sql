@@ -25,3 +25,8 @@ CREATE TABLE IF NOT EXISTS store_names (
     store text COLLATE "C" NOT NULL,
     PRIMARY KEY (project, agent)
 );
+
+-- The panel asks for these lists every few seconds, or for each branch of a conversation.
+CREATE INDEX IF NOT EXISTS batches ON runs (key) WHERE batch = id;
+CREATE INDEX IF NOT EXISTS unfinished_runs ON runs (key) WHERE status IN ('running', 'interrupted');
+CREATE INDEX IF NOT EXISTS forks ON runs (parent) WHERE parent IS NOT NULL;

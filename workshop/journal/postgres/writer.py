@@ -192,6 +192,7 @@ def _said(entry: Entry) -> str | None:
 def _given(program: Json) -> str:
     """Return a run's declared args and its input file as one text."""
     args = program.get("args", "") if program.get("declares_args") else ""
+    args = re.sub(r"\\[\\nt]", " ", args)  # An escape in JSON would join the word that follows it.
     return f"{args} {program.get('input', {}).get('text', '')}".strip()
 
 
