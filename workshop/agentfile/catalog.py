@@ -275,7 +275,7 @@ def cached(slot: Path, given: bytes, kind: type[T], parse: Callable[[], T]) -> T
             return msgspec.json.decode(kept.removeprefix(key), type=kind)
     parsed = parse()
     with contextlib.suppress(OSError, UnicodeError):
-        write_atomically(slot, key + msgspec.json.encode(parsed), mode=0o600)
+        write_atomically(slot, key + msgspec.json.encode(parsed), mode=0o600, synced=False)
     return parsed
 
 

@@ -110,7 +110,7 @@ class KnownModels:
             known = await threads.on_thread(_look_up, endpoint, name)
             self._cache.models[_key(endpoint, name)] = known
             with contextlib.suppress(OSError):  # The next process will look it up again.
-                write_atomically(self._file, msgspec.json.encode(self._cache))
+                write_atomically(self._file, msgspec.json.encode(self._cache), synced=False)
         return known
 
     def cached(self, endpoint: Endpoint, name: str) -> KnownModel | None:

@@ -60,8 +60,11 @@ def make_lasting_folder(folder: Path, mode: int = 0o777) -> None:
         sync_folder(folder.parent)
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, synced: bool = False) -> None:
-    """Replace `path`, or what it links to. An existing file keeps its mode."""
+def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, synced: bool = True) -> None:
+    """Replace `path`, or what it links to. An existing file keeps its mode.
+
+    It is on the disk when this returns. A cache can spare itself that wait with `synced=False`.
+    """
     path = path.resolve()
     if synced:
         make_lasting_folder(path.parent)

@@ -245,7 +245,7 @@ async def _change(
             path = context.held_at(place.real)
             note = _other_names(path) if current not in (None, made.new) else ""
             if made.new != current:
-                write_atomically(path, made.new, synced=True)
+                write_atomically(path, made.new)
         shown = diff if made is planned else diffs.of_bytes(label, made.old, made.new)
         return Result(report(made) + note, diff=shown)
 
