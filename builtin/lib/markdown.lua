@@ -50,7 +50,7 @@ end
 
 -- Each heading, with its first line and the line at which its body starts.
 local function headings_in(lines, start)
-  local headings, fence = {}, nil
+  local headings, fence, in_comment = {}, nil, false
   local paragraph -- the line at which it began; false inside a block of another kind
   for at = start, #lines do
     local line = lines[at]
@@ -58,6 +58,8 @@ local function headings_in(lines, start)
     local underlined = underline_level(line)
     if fence then
       if closes(fence, line) then fence = nil end
+    elseif in_comment or line:find('^ ? ? ?<!%-%-') then
+      in_comment, paragraph = not line:find('-->', 1, true), nil
     elseif level or (underlined and paragraph) then
       headings[#headings + 1] = {
         level = level or underlined, first = level and at or paragraph, body = at + 1,

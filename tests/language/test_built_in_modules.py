@@ -100,6 +100,12 @@ def test_dates_agree_with_python(each):
     assert found == [[(epoch + timedelta(seconds=it)).strftime(format), it, it] for it in times]
 
 
+def test_a_heading_in_a_comment_starts_no_section(each):
+    text = "# One\n<!-- a -->\nTwo\n---\n<!--\n# Old\n\n```\n-->\n## Three\n"
+    [sections] = each("require('markdown').sections(it)", [text])
+    assert [section["title"] for section in sections] == ["One", "Two", "Three"]
+
+
 def test_long_runs_of_one_character_are_no_trouble(lua):
     """A pattern that backtracks over these would not finish."""
     code = """
