@@ -189,3 +189,21 @@ def test_a_copy_of_a_key_is_refused_after_a_resume(workshop, monkeypatch):
     workshop.agent("local text = store.read('old') ui.ask('Copy?') store.append('new', text)")
     assert workshop("run", "test", "--store", ".", "--name", "copy").code == 3
     assert "which a copy would lose" in workshop("answer", "copy", "yes").err
+
+
+def test_an_mcp_servers_secrets_are_hidden_and_its_ids_are_not(lua, workshop, monkeypatch):
+    monkeypatch.setenv("TRACKER", "first-secret")
+    monkeypatch.setenv("WIKI_TOKEN", "second-secret")
+    workshop.configure(
+        """
+        [mcp.tracker]
+        url = "http://127.0.0.1:1/${WIKI_TOKEN}"
+        headers = { Authorization = "Bearer ${TRACKER}" }
+        [mcp.db]
+        command = ["false", "--api-key", "third-secret", "postgres://ann:fourth-secret@db/shop"]
+        env = { DB_PASSWORD = "fifth-secret", PAGE = "0123456789abcdef0123" }
+        """
+    )
+    command = "echo $TRACKER $WIKI_TOKEN {third,fourth,fifth}-secret 0123456789abcdef0123"
+    played = lua(f"return tools.call('bash', {{ command = '{command}' }})", allow=("bash",))
+    assert played.result == "[key] " * 5 + "0123456789abcdef0123\n"

@@ -36,6 +36,8 @@ def claude_denies(workshop, *rules, file=".claude/settings.json"):
         ("deploy_key", PEM.format("OPENSSH PRIVATE KEY"), True),
         ("shop-0123456789ab.json", json.dumps({"private_key": PEM.format("PRIVATE KEY")}), True),
         ("cacert.pem", PEM.format("CERTIFICATE"), False),
+        (".mcp.json", '{"headers": {"Authorization": "Bearer abc-123"}}', True),
+        (".mcp.json", '{"headers": {"Authorization": "Bearer ${TOKEN}"}}', False),
         ("accounts.json", "[]", False),
         (".npmrc", "//host/:_authToken=abc", True),
         (".npmrc", "//host/:_authToken=${NPM_TOKEN}", False),

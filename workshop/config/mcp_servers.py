@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,7 +18,7 @@ from workshop.config import validators
 from workshop.config.reading import MOST_FAULTS, Table, json_of, read_text, tidied
 from workshop.config.values import Config, McpConfig
 from workshop.types.errors import WorkshopError
-from workshop.util.secrets import REFERENCE_OR_DEFAULT, variables_in
+from workshop.util.secrets import REFERENCE_OR_DEFAULT, is_secret_variable, secret_in, variables_in
 from workshop.util.text import one_line
 
 FILE_NAME = ".mcp.json"
@@ -25,6 +28,7 @@ _KEYS = {"type", "disabled", "timeout"}
 _COMMAND_KEYS, _URL_KEYS = {"command", "args", "env"}, {"url", "headers"}
 _LONGEST_SECONDS = 86_400
 _NULL = re.compile(r"(?<!\\)(\\\\)*\\u0000")  # as JSON writes it
+_NAMED_ARGUMENT = re.compile(r"([\w-]+)(?:=|: ?)(?!//)(.+)")  # as in --key=..., or a header
 _EXAMPLE = '{"mcpServers": {"time": {"command": "mcp-server-time"}}}'
 
 
@@ -156,6 +160,32 @@ def _line_of(text: str, *keys: str) -> int:
         if found := pattern.search(text, at):
             at = found.start()
     return text.count("\n", 0, at) + 1
+
+
+def named_values(server: McpConfig) -> list[tuple[str, str]]:
+    """List the values in a server's settings, each after its variable, header or flag, or ''."""
+    named = [*server.env.items(), *server.headers.items()]
+    for flag, argument in pairwise(server.command):
+        if own := _NAMED_ARGUMENT.fullmatch(argument):
+            named.append((own[1], own[2]))
+        elif not argument.startswith("-"):
+            named.append((flag if re.fullmatch(r"-[\w-]+", flag) else "", argument))
+    for address in re.findall(r"\w+://\S+", " ".join([server.url or "", *server.command])):
+        before, _, query = address.partition("?")
+        named += [("", before), *parse_qsl(query), *(("", part) for part in before.split("/")[3:])]
+    return [(name.lstrip("-"), value) for name, value in named]
+
+
+def secrets_of(server: McpConfig) -> Iterator[str]:
+    """Yield the values that are named like secrets. An id, which a model needs, is random too."""
+
+    def variable(match: re.Match[str]) -> str:
+        return os.environ.get(match[1]) or match[2] or ""
+
+    for name, template in named_values(server):
+        filled = [(name, REFERENCE_OR_DEFAULT.sub(variable, template))]
+        filled += [(each, os.environ.get(each, "")) for each in variables_in([template])]
+        yield from (secret_in(*pair) for pair in filled if is_secret_variable(*pair))
 
 
 class LentServers(Struct, frozen=True):

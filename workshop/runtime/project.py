@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 from weakref import WeakValueDictionary
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 
 from workshop.agentfile import Agent, AgentEntry, Catalog, programs
 from workshop.config import Config, load
-from workshop.config.mcp_servers import NO_LENT_SERVERS, LentServers
+from workshop.config.mcp_servers import NO_LENT_SERVERS, LentServers, secrets_of
 from workshop.journal import Journal, JournalError
 from workshop.providers import Providers
 from workshop.runtime import file_history
@@ -102,7 +103,7 @@ class Project:
         self.catalog = Catalog(config)
         self.providers = Providers(config, journal.throttle)
         self.secrets = self.providers.secrets
-        for secret in lent.secrets:
+        for secret in chain(lent.secrets, *map(secrets_of, config.mcp.values())):
             self.secrets.add(secret)
         self.journal = journal
         self.written: dict[Path, tuple[int, ...] | None] = {}

@@ -211,6 +211,7 @@ _SECRET_FILES = {
     r".*\.key": rb"\A(?!PK\x03\x04|-----BEGIN [A-Z ]*PUBLIC)",  # Keynote has this suffix too.
     r".*\.(?:pem|p8|asc)|[^.]*(?:key|_rsa|_ed25519)": _PRIVATE_KEY,
     r".*(?:key|cred|secret|account|adminsdk|-[0-9a-f]{12}).*\.json|sa\.json": _PRIVATE_KEY,
+    r"\.?mcp\.json": rb'(?i)(?:token|key|secret|password|authorization)"\s*:\s*"[^"${]{8,}+"',
     r"credentials": rb"(?i)secret|token|password|_key",
     r"\.npmrc|\.yarnrc\.yml": rb"""(?i)(?:_auth|authtoken|password)\s*[=:]\s*+["']?+[^$\s]""",
 }

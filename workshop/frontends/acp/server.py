@@ -3,24 +3,22 @@
 import asyncio
 import contextlib
 import os
-import re
 import signal
 import stat
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
-from itertools import pairwise
+from itertools import starmap
 from pathlib import Path
 from typing import Any, cast
-from urllib.parse import parse_qsl
 
 import acp
 from acp import RequestError, schema
 from acp.connection import StreamDirection, StreamEvent
 from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 
-from workshop.config.mcp_servers import LentServers
+from workshop.config.mcp_servers import LentServers, named_values
 from workshop.config.values import McpConfig
 from workshop.engine import Engine
 from workshop.frontends.acp.prompts import Block
@@ -36,7 +34,6 @@ ClientServer = (
     schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer | schema.McpServerStdio
 )
 
-_NAMED_ARGUMENT = re.compile(r"([\w-]+)(?:=|: ?)(?!//)(.+)")  # as in --key=..., or a header
 
 _MOST_LISTED = 200
 _INTERNAL_ERROR, _INVALID_PARAMS, _NOT_FOUND = -32603, -32602, -32002
@@ -66,9 +63,9 @@ _STDIN, _STDOUT, _STDERR = 0, 1, 2
 
 def lent(servers: Iterable[ClientServer]) -> LentServers:
     configs = {plain_name(server.name, distinct=False): _config(server) for server in servers}
-    return LentServers(
-        configs, tuple(secret for config in configs.values() for secret in _secrets(config))
-    )
+    # The editor doesn't say which values are keys, so those that look like one count too.
+    values = (pair for config in configs.values() for pair in named_values(config))
+    return LentServers(configs, tuple(starmap(secret_in, values)))
 
 
 def _config(server: ClientServer) -> McpConfig:
@@ -79,20 +76,6 @@ def _config(server: ClientServer) -> McpConfig:
         raise WorkshopError(f"the MCP server '{one_line(server.name)}' needs stdio, http or sse")
     headers = {header.name: header.value for header in server.headers}
     return McpConfig(url=server.url, headers=headers, transport=server.type)
-
-
-def _secrets(config: McpConfig) -> list[str]:
-    """Return the values that seem to be keys, since the editor doesn't say which are."""
-    named = [*config.env.items(), *config.headers.items()]
-    for flag, argument in pairwise(config.command or ()):
-        if own := _NAMED_ARGUMENT.fullmatch(argument):
-            named.append((own[1], own[2]))
-        elif not argument.startswith("-"):
-            named.append((flag if re.fullmatch(r"-[\w-]+", flag) else "", argument))
-    for address in re.findall(r"\w+://\S+", " ".join([config.url or "", *(config.command or ())])):
-        before, _, query = address.partition("?")
-        named += [("", before), *parse_qsl(query), *(("", part) for part in before.split("/")[3:])]
-    return [secret_in(name.lstrip("-"), value) for name, value in named]
 
 
 class EditorServer:
