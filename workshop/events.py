@@ -126,7 +126,7 @@ class RunFinished(Event, tag="run_finished"):
     error: str | None
     exit_code: int | None
     resume: str | None  # the remedy as a command
-    value: Any = None  # the table that the agent returned; `result` is its JSON
+    value: Any = None  # the table, number or boolean that the agent returned; `result` is its JSON
     code: Code | None = None
     remedy: Remedy | None = None
     waits: tuple[Wait, ...] = ()  # of a run that is waiting

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextvars
+import json
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support.server import Fail, Say
@@ -58,7 +60,7 @@ def test_a_named_run_happens_once(project, server):
         ("{ teas = 2, at = { 'north' } }", {"at": ["north"], "teas": 2}, None),
         ("json.decode('[]')", [], "[]"),
         ("json.encode{ 1 }", "[1]", "[1]"),
-        ("3", "3", "3"),
+        ("3", 3, "3"),
     ],
 )
 def test_a_table_is_the_value_now_and_when_it_is_told_again(project, lua, value, text):
@@ -80,6 +82,24 @@ def test_a_function_is_a_tool_of_this_run_alone(project, server):
     assert workshop.run("test", "How many?", tools=[stock]).text == "echo: 7"
     with pytest.raises(workshop.RunFailed, match="stock"):
         workshop.run("test", "How many?")
+
+
+@pytest.mark.parametrize(
+    ("returned", "value"),
+    [
+        ("false", False),
+        ("0", 0),
+        ("1 / 3", 1 / 3),
+        ("'3'", "3"),
+        ("1 / 0", "inf"),
+        ("0 / 0", "nan"),
+    ],
+)
+def test_a_result_keeps_its_type(project, returned, value):
+    project.agent(f"return {returned}")
+    assert repr(workshop.run("test").value) == repr(value)
+    written = workshop.batch("test", ["row"], output="out.jsonl").output
+    assert repr(json.loads(Path(written).read_text())["result"]) == repr(value)
 
 
 @pytest.mark.parametrize(

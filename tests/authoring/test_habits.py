@@ -281,12 +281,15 @@ def test_check_finds_a_misspelt_agent(workshop, call):
         "for _, r in ipairs(fanout(function(r) return r end, t)) do x = r == argv.prose end",
         "local all = fanout(print, t) for _, r in pairs(all) do print(r) end "
         "for i, r in ipairs(all) do if x then print(i) elseif r == 'no' then return end end",
+        "local keep = fanout(print, t) for i, a in ipairs(t) do if keep[i] then print(a) end end",
+        "for i, r in ipairs(fanout(print, t)) do if not r then print(i) end end",
+        "for _, r in ipairs(fanout(print, t)) do t[r] = (t[r] or 0) + 1 end",
     ],
 )
 def test_comparing_a_result_of_fanout_is_refused(lua, code):
     [fault], _ = examined(code)
-    assert fault.startswith("a.md:3: ") and "compare its .value" in fault
-    with pytest.raises(AgentFileError, match=r"compare its \.value"):
+    assert fault.startswith("a.md:3: ") and "use its .value" in fault
+    with pytest.raises(AgentFileError, match=r"use its \.value"):
         lua(GIVEN + code)
 
 
@@ -306,6 +309,9 @@ def test_comparing_a_result_of_fanout_is_refused(lua, code):
         "local r = all[1] r = r.text return r == 'a'",
         "local r = all[1] local function f() return r == 'a' end r = r.text return f()",
         "local r = all[1] == nil return r == true",
+        "if not all[1] then return 'none' end if all[x] then print(all[x].value) end",
+        "while true do x = x + 1 if not all[x] then break end end",
+        "for _, r in ipairs(all) do if r.value then t[r.text] = tonumber(r.value) end end",
         "x, s = all[1], 1 t.s = all[1] t = { s = all[1] } return s == 1",
     ],
 )

@@ -145,6 +145,14 @@ def test_the_row_that_shows_a_judges_fault_is_kept(labelled, workshop, server):
     assert labelled(text="review", judge="judge").counts.passed == len(server.requests) == 3
 
 
+def test_false_is_not_the_same_result_as_zero(labelled, workshop):
+    workshop.agent("return 0")
+    labelled(text="review")
+    for returned, changed in (("'0'", 0), ("false", 3)):
+        workshop.agent(f"return {returned}")
+        assert compare("job").changed == changed
+
+
 def test_a_judge_may_leave_its_verdict_to_another_agent(labelled, workshop):
     workshop.agent("return { pass = true }", "inner")
     workshop.agent("return agents.run('inner', args)", "judge")

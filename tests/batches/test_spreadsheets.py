@@ -109,3 +109,10 @@ def test_a_row_that_is_resumed_on_its_own_reaches_the_output(workshop, server, t
     assert (
         output("result") == ["green"] and workshop.journal().find(failed.id).status == "completed"
     )
+
+
+def test_a_result_that_is_a_number_has_the_tables_decimal_mark(workshop):
+    workshop.agent("return #args / 4")
+    workshop.write("rows.csv", "id;text\n1;three\n")
+    batch(workshop)
+    assert "1;three;1,25;" in (workshop.project / "out.csv").read_text()

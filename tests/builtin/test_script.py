@@ -95,7 +95,7 @@ def test_an_item_that_is_false_reaches_its_arm_as_it_is(chat):
         ("local a = 1\nif a != 2 then end", "line 2: this is not Lua; write ~="),
         ("local t = {}\n\nt.append(1)", "line 3: .*table.insert"),
         ("return None", "line 1: .*write nil"),
-        ("return fanout(print, { 1 })[1] == 'a'", "line 1: .*compare its .value"),
+        ("return fanout(print, { 1 })[1] == 'a'", "line 1: .*use its .value"),
         ("return store.read('x')", "a script has no store"),
         ("\nreturn tools.call('echo', { txt = 1 })", r"(?s)line 2: .*echo\{ text: string \}"),
         ("tools.call('echo', { text = 'a' }) error('no')", "(?s)1 x echo.*line 1: no"),

@@ -77,6 +77,7 @@ def test_only_named_agents_are_offered_and_a_table_is_structured(workshop):
         for name, text, structured in [
             (data, '{"teas":[1,2]}', {"teas": [1, 2]}),
             (data, "[1,2]", {"result": [1, 2]}),
+            (data, "false", {"result": False}),
             (cafe, '{"is":"text"}', None),
         ]:
             answer = await client.call_tool(name, {"text": text})

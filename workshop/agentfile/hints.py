@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workshop.agentfile.agent import Block
-from workshop.agentfile.lua_names import BlockNames, compared_result, masked
+from workshop.agentfile.lua_names import BlockNames, masked, misused_result
 from workshop.lua import syntax_error
 from workshop.types import errors
 
@@ -40,8 +40,8 @@ _SECOND_VALUE = "gsub also returns a count; drop it with parentheses, as in (s:g
 _NULL = "write nil, or json.null for a null in JSON"
 _NO_TRY = "there is no try: write `local ok, result = pcall(function() ... end)`"
 _NOT_THE_VALUE = (
-    "a result of fanout is a table, so it never equals text, a number or a boolean; compare its "
-    ".value, which is what the arm returned"
+    "a result of fanout is a table, so it is always true and never equals text or a number; use "
+    "its .value, which is what the arm returned"
 )
 _NO_AWAIT = "a call waits by itself, so leave out async and await; fanout runs calls side by side"
 
@@ -330,7 +330,7 @@ def code_fault(code: str, first_line: int) -> tuple[int, str] | None:
     """Return what keeps the code from being run: a syntax error, or a test that can never hold."""
     if fault := syntax_fault(code, first_line):
         return fault
-    line = compared_result(Block(code, first_line))
+    line = misused_result(Block(code, first_line))
     return (line, _NOT_THE_VALUE) if line else None
 
 

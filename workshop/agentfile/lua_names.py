@@ -177,11 +177,11 @@ _PLAIN_DATA = ("true", "false", "args", "argv", "prose", "var")
 
 
 @functools.lru_cache(maxsize=128)
-def compared_result(block: Block) -> int | None:
-    """Return the line at which a result of `fanout` is compared with text, a number or a boolean.
+def misused_result(block: Block) -> int | None:
+    """Return the line at which a result of `fanout` is mistaken for what its arm returned.
 
-    That is always false, and Lua has no hook by which to refuse it when the code runs. A name is
-    followed only for as long as nothing can have given it another value.
+    Lua has no hook by which to refuse a comparison, a condition or a key when the code runs. A name
+    is followed only for as long as nothing can have given it another value.
     """
     if "fanout" not in block.code or "fanout" in (code := names_in(block)).locals | code.globals:
         return None
@@ -226,7 +226,9 @@ def compared_result(block: Block) -> int | None:
             for operator, other in ((end, end + 1), (at - 1, at - 2))
             if texts[operator] in ("==", "~=")
         )
-        if kind == "result" and any(map(_is_plain_data, others)):
+        if kind == "result" and (
+            any(map(_is_plain_data, others)) or _needs_the_value(texts, at, end, closers)
+        ):
             return tokens[at].line
         is_whole_value = tokens[end].kind != "other" and texts[end] not in ("and", "or")
         if texts[at - 1] == "=" and texts[at - 3] not in (".", ",", "{") and is_whole_value:
@@ -234,6 +236,18 @@ def compared_result(block: Block) -> int | None:
         elif kind == "list" and texts[at - 5] == "," and texts[at - 2] in ("ipairs", "pairs"):
             coming[end + 2] = texts[at - 4], "result"
     return None
+
+
+def _needs_the_value(texts: list[str], start: int, end: int, closers: dict[int, int]) -> bool:
+    """Whether the result from `start` to `end` is a key, or the condition of a filter."""
+    around = texts[start - 1], texts[end]
+    if around == ("[", "]"):
+        return True
+    opener = start - 2 if around[0] == "not" else start - 1
+    if texts[opener] != "if" or around[1] != "then" or texts[end - 2].isdigit():
+        return False
+    # Code that goes on to use the result, or leaves without it, asks only whether there is one.
+    return {texts[start], "break"}.isdisjoint(texts[end : closers.get(opener)])
 
 
 def _is_plain_data(token: _Token) -> bool:

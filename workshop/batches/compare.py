@@ -308,5 +308,10 @@ def _change(before: Side, after: Side) -> RowChange:
     if before.passed != after.passed:
         return "fixed" if after.passed else "broken"
     # An error names a line, which any edit may move.
-    is_same = (before.result, bool(before.error)) == (after.result, bool(after.error))
-    return "same" if is_same else "changed"
+    is_same = bool(before.error) == bool(after.error)
+    return "same" if is_same and _as_shown(before.result) == _as_shown(after.result) else "changed"
+
+
+def _as_shown(result: object) -> object:
+    """To Python false equals 0, and an earlier release recorded both as text."""
+    return cell_text(result) if isinstance(result, int | float) else result

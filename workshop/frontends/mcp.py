@@ -31,11 +31,11 @@ TEXT = "text"
 Context = ServerRequestContext[Any]
 
 
-def result(*texts: str, is_error: bool = False, table: object = None) -> CallToolResult:
-    """Make a tool result. A list is wrapped, since most clients take only an object as data."""
+def result(*texts: str, is_error: bool = False, data: object = None) -> CallToolResult:
+    """Make a tool result. Most clients take only an object as data, so the rest is wrapped."""
     return CallToolResult(
         content=[TextContent(type="text", text=well_formed(text)) for text in texts],
-        structured_content={"result": table} if isinstance(table, list) else table,
+        structured_content=data if isinstance(data, dict | None) else {"result": data},
         is_error=is_error,
     )
 
@@ -80,7 +80,7 @@ class ResultCollector:
         if text is None:
             text = "\n".join(self._said) or finished.last_reply
         texts = [part for part in dict.fromkeys((text, output)) if part] or [""]
-        return result(*texts, *self._warnings, table=finished.value)
+        return result(*texts, *self._warnings, data=finished.value)
 
 
 def input_schema(agent: Agent) -> Json:

@@ -133,7 +133,7 @@ class Outcome(Struct, omit_defaults=True):
 
     exit_code: int | None = None
     result: str | None = None
-    is_data: bool = False  # the result is the JSON of a table
+    is_data: bool = False  # the result is the JSON of a table, a number or a boolean
     last_reply: str | None = None
     cut_off: str | None = None  # the model whose reply met a limit that the script did not set
     output: str | None = None  # where the declared output file is, if it was not copied

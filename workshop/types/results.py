@@ -23,7 +23,7 @@ class Result(Struct, frozen=True):
     id: str
     status: Status
     text: str  # what --quiet prints: the agent's result, or else its last reply
-    value: Any  # the table that the agent returned, or else `text`
+    value: Any  # the table, number or boolean that the agent returned, or else `text`
     usage: Usage
     output: Path | None = None  # the file that the agent declares as its output
     error: str | None = None

@@ -310,7 +310,7 @@ class Transcript:
         yield from self._abandon_calls(self._calls)
         self._scripts.clear()
         if end.result and not end.repeats(self.last_reply):
-            yield Text("result", end.result, is_data=end.value is not None)
+            yield Text("result", end.result, is_data=isinstance(end.value, dict | list))
         if end.output:
             yield Notice("note", f"The output is in {end.output}", end)
         error, shell = end.error, end.shell

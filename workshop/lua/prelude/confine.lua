@@ -249,7 +249,7 @@ function confine.run(code, options, library)
   }
   local env = globals_for(box, options, library)
   local chunk, why = host.load(errors.NO_TAIL_CALL .. code, CHUNK, env)
-  local flaw = (not chunk or string.find(code, 'fanout.*[=~]=')) and explained(code) or {}
+  local flaw = (not chunk or string.find(code, 'fanout', 1, true)) and explained(code) or {}
   if flaw.message or why then
     return { output = '', error = flaw.message or why, line = flaw.line }
   end

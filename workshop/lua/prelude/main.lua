@@ -44,8 +44,11 @@ local function finish(task, ok, value)
   task.state = 'done'
   if ok then
     local result = value ~= nil and json.text(value) or nil
+    -- Infinity and NaN have no JSON, and stay text.
+    local is_data = result and type(value) ~= 'string'
+      and (type(value) ~= 'number' or value - value == 0) or nil
     return scheduler.send('end', {
-      result = result, is_data = type(value) == 'table' or nil, place = result and task.returned_at,
+      result = result, is_data = is_data, place = result and task.returned_at,
     })
   end
   local fault = errors.caught(value)
