@@ -6,6 +6,7 @@ import re
 import pytest
 from PIL import Image
 from support.controls import press, say
+from support.panel import Panel
 from support.server import Fail, Say
 from support.workshop import wait_for
 
@@ -267,3 +268,18 @@ def test_the_end_of_a_run_stays_in_view_when_its_box_goes(page, panel, workshop,
     page.goto(f"{panel.url}#/run/{panel.run('test')}")
     press(page, "go")
     expect(page.get_by_text("Run failed")).to_be_in_viewport()
+
+
+def test_a_draft_outlives_a_server_that_was_given_no_port(page, panel, workshop):
+    run = panel.run("chat")
+    page.goto(f"{panel.url}#/run/{run}")
+    page.get_by_label("Message").fill("half a thought")
+    page.close()
+    panel.stop()
+    panel.port = 0
+    panel.start()
+    page = page.context.new_page()
+    page.goto(f"{panel.url}#/run/{run}")
+    expect(page.get_by_label("Message")).to_have_value("half a thought")
+    with Panel(workshop) as second:
+        assert second.port != panel.port

@@ -60,7 +60,11 @@ def mcp_command(model: str | None, allow: tuple[str, ...], agents: tuple[str, ..
 
 @click.command("serve")
 @click.option(
-    "--port", metavar="N", type=click.IntRange(0, 65535), default=0, help="By default, a free one."
+    "--port",
+    metavar="N",
+    type=click.IntRange(0, 65535),
+    default=0,
+    help="By default, the folder's usual one.",
 )
 @click.option(
     "--host",

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import socket
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from errno import EACCES, EADDRINUSE
 from pathlib import Path
 
@@ -44,6 +46,7 @@ _GROUPS = (
     ComparisonRoutes,
 )
 _STATIC = Path(__file__).with_name("static")
+_USUAL_PORTS = range(20_000, 30_000)  # The system gives out higher ones by itself.
 _SHUTDOWN_SECONDS = 3
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # No browser opens "every address".
 
@@ -90,12 +93,22 @@ async def serve(
             await endpoint.close()
             await super().shutdown(sockets)
 
-    with _listen(host or "127.0.0.1", port) as listener:
+    with _listen(host or "127.0.0.1", port, _usual_port(engine)) as listener:
         waking = asyncio.create_task(keep_waking(engine, warn, endpoint.wake))
         await Server(config).serve([listener])
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _usual_port(engine: Engine) -> int:
+    """A browser keeps drafts by port, so each folder has its own, and the same at every start."""
+    folders = bytes(engine.config.data) + bytes(engine.config.workspace)
+    return _USUAL_PORTS[zlib.crc32(folders) % len(_USUAL_PORTS)]
+
+
+def _listen(host: str, port: int, preferred: int = 0) -> socket.socket:
+    """With no `port`, take the `preferred` one, or else any that is free."""
+    if preferred and not port:
+        with suppress(WorkshopError):
+            return _listen(host, preferred)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
