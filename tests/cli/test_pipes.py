@@ -320,6 +320,36 @@ def test_a_reused_call_is_not_shown_as_if_it_ran_again(workshop):
     assert (workshop.project / "log").read_text() == "ran\n"
 
 
+def test_a_reload_does_not_call_a_current_read_old(workshop):
+    workshop.write("notes", "tea")
+    workshop.agent("return tools.call('read', { path = 'notes' })")
+    workshop("run", "test", "-n", "x")
+    again = workshop("resume", "x", "--reload")
+    assert again.out == "tea\n" and "not run again" not in again.err
+
+
+def test_a_call_that_a_resume_makes_is_shown(workshop):
+    workshop.agent("tools.call('bash', { command = 'echo ran >> log' })")
+    assert workshop("run", "test", "-n", "x").code == 1
+    assert '· bash {"command": "echo ran >> log"}' in workshop("resume", "x", "--allow", "bash").err
+    repeated = workshop("run", "test", "-n", "x")
+    assert "Nothing was run" in repeated.err and (workshop.project / "log").read_text() == "ran\n"
+
+
+def test_a_skipped_call_is_not_shown_as_if_it_ran_again(workshop):
+    workshop.agent("tools.call('bash', { command = 'sleep 60', timeout = 1 })")
+    assert workshop("run", "test", "-n", "x", "--allow", "bash").code == 1
+    assert "skipped, with its outcome unknown" in workshop("resume", "x", "--unknown", "skip").err
+
+
+def test_arms_that_are_all_refused_give_one_error_meant_for_a_person(workshop):
+    write = "tools.call('write', { path = name, content = '' })"
+    workshop.agent(f"fanout(function(name) {write} end, {{ 'a', 'b', 'c', 'd' }})")
+    done = workshop("run", "test")
+    assert done.code == 1 and 'in the fanout for item 1, "a"' in done.err
+    assert "Traceback" not in done.err and "don't try" not in done.err
+
+
 def test_a_piped_line_that_looks_like_a_command_is_warned_of(workshop):
     done = workshop("run", "chat", "--each-line", stdin="/memory\n")
     assert done.out == "echo: /memory\n" and "/memory is sent as text" in done.err

@@ -44,7 +44,7 @@ class Follower:
         self.options = Options()
         self.history: list[Event] = []  # Listeners hear of everything.
         self.state = RunState(seq=after)
-        self._warnings: list[events.Warned] = []
+        self._remarks: list[Event] = []
         self._exit_code = 0
         self._journal, self._seq = journal, after
         self._listeners: list[Callable[[Event], None]] = [self.state.apply]
@@ -64,7 +64,10 @@ class Follower:
 
     def warn(self, message: str, shell: str = "") -> None:
         """Add a warning of our own, just before the end."""
-        self._warnings.append(events.Warned(message, shell))
+        self._remarks.append(events.Warned(message, shell))
+
+    def note(self, text: str) -> None:
+        self._remarks.append(events.Noted(text))
 
     def leave(self, exit_code: int, grace: float) -> None:
         """Stop following, which needs no `grace`. `finish` then gives the status `running`."""
@@ -83,8 +86,8 @@ class Follower:
             self.record = replace(self.record, status="running", outcome=Outcome(self._exit_code))
         else:
             following.result()
-        for warning in self._warnings:
-            self._tell_own(warning)
+        for remark in self._remarks:
+            self._tell_own(remark)
         self._tell_own(finished := self.record.finished_event())
         return finished
 

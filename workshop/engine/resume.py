@@ -232,6 +232,8 @@ async def repeat(project: Project, earlier: RunRecord, options: Options) -> Loca
     if earlier.status not in ("completed", "failed") or earlier.outcome.paused or is_ordered:
         return await resume(project, Resume(earlier.id), options, new_run.NO_INPUT)
     finished, model = _follow_finished(project, earlier, options, after=0), earlier.settings.model
+    if any(project.journal.entries(earlier.id, kind="intent")):  # Its calls look as if made now.
+        finished.note(f"Nothing was run: this is the record of {earlier.label}, which had ended.")
     if options.model and str(project.providers.resolve(options.model, model)) != model:
         finished.warn(
             f"run {earlier.label} has finished, on {model}; another model needs another name"

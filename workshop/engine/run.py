@@ -6,7 +6,7 @@ from os import PathLike, fspath
 
 from workshop.engine import follower
 from workshop.engine.follower import Follower
-from workshop.events import Event, RunFinished
+from workshop.events import Event, RunFinished, ToolCallStarted
 from workshop.journal import Journal
 from workshop.runtime.local_run import LocalRun
 from workshop.tools.mcp.servers import Servers
@@ -143,6 +143,10 @@ class Run:
     def history(self) -> list[Event]:
         """Return the events from before this handle was made, which listeners will not hear."""
         return self._source.history
+
+    def calls_to_resume(self) -> list[ToolCallStarted]:
+        """Return the calls that began in the history, of which listeners hear only the end."""
+        return [call.started for call in self.state.calls.values()]
 
     def listen(self, listener: Callable[[Event], None]) -> None:
         """Call `listener` with each new event, once `state` has it. It must not block.

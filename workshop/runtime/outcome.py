@@ -10,7 +10,7 @@ from workshop import events
 from workshop.agentfile.hints import for_error
 from workshop.providers import HOW_TO_GET_A_MODEL, NO_MODEL
 from workshop.runtime.project import Project
-from workshop.runtime.requests import MODEL_FAILURES
+from workshop.runtime.requests import MODEL_FAILURES, NO_WAY_AROUND
 from workshop.types.errors import (
     CANCELLED,
     COMPLETED,
@@ -56,7 +56,7 @@ def waiting(waits: list[events.Wait]) -> Ending:
 
 def describe(error: Json) -> str:
     """Describe an uncaught Lua error, with the author's lines that led to it."""
-    message: str = error["message"] + for_error(error["message"])
+    message: str = error["message"].replace(NO_WAY_AROUND, "") + for_error(error["message"])
     places: list[str] = list(dict.fromkeys(error["places"]))
     for place in places:  # Lua cuts the front off a long path.
         if (cut := re.match(r"\.\.\.(.*?:\d+):", message)) and place.endswith(cut[1]):
@@ -64,11 +64,13 @@ def describe(error: Json) -> str:
     if places and not any(f"{place}:" in message for place in places):
         message = f"{places[0]}: {message}"
     callers = [place for place in places if not message.startswith(f"{place}:")]
-    arms = (
-        f"\n  in '{arm['section']}' for item {arm['index']}, {one_line(arm['item'])}"
-        for arm in error.get("arms", ())
-    )
+    arms = map(_describe_arm, error.get("arms", ()))
     return "\n  from ".join([message, *callers]) + "".join(arms)
+
+
+def _describe_arm(arm: Json) -> str:
+    target = "the fanout" if arm["section"] == "function" else f"'{arm['section']}'"
+    return f"\n  in {target} for item {arm['index']}, {one_line(arm['item'])}"
 
 
 class OutcomeJudge:

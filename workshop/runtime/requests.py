@@ -18,6 +18,7 @@ from workshop.util.text import one_line
 
 # These kinds of error lie with the model rather than the script.
 MODEL_FAILURES = ("internal", "empty_model_reply", "context_exhausted", "invalid_reply")
+NO_WAY_AROUND = "; don't try to reach the same end another way"  # A refusal tells a model so.
 UNKNOWN_OUTCOME = (
     "Workshop was interrupted during this call, so its outcome is unknown: it may have done all, "
     "part or none of its work. It was not run again. Check before you repeat it"

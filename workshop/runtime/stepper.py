@@ -249,10 +249,10 @@ class Stepper:
 
     def _on_done(self, request: Request, worker: asyncio.Future[Answer]) -> None:
         del self._workers[request.id]
+        if not worker.cancelled():
+            worker.exception()  # Or asyncio logs it, if the request is withdrawn before its turn.
         if request.id in self._open:
             self._ready[request.id] = request.when_stopped if worker.cancelled() else worker.result
-        elif not worker.cancelled():
-            worker.exception()  # Nobody waits for it any more.
         self._changed.set()
 
     def _withdraw(self, number: int, reason: str) -> None:

@@ -28,6 +28,7 @@ _SCRIPT_ADVICE = re.compile(
     r"|\nThe tool is \S+\{ .* \}|(?<=Nothing was done); don't try to .*"
 )
 _REFUSAL = re.compile(r".* was refused: (.*)\. Nothing was done;.*", re.DOTALL)
+_FILE_READS = ("read", "ls", "find", "grep")  # One is reused only if it would give the same.
 
 
 class Text(Struct, frozen=True):
@@ -238,8 +239,9 @@ class Transcript:
                 if script_code(event) is not None:
                     self._scripts.setdefault(task, event)
             case events.CallReused() if call := self.open_call(call_key(event)):
-                text = f"{call.alias} was not run again: its earlier result stands"
-                yield Notice("note", text, event)
+                if call.alias not in _FILE_READS:
+                    text = f"{call.alias} was not run again: its earlier result stands"
+                    yield Notice("note", text, event)
             case events.ToolResult(shown=True):
                 call = self._pop_call(call_key(event))
                 if call and self._scripts.get(task) is call:

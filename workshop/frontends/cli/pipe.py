@@ -8,7 +8,7 @@ from workshop.events import Event
 from workshop.frontends.cli.console import complain, json_text, tell
 from workshop.util.text import one_line, printable
 from workshop.views import waiting
-from workshop.views.transcript import CallStart, Notice, Text, Transcript, Update
+from workshop.views.transcript import CallStart, Notice, Text, Transcript, Update, readable
 
 LONG_WORK_SECONDS = 2
 
@@ -55,8 +55,8 @@ class _Stderr:
             case events.Progress():
                 self._show_progress(event)
             case events.ToolResult(ok=False) if not self._quiet:  # A quiet loop's counts too.
-                reason = event.unfenced.rstrip().split("\n")[-1]  # The last line says why.
-                tell(f"· {event.alias} failed: {one_line(reason.removeprefix('Error: '), 200)}")
+                reason = readable(event).rstrip().split("\n")[-1]  # The last line says why.
+                tell(f"· {event.alias} failed: {one_line(reason, 200)}")
             case events.RunFinished() if event.remedy and event.waits:
                 tell(waiting.notice(event.remedy.run, event.waits))
             case events.RunFinished() if event.resume:

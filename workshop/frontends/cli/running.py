@@ -309,6 +309,9 @@ async def _show(run: Run, flags: CliFlags, on_closed: Callable[[], None]) -> int
         return (await watch(run, verbose=flags.verbose)).exit_code or COMPLETED
     out = Stdout(on_closed)
     writer = JsonLines(out) if flags.as_json else PlainText(out, flags.quiet, flags.verbose)
+    if not flags.as_json:
+        for call in run.calls_to_resume():
+            writer(call)
     run.listen(lambda event: None if out.fault else writer(event))
     end = await run.finish()
     if isinstance(out.fault, BrokenPipeError):

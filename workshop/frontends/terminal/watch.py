@@ -22,6 +22,8 @@ async def watch(run: Run, *, verbose: bool) -> RunFinished:
         view.draw(event)
         printer.draw_soon()
 
+    for call in run.calls_to_resume():
+        on_event(call)
     run.listen(on_event)
     try:
         finished = await run.finish()

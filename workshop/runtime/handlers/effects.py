@@ -7,7 +7,7 @@ the snapshots, records the intent and watches the files. So no handler can forge
 import asyncio
 import contextlib
 
-from workshop.events import QuestionAnswered
+from workshop.events import Noted, QuestionAnswered
 from workshop.runtime import file_history
 from workshop.runtime.context import RunContext
 from workshop.runtime.file_history import File
@@ -37,6 +37,7 @@ async def settle_unknown(run: RunContext, request: Request) -> Answer | None:
         return None
     _stop_if_compared(run, request)
     if await _redo_or_skip(run, request) == "skip":
+        run.recorder.emit(Noted(f"skipped, with its outcome unknown: {request.summary}"), request)
         return skipped()
     _take_back_write(run, request)
     return None

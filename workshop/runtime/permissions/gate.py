@@ -15,7 +15,7 @@ from workshop.runtime.permissions.policy import OUTSIDE, READERS, WRITERS, Allow
 from workshop.runtime.permissions.sandboxing import Sandboxing
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
-from workshop.runtime.requests import Request
+from workshop.runtime.requests import NO_WAY_AROUND, Request
 from workshop.runtime.waits import Waits
 from workshop.tools.base import OPENINGS, Approval, ToolError
 from workshop.tools.files.paths import within
@@ -366,7 +366,6 @@ class Permissions:
 
 def _refused(approval: Approval, why: str) -> ToolError:
     return ToolError(
-        f"permission to {approval.summary} was refused: {why}. Nothing was done; "
-        "don't try to reach the same end another way",
+        f"permission to {approval.summary} was refused: {why}. Nothing was done{NO_WAY_AROUND}",
         denied=True,
     )

@@ -132,7 +132,7 @@ def _failure(
     message = f"{request.method} {one_line(str(request.url), 200)} failed: {why}"
     if was_sent and request.method not in _READING:
         advice = "The server may have acted on it; check before you repeat it"
-        return ToolError(f"{message}. {advice}", unknown=True)
+        return ToolError(f"{message.rstrip('.')}. {advice}", unknown=True)
     return ToolError(message)
 
 
