@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.play import play
-from support.server import Fail, Say
+from support.server import Fail, Raw, Say
 from support.turns import listed
 from support.workshop import wait_for
 
@@ -321,3 +321,48 @@ def test_a_denied_file_is_closed_to_claudes_own_readers(workshop, server, claude
     read, grep = chat(workshop, claude).of_kind("tool_result")
     assert "deny read(.env)" in read["content"] and "a rule closes a file" in grep["content"]
     assert "plum-pudding" not in sent(server.requests[-1])
+
+
+WHOLE = {
+    "id": "msg_whole", "type": "message", "role": "assistant", "stop_reason": "end_turn",
+    "model": "m",
+    "content": [{"type": "text", "text": "Half a "}, {"type": "text", "text": "word."}],
+    "usage": {"input_tokens": 1000, "output_tokens": 5},
+}
+BEGUN = [
+    {"type": "message_start", "message": WHOLE | {"id": "msg_a", "content": [], "usage": {}}},
+    {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+    {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "Ha"}},
+]
+
+
+def stream_of(events):
+    frames = (f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+    return Raw("".join(frames), content_type="text/event-stream")
+
+
+@pytest.mark.parametrize(
+    ("streams", "tokens"),
+    [
+        ([stream_of([])], (1000, 5)),
+        ([stream_of(BEGUN), "Half a word."], (10, 5)),
+        (
+            [
+                stream_of(
+                    [*BEGUN, {"type": "error", "error": {"type": "api_error", "message": "oops"}}]
+                )
+            ],
+            (1000, 5),
+        ),
+        ([Say("Ha", cut=True), "lf a word."], (20, 5)),
+        ([Say("Ha", cut=True), Fail(500, "later"), "lf a word."], (20, 5)),
+        ([Say("Ha", finish="length"), "lf a word."], (20, 10)),
+    ],
+)
+def test_a_broken_reply_ends_whole_and_counted(workshop, server, claude, streams, tokens):
+    left, whole = list(streams), Raw(json.dumps(WHOLE))
+    server.respond = lambda request: left.pop(0) if request.body.get("stream") else whole
+    done = chat(workshop, claude)
+    assert [reply["text"] for reply in done.of_kind("assistant_reply")] == ["Half a word."]
+    usage = done.of_kind("usage")[-1]
+    assert (usage["input_tokens"], usage["output_tokens"]) == tokens

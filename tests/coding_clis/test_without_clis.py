@@ -71,3 +71,28 @@ def test_claude_code_gets_a_key_only_for_a_named_server(
 
 def test_a_shortened_result_says_how_much_is_missing():
     assert "3,000 characters are left out" in clipped("x" * 5000)
+
+
+def test_a_reply_outlasts_claude_codes_ways_to_retry(workshop, monkeypatch, tmp_path):
+    """The lines have the order that the real CLI gives them in `test_real_clis.py`."""
+
+    def begun(name, text):
+        message = {"id": name, "usage": {"input_tokens": 10}}
+        delta = {"delta": {"type": "text_delta", "text": text}}
+        events = {"type": "message_start", "message": message}, delta
+        return [{"type": "stream_event", "event": event} for event in events]
+
+    def kept(name, text, **rest):
+        content = [{"type": "text", "text": text}]
+        return {"type": "assistant", "message": {"id": name, "content": content, **rest}}
+
+    retry = {"type": "system", "subtype": "api_retry", "attempt": 1, "retry_delay_ms": 0}
+    whole = kept("c", "lf a word.", usage={"input_tokens": 10, "output_tokens": 5})
+    said = [*begun("a", "Ha"), kept("a", "Ha"), retry, *begun("b", "lf"), whole, {"type": "result"}]
+    lines = "\n".join(map(json.dumps, said))
+    (tmp_path / "claude").write_text(f"#!/bin/sh\necho '{lines}'\nwhile read line; do :; done\n")
+    (tmp_path / "claude").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = workshop("run", "chat", "-m", "claude-code", "--json", "hi")
+    assert done.events[-1]["last_reply"] == "Half a word."
+    assert done.of_kind("usage")[-1]["total_tokens"] == 3 * 10 + 5

@@ -97,6 +97,7 @@ class CliProcess(ABC):
         self.acts_unasked = False  # The user's own rules let it run some commands at any time.
         self.running: dict[str, tuple[str, Json]] = {}  # by the CLI's id: our id, and the step
         self._text: list[str] = []
+        self._kept = 0  # the pieces of that text which a retry continues from
         self._thinking: list[str] = []
         self._child: Child | None = None
         self._seen: list[object] = []
@@ -173,14 +174,25 @@ class CliProcess(ABC):
         if any(map(str.strip, self._text)):
             self.text("\n\n")
 
+    def keep_text(self) -> None:
+        """Note that the text so far has entered the CLI's conversation."""
+        self._kept = len(self._text)
+
+    def drop_unkept_text(self) -> None:
+        if len(self._text) > self._kept:
+            self.retrying(1, 0, "the reply broke off")
+
     def retrying(self, attempt: int, seconds: float, message: str) -> None:
-        self._text, self._thinking = [], []
+        self._text, self._thinking = self._text[: self._kept], []
         self.listener.retrying(attempt, seconds, f"{self.name}: {message}")
+        if self._text:  # The listener has taken all of it back.
+            self.listener.text("".join(self._text))
 
     def reply(self, finish_reason: str = "stop") -> Reply:
         """Return all that the model has said since the last call, and start afresh."""
         reply = Reply("".join(self._text), "".join(self._thinking), (), finish_reason, self.usage)
         self._text, self._thinking, self.usage, self._answer = [], [], Usage(), self.begin_turn
+        self._kept = 0
         return reply
 
     def call_lua(self, name: str, arguments: Any, answer: Callable[[Parts], None]) -> Reply:

@@ -58,6 +58,9 @@ class ClaudeCodeProcess(CliProcess):
         request, flags, variables = self.request, list(_FLAGS), dict(_VARIABLES)
         self._calls: dict[str, Json] = {}  # These are announced but not yet begun.
         self._diffs: dict[str, str] = {}
+        self._streamed_id: str | None = None  # of the latest message that came as a stream
+        self._counted_id: str | None = None
+        self._is_cut_off = False  # The next message then continues in mid-word.
         if request.model.name != "default":
             flags.append(f"--model={request.model.name}")
         if effort := request.model.effort:
@@ -94,7 +97,10 @@ class ClaudeCodeProcess(CliProcess):
                 self.send(type="control_response", response=refusal)
             case {"type": "assistant", "error": "authentication_failed"}:
                 raise self.not_logged_in()
-            case {"type": "assistant", "message": {"content": blocks}}:
+            case {"type": "assistant", "message": {"content": blocks} as said}:
+                if said.get("id") != self._streamed_id and said.get("model") != "<synthetic>":
+                    self._take_whole(said)
+                self.keep_text()
                 self._calls |= {
                     block["id"]: block for block in blocks if block.get("name") in _TOOLS
                 }
@@ -109,7 +115,6 @@ class ClaudeCodeProcess(CliProcess):
             case {"type": "result"}:
                 words = {"max_tokens": "length", "refusal": "refusal"}
                 reply = self.reply(words.get(message.get("stop_reason", ""), "stop"))
-                # After a broken stream it asks again without streaming.
                 return reply if reply.text else replace(reply, text=message.get("result") or "")
         return None
 
@@ -119,18 +124,43 @@ class ClaudeCodeProcess(CliProcess):
                 self.text(text)
             case {"delta": {"type": "thinking_delta", "thinking": text}}:
                 self.thinking(text)
-            case {"type": "message_start", "message": {"usage": usage}}:
-                self.new_paragraph()
-                cached = usage.get("cache_read_input_tokens") or 0
-                written = usage.get("cache_creation_input_tokens") or 0
-                self.record_usage(Usage(usage.get("input_tokens", 0) + written + cached, 0, cached))
-            case {"type": "message_delta", "usage": {"output_tokens": count}}:
-                if self.usage.prompt_tokens is None:
-                    # It asks to run a tool as soon as the call is whole, which may be before this.
-                    # The reply has then been given already, with only its input counted.
-                    self.context.spend(Usage(0, count))
-                else:
-                    self.usage = replace(self.usage, completion_tokens=count)
+            case {"type": "message_start", "message": message}:
+                self._streamed_id = message.get("id")
+                self._begin_message(message)
+            case {"type": "message_delta"}:
+                self._end_message(event.get("delta", {}) | event)
+
+    def _take_whole(self, message: Json) -> None:
+        """Take a part of a message that it asked for without streaming, after a broken stream."""
+        if message.get("id") != self._counted_id:
+            self._counted_id = message.get("id")
+            self._begin_message(message)
+            self._end_message(message)
+        for block in message["content"]:
+            if block.get("type") == "text":
+                self.text(block["text"])
+
+    def _begin_message(self, message: Json) -> None:
+        self.drop_unkept_text()
+        if not self._is_cut_off:
+            self.new_paragraph()
+            self.keep_text()
+        self._is_cut_off = True
+        if usage := message.get("usage"):
+            cached = usage.get("cache_read_input_tokens") or 0
+            written = usage.get("cache_creation_input_tokens") or 0
+            self.record_usage(Usage(usage.get("input_tokens", 0) + written + cached, 0, cached))
+
+    def _end_message(self, ending: Json) -> None:
+        self._is_cut_off = ending.get("stop_reason") == "max_tokens"
+        if (count := ending.get("usage", {}).get("output_tokens")) is None:
+            return
+        if self.usage.prompt_tokens is None:
+            # It asks to run a tool as soon as the call is whole, which may be before this.
+            # The reply has then been given already, with only its input counted.
+            self.context.spend(Usage(0, count))
+        else:
+            self.usage = replace(self.usage, completion_tokens=count)
 
     def _respond(self, request_id: str, response: Json) -> None:
         answer = {"subtype": "success", "request_id": request_id, "response": response}
