@@ -324,7 +324,10 @@ def test_a_denied_file_is_closed_to_claudes_own_readers(workshop, server, claude
 
 
 WHOLE = {
-    "id": "msg_whole", "type": "message", "role": "assistant", "stop_reason": "end_turn",
+    "id": "msg_whole",
+    "type": "message",
+    "role": "assistant",
+    "stop_reason": "end_turn",
     "model": "m",
     "content": [{"type": "text", "text": "Half a "}, {"type": "text", "text": "word."}],
     "usage": {"input_tokens": 1000, "output_tokens": 5},

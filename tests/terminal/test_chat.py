@@ -146,6 +146,21 @@ def test_history_is_private_and_outlives_the_chat(chat, workshop):
         again.expect("Search: qui").expect("› /quit")
 
 
+def test_history_keeps_no_key_and_nothing_of_a_forgotten_run(workshop, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-the-real-key-1")
+    for name, text in (("kept", "use sk-the-real-key-1"), ("private", "xylophonic")):
+        with Terminal("chat", "-n", name) as chat:
+            chat.expect("lab/m").prompt().send(text)
+            chat.expect("echo: ").prompt().send("/quit")
+            assert chat.finish() == 0
+    assert workshop("forget", "private").code == 0
+    (history,) = workshop.home.rglob("history")
+    assert [line for line in history.read_text().splitlines() if line[:1] == "+"] == [
+        "+use [key]",
+        "+/quit",
+    ]
+
+
 def test_the_editor_writes_the_message(workshop):
     script = workshop.write("ed.py", "import sys\nopen(sys.argv[1], 'a').write(' and more')")
     with Terminal(env={"EDITOR": f"{sys.executable} {script}"}) as terminal:

@@ -192,6 +192,11 @@ class Config(Settings, frozen=True):
         return self.project_name or well_formed(self.project.name)
 
     @property
+    def typing_history(self) -> Path:
+        """The file of all that was typed at a terminal's input line."""
+        return self.data / "history"
+
+    @property
     def named_models(self) -> list[str]:
         """The models that the settings name: the selected one, the roles' and the fallbacks."""
         fallbacks = (name for names in self.fallbacks.values() for name in names)

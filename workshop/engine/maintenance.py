@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from workshop.runtime.store import check_path
 from workshop.tools import worktrees
 from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.records import RunRecord
-from workshop.util.files import is_within, real_path
+from workshop.util.files import is_within, real_path, write_atomically
 from workshop.util.threads import on_thread
 
 _AT_ONCE = 200  # Each run's lease is held meanwhile, and may take a file descriptor.
@@ -103,6 +104,7 @@ async def delete(project: Project, records: Sequence[RunRecord]) -> dict[Path, R
         for run in runs:
             await worktrees.check_removable(project.worktrees_folder(run))
         journal.forget(*records)
+        _remove_typed(project.config.typing_history, records)
         for run in runs:
             await worktrees.remove_all(Path(run.workspace), project.worktrees_folder(run))
             shutil.rmtree(project.run_folder(run), ignore_errors=True)
@@ -128,6 +130,15 @@ async def forget_older(project: Project, before: float) -> tuple[list[RunRecord]
             kept.append(f"{run.label}: {error}")
     await forget(project, old)
     return old, kept
+
+
+def _remove_typed(history: Path, runs: Sequence[RunRecord]) -> None:
+    """The terminal writes each entry of its history under the id of the run on screen."""
+    ids = "|".join(re.escape(run.id) for run in runs)
+    with contextlib.suppress(FileNotFoundError):
+        rest, count = re.subn(rf"\n# (?:{ids})\n(?:\+.*\n)*".encode(), b"", history.read_bytes())
+        if count:
+            write_atomically(history, rest, 0o600)
 
 
 def _remove_upload(project: Project, run: RunRecord) -> None:

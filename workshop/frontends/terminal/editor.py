@@ -6,7 +6,6 @@ import os
 import re
 import string
 from collections.abc import AsyncGenerator, Iterable
-from pathlib import Path
 
 from prompt_toolkit.application import get_app
 from prompt_toolkit.buffer import Buffer
@@ -35,6 +34,7 @@ from workshop.frontends.terminal.theme import ACCENT, AMBER, paint
 from workshop.frontends.terminal.widgets import escape_alone, fragments, screen_width
 from workshop.types.errors import WorkshopError
 from workshop.types.options import approval_answer
+from workshop.util.files import open_privately
 from workshop.util.locks import suspension_accepted
 from workshop.util.text import well_formed, without_cr
 from workshop.util.threads import on_thread
@@ -53,7 +53,7 @@ class Editor:
         self._lone_key: asyncio.Task[None] | None = None  # It answers, unless another key follows.
         self._agents_commands: dict[str, str] = {}
         self.buffer: Buffer = _Buffer(
-            history=_PrivateHistory(tabs.engine.config.data / "history"),
+            history=_PrivateHistory(tabs),
             completer=Suggestions(tabs),
             complete_while_typing=Condition(lambda: self.buffer.text.startswith("/")),
             tempfile_suffix=".md",
@@ -309,6 +309,10 @@ def _paths(typed: str) -> list[Item]:
 class _PrivateHistory(FileHistory):
     """A history file that only the user can read, and whose disk errors don't stop the chat."""
 
+    def __init__(self, tabs: Tabs) -> None:
+        super().__init__(tabs.engine.config.typing_history)
+        self._tabs = tabs
+
     def load_history_strings(self) -> Iterable[str]:
         try:
             return super().load_history_strings()
@@ -316,10 +320,12 @@ class _PrivateHistory(FileHistory):
             return []
 
     def store_string(self, string: str) -> None:
+        """Write an entry as the library does, but under its run's id, so that `forget` finds it."""
+        lines = self._tabs.engine.providers.secrets.hide(well_formed(string)).replace("\n", "\n+")
         with contextlib.suppress(OSError):
-            Path(os.fsdecode(self.filename)).parent.mkdir(0o700, parents=True, exist_ok=True)
-            os.close(os.open(self.filename, os.O_CREAT | os.O_WRONLY, 0o600))
-            super().store_string(well_formed(string))
+            self._tabs.engine.config.data.mkdir(0o700, parents=True, exist_ok=True)
+            with open(self.filename, "ab", opener=open_privately) as file:
+                file.write(f"\n# {self._tabs.current.record.id}\n+{lines}\n".encode())
 
 
 class _Buffer(Buffer):
