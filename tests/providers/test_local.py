@@ -77,14 +77,13 @@ CALL = '<tool_call>\n{"name": "now", "arguments": {"zone": "é"}}\n</tool_call>'
     ],
 )
 def test_tagged_calls_are_read_from_the_engines_text(text, shown, count):
-    pieces = [*((letter, None) for letter in text), (None, "stop")]
-    chunks = [
-        {"choices": [{"delta": {"content": piece}, "finish_reason": end}]} for piece, end in pieces
+    pieces = [
+        *({"text": letter, "finish": None} for letter in text),
+        {"text": "", "finish": "stop"},
     ]
-    deltas = [chunk["choices"][0]["delta"] for chunk in local_engine._with_calls(iter(chunks))]
-    assert "".join(delta["content"] for delta in deltas) == shown
-    function = {"name": "now", "arguments": '{"zone":"é"}'}
-    assert [call["function"] for call in deltas[-1]["tool_calls"]] == [function] * count
+    chunks = list(local_engine._with_calls(iter(pieces)))
+    assert "".join(chunk["text"] for chunk in chunks) == shown
+    assert chunks[-1]["calls"] == [("now", '{"zone":"é"}')] * count
 
 
 def test_a_model_that_the_engine_cannot_run_gets_a_plain_message(tmp_path, monkeypatch):

@@ -234,15 +234,16 @@ class ListenerFailed(BaseException):
 
 
 class GuardedListener:
-    """Passes each call on to a listener, and raises `ListenerFailed` if that raises."""
+    """Passes each call on to any listener, and raises `ListenerFailed` if that raises."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener | None) -> None:
         self._listener = listener
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         def call(*arguments: Any, **options: Any) -> None:
             try:
-                getattr(self._listener, name)(*arguments, **options)
+                if self._listener:
+                    getattr(self._listener, name)(*arguments, **options)
             except Exception as error:
                 raise ListenerFailed(error) from None
 

@@ -19,14 +19,15 @@ from workshop.providers.base import (
     ProviderError,
     Warnings,
 )
-from workshop.providers.chat_format import ChatReplyBuilder, chat_messages
-from workshop.providers.encoding import Encoder, closed, with_list
+from workshop.providers.encoding import Encoder, closed, dump
 from workshop.providers.endpoints import EMBEDDED, SMALL_MODEL, Endpoint
-from workshop.providers.reply_builder import event_limit
-from workshop.types.messages import Json, Message, Reply
+from workshop.providers.model_json import write_call
+from workshop.providers.reply_builder import PartialCall, ReplyBuilder, event_limit
+from workshop.types.messages import Json, Message, Reply, Usage, without_none
 from workshop.util import threads
 from workshop.util.processes import Child
 
+DEFAULT_MAX_TOKENS = 4096  # Small models can repeat themselves without end.
 _USE_A_SERVER = "if the embedded engine can't run this model, serve it with Ollama or llama.cpp"
 # The engine would put its backtrace into the text of every error.
 _PLAIN_OUTPUT = {"NO_COLOR": "1", "RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"}
@@ -51,6 +52,18 @@ class EngineProcess(Child):
         if self.code == 128 + signal.SIGKILL:
             reason = "it was killed, perhaps for lack of memory"
         raise ProviderError(f"the embedded engine stopped (status {self.code}): {reason}")
+
+
+class EngineReplyBuilder(ReplyBuilder):
+    def feed(self, event: Json) -> bool:
+        self.thinking(event["thinking"])
+        self.text(event["text"])
+        self.calls += [PartialCall(name=name, arguments=[text]) for name, text in event["calls"]]
+        self.finish, self.usage = event["finish"], Usage(*event["tokens"])
+        return self.finish is not None
+
+    def native(self) -> None:
+        return None
 
 
 class Adapter:
@@ -79,10 +92,9 @@ class Adapter:
                 self._warnings.give(listener, f"{model} cannot use tools: its template has none")
                 request = replace(request, tools=())
             encoder = Encoder(request)
-            builder = ChatReplyBuilder(encoder, listener, self._limits.text_bytes)
+            builder = EngineReplyBuilder(encoder, listener, self._limits.text_bytes)
             engine.rounds += 1
-            history = encoder.each(request.messages, _text_messages)
-            engine.send(with_list(_fields(encoder, engine.rounds), "messages", history) + b"\n")
+            engine.send(dump(_request(encoder, engine.rounds, loaded["is_tagged"])) + b"\n")
             try:
                 while builder.finish is None:
                     event = await engine.receive()
@@ -146,18 +158,24 @@ class Adapter:
             await engine.stop()
 
 
-def _text_messages(encoder: Encoder, message: Message) -> list[Json]:
-    return chat_messages(encoder, replace(message, parts=(message.text,), native=None))
+def _as_text(encoder: Encoder, message: Message, is_tagged: bool) -> Json:
+    """The engine reads only a message's role and content, so a model would not see its calls."""
+    calls = (replace(call, name=encoder.wire_name(call.name)) for call in message.tool_calls)
+    lines = [message.text, *(write_call(call, tagged=is_tagged) for call in calls)]
+    return {"role": message.role, "content": "\n".join(filter(None, lines))}
 
 
-def _fields(encoder: Encoder, number: int) -> Json:
+def _request(encoder: Encoder, number: int, is_tagged: bool) -> Json:
     request = encoder.request
     fields: Json = {
         "round": number,
-        "max_tokens": request.max_tokens,
-        "temperature": request.temperature,
-        "top_p": request.top_p,
-        "thinking": request.wants_thinking,
+        "options": without_none(
+            messages=[_as_text(encoder, message, is_tagged) for message in request.messages],
+            max_tokens=request.max_tokens or DEFAULT_MAX_TOKENS,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            enable_thinking=request.wants_thinking,
+        ),
         "tools": [{"type": "function", "function": encoder.tool(tool)} for tool in request.tools],
         "schemas": [],
     }

@@ -1,7 +1,7 @@
 """Finds or downloads an embedded model, and runs it.
 
 `main` is a process of its own, so it is free to take over its stdout and its signals. It reads
-requests as JSON lines, and writes Chat Completions chunks.
+requests as JSON lines, and writes each piece of a reply as one.
 """
 
 import contextlib
@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from workshop.providers.model_json import CALL_TAG, read_calls, write_call
+from workshop.providers.model_json import CALL_TAG, read_calls
 from workshop.types.errors import WorkshopError
-from workshop.types.messages import Json, ToolCall
+from workshop.types.messages import Json
 from workshop.util import threads
 from workshop.util.text import to_json
 
@@ -26,9 +26,6 @@ _WANTED = (".safetensors", ".json", ".jinja")
 _SAMPLING = ("temperature", "top_p", "top_k", "repetition_penalty")
 # The engine's own default draws from the whole vocabulary, which makes a small model babble.
 _CAUTIOUS = {"temperature": 0.2, "top_p": 0.9, "repetition_penalty": 1.1}
-
-
-DEFAULT_MAX_TOKENS = 4096  # Small models can repeat themselves without end.
 
 
 def main(name: str, workspace: Path) -> None:
@@ -55,7 +52,7 @@ def main(name: str, workspace: Path) -> None:
             runner = mistralrs.Runner(which=plain(model_id=str(source)))
         defaults, template = sampling(folder), chat_template(folder)
         is_tagged = CALL_TAG in template and '"arguments' in template.replace("\\", "")
-        send({"loaded": {"tools": "tools" in template}})
+        send({"loaded": {"tools": "tools" in template, "is_tagged": is_tagged}})
     except BaseException as error:  # A panic in the engine is no `Exception`.
         if isinstance(error, WorkshopError):
             send({"error": str(error)})
@@ -86,17 +83,7 @@ def _generate(runner: Any, request: Json, defaults: Json, is_tagged: bool) -> It
     """Yield the engine's chunks. `is_tagged` says that the model's calls are JSON in `CALL_TAG`."""
     import mistralrs
 
-    options: Json = {
-        "model": "default",
-        "stream": True,
-        "messages": [_with_calls_as_text(message, is_tagged) for message in request["messages"]],
-        "max_tokens": request["max_tokens"] or DEFAULT_MAX_TOKENS,
-        "enable_thinking": request["thinking"],
-        **defaults,
-    }
-    for name in ("temperature", "top_p"):
-        if request[name] is not None:
-            options[name] = request[name]
+    options: Json = {"model": "default", "stream": True, **defaults, **request["options"]}
     if request["tools"]:
         options.pop("repetition_penalty", None)  # Arguments and results must be copied exactly.
         options["tool_schemas"] = [json.dumps(tool) for tool in request["tools"]]
@@ -117,32 +104,17 @@ def _generate(runner: Any, request: Json, defaults: Json, is_tagged: bool) -> It
                 raise
 
 
-def _with_calls_as_text(message: Json, is_tagged: bool) -> Json:
-    """The engine reads only a message's role and content, so a model would not see its calls."""
-    functions = (call["function"] for call in message.get("tool_calls", ()))
-    calls = (
-        ToolCall("", function["name"], json.loads(function["arguments"])) for function in functions
-    )
-    lines = [message["content"], *(write_call(call, tagged=is_tagged) for call in calls)]
-    return {"role": message["role"], "content": "\n".join(filter(None, lines))}
-
-
 def _with_calls(chunks: Iterator[Json]) -> Iterator[Json]:
     """Hold back the text from `CALL_TAG` on, and give it in the last chunk: as calls, if it is."""
     held = ""
     for chunk in chunks:
-        choice = chunk["choices"][0]
-        delta = choice["delta"]
-        text = held + (delta["content"] or "")
+        text = held + chunk["text"]
         start = _start_of_tag(text)
-        delta["content"], held = text[:start], text[start:]
-        if choice["finish_reason"]:
-            delta["tool_calls"] = [
-                {"id": f"call_{number}", "function": _function(call)}
-                for number, (call, _) in enumerate(read_calls(held), 1)
-            ]
-            if not delta["tool_calls"]:
-                delta["content"] = text
+        chunk["text"], held = text[:start], text[start:]
+        if chunk["finish"]:
+            chunk["calls"] = [(call.name, to_json(call.arguments)) for call, _ in read_calls(held)]
+            if not chunk["calls"]:
+                chunk["text"] = text
         yield chunk
 
 
@@ -154,26 +126,15 @@ def _start_of_tag(text: str) -> int:
     return last if last >= 0 and CALL_TAG.startswith(text[last:]) else len(text)
 
 
-def _function(call: ToolCall) -> Json:
-    return {"name": call.name, "arguments": to_json(call.arguments)}
-
-
 def _as_json(chunk: Any) -> Json:
     choice, usage = chunk.choices[0], chunk.usage
-    calls = [
-        {
-            "id": call.id,
-            "function": {"name": call.function.name, "arguments": call.function.arguments},
-        }
-        for call in choice.delta.tool_calls or ()
-    ]
-    delta = {"content": choice.delta.content, "reasoning": choice.delta.reasoning_content}
+    functions = (call.function for call in choice.delta.tool_calls or ())
     return {
-        "choices": [
-            {"delta": delta | {"tool_calls": calls}, "finish_reason": choice.finish_reason}
-        ],
-        "usage": usage
-        and {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens},
+        "text": choice.delta.content or "",
+        "thinking": choice.delta.reasoning_content or "",
+        "calls": [(function.name, function.arguments) for function in functions],
+        "finish": choice.finish_reason,
+        "tokens": (usage.prompt_tokens, usage.completion_tokens) if usage else (),
     }
 
 

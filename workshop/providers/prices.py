@@ -16,7 +16,6 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from workshop.config.validators import is_dollars
 from workshop.providers.base import ModelName
@@ -78,14 +77,26 @@ def _dollars(fields: Any, name: str) -> float | None:
     return float(amount) if amount is not None and is_dollars(amount) else None
 
 
-def reconciled(usage: Usage, total: int | None) -> Usage:
-    """Count the tokens that a server tells only in its total, as Gemini does its thinking."""
-    prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
-    if not total or total <= prompt + completion:
-        return usage
-    if not prompt:
-        return replace(usage, prompt_tokens=total - completion)
-    return replace(usage, completion_tokens=total - prompt)
+def openai_usage(usage: Any, sent: str, received: str) -> Usage:
+    """Read the counts of either of OpenAI's protocols, which name the two directions apart."""
+    prompt, completion, total = (
+        token_count(usage, f"{name}_tokens") for name in (sent, received, "total")
+    )
+    # A server may tell some tokens only in its total, as Gemini does its thinking.
+    if total and total > (prompt or 0) + (completion or 0):
+        prompt = prompt or total - (completion or 0)
+        completion = total - prompt or completion
+    return Usage(
+        prompt,
+        completion,
+        token_count(usage, "prompt_cache_hit_tokens")  # This is DeepSeek's name for it.
+        or token_count(usage, f"{sent}_tokens_details", "cached_tokens"),
+        token_count(usage, f"{received}_tokens_details", "reasoning_tokens"),
+        token_count(usage, f"{sent}_tokens_details", "cache_write_tokens")
+        or token_count(usage, "cache_creation_input_tokens")  # This is LiteLLM's name.
+        or None,
+        reported_cost(usage),
+    )
 
 
 class KnownModel(Struct, frozen=True):
@@ -98,39 +109,6 @@ class KnownModel(Struct, frozen=True):
 class _Cache(Struct):
     edition: str
     models: dict[str, KnownModel] = {}
-
-
-class KnownModels:
-    def __init__(self, data: Path) -> None:
-        self._file = data / "known-models.json"
-
-    async def find(self, endpoint: Endpoint, name: str) -> KnownModel:
-        """Look a model up under its provider, or else under whoever owns the server's address."""
-        if (known := self.cached(endpoint, name)) is None:
-            known = await threads.on_thread(_look_up, endpoint, name)
-            self._cache.models[_key(endpoint, name)] = known
-            with contextlib.suppress(OSError):  # The next process will look it up again.
-                write_atomically(self._file, msgspec.json.encode(self._cache), synced=False)
-        return known
-
-    def cached(self, endpoint: Endpoint, name: str) -> KnownModel | None:
-        """Return what `find` would, or None if that takes the slow import."""
-        if not (endpoint.listed_as or endpoint.url.startswith("https:")):
-            return KnownModel()  # A local server's window is a setting of that server.
-        return self._cache.models.get(_key(endpoint, name))
-
-    @functools.cached_property
-    def _cache(self) -> _Cache:
-        edition = _edition()
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            cache = msgspec.json.decode(self._file.read_bytes(), type=_Cache)
-            if cache.edition == edition:
-                return cache
-        return _Cache(edition)
-
-
-def _key(endpoint: Endpoint, name: str) -> str:
-    return f"{endpoint.listed_as or endpoint.host} {name}"
 
 
 def _edition() -> str:
@@ -176,8 +154,17 @@ def _rate_at(rate: Any, input_tokens: int) -> float | None:
 
 
 class Pricing:
-    def __init__(self, endpoints: dict[str, Endpoint], known: KnownModels) -> None:
-        self._endpoints, self._known = endpoints, known
+    def __init__(self, endpoints: dict[str, Endpoint], data: Path) -> None:
+        self._endpoints, self._file = endpoints, data / "known-models.json"
+
+    async def find(self, model: ModelName) -> KnownModel:
+        """Look a model up under its provider, or else under whoever owns the server's address."""
+        if (known := self._cached(model)) is None:
+            known = await threads.on_thread(_look_up, self._endpoints[model.provider], model.name)
+            self._cache.models[self._key(model)] = known
+            with contextlib.suppress(OSError):  # The next process will look it up again.
+                write_atomically(self._file, msgspec.json.encode(self._cache), synced=False)
+        return known
 
     def cost(self, model: ModelName, usage: Usage) -> float | None:
         if usage.cost is not None and not self._endpoints[model.provider].price:
@@ -191,7 +178,7 @@ class Pricing:
     async def require(self, model: ModelName, error: type[WorkshopError] = WorkshopError) -> None:
         """Raise `error` unless a budget in dollars could count this model's rounds."""
         if not self.covers(model):
-            await self._known.find(self._endpoints[model.provider], model.name)
+            await self.find(model)
         if not self.covers(model):
             raise error(
                 f"the price of {model.id} is unknown, so a budget in dollars can't count it; give "
@@ -201,10 +188,9 @@ class Pricing:
 
     async def look_up_during(self, model: ModelName, replying: Awaitable[Reply]) -> Reply:
         """Await the reply, and meanwhile look up the model's price if it is not yet known."""
-        endpoint = self._endpoints[model.provider]
-        if self.covers(model) or self._known.cached(endpoint, model.name):
+        if self.covers(model) or self._cached(model):
             return await replying
-        look_up = asyncio.ensure_future(self._known.find(endpoint, model.name))
+        look_up = asyncio.ensure_future(self.find(model))
         try:
             reply = await replying
             with contextlib.suppress(Exception):  # A reply is worth more than its price.
@@ -214,8 +200,26 @@ class Pricing:
             look_up.cancel()
 
     def _prices(self, model: ModelName) -> tuple[Price, ...]:
+        if price := self._endpoints[model.provider].price:
+            return (price,)
+        return (self._cached(model) or KnownModel()).prices
+
+    def _cached(self, model: ModelName) -> KnownModel | None:
+        """Return what `find` would, or None if that takes the slow import."""
         endpoint = self._endpoints[model.provider]
-        if endpoint.price:
-            return (endpoint.price,)
-        known = self._known.cached(endpoint, model.name)
-        return known.prices if known else ()
+        if not (endpoint.listed_as or endpoint.url.startswith("https:")):
+            return KnownModel()  # A local server's window is a setting of that server.
+        return self._cache.models.get(self._key(model))
+
+    def _key(self, model: ModelName) -> str:
+        endpoint = self._endpoints[model.provider]
+        return f"{endpoint.listed_as or endpoint.host} {model.name}"
+
+    @functools.cached_property
+    def _cache(self) -> _Cache:
+        edition = _edition()
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            cache = msgspec.json.decode(self._file.read_bytes(), type=_Cache)
+            if cache.edition == edition:
+                return cache
+        return _Cache(edition)

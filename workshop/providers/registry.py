@@ -33,7 +33,7 @@ from workshop.providers.endpoints import (
 )
 from workshop.providers.pacing import Pacer
 from workshop.providers.presets import PRESETS, endpoints, secrets_of
-from workshop.providers.prices import KnownModels, Pricing
+from workshop.providers.prices import Pricing
 from workshop.types.errors import Remedy, WorkshopError, closest, did_you_mean
 from workshop.types.messages import Reply
 from workshop.util import threads
@@ -54,8 +54,7 @@ class Providers:
         self._throttle = shared_throttle or of_this_process(config.data)
         self._endpoints = endpoints(config)
         self.secrets = secrets_of(config, self._endpoints)
-        self._known = KnownModels(config.data)
-        self.pricing = Pricing(self._endpoints, self._known)
+        self.pricing = Pricing(self._endpoints, config.data)
         self.logins = Logins(self._endpoints, KeyFile(config.data))
         self._open: dict[str, Provider] = {}
         self._picked: set[str] = set()
@@ -130,7 +129,7 @@ class Providers:
             for endpoint in PRESETS
         )
 
-    async def round(self, request: ModelRequest, listener: Listener) -> Reply:
+    async def round(self, request: ModelRequest, listener: Listener | None) -> Reply:
         """Get the model's reply, retrying where that may help.
 
         A failure is a `ProviderError`. What `listener` raises passes unchanged.
@@ -209,10 +208,7 @@ class Providers:
     async def info(self, model: ModelName) -> ModelInfo:
         """Return what is known of `model`, with a published window where none is reported."""
         info = await self.reported(model)
-        if info.context:
-            return info
-        known = await self._known.find(self._endpoints[model.provider], model.name)
-        return replace(info, context=known.context)
+        return replace(info, context=info.context or (await self.pricing.find(model)).context)
 
     async def reported(self, model: ModelName) -> ModelInfo:
         """Return what the settings or the server say. A server that can't be asked is no error."""

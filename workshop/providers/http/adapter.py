@@ -6,7 +6,7 @@ import importlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar
 
@@ -25,7 +25,7 @@ from workshop.providers.base import (
     Warnings,
 )
 from workshop.providers.caching import MarkField, PromptCache
-from workshop.providers.encoding import Encoder, dump
+from workshop.providers.encoding import Encoder, dump, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.connection import Connection, ModelList, read_text, was_dropped
 from workshop.providers.prices import token_count
@@ -127,6 +127,9 @@ class HttpAdapter(ABC):
     """A provider behind a URL. A subclass speaks one protocol."""
 
     vendor: ClassVar[str]  # whose protocol it is
+    path: ClassVar[str]  # where a round is posted
+    headers: ClassVar[dict[str, str]] = {}
+    history_field: ClassVar[str] = "messages"
     reply_builder: ClassVar[type[ReplyBuilder]]
     optional_fields: ClassVar[tuple[str, ...]]  # A round does without these if they are refused.
 
@@ -140,6 +143,10 @@ class HttpAdapter(ABC):
         self._optional = OptionalParts(self.optional_fields)
         self._cache = PromptCache(endpoint.body)
 
+    @property
+    def base_url(self) -> str:
+        return self.endpoint.url
+
     @abstractmethod
     def mark_field(self, model: str) -> MarkField | None:
         """Name the field that marks a block for this model's prompt cache, if it takes one."""
@@ -149,12 +156,19 @@ class HttpAdapter(ABC):
         """Return the request's body without its messages."""
 
     @abstractmethod
-    def post(self, fields: Json, encoder: Encoder) -> AbstractAsyncContextManager[httpx2.Response]:
-        """Send `fields` with the messages, and give the response before its body is read."""
+    def history(self, encoder: Encoder) -> Iterable[bytes]:
+        """Encode the items of `history_field`."""
 
     @abstractmethod
     async def fetch_models(self) -> list[Json]:
         """Return the server's entry for each model. Each has an `id`."""
+
+    def post(self, body: bytes) -> AbstractAsyncContextManager[httpx2.Response]:
+        """Give the response before its body is read."""
+        return self.connection.post_json(self.base_url + self.path, body, self.headers)
+
+    async def get(self, path: str) -> Any:
+        return await self.connection.get_json(self.base_url + path, self.headers)
 
     # Rounds
 
@@ -192,40 +206,28 @@ class HttpAdapter(ABC):
                     raise
 
     async def _try(self, fields: Json, encoder: Encoder, listener: Listener) -> Reply:
+        whole = overlaid(fields, self.endpoint.body)
+        body = with_list(whole, self.history_field, self.history(encoder))
         async with self._cache.turn(encoder.marks) as reply_began:
             builder = self.reply_builder(encoder, listener, self._reply_limit, reply_began)
             try:
-                await self._exchange_in_time(fields, encoder, builder)
+                async with self.connection.explaining_faults(self._reply_seconds):
+                    await self._exchange(body, builder)
                 return _finish(builder)
             except ProviderError:
                 if builder.usage.prompt_tokens and encoder.request.context:
                     encoder.request.context.spend(builder.usage)  # A failed try is billed too.
                 raise
 
-    async def _exchange_in_time(
-        self, fields: Json, encoder: Encoder, builder: ReplyBuilder
-    ) -> None:
-        try:
-            # Keep-alive comments reset the idle timeout, so only this ends a stream of them.
-            async with asyncio.timeout(self._reply_seconds):
-                with self.connection.explaining_faults():
-                    await self._exchange(fields, encoder, builder)
-        except TimeoutError:
-            message = (
-                f"{self.endpoint.address} did not finish its reply in {self._reply_seconds:g} s; "
-                "`reply_seconds` under [limits] allows more"
-            )
-            raise ProviderError(message, retryable=True, retries=0) from None
-
-    async def _exchange(self, fields: Json, encoder: Encoder, builder: ReplyBuilder) -> None:
+    async def _exchange(self, body: bytes, builder: ReplyBuilder) -> None:
         async with contextlib.AsyncExitStack() as stack:
             try:
-                response = await stack.enter_async_context(self.post(fields, encoder))
+                response = await stack.enter_async_context(self.post(body))
             except Exception as error:
                 # A server may close a kept connection just as it is reused, so try once more.
                 if not was_dropped(error):
                     raise
-                response = await stack.enter_async_context(self.post(fields, encoder))
+                response = await stack.enter_async_context(self.post(body))
             await self.read(response, builder)
 
     async def read(self, response: httpx2.Response, builder: ReplyBuilder) -> None:
@@ -267,7 +269,7 @@ class HttpAdapter(ABC):
         return ModelInfo(f"{self.endpoint.name}/{name}", next(filter(None, windows), None))
 
     async def _list_models(self) -> list[Json]:
-        with self.connection.explaining_faults():
+        async with self.connection.explaining_faults():
             return await self.fetch_models()
 
     async def preload(self, model: ModelName) -> None:
@@ -286,24 +288,15 @@ class VendorAdapter(HttpAdapter):
     add: a cloud's sign-in, or a setting of its own. Otherwise the same request is posted directly.
     """
 
-    path: ClassVar[str]  # where a round is posted
-    headers: ClassVar[dict[str, str]] = {"accept": "application/json"}  # as the SDK sends them
+    headers: ClassVar = {"accept": "application/json"}  # as the SDK sends them
 
     def __init__(self, endpoint: Endpoint, config: Config) -> None:
         super().__init__(endpoint, config)
         self._sdk: Any = self.make_client() if endpoint.needed_sdk else None
 
-    @property
-    def base_url(self) -> str:
-        return self.endpoint.url
-
     @abstractmethod
     def make_client(self) -> Any:
         """Return the SDK's client."""
-
-    @abstractmethod
-    def body(self, fields: Json, encoder: Encoder) -> bytes:
-        """Encode `fields` with the messages."""
 
     async def send(self, body: bytes) -> Any:
         """Post through the SDK. Its typed methods would walk and encode the whole history again."""
@@ -320,20 +313,15 @@ class VendorAdapter(HttpAdapter):
         )
 
     @contextlib.asynccontextmanager
-    async def post(self, fields: Json, encoder: Encoder) -> AsyncIterator[httpx2.Response]:
-        body = self.body(fields, encoder)
-        if self._sdk:
-            async with await self.send(body) as stream:
-                yield stream.response
-        else:
-            url = self.base_url + self.path
-            async with self.connection.post_json(url, body, self.headers) as response:
-                yield response
+    async def _post_by_sdk(self, body: bytes) -> AsyncIterator[httpx2.Response]:
+        async with await self.send(body) as stream:
+            yield stream.response
+
+    def post(self, body: bytes) -> AbstractAsyncContextManager[httpx2.Response]:
+        return self._post_by_sdk(body) if self._sdk else super().post(body)
 
     async def get(self, path: str) -> Any:
-        if self._sdk:
-            return await self._sdk.get(path, cast_to=object)
-        return await self.connection.get_json(self.base_url + path, self.headers)
+        return await (self._sdk.get(path, cast_to=object) if self._sdk else super().get(path))
 
     async def preload(self, model: ModelName) -> None:
         await threads.preload(self.vendor)

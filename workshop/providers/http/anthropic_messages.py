@@ -10,14 +10,7 @@ from msgspec.structs import replace
 from workshop.config.values import Config
 from workshop.providers.base import EFFORTS, Listener, ModelInfo, ModelRequest
 from workshop.providers.caching import MarkField
-from workshop.providers.encoding import (
-    Encoder,
-    anthropic_block,
-    call_id,
-    closed,
-    overlaid,
-    with_list,
-)
+from workshop.providers.encoding import Encoder, anthropic_block, call_id, closed
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.adapter import VendorAdapter
 from workshop.providers.prices import reported_cost, token_count
@@ -125,11 +118,8 @@ class Adapter(VendorAdapter):
     def make_client(self) -> Any:
         import anthropic
 
-        return anthropic.AsyncAnthropic(
-            api_key=self.endpoint.key or "none",
-            base_url=self.base_url,
-            **self.connection.sdk_options,
-        )
+        key, options = self.endpoint.key or "none", self.connection.sdk_options
+        return anthropic.AsyncAnthropic(api_key=key, base_url=self.base_url, **options)
 
     def mark_field(self, model: str) -> MarkField:
         return "cache_control"
@@ -173,8 +163,12 @@ class Adapter(VendorAdapter):
         fields["max_tokens"] = self._stated_limits[fields["model"]] = limit
         return True
 
-    def body(self, fields: Json, encoder: Encoder) -> bytes:
-        return with_list(overlaid(fields, self.endpoint.body), "messages", _turns(encoder))
+    def history(self, encoder: Encoder) -> Iterator[bytes]:
+        conversation = [message for message in encoder.request.messages if message.role != "system"]
+        encoded = iter(encoder.each(conversation, _blocks))
+        for is_reply, turn in groupby([message.role == "assistant" for message in conversation]):
+            blocks = b",".join(filter(None, [next(encoded) for _ in turn]))
+            yield b'{"role":"%s","content":[%s]}' % (b"assistant" if is_reply else b"user", blocks)
 
     async def fetch_models(self) -> list[Json]:
         page = await self.get("/v1/models?limit=1000")
@@ -224,14 +218,6 @@ def _effort(wanted: str | None, entry: Json) -> str | None:
         return None
     levels = [level for level in EFFORTS[2:] if _supports(entry, "effort", level)] or EFFORTS[2:]
     return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted)))
-
-
-def _turns(encoder: Encoder) -> Iterator[bytes]:
-    conversation = [message for message in encoder.request.messages if message.role != "system"]
-    encoded = iter(encoder.each(conversation, _blocks))
-    for is_assistant, turn in groupby([message.role == "assistant" for message in conversation]):
-        blocks = b",".join(filter(None, [next(encoded) for _ in turn]))
-        yield b'{"role":"%s","content":[%s]}' % (b"assistant" if is_assistant else b"user", blocks)
 
 
 def _blocks(encoder: Encoder, message: Message) -> list[Json]:

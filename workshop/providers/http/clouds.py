@@ -1,33 +1,19 @@
 """The clouds that serve Claude and GPT. Each leaves addresses and signing in to the SDK."""
 
-import contextlib
 import json
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from workshop.providers.base import ProviderError
 from workshop.providers.endpoints import CLOUDS
 from workshop.providers.http import anthropic_messages, openai_responses
+from workshop.providers.http.adapter import VendorAdapter
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
 from workshop.util import threads
 
 _CREDENTIAL_LIBRARIES = ("botocore", "google", "azure")
-
-
-@contextlib.contextmanager
-def explaining_credentials(advice: str) -> Iterator[None]:
-    """Say what to try when a cloud's library finds no credentials, or can't renew them."""
-    try:
-        yield
-    except Exception as error:
-        # Anthropic's SDK raises a plain RuntimeError where the library finds nothing.
-        is_from_library = type(error).__module__.startswith(_CREDENTIAL_LIBRARIES)
-        if not (is_from_library or type(error) is RuntimeError):
-            raise
-        reason = str(error).partition("\n")[0]
-        raise ProviderError(f"cannot sign in ({reason}); {advice}") from None
 
 
 def entra_tokens(scope: str) -> Callable[[], Awaitable[str]]:
@@ -45,14 +31,27 @@ def entra_tokens(scope: str) -> Callable[[], Awaitable[str]]:
     return partial(threads.on_thread, token)
 
 
-class CloudClaude(anthropic_messages.Adapter):
-    async def send(self, body: bytes) -> Any:
-        # A cloud's client moves the model's name from the body to the path, so it needs a dict.
-        with explaining_credentials(CLOUDS[self.endpoint.api].sign_in):
-            return await self.open_stream(body=json.loads(body))
+class Cloud(VendorAdapter):
+    async def open_stream(self, **payload: Any) -> Any:
+        """Say what to try when a cloud's library finds no credentials, or can't renew them."""
+        try:
+            return await super().open_stream(**payload)
+        except Exception as error:
+            # Anthropic's SDK raises a plain RuntimeError where the library finds nothing.
+            is_from_library = type(error).__module__.startswith(_CREDENTIAL_LIBRARIES)
+            if not (is_from_library or type(error) is RuntimeError):
+                raise
+            reason, advice = str(error).partition("\n")[0], CLOUDS[self.endpoint.api].sign_in
+            raise ProviderError(f"cannot sign in ({reason}); {advice}") from None
 
     async def fetch_models(self) -> list[Json]:
-        return []  # No cloud serves Anthropic's list.
+        return []  # No cloud serves Anthropic's list, and Azure's has what could be deployed.
+
+
+class CloudClaude(Cloud, anthropic_messages.Adapter):
+    async def send(self, body: bytes) -> Any:
+        # A cloud's client moves the model's name from the body to the path, so it needs a dict.
+        return await self.open_stream(body=json.loads(body))
 
 
 class Bedrock(CloudClaude):
@@ -115,12 +114,12 @@ class Foundry(CloudClaude):
         return anthropic.AsyncAnthropicFoundry(
             api_key=key or None,
             azure_ad_token_provider=None if key else entra_tokens(self.scope),
-            base_url=self.endpoint.url.removesuffix("/v1"),
+            base_url=self.base_url,
             **self.connection.sdk_options,
         )
 
 
-class Azure(openai_responses.Adapter):
+class Azure(Cloud, openai_responses.Adapter):
     """Reaches OpenAI's models on Azure, through its v1 API. A model's name is a deployment's."""
 
     scope = "https://cognitiveservices.azure.com/.default"
@@ -140,10 +139,3 @@ class Azure(openai_responses.Adapter):
             **credential,
             **self.connection.sdk_options,
         )
-
-    async def send(self, body: bytes) -> Any:
-        with explaining_credentials(CLOUDS["azure"].sign_in):
-            return await super().send(body)
-
-    async def fetch_models(self) -> list[Json]:
-        return []  # Azure lists what could be deployed, and not what is.

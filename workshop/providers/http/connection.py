@@ -6,7 +6,7 @@ import functools
 import ipaddress
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import httpx2
@@ -62,31 +62,36 @@ class Connection:
         headers = {"content-type": "application/json", **headers}
         return self.client.stream("POST", _parsed(url), content=body, headers=headers)
 
-    @contextlib.contextmanager
-    def explaining_faults(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def explaining_faults(self, seconds: float | None = None) -> AsyncIterator[None]:
         """Turn a network fault into a `ProviderError` that says whether to retry."""
         try:
-            yield
-        except Exception as raised:
-            error, address = _cause(raised), self._endpoint.address
-            if isinstance(error, network.Blocked):
-                message = f"cannot connect to {address}: {error}"
-                raise ProviderError(message, retryable=True, retries=2) from None
-            if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
-                reason = str(error) or "timed out"
-                message = f"cannot connect to {address} ({reason}); is the server running?"
-                raise ProviderError(message, retryable=True, retries=2) from None
-            if isinstance(error, httpx2.TimeoutException):
-                message = f"{address} sent nothing for {self._idle_seconds:g} s"
-                message += "; `idle_seconds` under [limits] allows more"
-                raise ProviderError(message, retryable=True, retries=1) from None
-            if isinstance(error, httpx2.SSEError):
-                raise ProviderError(f"the reply is larger than the limit: {error}") from None
-            if isinstance(error, httpx2.RequestError):
-                reason = str(error) or type(error).__name__
-                message = f"the connection to {address} broke ({reason})"
-                raise ProviderError(message, retryable=True) from None
-            raise error from None
+            # Keep-alive comments reset the idle timeout, so only this ends a stream of them.
+            async with asyncio.timeout(seconds):
+                yield
+        except Exception as error:
+            raise self._explained(_cause(error), seconds) from None
+
+    def _explained(self, error: BaseException, seconds: float | None) -> BaseException:
+        address, retried = self._endpoint.address, functools.partial(ProviderError, retryable=True)
+        match error:
+            case network.Blocked():
+                return retried(f"cannot connect to {address}: {error}", retries=2)
+            case httpx2.ConnectError() | httpx2.ConnectTimeout():
+                why = f"({str(error) or 'timed out'}); is the server running?"
+                return retried(f"cannot connect to {address} {why}", retries=2)
+            case httpx2.TimeoutException():
+                why = f"{self._idle_seconds:g} s; `idle_seconds` under [limits] allows more"
+                return retried(f"{address} sent nothing for {why}", retries=1)
+            case TimeoutError() if seconds:
+                why = f"{seconds:g} s; `reply_seconds` under [limits] allows more"
+                return retried(f"{address} did not finish its reply in {why}", retries=0)
+            case httpx2.SSEError():
+                return ProviderError(f"the reply is larger than the limit: {error}")
+            case httpx2.RequestError():
+                why = str(error) or type(error).__name__
+                return retried(f"the connection to {address} broke ({why})")
+        return error
 
     async def _authorize(self, request: httpx2.Request) -> None:
         """Send this server its own key, and nothing that an SDK found for another."""

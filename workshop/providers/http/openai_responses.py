@@ -6,11 +6,11 @@ from typing import Any
 from workshop.providers import faults
 from workshop.providers.base import Listener
 from workshop.providers.caching import GPT_WITHOUT_MARKS, MarkField, cache_key
-from workshop.providers.encoding import Encoder, call_id, for_openai, overlaid, with_list
+from workshop.providers.encoding import Encoder, call_id, for_openai
 from workshop.providers.http.adapter import VendorAdapter
-from workshop.providers.prices import reconciled, reported_cost, token_count
+from workshop.providers.prices import openai_usage
 from workshop.providers.reply_builder import PartialCall, ReplyBuilder
-from workshop.types.messages import Image, Json, Message, ToolCall, Usage
+from workshop.types.messages import Image, Json, Message, ToolCall
 from workshop.util.text import to_json
 
 
@@ -65,16 +65,7 @@ class ResponsesReplyBuilder(ReplyBuilder):
             self._layout.append({"fields": item})
 
     def _end(self, response: Json, complete: bool) -> None:
-        usage = response.get("usage")
-        self.usage = Usage(
-            token_count(usage, "input_tokens"),
-            token_count(usage, "output_tokens"),
-            token_count(usage, "input_tokens_details", "cached_tokens"),
-            token_count(usage, "output_tokens_details", "reasoning_tokens"),
-            token_count(usage, "input_tokens_details", "cache_write_tokens") or None,
-            reported_cost(usage),
-        )
-        self.usage = reconciled(self.usage, token_count(usage, "total_tokens"))
+        self.usage = openai_usage(response.get("usage"), "input", "output")
         reason = (response.get("incomplete_details") or {}).get("reason")
         limit = self._encoder.request.max_tokens  # llama.cpp calls a reply at the limit complete.
         if self._refused:
@@ -93,7 +84,7 @@ class ResponsesReplyBuilder(ReplyBuilder):
 
 class Adapter(VendorAdapter):
     vendor = "openai"
-    path = "/responses"
+    path, history_field = "/responses", "input"
     reply_builder = ResponsesReplyBuilder
     optional_fields = (
         *("reasoning.summary", "reasoning.effort", "text.format"),
@@ -103,11 +94,8 @@ class Adapter(VendorAdapter):
     def make_client(self) -> Any:
         import openai
 
-        return openai.AsyncOpenAI(
-            api_key=self.endpoint.key or "none",
-            base_url=self.base_url,
-            **self.connection.sdk_options,
-        )
+        key, options = self.endpoint.key or "none", self.connection.sdk_options
+        return openai.AsyncOpenAI(api_key=key, base_url=self.base_url, **options)
 
     def mark_field(self, model: str) -> MarkField | None:
         """A deployment may have any name, so only the models known to refuse marks get none."""
@@ -132,9 +120,8 @@ class Adapter(VendorAdapter):
         fields["prompt_cache_key"] = cache_key(request)
         return fields
 
-    def body(self, fields: Json, encoder: Encoder) -> bytes:
-        items = encoder.each(encoder.request.messages, _items)
-        return with_list(overlaid(fields, self.endpoint.body), "input", items)
+    def history(self, encoder: Encoder) -> list[bytes]:
+        return encoder.each(encoder.request.messages, _items)
 
     async def fetch_models(self) -> list[Json]:
         return list((await self.get("/models"))["data"])

@@ -18,7 +18,7 @@ from workshop.runtime.handlers.round_stream import RoundContext, RoundStream
 from workshop.runtime.handlers.tool_calls import ToolContext
 from workshop.runtime.messages import MessageList, Prompt, StandIns
 from workshop.runtime.requests import Request
-from workshop.types.messages import Json, Message, Reply, ToolCall, without_none
+from workshop.types.messages import Json, Message, Reply, without_none
 from workshop.util.text import one_line
 
 _NOTE = "[A message is left out here, since this model refused it.]"
@@ -167,19 +167,6 @@ def truncation(
     return overflow
 
 
-class SilentListener:
-    """The listener of a round that is only a trial. It fits `providers.base.Listener`."""
-
-    def text(self, delta: str) -> None: ...
-    def thinking(self, delta: str) -> None: ...
-    def call_arriving(self, name: str, path: str, characters: int) -> None: ...
-    def retrying(self, attempt: int, seconds: float, message: str) -> None: ...
-    def progress(self, label: str, done: int, total: int) -> None: ...
-    def warning(self, message: str) -> None: ...
-    def tool_started(self, call: ToolCall, so_far: Reply) -> None: ...
-    def tool_ended(self, call_id: str, text: str, ok: bool, diff: str = "") -> None: ...
-
-
 class RoundSender:
     def __init__(
         self,
@@ -258,7 +245,7 @@ class RoundSender:
             raise failure
         try:
             trial = replace(whole, messages=alone, max_tokens=TRIAL_TOKENS, context=None)
-            reply = await self._run.project.providers.round(trial, SilentListener())
+            reply = await self._run.project.providers.round(trial, None)
         except ProviderError:
             raise failure from None
         self._stream.charge(reply.usage)
