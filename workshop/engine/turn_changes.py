@@ -93,7 +93,7 @@ class TurnChanges:
         journal, since = self._project.journal, self._pairs[0].start.time
         own_clocks = {change.clock for change in self._logged}
         here = self._run.workspace
-        live = journal.runs(workspace=here, status="running")
+        live = [run for run in journal.runs(status="running") if run.workspace == here]
         others = {run.id: run for run in (*live, *journal.runs(workspace=here, since=since))}
         others.pop(self._run.id, None)
         for other in others.values():

@@ -5,10 +5,14 @@ CREATE INDEX forks ON runs (parent) WHERE parent IS NOT NULL;
 
 -- A server asks for these lists every few seconds. The tests are those of the queries in base.py.
 CREATE INDEX batches ON runs (updated) WHERE batch = id;
-CREATE INDEX listed_by_status ON runs (status, updated) WHERE batch IS NULL OR batch = id;
 DROP INDEX waiting_runs;
 CREATE INDEX waiting_runs ON runs (updated) WHERE status = 'waiting'
     AND (outcome LIKE '%"question"%' OR outcome LIKE '%"approval"%' OR outcome LIKE '%"sleep"%');
+
+-- These serve the filters of a list. Where several apply, SQLite takes the one that was made last.
+CREATE INDEX listed_by_workspace ON runs (workspace, updated) WHERE batch IS NULL OR batch = id;
+CREATE INDEX listed_by_status ON runs (status, updated) WHERE batch IS NULL OR batch = id;
+CREATE INDEX listed_by_agent ON runs (lower(agent), updated) WHERE batch IS NULL OR batch = id;
 
 -- A search matches any part of a run's declared args and its input file. They are kept here in
 -- lower case, so that it need not parse the start of every run.
