@@ -15,11 +15,11 @@ QUESTION, ANSWER = "question {} " + "word " * 20, "answer {} " + "word " * 100
 EDITED = (BUILTIN / "chat.md").read_text().replace("new()", "new():system('Edit NUMBER')")
 
 
-def record_chat(turns):
+def record_chat(turns, reply=ANSWER):
     """Through the real host, but not over HTTP, where 10,000 turns would send 30 GB."""
 
     async def answer(request, listener):
-        return Reply(ANSWER.format(len(request.messages)), usage=Usage(10, 5))
+        return Reply(reply.format(len(request.messages)), usage=Usage(10, 5))
 
     def launch(engine):
         engine.providers.round = answer

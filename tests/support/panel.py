@@ -21,9 +21,8 @@ class Panel:
 
     def __exit__(self, *_):
         with contextlib.closing(self.workshop.journal()) as journal:
-            for run in journal.runs():
-                if run.status == "running":
-                    self.workshop("cancel", run.id)
+            for run in journal.runs(status="running"):
+                self.workshop("cancel", run.id)
         self.stop()
 
     def start(self):
