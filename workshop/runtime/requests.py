@@ -14,7 +14,7 @@ from workshop.types.errors import Failure
 from workshop.types.messages import Json, without_none
 from workshop.types.records import RunRecord
 from workshop.types.spending import Spending
-from workshop.util.text import one_line
+from workshop.util.text import one_line, to_json
 
 # These kinds of error lie with the model rather than the script.
 MODEL_FAILURES = ("internal", "empty_model_reply", "context_exhausted", "invalid_reply")
@@ -135,9 +135,14 @@ class Request(Struct):
     def summary(self) -> str:
         """The request's label, followed by its path or else its first text argument."""
         arguments = self.args.get("arguments")
-        values = [arguments.get("path"), *arguments.values()] if isinstance(arguments, dict) else []
-        words = (value for value in values if isinstance(value, str))
-        return one_line(" ".join([self.label, *(f"'{word}'" for word in words)][:2]))
+        if not isinstance(arguments, dict):
+            return one_line(self.label)
+        values = [arguments.get("path"), *arguments.values()]
+        words = [f"'{value}'" for value in values if isinstance(value, str)]
+        summary = one_line(" ".join([self.label, *words[:1]]))
+        # A loop's requests to an API often share their path, and differ only in what they send.
+        sent = arguments.get("json", arguments.get("body")) if "path" in arguments else None
+        return summary if sent is None else f"{summary} with {one_line(to_json(sent))}"
 
     @property
     def reach(self) -> Reach:
