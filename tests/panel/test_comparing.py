@@ -41,12 +41,23 @@ def test_from_a_scored_table_to_a_comparison_of_an_edit(page, panel, workshop, s
     expect(report).to_contain_text("1 fixed and 1 broken")
     expect(report.locator("h2")).to_have_text(["Broken (1)", "Fixed (1)", "Cost"])
     expect(report.locator("article .sides .typed")).to_have_text(["B", "<B>B", "C", "X"])
+    expect(report.get_by_text("rows.csv:3", exact=True)).to_be_visible()
     assert len(server.requests) == 5
     with page.expect_download() as download:
         follow(page, "Download")
     assert "1 fixed and 1 broken" in download.value.path().read_text()
     report.get_by_role("link", name="Open the run").last.click()
     expect(page.locator(".result")).to_contain_text("X")
+
+
+def test_a_completed_batch_takes_an_edit_to_a_file_that_its_rows_read(page, panel, workshop):
+    workshop.write("rubric.md", "old")
+    workshop.agent("return tools.call('read', { path = 'rubric.md' }) .. ' ' .. args")
+    done = batch("test", workshop.write("rows.csv", "text\na\n"), output="out.csv")
+    workshop.write("rubric.md", "new")
+    page.goto(f"{panel.url}#/batch/{done.id}")
+    press(page, "Reload the rows")
+    expect(page.locator("tbody")).to_contain_text("new a")
 
 
 def test_a_comparison_that_stopped_goes_on_from_its_page(page, panel, workshop, server):

@@ -324,6 +324,12 @@ def test_a_get_after_a_redone_put_is_made_again(job, api):
     assert job.answer("redo").text == "old"
 
 
+def test_a_stale_post_is_named_by_what_it_sends(job, api):
+    job.start("api('POST', '/mail', 'Hello Ann')")
+    [wait] = job.edit("Hello", "Dear").waits
+    assert """'/mail' with "Dear Ann" is stale""" in wait.text
+
+
 def test_a_put_that_has_moved_and_changed_still_replaces_the_old_one(job, api):
     put = "api('PUT', '/doc', 'A') local got = api('GET', '/doc').body "
     job.start(put + "models.infer('x') return got")

@@ -142,13 +142,18 @@ class ComparisonBatch(Batch):
             return
         expected = self._scorer.expected(row.cells) if self._scorer else None
         change = "diverged" if is_diverged else _change(before, after)
-        shown, place = cell_text(given)[:_MOST_INPUT], row.job.row.place
-        place = place.removeprefix(f"{self.record.workspace}/")
+        shown, place = cell_text(given)[:_MOST_INPUT], self._short(row.job.row.place)
         self._compared[row.id] = ComparedRow(place, shown, expected, change, before, after)
         self._ledger.add(row, "failed" if after.error else "completed", grade=Grade(after.passed))
         self._add_rounds(self._found.before, old_log, pair.baseline)
         if after_log:
             self._add_rounds(self._found.after, after_log, pair.baseline)
+
+    def _short(self, place: str) -> str:
+        """Leave out the workspace, or the folder that the panel made for an uploaded table."""
+        if Path(place).parent.parent == self._runs.project.config.data / "batches":
+            return Path(place).name
+        return place.removeprefix(f"{self.record.workspace}/")
 
     async def _reloaded_copy(self, row: str) -> LocalRun:
         project, journal, options = self._runs.project, self._journal, self._runs.options

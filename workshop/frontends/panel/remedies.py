@@ -49,6 +49,8 @@ def of_batch(engine: Engine, batch: RunRecord) -> list[Json]:
         ways.append(_way("Resume"))
     if engine.changed_files(batch):
         ways.append(_way("Resume with today's file", reload=True))
+    elif batch.status == "completed":  # A file that the rows read may have changed.
+        ways.append(_way("Reload the rows", reload=True))
     return ways
 
 

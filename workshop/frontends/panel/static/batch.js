@@ -127,8 +127,9 @@ export async function batchView(id, signal) {
   }
 
   function drawWays() {
+    const isDue = batch.status !== "completed";
     const way = ({ label, resume }, at) =>
-      button(at ? "button" : "button.primary", label, () => resumeWith(resume));
+      button(isDue && !at ? "button.primary" : "button", label, () => resumeWith(resume));
     fill(ways, batch.ways.length && [model, batch.ways.map(way)]);
   }
 
