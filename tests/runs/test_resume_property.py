@@ -421,3 +421,12 @@ def test_a_resume_gives_what_a_fresh_run_gives_or_asks(tmp_path, caplog, first):
         assert counts["asked"] >= GROUP / 8, counts
         assert counts["reused unasked"] >= GROUP / 4, counts
         assert counts["left open"] <= counts["reloads"] / 3, counts
+
+
+@pytest.mark.parametrize("seed", [1138, 1251, 1468])
+def test_a_rare_case_that_the_usual_seeds_never_reach(tmp_path, caplog, seed):
+    caplog.set_level("CRITICAL", "asyncio")
+    with contextlib.ExitStack() as stack:
+        case = Case(seed, World(tmp_path / "resumed", stack), World(tmp_path / "fresh", stack))
+        case.play()
+    assert case.referee.counts["compared"]
