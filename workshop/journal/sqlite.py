@@ -10,6 +10,7 @@ import sqlite3
 import stat
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ _CREATE = (
 )
 _SAVE = f"UPDATE runs SET {', '.join(f'{name} = ?' for name in CHANGING)} WHERE id = ?"
 
+_MOST_ROWS_AT_ONCE = 100
 _TERMS = "CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, row)"
 
 
@@ -306,8 +308,11 @@ class SqliteJournal(Journal):
 
 
 def _insert(db: sqlite3.Connection, base: int, entries: Sequence[Entry]) -> None:
-    rows = [(base + entry.seq, *entry[1:]) for entry in entries]
-    db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+    """Insert many rows with each statement, since the search index is flushed after every one."""
+    for first in range(0, len(entries), _MOST_ROWS_AT_ONCE):
+        rows = entries[first : first + _MOST_ROWS_AT_ONCE]
+        blanks = ", ".join(["(?1 + ?, ?, ?, ?, ?, ?, ?)"] * len(rows))
+        db.execute(f"INSERT INTO entries VALUES {blanks}", [base, *chain.from_iterable(rows)])
 
 
 def _try(db: sqlite3.Connection, statements: str) -> bool:

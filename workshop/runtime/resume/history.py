@@ -3,6 +3,7 @@
 The result is the start of a new log, and a VM whose Lua state has been rebuilt.
 """
 
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -39,25 +40,25 @@ class ConversationHistory:
         self.turn = 0  # how many of the messages have been given
         self.untaken = dict.fromkeys(exchanges)
         self._messages = deque(exchange for exchange in exchanges if exchange.is_message)
-        self._alike: dict[Hashable, deque[Exchange]] = defaultdict(deque)
-        self._shown: dict[int, list[Exchange]] = defaultdict(list)  # the rounds of each turn
-        begins, turn = [exchange.marker.seq for exchange in self._messages], 0
+        self._turns: dict[int, list[Exchange]] = defaultdict(list)
+        begins = [exchange.marker.seq for exchange in self._messages]
         for exchange in sorted(exchanges, key=lambda exchange: exchange.asked_at):
-            request = exchange.request
-            while turn < len(begins) and begins[turn] < exchange.asked_at:
-                turn += 1
-            if request.is_between_turns:
-                continue
+            if not exchange.request.is_between_turns:
+                self._turns[bisect_left(begins, exchange.asked_at)].append(exchange)
+        self._alike: dict[Hashable, list[Exchange]] = {}  # of this turn, the last first
+        self._index_turn()
+
+    def begin_turn(self) -> None:
+        self.turn += 1
+        self._index_turn()
+
+    def _index_turn(self) -> None:
+        self._alike = defaultdict(list)
+        for exchange in reversed(self._turns[self.turn]):
             # A read with other arguments is simply made afresh.
-            for key in _keys(request)[: 1 if exchange.role is ExchangeRole.READ else 2]:
-                self._alike[turn, request.task, key].append(exchange)
-                self._alike[turn, None, key].append(exchange)
-            if (
-                request.category is Category.MODEL_CALL
-                and request.args.get("shown")
-                and exchange.is_work
-            ):
-                self._shown[turn].append(exchange)
+            for key in _keys(exchange.request)[: 1 if exchange.role is ExchangeRole.READ else 2]:
+                self._alike[exchange.request.task, key].append(exchange)
+                self._alike[None, key].append(exchange)
 
     @property
     def has_messages(self) -> bool:
@@ -82,18 +83,22 @@ class ConversationHistory:
 
     def missed_round(self) -> Exchange | None:
         """Find a reply of this turn that the operator saw and the new file has not asked for."""
-        return next(
-            (exchange for exchange in self._shown[self.turn] if exchange in self.untaken), None
-        )
+        missed = (exchange for exchange in self._turns[self.turn] if exchange in self.untaken)
+        return next(filter(_was_shown, missed), None)
 
     def _find(self, request: Request) -> Exchange | None:
         for key in _keys(request):
             for task in (request.task, None):
-                alike = self._alike.get((self.turn, task, key))
+                alike = self._alike.get((task, key))
                 while alike:
-                    if (exchange := alike.popleft()) in self.untaken:
+                    if (exchange := alike.pop()) in self.untaken:
                         return exchange
         return None
+
+
+def _was_shown(exchange: Exchange) -> bool:
+    is_round = exchange.request.category is Category.MODEL_CALL
+    return is_round and bool(exchange.request.args.get("shown")) and exchange.is_work
 
 
 def _keys(request: Request) -> list[Hashable]:
@@ -136,7 +141,7 @@ class HistoryReplay:
             request, exchange = turn
             if exchange.is_message:
                 self._check_turn()
-                self._history.turn += 1
+                self._history.begin_turn()
                 self._loop_fault = ""
             self._held, fields = None, reused_fields(exchange)
             yield copy_exchange(exchange, request, self._run.recorder, fields, is_live=False)
