@@ -16,8 +16,7 @@ from workshop.journal.entries import FORMAT, PROGRESS, Entry, Mark, Recording
 from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.types.records import Bookmark, Outcome, RunRecord, RunSummary
 from workshop.types.spending import Spending
-from workshop.util import locks
-from workshop.util.text import to_json
+from workshop.util import fast_json, locks
 from workshop.util.throttle import Throttle
 
 T = TypeVar("T")
@@ -380,7 +379,7 @@ class Journal(abc.ABC):
         for digest, known in self._libraries.items():
             if known == modules:
                 return digest
-        digest = _digest(text := msgspec.json.encode(modules).decode())
+        digest = _digest(text := fast_json.dump(modules).decode())
         if not self._query("SELECT 1 FROM libraries WHERE hash = ?", digest):
             self._change("INSERT INTO libraries VALUES (?, ?) ON CONFLICT DO NOTHING", digest, text)
         self._libraries[digest] = dict(modules)
@@ -431,7 +430,9 @@ def columns(run: RunRecord, names: Sequence[str]) -> list[Any]:
     """Return the run's values for these columns of its row."""
     values = run.as_json()
     values["outcome"] |= {name: values[name] for name in _FIGURES}
-    return [to_json(values[name]) if name in _NESTED else values[name] for name in names]
+    return [
+        fast_json.dump(values[name]).decode() if name in _NESTED else values[name] for name in names
+    ]
 
 
 def _digest(text: str) -> str:

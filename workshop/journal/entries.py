@@ -12,6 +12,7 @@ from workshop import events, migrations
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
+from workshop.util import fast_json
 from workshop.util.files import read_limited
 from workshop.util.text import decode, to_json, well_formed_data
 
@@ -68,7 +69,7 @@ class Entry(NamedTuple):
 
     def data(self) -> Json:
         try:
-            if isinstance(data := _decode(self.body), dict):
+            if isinstance(data := fast_json.load(self.body), dict):
                 return data
         except (ValueError, RecursionError):
             pass
@@ -86,13 +87,6 @@ class Entry(NamedTuple):
         event.execution, event.time = run, self.time
         event.provenance = events.Provenance(self.task, self.seq)
         return event
-
-
-def _decode(text: str) -> object:
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError:
-        return json.loads(text)  # It is slower, but it reads the NaN that a tool may have given.
 
 
 class Recording(msgspec.Struct, frozen=True):

@@ -16,6 +16,7 @@ from workshop.providers.base import ModelRequest, ProviderError, Refusal
 from workshop.providers.caching import Marks
 from workshop.providers.endpoints import Quirks
 from workshop.types.messages import Image, Json, Message, ToolCall, ToolSpec
+from workshop.util.fast_json import dump
 from workshop.util.text import plain_name, to_json
 
 _KEPT = ("type", "description", "enum", "const")
@@ -29,13 +30,12 @@ _WITHDRAWN = "native withdrawn"
 _PICTURE_NOTE = "[A picture is left out here, since this model refused it.]"
 
 
-def dump(value: Any) -> bytes:
-    return to_json(value).encode()
-
-
 def with_list(fields: Json, name: str, items: Iterable[bytes]) -> bytes:
     """Encode `fields` with one more field, a list of items that are already encoded."""
-    return b'%s,"%s":[%s]}' % (dump(fields)[:-1], name.encode(), b",".join(filter(None, items)))
+    pieces = list(filter(None, items)) or [b""]  # One join copies a long history only once.
+    pieces[0] = b'%s,"%s":[%s' % (dump(fields)[:-1], name.encode(), pieces[0])
+    pieces[-1] += b"]}"
+    return b",".join(pieces)
 
 
 def overlaid(fields: Json, extra: Json) -> Json:

@@ -19,12 +19,13 @@ from workshop.providers.base import (
     ProviderError,
     Warnings,
 )
-from workshop.providers.encoding import Encoder, closed, dump
+from workshop.providers.encoding import Encoder, closed
 from workshop.providers.endpoints import EMBEDDED, SMALL_MODEL, Endpoint
 from workshop.providers.model_json import write_call
 from workshop.providers.reply_builder import PartialCall, ReplyBuilder, event_limit
 from workshop.types.messages import Json, Message, Reply, Usage, without_none
 from workshop.util import threads
+from workshop.util.fast_json import dump
 from workshop.util.processes import Child
 
 DEFAULT_MAX_TOKENS = 4096  # Small models can repeat themselves without end.

@@ -15,6 +15,7 @@ from workshop.types.messages import Json
 from workshop.types.options import Post
 from workshop.types.records import Outcome, RunRecord
 from workshop.types.state import RunState
+from workshop.util import fast_json
 from workshop.util.text import to_json
 
 _MOST_UNSENT_BYTES = 2**26  # a follower further behind is dropped, and catches up from the journal
@@ -74,7 +75,7 @@ class Recorder:
         """Add an event. `by` is `event` if Lua sent it, so that a resume expects it again."""
         event.section = section
         if event.is_recorded:
-            self.add(by, to_json(event.as_body()), task=task)
+            self.add(by, fast_json.dump(event.as_body()).decode(), task=task)
         else:
             self.seq += 1
         event.execution, event.time = self.run.id, now()

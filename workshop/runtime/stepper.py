@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from workshop.runtime.requests import Answer, Category, Reach, Request
 from workshop.runtime.resume.plan import CatchUp, Plan
 from workshop.types.errors import Code, Failure
 from workshop.types.messages import Json
+from workshop.util import fast_json
 from workshop.util.text import to_json
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ class Stepper:
             request = read_request(text, now())
             self._recorder.add(kind, text, request.id, request.task)
             return self._register(request)
-        data = json.loads(text)
+        data = fast_json.load(text)
         if kind == "event":
             event = events.from_json(data["event"])
             self._recorder.add_event(event, data["task"], data.get("section", ""), kind)

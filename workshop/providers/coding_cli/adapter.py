@@ -26,9 +26,10 @@ from workshop.providers.base import (
     ProviderError,
     Refusal,
 )
-from workshop.providers.encoding import Encoder, dump
+from workshop.providers.encoding import Encoder
 from workshop.providers.endpoints import Endpoint
 from workshop.types.messages import Image, Json, Message, Native, Reply, ToolCall, Usage
+from workshop.util.fast_json import dump
 from workshop.util.processes import Child
 from workshop.util.text import to_json
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import importlib
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
@@ -25,13 +24,13 @@ from workshop.providers.base import (
     Warnings,
 )
 from workshop.providers.caching import MarkField, PromptCache
-from workshop.providers.encoding import Encoder, dump, overlaid, with_list
+from workshop.providers.encoding import Encoder, overlaid, with_list
 from workshop.providers.endpoints import Endpoint
 from workshop.providers.http.connection import Connection, ModelList, read_text, was_dropped
 from workshop.providers.prices import token_count
 from workshop.providers.reply_builder import ReplyBuilder, event_limit
 from workshop.types.messages import Json, Reply
-from workshop.util import threads
+from workshop.util import fast_json, threads
 
 # A complaint often names no field. These are then dropped in turn, the least useful first.
 _SUSPECTS: dict[Refusal | None, tuple[str, ...]] = {
@@ -95,7 +94,7 @@ class OptionalParts:
             outer, _, name = path.rpartition(".")
             holder = fields.get(outer) if outer else fields
             if isinstance(holder, dict) and name in holder:
-                yield path, dump([fields.get("model"), path, holder[name]])
+                yield path, fast_json.dump([fields.get("model"), path, holder[name]])
 
 
 def _tool_named_in(complaint: str, fields: Json) -> Json | None:
@@ -113,7 +112,7 @@ def _tool_name(tool: Json) -> str:
 
 
 def _tool_key(fields: Json, tool: Json) -> bytes:
-    return dump([fields.get("model"), tool])
+    return fast_json.dump([fields.get("model"), tool])
 
 
 def _remove(fields: Json, path: str) -> None:
@@ -242,7 +241,7 @@ class HttpAdapter(ABC):
             if body := await read_text(response, limit):
                 _feed(builder, body)
             return
-        response.headers["content-type"] = "text/event-stream"
+        response.headers["content-type"], response.encoding = "text/event-stream", "utf-8"
         events: Any = aiter(httpx2.EventSource(response, limit))
         async with contextlib.aclosing(events):
             async for event in events:
@@ -332,7 +331,7 @@ class VendorAdapter(HttpAdapter):
 def _feed(builder: ReplyBuilder, data: str) -> bool:
     """Give one event to `builder`, and return whether it was the last."""
     try:
-        event = json.loads(data)
+        event = fast_json.load(data)
         if event.get("error") or event.get("type") == "error":
             raise faults.from_event(event)
         return builder.feed(event)

@@ -12,7 +12,7 @@ from workshop.config.values import Config
 from workshop.providers import faults
 from workshop.providers.base import Listener, ModelRequest, Overflow
 from workshop.providers.caching import GPT_WITH_MARKS, MarkField, cache_key
-from workshop.providers.encoding import Encoder, call_id, dump, for_openai, short_call_id, with_list
+from workshop.providers.encoding import Encoder, call_id, for_openai, short_call_id, with_list
 from workshop.providers.endpoints import Endpoint, ThinkingSwitch
 from workshop.providers.http.adapter import HttpAdapter
 from workshop.providers.prices import openai_usage
@@ -20,6 +20,7 @@ from workshop.providers.reply_builder import PartialCall, ReplyBuilder, extend, 
 from workshop.types.errors import Failure
 from workshop.types.messages import Image, Json, Message, Reply
 from workshop.util import threads
+from workshop.util.fast_json import dump
 from workshop.util.text import to_json
 
 _IMAGES_NOTE = dump({"type": "text", "text": "The images from the tool results above:"})
