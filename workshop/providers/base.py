@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -110,7 +111,8 @@ class ModelRequest(Struct, frozen=True):
 
     @property
     def system(self) -> str:
-        return "\n\n".join(each.text for each in self.messages if each.role == "system")
+        opening = takewhile(lambda message: message.role == "system", self.messages)
+        return "\n\n".join(message.text for message in opening)
 
     @property
     def sampling(self) -> Json:

@@ -6,6 +6,8 @@ import hashlib
 import re
 import time
 from collections.abc import AsyncIterator, Callable
+from itertools import accumulate
+from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -14,6 +16,7 @@ from msgspec.structs import replace
 from workshop.providers.base import ModelRequest, ProviderError
 from workshop.types.messages import Image, Json, Message
 
+Parts = tuple[str | Image, ...]
 # Each value is the field that marks a block: Anthropic's, or OpenAI's from GPT-5.6 on.
 MarkField = Literal["cache_control", "prompt_cache_breakpoint"]
 
@@ -157,17 +160,16 @@ class PromptCache:
             release()
 
 
-def _parts_until(messages: list[Message], at: int, block: int) -> list[str | Image]:
-    earlier = [part for message in messages[:at] for part in message.parts]
-    return [*earlier, *messages[at].parts[: block + 1 or None]]
+def _parts_until(messages: list[Message], at: int, block: int) -> list[Parts]:
+    return [*map(attrgetter("parts"), messages[:at]), messages[at].parts[: block + 1 or None]]
 
 
-def _prefix(request: ModelRequest, parts: list[str | Image]) -> int | None:
-    """Hash the tools and these `parts`, unless they are too short to be cached."""
-    parts = [*(tool.description for tool in request.tools), *parts]
-    if sum(len(part) for part in parts if isinstance(part, str)) < _SHORTEST:
-        return None
-    return hash((request.model.name, *parts))
+def _prefix(request: ModelRequest, messages: list[Parts]) -> int | None:
+    """Hash the tools and the parts of these messages, unless they are too short to be cached."""
+    pieces = (tuple(tool.description for tool in request.tools), *messages)
+    lengths = (len(part) for parts in pieces for part in parts if isinstance(part, str))
+    is_long = any(total >= _SHORTEST for total in accumulate(lengths))
+    return hash((request.model.name, pieces)) if is_long else None
 
 
 def _remember(memory: dict[int, Any], key: int, value: Any) -> None:

@@ -43,9 +43,10 @@ _TEMPLATE_HINT = "if that continues, its server may not be set up for tool calls
 def checked_calls(round_id: int, prompt: Prompt, reply: Reply) -> list[Json]:
     """Give each call a unique id, and a `problem` if it must not run."""
     tools = {tool.name: tool for tool in prompt.tools}
-    taken, calls = set(prompt.call_ids), []
+    taken, calls = set[str](), []
     for at, call in enumerate(reply.tool_calls, 1):
-        call_id = call.id if call.id.strip() and call.id not in taken else f"call_{round_id}_{at}"
+        is_new = call.id.strip() and call.id not in taken and call.id not in prompt.call_ids
+        call_id = call.id if is_new else f"call_{round_id}_{at}"
         taken.add(call_id)
         name, arguments = _meant_name(call.name, list(tools)), call.arguments
         if name not in tools:
