@@ -76,6 +76,7 @@ def compiled(name: str, code: str) -> tuple[bytes | None, bytes | None]:
     return bytecode, fault
 
 
+@functools.lru_cache(maxsize=256)
 def syntax_error(code: str, first_line: int) -> tuple[int, str] | None:
     """Compile `code` without running it, and return the line and message of any fault."""
     _, fault = _compiler()(b" " + code.encode(), b"=")  # A leading escape would mean bytecode.
