@@ -31,7 +31,6 @@ from workshop.runtime.recorder import Recorder, now
 from workshop.runtime.requests import Category, Reach
 from workshop.runtime.resume.history import IncompatibleReload
 from workshop.runtime.resume.log import RunLog
-from workshop.runtime.resume.plan import Plan
 from workshop.types.errors import CANCELLED, COMPLETED, Code, WorkshopError
 from workshop.types.records import Baseline, Outcome, RunRecord, RunSummary
 from workshop.types.results import ComparedRow, Comparison, RowChange, Side, Totals, sign_test
@@ -166,7 +165,7 @@ class ComparisonBatch(Batch):
             settings.roles, settings.budget = settings.roles | options.roles, None
             log = RunLog.for_resume(journal, row)
             reloaded = await reload_in_place(project, record, log, options)
-            plan = Plan(RunLog.for_resume(journal, row))
+            plan = reloaded.plan(journal, log)
             run = LocalRun(project, record, lease, plan, options, reloaded)
             undo.pop_all()
         if not self._pairs[row].baseline.turn:

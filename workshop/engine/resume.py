@@ -160,7 +160,7 @@ async def _take(
                 remedy=Remedy("resume", record.label, reload=True, needs_folder=True),
             )
         reloaded = await reload_in_place(project, record, log, options, args)
-        plan: Plan | None = Plan(RunLog.for_resume(project.journal, record.id))
+        plan: Plan | None = reloaded.plan(project.journal, log)
     else:
         has_text, has_input = bool(initial.messages), options.has_input
         plan = plan_resume(record, log, has_text=has_text, has_input=has_input, redo=options.redo)

@@ -61,13 +61,14 @@ class Recorder:
     def unwritten(self) -> list[Entry]:
         return self._entries
 
-    def append(self, entries: Iterable[Entry], marks: Mapping[int, Mark]) -> None:
-        """Write what another recorder has gathered, all in one transaction."""
-        for entry in entries:
-            self.seq += 1
-            self._entries.append(Entry(self.seq, *entry[1:]))
+    def append(self, entries: Iterable[Entry], marks: Mapping[int, Mark]) -> list[Entry]:
+        """Write what another recorder has gathered in one transaction, and return it renumbered."""
+        added = [Entry(seq, *entry[1:]) for seq, entry in enumerate(entries, self.seq + 1)]
+        self.seq += len(added)
+        self._entries += added
         self.mark(marks)
         self.write()
+        return added
 
     def add_event(
         self, event: Event, task: str = MAIN_TASK, section: str = "", by: str = "note"

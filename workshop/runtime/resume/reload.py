@@ -11,7 +11,7 @@ from workshop import lua
 from workshop.agentfile import Agent, AgentEntry, build_args, defaulted, programs
 from workshop.agentfile.programs import Needs
 from workshop.events import CommandsChanged
-from workshop.journal import Entry, Mark
+from workshop.journal import Entry, Journal, Mark
 from workshop.runtime.context import RunContext
 from workshop.runtime.outcome import OutcomeJudge
 from workshop.runtime.project import Project, prepare_program
@@ -20,7 +20,7 @@ from workshop.runtime.requests import Category
 from workshop.runtime.resume.exchanges import Exchange
 from workshop.runtime.resume.history import ConversationHistory, HistoryReplay, IncompatibleReload
 from workshop.runtime.resume.log import RunLog
-from workshop.runtime.resume.plan import failures_to_retry, set_aside_from
+from workshop.runtime.resume.plan import Plan, failures_to_retry, set_aside_from
 from workshop.types.errors import Failure, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.options import Options
@@ -52,10 +52,17 @@ class PreparedReload(Struct):
         run.library, run.status, run.outcome = self.record.library, "running", Outcome()
         for name in _RELOADED_SETTINGS:
             setattr(run.settings, name, getattr(self.record.settings, name))
-        recorder.append(self.entries, self.marks)
+        self.entries = recorder.append(self.entries, self.marks)
         for args in () if run.settings.baseline else self.store_changes:
             with contextlib.suppress(Failure):  # Another run has changed that file meanwhile.
                 project.store(run, args.get("store")).perform(args)
+
+    def plan(self, journal: Journal, before: RunLog) -> Plan:
+        """Plan the committed attempt, without reading back a history that was just written."""
+        if journal.has_set_aside(before.run):
+            return Plan(RunLog.for_resume(journal, before.run))
+        lasting = [entry for entry in before.entries if entry.seq not in self.marks]
+        return Plan(RunLog(before.run, lasting + self.entries))
 
 
 def todays_entry(project: Project, record: RunRecord) -> AgentEntry:
