@@ -328,8 +328,13 @@ def test_a_retried_rows_change_to_a_shared_file_replaces_its_old_one(workshop, s
         store.append('report', (ok and reply or 'failed') .. ';')
         store.update('total', function(total) return (total or 0) + (ok and 1 or 100) end)
         return ok or error(reply)""")
-    assert run(jobs=1).counts.failed == 1
+    assert run(jobs=1, name="job").counts.failed == 1
     assert "reloads all" in run(retry_failed=True).waits[0].text
+    journal = workshop.journal()
+    (row,) = journal.runs(batch=journal.find("job").id, status="waiting")
+    alone = workshop("answer", row.id, "redo")
+    assert alone.code == 2 and "not one of the choices: keep" in alone.err
+    assert "answer the row's batch" in workshop("resume", row.id, "--stale", "redo").err
     assert run(stale="redo").counts.completed == 3 and len(server.requests) == 4
     assert report(workshop) == ["a", "b", "c"] and stored(workshop, "total") == "3"
 

@@ -57,6 +57,8 @@ def meanings(wait: Wait) -> list[str]:
     """Give each choice about a stale call with what it does. Other questions have no such lines."""
     if not wait.is_about_stale_call:
         return []
+    if "redo" not in wait.choices:
+        return ["keep: let its old change stand. To redo it, answer the row's batch instead"]
     for_a_batch = _FOR_SHARED_FILES if wait.is_about_shared_file else _FOR_A_BATCH
     said = _FOR_A_RUN if wait.choices == STALE_CHOICES else for_a_batch
     return [f"{choice}: {meaning}" for choice, meaning in zip(wait.choices, said, strict=True)]
@@ -74,13 +76,17 @@ def notice(label: str, waits: Sequence[Wait]) -> str:
 
 def how_to_answer(label: str, wait: Wait, which: str = "") -> str:
     command = Remedy("answer", label).command
-    if wait.is_about_stale_call:
+    if _can_be_redone(wait):
         return f"to answer: {command.removesuffix('TEXT')}redo{which} (or keep)"
     return f"to answer: {command}{which}"
 
 
 def how_to_answer_all(label: str) -> str:
     return f"for every stale call: {Remedy('resume', label).command} --stale redo (or keep)"
+
+
+def _can_be_redone(wait: Wait) -> bool:
+    return wait.is_about_stale_call and "redo" in wait.choices
 
 
 def _notice_lines(label: str, waits: Sequence[Wait]) -> Iterator[str]:
@@ -90,7 +96,7 @@ def _notice_lines(label: str, waits: Sequence[Wait]) -> Iterator[str]:
         which = f" --to {shlex.quote(wait.id)}" if len(asking) > 1 else ""
         yield f"the run {in_full(wait)}"
         yield how_to_answer(label, wait, which)
-    if any(wait.is_about_stale_call for wait in asking):
+    if any(map(_can_be_redone, asking)):
         yield how_to_answer_all(label)
     if any(wait.kind == "input" for wait in waits):
         yield f"the run waits for a message; to send one: {resume} TEXT"

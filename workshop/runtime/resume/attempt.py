@@ -174,8 +174,11 @@ class Attempt:
     async def _ask(self, request: Request, stale: Stale) -> str:
         done = "it was done before, and " if self._matches[request.id] else ""
         text = f"{request.place}: {request.summary} is stale: {done}{stale.reason}"
-        topic = ".shared.stale" if stale.is_shared else ".stale"
-        reply = await look_ups.ask_operator(self._run, request, text, events.STALE_CHOICES, topic)
+        # A redo in one row would add to its old change, so only its batch offers that.
+        topic, choices = (
+            (".shared.stale", ("keep",)) if stale.is_shared else (".stale", events.STALE_CHOICES)
+        )
+        reply = await look_ups.ask_operator(self._run, request, text, choices, topic)
         return self._take_reply(f"{request.id}{topic}", text, reply)
 
     def _take_reply(self, wait: str, question: str, reply: str) -> str:
