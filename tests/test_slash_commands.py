@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import sys
 
 import httpx2
@@ -14,10 +13,9 @@ from support.play import play
 from support.server import Say
 from support.terminal import ENTER, Terminal
 
-from workshop.agentfile.catalog import BUILTIN
 from workshop.engine import Engine
-from workshop.frontends.commands import TERMINAL_ONLY, built_in_name
-from workshop.frontends.commands.built_in import COMMANDS
+from workshop.frontends.commands import built_in_name
+from workshop.frontends.commands.front_end import COMMANDS, TERMINAL_ONLY
 from workshop.frontends.intake import Offered
 from workshop.frontends.panel.feed import Feeds
 from workshop.frontends.panel.server import page_routes
@@ -115,10 +113,22 @@ def test_every_command_is_known_to_the_front_ends_that_refuse_it(added):
     assert built_in_name("/drink small") == "drink"
 
 
-def test_no_prompt_file_of_a_repository_can_replace_a_built_in_command():
-    source = (BUILTIN / "lib/coder/prompts.lua").read_text()
-    taken = re.findall(r"\w+", re.search(r"local TAKEN = (.*?)\n\n", source, re.S)[1])
-    assert {*COMMANDS, *OWN} <= set(taken)
+def test_no_prompt_file_of_a_repository_can_replace_a_built_in_command(workshop, added):
+    for name in ("drink", "Undo", "quit", "brew"):
+        workshop.write(f".agents/prompts/{name}.md", f"The file {name}")
+
+    async def use():
+        async with connected("coder") as editor:
+            await editor.new()
+            for typed, name in [("my-drink", "drink"), ("my-undo", "Undo"), ("brew", "brew")]:
+                await editor.say(f"/{typed}")
+                assert editor.text().endswith(f"echo: The file {name}")
+            assert {"drink", "undo", "my-quit"} <= set(editor.commands)
+            assert not {"Undo", "quit", "my-brew"} & set(editor.commands)
+            await editor.say("/undo")
+            assert "Undid message 3" in editor.text()
+
+    asyncio.run(use())
 
 
 def test_an_editor_goes_back_reloads_and_starts_afresh(workshop, server):

@@ -11,7 +11,6 @@ from support.server import Say
 
 from workshop import config
 from workshop.config.trusting import trust
-from workshop.frontends.terminal.commands import COMMANDS
 from workshop.types.options import Fork, Opening, Options, Resume
 
 
@@ -290,13 +289,6 @@ def test_a_command_begins_a_turn_that_is_sent_only_once(workshop, server):
         before, options = len(server.requests), Options(reload=reload)
         drive(lambda engine: engine.open(target, options, Opening("next")))  # noqa: B023
         assert [request.last for request in server.requests[before:]] == ["next"]
-
-
-def test_no_prompt_file_takes_a_command_of_workshops(workshop):
-    for name in COMMANDS:
-        workshop.write(f".agents/prompts/{name}.md", "Text")
-    names = {it["name"] for it in session().of_kind("commands")[-1]["commands"]}
-    assert {f"my-{name}" for name in COMMANDS} <= names and not names & set(COMMANDS)
 
 
 def test_plan_mode_can_change_nothing(workshop, server):

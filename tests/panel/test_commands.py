@@ -26,7 +26,7 @@ def test_commands_are_completed_asked_about_and_lead_to_other_runs(page, panel, 
     say(page, "/fork")
     expect(dialog).to_contain_text("The end")
     press(page, "1. one")
-    press(page, "Restore 1 file")
+    press(page, "Yes, restore 1 file")
     expect(box).to_have_value("one")
     assert not (workshop.project / "a.txt").exists()
     say(page, "/tmp is full")

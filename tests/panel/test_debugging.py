@@ -93,8 +93,8 @@ def test_a_chat_is_edited_live_and_its_turn_is_undone_with_its_files(page, panel
     said = [message["content"] for message in server.requests[1].messages]
     assert said == ["Be merry.", "one", "echo: one", "two"]
     press(page, "Retry")
-    expect(page.locator(".plan")).to_have_text("deletenotes.txt")
-    press(page, "Restore 1 file")
+    expect(page.locator(".plan.listing")).to_have_text("deletenotes.txt")
+    press(page, "Yes, restore 1 file")
     expect(page.locator(".turn").last).to_contain_text("Written.")
 
     press(page, "Changes")
@@ -102,13 +102,13 @@ def test_a_chat_is_edited_live_and_its_turn_is_undone_with_its_files(page, panel
     expect(page.locator(".changes pre")).to_contain_text("+second")
     notes.write_text("mine\n")
     press(page, "Undo this turn")
-    expect(page.locator(".plan")).to_contain_text("edited since")
-    press(page, "Overwrite all")
+    expect(page.locator(".plan.listing")).to_contain_text("edited since")
+    press(page, "Overwrite all even the 1 edited since")
     expect(page.locator(".alert")).to_contain_text("Restored 1 file")
     expect(page.get_by_label("Message")).to_have_value("two")
     assert not notes.exists()
     press(page, "Take back the restore")
-    press(page, "Restore 1 file")
+    press(page, "Yes, restore 1 file")
     expect(page.locator(".alert")).to_contain_text("Restored 1 file")
     assert notes.read_text() == "mine\n"
 
@@ -130,6 +130,6 @@ def test_an_undo_names_what_it_cannot_take_back(page, panel, server, workshop):
     expect(page.locator(".turn").last).to_contain_text("Branched.")
     press(page, "Changes")
     press(page, "Undo this turn")
-    expect(page.locator(".irreversible")).to_contain_text("git's branches")
+    expect(page.locator(".warned")).to_contain_text("git's branches")
     press(page, "Go back")
     expect(page.get_by_label("Message")).to_have_value("go")

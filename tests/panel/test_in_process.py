@@ -36,14 +36,18 @@ def with_engine(work):
     return asyncio.run(working())
 
 
-def ask(path, **body):
-    """Post the body, or else get. A refusal is raised."""
+def ask(path, *answers, **body):
+    """Post the body, or else get, and then answer a command's questions. A refusal is raised."""
 
     async def asking(engine):
         app = Starlette(routes=page_routes(engine, Offered(engine), Feeds(engine)))
         transport = httpx2.ASGITransport(app)
         async with httpx2.AsyncClient(transport=transport, base_url="http://panel") as http:
-            return (await (http.post(path, json=body) if body else http.get(path))).json()
+            reply = (await (http.post(path, json=body) if body else http.get(path))).json()
+            for answer in answers:
+                given = {"key": body["key"], "answer": answer(reply["question"])}
+                reply = (await http.post(path, json=given)).json()
+            return reply
 
     return with_engine(asking)
 
@@ -131,20 +135,18 @@ def test_a_restore_takes_only_the_plan_that_was_shown_whatever_its_names(worksho
     workshop.agent(r"user_input() tools.call('bash', { command = [[echo a > $'caf\xe9']] })")
     run, file = play("test", "go", allow=("bash",)).run, os.fsdecode(b"caf\xe9")
     assert ask(f"/runs/{run}/changes")["changes"][0]["name"] == r"caf\udce9"
-    shown = ask(f"/runs/{run}/undo")
-    listed = {"name": r"caf\udce9", "action": "delete", "is_edited": False, "by_command": True}
-    assert shown["files"] == [listed]
-    workshop.write(file, "mine")
-    with pytest.raises(WorkshopError, match="changed since they were listed"):
-        ask(f"/runs/{run}/undo", key="12345678", files="overwrite", version=shown["version"])
 
-    async def restore(engine):
-        plan = await engine.plan_restore(record := engine.find(run), 1)
-        await engine.restore(record, plan.files)
+    def edit_and_agree(question):
+        listed = question["shown"][0]["items"][0]["detail"]
+        assert listed == r"caf\udce9 (changed while a command ran)"
+        workshop.write(file, "mine")
+        return "yes"
 
-    with_engine(restore)
-    version = ask(f"/runs/{run}/unrestore")["version"]
-    assert ask(f"/runs/{run}/unrestore", files="restore", version=version)["news"]
+    reply = ask(
+        f"/runs/{run}/command", edit_and_agree, key="12345678", line="/undo", is_button=True
+    )
+    assert reply["text"] == "go" and "was left as it is" in reply["shown"][0]["text"]
+    with_engine(lambda engine: engine.cancel(reply["id"]))
     assert (workshop.project / file).read_text() == "mine"
 
 

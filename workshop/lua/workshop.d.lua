@@ -106,7 +106,7 @@ commands = {}
 ---@param name string
 ---@param description string
 ---@param run fun(text: string)
----@param options? { mode: boolean? } With `mode` it switches a `ui.mode`, and Shift-Tab reaches it.
+---@param options? { mode: boolean?, fallback: string? } With `mode` it switches a `ui.mode`, and Shift-Tab reaches it. `fallback` is its name if a built-in command has `name`.
 function commands.add(name, description, run, options) end
 
 ---From a command, makes `text` the operator's next message.

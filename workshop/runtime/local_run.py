@@ -133,7 +133,7 @@ class LocalRun:
                 self._inbox.put(QueuedMessage(self._compose(post), steers=post.kind == "message"))
                 if not (self.record.settings.takes_input or self._has_shown_loop):
                     self.warn(f"{self.record.agent} has shown no loop that can be steered")
-            case "command" if post.name in self.state.commands:
+            case "command" if post.name in (*self.state.commands, *self.state.fallbacks.values()):
                 self._inbox.put(QueuedMessage(self._compose(post), command=post.name))
             case "command":
                 raise WorkshopError(f"this agent has no command /{post.name}")

@@ -55,6 +55,7 @@ class RunState(Struct):
     agent_mode: str = ""  # as in `ModeChanged`
     agent_modes: list[str] = []  # all that it has
     commands: dict[str, str] = {}  # the agent's own, with their descriptions
+    fallbacks: dict[str, str] = {}  # the name that each takes if a built-in command has its own
     jobs: list[str] = []  # that are running
 
     input_request: events.InputRequested | None = None
@@ -137,7 +138,8 @@ class RunState(Struct):
                 self._is_model_new = False
             case events.RunFinished():
                 self.finished, self.input_request = event, None
-                self.rounds, self.approvals, self.questions, self.commands = {}, {}, {}, {}
+                self.rounds, self.approvals, self.questions = {}, {}, {}
+                self.commands, self.fallbacks = {}, {}
             case events.ModelSelected():
                 self.model, self.window, self._is_model_new = event.model, None, True
             case events.UsageChanged():
@@ -152,9 +154,9 @@ class RunState(Struct):
             case events.ModeChanged():
                 self.agent_mode = event.name
             case events.CommandsChanged():
-                self.commands = {
-                    command["name"]: command.get("description", "") for command in event.commands
-                }
+                listed = {command["name"]: command for command in event.commands}
+                self.commands = {name: listed[name].get("description", "") for name in listed}
+                self.fallbacks = {name: listed[name].get("fallback", name) for name in listed}
                 self.agent_modes, self._latest[events.CommandsChanged] = event.modes, event
             case events.JobsChanged():
                 self.jobs, self._latest[events.JobsChanged] = event.running, event

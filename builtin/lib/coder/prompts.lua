@@ -3,10 +3,8 @@ local plan = require 'coder.plan'
 
 local prompts = {}
 
--- An agent's command hides the terminal's, and a file in a repository must not take over /undo.
-local TAKEN = ' afk agent attach clear compact copy diff exit export fork help init login logout '
-  .. 'mcp model name new open permissions plan quit reload restore resume retry runs sandbox '
-  .. 'save status switch undo unrestore '
+-- These are the coder's own commands, and words that a user would take for Workshop's.
+local TAKEN = ' compact exit init login logout plan restore sandbox save '
 
 -- Quotes hold several words together.
 local function words_of(text)
@@ -150,7 +148,7 @@ function prompts.add(item, read, kind)
   local fill = item.dialect == 'claude' and fill_for_claude or prompts.fill
   commands.add(name:sub(1, 64), item.description, function(typed)
     commands.send(fill(read(item.name), typed, item, kind))
-  end)
+  end, { fallback = ('my-' .. name):sub(1, 64) }) -- A repository must not take over /undo.
 end
 
 return prompts

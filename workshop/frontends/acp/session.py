@@ -25,7 +25,6 @@ from workshop.frontends import commands
 from workshop.frontends.acp import prompts
 from workshop.frontends.acp.prompts import Turns
 from workshop.frontends.acp.updates import Approvals, Outbox, SessionWriter
-from workshop.frontends.commands.built_in import COMMANDS
 from workshop.frontends.commands.front_end import Between, FrontEnd, Item, Items
 from workshop.types.changes import Change
 from workshop.types.errors import Code, WorkshopError
@@ -101,8 +100,6 @@ def _select(
 
 
 class Session(FrontEnd):
-    commands = COMMANDS
-
     def __init__(self, engine: Engine, client: acp.Client, agent: str, options: Options) -> None:
         self.engine, self._agent = engine, agent
         self.options = replace(options, attended=True, require_model=True)
@@ -214,11 +211,9 @@ class Session(FrontEnd):
         if is_answer:
             post = Post("answer", message.text)
         elif not is_text and (command := commands.parse(message.text, self)):
-            name, text = commands.resolve(command[0], self), command[1]
-            if name not in self.state.commands:
-                await self.commands[name].run(self, text)
+            if not (own := await commands.run(*command, self)):
                 return None if self._turns is turns else self._turns
-            post = Post("command", text, name, message.files)
+            post = replace(own, files=message.files)
         if not turns or self.state.finished:
             turns = await self._open(self._next_launch(), message)
         elif cancels == self._cancels:

@@ -6,29 +6,18 @@
 import os
 import re
 
-from workshop.frontends.commands.built_in import COMMANDS
-from workshop.frontends.commands.front_end import FrontEnd
+from workshop.frontends.commands import built_in as built_in  # It fills the registry.
+from workshop.frontends.commands.front_end import (
+    TERMINAL_ONLY,
+    FrontEnd,
+    agents_commands,
+    is_built_in,
+)
 from workshop.types.errors import WorkshopError, did_you_mean
+from workshop.types.options import Post
 
 # A line such as "/etc/hosts is wrong" is a message.
 _COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)
-# These are in terminal/commands.py. Other front ends know the names only to refuse them.
-TERMINAL_ONLY = frozenset(
-    [
-        "afk",
-        "agent",
-        "attach",
-        "clear",
-        "copy",
-        "export",
-        "mcp",
-        "open",
-        "quit",
-        "resume",
-        "runs",
-        "switch",
-    ]
-)
 AS_TEXT = "To send it as text, put a space first."
 
 
@@ -43,7 +32,16 @@ def parse(line: str, front: FrontEnd) -> tuple[str, str] | None:
     return typed, text
 
 
-def resolve(typed: str, front: FrontEnd) -> str:
+async def run(typed: str, text: str, front: FrontEnd) -> Post | None:
+    """Run a built-in command, or else return the post that has the agent run its own."""
+    name = _resolve(typed, front)
+    if name in agents_commands(front.state):
+        return Post("command", text, name)
+    await front.commands[name].run(front, text)
+    return None
+
+
+def _resolve(typed: str, front: FrontEnd) -> str:
     """Return the name of the one command that is, or begins with, what was typed."""
     known, wanted = front.descriptions(), typed.lower()
     offered = dict.fromkeys([*known, *sorted(TERMINAL_ONLY)])
@@ -64,8 +62,7 @@ def resolve(typed: str, front: FrontEnd) -> str:
 def built_in_name(line: str) -> str | None:
     """Return the built-in command that a line names in full, if any."""
     command = _COMMAND.fullmatch(line.rstrip())
-    name = command[1].lower() if command else ""
-    return name if name in COMMANDS or name in TERMINAL_ONLY else None
+    return command[1].lower() if command and is_built_in(command[1]) else None
 
 
 def warning_for_text(text: str) -> str | None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from workshop.config import permission_rules
 from workshop.engine import EFFORTS, ModelInfo, split_effort
-from workshop.frontends.commands.front_end import FrontEnd, Item, Registry, until
+from workshop.frontends.commands.front_end import COMMANDS, FrontEnd, Item, until
 from workshop.types.changes import FileRestore
 from workshop.types.errors import WorkshopError
 from workshop.types.options import Fork, Post, Resume
@@ -23,8 +23,6 @@ from workshop.util.git import GitError, git
 from workshop.util.text import counted, one_line, visible, visible_line
 from workshop.util.threads import on_thread
 from workshop.views.phrases import run_cost, short_count, token_counts
-
-COMMANDS = Registry()
 
 
 @COMMANDS.add("List the commands")
@@ -147,13 +145,13 @@ async def _context(front: FrontEnd) -> str:
 @COMMANDS.add("Take back the last message, to edit it")
 async def undo(front: FrontEnd, _: str) -> None:
     at = _last_message(front, "undo")
-    await go_back(front, at, f"Undid message {at}")
+    await _go_back(front, at, f"Undid message {at}")
 
 
 @COMMANDS.add("Send the last message again")
 async def retry(front: FrontEnd, _: str) -> None:
     at = _last_message(front, "retry")
-    await go_back(front, at, f"Trying message {at} again", send=True)
+    await _go_back(front, at, f"Trying message {at} again", send=True)
 
 
 @COMMANDS.add("Branch off before an earlier message")
@@ -167,7 +165,7 @@ async def fork(front: FrontEnd, number: str) -> None:
             return
     if not (number.isdecimal() and len(number) < 10 and 1 <= (at := int(number)) <= end):
         raise WorkshopError(f"/fork takes a number from 1 to {end}; without one it lists them")
-    await go_back(front, at, "Forked" if at == end else f"Forked before message {at}")
+    await _go_back(front, at, "Forked" if at == end else f"Forked before message {at}")
 
 
 def _last_message(front: FrontEnd, verb: str) -> int:
@@ -176,7 +174,7 @@ def _last_message(front: FrontEnd, verb: str) -> int:
     return len(front.state.messages)
 
 
-async def go_back(front: FrontEnd, at: int, title: str, *, send: bool = False) -> None:
+async def _go_back(front: FrontEnd, at: int, title: str, *, send: bool = False) -> None:
     """Branch off before message `at`, which is sent again or else handed back to the user."""
     parent, text = front.record, "".join(front.state.messages[at - 1 : at])
 

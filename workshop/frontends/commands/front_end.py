@@ -59,12 +59,31 @@ class Registry(dict[str, Command]):
         return register
 
 
+COMMANDS = Registry()  # those of `built_in`
+# These are in terminal/commands.py. Other front ends know the names only to refuse them.
+TERMINAL_ONLY = frozenset(
+    "afk agent attach clear copy export mcp open quit resume runs switch".split()  # noqa: SIM905
+)
+
+
+def is_built_in(name: str) -> bool:
+    return name.lower() in COMMANDS or name.lower() in TERMINAL_ONLY
+
+
+def agents_commands(state: RunState) -> dict[str, str]:
+    """Describe the agent's own commands, each by the name under which it is typed."""
+    return {
+        state.fallbacks[name] if is_built_in(name) else name: description
+        for name, description in state.commands.items()
+    }
+
+
 class FrontEnd(ABC):
     """One conversation, as a command sees it. After `switch` or `restart` it is the new run's."""
 
     engine: Engine
     options: Options  # for the runs that a command opens
-    commands: Mapping[str, Command]  # the built-in ones that work here
+    commands: Mapping[str, Command] = COMMANDS  # the built-in ones that work here
 
     @property
     @abstractmethod
@@ -127,7 +146,7 @@ class FrontEnd(ABC):
     def descriptions(self) -> dict[str, str]:
         """Return what each command does, by name. The agent's own replace built-in ones."""
         built_in = {name: command.description for name, command in self.commands.items()}
-        return built_in | self.state.commands
+        return built_in | agents_commands(self.state)
 
     async def choose_files(self, plan: RestorePlan) -> list[FileRestore] | None:
         """List a plan, and return the part that the user wants. None means that they back out."""

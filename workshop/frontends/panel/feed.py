@@ -9,6 +9,7 @@ from workshop import events
 from workshop.agentfile.arguments import json_object
 from workshop.engine import Engine, Run
 from workshop.events import Event
+from workshop.frontends.commands.front_end import agents_commands
 from workshop.frontends.panel.remedies import with_advice
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json, parse_attachments
@@ -131,7 +132,7 @@ def _page_state(state: RunState) -> Json:
         "question": state.question and drawn(state.question),
         "steering": list(map(outline, state.steering)),
         "queued": list(map(outline, state.queued)),
-        "commands": state.commands,
+        "commands": agents_commands(state),
         "speakers": sorted(filter(None, speakers)),
         "status": progress[-1] if progress else state.status_text,
         "model": state.model,

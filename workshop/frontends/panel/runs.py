@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from workshop.agentfile.arguments import build_args
 from workshop.engine import Engine
-from workshop.frontends.commands.built_in import COMMANDS
+from workshop.frontends.commands.front_end import COMMANDS
 from workshop.frontends.http import (
     Body,
     JsonReply,

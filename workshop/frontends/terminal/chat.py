@@ -10,7 +10,6 @@ from workshop.engine import Engine, Run
 from workshop.events import ApprovalRequested, RunFinished
 from workshop.frontends.terminal import asking, cards
 from workshop.frontends.terminal.asking import Asked
-from workshop.frontends.terminal.commands import COMMANDS
 from workshop.frontends.terminal.dispatch import submit
 from workshop.frontends.terminal.mentions import mentioned_files
 from workshop.frontends.terminal.menu import (
@@ -40,7 +39,6 @@ class PlainScreen:
             engine,
             run,
             options,
-            COMMANDS,
             verbose=verbose,
             choose=choose_by_number,
             changed=self._draw,

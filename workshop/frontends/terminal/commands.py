@@ -14,7 +14,7 @@ from prompt_toolkit.application import get_app
 
 from workshop.engine import ModelInfo, Run
 from workshop.events import RunFinished
-from workshop.frontends.commands import built_in, warning_for_text
+from workshop.frontends.commands import built_in, front_end, warning_for_text
 from workshop.frontends.commands.front_end import Between, FrontEnd, Item, Items, Registry
 from workshop.frontends.terminal import cards, clipboard
 from workshop.frontends.terminal.mentions import is_readable_file
@@ -52,7 +52,7 @@ KEYS = {
 }
 
 OWN = Registry()  # Each name but help is also in `TERMINAL_ONLY`.
-COMMANDS = ChainMap(OWN, built_in.COMMANDS)
+COMMANDS = ChainMap(OWN, front_end.COMMANDS)
 
 
 class Terminal(FrontEnd):

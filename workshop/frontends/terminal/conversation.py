@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from workshop import config, events
 from workshop.engine import CommandOutput, Engine, Run, Servers, Workspace
 from workshop.events import Event
+from workshop.frontends.commands.front_end import agents_commands, is_built_in
 from workshop.frontends.terminal import activity, cards
 from workshop.frontends.terminal.asking import Asked
 from workshop.frontends.terminal.run_view import RunView
@@ -40,7 +41,6 @@ class Conversation:
         options: Options,
         heading: Callable[[int], list[Row]],
         changed: Callable[[], None],
-        built_in_commands: Collection[str],
         *,
         verbose: bool,
         echo: bool,
@@ -69,7 +69,7 @@ class Conversation:
         self._answered_request: events.InputRequested | None = None
         self._run = run
         self._changed = changed
-        self._unreplaced_commands = set(built_in_commands)
+        self._replaced_commands: set[str] = set()  # of which the user has been told
         self.view.scroll.add(Card(heading, once=True))
         self.view.draw_recap(run.history(), self.record.label)
         self._warn_of_replaced_commands()
@@ -186,9 +186,9 @@ class Conversation:
         self.post(Post("cancel"))
 
     def _warn_of_replaced_commands(self) -> None:
-        for name in self.state.commands:
-            if name in self._unreplaced_commands:
-                self._unreplaced_commands.remove(name)
+        for name in filter(is_built_in, agents_commands(self.state)):
+            if name not in self._replaced_commands:
+                self._replaced_commands.add(name)
                 warning = f"{self.agent} has its own /{name}, which replaces the built-in command."
                 self.view.tell(cards.warning, warning)
 

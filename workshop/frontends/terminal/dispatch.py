@@ -9,7 +9,7 @@ from workshop.frontends.commands.built_in import choose_mode
 from workshop.frontends.commands.front_end import until, until_started
 from workshop.frontends.terminal import asking, cards, conversation
 from workshop.frontends.terminal.asking import Asked
-from workshop.frontends.terminal.commands import COMMANDS, Terminal
+from workshop.frontends.terminal.commands import Terminal
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.tabs import AFTER_THE_END, Tabs
 from workshop.types.errors import WorkshopError
@@ -40,7 +40,9 @@ async def submit(
             command = own = None
         try:
             if command:
-                await _run_command(tabs, *command, files)
+                if post := await commands.run(*command, Terminal(tabs)):
+                    send = partial(_send, tabs.current, post, files)
+                    _after_shell_command(tabs.current, line, send)
             elif own:
                 release = partial(_release, tabs.current)
                 start = partial(tabs.current.shell_commands.start, own, then=release)
@@ -55,9 +57,8 @@ async def submit(
                 if asked is tabs.current.state.approval:
                     tabs.current.post(Post("approval", answer, name=asked.approval))
             else:
-                post = Post("queue" if queue else "message", line, files=tuple(files))
-                send = partial(_send, tabs.current, post)
-                _after_shell_command(tabs.current, line, send)
+                post = Post("queue" if queue else "message", line)
+                _after_shell_command(tabs.current, line, partial(_send, tabs.current, post, files))
         except WorkshopError as error:
             tabs.current.view.tell(cards.error, error.in_shell)
             if not command or command[1]:
@@ -136,23 +137,13 @@ def _release(conversation: Conversation) -> None:
         conversation.handed_back.append(line)
 
 
-def _send(conversation: Conversation, post: Post) -> None:
+def _send(conversation: Conversation, post: Post, mentioned: Sequence[str]) -> None:
     """Post a message or a command, with the files and the shell output that wait for one."""
     if post.text.strip() or post.name or conversation.attachments:
         if conversation.finished.done():
             raise WorkshopError(f"This run has ended. {AFTER_THE_END}")
-        files = tuple(dict.fromkeys([*conversation.attachments, *post.files]))
+        files = tuple(dict.fromkeys([*conversation.attachments, *mentioned]))
         text = conversation.shell_commands.with_output(post.text)
         conversation.post(Post(post.kind, text, post.name, files))
         conversation.attachments.clear()
         conversation.shell_commands.unsent.clear()
-
-
-async def _run_command(tabs: Tabs, typed: str, text: str, files: Sequence[str]) -> None:
-    front = Terminal(tabs)
-    name = commands.resolve(typed, front)
-    if name in tabs.current.state.commands:
-        send = partial(_send, tabs.current, Post("command", text, name, tuple(files)))
-        _after_shell_command(tabs.current, f"/{typed} {text}".rstrip(), send)
-    else:
-        await COMMANDS[name].run(front, text)

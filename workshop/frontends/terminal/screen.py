@@ -16,7 +16,6 @@ from workshop.frontends.commands.front_end import Item
 from workshop.frontends.terminal import asking
 from workshop.frontends.terminal.activity import TICK, spinner_frame
 from workshop.frontends.terminal.asking import Asked
-from workshop.frontends.terminal.commands import COMMANDS
 from workshop.frontends.terminal.conversation import Conversation
 from workshop.frontends.terminal.editor import Editor
 from workshop.frontends.terminal.menu import Menu, listing
@@ -71,13 +70,7 @@ class Screen:
         self._reflow = Reflow()
         self._menu = menu = Menu()
         self._tabs = Tabs(
-            engine,
-            run,
-            options,
-            COMMANDS,
-            verbose=verbose,
-            choose=menu.choose,
-            changed=self._draw_soon,
+            engine, run, options, verbose=verbose, choose=menu.choose, changed=self._draw_soon
         )
         self._editor = editor = Editor(self._tabs)
         typing = HSplit([editor.window, rows_window(lambda: self._below), editor.search])

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import shlex
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -30,7 +30,6 @@ class Tabs:
         engine: Engine,
         run: Run,
         options: Options,
-        built_in_commands: Collection[str],
         *,
         verbose: bool,
         choose: Chooser,
@@ -40,7 +39,6 @@ class Tabs:
         self.engine = engine
         self.choose = choose
         self.changed = changed
-        self._built_in_commands = built_in_commands
         self._verbose = verbose
         self._echo = echo
         self._undrawn: list[Callable[[int], list[Row]]] = []  # before the conversation's own
@@ -165,14 +163,7 @@ class Tabs:
     def _open(self, run: Run, options: Options, render: Renderer, title: str) -> Conversation:
         heading = partial(render, title)
         conversation = Conversation(
-            self.engine,
-            run,
-            options,
-            heading,
-            self.changed,
-            self._built_in_commands,
-            verbose=self._verbose,
-            echo=self._echo,
+            self.engine, run, options, heading, self.changed, verbose=self._verbose, echo=self._echo
         )
         conversation.finished.add_done_callback(lambda _: self._on_finished(conversation))
         if conversation.state.context_tokens:

@@ -15,18 +15,23 @@ local operator = { ui = {}, commands = {} }
 local UNAVAILABLE = 'No operator is available to answer, so go on without their input.'
 local LOG_BYTES = 8192
 
-local commands = {}
+local commands, by_fallback = {}, {}
 
 function operator.commands.add(name, description, run, options)
   if type(name) == 'string' then name = name:gsub('^/', '') end
+  options = errors.check_options(options, 'mode fallback', 'commands.add')
   commands[errors.check_name(name, 'the name of a command')] = {
     description = errors.check(description, 'string', 'the description'),
     run = errors.check(run, 'function', 'the handler of a command'), scope = scheduler.task.scope,
-    is_mode = errors.check_options(options, 'mode', 'commands.add').mode,
+    is_mode = options.mode,
+    fallback = options.fallback and errors.check_name(options.fallback, 'the fallback'),
   }
+  if options.fallback then by_fallback[options.fallback] = commands[name] end
   local listed, modes = {}, {}
   for known, command in tables.pairs(commands) do
-    listed[#listed + 1] = { name = known, description = command.description }
+    listed[#listed + 1] = {
+      name = known, description = command.description, fallback = command.fallback,
+    }
     if command.is_mode then modes[#modes + 1] = known end
   end
   scheduler.emit('commands', { commands = listed, modes = modes[1] and modes })
@@ -38,7 +43,7 @@ function operator.commands.send(text)
 end
 
 local function run_command(name, text)
-  local task, command = scheduler.task, commands[name]
+  local task, command = scheduler.task, commands[name] or by_fallback[name]
   if not command then return end -- It was typed before a reload took the command away.
   local scope = task.scope
   task.scope, task.is_in_command = command.scope, true

@@ -21,7 +21,7 @@ export const scriptOf = ({ alias, arguments: given }) =>
 export class Cards {
   #hues = new Map();
 
-  /** `actions` has openPrompt(round), forkBefore(event), pictureAddress(hash) and perhaps undo(). */
+  /** `actions` has openPrompt(round), forkBefore(event), pictureAddress(hash) and perhaps goBack(command). */
   constructor(actions) {
     this.actions = actions;
   }
@@ -101,12 +101,12 @@ export class Cards {
 
   // The style sheet hides these once another message follows.
   #ways() {
-    const { undo } = this.actions;
-    if (!undo) return null;
+    const { goBack } = this.actions;
+    if (!goBack) return null;
     return h(
       "div.controls.ways",
-      button("button", "Retry", () => undo({ retry: true })),
-      button("button", "Take it back", () => undo({ retry: false })),
+      button("button", "Retry", () => goBack("/retry")),
+      button("button", "Take it back", () => goBack("/undo")),
       h("small", "Either continues in a new branch."),
     );
   }

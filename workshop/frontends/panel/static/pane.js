@@ -1,18 +1,8 @@
 // The pane beside a run. It outlives each reopening of the run, so an edit keeps its place.
 
-import { get, post } from "./api.js";
-import { changedFile, chooseFiles } from "./commands.js";
-import {
-  button,
-  complain,
-  fill,
-  fillPager,
-  fragment,
-  h,
-  inform,
-  numberedLines,
-  statusMark,
-} from "./dom.js";
+import { get } from "./api.js";
+import { changedFile } from "./commands.js";
+import { button, complain, fill, fillPager, fragment, h, numberedLines, statusMark } from "./dom.js";
 import { age } from "./sidebar.js";
 
 // Each tab has a label, and a function of (pane, signal, place) that gives an element. That may
@@ -215,9 +205,10 @@ async function changesTab(pane, signal) {
     const options = turns.map(({ turn, text }) => new Option(`${turn}. ${text}`, turn));
     const onchange = ({ target }) => ((wanted = target.value), refresh().catch(complain));
     const label = later_turns ? "Undo from this turn on" : "Undo this turn";
+    const press = (line) => pane.view.press(line).then(() => pane.refreshSoon());
     const buttons = [
-      can_unrestore && button("button", "Take back the restore", unrestore),
-      turn && button("button", label, () => pane.view.undo({ retry: false, turn })),
+      can_unrestore && button("button", "Take back the restore", () => press("/unrestore")),
+      turn && button("button", label, () => press(`/fork ${turn}`)),
     ].filter(Boolean);
     if (view.isBusy)
       for (const control of buttons) Object.assign(control, { disabled: true, title: BUSY });
@@ -236,14 +227,6 @@ async function changesTab(pane, signal) {
         !changes.length && h("div.empty", h("p", none)),
       ),
     );
-  }
-
-  async function unrestore() {
-    const path = `${pane.view.path}/unrestore`;
-    const choice = await chooseFiles(await get(path), "Take back the restore?");
-    if (!choice) return;
-    inform((await post(path, choice)).news);
-    await refresh();
   }
 
   await refresh();

@@ -2,7 +2,7 @@
 
 import { get, newKey, post, stream } from "./api.js";
 import { ending, givenCard, showPrompt } from "./cards.js";
-import { ask, chooseFiles, show } from "./commands.js";
+import { ask, show } from "./commands.js";
 import { Composer, takenApart } from "./composer.js";
 import { button, complain, fill, h, inform, statusMark } from "./dom.js";
 import { Pane } from "./pane.js";
@@ -66,7 +66,7 @@ class RunView {
       openPrompt: (round) => this.openPrompt(round),
       forkBefore: (event) => this.fork(event.provenance.seq, event.text),
       pictureAddress: (hash) => `api/${this.path}/pictures/${hash}`,
-      undo: run.takes_input && ((choice) => this.undo(choice)),
+      goBack: run.takes_input && ((line) => this.press(line)),
     };
     this.transcript = new Transcript(actions, givenCard(run.given));
     this.composer = new Composer(run, {
@@ -161,9 +161,9 @@ class RunView {
   }
 
   /** Run a built-in command. If the line is for the agent, this gives the fields of its post. */
-  async command(line) {
-    const [path, key] = [`${this.path}/command`, newKey()];
-    let reply = await post(path, { key, line });
+  async command(line, { key = newKey(), is_button = false } = {}) {
+    const path = `${this.path}/command`;
+    let reply = await post(path, { key, line, is_button });
     while (reply.question) reply = await post(path, { key, answer: await ask(reply.question) });
     if (reply.send) return reply.send;
     const isReplaced = reply.id !== this.run.id;
@@ -174,16 +174,9 @@ class RunView {
     else await this.reopen();
   }
 
-  async undo({ retry, turn = 0 }) {
-    const plan = await get(`${this.path}/undo?turn=${turn}`);
-    const choice = await (plan.files.length
-      ? chooseFiles(plan, "Restore the files too?", "Keep the files")
-      : chooseFiles(plan, "Take back the conversation?", "Go back"));
-    if (!choice) return;
-    const key = `${this.#forkKey}/undo/${retry}/${turn}`;
-    const { id, text, news } = await post(`${this.path}/undo`, { key, retry, turn, ...choice });
-    inform(news, { isForNextView: true });
-    await this.#giveWayTo({ id, text });
+  /** Run a button's command. After a lost reply, a second press finds the same branch. */
+  press(line) {
+    return this.command(line, { key: `${this.#forkKey}${line}`, is_button: true });
   }
 
   /** Another run takes this one's place, and so takes over the draft too. */
@@ -378,7 +371,7 @@ class RunBar {
 
   #showPermissions() {
     const canRevoke = this.#state.permissions.rules?.some(({ source }) => source !== "settings");
-    return this.view.command(canRevoke ? "/permissions revoke" : "/permissions");
+    return this.view.press(canRevoke ? "/permissions revoke" : "/permissions");
   }
 
   #quietSwitch() {
