@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -19,8 +20,16 @@ from workshop.types.records import RunRecord
 from workshop.types.spending import Spending
 from workshop.util.text import counted, one_line, printable, to_json
 from workshop.views import waiting
-from workshop.views.phrases import iso, round_figures, run_cost, token_counts
-from workshop.views.transcript import notice
+from workshop.views.phrases import iso, run_cost, token_counts
+from workshop.views.transcript import (
+    CallEnd,
+    CallStart,
+    Notice,
+    RoundEntry,
+    Text,
+    Transcript,
+    Update,
+)
 
 Kind = Literal[
     "section",
@@ -126,7 +135,7 @@ def _carried(spent: Spending) -> str:
 class _ItemBuilder:
     def __init__(self, run: RunRecord) -> None:
         self._run = run
-        self._images = Images()
+        self._images, self._transcript = Images(), Transcript(lists_all=True)
         self._items: dict[int, ReportItem] = {}
         self._count = 0
         self._unstarted: dict[tuple[str, str], int] = {}  # a task's call, and the key of its item
@@ -153,7 +162,8 @@ class _ItemBuilder:
     def _event(self, event: Event, task: str, number: int | None) -> None:
         if isinstance(event, events.ToolCallStarted):  # Its item replaces the "asked for" one.
             self._items.pop(self._unstarted.pop((task, event.tool_call_id), 0), None)
-        for item in _items(event, task, number):
+        updates = self._transcript.add(event)
+        for item in chain(_operators_items(event, task, number), *map(_items, updates)):
             self._add(item, task)
         if isinstance(event, events.AssistantToolCalls):
             for call in event.calls:
@@ -176,54 +186,52 @@ class _ItemBuilder:
         return self._count
 
 
-def _items(event: Event, task: str, number: int | None) -> Iterator[ReportItem]:
+def _operators_items(event: Event, task: str, number: int | None) -> Iterator[ReportItem]:
+    """Yield the section that the operator is in, and what they have typed or been asked."""
     match event:
-        case events.RoundEvent():
-            yield from _round_items(event)
         case events.SectionStarted() if task == MAIN_TASK:
             yield ReportItem("section", event.section)
         case events.UserInput(steering=True):
             yield ReportItem("user", "you", event.text, ("steering",))
         case events.UserInput():
             yield ReportItem("user", "you", event.text, number=number)
-        case events.ToolCallStarted():
-            yield ReportItem("call", f"call {event.alias}", _json(event.arguments))
-        case events.ToolResult():
-            label = f"{event.alias} {'returned' if event.ok else 'failed'}"
-            yield ReportItem("tool_result", label, event.content, failed=not event.ok)
-            if event.diff:
-                yield ReportItem("diff", f"{event.alias} changed", event.diff)
-        case events.Said():
-            yield ReportItem("reply", event.speaker or "assistant", event.text)
-        case events.Printed():
-            yield ReportItem("print", "print", event.text)
         case events.QuestionAnswered():
             yield ReportItem("reply", "question", event.text)
             yield ReportItem("user", "you", event.answer, ("answer",))
-        case _ if told := notice(event):
-            if told.level in ("log", "warning"):
-                yield ReportItem(told.level, told.level, told.text)
-            else:
-                yield ReportItem("notice", told.text)
 
 
-def _round_items(event: events.RoundEvent) -> Iterator[ReportItem]:
+def _items(update: Update) -> Iterator[ReportItem]:
+    match update:
+        case RoundEntry():
+            yield _round_item(update)
+        case CallStart(call):
+            yield ReportItem("call", f"call {call.alias}", _json(call.arguments))
+        case CallEnd(_, result) if result:
+            label = f"{result.alias} {'returned' if result.ok else 'failed'}"
+            yield ReportItem("tool_result", label, result.content, failed=not result.ok)
+            if result.diff:
+                yield ReportItem("diff", f"{result.alias} changed", result.diff)
+        case Text("print", text):
+            yield ReportItem("print", "print", text)
+        case Text(_, text, speaker):
+            yield ReportItem("reply", speaker or "assistant", text)
+        case Notice("log" | "warning" as level, text):
+            yield ReportItem(level, level, text)
+        case Notice(_, text):
+            yield ReportItem("notice", text)
+
+
+def _round_item(entry: RoundEntry) -> ReportItem:
+    event, verdict = entry.event, entry.verdict
     speaker, model = event.speaker or "assistant", event.model or ""
-    match event:
-        case events.Thinking():
-            yield ReportItem("thinking", "reasoning", event.text, (event.speaker or "",))
-        case events.AssistantReply() | events.AssistantToolCalls():
-            quiet = "" if event.shown else "quiet"
-            yield ReportItem(
-                "reply", speaker, event.text, (model, quiet, *round_figures(event.metrics))
-            )
-        case events.RoundStopped():
-            yield ReportItem("reply", speaker, event.text, (model, "stopped"))
-        case events.RoundDropped():
-            verdict = "not accepted" if event.text else "no reply"
-            yield ReportItem("dropped", f"{speaker}, {verdict}", event.text, (model, event.reason))
-        case events.RoundFailed():
-            yield ReportItem("failure", "round failed", event.message, (model,), failed=True)
+    if entry.is_thinking:
+        return ReportItem("thinking", "reasoning", entry.text, (event.speaker or "",))
+    if verdict == "failed":
+        return ReportItem("failure", "round failed", entry.reason, (model,), failed=True)
+    if verdict in ("not accepted", "no reply"):
+        return ReportItem("dropped", f"{speaker}, {verdict}", entry.text, (model, entry.reason))
+    notes = model, verdict or ("" if event.shown else "quiet"), *entry.figures
+    return ReportItem("reply", speaker, entry.text, notes)
 
 
 def _ending(run: RunRecord) -> Iterator[ReportItem]:

@@ -2,11 +2,14 @@
 
 A text comes whole, or as an open `Text`, any number of `Delta`s and one `TextEnd`. Several texts
 may be open at once. `OneAtATime` lines them up for a front end with only one place to write.
+
+`show`, the exports and the panel list the whole record. There each round is one `RoundEntry`, and
+quiet rounds and calls are included.
 """
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -15,6 +18,7 @@ from workshop import events
 from workshop.events import Event
 from workshop.types.state import CallKey, call_key
 from workshop.util.text import one_line
+from workshop.views.phrases import round_figures
 
 TextKind = Literal["reply", "thinking", "stopped", "rejected", "say", "print", "result"]
 
@@ -31,12 +35,25 @@ _REFUSAL = re.compile(r".* was refused: (.*)\. Nothing was done;.*", re.DOTALL)
 _FILE_READS = ("read", "ls", "find", "grep")  # One is reused only if it would give the same.
 
 
+class RoundEntry(Struct, frozen=True):
+    event: events.RoundEvent  # It has the speaker, the model and the round's number.
+    text: str
+    verdict: Literal["", "stopped", "not accepted", "no reply", "failed"] = ""
+    reason: str = ""
+    figures: Sequence[str] = ()  # its tokens, cost and time
+
+    @property
+    def is_thinking(self) -> bool:
+        return isinstance(self.event, events.Thinking)
+
+
 class Text(Struct, frozen=True):
     kind: TextKind
     text: str
     speaker: str | None = None
     is_data: bool = False  # It is JSON, from a table or a reply that met a schema.
     round: int | None = None  # Only an open text has one, which its later updates repeat.
+    source: RoundEntry | None = None  # the quiet round in which a `say` was written, if listed
 
     @property
     def is_output(self) -> bool:
@@ -78,7 +95,7 @@ class CallEnd(Struct, frozen=True):
     script: events.ToolCallStarted | None = None  # as in `CallStart`
 
 
-Update = Text | Delta | TextEnd | Notice | CallStart | CallEnd
+Update = Text | Delta | TextEnd | Notice | CallStart | CallEnd | RoundEntry
 
 
 def script_code(call: events.ToolCallStarted) -> str | None:
@@ -110,7 +127,7 @@ def readable(result: events.ToolResult, *, with_notes: bool = False) -> str:
     return "\n\n".join(paragraphs) + endings
 
 
-def notice(event: Event) -> Notice | None:
+def _notice(event: Event) -> Notice | None:
     """Word the notice that an event gives rise to, whatever came before it."""
     match event:
         case events.Warned():
@@ -154,6 +171,21 @@ def notice(event: Event) -> Notice | None:
     return None
 
 
+def _round_entry(event: events.RoundEvent) -> RoundEntry:
+    match event:
+        case events.AssistantReply() | events.AssistantToolCalls():
+            return RoundEntry(event, event.text, figures=round_figures(event.metrics))
+        case events.RoundStopped():
+            return RoundEntry(event, event.text, "stopped")
+        case events.RoundDropped() if event.text:
+            return RoundEntry(event, event.text, "not accepted", event.reason)
+        case events.RoundDropped():
+            return RoundEntry(event, "", "no reply", event.reason)
+        case events.RoundFailed():
+            return RoundEntry(event, "", "failed", event.message)
+    return RoundEntry(event, getattr(event, "text", ""))
+
+
 class _Round(Struct):
     """How much of a shown round has been sent, so that its end does not repeat it."""
 
@@ -194,10 +226,14 @@ class _Round(Struct):
 class Transcript:
     """Turns events, live or recorded, into updates. Without `streams`, every text comes whole."""
 
-    def __init__(self, *, streams: bool = True, shows_thinking: bool = True) -> None:
+    def __init__(
+        self, *, streams: bool = True, shows_thinking: bool = True, lists_all: bool = False
+    ) -> None:
         self.last_reply = ""  # A result that repeats it is left out.
         self._failure: events.RoundFailed | None = None  # So is an error that repeats this.
-        self._streams, self._shows_thinking = streams, shows_thinking
+        self._streams, self._shows_thinking = streams and not lists_all, shows_thinking
+        self._lists_all = lists_all
+        self._quiet_rounds: dict[str | None, RoundEntry] = {}  # each speaker's latest
         self._rounds: dict[int | None, _Round] = {}
         # A script's calls have no id, and may lie within each other. The innermost is last.
         self._calls: dict[CallKey, list[events.ToolCallStarted]] = {}
@@ -209,12 +245,17 @@ class Transcript:
     def add(self, event: Event) -> list[Update]:
         if isinstance(event, events.TextDelta | events.ThinkingDelta):  # Most events are these.
             return list(self._add_delta(event))
+        if self._lists_all and isinstance(event, events.RoundEnded | events.Thinking):
+            entry = _round_entry(event)
+            if not (event.shown or entry.verdict or entry.is_thinking):
+                self._quiet_rounds[event.speaker] = entry
+            return [entry]
         return list(self._updates(event))
 
     def _updates(self, event: Event) -> Iterator[Update]:
-        told, task = notice(event), event.provenance.task
+        told, task = _notice(event), event.provenance.task
         match event:
-            case events.RoundStarted(shown=True, round=int(number)):
+            case events.RoundStarted(shown=True, round=int(number)) if not self._lists_all:
                 yield from self._break_off([number])  # Another worker may have taken it over.
                 self._rounds[number] = _Round(number, event.speaker, event.tentative)
             case events.Thinking(shown=True) if self._shows_thinking and event.text.strip():
@@ -229,11 +270,10 @@ class Transcript:
                 yield from self._end_round(event)
             case events.Printed():
                 yield Text("print", event.text)
-            case events.Said(speaker="summary"):
-                yield Text("say", _FENCE.sub(events.inside_fence, event.text), event.speaker)
-            case events.Said():
-                yield Text("say", event.text, event.speaker)
-            case events.ToolCallStarted(shown=True):
+            case events.Said(speaker=speaker, text=text):
+                text = _FENCE.sub(events.inside_fence, text) if speaker == "summary" else text
+                yield Text("say", text, speaker, source=self._quiet_rounds.get(speaker))
+            case events.ToolCallStarted() if event.shown or self._lists_all:
                 self._calls.setdefault(call_key(event), []).append(event)
                 yield CallStart(event, self._scripts.get(task))
                 if script_code(event) is not None:
@@ -242,7 +282,7 @@ class Transcript:
                 if call.alias not in _FILE_READS:
                     text = f"{call.alias} was not run again: its earlier result stands"
                     yield Notice("note", text, event)
-            case events.ToolResult(shown=True):
+            case events.ToolResult() if event.shown or self._lists_all:
                 call = self._pop_call(call_key(event))
                 if call and self._scripts.get(task) is call:
                     del self._scripts[task]
@@ -311,6 +351,8 @@ class Transcript:
         yield from self._break_off(self._rounds)
         yield from self._abandon_calls(self._calls)
         self._scripts.clear()
+        if self._lists_all:  # A listing ends with the record's outcome, not with each attempt's.
+            return
         if end.result and not end.repeats(self.last_reply):
             yield Text("result", end.result, is_data=isinstance(end.value, dict | list))
         if end.output:

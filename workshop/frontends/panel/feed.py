@@ -2,8 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from html import escape
+
+from msgspec.structs import replace
 
 from workshop import events
 from workshop.agentfile.arguments import json_object
@@ -14,13 +16,22 @@ from workshop.frontends.panel.remedies import with_advice
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json, parse_attachments
 from workshop.types.records import RunRecord
-from workshop.types.state import RunState
+from workshop.types.state import RunState, call_key
 from workshop.util.text import one_line, to_json, visible
 from workshop.views.dialect import BlockSplitter
 from workshop.views.markup import code_block, to_html
-from workshop.views.phrases import round_figures
+from workshop.views.phrases import SUBJECT_ARGUMENTS
 from workshop.views.report import message_parts
-from workshop.views.transcript import notice
+from workshop.views.transcript import (
+    CallEnd,
+    CallStart,
+    Notice,
+    RoundEntry,
+    Text,
+    Transcript,
+    Update,
+    script_code,
+)
 from workshop.views.waiting import meanings
 
 _MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
@@ -35,14 +46,15 @@ _FLUSH_SECONDS = 0.04
 def history(engine: Engine, run: RunRecord, before: int | None) -> Json:
     """Return the latest events before a seq. `earlier` is the next page's `before`, if any."""
     latest = engine.latest_events(run, before=before, limit=_PAGE_EVENTS + 1)
-    page, turns = list[Json](), 0
+    page, turns = list[Event](), 0
     for event in latest[:_PAGE_EVENTS]:
         turns += _is_turn(event)
         if turns > _PAGE_TURNS:  # so the first turn keeps what led to it, such as a quiet round
             break
-        page.append(drawn(event))
+        page.append(event)
     earlier = latest[len(page) - 1].provenance.seq if len(latest) > len(page) else None
-    return {"events": page[::-1], "earlier": earlier}
+    transcript = Transcript(lists_all=True)
+    return {"events": [drawn(event, transcript) for event in reversed(page)], "earlier": earlier}
 
 
 def _is_turn(event: Event) -> bool:
@@ -66,7 +78,8 @@ class Feeds:
         following.add_done_callback(lambda _: has_news.set())
         self._followers.add(follower)
         has_news.set()  # so that the page hears at once that it is connected
-        writer = _FeedWriter(follower.state)
+        shown = self._engine.latest_events(run, before=after + 1, limit=_PAGE_EVENTS)
+        writer = _FeedWriter(follower.state, reversed(shown))
         try:
             while unsent or not following.done():
                 await has_news.wait()
@@ -90,8 +103,11 @@ class Feeds:
 class _FeedWriter:
     """Turns each burst of events into the items that one page is sent."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state = state
+    def __init__(self, state: RunState, shown: Iterable[Event]) -> None:
+        """`shown` are the events that the page has already, which may have begun a call."""
+        self._state, self._transcript = state, Transcript(lists_all=True)
+        for event in shown:
+            self._transcript.add(event)
         self._sent_state: Json = {}
         self._replies: dict[int | None, ReplyRenderer] = {}
 
@@ -110,7 +126,7 @@ class _FeedWriter:
                 continue
             if isinstance(event, events.RoundStarted | events.RoundRetry | events.RoundEnded):
                 self._replies.pop(event.round, None)
-            yield drawn(event) | {"is_recorded": event.is_recorded}
+            yield drawn(event, self._transcript) | {"is_recorded": event.is_recorded}
         for number in grown & self._replies.keys():
             yield {"kind": "draft", "round": number, **self._replies[number].update()}
 
@@ -144,20 +160,59 @@ def _page_state(state: RunState) -> Json:
     }
 
 
-def drawn(event: Event) -> Json:
-    return event.as_json() | _additions(event)
+def drawn(event: Event, transcript: Transcript | None = None) -> Json:
+    """Return an event with what the page needs to draw it. `card` names the kind, if it has one."""
+    transcript = transcript or Transcript(lists_all=True)
+    item = event.as_json() | _additions(event)
+    for update in transcript.add(event):
+        item |= _card(update)
+    if isinstance(event, events.ToolOutput) and (call := transcript.open_call(call_key(event))):
+        item["call"] = _call_name(call)
+    return item
+
+
+def _card(update: Update) -> Json:
+    match update:
+        case RoundEntry(is_thinking=True):
+            return {"card": "thinking", "html": _prose(update.text)}
+        case RoundEntry(event, text, verdict, reason, figures):
+            html = _prose(text) if verdict else _reply_html(text)
+            about = {"model": event.model, "round": event.round, "cost": figures}
+            return {"card": "turn", "html": html, "verdict": verdict, "reason": reason, **about}
+        case Text("print"):
+            return {"card": "print"}
+        case Text(text=text, source=source):
+            about = _card(replace(source, text="")) if source else {}
+            return about | {"card": "turn", "html": _prose(text), "shown": True}
+        case CallStart(call, script):
+            # A call that has an id is some model's own, even while a script runs.
+            within = script and not call.tool_call_id and _call_name(script)
+            about = {"gist": subject(call.arguments), "code": script_code(call), "script": within}
+            return {"card": "call", "call": _call_name(call), **about}
+        case CallEnd(_, result) if result:
+            diff = result.diff and code_block(result.diff, "diff")
+            content = result.content if diff else result.unfenced
+            return {"card": "call", "call": _call_name(result), "html": diff, "content": content}
+        case Notice(level, text):
+            return {"card": "notice", "level": level, "message": text}
+    return {}
+
+
+def _call_name(event: events.ToolEvent) -> str:
+    """Name a call in a way that its start and its result share, even on different pages."""
+    return f"{event.provenance.task} {event.turn} {event.tool_call_id}"
+
+
+def subject(given: object) -> str:
+    """Pick the text that best sums up a call's arguments, a message or a task's input."""
+    values = [given]
+    if isinstance(given, dict):
+        values = [*map(given.get, SUBJECT_ARGUMENTS), *given.values()]
+    return next((one_line(value, 200) for value in values if isinstance(value, str)), "")
 
 
 def _additions(event: Event) -> Json:
     match event:
-        case events.AssistantReply() | events.AssistantToolCalls():
-            return {"html": _reply_html(event.text), "cost": round_figures(event.metrics)}
-        case events.Said() | events.RoundStopped() | events.RoundDropped() | events.Thinking():
-            return {"html": _prose(event.text)}
-        case events.ToolResult() if event.diff:
-            return {"html": code_block(event.diff, "diff")}
-        case events.ToolResult():
-            return {"content": event.unfenced}
         case events.ApprovalRequested():
             preview = visible(event.preview)
             html = preview and code_block(preview, event.language)
@@ -174,8 +229,6 @@ def _additions(event: Event) -> Json:
         case events.RunFinished() if event.result:
             is_repeat = event.repeats(event.last_reply)
             return {"html": "" if is_repeat else _result_html(event.result)}
-        case _ if told := notice(event):
-            return {"level": told.level, "message": told.text}
     return {}
 
 

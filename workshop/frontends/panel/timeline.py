@@ -15,13 +15,14 @@ from starlette.routing import Route
 from workshop import events
 from workshop.engine import RunLog
 from workshop.frontends.http import JsonReply, number_in
+from workshop.frontends.panel.feed import subject
 from workshop.frontends.panel.routes import Routes
 from workshop.frontends.panel.sources import Sources
 from workshop.tracing.spans import SECOND, RecordedTree, Span
 from workshop.types.messages import Json
 from workshop.types.spending import Spending
 from workshop.util.text import one_line
-from workshop.views.phrases import SUBJECT_ARGUMENTS, duration, token_counts
+from workshop.views.phrases import duration, token_counts
 
 _PAGE_BARS = 200
 _TICKS = 4
@@ -145,17 +146,10 @@ def _drawn(bar: _Bar, start: float, end: float, *, is_live: bool) -> Json:
 def _detail(span: Span) -> str:
     match span.first_event:
         case events.UserInput(text=given) | events.ToolCallStarted(arguments=given):
-            return _subject(given)
+            return subject(given)
         case events.TaskStarted() as event:
-            return _subject(event.input or event.item)
+            return subject(event.input or event.item)
     return span.model
-
-
-def _subject(given: object) -> str:
-    values = [given]
-    if isinstance(given, dict):
-        values = [*map(given.get, SUBJECT_ARGUMENTS), *given.values()]
-    return next((one_line(value, 200) for value in values if isinstance(value, str)), "")
 
 
 def _figures(seconds: float, spent: Spending) -> Json:

@@ -3,20 +3,10 @@
 import { action, button, fill, h, rendered } from "./dom.js";
 
 const HUES = 6;
-const TELLING = ["command", "pattern", "query", "url", "path"]; // the arguments that sum up a call
-const VERDICTS = {
-  round_stopped: "stopped",
-  round_dropped: "not accepted",
-  round_failed: "failed",
-};
 
 export const notice = (text, kind = "notice") => h(`p.${kind}`, text);
 
 export const folded = (label, ...body) => h("details.fold", h("summary", label), ...body);
-
-/** The Lua that a call runs, if it is a call of the script tool. */
-export const scriptOf = ({ alias, arguments: given }) =>
-  alias === "script" && typeof given?.code === "string" ? given.code : null;
 
 export class Cards {
   #hues = new Map();
@@ -26,31 +16,23 @@ export class Cards {
     this.actions = actions;
   }
 
-  /** `spokenIn` is the quiet round that led to a `say`. */
-  of(event, spokenIn) {
-    switch (event.kind) {
+  /** The server decides which card an event has, and words it (views/transcript.py). */
+  of(event) {
+    switch (event.card ?? event.kind) {
       case "user_input":
         return this.message(event);
-      case "say":
-        return this.turn({ ...spokenIn, ...event, shown: true }, rendered(event.html));
-      case "assistant_reply":
-      case "assistant_tool_calls":
-      case "round_stopped":
-        return this.turn(event, rendered(event.html));
-      case "round_dropped":
-        return this.turn(event, rendered(event.html), notice(event.reason, "reason"));
-      case "round_failed":
-        return this.turn({ ...event, shown: true }, notice(event.message, "fault"), this.#ways());
+      case "turn": {
+        const { verdict, reason, html } = event;
+        if (verdict === "failed")
+          return this.turn({ ...event, shown: true }, notice(reason, "fault"), this.#ways());
+        return this.turn(event, rendered(html), reason && notice(reason, "reason"));
+      }
       case "thinking":
         return quietIf(!event.shown, folded("Reasoning", rendered(event.html)));
       case "print":
         return h("pre.printed", event.text);
-      case "lua":
-        return quietIf(true, h("pre.printed", event.message));
-      case "note":
-        return notice(event.message, "note");
-      case "reload_refused":
-        return notice(`Not reloaded: ${event.message}`, "warning");
+      case "notice":
+        return noticeCard(event);
       case "question_answered":
         return h(
           "article.message",
@@ -59,21 +41,16 @@ export class Cards {
           h("p", { dir: "auto" }, event.answer),
         );
     }
-    // The server words every notice (views/transcript.py).
-    if (!event.level) return null;
-    const isAlert = ["warning", "error"].includes(event.level);
-    const card = notice(event.message, isAlert ? "warning" : "notice");
-    return quietIf(event.kind.startsWith("task_"), card);
   }
 
   turn(event, ...body) {
-    const { kind, round, speaker } = event;
+    const { kind, round, speaker, verdict } = event;
     const task = event.provenance.task;
     const facts = [event.model, task !== "0" && !speaker && `task ${task}`, ...(event.cost ?? [])];
     const head = h(
       "header",
       h("b", speaker || "assistant"),
-      VERDICTS[kind] && h("mark", VERDICTS[kind]),
+      verdict && h("mark", verdict),
       h("small", facts.filter(Boolean).join(" · ")),
       round && button("button.plain", "Prompt", () => this.actions.openPrompt(round)),
     );
@@ -113,26 +90,17 @@ export class Cards {
 
   /** Draws into `card` what is known of a call: its start, its result, or both. */
   tool(card, call) {
-    const given = call.arguments ?? {};
-    const telling = [...TELLING.map((name) => given[name]), ...Object.values(given)];
-    const gist = telling.find((value) => typeof value === "string") ?? "";
+    const { gist, code, arguments: given } = call;
     const verdict = call.ok ? "done" : call.denied ? "refused" : "failed";
     const state = call.ok === undefined ? "no result" : verdict;
     const whose = [call.speaker, state].filter(Boolean).join(" · ");
-    const code = scriptOf(call);
-    if (code !== null) card.script ??= { tally: h("span.tally"), calls: h("div.inner") };
+    if (typeof code === "string") card.script ??= { tally: h("span.tally"), calls: h("div.inner") };
     card.dataset.state = state;
-    card.classList.toggle("command", "command" in given);
+    card.classList.toggle("command", given?.command !== undefined);
     fill(
       card,
-      h(
-        "summary",
-        h("b", call.alias),
-        h("code", gist.slice(0, 200)),
-        card.script?.tally,
-        h("small", whose),
-      ),
-      call.arguments && h("pre", code ?? JSON.stringify(call.arguments, null, 2)),
+      h("summary", h("b", call.alias), h("code", gist), card.script?.tally, h("small", whose)),
+      given && h("pre", code ?? JSON.stringify(given, null, 2)),
       card.script?.calls,
       rendered(call.html),
       h("pre.output", call.content),
@@ -150,6 +118,13 @@ export class Cards {
     }
     return this.#hues.get(speaker);
   }
+}
+
+function noticeCard({ kind, level, message }) {
+  if (level === "log") return quietIf(true, h("pre.printed", message));
+  if (kind === "reload_refused") return notice(`Not reloaded: ${message}`, "warning");
+  if (level === "warning") return notice(message, "warning");
+  return quietIf(kind.startsWith("task_"), notice(message, kind === "note" ? "note" : "notice"));
 }
 
 /** The args and the input file that a run began with. */

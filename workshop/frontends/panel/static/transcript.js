@@ -1,15 +1,10 @@
 // A run's cards in order: those that are recorded, and the replies that are still arriving.
 
-import { Cards, folded, notice, scriptOf } from "./cards.js";
+import { Cards, folded, notice } from "./cards.js";
 import { button, fill, fragment, h } from "./dom.js";
 
 const NEAR_END_PX = 60;
 const MOST_OUTPUT_PIECES = 400;
-
-const endsRound = (kind) => /^(assistant_|round_(failed|stopped|dropped))/.test(kind);
-
-// A script's calls have no id, so only their tasks tell them apart.
-const callKey = (event) => JSON.stringify([event.provenance.task, event.tool_call_id]);
 
 export class Transcript {
   #list = h("div.cards");
@@ -17,10 +12,8 @@ export class Transcript {
   #scroller = h("div.scroller", { tabIndex: 0, role: "region", "aria-label": "Transcript" });
   #latest = button("button.latest", "↓ Latest", () => this.toEnd());
   #drafts = new Map(); // by round
-  #calls = new Map();
-  #outputs = new Map(); // of the calls that are under way
-  #spoken = new Map(); // each speaker's last quiet round
-  #scripts = new Map(); // the card of the model's script that each task works for
+  #calls = new Map(); // those of which only one half has come
+  #scripts = new Map(); // the place inside each script's card for its calls
   #follows = true;
   #before = null; // the seq above which history has yet to be loaded
 
@@ -69,10 +62,8 @@ export class Transcript {
   /** Put a page of history above what is shown. */
   prepend({ events, earlier }) {
     this.#before = earlier;
-    const spoken = this.#list.firstChild ? new Map() : this.#spoken;
-    const scripts = this.#list.firstChild ? new Map() : this.#scripts;
     const fromEnd = this.#scroller.scrollHeight - this.#scroller.scrollTop;
-    this.#list.prepend(...events.map((event) => this.#card(event, spoken, scripts)).filter(Boolean));
+    this.#list.prepend(...events.map((event) => this.#card(event)).filter(Boolean));
     const more = async () => {
       this.#follows = false;
       this.prepend(await this.actions.pageBefore(earlier));
@@ -104,10 +95,10 @@ export class Transcript {
       case "tool_output":
         return this.#showOutput(event);
     }
-    const card = this.#card(event, this.#spoken, this.#scripts);
+    const card = this.#card(event);
     if (!draft) return this.append(card);
     if (card) draft.card.before(card);
-    if (endsRound(event.kind)) {
+    if (event.card === "turn") {
       draft.card.remove();
       this.#drafts.delete(event.round);
     }
@@ -119,40 +110,24 @@ export class Transcript {
     this.#drafts.clear();
   }
 
-  #card(event, spoken, scripts) {
-    const { task } = event.provenance;
-    if (event.kind === "tool_call_started" || event.kind === "tool_result")
-      return this.#call(event, scripts);
-    if (event.kind === "task_started" && scripts.has(task))
-      scripts.set(event.task, scripts.get(task));
-    if (event.kind === "run_finished") scripts.clear();
-    if (event.kind.startsWith("assistant_") && !event.shown) spoken.set(event.speaker, event);
-    const card = this.cards.of(event, event.speaker && spoken.get(event.speaker));
+  #card(event) {
+    if (event.card === "call") return this.#call(event);
+    const card = this.cards.of(event);
     if (card) card.dataset.seq = event.provenance.seq;
     return card;
   }
 
   // The halves of a call come in either order, since history is read backwards.
-  #call(event, scripts) {
-    const key = JSON.stringify([event.provenance.task, event.turn, event.tool_call_id]);
-    const half = this.#calls.get(key);
+  #call(event) {
+    const half = this.#calls.get(event.call);
     const isPair = half && half.event.kind !== event.kind;
     const card = isPair ? half.card : h("details.fold.tool");
     this.cards.tool(card, { ...(isPair && half.event), ...event });
-    if (isPair) this.#calls.delete(key);
-    else this.#calls.set(key, { card, event });
-    if (event.kind === "tool_call_started" && !isPair) this.#outputs.set(callKey(event), card);
-    else this.#outputs.delete(callKey(event));
-    const { task } = event.provenance;
-    const owner = scripts.get(task);
-    if (event.kind === "tool_result") {
-      if (owner === card) scripts.delete(task);
-    } else if (owner && !event.tool_call_id && !isPair) {
-      return this.#addToScript(owner.script, card);
-    } else if (scriptOf(event) !== null) {
-      scripts.set(task, card);
-    }
-    return !isPair && card;
+    if (card.script) this.#scripts.set(event.call, card.script);
+    if (isPair) return void this.#calls.delete(event.call);
+    this.#calls.set(event.call, { card, event });
+    const script = this.#scripts.get(event.script);
+    return script ? this.#addToScript(script, card) : card;
   }
 
   // A script may make thousands of calls, so they go inside its card, which counts them.
@@ -164,7 +139,7 @@ export class Transcript {
   }
 
   #showOutput(event) {
-    const card = this.#outputs.get(callKey(event));
+    const card = this.#calls.get(event.call)?.card;
     if (!card) return;
     const output = card.querySelector(":scope > .output");
     card.open ||= !output.firstChild;
