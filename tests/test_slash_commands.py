@@ -7,7 +7,6 @@ import sys
 import httpx2
 import pytest
 from acp import RequestError
-from starlette.applications import Starlette
 from support.editor import connected
 from support.play import play
 from support.server import Say
@@ -17,8 +16,8 @@ from workshop.engine import Engine
 from workshop.frontends.commands import built_in_name
 from workshop.frontends.commands.front_end import COMMANDS, TERMINAL_ONLY
 from workshop.frontends.intake import Offered
-from workshop.frontends.panel.feed import Feeds
-from workshop.frontends.panel.server import page_routes
+from workshop.frontends.panel.routes import Panel
+from workshop.frontends.panel.server import panel_app
 from workshop.frontends.terminal.commands import OWN
 from workshop.types.errors import WorkshopError
 
@@ -44,10 +43,11 @@ def added():
 @contextlib.asynccontextmanager
 async def page():
     engine = Engine()
-    app = Starlette(routes=page_routes(engine, Offered(engine), Feeds(engine)))
+    app = panel_app(Panel(engine, Offered(engine)))
+    app.exception_handlers.clear()
     try:
         async with httpx2.AsyncClient(
-            transport=httpx2.ASGITransport(app), base_url="http://panel"
+            transport=httpx2.ASGITransport(app), base_url="http://panel/api"
         ) as http:
             yield http
     finally:

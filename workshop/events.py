@@ -166,10 +166,13 @@ class Reused(Event, tag="reused"):
     stale: list[str] = []  # stale side effects that the operator chose to keep
 
     @property
-    def message(self) -> str:
+    def spared(self) -> str:
         counts = {"round": self.rounds, "side effect": self.effects}
-        spared = [counted(count, noun) for noun, count in counts.items() if count]
-        said = [f"reused {' and '.join(spared)}"] if spared else []
+        return " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+
+    @property
+    def message(self) -> str:
+        said = [f"reused {self.spared}"] if self.spared else []
         for what, names in {
             "done before and not asked for again": self.unasked,
             "kept, though stale": self.stale,

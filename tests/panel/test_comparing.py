@@ -91,5 +91,5 @@ def test_a_judge_is_named_and_a_report_outlives_its_baseline(panel, workshop):
     assert refused.json()["code"] == "no_such_agent"
     compared = workshop("compare", single.id, "--json").events[0]["id"]
     workshop("forget", single.id)
-    shown = panel.get(f"comparisons/{compared}")
+    shown = panel.get(f"batches/{compared}") | panel.get(f"comparisons/{compared}")
     assert (shown["baseline"], "No result has changed." in shown["html"]) == (None, True)

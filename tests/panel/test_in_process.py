@@ -9,7 +9,6 @@ from itertools import pairwise
 import httpx2
 import pytest
 from msgspec.structs import replace
-from starlette.applications import Starlette
 from support.copies import multiply
 from support.play import play
 from support.server import Fail, Say
@@ -18,8 +17,8 @@ from workshop.batches import open_batch
 from workshop.engine import Engine
 from workshop.events import Wait
 from workshop.frontends.intake import Offered
-from workshop.frontends.panel.feed import Feeds
-from workshop.frontends.panel.server import page_routes
+from workshop.frontends.panel.routes import Panel
+from workshop.frontends.panel.server import panel_app
 from workshop.types.errors import Code, WorkshopError
 from workshop.types.options import BatchStart, Options, Resume, Start
 from workshop.types.records import Outcome
@@ -40,9 +39,10 @@ def ask(path, *answers, **body):
     """Post the body, or else get, and then answer a command's questions. A refusal is raised."""
 
     async def asking(engine):
-        app = Starlette(routes=page_routes(engine, Offered(engine), Feeds(engine)))
+        app = panel_app(Panel(engine, Offered(engine)))
+        app.exception_handlers.clear()
         transport = httpx2.ASGITransport(app)
-        async with httpx2.AsyncClient(transport=transport, base_url="http://panel") as http:
+        async with httpx2.AsyncClient(transport=transport, base_url="http://panel/api") as http:
             reply = (await (http.post(path, json=body) if body else http.get(path))).json()
             for answer in answers:
                 given = {"key": body["key"], "answer": answer(reply["question"])}

@@ -88,7 +88,7 @@ def test_a_run_with_no_process_shows_its_cost_and_what_it_waits_for(workshop, pa
     wait_for(lambda: panel.get(f"runs/{run}")["status"] == "waiting")
     page.goto(f"{panel.url}#/run/{run}")
     expect(page.locator(".waiting")).to_have_text("queuedfor later")
-    expect(page.locator(".facts")).to_contain_text("$0.02")
+    expect(page.locator(".bar .facts")).to_contain_text("$0.02")
 
     with contextlib.closing(workshop.journal()) as journal:
         record = journal.find(run)
@@ -100,7 +100,7 @@ def test_a_run_with_no_process_shows_its_cost_and_what_it_waits_for(workshop, pa
         seq = journal.last_seq(run) + 1
         journal.append(record, [Entry(seq, "untaken", 0, "0", time.time(), "{}")])
     page.reload()
-    expect(page.locator(".facts")).to_contain_text("waiting for a worker")
+    expect(page.locator(".bar .facts")).to_contain_text("waiting for a worker")
     press(page, "Cancel run")
     expect(page.locator(".bar .status")).to_have_text("cancelled")
 

@@ -10,7 +10,9 @@ import threading
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from workshop.agentfile import AgentEntry
 from workshop.engine import Engine
@@ -56,13 +58,13 @@ class Offered:
         return self._engine.catalog.find(name)
 
 
-class SentFile(Protocol):
-    name: str
-    data: bytes
+class Upload(Struct, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(pattern=r"^[^/\x00]{1,255}\Z")]
+    data: bytes  # JSON carries it as base64.
 
 
 @contextlib.contextmanager
-def as_files(uploads: Sequence[SentFile]) -> Iterator[tuple[str, ...]]:
+def as_files(uploads: Sequence[Upload]) -> Iterator[tuple[str, ...]]:
     """Yield the uploads as private temporary files, since a run takes attachments by path."""
     if not uploads:
         yield ()

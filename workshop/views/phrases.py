@@ -77,6 +77,13 @@ def sign_in_notice(server: str, address: str) -> str:
     return f"To sign in to {server}, continue in your browser, or open:\n{address}"
 
 
+def diff_lines(diff: str) -> list[str]:
+    """Return the lines of one file's diff, without the two that name the file."""
+    lines = diff.rstrip("\n").split("\n")
+    has_header = len(lines) > 2 and lines[0].startswith("--- ") and lines[1].startswith("+++ ")
+    return lines[2:] if has_header else lines
+
+
 def fenced(text: str, language: str = "") -> str:
     """Put `text` in a Markdown fence that nothing in it can close."""
     longest = max(map(len, re.findall("`+", text)), default=0)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +14,7 @@ from workshop.engine import RunLog
 from workshop.events import MAIN_TASK, Event
 from workshop.journal import Entry
 from workshop.runtime.messages import Images
-from workshop.types.messages import Image, Json, parse_attachments
+from workshop.types.messages import Image, Json
 from workshop.types.records import RunRecord
 from workshop.types.spending import Spending
 from workshop.util.text import counted, one_line, printable, to_json
@@ -24,6 +23,7 @@ from workshop.views.phrases import iso, run_cost, token_counts
 from workshop.views.transcript import (
     CallEnd,
     CallStart,
+    Message,
     Notice,
     RoundEntry,
     Text,
@@ -60,11 +60,6 @@ def given_inputs(program: Json) -> list[tuple[str, str]]:
     ]
     file = program.get("input")
     return [*named, (file["path"], file["text"])] if file else named
-
-
-def message_parts(message: str) -> Json:
-    typed, attached = parse_attachments(message)
-    return {"typed": typed, "attached": attached} if attached else {}
 
 
 class ReportItem(Struct, frozen=True):
@@ -162,9 +157,11 @@ class _ItemBuilder:
     def _event(self, event: Event, task: str, number: int | None) -> None:
         if isinstance(event, events.ToolCallStarted):  # Its item replaces the "asked for" one.
             self._items.pop(self._unstarted.pop((task, event.tool_call_id), 0), None)
-        updates = self._transcript.add(event)
-        for item in chain(_operators_items(event, task, number), *map(_items, updates)):
-            self._add(item, task)
+        if isinstance(event, events.SectionStarted) and task == MAIN_TASK:
+            self._add(ReportItem("section", event.section))
+        for update in self._transcript.add(event):
+            for item in _items(update, number):
+                self._add(item, task)
         if isinstance(event, events.AssistantToolCalls):
             for call in event.calls:
                 item = ReportItem(
@@ -186,22 +183,14 @@ class _ItemBuilder:
         return self._count
 
 
-def _operators_items(event: Event, task: str, number: int | None) -> Iterator[ReportItem]:
-    """Yield the section that the operator is in, and what they have typed or been asked."""
-    match event:
-        case events.SectionStarted() if task == MAIN_TASK:
-            yield ReportItem("section", event.section)
-        case events.UserInput(steering=True):
-            yield ReportItem("user", "you", event.text, ("steering",))
-        case events.UserInput():
-            yield ReportItem("user", "you", event.text, number=number)
-        case events.QuestionAnswered():
-            yield ReportItem("reply", "question", event.text)
-            yield ReportItem("user", "you", event.answer, ("answer",))
-
-
-def _items(update: Update) -> Iterator[ReportItem]:
+def _items(update: Update, number: int | None) -> Iterator[ReportItem]:
     match update:
+        case Message("turn", text):
+            yield ReportItem("user", "you", text, number=number)
+        case Message(role, text, question):
+            if question:
+                yield ReportItem("reply", "question", question)
+            yield ReportItem("user", "you", text, (role,))
         case RoundEntry():
             yield _round_item(update)
         case CallStart(call):

@@ -47,6 +47,14 @@ class RoundEntry(Struct, frozen=True):
         return isinstance(self.event, events.Thinking)
 
 
+class Message(Struct, frozen=True):
+    """What the operator has said: to begin a turn, during one, or to a question."""
+
+    role: Literal["turn", "steering", "answer"]
+    text: str
+    question: str = ""
+
+
 class Text(Struct, frozen=True):
     kind: TextKind
     text: str
@@ -95,7 +103,7 @@ class CallEnd(Struct, frozen=True):
     script: events.ToolCallStarted | None = None  # as in `CallStart`
 
 
-Update = Text | Delta | TextEnd | Notice | CallStart | CallEnd | RoundEntry
+Update = Message | Text | Delta | TextEnd | Notice | CallStart | CallEnd | RoundEntry
 
 
 def script_code(call: events.ToolCallStarted) -> str | None:
@@ -268,6 +276,10 @@ class Transcript:
                     told = Notice(told.level, f"{told.text} The reply will start over.", event)
             case events.RoundEnded():
                 yield from self._end_round(event)
+            case events.UserInput():
+                yield Message("steering" if event.steering else "turn", event.text)
+            case events.QuestionAnswered():
+                yield Message("answer", event.answer, event.text)
             case events.Printed():
                 yield Text("print", event.text)
             case events.Said(speaker=speaker, text=text):

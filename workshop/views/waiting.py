@@ -1,12 +1,13 @@
 """Says what a waiting run waits for, and what lets it continue."""
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from workshop.events import STALE_CHOICES, Wait
+from workshop.events import STALE_CHOICES, ApprovalRequested, Wait
 from workshop.types.errors import Remedy
 from workshop.types.options import Offer
-from workshop.util.text import one_line, visible
+from workshop.util.text import one_line, visible, visible_line
 from workshop.views.phrases import iso
 
 _FOR_A_RUN = (
@@ -51,6 +52,13 @@ def in_full(wait: Wait) -> str:
         lines += meanings(wait) or [f"choices: {', '.join(wait.choices)}"]
     lines += [f"  or {offer.answer} ({offer.meaning})" for offer in explained(wait.offers)]
     return visible("\n".join(lines))
+
+
+def beside_preview(request: ApprovalRequested) -> str:
+    """Return the summary. That of a command quotes its start, which need not be shown twice."""
+    summary, quoted = visible_line(request.summary), visible_line(one_line(request.preview))
+    repeat = rf"^((?:[^:]*: )?run)([^:]*?):? {re.escape(quoted)}(?=$| \(in )"
+    return re.sub(repeat, r"\1 this\2", summary) if quoted else summary
 
 
 def meanings(wait: Wait) -> list[str]:

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,13 +12,12 @@ from acp import schema
 from workshop import events
 from workshop.engine import Run
 from workshop.events import Event
-from workshop.frontends.intake import as_files
+from workshop.frontends.intake import Upload, as_files
 from workshop.types.errors import Code, Remedy, WorkshopError
-from workshop.types.messages import file_block
+from workshop.types.messages import file_block, parse_attachments
 from workshop.types.options import Opening, Post
 from workshop.util.files import shortened
 from workshop.util.text import one_line, well_formed
-from workshop.views.report import message_parts
 
 Block = (
     schema.TextContentBlock
@@ -28,12 +26,6 @@ Block = (
     | schema.ResourceContentBlock
     | schema.EmbeddedResourceContentBlock
 )
-
-
-@dataclass
-class _DecodedFile:
-    name: str
-    data: bytes
 
 
 @contextlib.contextmanager
@@ -71,8 +63,7 @@ def message_of(blocks: Sequence[Block], folder: Path) -> Iterator[Opening]:
 
 def blocks_of(message: str, pictures: Mapping[str, str]) -> list[Block]:
     """Turn a recorded message into blocks. `pictures` has the `data:` URL for each hash."""
-    parts = message_parts(message)
-    typed, attached = parts.get("typed", message), parts.get("attached", [])
+    typed, attached = parse_attachments(message)
     blocks: list[Block] = [schema.TextContentBlock(text=typed)]
     for file in attached:
         if url := pictures.get(file.get("hash", "")):
@@ -108,12 +99,12 @@ def _name(uri: str, folder: Path) -> str:
     return f"{name}#{parts.fragment}" if parts.fragment else str(name)
 
 
-def _decoded(name: str, encoded: str) -> _DecodedFile:
+def _decoded(name: str, encoded: str) -> Upload:
     try:
         data = base64.b64decode(encoded)
     except ValueError:
         raise WorkshopError(f"the data of {one_line(name)} is not base64") from None
-    return _DecodedFile(one_line(Path(name).name, 60).strip(".") or "attachment", data)
+    return Upload(one_line(Path(name).name, 60).strip(".") or "attachment", data)
 
 
 class Turns:

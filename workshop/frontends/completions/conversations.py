@@ -27,8 +27,7 @@ from workshop.frontends.completions.request import (
     invalid,
     unsupported,
 )
-from workshop.frontends.http import Upload
-from workshop.frontends.intake import as_files
+from workshop.frontends.intake import Upload, as_files
 from workshop.types.errors import Code, WorkshopError
 from workshop.types.options import Fork, Launch, Opening, Options, Post, Resume, Start
 from workshop.types.records import Bookmark, RunRecord

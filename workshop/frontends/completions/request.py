@@ -11,7 +11,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.responses import JSONResponse, Response
 
-from workshop.frontends.http import Upload, decode_json
+from workshop.frontends.http import decode_json
+from workshop.frontends.intake import Upload
 from workshop.types.errors import Code, WorkshopError
 from workshop.types.messages import Json
 from workshop.util.text import one_line, well_formed

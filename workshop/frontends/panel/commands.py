@@ -7,17 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import asdict, replace
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from workshop.engine import Engine
 from workshop.frontends import commands
 from workshop.frontends.commands.front_end import Between, FrontEnd, Item, Items, until_started
-from workshop.frontends.http import Body, JsonReply, Key, number_in
-from workshop.frontends.intake import Offered
 from workshop.frontends.panel.remedies import require_folder
-from workshop.frontends.panel.routes import Routes
+from workshop.frontends.panel.routes import Count, Key, Panel, Routes
 from workshop.types.changes import Change, FileRestore, RestorePlan
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
@@ -26,20 +21,12 @@ from workshop.types.records import RunRecord
 from workshop.types.state import RunState
 from workshop.util.text import one_line, visible, visible_line
 from workshop.views.markup import code_block
+from workshop.views.phrases import diff_lines
 
 _ANSWER_SECONDS = 600  # After this, a question counts as declined.
 _MOST_DIFF = 100_000  # characters of one file's diff
 
-
-class CommandBody(Body, kw_only=True):
-    """A line to act on, or else the answer to what the command with this key has asked."""
-
-    key: Key
-    line: str = ""
-    answer: str | None = None
-    is_button: bool = (
-        False  # Then the line is a built-in command, even if the agent has replaced it.
-    )
+routes = Routes()
 
 
 class Page(FrontEnd):
@@ -120,79 +107,75 @@ class Page(FrontEnd):
             await self.post(Post("queue", message))
 
 
-class CommandRoutes(Routes):
-    def __init__(self, engine: Engine, offered: Offered) -> None:
-        super().__init__(engine, offered)
-        self._running: dict[str, tuple[Page, asyncio.Task[Post | None]]] = {}  # by key
+_running: dict[str, tuple[Page, asyncio.Task[Post | None]]] = {}  # by key
 
-    def routes(self) -> list[Route]:
-        return [
-            Route("/runs/{run}/command", self.command, methods=["POST"]),
-            Route("/runs/{run}/changes", self.changes),
-        ]
 
-    async def command(self, request: Request) -> Response:
-        """Run a command until it ends or asks something. The page sends any other line itself."""
-        body, run = await CommandBody.of(request, self._limit), self._run(request)
-        if body.line:
-            if run.status == "waiting" and not body.is_button:
-                await self._engine.wake(run, attended=True)  # Only a process knows its commands.
-            page = await self._page(run, body)
-            if not (parsed := commands.parse(body.line, page)):
-                return JsonReply({"send": {}})
-            running = asyncio.create_task(commands.run(*parsed, page))
-            self._running[body.key] = page, running
-            running.add_done_callback(lambda _: self._running.pop(body.key, None))
-        elif body.key in self._running:
-            page, running = self._running[body.key]
-            page.answers.put_nowait(body.answer)
-        else:
-            raise WorkshopError("that command no longer waits for an answer; type it again")
+@routes.post("/runs/{run}/command")
+async def command(
+    panel: Panel,
+    run: RunRecord,
+    key: Key,
+    line: str = "",
+    answer: str | None = None,  # in place of a line, to what the command with this key has asked
+    is_button: bool = False,  # Then it is a built-in command, even if the agent has replaced that.
+) -> Json:
+    """Run a command until it ends or asks something. The page sends any other line itself."""
+    if line:
+        if run.status == "waiting" and not is_button:
+            await panel.engine.wake(run, attended=True)  # Only a process knows its commands.
+        page = await _page(panel.engine, run, key, is_button=is_button)
+        if not (parsed := commands.parse(line, page)):
+            return {"send": {}}
+        running = asyncio.create_task(commands.run(*parsed, page))
+        _running[key] = page, running
+        running.add_done_callback(lambda _: _running.pop(key, None))
+    elif key in _running:
+        page, running = _running[key]
+        page.answers.put_nowait(answer)
+    else:
+        raise WorkshopError("that command no longer waits for an answer; type it again")
 
-        asking = asyncio.ensure_future(page.questions.get())
-        either: list[asyncio.Future[Any]] = [running, asking]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if not asking.cancel():
-            return JsonReply({"question": asking.result()})
-        if post := running.result():
-            return JsonReply({"send": {"kind": post.kind, "name": post.name, "text": post.text}})
-        return JsonReply({"id": page.record.id, "shown": page.shown, "text": page.handed_back})
+    asking = asyncio.ensure_future(page.questions.get())
+    either: list[asyncio.Future[Any]] = [running, asking]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    if not asking.cancel():
+        return {"question": asking.result()}
+    if post := running.result():
+        return {"send": {"kind": post.kind, "name": post.name, "text": post.text}}
+    return {"id": page.record.id, "shown": page.shown, "text": page.handed_back}
 
-    async def _page(self, run: RunRecord, body: CommandBody) -> Page:
-        """Make a front end that has the run's state as it is now."""
-        follower = self._engine.attach(run.id)
-        following = follower.begin()
-        try:
-            await until_started(follower.state, time.monotonic())
-            state = replace(
-                follower.state, commands={} if body.is_button else follower.state.commands
-            )
-            return Page(self._engine, follower.record, state, body.key)
-        finally:
-            follower.leave()
-            await following
 
-    async def changes(self, request: Request) -> Response:
-        """List the changes of a turn: by default, of the last one that had side effects."""
-        engine, run = self._engine, self._run(request)
-        said = RunState.of(engine.log(run).events()).messages
-        turns = [turn for turn in engine.changing_turns(run) if turn <= len(said)]
-        turn = number_in(request, "turn") or max(turns, default=0)
-        changes = await engine.changes(run, turn) if turn else []
-        return JsonReply(
-            {
-                "turns": [{"turn": at, "text": one_line(said[at - 1])} for at in turns],
-                "turn": turn,
-                "later_turns": max(len(said) - turn, 0),
-                "changes": list(map(_drawn, changes)),
-                "can_unrestore": bool((await engine.plan_unrestore(run)).files),
-            }
-        )
+async def _page(engine: Engine, run: RunRecord, key: str, *, is_button: bool) -> Page:
+    """Make a front end that has the run's state as it is now."""
+    follower = engine.attach(run.id)
+    following, state = follower.begin(), follower.state
+    try:
+        await until_started(state, time.monotonic())
+        state = replace(state, commands={} if is_button else state.commands)
+        return Page(engine, follower.record, state, key)
+    finally:
+        follower.leave()
+        await following
+
+
+@routes.get("/runs/{run}/changes")
+async def changes(panel: Panel, run: RunRecord, turn: Count = 0) -> Json:
+    """List the changes of a turn: by default, of the last one that had side effects."""
+    engine = panel.engine
+    said = RunState.of(engine.log(run).events()).messages
+    turns = [at for at in engine.changing_turns(run) if at <= len(said)]
+    turn = turn or max(turns, default=0)
+    return {
+        "turns": [{"turn": at, "text": one_line(said[at - 1])} for at in turns],
+        "turn": turn,
+        "later_turns": max(len(said) - turn, 0),
+        "changes": list(map(_drawn, await engine.changes(run, turn) if turn else [])),
+        "can_unrestore": bool((await engine.plan_unrestore(run)).files),
+    }
 
 
 def _drawn(change: Change) -> Json:
-    lines = change.diff.split("\n")
-    body = [line for line in lines[:2] if not line.startswith(("--- ", "+++ "))] + lines[2:]
+    body = diff_lines(change.diff)
     diff = visible("\n".join(body)[:_MOST_DIFF])
     ellipsis = "\n…" if len(change.diff) > _MOST_DIFF else ""
     return {

@@ -6,13 +6,14 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from html import escape
 
 from msgspec.structs import replace
+from starlette.responses import Response, StreamingResponse
 
 from workshop import events
 from workshop.agentfile.arguments import json_object
-from workshop.engine import Engine, Run
 from workshop.events import Event
 from workshop.frontends.commands.front_end import agents_commands
 from workshop.frontends.panel.remedies import with_advice
+from workshop.frontends.panel.routes import Count, Panel, Routes
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json, parse_attachments
 from workshop.types.records import RunRecord
@@ -21,10 +22,10 @@ from workshop.util.text import one_line, to_json, visible
 from workshop.views.dialect import BlockSplitter
 from workshop.views.markup import code_block, to_html
 from workshop.views.phrases import SUBJECT_ARGUMENTS
-from workshop.views.report import message_parts
 from workshop.views.transcript import (
     CallEnd,
     CallStart,
+    Message,
     Notice,
     RoundEntry,
     Text,
@@ -32,7 +33,7 @@ from workshop.views.transcript import (
     Update,
     script_code,
 )
-from workshop.views.waiting import meanings
+from workshop.views.waiting import beside_preview, meanings
 
 _MOST_MARKDOWN = 200_000  # characters: more would hold up every other request
 _MOST_TAIL = 2_000
@@ -42,10 +43,13 @@ _PAGE_TURNS = 60
 _PAGE_EVENTS = 1500
 _FLUSH_SECONDS = 0.04
 
+routes = Routes()
 
-def history(engine: Engine, run: RunRecord, before: int | None) -> Json:
+
+@routes.get("/runs/{run}/events")
+async def history(panel: Panel, run: RunRecord, before: Count = 0) -> Json:
     """Return the latest events before a seq. `earlier` is the next page's `before`, if any."""
-    latest = engine.latest_events(run, before=before, limit=_PAGE_EVENTS + 1)
+    latest = panel.engine.latest_events(run, before=before, limit=_PAGE_EVENTS + 1)
     page, turns = list[Event](), 0
     for event in latest[:_PAGE_EVENTS]:
         turns += _is_turn(event)
@@ -63,41 +67,37 @@ def _is_turn(event: Event) -> bool:
     return isinstance(event, events.UserInput | events.Said | events.Printed)
 
 
-class Feeds:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._followers: set[Run] = set()
+@routes.get("/runs/{run}/live")
+async def live(panel: Panel, run: RunRecord, after: Count = 0) -> Response:
+    return StreamingResponse(_lines(panel, run, after), media_type="application/x-ndjson")
 
-    async def lines(self, run: RunRecord, after: int) -> AsyncIterator[str]:
-        """Yield JSON lines, each a list of the events since the line before."""
-        follower = self._engine.attach(run.id, after=after)
-        unsent, has_news = list[Event](), asyncio.Event()
-        follower.listen(unsent.append)
-        follower.listen(lambda _: has_news.set())
-        following = follower.begin()
-        following.add_done_callback(lambda _: has_news.set())
-        self._followers.add(follower)
-        has_news.set()  # so that the page hears at once that it is connected
-        shown = self._engine.latest_events(run, before=after + 1, limit=_PAGE_EVENTS)
+
+async def _lines(panel: Panel, run: RunRecord, after: int) -> AsyncIterator[str]:
+    """Yield JSON lines, each a list of the events since the line before."""
+    follower = panel.engine.attach(run.id, after=after)
+    unsent, has_news = list[Event](), asyncio.Event()
+    follower.listen(unsent.append)
+    follower.listen(lambda _: has_news.set())
+    following = follower.begin()
+    following.add_done_callback(lambda _: has_news.set())
+    panel.followers.add(follower)
+    has_news.set()  # so that the page hears at once that it is connected
+    try:
+        shown = panel.engine.latest_events(run, before=after + 1, limit=_PAGE_EVENTS)
         writer = _FeedWriter(follower.state, reversed(shown))
-        try:
-            while unsent or not following.done():
-                await has_news.wait()
-                has_news.clear()
-                items = list(writer.items(unsent))
-                unsent.clear()
-                yield to_json(items) + "\n"
-                await asyncio.sleep(_FLUSH_SECONDS)
-            following.result()
-        except WorkshopError as error:
-            yield to_json([{"kind": "lost", "message": str(error)}]) + "\n"
-        finally:
-            self._followers.discard(follower)
-            follower.leave()
-
-    def close(self) -> None:
-        for follower in self._followers:
-            follower.leave()
+        while unsent or not following.done():
+            await has_news.wait()
+            has_news.clear()
+            items = list(writer.items(unsent))
+            unsent.clear()
+            yield to_json(items) + "\n"
+            await asyncio.sleep(_FLUSH_SECONDS)
+        following.result()
+    except WorkshopError as error:
+        yield to_json([{"kind": "lost", "message": str(error)}]) + "\n"
+    finally:
+        panel.followers.discard(follower)
+        follower.leave()
 
 
 class _FeedWriter:
@@ -173,6 +173,10 @@ def drawn(event: Event, transcript: Transcript | None = None) -> Json:
 
 def _card(update: Update) -> Json:
     match update:
+        case Message(role, text, question):
+            typed, attached = (text, []) if question else parse_attachments(text)
+            parts = {"asked": question, "typed": typed, "attached": attached}
+            return {"card": "message", "role": role, **parts}
         case RoundEntry(is_thinking=True):
             return {"card": "thinking", "html": _prose(update.text)}
         case RoundEntry(event, text, verdict, reason, figures):
@@ -186,7 +190,7 @@ def _card(update: Update) -> Json:
             return about | {"card": "turn", "html": _prose(text), "shown": True}
         case CallStart(call, script):
             # A call that has an id is some model's own, even while a script runs.
-            within = script and not call.tool_call_id and _call_name(script)
+            within = _call_name(script) if script and not call.tool_call_id else None
             about = {"gist": subject(call.arguments), "code": script_code(call), "script": within}
             return {"card": "call", "call": _call_name(call), **about}
         case CallEnd(_, result) if result:
@@ -216,14 +220,9 @@ def _additions(event: Event) -> Json:
         case events.ApprovalRequested():
             preview = visible(event.preview)
             html = preview and code_block(preview, event.language)
-            summary = event.summary
-            if preview:  # The whole command follows, so the summary need not quote it.
-                summary = summary.replace(f"run {one_line(event.preview)}", "run this", 1)
-            return {"html": html, "summary": visible(summary)}
+            return {"html": html, "summary": beside_preview(event)}
         case events.QuestionAsked() if event.wait.is_about_stale_call:
             return {"text": visible(event.text), "meanings": meanings(event.wait)}
-        case events.UserInput():
-            return message_parts(event.text)
         case events.RunFinished() if event.error:
             return {"error": with_advice(event.error, event.code)}
         case events.RunFinished() if event.result:

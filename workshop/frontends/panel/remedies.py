@@ -3,7 +3,6 @@
 import os
 
 from workshop.engine import Engine
-from workshop.events import Reused
 from workshop.types.errors import Code, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
@@ -67,15 +66,6 @@ def require_folder(run: RunRecord) -> RunRecord:
             code=Code.FOLDER_GONE,
         )
     return run
-
-
-def reuse_text(reusable: Reused, *, needs_edit: bool) -> str:
-    counts = {"round": reusable.rounds, "side effect": reusable.effects}
-    spared = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
-    if not spared:
-        return ""
-    caveat = ", except what your edit changes" if needs_edit else ""
-    return f"A resume reuses {spared}{caveat}."
 
 
 def _with_more_budget(run: RunRecord) -> list[Json]:

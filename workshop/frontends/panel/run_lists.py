@@ -4,21 +4,17 @@ import asyncio
 import re
 from collections.abc import Iterator, Mapping
 
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-
 from workshop import events
 from workshop.engine import Engine
 from workshop.events import Wait
-from workshop.frontends.http import JsonReply
 from workshop.frontends.panel.feed import asking
-from workshop.frontends.panel.routes import Routes
+from workshop.frontends.panel.routes import Panel, Routes
 from workshop.types.messages import Json, split_off_files
 from workshop.types.records import RunRecord
 from workshop.util.text import counted, one_line, printable
 from workshop.views import batches, listing
 from workshop.views.markup import to_html
+from workshop.views.transcript import Message, Notice, Text, Transcript
 
 Waiting = list[tuple[RunRecord, list[Wait]]]
 
@@ -30,57 +26,16 @@ _EVENTS_READ = 40  # of each run, for its excerpt
 _LEAD = 24  # characters before a match
 _MOST_REPLY = 1000  # characters
 
+routes = Routes()
 
-class RunListRoutes(Routes):
-    def routes(self) -> list[Route]:
-        return [
-            Route("/runs", self.search),
-            Route("/inbox", self.inbox),
-            Route("/runs/{run}/branches", self.branches),
-        ]
 
-    async def search(self, request: Request) -> Response:
-        words = printable(request.query_params.get("words", ""))[:200]
-        return JsonReply(await _run_list(self._engine, words))
-
-    async def inbox(self, request: Request) -> Response:
-        found = _that_ask(await _waiting_runs(self._engine))
-        shown = [
-            listing.summary(run) | {"asking": asking(waits)}
-            for run, waits in found[:_MOST_IN_INBOX]
-        ]
-        here = str(self._engine.config.workspace)
-        return JsonReply({"runs": shown, "count": len(found), "workspace": here})
-
-    async def branches(self, request: Request) -> Response:
-        """List the run's branches, each after the one that it was forked from."""
-        return JsonReply({"branches": [*self._tree(self._engine.branches(self._run(request)))]})
-
-    def _tree(self, family: list[RunRecord]) -> Iterator[Json]:
-        """Yield each branch and then its forks. Each undo is a fork, so the tree can be deep."""
-        forks: dict[str | None, list[RunRecord]] = {}
-        for member in family:
-            forks.setdefault(member.parent, []).append(member)
-        known = {member.id for member in family}
-        roots = [member for member in family if member.parent not in known] or family[:1]
-        # Each has its depth, and the messages of the branch that it left.
-        pending: list[tuple[RunRecord, int, list[str] | None]]
-        pending = [(root, 0, None) for root in reversed(roots)]
-        while pending:
-            run, depth, parents = pending.pop()
-            turns = _turns(self._engine.log(run).events())
-            said = [turn["said"] for turn in turns]
-            parting, at = _divergence(said, parents)
-            turn = turns[at] if turns else {}
-            yield listing.summary(run) | {
-                "depth": depth,
-                "parting": parting,
-                "message": one_line(split_off_files(turn.get("said", ""))[0], 200),
-                "reply_html": to_html(turn.get("reply", "")[:_MOST_REPLY]),
-                "error": one_line(turn.get("error", ""), 200),
-            }
-            own = (fork for fork in reversed(forks.get(run.id, ())) if fork is not roots[0])
-            pending += ((fork, depth + 1, said) for fork in own)
+@routes.get("/inbox")
+async def inbox(panel: Panel) -> Json:
+    found = _that_ask(await _waiting_runs(panel.engine))
+    shown = [
+        listing.summary(run) | {"asking": asking(waits)} for run, waits in found[:_MOST_IN_INBOX]
+    ]
+    return {"runs": shown, "count": len(found), "workspace": str(panel.engine.config.workspace)}
 
 
 async def _waiting_runs(engine: Engine) -> Waiting:
@@ -100,8 +55,10 @@ def _that_ask(found: Waiting) -> Waiting:
     return [(run, waits) for run, waits in found if any(wait.takes_answer for wait in waits)]
 
 
-async def _run_list(engine: Engine, words: str) -> Json:
+@routes.get("/runs")
+async def search(panel: Panel, words: str = "") -> Json:
     """List the latest runs, batches and rows that match. Without words, those that wait too."""
+    engine, words = panel.engine, printable(words)[:200]
     waiting = await _waiting_runs(engine)
     latest = engine.runs(words, with_batches=True, limit=_MOST_LISTED + 1)
     shown = {run.id: run for run in latest[:_MOST_LISTED]}
@@ -157,20 +114,50 @@ def _fork_excerpt(engine: Engine, run: RunRecord) -> Json | None:
     return None if said == run.title else {"text": one_line(split_off_files(said)[0][:200], 120)}
 
 
+@routes.get("/runs/{run}/branches")
+async def branches(panel: Panel, run: RunRecord) -> Json:
+    """List the run's branches, each after the one that it was forked from."""
+    return {"branches": list(_tree(panel.engine, panel.engine.branches(run)))}
+
+
+def _tree(engine: Engine, family: list[RunRecord]) -> Iterator[Json]:
+    """Yield each branch and then its forks. Each undo is a fork, so the tree can be deep."""
+    forks: dict[str | None, list[RunRecord]] = {}
+    for member in family:
+        forks.setdefault(member.parent, []).append(member)
+    known = {member.id for member in family}
+    roots = [member for member in family if member.parent not in known] or family[:1]
+    # Each has its depth, and the messages of the branch that it left.
+    pending: list[tuple[RunRecord, int, list[str] | None]]
+    pending = [(root, 0, None) for root in reversed(roots)]
+    while pending:
+        run, depth, parents = pending.pop()
+        turns = _turns(engine.log(run).events())
+        said = [turn["said"] for turn in turns]
+        parting, at = _divergence(said, parents)
+        turn = turns[at] if turns else {}
+        yield listing.summary(run) | {
+            "depth": depth,
+            "parting": parting,
+            "message": one_line(split_off_files(turn.get("said", ""))[0], 200),
+            "reply_html": to_html(turn.get("reply", "")[:_MOST_REPLY]),
+            "error": one_line(turn.get("error", ""), 200),
+        }
+        own = (fork for fork in reversed(forks.get(run.id, ())) if fork is not roots[0])
+        pending += ((fork, depth + 1, said) for fork in own)
+
+
 def _turns(recorded: list[events.Event]) -> list[dict[str, str]]:
     """List each message as `said`, with the last `reply` of its turn and any `error` after that."""
-    turns: list[dict[str, str]] = []
-    for event in recorded:
-        match event:
-            case events.UserInput() if not event.steering:
-                turns.append({"said": event.text})
-            case events.AssistantReply() | events.AssistantToolCalls() | events.RoundStopped():
-                if turns and event.shown and event.text:
-                    turns[-1] |= {"reply": event.text, "error": ""}
-            case events.Said() if turns:
-                turns[-1] |= {"reply": event.text, "error": ""}
-            case events.RoundFailed() if turns:
-                turns[-1]["error"] = event.message
+    turns, transcript = list[dict[str, str]](), Transcript()
+    for update in (update for event in recorded for update in transcript.add(event)):
+        match update:
+            case Message("turn", text):
+                turns.append({"said": text})
+            case Text("reply" | "stopped" | "say", text) if turns:
+                turns[-1] |= {"reply": text, "error": ""}
+            case Notice("error", text, events.RoundFailed()) if turns:
+                turns[-1]["error"] = text
     return turns
 
 

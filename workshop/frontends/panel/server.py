@@ -20,31 +20,25 @@ from starlette.staticfiles import StaticFiles
 from workshop.engine import Engine
 from workshop.engine.service import keep_waking
 from workshop.frontends.completions.endpoint import CompletionsEndpoint
-from workshop.frontends.http import JsonReply
 from workshop.frontends.intake import Offered
-from workshop.frontends.panel.agents import AgentRoutes
-from workshop.frontends.panel.batches import BatchRoutes, ComparisonRoutes, TableRoutes
-from workshop.frontends.panel.commands import CommandRoutes
-from workshop.frontends.panel.feed import Feeds
+from workshop.frontends.panel import (
+    agents,
+    batches,
+    commands,
+    feed,
+    models,
+    run_lists,
+    runs,
+    timeline,
+)
 from workshop.frontends.panel.guard import Guard, Keys, in_url
-from workshop.frontends.panel.models import ModelRoutes
 from workshop.frontends.panel.remedies import with_advice
-from workshop.frontends.panel.run_lists import RunListRoutes
-from workshop.frontends.panel.runs import RunRoutes
-from workshop.frontends.panel.timeline import TimelineRoutes
+from workshop.frontends.panel.routes import Panel, as_json
 from workshop.types.errors import WorkshopError
 from workshop.views import markup
 
-_GROUPS = (
-    AgentRoutes,
-    ModelRoutes,
-    RunListRoutes,
-    TimelineRoutes,
-    CommandRoutes,
-    TableRoutes,
-    BatchRoutes,
-    ComparisonRoutes,
-)
+# The agents' routes come last, since their paths begin with a parameter.
+_MODULES = (runs, feed, run_lists, timeline, commands, batches, models, agents)
 _STATIC = Path(__file__).with_name("static")
 _USUAL_PORTS = range(20_000, 30_000)  # The system gives out higher ones by itself.
 _SHUTDOWN_SECONDS = 3
@@ -60,18 +54,10 @@ async def serve(
     warn: Callable[[str], None],
 ) -> None:
     """Serve until a signal comes. `announce` gets the origin and the keys once it answers."""
-    keys, feeds, endpoint = Keys.chosen(host), Feeds(engine), CompletionsEndpoint(engine, offered)
-    app = Starlette(
-        routes=[
-            Route("/", _page),
-            Route("/static/markup.css", lambda _: FileResponse(markup.STYLE)),
-            Mount("/static", StaticFiles(directory=_STATIC)),
-            Mount("/api", routes=page_routes(engine, offered, feeds)),
-        ],
-        exception_handlers={WorkshopError: _refuse},
-    )
+    keys, panel = Keys.chosen(host), Panel(engine, offered)
+    endpoint = CompletionsEndpoint(engine, offered)
     config = uvicorn.Config(
-        Guard(app, endpoint.app(), keys, host),
+        Guard(panel_app(panel), endpoint.app(), keys, host),
         lifespan="off",
         ws="none",
         log_level="error",
@@ -88,7 +74,8 @@ async def serve(
             announce(f"http://{in_url(_LOOPBACK_OF.get(address, address))}:{bound}", keys)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            feeds.close()
+            for follower in panel.followers:
+                follower.leave()
             waking.cancel()
             await endpoint.close()
             await super().shutdown(sockets)
@@ -125,13 +112,18 @@ def _listen(host: str, port: int, preferred: int = 0) -> socket.socket:
     return listener
 
 
-def page_routes(engine: Engine, offered: Offered, feeds: Feeds) -> list[Route]:
-    groups = [RunRoutes(engine, offered, feeds), *(group(engine, offered) for group in _GROUPS)]
-    return [route for group in groups for route in group.routes()]
-
-
-async def _page(request: Request) -> Response:
-    return FileResponse(_STATIC / "index.html")
+def panel_app(panel: Panel) -> Starlette:
+    app = Starlette(
+        routes=[
+            Route("/", lambda _: FileResponse(_STATIC / "index.html")),
+            Route("/static/markup.css", lambda _: FileResponse(markup.STYLE)),
+            Mount("/static", StaticFiles(directory=_STATIC)),
+            Mount("/api", routes=[route for module in _MODULES for route in module.routes]),
+        ],
+        exception_handlers={WorkshopError: _refuse},
+    )
+    app.state.panel = panel
+    return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -139,4 +131,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
     assert isinstance(error, WorkshopError)
     message = with_advice(error.message, error.code)
     parts = {"message": message, "code": error.code, "remedy": to_builtins(error.remedy)}
-    return JsonReply({"error": str(error), **parts}, 400)
+    return as_json({"error": str(error), **parts}, 400)

@@ -8,18 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-
 from workshop import events
 from workshop.engine import RunLog
-from workshop.frontends.http import JsonReply, number_in
 from workshop.frontends.panel.feed import subject
-from workshop.frontends.panel.routes import Routes
+from workshop.frontends.panel.routes import Count, Panel, Routes
 from workshop.frontends.panel.sources import Sources
 from workshop.tracing.spans import SECOND, RecordedTree, Span
 from workshop.types.messages import Json
+from workshop.types.records import RunRecord
 from workshop.types.spending import Spending
 from workshop.util.text import one_line
 from workshop.views.phrases import duration, token_counts
@@ -27,6 +23,8 @@ from workshop.views.phrases import duration, token_counts
 _PAGE_BARS = 200
 _TICKS = 4
 _WORK = ("round", "tool", "sleep")
+
+routes = Routes()
 
 
 class _Bar(NamedTuple):
@@ -37,32 +35,25 @@ class _Bar(NamedTuple):
     has_children: bool
 
 
-class TimelineRoutes(Routes):
-    def routes(self) -> list[Route]:
-        return [Route("/runs/{run}/timeline", self.page)]
-
-    async def page(self, request: Request) -> Response:
-        """List a page of bars. Pages count from 1, and the default is the last."""
-        run = self._run(request)
-        now = time.time() if run.status == "running" else 0
-        every = await asyncio.to_thread(_bars, self._engine.log(run), now)
-        pages = max(math.ceil(len(every) / _PAGE_BARS), 1)
-        page = min(number_in(request, "page") or pages, pages)
-        shown = every[(page - 1) * _PAGE_BARS : page * _PAGE_BARS]
-        start, end = _window(shown, is_first=page == 1)
-        sources = Sources(self._engine, run)
-        places = {bar.span.place for bar in shown if bar.span.place}
-        spent = sum((bar.span.spent for bar in every if not bar.depth), Spending())
-        return JsonReply(
-            {
-                "bars": [_drawn(bar, start, end, is_live=bool(now)) for bar in shown],
-                "ticks": list(_ticks(start, end)),
-                "places": {place: sources.around(place) for place in places},
-                "total": _figures(max((bar.end for bar in every), default=0), spent),
-                "page": page,
-                "pages": pages,
-            }
-        )
+@routes.get("/runs/{run}/timeline")
+async def timeline(panel: Panel, run: RunRecord, page: Count = 0) -> Json:
+    """List a page of bars. Pages count from 1, and the default is the last."""
+    now = time.time() if run.status == "running" else 0
+    every = await asyncio.to_thread(_bars, panel.engine.log(run), now)
+    pages = max(math.ceil(len(every) / _PAGE_BARS), 1)
+    page = min(page or pages, pages)
+    shown = every[(page - 1) * _PAGE_BARS : page * _PAGE_BARS]
+    start, end = _window(shown, is_first=page == 1)
+    sources, places = Sources(panel.engine, run), {bar.span.place for bar in shown}
+    spent = sum((bar.span.spent for bar in every if not bar.depth), Spending())
+    return {
+        "bars": [_drawn(bar, start, end, is_live=bool(now)) for bar in shown],
+        "ticks": [duration(start + (end - start) * at / _TICKS) for at in range(_TICKS + 1)],
+        "places": {place: sources.around(place) for place in places if place},
+        "total": _figures(max((bar.end for bar in every), default=0), spent),
+        "page": page,
+        "pages": pages,
+    }
 
 
 def _bars(log: RunLog, now: float) -> list[_Bar]:
@@ -112,10 +103,6 @@ def _window(shown: list[_Bar], *, is_first: bool) -> tuple[float, float]:
     inner = [bar for bar in shown if not bar.has_children] or shown
     start = 0 if is_first else min(bar.start for bar in inner)
     return start, max([start + 0.001, *(bar.end for bar in inner)])
-
-
-def _ticks(start: float, end: float) -> Iterator[str]:
-    return (duration(start + (end - start) * at / _TICKS) for at in range(_TICKS + 1))
 
 
 def _drawn(bar: _Bar, start: float, end: float, *, is_live: bool) -> Json:

@@ -1,6 +1,5 @@
 """Approvals and questions: how they look, and which key or line may answer one."""
 
-import re
 import time
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from workshop.events import (
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.theme import ACCENT, AMBER, GREY, Row, hang, paint
 from workshop.util.text import one_line, visible, visible_line
-from workshop.views.waiting import explained, meanings
+from workshop.views.waiting import beside_preview, explained, meanings
 
 Asked = ApprovalRequested | QuestionAsked
 
@@ -57,10 +56,7 @@ def approval_card(request: ApprovalRequested, width: int) -> list[Row]:
     """Draw the whole request. It is never shortened, because the operator answers for it."""
     preview = visible(request.preview)
     body = (cards.diff if request.language == "diff" else cards.plain)(preview, width - 2)
-    title = _title(request)
-    if preview:  # The summary of a command quotes its start, which need not be shown twice.
-        quoted = re.escape(visible_line(one_line(request.preview)))
-        title = re.sub(rf"^([^:]*: run)([^:]*?):? {quoted}(?=$| \(in )", r"\1 this\2", title)
+    title = _title(request.tool, beside_preview(request))
     rows = hang(paint("? ", AMBER, bold=True), title, width, bold=True)
     return rows + [f"  {row}" for row in body if preview]
 
@@ -81,12 +77,11 @@ def approval_verdict(answered: ApprovalAnswered, width: int) -> list[Row]:
 def approval_reminder(request: ApprovalRequested, width: int, lines_above: int) -> list[Row]:
     """Draw the request in brief, for when the top of its card is out of sight."""
     size = f" ({lines_above} lines above)" if lines_above else ""
-    title = one_line(_title(request), max(width - 2 - len(size), 8)) + size
+    title = one_line(_title(request.tool, request.summary), max(width - 2 - len(size), 8)) + size
     return [paint(f"? {title}", AMBER, bold=True)]
 
 
-def _title(request: ApprovalRequested) -> str:
-    tool, summary = request.tool, request.summary
+def _title(tool: str, summary: str) -> str:
     title = summary if summary.partition(" ")[0] == tool else f"{tool}: {summary}"
     return visible_line(title)
 

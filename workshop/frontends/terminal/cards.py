@@ -8,7 +8,7 @@ from typing import Any
 from workshop.events import ToolResult
 from workshop.frontends.terminal.theme import ACCENT, AMBER, GREEN, GREY, RED, Row, hang, paint
 from workshop.util.text import counted, one_line, printable
-from workshop.views.phrases import SUBJECT_ARGUMENTS, fenced
+from workshop.views.phrases import SUBJECT_ARGUMENTS, diff_lines, fenced
 from workshop.views.transcript import readable
 
 PROMPT = "› "
@@ -133,7 +133,7 @@ def tool(
     if is_one_line(outcome) and not whole:
         detail, body = _amount(outcome, text), []
     elif outcome.diff and was_previewed:
-        marks = [line[:1] for line in _diff_lines(outcome.diff)]
+        marks = [line[:1] for line in diff_lines(outcome.diff)]
         added, removed = marks.count("+"), marks.count("-")
         body = [paint(f"+{added} ", GREEN) + paint(f"-{removed}", RED)]
     elif outcome.diff:
@@ -202,7 +202,7 @@ def diff(text: str, width: int) -> list[Row]:
     """Draw a diff. A long line wraps behind the signs, so that no part of it can pass for one."""
     from rich.cells import chop_cells
 
-    lines, rows = list(_numbered(_diff_lines(text))), []
+    lines, rows = list(_numbered(diff_lines(text))), []
     digits = max((len(number) for number, _ in lines), default=0)
     margin = digits + 1 if digits else 0
     for number, line in lines:
@@ -235,12 +235,6 @@ def _numbered(lines: list[str]) -> Iterator[tuple[str, str]]:
             yield str(old if sign == "-" else new), line
             old, new = old + (sign != "+"), new + (sign != "-")
         removed = removed + 1 if sign == "-" else 0
-
-
-def _diff_lines(text: str) -> list[str]:
-    lines = text.rstrip("\n").split("\n")
-    has_header = len(lines) > 2 and lines[0].startswith("--- ") and lines[1].startswith("+++ ")
-    return lines[2:] if has_header else lines
 
 
 def clip(line: str, width: int) -> str:

@@ -2,8 +2,8 @@
 // and `run` is the id under which a half-written one is kept.
 
 import { get, post } from "./api.js";
-import { action, button, debounced, fill, h, rendered } from "./dom.js";
-import { age, refreshRuns, titleOf } from "./sidebar.js";
+import { action, button, debounced, facts, h, once, redraw, rendered, sheet } from "./dom.js";
+import { addressOf, age, refreshRuns, titleOf } from "./sidebar.js";
 import { keep, kept } from "./storage.js";
 
 const LABELS = {
@@ -97,35 +97,30 @@ function answerForm(send, key) {
 /** The runs that wait for an approval or an answer, each with the card that answers it. */
 export async function inboxView(_, signal) {
   const list = h("ul.inbox");
-  const note = h("p.faint");
-  const empty = h(
-    "div.empty",
-    h("b", "Nothing waits for you"),
-    h("p", "When a run needs an approval or an answer, it appears here."),
-  );
+  const note = h("div");
   const settle = debounced(() => list.classList.remove("moving"), UNREAD_MS);
-  let items = new Map();
 
-  // A card that is drawn again would lose its focus, so only new ones are made.
   function draw({ runs, count, workspace }) {
-    const keyed = runs.map((run) => [JSON.stringify([run.id, run.asking]), run]);
-    const next = new Map(keyed.map(([key, run]) => [key, items.get(key) ?? inboxItem(run, workspace)]));
-    for (const [key, element] of items) {
-      if (next.has(key)) continue;
-      element.remove();
-      list.classList.add("moving"); // The next card may have slid under the pointer.
+    const before = [...list.children];
+    const item = (run) =>
+      once(JSON.stringify([run.id, run.asking]), () => inboxItem(run, workspace));
+    redraw(list, runs.map(item));
+    if (before.some((card, at) => card !== list.children[at])) {
+      list.classList.add("moving"); // Another card may have slid under the pointer.
       settle();
     }
-    for (const [key, element] of next) if (!items.has(key)) list.append(element);
-    items = next;
-    empty.hidden = count > 0;
-    fill(note, count > runs.length && `${count - runs.length} more appear as you answer these.`);
+    const promise = h("p", "When a run needs an approval or an answer, it appears here.");
+    redraw(
+      note,
+      !count && h("div.empty", h("b", "Nothing waits for you"), promise),
+      count > runs.length && h("p.faint", `${count - runs.length} more appear as you answer these.`),
+    );
   }
 
   const refresh = () => get("inbox", signal).then(draw, () => {}); // The list of runs says why.
   draw(await get("inbox", signal));
   addEventListener("runs", refresh, { signal });
-  return h("div.sheet", h("header", h("h1", "Inbox")), empty, list, note);
+  return sheet("Inbox", {}, list, note);
 }
 
 function inboxItem(run, here) {
@@ -137,19 +132,11 @@ function inboxItem(run, here) {
       await refreshRuns(); // Someone else may have answered first.
     }
   };
-  const isBatch = run.batch === run.id;
+  const batch = run.batch && !run.counts && h("a", { href: `#/batch/${run.batch}` }, "in a batch");
+  const link = h("a", { href: addressOf(run), dir: "auto" }, titleOf(run));
   return h(
     "li",
-    h(
-      "header",
-      h("a", { href: `#/${isBatch ? "batch" : "run"}/${run.id}`, dir: "auto" }, titleOf(run)),
-      h(
-        "small.facts",
-        h("span", run.agent),
-        run.batch && !isBatch && h("a", { href: `#/batch/${run.batch}` }, "in a batch"),
-        h("time", age(run.updated)),
-      ),
-    ),
+    h("header", link, facts(run.agent, batch, h("time", age(run.updated)))),
     run.workspace !== here && h("p.folder", "In another folder: ", h("code", run.workspace)),
     approval && approvalCard(approval, send, run.id),
     question && questionCard(question, send, run.id),

@@ -1,6 +1,6 @@
 // How each recorded event looks, with a run's ending and the prompt of a round.
 
-import { action, button, fill, h, rendered } from "./dom.js";
+import { action, button, fill, h, linkTo, modal, rendered } from "./dom.js";
 
 const HUES = 6;
 
@@ -11,15 +11,18 @@ export const folded = (label, ...body) => h("details.fold", h("summary", label),
 export class Cards {
   #hues = new Map();
 
-  /** `actions` has openPrompt(round), forkBefore(event), pictureAddress(hash) and perhaps goBack(command). */
+  /**
+   * `actions` has openPrompt(round), forkBefore(event), pictureAddress(hash), and perhaps
+   * goBack(command).
+   */
   constructor(actions) {
     this.actions = actions;
   }
 
   /** The server decides which card an event has, and words it (views/transcript.py). */
   of(event) {
-    switch (event.card ?? event.kind) {
-      case "user_input":
+    switch (event.card) {
+      case "message":
         return this.message(event);
       case "turn": {
         const { verdict, reason, html } = event;
@@ -33,13 +36,6 @@ export class Cards {
         return h("pre.printed", event.text);
       case "notice":
         return noticeCard(event);
-      case "question_answered":
-        return h(
-          "article.message",
-          h("header", h("b", "you"), h("small", "answer")),
-          h("p.asked", { dir: "auto" }, event.text),
-          h("p", { dir: "auto" }, event.answer),
-        );
     }
   }
 
@@ -59,14 +55,14 @@ export class Cards {
   }
 
   message(event) {
-    const aside = event.steering
-      ? h("small", "steering")
-      : button("button.plain", "Fork here", () => this.actions.forkBefore(event));
+    const { role, asked, typed, attached } = event;
+    const fork = button("button.plain", "Fork here", () => this.actions.forkBefore(event));
     return h(
       "article.message",
-      h("header", h("b", "you"), aside),
-      h("p", { dir: "auto" }, event.typed ?? event.text),
-      event.attached?.map((file) => this.#attachment(file)),
+      h("header", h("b", "you"), role === "turn" ? fork : h("small", role)),
+      asked && h("p.asked", { dir: "auto" }, asked),
+      h("p", { dir: "auto" }, typed),
+      attached.map((file) => this.#attachment(file)),
     );
   }
 
@@ -145,21 +141,20 @@ function quietIf(isQuiet, card) {
 export function ending({ ending, editable, ways, lost_folder }, actions) {
   const { status, error, code, html, file, waits = [] } = ending;
   const needsEdit = ways.some(({ resume }) => resume.reload);
-  const controls = [
+  const controls = h(
+    "div.controls.ways",
     needsEdit && editable && editLink(editable, actions.edit),
     ways.map(({ label, resume }) => button("button", label, () => actions.resume(resume))),
     ["no_model", "provider"].includes(code) &&
       h("a.button", { href: "#/models" }, "Models and keys"),
-  ]
-    .flat()
-    .filter(Boolean);
+  );
   return h(
     "div.ending",
     html && h("article.result", h("header", h("b", "Result")), rendered(html)),
     file && h("article.result", h("header", h("b", file.name)), rendered(file.html)),
     error && notice(error, "fault"),
     lost_folder && h("p.reason", "The run's folder is gone: ", h("code", lost_folder)),
-    controls.length && h("div.controls.ways", controls),
+    controls.firstChild && controls,
     h("p.reuse"),
     notice(standing(status, waits)),
   );
@@ -167,8 +162,8 @@ export function ending({ ending, editable, ways, lost_folder }, actions) {
 
 // In a new tab, the link opens the editor alone.
 function editLink(place, edit) {
-  const { kind, name, line, line_today = "" } = place;
-  const href = `#/${kind === "agents" ? "edit" : "module"}/${encodeURIComponent(name)}/${line_today}`;
+  const { kind, name, line, line_today } = place;
+  const href = linkTo(kind === "agents" ? "edit" : "module", name, line_today);
   const onclick = action(() => edit({ ...place, isEditing: true }));
   return h("a.button", { href, onclick }, line ? `Edit line ${line}` : "Edit the agent");
 }
@@ -186,38 +181,25 @@ const json = (value) => h("pre", JSON.stringify(value, null, 2));
 
 /** Opens a dialog with exactly what one round sent. */
 export function showPrompt(prompt) {
-  const facts = [
-    prompt.model,
-    prompt.status,
-    ...prompt.cost,
-    prompt.started && new Date(prompt.started).toLocaleString(),
-  ];
-  const dialog = h(
-    "dialog",
-    { "aria-label": "What was sent" },
-    h(
-      "header",
-      h("div", h("h2", "What was sent"), h("small", facts.filter(Boolean).join(" · "))),
-      h("button", { onclick: () => dialog.close() }, "Close"),
-    ),
-    h(
-      "div.sent",
-      { tabIndex: 0 },
-      prompt.note && h("p.faint", prompt.note),
-      prompt.error && h("p.fault", prompt.error),
-      prompt.messages.map(sentMessage),
-      prompt.records && folded("Not sent", json(prompt.records)),
-      prompt.tools.length &&
-        folded(`Tools: ${prompt.tools.map((tool) => tool.name).join(", ")}`, json(prompt.tools)),
-      prompt.schema && folded("Schema of the reply", json(prompt.schema)),
-      Object.keys(prompt.options).length && folded("Options", json(prompt.options)),
-      folded("Tokens and time", json(prompt.metrics)),
-    ),
+  const { model, status, cost, started, tools, options } = prompt;
+  const facts = [model, status, ...cost, started && new Date(started).toLocaleString()];
+  const title = h("div", h("h2", "What was sent"), h("small", facts.filter(Boolean).join(" · ")));
+  const sent = h(
+    "div.sent",
+    { tabIndex: 0 },
+    prompt.note && h("p.faint", prompt.note),
+    prompt.error && h("p.fault", prompt.error),
+    prompt.messages.map(sentMessage),
+    prompt.records && folded("Not sent", json(prompt.records)),
+    tools.length && folded(`Tools: ${tools.map((tool) => tool.name).join(", ")}`, json(tools)),
+    prompt.schema && folded("Schema of the reply", json(prompt.schema)),
+    Object.keys(options).length && folded("Options", json(options)),
+    folded("Tokens and time", json(prompt.metrics)),
   );
-  dialog.onclose = () => dialog.remove();
-  dialog.onclick = ({ target }) => void (target === dialog && dialog.close());
-  document.querySelector("main").append(dialog);
-  dialog.showModal();
+  modal("dialog", "What was sent", (close) => [
+    h("header", title, h("button", { onclick: close }, "Close")),
+    sent,
+  ]);
 }
 
 function sentMessage({ role, content, tool_calls, tool_call_id, native }) {

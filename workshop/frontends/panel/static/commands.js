@@ -4,25 +4,18 @@ import { h, inform, modal, rendered } from "./dom.js";
 
 /** Gives the answer to a command's question, or null if the user declines. */
 export function ask({ title, shown, items }) {
-  return modal(title, (answer) => [
-    shown.map(part),
-    h(
-      "ul.plan.options",
-      items.map(({ value, name, detail }) => option(h("span", name), detail, () => answer(value))),
-    ),
-    h("div.controls", h("button", { onclick: () => answer(null) }, "Cancel")),
-  ]);
+  return modal("dialog.asking", title, (answer) => {
+    const row = ({ value, name, detail }) => option(h("span", name), detail, () => answer(value));
+    const close = h("button", { onclick: () => answer(null) }, items ? "Cancel" : "Close");
+    const options = items && h("ul.plan.options", items.map(row));
+    return [h("h2", title), shown.map(part), options, h("div.controls", close)];
+  });
 }
 
 /** Notes are told as news. A list or a diff gets a dialog. */
 export function show(line, shown, options) {
-  if (!shown.some(({ items, changes }) => items || changes)) {
-    return inform(shown.map(({ text }) => text).join("\n"), options);
-  }
-  modal(line, (answer) => [
-    shown.map(part),
-    h("div.controls", h("button", { onclick: () => answer(null) }, "Close")),
-  ]);
+  if (shown.some(({ items, changes }) => items || changes)) ask({ title: line, shown });
+  else inform(shown.map(({ text }) => text).join("\n"), options);
 }
 
 function part({ text, items, changes }) {

@@ -3,7 +3,7 @@
 import { post } from "./api.js";
 import { approvalCard, questionCard } from "./asking.js";
 import { completions } from "./commands.js";
-import { action, button, complain, fill, h, inform } from "./dom.js";
+import { action, button, complain, fileButton, fill, h, inform, once, redraw } from "./dom.js";
 import { modelMenu } from "./fields.js";
 import {
   keep,
@@ -28,8 +28,7 @@ const waitingRow = (how, { typed, names }) =>
 export class Composer {
   #box = h("textarea", { rows: 1, dir: "auto", "aria-label": "Message", "data-focus": "" });
   #attachments;
-  #approval = h("div");
-  #question = h("div");
+  #asking = h("div");
   #waiting = h("ul.waiting");
   #completions = h("ul.completions", { "aria-label": "Commands" });
   #doing = h("small.doing", { role: "status" });
@@ -48,8 +47,7 @@ export class Composer {
     this.run = run;
     this.actions = actions;
     this.#attachments = new Attachments(this.#box, run);
-    this.model = modelMenu({ onpick: (model) => this.#pick(model) });
-    this.model.setAttribute("aria-label", "Model");
+    this.model = modelMenu({ "aria-label": "Model", onpick: (model) => this.#pick(model) });
     const picked = !this.#isLive && !this.#isParked && recall(`models/${run.id}`);
     this.model.choose(picked || run.model);
     this.#roles = Object.entries(run.roles).map(([label, model]) => {
@@ -69,12 +67,15 @@ export class Composer {
       this.#rebinding,
       h("div.controls", this.model, this.#doing, buttons),
     );
-    this.element = h("footer.column", this.#approval, this.#question, this.#waiting, this.#form);
+    this.element = h("footer.column", this.#asking, this.#waiting, this.#form);
     this.#box.value = unsentText(run.id);
     this.#box.oninput = () => this.#write(this.#box.value);
     this.#box.onkeydown = (event) => {
       const first = this.#completions.querySelector("button");
-      if (event.key === "Tab" && !event.shiftKey && first) return event.preventDefault(), first.click();
+      if (event.key === "Tab" && !event.shiftKey && first) {
+        event.preventDefault();
+        first.click();
+      }
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       this.#send(event.altKey ? "queue" : "message").catch(complain);
@@ -128,19 +129,19 @@ export class Composer {
 
   /** Show the state that the server sent. */
   show(state) {
-    const { model } = state;
-    this.#showCard(this.#approval, "approval", state, approvalCard);
-    this.#showCard(this.#question, "question", state, questionCard);
+    const { model, approval, question } = state;
+    const hadFocus = this.#asking.contains(document.activeElement);
+    const card = (name, make, asked) =>
+      once(name, () => make(asked, this.actions.post, this.run.id));
+    redraw(
+      this.#asking,
+      approval && card(`approval/${approval.approval}`, approvalCard, approval),
+      question && card(`question/${question.question}`, questionCard, question),
+    );
+    if (hadFocus) this.takeIdleFocus();
     if (model && model !== this.#state.model) this.model.choose((this.run.model = model));
     this.#state = state;
     this.#draw();
-  }
-
-  // A card that is drawn again would lose its focus, its scroll position and what was typed.
-  #showCard(place, kind, state, card) {
-    if (state[kind]?.[kind] === this.#state[kind]?.[kind]) return;
-    if (place.contains(document.activeElement)) this.#box.focus();
-    fill(place, state[kind] && card(state[kind], this.actions.post, this.run.id));
   }
 
   #draw() {
@@ -301,19 +302,14 @@ export async function takenApart(run, message) {
  * Each is a File, or else a text file that a run has handed back: {name, block, size}.
  */
 class Attachments {
-  #picker = h("input", { type: "file", multiple: true, hidden: true });
   list = h("ul.attached", { "aria-label": "Attached" });
-  button = button("button.plain", "Attach", () => this.#picker.click());
+  button = fileButton("button.plain", "Attach", (files) => this.add(files), true);
   files = [];
 
   /** `box` is the message's, which takes pastes and drops. `run.files` were attached before. */
   constructor(box, run) {
     Object.assign(this, { box, run });
     this.#draw(run.files);
-    this.#picker.onchange = () => {
-      this.add(this.#picker.files);
-      this.#picker.value = "";
-    };
     box.onpaste = box.ondrop = (event) => {
       const { files, types } = event.clipboardData ?? event.dataTransfer;
       // Office programs put a picture of the selection on the clipboard, beside its text.
@@ -354,8 +350,8 @@ class Attachments {
     this.files = files;
     const item = (file) => {
       const others = files.filter((other) => other !== file);
-      const remove = button("button.plain", "×", () => this.#show(others));
-      remove.setAttribute("aria-label", `Remove ${file.name}`);
+      const label = { "aria-label": `Remove ${file.name}` };
+      const remove = button("button.plain", "×", () => this.#show(others), label);
       return h("li", h("span", file.name), remove);
     };
     fill(this.list, files.map(item));

@@ -10,10 +10,13 @@ import {
   field,
   fill,
   h,
+  linkTo,
   numberedLines,
   rendered,
+  sheet,
 } from "./dom.js";
-import { forgetAll, keepDraft, kept, recallDraft } from "./storage.js";
+import { draftForm, menuOf } from "./fields.js";
+import { keepDraft, recallDraft } from "./storage.js";
 
 const CHANGED = "This file has changed since the run read it.";
 const NOT_HERE = "This is the run's own copy. The file is gone, or belongs to another folder.";
@@ -36,7 +39,7 @@ export async function saveEdits(files) {
 }
 
 export function editorView(name, signal, reopen, line) {
-  const href = `#/start/${encodeURIComponent(name)}`;
+  const href = linkTo("start", name);
   const next = { label: "Run", href, go: () => void (location.hash = href) };
   return fileEditor({ kind: "agents", name, signal, reopen, line, next });
 }
@@ -71,12 +74,8 @@ async function fileEditor({ kind, name, signal, reopen, line, next, openModule, 
   box.setSelectionRange(0, 0);
 
   function moduleLink(name, text, line) {
-    const href = `#/module/${encodeURIComponent(name)}${line ? `/${line}` : ""}`;
-    return h(
-      "a",
-      { href, onclick: openModule ? action(() => openModule(name, line)) : null },
-      text,
-    );
+    const onclick = openModule ? action(() => openModule(name, line)) : null;
+    return h("a", { href: linkTo("module", name, line), onclick }, text);
   }
 
   function drawState(news) {
@@ -208,7 +207,7 @@ async function fileEditor({ kind, name, signal, reopen, line, next, openModule, 
     throw new Error(`Fix this first. ${fault.file}:${fault.line}: ${fault.message}`);
   };
   const saveAndNext = action(saveAnd(() => next.go()));
-  const comparing = `#/compare-agent/${encodeURIComponent(name)}`;
+  const comparing = linkTo("compare-agent", name);
   const compare = action(saveAnd(() => (location.hash = comparing)));
   box.onkeydown = (event) => {
     if (!(event.ctrlKey || event.metaKey)) return;
@@ -323,32 +322,21 @@ async function createAgent(body) {
   if (whose && !confirm(`This will hide ${whose} ${hidden.name} in this project. Continue?`))
     return false;
   const { name } = await post("agents", body);
-  location.hash = `#/edit/${encodeURIComponent(name)}`;
+  location.hash = linkTo("edit", name);
   return true;
 }
 
 export async function newAgentView(_, signal) {
   const { agents } = await get("agents", signal);
-  const name = h("input", { required: true, placeholder: "my-helper", "data-focus": "" });
-  const original = h(
-    "select",
-    new Option("The starter: a chat with one tool", ""),
-    agents.filter((agent) => !agent.error).map((agent) => new Option(agent.name, agent.name)),
+  const name = { name: "name", required: true, placeholder: "my-helper", "data-focus": "" };
+  const originals = agents.filter(({ error }) => !error).map((agent) => agent.name);
+  const form = draftForm(
+    "new",
+    async (values) => (await createAgent(values)) && form.forget(),
+    field("Name", h("input", name)),
+    field("Begin with", menuOf("original", "The starter: a chat with one tool", originals)),
+    h("button.primary", "Create"),
   );
-  const create = action(async () => {
-    const body = { name: name.value, original: original.value || null };
-    if (await createAgent(body)) forgetAll("new/");
-  });
-  return h(
-    "div.sheet",
-    h("header", h("h1", "New agent")),
-    h("p.faint", "An agent is one Markdown file in this project's agents folder."),
-    h(
-      "form",
-      { onsubmit: create },
-      field("Name", kept("new/name", name)),
-      field("Begin with", kept("new/original", original)),
-      h("button.primary", "Create"),
-    ),
-  );
+  const lead = h("p.faint", "An agent is one Markdown file in this project's agents folder.");
+  return sheet("New agent", {}, lead, form);
 }

@@ -1,10 +1,60 @@
-// What several forms share. `draft` is the prefix under which a form's values are kept.
+// Forms that keep what is typed in them, and the fields that several of them share.
 
 import { get, newKey } from "./api.js";
-import { field, h } from "./dom.js";
-import { keep, kept, recall } from "./storage.js";
+import { action, field, h } from "./dom.js";
+import { keep, recall } from "./storage.js";
 
 const OTHER = "\0";
+
+/**
+ * A form whose named controls keep their values in the browser, under the name `draft`.
+ *
+ * `submit(values, key)` gets those that the user has changed, where a name such as "args/topic" is
+ * a member of `args`. The key is the same until the form changes, so a retry starts nothing twice.
+ */
+export function draftForm(draft, submit, ...children) {
+  const form = h("form", children);
+  const valueOf = (control) => control.chosen ?? control.value;
+
+  form.saved = () => recall(draft)?.values ?? {};
+  /** Call this again once controls have been added. */
+  form.restore = () => {
+    for (const [name, value] of Object.entries(form.saved())) {
+      const control = form.elements.namedItem(name);
+      if (control?.choose) control.choose(value);
+      else if (control) control.value = value;
+      if (control?.selectedIndex < 0) control.selectedIndex = 0; // That choice has gone.
+    }
+  };
+  form.save = (changes) => keep(draft, { key: newKey(), values: { ...form.saved(), ...changes } });
+  form.forget = () => keep(draft, null);
+  form.values = () => {
+    const values = {};
+    for (const control of form.querySelectorAll("[name]:not([hidden] *)")) {
+      const [name, member] = control.name.split(/\/(.*)/);
+      if (valueOf(control) === (control.usual ?? "")) continue;
+      if (member) (values[name] ??= {})[member] = valueOf(control);
+      else values[name] = valueOf(control);
+    }
+    return values;
+  };
+  for (const change of ["input", "picked"])
+    form.addEventListener(change, ({ target }) => {
+      if (target.name) form.save({ [target.name]: valueOf(target) });
+    });
+  form.onsubmit = action(() => {
+    if (!recall(draft)) form.save({});
+    return submit(form.values(), recall(draft).key);
+  });
+  form.restore();
+  return form;
+}
+
+/** A menu of `choices`, after one labelled `unset` that stands for none of them. */
+export function menuOf(name, unset, choices) {
+  const options = choices.map((choice) => new Option(choice, choice));
+  return h("select", { name }, new Option(unset, ""), options);
+}
 
 let asking;
 
@@ -22,25 +72,24 @@ export const forgetCatalog = () => void (asking = undefined);
  * A menu of models. It works at once, and fills when the providers have answered.
  * `unset(catalog)` names the choice of no model.
  */
-export function modelMenu({ unset, onpick = () => {} }) {
-  const none = new Option("Default", "");
+export function modelMenu({ unset, onpick = () => {}, ...properties }) {
+  const none = new Option(unset ? "Default" : "Choose a model", "");
   const other = new Option("Another…", OTHER);
-  const menu = h("select", none, other);
-  let chosen = "";
+  const menu = h("select", { ...properties, chosen: "" }, none, other);
 
   const offer = (model) => {
     if (![...menu.options].some(({ value }) => value === model)) other.before(new Option(model));
   };
   menu.choose = (model) => {
-    offer((chosen = model ?? ""));
-    menu.value = menu.chosen = chosen;
+    offer((menu.chosen = model ?? ""));
+    menu.value = menu.chosen;
   };
   // Arrow keys change a closed menu at each press, so their choice waits for Enter or a Tab.
   let isBrowsing = false;
   menu.onkeydown = (event) => {
     if (event.key === "Enter") pick();
-    if (event.key === "Escape" && menu.value !== chosen) {
-      menu.value = chosen;
+    if (event.key === "Escape" && menu.value !== menu.chosen) {
+      menu.value = menu.chosen;
       event.stopPropagation();
     }
     isBrowsing = !(event.altKey || [" ", "Enter", "F4"].includes(event.key)); // these open it
@@ -49,16 +98,15 @@ export function modelMenu({ unset, onpick = () => {} }) {
   menu.onchange = () => isBrowsing || pick();
   menu.onblur = () => pick();
   const pick = () => {
-    const [before, value] = [chosen, menu.value];
+    const { chosen: before, value } = menu;
     menu.value = before; // the dialog takes the focus, which comes here again
     const typed = value === OTHER ? prompt("A model, as provider/model[:effort]") : value;
     menu.choose(typed?.trim() ?? before);
-    if (chosen === before) return;
+    if (menu.chosen === before) return;
     menu.dispatchEvent(new Event("picked", { bubbles: true }));
-    onpick(chosen);
+    onpick(menu.chosen);
   };
   none.hidden = none.disabled = !unset;
-  if (!unset) none.text = "Choose a model";
   catalog().then((known) => {
     known.models.forEach(offer);
     if (unset) none.text = unset(known);
@@ -66,61 +114,41 @@ export function modelMenu({ unset, onpick = () => {} }) {
   return menu;
 }
 
-/** The key is the same until the form changes, so that a retry starts nothing twice. */
-export function formKey(draft) {
-  const key = { renew: () => keep(`${draft}key`, (key.value = newKey())) };
-  key.value = recall(`${draft}key`);
-  if (!key.value) key.renew();
-  return key;
-}
-
 /** The menus for the run's model and for each role. */
-export function modelFields(agent, draft) {
-  const unset = ({ selected }) =>
-    (agent.model ?? selected) ? `Default (${agent.model ?? selected})` : "None";
-  const model = kept(`${draft}model`, modelMenu({ unset }));
-  const roles = agent.roles.map((role) => {
-    const unset = ({ roles }) =>
-      roles[role.name] ? `Default (${roles[role.name]})` : "The run's model";
-    return [role, kept(`${draft}role/${role.name}`, modelMenu({ unset }))];
+export function modelFields(agent) {
+  const usual = (model, otherwise) => (model ? `Default (${model})` : otherwise);
+  const unset = ({ selected }) => usual(agent.model ?? selected, "None");
+  const roles = agent.roles.map(({ name, description }) => {
+    const unset = ({ roles }) => usual(roles[name], "The run's model");
+    return field(name, modelMenu({ name: `roles/${name}`, unset }), description);
   });
   const problems = h("p.fault");
   catalog().then((known) => (problems.textContent = known.problems.join("\n")));
-  const roleFields = roles.map(([role, menu]) => field(role.name, menu, role.description));
-  return {
-    fields: [field("Model", model), h("div.roles", roleFields), problems],
-    values: () => ({ model: model.value || null, roles: valuesOf(roles) }),
-  };
+  return [field("Model", modelMenu({ name: "model", unset })), h("div.roles", roles), problems];
 }
 
-/** The menu of agents that can score results. The field's `control` is that menu. */
-export function judgeField(agents, draft, unset) {
-  const options = agents.filter(({ error }) => !error).map(({ name }) => new Option(name, name));
-  const menu = kept(`${draft}judge`, h("select", new Option(unset, ""), options));
-  return field("Judge", menu, "An agent that returns pass and reason");
+/** The fields that say how results are scored. `expected` is the control for the column. */
+export function scoringFields(expected, agents, unset) {
+  const judges = agents.filter(({ error }) => !error).map(({ name }) => name);
+  return h(
+    "div.roles",
+    field("Expected", expected, "The column that has the right results"),
+    field("Judge", menuOf("judge", unset, judges), "An agent that returns pass and reason"),
+  );
 }
+
+export const budgetField = (hint) =>
+  field("Budget", h("input", { name: "budget", placeholder: "None" }), hint);
 
 export function argControl(arg) {
   const value = String(arg.default ?? "");
-  const shared = { value, required: !arg.optional && arg.default === null };
-  if (value && arg.type !== "string") shared.required = true; // only text can be emptied
+  // Only text can be emptied.
+  const required = value ? arg.type !== "string" : !arg.optional && arg.default === null;
+  const shared = { name: `args/${arg.name}`, value, usual: value, required };
   if (arg.type === "string") return h("textarea", { ...shared, rows: 2 });
   if (arg.type === "boolean") {
-    const choices = [
-      ["—", ""],
-      ["Yes", "true"],
-      ["No", "false"],
-    ];
-    return h(
-      "select",
-      shared,
-      choices.map((choice) => new Option(...choice)),
-    );
+    const choices = [new Option("—", ""), new Option("Yes", true), new Option("No", false)];
+    return h("select", shared, choices);
   }
   return h("input", { type: "number", step: arg.type === "integer" ? "1" : "any", ...shared });
-}
-
-export function valuesOf(controls) {
-  const changed = controls.filter(([about, { value }]) => value !== String(about.default ?? ""));
-  return Object.fromEntries(changed.map(([{ name }, { value }]) => [name, value]));
 }

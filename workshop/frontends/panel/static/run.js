@@ -4,7 +4,7 @@ import { get, newKey, post, stream } from "./api.js";
 import { ending, givenCard, showPrompt } from "./cards.js";
 import { ask, show } from "./commands.js";
 import { Composer, takenApart } from "./composer.js";
-import { button, complain, fill, h, inform, statusMark } from "./dom.js";
+import { button, complain, facts, h, inform, linkTo, once, redraw, statusMark } from "./dom.js";
 import { Pane } from "./pane.js";
 import { refreshRuns, titleOf } from "./sidebar.js";
 import { forgetAll, keepAttached, keepText, recallMessage } from "./storage.js";
@@ -48,10 +48,11 @@ async function openWithDraft(id, { text, files }) {
   await recallMessage(id); // A second press of the button replaces what the first one left.
   keepText(id, text);
   await keepAttached(id, files);
-  location.hash = `#/run/${id}`;
+  location.hash = linkTo("run", id);
 }
 
 class RunView {
+  #bar = h("header.bar");
   #forkKey = newKey();
   #state = {}; // as the live feed last sent it
   #seq = 0; // of the last recorded event that is shown
@@ -74,16 +75,20 @@ class RunView {
       resume: (body) => this.resume(body),
       command: (line) => this.command(line),
     });
-    this.bar = new RunBar(this);
-    this.element = h("div.run", this.bar.element, this.transcript.element, this.composer.element);
+    this.element = h("div.run", this.#bar, this.transcript.element, this.composer.element);
+    const closeMenu = () => {
+      const menu = this.#bar.querySelector(".menu[open]");
+      if (menu?.contains(document.activeElement)) menu.firstChild.focus();
+      menu?.removeAttribute("open");
+      return Boolean(menu);
+    };
     const onEscape = ({ key, target, isComposing }) => {
       if (key !== "Escape" || isComposing || target.closest("dialog, nav, aside")) return;
-      const menu = this.element.querySelector(".menu[open]");
-      if (!menu) return this.composer.stop();
-      menu.open = false;
-      menu.firstChild.focus();
+      if (!closeMenu()) this.composer.stop();
     };
+    const onClick = ({ target }) => target.matches(".menu > summary") || closeMenu();
     addEventListener("keydown", onEscape, { signal });
+    addEventListener("click", onClick, { signal });
     addEventListener("runs", ({ detail }) => this.#compare(detail), { signal });
   }
 
@@ -299,7 +304,7 @@ class RunView {
   #compare({ runs, conversations }) {
     if (this.isBusy) this.pane.refreshSoon(); // A bar grows while no event comes.
     const family = conversations.find((ids) => ids.includes(this.run.id));
-    if (family?.length > 1) this.pane.showBranches(true);
+    if (family?.length > 1) this.pane.showBranches();
     const listed = runs.find(({ id }) => id === this.run.id);
     if (!listed || this.#isResuming || listed.updated < this.run.updated) return;
     const isChanged = listed.status !== this.run.status || listed.updated !== this.run.updated;
@@ -311,92 +316,66 @@ class RunView {
 
   #draw() {
     this.element.dataset.status = this.run.status;
-    this.bar.draw(this.#state);
+    redraw(this.#bar, barOf(this, this.#state));
   }
 }
 
 /** The head of a run: its title, its figures, and the controls that concern all of it. */
-class RunBar {
-  #title = h("h1", { dir: "auto" });
-  #facts = h("small.facts");
-  #cancel = button("button", "Cancel run", () =>
-    post(`${this.view.path}/cancel`).then(refreshRuns),
+function barOf(view, state) {
+  const { run, path } = view;
+  const { status, tokens, parent, batch, ending } = run;
+  const percent = state.window && Math.round((100 * state.context_tokens) / state.window);
+  const figures = facts(
+    statusMark(state.is_lost ? "not connected" : status),
+    status === "queued" && "waiting for a worker",
+    run.agent,
+    run.is_elsewhere && h("span", { title: run.workspace }, `in ${run.workspace}`),
+    tokens && `${tokens.toLocaleString("en")} tokens`,
+    run.cost_text,
+    percent && `${percent}% of the window`,
+    parent && h("a.parent", { href: linkTo("run", parent) }, "the run it was forked from"),
+    batch && h("a", { href: linkTo("batch", batch) }, "its batch"),
   );
-  #resume = button("button.primary", "Resume", () => this.view.resume());
-  #download = h("a.button", { download: "" }, "Download");
-  #fork = button("button", "Fork", () => this.view.fork());
-  #permissions = button("button", "Permissions", () => this.#showPermissions());
-  #state = {};
+  const canCancel = ["queued", "running", "waiting", "interrupted"].includes(status);
+  const needsMore = status === "waiting" || ending?.remedy?.budget || run.lost_folder;
+  return [
+    h("div", h("h1", { dir: "auto", title: titleOf(run) }, titleOf(run)), figures),
+    h(
+      "div.controls.views",
+      once("quiet", () => quietSwitch(run)),
+      once("tabs", () => view.pane.switcher),
+    ),
+    h(
+      "div.controls",
+      ending?.file && h("a.button", { href: `api/${path}/output`, download: "" }, "Download"),
+      canCancel && button("button", "Cancel run", () => post(`${path}/cancel`).then(refreshRuns)),
+      run.can_resume && !needsMore && button("button.primary", "Resume", () => view.resume()),
+      menuOf(view, state),
+    ),
+  ];
+}
 
-  constructor(view) {
-    this.view = view;
-    this.#download.href = `api/${view.path}/output`;
-    this.element = h(
-      "header.bar",
-      h("div", this.#title, this.#facts),
-      h("div.controls.views", this.#quietSwitch(), view.pane.switcher),
-      h("div.controls", this.#download, this.#cancel, this.#resume, this.#menu()),
-    );
-  }
+function quietSwitch(run) {
+  const key = `quiet/${run.id}`;
+  const box = h("input", { type: "checkbox", checked: sessionStorage.getItem(key) === "true" });
+  box.onchange = () => sessionStorage.setItem(key, box.checked);
+  return h("label.switch", box, "Quiet rounds");
+}
 
-  /** `state` is what the live feed last sent. */
-  draw(state) {
-    const { run } = this.view;
-    const { status, agent, tokens, cost_text, parent, batch, can_resume, ending } = run;
-    const { context_tokens, window, permissions } = (this.#state = state);
-    const standing = state.is_lost ? "not connected" : status;
-    const percent = window && Math.round((100 * context_tokens) / window);
-    const hadFocus = document.activeElement === this.#cancel;
-    const needsMore = Boolean(ending?.remedy?.budget || run.lost_folder);
-    this.#title.textContent = this.#title.title = titleOf(run);
-    this.#cancel.hidden = !["queued", "running", "waiting", "interrupted"].includes(status);
-    this.#resume.hidden = !can_resume || status === "waiting" || needsMore;
-    this.#permissions.hidden = status !== "running" || !permissions;
-    this.#download.hidden = !ending?.file;
-    this.#fork.hidden = !run.takes_input && ["completed", "failed"].includes(status);
-    if (hadFocus && this.#cancel.hidden) this.#resume.focus();
-    fill(
-      this.#facts,
-      statusMark(standing),
-      status === "queued" && h("span", "waiting for a worker"),
-      h("span", agent),
-      run.is_elsewhere && h("span", { title: run.workspace }, `in ${run.workspace}`),
-      tokens && h("span", `${tokens.toLocaleString("en")} tokens`),
-      cost_text && h("span", cost_text),
-      percent && h("span", `${percent}% of the window`),
-      parent && h("a.parent", { href: `#/run/${parent}` }, "the run it was forked from"),
-      batch && h("a", { href: `#/batch/${batch}` }, "its batch"),
-    );
-  }
-
-  #showPermissions() {
-    const canRevoke = this.#state.permissions.rules?.some(({ source }) => source !== "settings");
-    return this.view.press(canRevoke ? "/permissions revoke" : "/permissions");
-  }
-
-  #quietSwitch() {
-    const key = `quiet/${this.view.run.id}`;
-    const box = h("input", { type: "checkbox", checked: sessionStorage.getItem(key) === "true" });
-    box.onchange = () => sessionStorage.setItem(key, box.checked);
-    return h("label.switch", box, "Quiet rounds");
-  }
-
-  #menu() {
-    const { path, run, signal } = this.view;
-    const exports = Object.entries(FORMATS).map(([format, label]) =>
+function menuOf(view, { permissions }) {
+  const { run, path } = view;
+  const canFork = run.takes_input || !["completed", "failed"].includes(run.status);
+  const canRevoke = permissions?.rules?.some(({ source }) => source !== "settings");
+  const showRules = () => view.press(canRevoke ? "/permissions revoke" : "/permissions");
+  const items = h(
+    "div",
+    canFork && button("button", "Fork", () => view.fork()),
+    run.status === "running" && permissions && button("button", "Permissions", showRules),
+    h("small", "Export as"),
+    Object.entries(FORMATS).map(([format, label]) =>
       h("a", { href: `api/${path}/export/${format}`, download: "" }, label),
-    );
-    const items = [this.#fork, this.#permissions, h("small", "Export as"), exports];
-    const menu = h(
-      "details.menu",
-      h("summary.button", "More"),
-      h("div", items, h("small", "Run ", h("code", run.id))),
-    );
-    const close = () => {
-      if (menu.contains(document.activeElement)) menu.firstChild.focus();
-      menu.open = false;
-    };
-    addEventListener("click", ({ target }) => menu.firstChild === target || close(), { signal });
-    return menu;
-  }
+    ),
+    h("small", "Run ", h("code", run.id)),
+  );
+  return h("details.menu", h("summary.button", "More"), items);
 }

@@ -1,7 +1,7 @@
 // Choosing the default model, and entering a provider's key. A key is never kept in the browser.
 
 import { get, post } from "./api.js";
-import { action, button, complain, field, fill, h, inform } from "./dom.js";
+import { action, button, complain, field, fill, h, inform, sheet } from "./dom.js";
 import { forgetCatalog } from "./fields.js";
 
 export async function setupView(_, signal, reopen) {
@@ -21,16 +21,8 @@ export async function setupView(_, signal, reopen) {
   const lead = selected
     ? ["Runs use ", h("code", selected), " unless you choose another."]
     : "Choose a model to start with. You can change it here at any time.";
-  return h(
-    "div.sheet",
-    h("header", h("h1", "Models")),
-    h("p.faint", lead),
-    h(
-      "div.providers",
-      choices.map((choice) => provider(choice, selected, saved, changed)),
-      newServer(changed),
-    ),
-  );
+  const providers = choices.map((choice) => provider(choice, selected, saved, changed));
+  return sheet("Models", {}, h("p.faint", lead), h("div.providers", providers, newServer(changed)));
 }
 
 const addressBox = (value) =>

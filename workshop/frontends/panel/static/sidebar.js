@@ -1,7 +1,7 @@
 // The list of runs, which keeps itself up to date.
 
 import { get } from "./api.js";
-import { clearLost, complain, debounced, fill, h, statusMark } from "./dom.js";
+import { clearLost, complain, debounced, facts, h, linkTo, redraw, statusMark } from "./dom.js";
 
 const REFRESH_MS = 3000;
 const PATIENCE_MS = 20_000; // A tunnel that has dropped may leave a request open for ever.
@@ -10,7 +10,6 @@ const [search, list, note, drawer] = ["#search", "#runs", "#runs-note", "#drawer
   document.querySelector(id),
 );
 let asked = 0;
-let drawn = "";
 let heading = "";
 let waiting = 0;
 let answered = 0; // the latest request that was answered
@@ -31,12 +30,14 @@ export async function refreshRuns() {
   try {
     const path = `runs?words=${encodeURIComponent(search.value)}`;
     const listed = await get(path, AbortSignal.timeout(PATIENCE_MS));
-    const { runs, has_more } = listed;
+    const { runs, conversations, has_more } = listed;
     document.body.classList.remove("offline");
     clearLost();
     if (turn < answered) return;
     answered = turn;
-    draw(listed);
+    const byId = new Map(runs.map((run) => [run.id, run]));
+    const rows = conversations.map((ids) => row(ids.map((id) => byId.get(id))));
+    redraw(list, rows);
     waiting = listed.asking;
     document.querySelector("#asking").textContent = drawer.dataset.count = waiting || "";
     setTitle();
@@ -53,54 +54,30 @@ export async function refreshRuns() {
   }
 }
 
-function draw({ runs, conversations }) {
-  const byId = new Map(runs.map((run) => [run.id, run]));
-  const rows = conversations.map((ids) => row(ids.map((id) => byId.get(id))));
-  const look = rows.map((item) => item.outerHTML).join();
-  if (look === drawn) return;
-  drawn = look;
-  const focused = list.contains(document.activeElement) && document.activeElement.hash;
-  fill(list, rows);
-  [...list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
-}
-
-const addressOf = (run) => `#/${run.counts ? "batch" : "run"}/${run.id}`;
+export const addressOf = (run, seq) => linkTo(run.counts ? "batch" : "run", run.id, seq);
 
 /** A conversation has one row: that of the branch on screen, or else of the one in use. */
 function row(branches) {
   const current = branches.find((run) => location.hash.startsWith(addressOf(run)));
   const run = current ?? branches[0];
-  const href = run.excerpt?.seq ? `${addressOf(run)}/${run.excerpt.seq}` : addressOf(run);
   const status = WAITS[run.waits_for] ?? run.status;
   const alone = run.batch && !run.counts ? "row" : run.parent && "fork";
   const kind = branches.length > 1 ? `${branches.length} branches` : alone;
-  return h(
-    "li",
-    h(
-      "a",
-      { href, "aria-current": Boolean(current) },
-      h("b", { dir: "auto" }, titleOf(run)),
-      run.excerpt?.text && h("span.excerpt", { dir: "auto" }, run.excerpt.text),
-      h(
-        "small",
-        statusMark(status),
-        h("span", run.agent),
-        kind && h("span", kind),
-        h("time", age(run.updated)),
-      ),
-    ),
+  const link = h(
+    "a",
+    { href: addressOf(run, run.excerpt?.seq), "aria-current": Boolean(current) },
+    h("b", { dir: "auto" }, titleOf(run)),
+    run.excerpt?.text && h("span.excerpt", { dir: "auto" }, run.excerpt.text),
+    facts(statusMark(status), run.agent, kind, h("time", age(run.updated))),
   );
+  return h("li", { key: run.id }, link);
 }
 
 export function age(time) {
   const minutes = (Date.now() - Date.parse(time)) / 60000;
-  const [unit, scale] =
-    [
-      ["d", 1440],
-      ["h", 60],
-      ["m", 1],
-    ].find(([, length]) => minutes >= length) ?? [];
-  return unit ? `${Math.floor(minutes / scale)}${unit}` : "now";
+  if (minutes >= 1440) return `${Math.floor(minutes / 1440)}d`;
+  if (minutes >= 60) return `${Math.floor(minutes / 60)}h`;
+  return minutes >= 1 ? `${Math.floor(minutes)}m` : "now";
 }
 
 const setOpen = (isOpen) => drawer.setAttribute("aria-expanded", isOpen);

@@ -1,88 +1,88 @@
-// Picking an agent, and the forms that start it once or on a table.
+// Picking an agent, and the forms that start it: once, on a table, or on its recorded work.
 
 import { get, post } from "./api.js";
 import { uploadsOf } from "./composer.js";
-import { action, button, complain, field, fill, h } from "./dom.js";
-import { argControl, formKey, judgeField, modelFields, valuesOf } from "./fields.js";
-import { forgetAll, keep, keepFiles, kept, recall, recallFiles } from "./storage.js";
+import { action, complain, field, fileButton, fill, h, linkTo, sheet } from "./dom.js";
+import {
+  argControl,
+  budgetField,
+  draftForm,
+  menuOf,
+  modelFields,
+  modelMenu,
+  scoringFields,
+} from "./fields.js";
+import { age, titleOf } from "./sidebar.js";
+import { keepFiles, recallFiles } from "./storage.js";
 
 const ORIGINS = { builtin: "built in", user: "yours", project: "this project" };
 
-const link = (view, agent) => `#/${view}/${encodeURIComponent(agent.name)}`;
-
 export async function agentsView(_, signal) {
   const { agents, workspace, has_model } = await get("agents", signal);
-  const tile = (agent) =>
+  const tile = ({ name, origin, description, error }) =>
     h(
-      "li",
-      h(
-        "a.tile",
-        { href: link(agent.error ? "edit" : "start", agent) },
-        h("span", h("b", agent.name), h("small", ORIGINS[agent.origin])),
-        agent.error ? h("p.fault", agent.error) : h("p", agent.description),
-      ),
+      "a.tile",
+      { href: linkTo(error ? "edit" : "start", name) },
+      h("span", h("b", name), h("small", ORIGINS[origin])),
+      error ? h("p.fault", error) : h("p", description),
     );
-  return h(
-    "div.sheet",
-    h("header", h("h1", "Start a run"), h("a.button", { href: "#/new" }, "New agent")),
+  const tiles = agents.map((agent) => h("li", tile(agent)));
+  return sheet(
+    "Start a run",
+    { "New agent": "#/new" },
     h("p.faint", "Agents work in ", h("code", workspace)),
     !has_model && firstRun(),
-    h("ul.tiles", agents.map(tile)),
+    h("ul.tiles", tiles),
   );
 }
 
-const firstRun = () =>
-  h(
+function firstRun() {
+  const advice = h("p.faint", "Paste a provider's key, or use a server of your own.");
+  return h(
     "div.welcome",
-    h(
-      "div",
-      h("b", "Choose a model to start with"),
-      h("p.faint", "Paste a provider's key, or use a server of your own."),
-    ),
+    h("div", h("b", "Choose a model to start with"), advice),
     h("a.button.primary", { href: "#/models" }, "Choose a model"),
   );
+}
+
+function agentNamed(name, agents) {
+  const agent = agents.find((listed) => listed.name === name);
+  if (!agent) throw new Error(`There is no agent named ${name}.`);
+  if (agent.error) location.replace(linkTo("edit", name));
+  return { roles: [], ...agent };
+}
 
 export async function startView(name, signal) {
-  const agent = (await get("agents", signal)).agents.find((listed) => listed.name === name);
-  if (!agent) throw new Error(`There is no agent named ${name}.`);
-  if (agent.error) {
-    location.replace(link("edit", agent));
-    return h("div.sheet", h("h1", name));
+  const agent = agentNamed(name, (await get("agents", signal)).agents);
+  const input = agent.input && h("textarea", { name: "input", rows: 6 });
+  const faults = h("div.start-faults");
+  showFaults(name, faults, signal).catch(complain);
+
+  async function start(values, key) {
+    const { id } = await post("runs", { ...values, key, agent: name, input: input?.value });
+    form.forget();
+    location.hash = linkTo("run", id);
   }
 
-  const args = (agent.args ?? []).map((arg) => [arg, argControl(arg)]);
-  const text = !agent.args && h("textarea", { rows: 3 });
-  const input = agent.input && h("textarea", { rows: 6 });
-  const faults = h("div.start-faults");
-  showFaults(agent, faults, signal).catch(complain);
+  async function readInput([file]) {
+    try {
+      input.value = new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer());
+    } catch {
+      throw new Error(`${file.name} is not UTF-8 text. Save it as that, or paste its text.`);
+    }
+    form.save({ input: input.value });
+  }
 
-  const draft = `start/${name}/`;
-  const models = modelFields(agent, draft);
-  const key = formKey(draft);
-  for (const [about, control] of args) kept(`${draft}arg/${about.name}`, control);
-  for (const [part, box] of Object.entries({ text, input })) if (box) kept(draft + part, box);
-  const start = action(async () => {
-    const { id } = await post("runs", {
-      key: key.value,
-      agent: name,
-      text: text ? text.value : "",
-      args: valuesOf(args),
-      input: input?.value,
-      ...models.values(),
-    });
-    forgetAll(draft);
-    location.hash = `#/run/${id}`;
-  });
-  const form = h(
-    "form",
-    { onsubmit: start, oninput: key.renew },
-    args.map(([arg, control]) =>
-      field(arg.name, control, arg.description + (arg.optional ? " (optional)" : "")),
-    ),
-    text && field("Message", text, "Optional"),
+  const argField = (arg) =>
+    field(arg.name, argControl(arg), arg.description + (arg.optional ? " (optional)" : ""));
+  const form = draftForm(
+    `start/${name}`,
+    start,
+    agent.args?.map(argField) ??
+      field("Message", h("textarea", { name: "text", rows: 3 }), "Optional"),
     input && field(agent.input.path, input, agent.input.description),
-    input && filePicker(input),
-    models.fields,
+    input && h("div.picker", fileButton("button", "Choose a file", readInput)),
+    modelFields(agent),
     faults,
     h("button.primary", "Start"),
   );
@@ -90,91 +90,33 @@ export async function startView(name, signal) {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
   };
   form.elements[0].dataset.focus = "";
-  return h(
-    "div.sheet",
-    h(
-      "header",
-      h("h1", name),
-      h(
-        "div.controls",
-        h("a.button", { href: link("table", agent) }, "Run on a table"),
-        h("a.button", { href: link("edit", agent) }, "Edit"),
-      ),
-    ),
-    h("p.faint", agent.description),
-    form,
-  );
+  const links = { "Run on a table": linkTo("table", name), Edit: linkTo("edit", name) };
+  return sheet(name, links, h("p.faint", agent.description), form);
 }
 
 // A file that loads may still have faults that only `check` finds.
-async function showFaults(agent, place, signal) {
-  const path = `agents/${encodeURIComponent(agent.name)}`;
+async function showFaults(name, place, signal) {
+  const path = `agents/${encodeURIComponent(name)}`;
   const { source, file: own } = await get(path, signal);
   const { faults } = await post(`${path}/check`, { source });
   const row = ({ file, line, message }) => {
-    const href = link("edit", agent) + (file === own ? `/${line}` : "");
+    const href = linkTo("edit", name, file === own && line);
     return h("p.fault", h("a", { href }, `${file}:${line}`), ` ${message}`);
   };
   fill(place, faults.map(row));
 }
 
-function filePicker(box) {
-  const picker = h("input", { type: "file" });
-  picker.onchange = action(async () => {
-    const [file] = picker.files;
-    const bytes = await file.arrayBuffer();
-    picker.value = "";
-    try {
-      box.value = new TextDecoder("utf-8", { fatal: true }).decode(bytes);
-    } catch {
-      throw new Error(`${file.name} is not UTF-8 text. Save it as that, or paste its text.`);
-    }
-    box.dispatchEvent(new Event("input", { bubbles: true }));
-  });
-  return h(
-    "div.picker",
-    button("button", "Choose a file", () => picker.click()),
-  );
-}
-
 /** The form that runs an agent on each row of an uploaded table. */
 export async function batchStartView(name, signal) {
   const { agents, upload_bytes } = await get("agents", signal);
-  const agent = agents.find((listed) => listed.name === name);
-  if (!agent || agent.error) throw new Error(agent?.error ?? `There is no agent named ${name}.`);
-
-  const draft = `batch/${name}/`;
-  const key = formKey(draft);
-  const picker = h("input", { type: "file", hidden: true });
-  const preview = h("div.table-preview");
-  const drop = h(
-    "div.drop",
-    picker,
-    preview,
-    button("button", "Choose a table", () => picker.click()),
-  );
-  const text = h("select");
-  const textField = field("Message", text, "The column that each row sends to the agent");
-  const expected = h("select");
-  const judge = judgeField(agents, draft, "None");
-  const hint = "The column that has the right results";
-  const scoring = h("div.roles", field("Expected", expected, hint), judge);
-  const args = (agent.args ?? []).map((arg) => {
-    const control = Object.assign(argControl(arg), { required: false });
-    const hint = "For each row that has no such cell";
-    return [arg, kept(`${draft}arg/${arg.name}`, control), field(arg.name, control, hint)];
-  });
-  const models = modelFields(agent, draft);
-  const jobs = kept(`${draft}jobs`, h("input", { type: "number", min: 1, placeholder: "8" }));
-  const budget = kept(`${draft}budget`, h("input", { placeholder: "None" }));
-  const sheet = h("select");
-  const sheetField = field("Sheet", sheet, "The workbook's sheet that has the rows");
-  const encoding = kept(`${draft}encoding`, h("input", { placeholder: "Automatic" }));
+  const agent = agentNamed(name, agents);
+  const tableKey = `table/${name}`;
+  const hint = "Drop an Excel, CSV or JSON Lines file here, or one with a message on each line.";
+  const preview = h("div.table-preview", h("p.faint", hint));
+  const drop = h("div.drop", preview, fileButton("button", "Choose a table", takeNew));
+  const encoding = h("input", { name: "encoding", placeholder: "Automatic" });
   const encodingField = field("Encoding", encoding, "Such as cp1252, cp1251, gbk or cp932");
-  const reading = () => ({
-    sheet: recall(`${draft}sheet`) || null,
-    encoding: encoding.value.trim() || null,
-  });
+  const columnFields = h("div.fields");
   let table = null;
   let chosen = null; // the latest file, even if it could not be read
 
@@ -186,113 +128,130 @@ export async function batchStartView(name, signal) {
       );
     const [upload] = await uploadsOf([file]);
     encodingField.hidden = false;
-    const about = await post("tables", { agent: name, table: upload, ...reading() });
-    const { size, columns, sample, filled, sheets, warnings } = about;
-    encodingField.hidden = !warnings.length && !encoding.value;
-    encodingField.hidden ||= sheets.length > 0;
-    sheetField.hidden = sheets.length < 2;
-    fill(
-      sheet,
-      sheets.map((title) => new Option(title, title)),
-    );
+    const { sheet, encoding } = form.saved();
+    const reading = { sheet: sheet || null, encoding: encoding?.trim() || null };
+    const about = await post("tables", { agent: name, table: upload, ...reading });
+    encodingField.hidden = about.sheets.length > 0 || !(about.warnings.length || encoding);
     table = upload;
-    await keepFiles(draft, [file]);
-    fill(
-      preview,
-      h("p", h("b", file.name), h("small", size)),
-      warnings.map((warning) => h("p.faint", warning)),
-      h(
-        "div",
-        h(
-          "table",
-          cells("th", columns),
-          sample.map((row) => cells("td", row)),
-        ),
-      ),
-    );
-    offerColumns(text, `${draft}text`, "Automatic: “text”, or the only column", columns);
-    offerColumns(expected, `${draft}expected`, "None", columns);
-    textField.hidden = scoring.hidden = false;
-    for (const [arg, , label] of args) label.hidden = filled.includes(arg.name);
+    await keepFiles(tableKey, [file]);
+    fill(preview, tablePreview(file.name, about));
+    fill(columnFields, fieldsOfTable(about, agent, agents));
+    form.restore();
   }
 
-  async function takeNew(file) {
-    keep(`${draft}sheet`, "");
-    keep(`${draft}encoding`, (encoding.value = ""));
-    await take(file);
-    key.renew();
+  function takeNew([file]) {
+    form.save({ sheet: "", encoding: (encoding.value = "") });
+    return take(file);
   }
 
-  picker.onchange = action(() => takeNew(picker.files[0]).finally(() => (picker.value = "")));
-  encoding.onchange = action(() => take(chosen));
-  sheet.onchange = action(() => {
-    keep(`${draft}sheet`, sheet.value);
-    return take(chosen);
-  });
-  drop.ondragover = (event) => event.preventDefault();
-  drop.ondrop = action(({ dataTransfer: { files } }) => files[0] && takeNew(files[0]));
-  textField.hidden = scoring.hidden = sheetField.hidden = encodingField.hidden = true;
-  fill(
-    preview,
-    h("p.faint", "Drop an Excel, CSV or JSON Lines file here, or one with a message on each line."),
-  );
-  for (const file of await recallFiles(draft)) await take(file).catch(complain);
-
-  const start = action(async () => {
+  async function start({ jobs, ...values }, key) {
     if (!table) throw new Error("Choose a table first.");
-    const { id } = await post("batches", {
-      key: key.value,
-      agent: name,
-      table,
-      sheet: sheet.value || null,
-      encoding: reading().encoding,
-      text: text.value || null,
-      expected: expected.value || null,
-      judge: judge.control.value || null,
-      args: valuesOf(args.filter(([, , label]) => !label.hidden)),
-      jobs: jobs.valueAsNumber || null,
-      budget: budget.value,
-      ...models.values(),
-    });
-    forgetAll(draft);
-    await keepFiles(draft, []);
-    location.hash = `#/batch/${id}`;
-  });
-  const form = h(
-    "form",
-    { onsubmit: start, oninput: key.renew },
+    const batch = { ...values, key, agent: name, table, jobs: Number(jobs) || null };
+    const { id } = await post("batches", batch);
+    form.forget();
+    await keepFiles(tableKey, []);
+    location.hash = linkTo("batch", id);
+  }
+
+  const jobs = h("input", { name: "jobs", type: "number", min: 1, placeholder: "8" });
+  const form = draftForm(
+    `batch/${name}`,
+    start,
     drop,
-    sheetField,
     encodingField,
-    textField,
-    args.map(([, , label]) => label),
-    scoring,
-    models.fields,
+    columnFields,
+    modelFields(agent),
     h(
       "div.roles",
       field("Rows at once", jobs, "Up to 256"),
-      field("Budget", budget, "For the whole batch: tokens, or dollars such as $2"),
+      budgetField("For the whole batch: tokens, or dollars such as $2"),
     ),
     h("button.primary", "Start the batch"),
   );
-  const single = h("a.button", { href: `#/start/${encodeURIComponent(name)}` }, "Run once");
-  return h(
-    "div.sheet",
-    h("header", h("h1", `${name} on a table`), single),
-    h("p.faint", "Each row is a run of its own. A column fills the arg of the same name."),
-    form,
+  const readAgain = action(() => take(chosen));
+  form.onchange = ({ target }) => void (["sheet", "encoding"].includes(target.name) && readAgain());
+  drop.ondragover = (event) => event.preventDefault();
+  drop.ondrop = action(({ dataTransfer: { files } }) => files.length && takeNew(files));
+  encodingField.hidden = true;
+  for (const file of await recallFiles(tableKey)) await take(file).catch(complain);
+  const lead = "Each row is a run of its own. A column fills the arg of the same name.";
+  const links = { "Run once": linkTo("start", name) };
+  return sheet(`${name} on a table`, links, h("p.faint", lead), form);
+}
+
+function tablePreview(name, { size, columns, sample, warnings }) {
+  const cell = (tag) => (text) => h(tag, { dir: "auto" }, text);
+  const rows = sample.map((row) => h("tr", row.map(cell("td"))));
+  return [
+    h("p", h("b", name), h("small", size)),
+    warnings.map((warning) => h("p.faint", warning)),
+    h("div", h("table", h("tr", columns.map(cell("th"))), rows)),
+  ];
+}
+
+/** The fields that depend on what a table holds. */
+function fieldsOfTable({ columns, filled, sheets }, agent, agents) {
+  const titles = sheets.map((title) => new Option(title, title));
+  const tabs = h("select", { name: "sheet" }, titles);
+  const text = menuOf("text", "Automatic: “text”, or the only column", columns);
+  const argField = (arg) => {
+    const control = Object.assign(argControl(arg), { required: false });
+    return field(arg.name, control, "For each row that has no such cell");
+  };
+  return [
+    sheets.length > 1 && field("Sheet", tabs, "The workbook's sheet that has the rows"),
+    field("Message", text, "The column that each row sends to the agent"),
+    agent.args?.filter(({ name }) => !filled.includes(name)).map(argField),
+    scoringFields(menuOf("expected", "None", columns), agents, "None"),
+  ];
+}
+
+export const compareRunView = (run, signal) => compareView({ run }, signal);
+export const compareAgentView = (agent, signal) => compareView({ agent }, signal);
+
+async function compareView(subject, signal) {
+  const [{ agent, baselines }, { agents }] = await Promise.all([
+    get(`baselines?${new URLSearchParams(subject)}`, signal),
+    get("agents", signal),
+  ]);
+  const table = h("a.button.primary", { href: linkTo("table", agent) }, "Run on a table");
+  return sheet(
+    `Compare ${agent}`,
+    agents.some(({ name }) => name === agent) ? { Edit: linkTo("edit", agent) } : {},
+    h("p.faint", "Runs today's file over recorded inputs, with no side effects."),
+    baselines.length
+      ? compareForm(agent, baselines, agents)
+      : h("div.empty", h("p", `${agent} has no finished work to compare with.`), table),
   );
 }
 
-function offerColumns(menu, key, unset, columns) {
-  const options = columns.map((column) => new Option(column, column));
-  fill(menu, new Option(unset, ""), options);
-  menu.value = columns.includes(recall(key)) ? recall(key) : "";
-  menu.oninput = () => keep(key, menu.value);
-}
+// The choices stay after a start, so that the next edit is tried in the same way.
+function compareForm(agent, baselines, agents) {
+  const option = (run) =>
+    new Option([titleOf(run), run.standing, age(run.updated)].join(" · "), run.id);
+  const baseline = h("select", baselines.map(option));
+  const expected = h("input", { name: "expected" });
 
-const cells = (tag, texts) =>
-  h(
-    "tr",
-    texts.map((text) => h(tag, { dir: "auto" }, text)),
+  async function start(values) {
+    const chosen = { baseline: baseline.value, expected: values.expected?.trim() || null };
+    const { id } = await post("comparisons", { ...values, ...chosen });
+    location.hash = linkTo("batch", id);
+  }
+
+  const form = draftForm(
+    `compare/${agent}`,
+    start,
+    field("Baseline", baseline, "A batch or a run, which stays as it is"),
+    field("Model", modelMenu({ name: "model", unset: () => "As recorded" })),
+    scoringFields(expected, agents, "As recorded"),
+    budgetField("Tokens, or dollars such as $2. Unchanged rounds cost nothing"),
+    h("button.primary", "Compare"),
   );
+  form.onchange = () => {
+    const chosen = baselines[baseline.selectedIndex];
+    expected.closest("label").hidden = !chosen.counts; // Only a batch has columns.
+    expected.placeholder = (!form.values().judge && chosen.expected) || "None";
+  };
+  form.onchange();
+  return form;
+}
