@@ -281,9 +281,7 @@ class Progress(LiveEvent, tag="progress"):
 
 
 class CommandsChanged(LiveEvent, tag="commands"):
-    commands: list[
-        dict[str, str]
-    ]  # the agent's own, each with a name, a description and any fallback
+    commands: list[dict[str, str]]  # the agent's own: a name, a description and any fallback
     modes: list[str] = []  # the commands that switch a mode of their name
 
 
