@@ -321,11 +321,6 @@ class Endpoint(Struct, frozen=True):
                     f"{self.name} needs the command `{command}`, which is not on your PATH; "
                     f"run `npm install -g {package}`, then `{command}` to log in"
                 )
-        elif self.api not in ADAPTERS:
-            raise WorkshopError(
-                f"[providers.{self.name}] has api = {self.api!r}; "
-                "use openai-chat, openai-responses or anthropic"
-            )
         else:
             self._check_server()
             self._check_headers()

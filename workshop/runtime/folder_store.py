@@ -13,12 +13,13 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Self
 
 from workshop import migrations
 from workshop.journal import JournalError
 from workshop.runtime import file_history
 from workshop.runtime.file_history import Content, FileChange
-from workshop.runtime.store import Files, Store, check_path, pattern_parts, stars_only
+from workshop.runtime.store import Store, check_path, pattern_parts, stars_only
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
 from workshop.util import locks
@@ -44,7 +45,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Intend = Callable[[Json, FileChange | None], None]
 
 
-class FolderStore(Store, Files):
+class FolderStore(Store):
     def __init__(self, folder: Path, limit: int, secrets: Secrets | None = None) -> None:
         super().__init__(limit, secrets)
         self._folder = folder.resolve()
@@ -58,7 +59,7 @@ class FolderStore(Store, Files):
         return self
 
     @contextlib.contextmanager
-    def opened(self, *, to_change: bool) -> Iterator[Files]:
+    def opened(self, *, to_change: bool) -> Iterator[Self]:
         try:
             if not to_change:
                 yield self

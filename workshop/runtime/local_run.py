@@ -18,10 +18,8 @@ from workshop.runtime.outcome import (
     Ending,
     OutcomeJudge,
     cancelled,
-    collect_output,
+    deliver_output,
     failed,
-    keep_output,
-    uncollected_output,
     waiting,
 )
 from workshop.runtime.project import Project
@@ -346,9 +344,7 @@ class LocalRun:
             return
         if not record.settings.takes_input:  # Otherwise it may be resumed, and commit more.
             await worktrees.release_all(project.worktrees_folder(record))
-        keep_output(project, record)
-        collect_output(project, record)
-        outcome.output = uncollected_output(project, record)
+        outcome.output = deliver_output(project, record)
         is_silent = outcome.result is None and not self._context.judge.has_output
         if is_silent and inbox.had_nothing and not self.options.attended:
             self.warn(f"{record.agent} asked for input and got none", "; give TEXT, or pipe it in")

@@ -171,18 +171,13 @@ def collect_output(project: Project, run: RunRecord) -> None:
             ) from None
 
 
-def keep_output(project: Project, run: RunRecord) -> None:
-    """Copy the output file out of a shared store, where another run could overwrite it."""
-    if not run.settings.output_name:
-        return
-    if not project.store_folder(run).is_relative_to(project.run_folder(run)):
+def deliver_output(project: Project, run: RunRecord) -> str | None:
+    """Put a completed run's output file in its places. Return its path, unless --output has it."""
+    if not (name := run.settings.output_name):
+        return None
+    path = project.store_folder(run) / name
+    if not path.is_relative_to(project.run_folder(run)):  # Another run could overwrite it.
         with contextlib.suppress(WorkshopError, OSError):  # The store still has what there is.
             write_atomically(project.kept_output(run), (project.output(run) or "").encode())
-
-
-def uncollected_output(project: Project, run: RunRecord) -> str | None:
-    """Return where the output file is, unless --output has had it copied."""
-    if not run.settings.output_name or run.settings.output:
-        return None
-    path = project.store_folder(run) / run.settings.output_name
-    return str(path) if os.path.isfile(path) else None
+    collect_output(project, run)
+    return str(path) if os.path.isfile(path) and not run.settings.output else None

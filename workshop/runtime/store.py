@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakValueDictionary
 
 from workshop.journal import Entry
@@ -31,8 +31,17 @@ _DEVICE = re.compile(r"(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)", re.I)
 Prove = Callable[[FileChange], list[Entry]]
 
 
-class Files(abc.ABC):
-    """Where a store's files are. A folder exists while a file is in it, unless it is a real one."""
+class Store(abc.ABC):
+    """A folder exists while a file is in it, unless it is a real one."""
+
+    def __init__(self, limit: int, secrets: Secrets | None = None) -> None:
+        self.limit, self._secrets = limit, secrets or Secrets()
+
+    # Where the files are
+
+    def opened(self, *, to_change: bool) -> AbstractContextManager[Self]:
+        """Use the files within this. While they are open to change, no other run changes them."""
+        return contextlib.nullcontext(self)
 
     @abc.abstractmethod
     def get(self, path: str) -> Content: ...
@@ -78,52 +87,45 @@ class Files(abc.ABC):
     def announce(self, change: FileChange) -> None:  # noqa: B027
         """Hear of the change that is about to be made."""
 
-
-class Store(abc.ABC):
-    def __init__(self, limit: int, secrets: Secrets | None = None) -> None:
-        self.limit, self._secrets = limit, secrets or Secrets()
-
-    @abc.abstractmethod
-    def opened(self, *, to_change: bool) -> AbstractContextManager[Files]:
-        """Give the files. While they are open to change, no other run can change them."""
+    # What a script does with them
 
     def perform(self, args: Json) -> Any:
         action, path = args["action"], args["path"]
         with _failing_as(action, path):
             if action != "glob":
                 check_path(path)
-            with self.opened(to_change=action in CHANGING_ACTIONS) as files:
+            with self.opened(to_change=action in CHANGING_ACTIONS):
                 if action not in CHANGING_ACTIONS:
-                    found = _read(files, args)
+                    found = _read(self, args)
                     text = found.get("text") if isinstance(found, dict) else found
                     if isinstance(text, str):
                         self._secrets.note_read(text)
                     return found
-                is_made = files.has_made(args) or self._change(files, args)
+                is_made = self.has_made(args) or self._change(args)
                 return is_made if action == "update" else None
 
-    def _change(self, files: Files, args: Json) -> bool:
+    def _change(self, args: Json) -> bool:
         """Make a change. Return False for an update of a file that changed after its read."""
         action, path = args["action"], args["path"]
-        if files.is_folder(path):
+        if self.is_folder(path):
             if action != "delete":
                 raise WorkshopError("it is a directory")
-            files.delete_folder(path)
+            self.delete_folder(path)
             return True
         if action == "append":
-            data, length = args["text"].encode(), files.length(path)
-            _check_can_append(data, files.encoding(path))
+            data, length = args["text"].encode(), self.length(path)
+            _check_can_append(data, self.encoding(path))
             self._secrets.check_copy(None, data)
-            self._announce(files, path, FileChange.appending(length, data))
-            files.append(path, data)
+            self._prepare(path, FileChange.appending(length, data))
+            self.append(path, data)
             return True
-        if action == "update" and _versioned(files, path)["version"] != args["version"]:
+        if action == "update" and _versioned(self, path)["version"] != args["version"]:
             return False
-        is_too_large = (files.length(path) or 0) > self.limit
-        old, hide = b"" if is_too_large else files.get(path), self._secrets.hide
+        is_too_large = (self.length(path) or 0) > self.limit
+        old, hide = b"" if is_too_large else self.get(path), self._secrets.hide
         text: str | None = None if action == "delete" else args.get("text")
         if action == "str_replace":  # The script knows the file only with its keys masked.
-            text = _replace_once(hide(_text(files, path)), args["old"], args["new"])
+            text = _replace_once(hide(_text(self, path)), args["old"], args["new"])
         if old and text and KEY_MARK in text:
             text = restored(self._secrets.keys, decode(old)[0], text)
         new = None if text is None else text.encode()
@@ -132,31 +134,27 @@ class Store(abc.ABC):
         change = FileChange.between(old, new, hide)
         change.is_update = action == "update"
         change.removed = None if is_too_large else change.removed
-        self._announce(files, path, change)
-        files.put(path, new)
+        self._prepare(path, change)
+        self.put(path, new)
         return True
 
-    def _announce(self, files: Files, path: str, change: FileChange) -> None:
+    def _prepare(self, path: str, change: FileChange) -> None:
         self._check_size(change.at + change.length)
-        change.folders = 0 if change.after is None else files.folders_to_make(path)
-        files.announce(change)
+        change.folders = 0 if change.after is None else self.folders_to_make(path)
+        self.announce(change)
 
     def _check_size(self, count: int) -> None:
         if count > self.limit:
             raise WorkshopError(f"the file would be over the limit of {size(self.limit)}")
 
 
-class PrivateStore(Store, Files):
+class PrivateStore(Store):
     """Changes that are kept in memory, perhaps over another store, which they never reach."""
 
     def __init__(self, limit: int, beneath: Store | None = None) -> None:
         super().__init__(limit)
         self.own: dict[str, Content] = {}
         self._beneath = beneath
-
-    @contextlib.contextmanager
-    def opened(self, *, to_change: bool) -> Iterator[Files]:
-        yield self
 
     def get(self, path: str) -> Content:
         if path in self.own or not self._beneath:
@@ -249,7 +247,7 @@ def _matches(parts: list[str], names: list[str]) -> bool:
     return len(names) in reached
 
 
-def _read(files: Files, args: Json) -> Any:
+def _read(files: Store, args: Json) -> Any:
     path = args["path"]
     match args["action"]:
         case "glob":
@@ -261,13 +259,13 @@ def _read(files: Files, args: Json) -> Any:
     return _lines_of(_text(files, path), args, numbered=args["action"] == "read_numbered")
 
 
-def _text(files: Files, path: str) -> str:
+def _text(files: Store, path: str) -> str:
     if (data := files.get(path)) is None:
         raise WorkshopError("it is a directory" if files.is_folder(path) else "file not found")
     return decode(data)[0]
 
 
-def _versioned(files: Files, path: str) -> Json:
+def _versioned(files: Store, path: str) -> Json:
     """Read a file with a digest of its text, by which an update detects a change.
 
     The text itself can't be compared, because Lua gets it with keys hidden.
@@ -317,7 +315,7 @@ def _lines_of(text: str, args: Json, *, numbered: bool) -> str:
     return "\n".join(shown)
 
 
-class DatabaseStore(Store, Files):
+class DatabaseStore(Store):
     def __init__(
         self, journal: "PostgresJournal", key: str, run: str, limit: int, secrets: Secrets
     ) -> None:
@@ -336,7 +334,7 @@ class DatabaseStore(Store, Files):
         return self
 
     @contextlib.contextmanager
-    def opened(self, *, to_change: bool) -> Iterator[Files]:
+    def opened(self, *, to_change: bool) -> Iterator[Self]:
         journal, key = self._journal, self._key
         changing = journal.changing_store(key, self._run, self._proof)
         with changing if to_change else journal.reading_store(key) as self._rows:

@@ -4,7 +4,6 @@ The rules are in `Traffic`. A `Throttle` keeps one for each provider, either in 
 the database that several workers share.
 """
 
-import abc
 import threading
 import time
 from collections import defaultdict
@@ -91,39 +90,28 @@ class Traffic(Struct):
         self.waiting = {process: held for process, held in self.waiting.items() if held != ticket}
 
 
-class Throttle(abc.ABC):
-    """Keeps each provider's `Traffic`.
+class Throttle:
+    """Keeps each provider's `Traffic` in this process.
 
     Any thread may call it. Calls take effect in their order, and only `admit` can wait.
     """
 
-    @abc.abstractmethod
-    async def admit(self, provider: str, allowance: RateLimits, ticket: str) -> Delay | None:
-        """Return None if the request may start. Whatever comes of it, `leave` must follow."""
-
-    @abc.abstractmethod
-    def pause(self, provider: str, ticket: str, seconds: float, refusal: str) -> None:
-        """Hold back every other round. A pause is never shortened."""
-
-    @abc.abstractmethod
-    def leave(self, provider: str, ticket: str) -> None:
-        """Give up the round's place, among those that run or those that wait."""
-
-
-class ProcessThrottle(Throttle):
     def __init__(self) -> None:
         self._traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         self._lock = threading.Lock()
 
     async def admit(self, provider: str, allowance: RateLimits, ticket: str) -> Delay | None:
+        """Return None if the request may start. Whatever comes of it, `leave` must follow."""
         with self._lock:
             return self._traffic[provider].admit(allowance, "", ticket, time.monotonic())
 
     def pause(self, provider: str, ticket: str, seconds: float, refusal: str) -> None:
+        """Hold back every other round. A pause is never shortened."""
         with self._lock:
             self._traffic[provider].pause(ticket, seconds, refusal, time.monotonic())
 
     def leave(self, provider: str, ticket: str) -> None:
+        """Give up the round's place, among those that run or those that wait."""
         with self._lock:
             self._traffic[provider].leave(ticket)
 
@@ -133,4 +121,4 @@ _throttles: dict[Path, Throttle] = {}
 
 def of_this_process(data: Path) -> Throttle:
     """Return the throttle that every engine on this data folder shares, whatever its thread."""
-    return _throttles.setdefault(data, ProcessThrottle())
+    return _throttles.setdefault(data, Throttle())

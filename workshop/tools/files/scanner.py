@@ -296,21 +296,11 @@ def _slash(entry: os.DirEntry[str]) -> str:
     return "/" if entry.is_dir(follow_symlinks=False) else ""
 
 
-def main(
-    tool: str,
-    start: str,
-    workspace: str,
-    arguments: dict[str, Any],
-    keys: list[str],
-    closed: list[str],
-    seconds: int,
-    most: int | None,
-    room: int,
-) -> None:
+def main(tool: str, seconds: int, most: int | None, room: int, *orders: Any) -> None:
     """Write a line of JSON for each thing found, up to `most` or `room` bytes, then a summary."""
     signal.alarm(seconds)  # this holds even if Workshop has been killed
     try:
-        scan, has_more = Scan(start, workspace, arguments, keys, closed), False
+        scan, has_more = Scan(*orders), False
         for count, found in enumerate(getattr(scan, tool)()):
             room -= sum(len(part) for part in found[:2])
             if has_more := count == most or room < 0:

@@ -73,10 +73,9 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
     most = limit if context.wants_whole else lines
     child = Child()
     await child.call(
-        *("workshop.tools.files.scanner", "main"),
-        *(tool, str(place.real), os.path.realpath(context.folder), arguments),
+        *("workshop.tools.files.scanner", "main", tool, MAX_SECONDS, most, context.text_bytes),
+        *(str(place.real), os.path.realpath(context.folder), arguments),
         *(list(context.secrets.keys), context.rules.unsearchable(place.real)),
-        *(MAX_SECONDS, most, context.text_bytes),
         libraries=("msgspec", "wcmatch", "bracex", "pypdf"),
         env=context.environment,
     )
