@@ -1,6 +1,5 @@
 """Opens a comparison: checks its baselines, and pairs each of its rows with recorded work."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,23 +7,22 @@ from msgspec.structs import replace
 
 from workshop.batches import output, tables
 from workshop.batches.compare import ENDED, ComparisonBatch, Pair
-from workshop.batches.jobs import RowJob, Spool, check_expected, expected_column
-from workshop.batches.opening import USUAL_JOBS, check_jobs, judge_path
+from workshop.batches.jobs import RowJob, check_expected, expected_column
+from workshop.batches.opening import USUAL_JOBS, check_jobs, judge_path, new_record
 from workshop.batches.roster import Assignment, Roster, RowRecord
-from workshop.batches.row_runs import RowPoller, RowRuns
+from workshop.batches.row_runs import RowRuns
 from workshop.batches.scores import Scorer
 from workshop.batches.tables import Row, column_key
 from workshop.engine import Engine, new_run
 from workshop.engine.queueing import PinnedCatalog
 from workshop.journal import Journal
-from workshop.providers import NO_MODEL
 from workshop.runtime.project import Project, own_model
-from workshop.runtime.recorder import Recorder, now
+from workshop.runtime.recorder import Recorder
 from workshop.runtime.resume import reload
 from workshop.runtime.resume.log import RunLog
 from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.options import CompareStart, Options
-from workshop.types.records import Baseline, BatchState, RunRecord, RunSettings
+from workshop.types.records import Baseline, BatchState, RunRecord
 from workshop.util.text import counted
 
 
@@ -45,13 +43,14 @@ async def open_comparison(engine: Engine, start: CompareStart, options: Options)
     options = await _with_models(project, first, loaded, options)
     identity = sorted(run.id for run in baselines), str(loaded.entry.path), options.model
     batch_id = new_run.run_id(new_run.fingerprint("compare", identity, options.roles))
-    with contextlib.ExitStack() as undo:
-        lease = output.own_batch(project, batch_id)
-        undo.callback(lease.release)
-        record = _record(project, batch_id, first, loaded, start, options)
-        state, for_judge = record.batch_state, replace(options, model=first.settings.model)
-        scorer = Scorer.of(project, batch_id, state, for_judge, is_private=True)
-        rows = undo.enter_context(contextlib.closing(Spool(project.config.data, Assignment)))
+    with output.owning(project, batch_id) as lease:
+        state = _state(project, batch_id, first, start)
+        record = new_record(project, batch_id, loaded, options, state)
+        record.title, record.settings.baseline = f"compared with {first.label}", Baseline(first.id)
+        record.settings.model = options.model or first.settings.model
+        for_judge = replace(options, model=first.settings.model)
+        scorer = Scorer(project, batch_id, state, for_judge, is_private=True)
+        roster = Roster(project, batch_id)
         pairs, warnings = dict[str, Pair](), list[str]()
         for run in baselines:
             for row, pair in (
@@ -60,20 +59,17 @@ async def open_comparison(engine: Engine, start: CompareStart, options: Options)
                 else _turns_of(journal, run)
             ):
                 pairs[copy := _id_of_copy(journal, batch_id, pair)] = pair
-                rows.add(Assignment(RowJob(row, {}, ""), RowRecord(copy)))
-        if not rows.count:
+                roster.rows.add(Assignment(RowJob(row, {}, ""), RowRecord(copy)))
+        if not roster.rows.count:
             raise WorkshopError(f"{first.label} has no finished row to compare with")
         if not journal.with_id(batch_id):
             journal.create(record, [])
         Path(state.output).unlink(missing_ok=True)
         recorder = Recorder(journal, record, journal.last_seq(batch_id))
-        roster, poller = Roster(journal, batch_id), RowPoller(journal, lambda: None)
-        runs = RowRuns(pinned, record, roster, loaded, options, engine.hold, poller)
-        batch = ComparisonBatch(recorder, lease, runs, rows, scorer, pairs, first.agent)
-        undo.pop_all()
+        runs = RowRuns(pinned, record, roster, loaded, options)
+        batch = ComparisonBatch(engine, recorder, lease, runs, scorer, pairs, first.agent)
     for warning in warnings:
         batch.warn(warning)
-    engine.open_batches.add(batch)
     return batch
 
 
@@ -114,23 +110,14 @@ async def _with_models(
         if replace(loaded.entry, copy=source.encode()).load().model != loaded.agent.model:
             model = own_model(loaded.agent, providers, old, [])
     if not (model or old):
-        model = new_run.launch_model(project, loaded.agent, loaded.needs, options, [])
-        if not model and loaded.needs.needs_selection:
-            raise WorkshopError(NO_MODEL, code=Code.NO_MODEL)
+        model = new_run.launch_model(project, loaded, replace(options, require_model=True), [])
     if isinstance(options.budget, str) and (priced := model or old):
         await providers.pricing.require(providers.resolve(priced))
     roles = new_run.resolved(providers, options.roles, model or old)
     return replace(options, model=model, roles=roles, reload=True)
 
 
-def _record(
-    project: Project,
-    batch_id: str,
-    first: RunRecord,
-    loaded: new_run.LoadedAgent,
-    start: CompareStart,
-    options: Options,
-) -> RunRecord:
+def _state(project: Project, batch_id: str, first: RunRecord, start: CompareStart) -> BatchState:
     """A comparison is scored as its baseline was, unless it is told otherwise."""
     state = BatchState(str(project.config.data / "runs" / batch_id / "rows.jsonl"))
     scoring = start if start.expected or start.judge else first.settings.batch or start
@@ -138,19 +125,7 @@ def _record(
     if first.settings.batch:
         state.decimal_mark = first.settings.batch.decimal_mark
     state.jobs = start.jobs or USUAL_JOBS
-    settings = RunSettings(
-        loaded.store,
-        options.model or first.settings.model,
-        budget=options.budget,
-        path=str(loaded.entry.path),
-        takes_input=False,
-        batch=state,
-        baseline=Baseline(first.id),
-    )
-    where = str(project.config.workspace), first.library
-    record = RunRecord(batch_id, None, loaded.agent.stem, *where, settings, now(), now())
-    record.title, record.batch = f"compared with {first.label}", batch_id
-    return record
+    return state
 
 
 def _rows_of(
@@ -159,7 +134,7 @@ def _rows_of(
     """Pair the rows of a batch's table, or else of its output, with their runs."""
     state, journal = batch.batch_state, project.journal
     paths = [output.place_today(batch, path) for path in (state.rows, state.output) if path]
-    roster, left_out, columns = Roster(journal, batch.id), 0, dict[str, None]()
+    roster, left_out, columns = Roster(project, batch.id), 0, dict[str, None]()
     if not (path := next(filter(Path.exists, paths), None)):
         raise WorkshopError(f"the table and the output of batch {batch.label} are gone: {paths[0]}")
     if not roster.load():

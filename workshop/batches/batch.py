@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
 
 from msgspec.structs import replace
 
 from workshop import events
-from workshop.batches.jobs import Spool
+from workshop.batches.jobs import PAGE_ROWS
 from workshop.batches.ledger import (
     CircuitBreaker,
     Ledger,
@@ -19,10 +18,19 @@ from workshop.batches.ledger import (
     verdict_of,
 )
 from workshop.batches.output import OutputFile
-from workshop.batches.roster import Assignment
-from workshop.batches.row_runs import RowError, RowRuns, SharedFiles, files_added_to
+from workshop.batches.roster import Assignment, RowAndRun
+from workshop.batches.row_runs import (
+    QueuedRow,
+    RowError,
+    RowPoller,
+    RowRuns,
+    SharedFiles,
+    files_added_to,
+)
 from workshop.batches.scores import UNSCORED, Case, Grade, Scorer, input_of
 from workshop.batches.tables import Format, Line
+from workshop.engine import Engine
+from workshop.engine.follower import Follower
 from workshop.engine.run import GRACE_SECONDS, Run
 from workshop.journal import JournalError, Lease
 from workshop.runtime.local_run import LocalRun
@@ -30,13 +38,7 @@ from workshop.runtime.outcome import Ending, cancelled, failed
 from workshop.runtime.recorder import Broadcast, Recorder, now
 from workshop.types.errors import CANCELLED, COMPLETED, FAILED, WAITING, Code, WorkshopError
 from workshop.types.options import Post
-from workshop.types.records import (
-    Outcome,
-    Progress,
-    RowNotice,
-    RunRecord,
-    RunSummary,
-)
+from workshop.types.records import Outcome, Progress, RowNotice, RunRecord, RunSummary
 from workshop.types.results import BatchResult
 from workshop.types.spending import Spending
 from workshop.types.state import RunState
@@ -53,26 +55,28 @@ class Batch:
 
     def __init__(
         self,
+        engine: Engine,
         recorder: Recorder,
         lease: Lease,
         runs: RowRuns,
-        spool: Spool[Assignment],
+        scorer: Scorer,
         form: Format,
-        scorer: Scorer | None,
         retry_failed: bool = False,
     ) -> None:
         self.record = record = recorder.run
-        self._recorder, self._lease, self._runs, self._spool = recorder, lease, runs, spool
-        self._journal, self._state = runs.project.journal, record.batch_state
-        self._scorer, self._retry_failed = scorer, retry_failed
+        self._engine, self._recorder, self._lease = engine, recorder, lease
+        self._runs, self._roster, self._journal = runs, runs.roster, runs.project.journal
+        self._state, self._scorer, self._retry_failed = record.batch_state, scorer, retry_failed
         self._had_outage, self._state.progress = record.outcome.retryable, None
-        self._ledger = Ledger(runs.project, record, spool)
+        self._ledger = Ledger(runs.project, record, runs.roster)
         self._output = OutputFile(self._state, form, lambda: self._ledger.lines(), self._save)
         self._meter, self._breaker = Meter(record), CircuitBreaker(record)
+        self._poller = RowPoller(runs.project, self.warn)
         self._running: set[Run] = set()
         self._cut_short: Ending | None = None
         self._asking: asyncio.Future[str | None] | None = None
         self._finishing = asyncio.Lock()
+        engine.open_batches.add(self)
 
     def warn(self, message: str, shell: str = "") -> None:
         self._meter.warn(message, shell)
@@ -95,15 +99,14 @@ class Batch:
         """Write the counts and the output as the rows stand, without running or judging any."""
 
         async def count() -> None:
-            with self._stopping_at_faults():
-                await self._take_stock()
-                await self._find_outdated_files(is_rebuilt=False)
-                self._output.rewrite()
-                for row, summary in self._rows(lambda row: row not in self._ledger):
-                    await self._count_as_it_is(row, summary)
-                # While rows are left, what stopped the batch still holds.
-                if self._state.counts.left and earlier.outcome.code is not Code.ROWS_FAILED:
-                    self._cut_short = self._cut_short or Ending(earlier.status, earlier.outcome)
+            await self._take_stock()
+            await self._find_outdated_files(is_rebuilt=False)
+            self._output.rewrite()
+            for row, summary in self._roster.with_runs(lambda row: row not in self._ledger):
+                await self._count_as_it_is(row, summary)
+            # While rows are left, what stopped the batch still holds.
+            if self._state.counts.left and earlier.outcome.code is not Code.ROWS_FAILED:
+                self._cut_short = self._cut_short or Ending(earlier.status, earlier.outcome)
 
         await self._finish(lambda _: None, count)
 
@@ -113,9 +116,9 @@ class Batch:
                 await self._runs.prepare(row)
             except RowError as error:
                 self._fail(row, None, error.message)
-        elif (verdict := verdict_of(summary)) and row.record.reload_after is None:
-            line = self._ledger.line(row, summary)
-            if verdict == "waiting" or self._known_grade(row, line):
+        elif verdict_of(summary) and row.record.reload_after is None:
+            needs_no_judge = summary.status == "waiting" or self._known_grade(row, summary)
+            if needs_no_judge:
                 await self._take_end(row, self._journal.find(row.id))
 
     async def stopped(self) -> None:
@@ -125,7 +128,7 @@ class Batch:
     async def _finish(self, report: Report, work: Callable[[], Awaitable[None]]) -> BatchResult:
         run, journal, recorder, state = self.record, self._journal, self._recorder, RunState()
         async with self._finishing, contextlib.AsyncExitStack() as stack:
-            stack.callback(lambda: self._spool.close())
+            stack.callback(lambda: self._roster.rows.close())
             stack.callback(self._lease.release)
             broadcast = Broadcast(self._take_post, False, state)
             recorder.listeners += [state.apply, broadcast.tell]
@@ -137,7 +140,8 @@ class Batch:
             )
             try:
                 async with broadcast.serving(journal, run.id, self.warn):
-                    await work()
+                    with self._stopping_at_faults():
+                        await work()
             finally:
                 with self._stopping_at_faults():
                     self._output.finish()
@@ -149,77 +153,70 @@ class Batch:
         return BatchResult.of(run)
 
     async def _work(self, report: Report, ask: Ask | None) -> None:
-        workers: list[asyncio.Task[None]] = []
-        try:
-            with self._stopping_at_faults():
-                await self._take_stock()
-                await self._ledger.cancel_former_rows()
-                options = self._runs.options
-                await self._take_back_shared_files()
-                await self._find_outdated_files(is_rebuilt=options.reload)
-                await self._run_rows(workers, report)
-                while choice := await self._stale_choice(options.stale, ask, report):
-                    if choice == "redo" and self._ledger.needs_reload:
-                        self._runs = replace(self._runs, options=options)
-                        await self._reload_rows()
-                    else:
-                        answered = replace(options, stale="redo" if choice == "redo" else "keep")
-                        self._runs = replace(self._runs, options=answered)
-                        self._runs.roster.settle()
-                        self._ledger.reopen_stale()
-                    self._meter.restart()
-                    await self._run_rows(workers, report)
-        except BaseException:
-            if not self._cut_short:  # The Ctrl-C that began a grace may have closed a pipe too.
-                self.leave(CANCELLED)
-            raise
-        finally:
-            await asyncio.gather(*workers)
+        runs, options = self._runs, self._runs.options
+        await self._take_stock()
+        await self._ledger.cancel_former_rows()
+        await self._take_back_shared_files(is_rebuilt=options.reload)
+        await self._run_rows(report)
+        while choice := await self._stale_choice(options.stale, ask, report):
+            if choice == "redo" and self._ledger.needs_reload:
+                runs.options = options
+                await self._reload_rows()
+            else:
+                runs.options = replace(options, stale="redo" if choice == "redo" else "keep")
+                self._roster.settle()
+                self._ledger.reopen_stale()
+            self._meter.restart()
+            await self._run_rows(report)
 
-    async def _run_rows(self, workers: list[asyncio.Task[None]], report: Report) -> None:
+    async def _run_rows(self, report: Report) -> None:
         self._output.rewrite()
         rows, saved = self._rows_left(), time.monotonic()
-        workers += (asyncio.create_task(self._worker(rows)) for _ in range(self._state.jobs))
-        while not all(worker.done() for worker in workers):
-            report(self._meter.read(len(self._running)))
-            await asyncio.wait(workers, timeout=_REPORT_SECONDS)
-            self._output.flush()
-            if time.monotonic() - saved > _SAVE_SECONDS:
-                self._sum_up()
-                self._save(wait=False)
-                saved = time.monotonic()
-        if self._scorer and (doubt := self._scorer.doubt()):
+        workers = [asyncio.create_task(self._worker(rows)) for _ in range(self._state.jobs)]
+        try:
+            with self._stopping_at_faults():
+                while not all(worker.done() for worker in workers):
+                    report(self._meter.read(len(self._running)))
+                    await asyncio.wait(workers, timeout=_REPORT_SECONDS)
+                    self._output.flush()
+                    if time.monotonic() - saved > _SAVE_SECONDS:
+                        self._sum_up()
+                        self._save(wait=False)
+                        saved = time.monotonic()
+        finally:
+            await asyncio.gather(*workers)
+        if self._state.queue:  # Workers may have ended rows before this command followed them.
+            self.record.spent = self._spent_by_rows()
+        if doubt := self._scorer.doubt():
             self.warn(*doubt)
-
-    async def _take_back_shared_files(self) -> None:
-        runs = self._runs
-        await SharedFiles(runs.project, self.record, runs.options.store).take_back(self._spool)
 
     async def _reload_rows(self) -> None:
         """Run every row again from the top, with the batch's own copy of the agent."""
         self._state.reloads += 1
-        with contextlib.closing(self._spool) as rows:
-            self._spool = Spool(self._runs.project.config.data, Assignment)
-            self._runs.roster.mark_for_reload(rows, self._state.reloads, self._spool)
-        self._ledger = Ledger(self._runs.project, self.record, self._spool)
+        await self._roster.set_rows(self._roster.rows.pages(), self._state.reloads)
+        self._ledger = Ledger(self._runs.project, self.record, self._roster)
         self._sum_up()
         self._save()
-        await self._take_back_shared_files()
-        await self._find_outdated_files(is_rebuilt=True)
+        await self._take_back_shared_files(is_rebuilt=True)
+
+    async def _take_back_shared_files(self, *, is_rebuilt: bool) -> None:
+        files = SharedFiles(self._runs.project, self.record, self._runs.options.store)
+        await files.take_back(self._roster.rows)
+        await self._find_outdated_files(is_rebuilt=is_rebuilt)
 
     async def _find_outdated_files(self, *, is_rebuilt: bool) -> None:
         """An edited row runs as a new one, so a total would otherwise count it twice."""
-        files = await files_added_to(self._journal, self._runs.roster.unsettled, self._spool)
+        files = await files_added_to(self._journal, self._roster.unsettled, self._roster.rows)
         if files and is_rebuilt:
             self.warn(f"{outdated_text(files)}; a file that others have changed can't be rebuilt")
         if is_rebuilt or not files:
-            self._runs.roster.settle()
+            self._roster.settle()
         else:
             self._ledger.outdated_files, self._ledger.needs_reload = files, True
 
     async def _stale_choice(self, given: str | None, ask: Ask | None, report: Report) -> str | None:
         """Find out what to do about the rows' stale calls. A choice may be `given` in advance."""
-        if self._cut_short or self._breaker.reason or not (question := self._question()):
+        if self._is_stopping or not (question := self._question()):
             return None
         if given and (
             self._ledger.needs_reload if given == "redo" else self._ledger.outdated_files
@@ -240,17 +237,13 @@ class Batch:
     async def _take_stock(self) -> None:
         """Count what earlier commands have spent, and the rows that they have ended."""
         self.record.spent = self._spent_by_rows()
-        for page in self._spool.pages():
-            current = [row.id for row in page if row.record.reload_after is None]
-            runs = self._journal.summaries(current)
-            for row in page:
-                if (run := runs.get(row.id)) and self._is_ended(run):
-                    grade: Grade | None = UNSCORED
-                    if self._scorer:
-                        grade = self._known_grade(row, self._ledger.line(row, run))
-                    if grade:  # Otherwise the row is left until the judge has seen it.
-                        self._ledger.add(row, verdict_of(run) or "failed", grade=grade)
-            await asyncio.sleep(0)
+        current = self._roster.with_runs(lambda row: row.record.reload_after is None)
+        for count, (row, run) in enumerate(current):
+            # A row that has no grade yet is left until the judge has seen it.
+            if run and self._is_ended(run) and (grade := self._known_grade(row, run)):
+                self._ledger.add(row, verdict_of(run) or "failed", grade=grade)
+            if count % PAGE_ROWS == 0:
+                await asyncio.sleep(0)
 
     def _spent_by_rows(self) -> Spending:
         return sum((row.spent for row in self._journal.rows_of(self.record.id)), Spending())
@@ -263,86 +256,70 @@ class Batch:
     def _was_not_at_fault(self, run: RunSummary) -> bool:
         return is_fatal_provider_error(run.outcome) or (self._had_outage and run.outcome.retryable)
 
-    def _rows_left(self) -> Iterator[tuple[Assignment, RunSummary | None]]:
+    def _rows_left(self) -> Iterator[RowAndRun]:
         """Yield the unfinished rows. Refused ones come last, in case the fault was theirs."""
         refused = set[str]()
-        for row, run in self._rows(lambda row: row not in self._ledger):
+        for row, run in self._roster.with_runs(lambda row: row not in self._ledger):
             if run and self._was_not_at_fault(run):
                 refused.add(row.id)
             else:
                 yield row, run
         if refused:
-            yield from self._rows(lambda row: row.id in refused)
+            yield from self._roster.with_runs(lambda row: row.id in refused)
 
-    def _rows(
-        self, is_wanted: Callable[[Assignment], bool]
-    ) -> Iterator[tuple[Assignment, RunSummary | None]]:
-        for page in self._spool.pages():
-            rows = list(filter(is_wanted, page))
-            runs = self._journal.summaries([row.id for row in rows])
-            yield from ((row, runs.get(row.id)) for row in rows)
+    @property
+    def _is_stopping(self) -> bool:
+        return bool(self._cut_short or self._breaker.reason)
 
-    async def _worker(self, rows: Iterator[tuple[Assignment, RunSummary | None]]) -> None:
-        with self._stopping_at_faults():
-            while not (self._cut_short or self._breaker.reason) and (taken := next(rows, None)):
-                async with self._scorer.on_trial() if self._scorer else contextlib.nullcontext():
-                    if not (self._cut_short or self._breaker.reason):
-                        with self._stopping_at_faults():
-                            await self._do(*taken)
-                await asyncio.sleep(0)  # A row that can't start has not waited for anything.
+    async def _worker(self, rows: Iterator[RowAndRun]) -> None:
+        while not self._is_stopping:
+            async with self._scorer.on_trial():
+                with self._stopping_at_faults():
+                    if self._is_stopping or not (taken := next(rows, None)):
+                        return
+                    await self._do(*taken)
+            await asyncio.sleep(0)  # A row that can't start has not waited for anything.
 
     async def _do(self, row: Assignment, earlier: RunSummary | None) -> None:
-        finish = partial(self._runs.finish, row, is_ended=bool(earlier and self._is_ended(earlier)))
+        is_ended = bool(earlier and self._is_ended(earlier))
         try:
-            run = await self._watched(finish, earlier.spent if earlier else Spending())
+            run = await self._runs.finish(row, self._follow, is_ended=is_ended)
         except RowError as error:
             return self._fail(row, None, error.message)
         await self._take_end(row, run)
 
-    async def _follow(self, run: LocalRun) -> RunRecord:
-        return await self._watched(partial(self._runs.follow, run), run.record.spent)
-
-    async def _watched(
-        self, finish: Callable[..., Awaitable[RunRecord]], counted: Spending
-    ) -> RunRecord:
-        """Finish a row's run or a judge's, and charge the batch what it spends beyond `counted`."""
-        watched: list[Run] = []
-
-        def charge(run: RunRecord) -> None:
-            nonlocal counted
-            self.record.spent += run.spent.since(counted)
-            counted = run.spent
-            self._hold_to_budget()
+    async def _follow(self, source: LocalRun | Follower) -> RunRecord:
+        """Finish a row's run or a judge's, and charge the batch what it spends meanwhile."""
+        if isinstance(source, Follower) and source.record.settings.queued:
+            source = QueuedRow(self._poller, source.record)
+        run, counted = self._engine.hold(source), source.record.spent
 
         def hear(event: events.Event) -> None:
-            if isinstance(event, events.UsageChanged):
-                charge(watched[0].record)
+            nonlocal counted
+            if isinstance(event, events.UsageChanged | events.RunFinished):
+                self.record.spent += run.record.spent.since(counted)
+                counted = run.record.spent
+                self._hold_to_budget()
             elif isinstance(event, events.Warned):
                 self.warn(event.message, event.shell)
 
-        def watch(run: Run) -> None:
-            watched.append(run)
-            self._running.add(run)
-            run.listen(hear)
-            if self._cut_short:
-                run.leave(CANCELLED)
-
+        run.listen(hear)
+        self._running.add(run)
+        if self._cut_short:
+            run.leave(CANCELLED)
         try:
-            run = await finish(watch=watch)
+            await run.finish()
         finally:
-            self._running.difference_update(watched)
-        charge(run)
-        return run
+            self._running.remove(run)
+        return run.record
 
     def _case(self, row: Assignment, line: Line) -> Case:
-        return Case(row.cells, lambda: input_of(self._journal, row.id), line.result)
+        return Case(row.cells, lambda: input_of(self._journal, row.id), line.result, line.error)
 
-    def _known_grade(self, row: Assignment, line: Line) -> Grade | None:
-        if not self._scorer:
+    def _known_grade(self, row: Assignment, run: RunSummary) -> Grade | None:
+        if not self._scorer.is_on:  # Then its result, which may be in a file, need not be read.
             return UNSCORED
-        if line.error:
-            return self._scorer.without_result(row.cells)
-        return self._scorer.known(self._case(row, line))
+        return self._scorer.known(self._case(row, self._ledger.line(row, run)))
 
     async def _take_end(self, row: Assignment, run: RunRecord) -> None:
         outcome, verdict = run.outcome, verdict_of(run)
@@ -356,9 +333,8 @@ class Batch:
         if outcome.stale_question:  # The batch asks for all such rows, so this one has no notice.
             self._ledger.add_stale(row, outcome.stale_question)
             return self._output.add(line)
-        grade = UNSCORED if verdict == "waiting" else self._known_grade(row, line)
-        if not grade and self._scorer:
-            grade = await self._scorer.grade(self._case(row, line), self._follow)
+        case = self._case(row, line)
+        grade = UNSCORED if verdict == "waiting" else await self._scorer.grade(case, self._follow)
         if not grade:
             return
         self._ledger.add(row, verdict, grade=grade)
@@ -376,7 +352,7 @@ class Batch:
     def _fail(self, row: Assignment, run: str | None, message: str) -> None:
         """Count a failure that no run records, so that the next command tries the row again."""
         line = Line(row.cells, None, message)
-        self._ledger.add(row, "failed", message, self._known_grade(row, line))
+        self._ledger.add(row, "failed", message, self._scorer.known(self._case(row, line)))
         self._output.add(self._ledger.graded(row, line))
         self._breaker.note_failure(Outcome(error=message))
         self._meter.notice(RowNotice(row.job.row.place, run, message))
@@ -405,7 +381,7 @@ class Batch:
         return Ending("completed", Outcome(COMPLETED))
 
     def _sum_up(self) -> None:
-        self._runs.roster.save(self._recorder)
+        self._roster.save(self._recorder)
         self._ledger.save_grades()
         self._state.progress = self._meter.summary(len(self._running))
 
@@ -439,6 +415,7 @@ class Batch:
             self._stop(
                 failed(error.message, error.code, shell=error.shell, paused=True), GRACE_SECONDS
             )
-        except Exception:
-            self.leave(FAILED)
+        except BaseException as fault:
+            if not self._cut_short:  # The Ctrl-C that began a grace may have closed a pipe too.
+                self.leave(FAILED if isinstance(fault, Exception) else CANCELLED)
             raise

@@ -16,7 +16,6 @@ from msgspec.structs import replace
 from workshop import events
 from workshop.batches import tables
 from workshop.batches.batch import Batch, Report
-from workshop.batches.jobs import Spool
 from workshop.batches.ledger import is_fatal_provider_error
 from workshop.batches.roster import Assignment
 from workshop.batches.row_runs import RowRuns
@@ -63,17 +62,17 @@ def saved_comparison(engine: Engine, record: RunRecord) -> Comparison | None:
 class ComparisonBatch(Batch):
     def __init__(
         self,
+        engine: Engine,
         recorder: Recorder,
         lease: Lease,
         runs: RowRuns,
-        spool: Spool[Assignment],
-        scorer: Scorer | None,
+        scorer: Scorer,
         pairs: dict[str, Pair],
         old_agent: str,
     ) -> None:
         """`pairs` are by the ids of the rows."""
         form = tables.format_for(Path(recorder.run.batch_state.output), (), tables.Style())
-        super().__init__(recorder, lease, runs, spool, form, scorer)
+        super().__init__(engine, recorder, lease, runs, scorer, form)
         self._pairs, self._compared = pairs, dict[str, ComparedRow]()
         self._found = Comparison(self.record.id, Totals(old_agent), Totals(self.record.agent))
 
@@ -106,10 +105,10 @@ class ComparisonBatch(Batch):
     def _save_report(self) -> None:
         """Complete the report, and keep it for the panel and for `show`."""
         found, progress = self._found, self._state.progress
-        found.rows = [self._compared[row.id] for row in self._spool]
+        found.rows = [self._compared[row.id] for row in self._roster.rows]
         found.warnings = list(progress.warnings) if progress else []
         found.has_later_turns = any(pair.baseline.turn > 1 for pair in self._pairs.values())
-        _count(found, is_scored=bool(self._scorer))
+        _count(found, is_scored=self._scorer.is_on)
         path = self._runs.project.run_folder(self.record) / _REPORT
         with contextlib.suppress(OSError):  # The caller still gets the report.
             path.unlink(missing_ok=True)
@@ -139,7 +138,7 @@ class ComparisonBatch(Batch):
             after = self._side(run, after_log, row)
         if not await self._grade(row, after, given):
             return
-        expected = self._scorer.expected(row.cells) if self._scorer else None
+        expected = self._scorer.expected(row.cells)
         change = "diverged" if is_diverged else _change(before, after)
         shown, place = cell_text(given)[:_MOST_INPUT], self._short(row.job.row.place)
         self._compared[row.id] = ComparedRow(place, shown, expected, change, before, after)
@@ -227,15 +226,8 @@ class ComparisonBatch(Batch):
         return _shown(log, 0)
 
     async def _grade(self, row: Assignment, side: Side, given: object) -> bool:
-        if not (scorer := self._scorer):
-            return True
-        case = Case(row.cells, lambda: given, side.result)
-        grade = (
-            scorer.without_result(row.cells)
-            if side.error
-            else await scorer.grade(case, self._follow)
-        )
-        if grade:
+        case = Case(row.cells, lambda: given, side.result, side.error)
+        if grade := await self._scorer.grade(case, self._follow):
             side.passed, side.reason = grade
         return grade is not None
 

@@ -1,9 +1,9 @@
 """Decides what each row gives the agent, and keeps a copy of the rows on disk."""
 
 import asyncio
-import contextlib
 import os
 import tempfile
+import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain
@@ -23,7 +23,7 @@ from workshop.util.text import one_line
 
 T = TypeVar("T")
 
-_PAGE_ROWS = 400
+PAGE_ROWS = 400
 _PAGE_BYTES = 2**20
 
 _USUAL_TEXT = "text"  # A column of this name is the message, unless --text names another.
@@ -37,7 +37,8 @@ class Spool(Generic[T]):
 
     def __init__(self, folder: Path, kind: type[T]) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`close` closes it.)
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)  # Dropping the spool closes it too.
         self._decoder = msgspec.json.Decoder(kind)
         self._ends = [0]  # of each page
         self.count = 0
@@ -45,7 +46,7 @@ class Spool(Generic[T]):
     def add(self, row: T) -> None:
         self._file.write(msgspec.json.encode(row) + b"\n")
         self.count += 1
-        if self.count % _PAGE_ROWS == 0 or self._file.tell() - self._ends[-1] > _PAGE_BYTES:
+        if self.count % PAGE_ROWS == 0 or self._file.tell() - self._ends[-1] > _PAGE_BYTES:
             self._ends.append(self._file.tell())
 
     def pages(self) -> Iterator[list[T]]:
@@ -61,11 +62,8 @@ class Spool(Generic[T]):
         """Yield each row after its position, and let other tasks run now and then."""
         for at, row in enumerate(self):
             yield at, row
-            if at % _PAGE_ROWS == 0:
+            if at % PAGE_ROWS == 0:
                 await asyncio.sleep(0)
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class RowJob(Struct, frozen=True, array_like=True):
@@ -140,14 +138,14 @@ class JobMaker:
         if not self._numbers:
             yield from table.rows
             return
-        with contextlib.closing(Spool(scratch, Row)) as rows:
-            for row in table.rows:
-                rows.add(row)
-                cells = _cells_of(row)
-                for name, column in self._numbers.items():
-                    if isinstance(cell := cells.get(_key_of(name)), str):
-                        column.note(cell)
-            yield from rows
+        rows = Spool(scratch, Row)
+        for row in table.rows:
+            rows.add(row)
+            cells = _cells_of(row)
+            for name, column in self._numbers.items():
+                if isinstance(cell := cells.get(_key_of(name)), str):
+                    column.note(cell)
+        yield from rows
 
     def _given(self, row: Row) -> dict[str, object]:
         return {key: value for key, value in _cells_of(row).items() if key != self._hidden}

@@ -12,8 +12,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from workshop.batches.jobs import Spool
-from workshop.batches.roster import Assignment
+from workshop.batches.roster import Assignment, Roster
 from workshop.batches.row_runs import own_store
 from workshop.batches.scores import Grade
 from workshop.batches.tables import Line
@@ -23,14 +22,7 @@ from workshop.providers.base import Refusal
 from workshop.runtime.outcome import Ending, cancelled, failed
 from workshop.runtime.project import Project
 from workshop.types.errors import Code, WorkshopError
-from workshop.types.records import (
-    Counts,
-    Outcome,
-    Progress,
-    RowNotice,
-    RunRecord,
-    RunSummary,
-)
+from workshop.types.records import Counts, Outcome, Progress, RowNotice, RunRecord, RunSummary
 from workshop.util.files import write_atomically
 from workshop.util.text import counted, one_line
 
@@ -76,9 +68,9 @@ def saved_grades(project: Project, batch: RunRecord) -> dict[str, Grade]:
 class Ledger:
     """The ledger keeps only an id for each row, since the results are in the journal."""
 
-    def __init__(self, project: Project, batch: RunRecord, spool: Spool[Assignment]) -> None:
-        self._project, self._batch, self._spool = project, batch, spool
-        self._counts = batch.batch_state.counts = Counts(spool.count)
+    def __init__(self, project: Project, batch: RunRecord, roster: Roster) -> None:
+        self._project, self._batch, self._roster = project, batch, roster
+        self._counts = batch.batch_state.counts = Counts(roster.rows.count)
         self._ended: dict[str, str | None] = {}  # with the error, if no run has that
         self._grades: dict[str, Grade] = {}
         self._failed: set[str] = set()  # of those, the rows that gave no result
@@ -133,10 +125,10 @@ class Ledger:
         It also asks about outdated files. Its id has the batch's `seq`, so that a late answer can't
         reach a later question.
         """
+        if not (self._stale or self.outdated_files):
+            return None
         outdated = self.outdated_files and outdated_text(self.outdated_files)
-        rows = self._spool if self._stale else ()
-        for row in (row for row in rows if row.id in self._stale):
-            run = self._project.journal.with_id(row.id)
+        for row, run in self._roster.with_runs(lambda row: row.id in self._stale):
             if example := run and run.outcome.stale_question:  # Someone may have answered this one.
                 count = len(self._stale)
                 place = row.job.row.place.removeprefix(f"{self._batch.workspace}/")
@@ -155,7 +147,7 @@ class Ledger:
         journal = self._project.journal
         former = {row.id for row in journal.rows_of(self._batch.id) if _is_open(row)}
         if former:
-            former.difference_update(row.id for row in self._spool)
+            former.difference_update(row.id for row in self._roster.rows)
         for run in former:
             with contextlib.suppress(WorkshopError):  # Someone has just taken it or erased it.
                 record = journal.find(run)
@@ -163,16 +155,11 @@ class Ledger:
                 await record_end(journal, record, ending, _is_open)
 
     def lines(self) -> Iterator[Line]:
-        if not self._ended:
-            return
-        for page in self._spool.pages():
-            ended = [row for row in page if row in self]
-            runs = self._project.journal.summaries([row.id for row in ended])
-            for row in ended:
-                if error := self._ended[row.id]:
-                    yield self.graded(row, Line(row.cells, None, error))
-                elif row.id in runs:  # Otherwise someone has just forgotten it.
-                    yield self.graded(row, self.line(row, runs[row.id]))
+        for row, run in self._roster.with_runs(self.__contains__) if self._ended else ():
+            if error := self._ended[row.id]:
+                yield self.graded(row, Line(row.cells, None, error))
+            elif run:  # Otherwise someone has just forgotten it.
+                yield self.graded(row, self.line(row, run))
 
     def graded(self, row: Assignment, line: Line) -> Line:
         return line._replace(grade=self._grades.get(row.id, ()))

@@ -3,33 +3,31 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 from msgspec.structs import replace
 
 from workshop import lua
-from workshop.agentfile import AgentEntry
+from workshop.agentfile import Agent
 from workshop.batches import migration, tables
 from workshop.batches.batch import Batch
-from workshop.batches.jobs import JobMaker, RowJob, Spool, wanted_columns
+from workshop.batches.jobs import PAGE_ROWS, JobMaker, RowJob, Spool, wanted_columns
 from workshop.batches.output import (
     check_is_ours,
     ctime_of,
     find_batch_id,
     follow_move,
-    own_batch,
+    owning,
     place_today,
 )
-from workshop.batches.roster import Assignment, Roster
-from workshop.batches.row_runs import Hold, RowPoller, RowRuns
+from workshop.batches.roster import Roster
+from workshop.batches.row_runs import RowRuns
 from workshop.batches.scores import Scorer
 from workshop.engine import Engine, new_run, queueing
 from workshop.engine.archive import not_compared
 from workshop.engine.queueing import PinnedCatalog, pin_of
 from workshop.journal import Mark
-from workshop.providers import HOW_TO_GET_A_MODEL, NO_MODEL
 from workshop.runtime import waits
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder, now
@@ -37,16 +35,15 @@ from workshop.runtime.resume.reload import todays_entry
 from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.types.messages import Json
 from workshop.types.options import BatchStart, Options, Resume
-from workshop.types.records import BatchState, RunRecord, RunSettings
+from workshop.types.records import BatchState, RunRecord
 from workshop.util.files import is_within
 from workshop.util.text import ENCODING_FLAG, to_json, well_formed
 
 USUAL_JOBS, MOST_JOBS = 8, 256
 USUAL_QUEUED, MOST_QUEUED = 256, 10_000
-_NO_WORKER = (
-    "no worker has taken a row yet; unless they are busy, start `workshop worker` in a folder of "
-    "the project '{}'"
-)
+# A batch's state has these fields of its latest command, which a resume repeats.
+_KEPT_OF_THE_START = ("text", "sheet", "args", "max_failures")
+_KEPT_OPTIONS = ("park", "encoding", "queue", "sandbox")
 _HAS_CHANGED = (
     "{} has changed, and the batch keeps its own copy; "
     "to take the new text and redo what it changes, reload"
@@ -55,15 +52,13 @@ _HAS_CHANGED = (
 
 async def open_batch(engine: Engine, launch: BatchStart | Resume, options: Options) -> Batch:
     """Open a batch in this process and read its rows. Its `finish` runs them."""
-    if isinstance(launch, Resume):
-        record = not_compared(engine.find(launch.run))
-        project = engine.project(str(launch.moved_to or record.workspace))
-        start, options = _resumed(project, record, launch, options)
-        batch = await _open(project, start, options, engine.hold, record.id)
-    else:
-        batch = await _open(engine.project(None), launch, options, engine.hold)
-    engine.open_batches.add(batch)
-    return batch
+    if not isinstance(launch, Resume):
+        return await _Opener(engine.project(None), launch, options).open(engine)
+    record = not_compared(engine.find(launch.run))
+    project = engine.project(str(launch.moved_to or record.workspace))
+    return await _Opener(project, *_resumed(project, record, launch, options)).open(
+        engine, record.id
+    )
 
 
 async def recount(engine: Engine, record: RunRecord) -> None:
@@ -82,58 +77,162 @@ async def recount(engine: Engine, record: RunRecord) -> None:
     await batch.recount(record)
 
 
-async def _open(
-    project: Project, start: BatchStart, options: Options, hold: Hold, known: str | None = None
-) -> Batch:
-    """Find the batch by its output file, unless its id is `known`, or create it. Read its rows."""
-    _check(start, options)
-    if options.queue:
-        queueing.check(project, options)
-    journal, entry = project.journal, project.catalog.find(start.agent, paths=True)
-    output = well_formed(os.path.realpath(start.output))
-    batch_id = known or find_batch_id(project, start, entry.name, output)
-    with contextlib.ExitStack() as undo:
-        lease = own_batch(project, batch_id)
-        undo.callback(lease.release)
-        earlier, roster = journal.with_id(batch_id), Roster(journal, batch_id)
-        is_old = earlier is not None and not roster.load()
-        if earlier:
-            follow_move(project, earlier, entry, output)
-            _check_is_its_agent(project, start, entry, earlier)
-            migration.upgrade_state(earlier.batch_state)
-        state, warnings = _state(start, options, output, earlier), dict[str, str]()
-        check_is_ours(state)
-        if earlier and start.expected is None and start.judge is None:  # It is scored as before.
-            state.judge = state.judge and str(place_today(earlier, state.judge))
-            state.judge = judge_path(project, state.judge)
-        else:
-            state.expected = start.expected or None
-            state.judge = judge_path(project, start.judge) or None
-        catalog = PinnedCatalog(project, entry)
-        if earlier and not options.reload:
-            pins = [pin.data() for pin in journal.entries(batch_id, kind="source")]
-            catalog.restore(migration.pins(journal, earlier) if is_old else pins)
-            warnings |= {_HAS_CHANGED.format(file): " with --reload" for file in catalog.edited}
-        unpinned, project = project, project.with_catalog(catalog)
-        loaded = new_run.LoadedAgent.of(project, catalog.agent)
-        options = await _for_rows(project, loaded, options, earlier, warnings)
-        _check_args(start, loaded, is_outdated=entry.file in catalog.edited)
-        rows = undo.enter_context(contextlib.closing(Spool(project.config.data, Assignment)))
-        with contextlib.closing(Spool(project.config.data, RowJob)) as jobs:
-            maker, form = await _read(project, start.rows, state, loaded, jobs, warnings)
+class _Opener:
+    def __init__(self, project: Project, start: BatchStart, options: Options) -> None:
+        _check(start, options)
+        if options.queue:
+            queueing.check(project, options)
+        self._project, self._start, self._options = project, start, options
+        self._journal, self._entry = project.journal, project.catalog.find(start.agent, paths=True)
+        self._output = well_formed(os.path.realpath(start.output))
+        self._warnings: dict[str, str] = {}  # with what a terminal adds to each
+
+    async def open(self, engine: Engine, known: str | None = None) -> Batch:
+        """Find the batch by its output file, unless its id is `known`, or else create it."""
+        project, start, journal = self._project, self._start, self._journal
+        batch_id = known or find_batch_id(project, start, self._entry.name, self._output)
+        with owning(project, batch_id) as lease:
+            earlier, roster = journal.with_id(batch_id), Roster(project, batch_id)
+            is_old = earlier is not None and not roster.load()
+            if earlier:
+                follow_move(project, earlier, self._entry, self._output)
+                self._check_is_its_agent(earlier)
+                migration.upgrade_state(earlier.batch_state)
+            state, catalog = self._state(earlier), PinnedCatalog(project, self._entry)
+            if earlier and not self._options.reload:
+                pins = [pin.data() for pin in journal.entries(batch_id, kind="source")]
+                catalog.restore(migration.pins(journal, earlier) if is_old else pins)
+            for file in catalog.edited:
+                self._warnings[_HAS_CHANGED.format(file)] = " with --reload"
+            pinned = project.with_catalog(catalog)
+            loaded = new_run.LoadedAgent.of(pinned, catalog.agent)
+            options = self._for_rows(loaded, earlier)
+            self._check_args(loaded, is_outdated=self._entry.file in catalog.edited)
+            maker, jobs, form = await self._read(state, loaded.agent)
             if earlier and is_old:
                 await migration.fill_roster(journal, earlier, roster, jobs, maker)
-            await roster.assign(jobs, maker, rows, takes_input=loaded.needs.may_take_input)
-        scorer = Scorer.of(unpinned, batch_id, state, options)
-        record = _record(project, batch_id, start, state, loaded, options, earlier)
-        recorder = _save(project, record, catalog, roster)
-        poller = RowPoller(journal, lambda: batch.warn(_NO_WORKER.format(project.config.name)))
-        runs = RowRuns(project, record, roster, loaded, options, hold, poller)
-        batch: Batch = Batch(recorder, lease, runs, rows, form, scorer, start.retry_failed)
-        undo.pop_all()
-    for warning, shell in warnings.items():
-        batch.warn(warning, shell)
-    return batch
+            await roster.assign(jobs, maker, takes_input=loaded.needs.may_take_input)
+            scorer = Scorer(project, batch_id, state, options, is_private=False)
+            record = self._recorded(new_record(project, batch_id, loaded, options, state), earlier)
+            recorder = _save(project, record, catalog, roster)
+            runs = RowRuns(pinned, record, roster, loaded, options)
+            batch = Batch(engine, recorder, lease, runs, scorer, form, start.retry_failed)
+        for warning, shell in self._warnings.items():
+            batch.warn(warning, shell)
+        return batch
+
+    def _check_is_its_agent(self, earlier: RunRecord) -> None:
+        entry, path = self._entry, earlier.settings.path
+        if well_formed(str(entry.path)) == path:
+            return
+        if entry.name != earlier.agent or todays_entry(self._project, earlier) != entry:
+            raise WorkshopError(
+                f"{self._start.output} belongs to a batch of {path}; choose another output, "
+                "or remove the file and erase that batch",
+                code=Code.NAME_TAKEN,
+                remedy=Remedy("forget", earlier.label),
+            )
+
+    def _check_args(self, loaded: new_run.LoadedAgent, *, is_outdated: bool) -> None:
+        declared = loaded.agent.args or {}
+        for name in sorted(self._start.args.keys() - declared):
+            hint = " in the batch's own copy; reload to use the edit" if is_outdated else ""
+            raise WorkshopError(
+                f"{loaded.entry.name} has no arg '{name}'{did_you_mean(name, declared) or hint}",
+                remedy=Remedy(hint=" (--reload)") if is_outdated else None,
+                code=Code.BAD_ARGUMENTS,
+            )
+
+    def _state(self, earlier: RunRecord | None) -> BatchState:
+        start, options, rows = self._start, self._options, self._start.rows
+        before = earlier.batch_state if earlier else BatchState(self._output)
+        check_is_ours(before)
+        expected, judge = start.expected, start.judge
+        if earlier and expected is None and judge is None:  # It is scored as before.
+            expected = before.expected
+            judge = before.judge and str(place_today(earlier, before.judge))
+        can_read_again = isinstance(rows, Path) and (rows.is_file() or rows.is_dir())
+        return replace(
+            before,
+            **{name: getattr(start, name) for name in _KEPT_OF_THE_START},
+            **{name: getattr(options, name) for name in _KEPT_OPTIONS},
+            rows=well_formed(os.path.realpath(str(rows))) if can_read_again else None,
+            rows_ctime=ctime_of(rows),
+            jobs=start.jobs or (USUAL_QUEUED if options.queue else USUAL_JOBS),
+            allow=options.allow,
+            expected=expected or None,
+            judge=judge_path(self._project, judge) or None,
+            reloads=before.reloads + bool(earlier and options.reload),
+        )
+
+    def _for_rows(self, loaded: new_run.LoadedAgent, earlier: RunRecord | None) -> Options:
+        """Settle the model and the budget once, so that every row has the same."""
+        project, options = self._project, replace(self._options, require_model=True)
+        doubts = [] if options.store else project.follow_move(loaded.entry, loaded.agent)
+        model = new_run.launch_model(project, loaded, options, doubts)
+        self._warnings |= dict.fromkeys(doubts, "")
+        keeps_results = earlier and earlier.tokens and not options.reload
+        if earlier and keeps_results and earlier.settings.model not in (None, model):
+            warning = (
+                f"the rows that have finished on {earlier.settings.model} stay as they are; "
+                f"to have them all on {model}, reload"
+            )
+            self._warnings[warning] = " with --reload"
+        budget = options.budget or (earlier.settings.budget if earlier else None)
+        return replace(options, model=model, budget=budget)
+
+    async def _read(
+        self, state: BatchState, agent: Agent
+    ) -> tuple[JobMaker, Spool[RowJob], tables.Format]:
+        rows, config = self._start.rows, self._project.config
+        jobs, wanted = Spool(config.data, RowJob), wanted_columns(state, agent)
+        with tables.open_table(
+            rows, wanted, has_columns=bool(state.text), encoding=state.encoding, sheet=state.sheet
+        ) as table:
+            maker = JobMaker(state, agent, table.folder)
+            for job in maker.jobs(table, config.data):
+                jobs.add(job)
+                if jobs.count % PAGE_ROWS == 0:
+                    await asyncio.sleep(0)
+        for warning in (*table.guesses, *table.warnings):
+            shell = ENCODING_FLAG if warning in table.guesses else ""
+            self._warnings[warning.replace(f"{config.workspace}/", "")] = shell
+        columns, state.decimal_mark = list(maker.columns), table.style.decimal_mark
+        grading = ["pass", "reason"] if state.judge else ["pass"] if state.expected else []
+        form = tables.format_for(Path(state.output), columns, table.style, jobs.count, grading)
+        return maker, jobs, form
+
+    def _recorded(self, record: RunRecord, earlier: RunRecord | None) -> RunRecord:
+        """Record a new batch, or give the `earlier` one the settings and name of this command."""
+        state, name = record.batch_state, self._start.name
+        title = f"{os.path.basename(state.rows or 'rows')} → {os.path.basename(state.output)}"
+        if earlier:
+            record.settings.former_workspaces = earlier.settings.former_workspaces
+            record = replace(earlier, settings=record.settings, title=title, status="running")
+            has_name = not name or self._journal.rename(record, name)
+        else:
+            record.name, record.title = name, title
+            source = new_run.as_entries(self._project, [("source", pin_of(self._entry))])
+            has_name = self._journal.create(record, source)
+        if not has_name:
+            raise WorkshopError(f"another run is named {name}; pick another", code=Code.NAME_TAKEN)
+        return record
+
+
+def new_record(
+    project: Project,
+    batch_id: str,
+    loaded: new_run.LoadedAgent,
+    options: Options,
+    state: BatchState,
+) -> RunRecord:
+    settings = loaded.settings(options)
+    settings.model, settings.roles = options.model, options.roles
+    settings.takes_input, settings.batch = False, state
+    where = well_formed(str(project.config.workspace)), project.journal.pin(lua.library())
+    return RunRecord(
+        batch_id, None, loaded.agent.stem, *where, settings, now(), now(), batch=batch_id
+    )
 
 
 def _resumed(
@@ -162,11 +261,8 @@ def _resumed(
         str(todays_entry(project, record).path),
         place_today(record, state.rows),
         place_today(record, state.output),
-        text=state.text,
-        sheet=state.sheet,
-        args=state.args,
+        **{name: getattr(state, name) for name in _KEPT_OF_THE_START},
         jobs=state.jobs,
-        max_failures=state.max_failures,
         retry_failed=record.status == "failed" and not state.counts.left,
     )
     kept_allow = state.allow if record.status == "waiting" else ()
@@ -175,10 +271,7 @@ def _resumed(
         model=options.model or settings.model,
         roles=settings.roles | options.roles,
         allow=tuple(dict.fromkeys([*kept_allow, *options.allow])),
-        park=options.park or state.park,
-        encoding=options.encoding or state.encoding,
-        queue=options.queue or state.queue,
-        sandbox=options.sandbox or state.sandbox,
+        **{name: getattr(options, name) or getattr(state, name) for name in _KEPT_OPTIONS},
         store=options.store or (Path(settings.store) if os.path.isabs(settings.store) else None),
     )
 
@@ -231,145 +324,6 @@ def _check(start: BatchStart, options: Options) -> None:
                 )
         if rows.is_dir() and is_within(start.output, rows):
             raise WorkshopError(f"{start.output} would become a row; put it outside {rows}")
-
-
-def _check_args(start: BatchStart, loaded: new_run.LoadedAgent, *, is_outdated: bool) -> None:
-    declared = loaded.agent.args or {}
-    for name in start.args:
-        if name not in declared:
-            hint = " in the batch's own copy; reload to use the edit" if is_outdated else ""
-            raise WorkshopError(
-                f"{loaded.entry.name} has no arg '{name}'{did_you_mean(name, declared) or hint}",
-                remedy=Remedy(hint=" (--reload)") if is_outdated else None,
-                code=Code.BAD_ARGUMENTS,
-            )
-
-
-def _check_is_its_agent(
-    project: Project, start: BatchStart, entry: AgentEntry, earlier: RunRecord
-) -> None:
-    is_same = well_formed(str(entry.path)) == earlier.settings.path
-    if not is_same and (entry.name != earlier.agent or todays_entry(project, earlier) != entry):
-        raise WorkshopError(
-            f"{start.output} belongs to a batch of {earlier.settings.path}; choose another output, "
-            "or remove the file and erase that batch",
-            code=Code.NAME_TAKEN,
-            remedy=Remedy("forget", earlier.label),
-        )
-
-
-def _state(
-    start: BatchStart, options: Options, output: str, earlier: RunRecord | None
-) -> BatchState:
-    before = earlier.batch_state if earlier else BatchState(output)
-    rows = start.rows
-    can_read_again = isinstance(rows, Path) and (rows.is_file() or rows.is_dir())
-    return replace(
-        before,
-        rows=well_formed(os.path.realpath(str(rows))) if can_read_again else None,
-        rows_ctime=ctime_of(rows),
-        text=start.text,
-        sheet=start.sheet,
-        encoding=options.encoding,
-        args=start.args,
-        jobs=start.jobs or (USUAL_QUEUED if options.queue else USUAL_JOBS),
-        max_failures=start.max_failures,
-        allow=options.allow,
-        park=options.park,
-        queue=options.queue,
-        sandbox=options.sandbox,
-        reloads=before.reloads + bool(earlier and options.reload),
-    )
-
-
-async def _for_rows(
-    project: Project,
-    loaded: new_run.LoadedAgent,
-    options: Options,
-    earlier: RunRecord | None,
-    warnings: dict[str, str],
-) -> Options:
-    """Settle the model and the budget once, so that every row has the same."""
-    doubts = [] if options.store else project.follow_move(loaded.entry, loaded.agent)
-    model = new_run.launch_model(project, loaded.agent, loaded.needs, options, doubts)
-    warnings |= dict.fromkeys(doubts, "")
-    if model is None and loaded.needs.needs_selection:
-        raise WorkshopError(NO_MODEL, code=Code.NO_MODEL, remedy=Remedy(hint=HOW_TO_GET_A_MODEL))
-    keeps_results = earlier and earlier.tokens and not options.reload
-    if earlier and keeps_results and earlier.settings.model not in (None, model):
-        warning = (
-            f"the rows that have finished on {earlier.settings.model} stay as they are; "
-            f"to have them all on {model}, reload"
-        )
-        warnings[warning] = " with --reload"
-    budget = options.budget or (earlier.settings.budget if earlier else None)
-    return replace(options, model=model, budget=budget)
-
-
-async def _read(
-    project: Project,
-    rows: Path | Iterable[object],
-    state: BatchState,
-    loaded: new_run.LoadedAgent,
-    spool: Spool[RowJob],
-    warnings: dict[str, str],
-) -> tuple[JobMaker, tables.Format]:
-    opened: contextlib.AbstractContextManager[tables.Table]
-    if isinstance(rows, Path):
-        wanted = wanted_columns(state, loaded.agent)
-        opened = tables.open_table(
-            rows, wanted, has_columns=bool(state.text), encoding=state.encoding, sheet=state.sheet
-        )
-    else:
-        opened = contextlib.nullcontext(tables.table_of(rows))
-    with opened as table:
-        maker = JobMaker(state, loaded.agent, table.folder)
-        for job in maker.jobs(table, project.config.data):
-            spool.add(job)
-            if spool.count % 1000 == 0:
-                await asyncio.sleep(0)
-    for warning in (*table.guesses, *table.warnings):
-        shell = ENCODING_FLAG if warning in table.guesses else ""
-        warnings[warning.replace(f"{project.config.workspace}/", "")] = shell
-    columns, state.decimal_mark = list(maker.columns), table.style.decimal_mark
-    grading = ["pass", "reason"] if state.judge else ["pass"] if state.expected else []
-    return maker, tables.format_for(Path(state.output), columns, table.style, spool.count, grading)
-
-
-def _record(
-    project: Project,
-    batch_id: str,
-    start: BatchStart,
-    state: BatchState,
-    loaded: new_run.LoadedAgent,
-    options: Options,
-    earlier: RunRecord | None,
-) -> RunRecord:
-    journal, entry, agent = project.journal, loaded.entry, loaded.agent
-    settings = RunSettings(
-        store=str(options.store.resolve()) if options.store else loaded.store,
-        model=options.model,
-        roles=options.roles,
-        budget=options.budget,
-        output_name=agent.output.path if agent.output else None,
-        path=well_formed(str(entry.path)),
-        trusted=entry.trusted,
-        takes_input=False,
-        former_workspaces=earlier.settings.former_workspaces if earlier else [],
-        batch=state,
-    )
-    title = f"{os.path.basename(state.rows or 'rows')} → {os.path.basename(state.output)}"
-    taken = WorkshopError(f"another run is named {start.name}; pick another", code=Code.NAME_TAKEN)
-    if earlier:
-        if start.name and not journal.rename(earlier, start.name):
-            raise taken
-        return replace(earlier, settings=settings, title=title, status="running")
-    workspace, library = well_formed(str(project.config.workspace)), journal.pin(lua.library())
-    record = RunRecord(batch_id, start.name, agent.stem, workspace, library, settings, now(), now())
-    record.title, record.batch = title, batch_id
-    if not journal.create(record, new_run.as_entries(project, [("source", pin_of(entry))])):
-        raise taken
-    return record
 
 
 def _save(project: Project, record: RunRecord, catalog: PinnedCatalog, roster: Roster) -> Recorder:

@@ -214,17 +214,23 @@ def find_batch_id(project: Project, start: BatchStart, agent: str, output: str) 
     return new_id
 
 
-def own_batch(project: Project, batch: str) -> Lease:
+@contextlib.contextmanager
+def owning(project: Project, batch: str) -> Iterator[Lease]:
+    """Take the batch's lease, and keep it unless the body raises."""
     try:
-        return project.journal.own(batch, batch)
+        lease = project.journal.own(batch, batch)
     except WorkshopError as error:
-        if error.code is not Code.RUN_IS_LIVE:
-            raise
-        raise WorkshopError(
-            f"batch {batch} is writing that output in another process; wait for it, or end it",
-            remedy=Remedy("cancel", batch),
-            code=error.code,
-        ) from None
+        if error.code is Code.RUN_IS_LIVE:
+            message = (
+                f"batch {batch} is writing that output in another process; wait for it, or end it"
+            )
+            raise WorkshopError(message, remedy=Remedy("cancel", batch), code=error.code) from None
+        raise
+    try:
+        yield lease
+    except BaseException:
+        lease.release()
+        raise
 
 
 def follow_move(project: Project, batch: RunRecord, agent: AgentEntry, output: str) -> None:

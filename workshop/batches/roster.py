@@ -9,7 +9,8 @@ import asyncio
 import math
 import os
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -23,9 +24,11 @@ from workshop.engine.new_run import run_id
 from workshop.journal import Entry, Journal
 from workshop.runtime import file_history
 from workshop.runtime.file_history import WORKSPACE, FileChange
+from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
 from workshop.runtime.request_table import read_request
 from workshop.runtime.requests import Category, Reach
+from workshop.types.records import RunSummary
 from workshop.util.files import file_digest, real_path
 from workshop.util.text import to_json
 
@@ -61,14 +64,18 @@ class Assignment(Struct, frozen=True, array_like=True):
         return self.job.row.cells
 
 
+RowAndRun = tuple[Assignment, RunSummary | None]
+
+
 class _Stored(Struct):
     rows: list[RowRecord]
     layouts: dict[str, Layout]
 
 
 class Roster:
-    def __init__(self, journal: Journal, batch: str) -> None:
-        self._journal, self._batch = journal, batch
+    def __init__(self, project: Project, batch: str) -> None:
+        self._journal, self._scratch, self._batch = project.journal, project.config.data, batch
+        self.rows = Spool(self._scratch, Assignment)  # of today's table, in its order
         self._layouts: dict[str, Layout] = {}
         self._unsaved_layouts: dict[str, Layout] = {}
         self._records: dict[str, RowRecord] = {}
@@ -92,34 +99,50 @@ class Roster:
             recorder.add("rows", msgspec.json.encode(stored).decode())
             self._unsaved_layouts = {}
 
-    async def assign(
-        self, jobs: Spool[RowJob], maker: JobMaker, into: Spool[Assignment], *, takes_input: bool
-    ) -> None:
-        """Give each job its run, and mark for a reload the runs whose version is an old one."""
+    def with_runs(self, is_wanted: Callable[[Assignment], bool]) -> Iterator[RowAndRun]:
+        """Yield some of today's rows, each with its run if that has started."""
+        for page in self.rows.pages():
+            rows = list(filter(is_wanted, page))
+            runs = self._journal.summaries([row.id for row in rows])
+            yield from ((row, runs.get(row.id)) for row in rows)
+
+    async def assign(self, jobs: Spool[RowJob], maker: JobMaker, *, takes_input: bool) -> None:
+        """Give each job its run."""
         layout = self.add_layout(maker.layout(maker.columns))
         found: dict[int, RowRecord] = {}
-        unclaimed, is_reloading = dict(self._records), False
-        await self._match(jobs, layout, "cells", unclaimed, found, takes_input)
+        self._left = dict(self._records)
+        await self._match(jobs, layout, "cells", found, takes_input)
         if not maker.folder:
-            await self._match(jobs, layout, "used_cells", unclaimed, found, takes_input)
-        matches = (found.pop(at, None) for at in range(jobs.count))
-        for page in jobs.pages():
-            records = [next(matches) or self._new_record(job) for job in page]
-            seqs = self._journal.last_seqs([record.run for record in records])
-            for job, record in zip(page, records, strict=True):
-                version = version_of(job, maker.state.reloads)
-                if record.run not in seqs:  # It has yet to start, or it has been forgotten.
-                    record = replace(record, seen=0, reload_after=None)
-                elif record.version != version:
-                    record = replace(record, reload_after=seqs[record.run])
-                is_reloading |= record.reload_after is not None
-                into.add(Assignment(job, self.put(replace(record, version=version), job, layout)))
-            await asyncio.sleep(0)
-        self._left = unclaimed
+            await self._match(jobs, layout, "used_cells", found, takes_input)
         self._change_left(has_left=True)
+        matches = (found.pop(at, None) for at in range(jobs.count))
+
+        def assigned(job: RowJob) -> Assignment:
+            return Assignment(job, self.put(next(matches) or self._new_record(job), job, layout))
+
+        pages = (list(map(assigned, page)) for page in jobs.pages())
+        await self.set_rows(pages, maker.state.reloads)
+        self._records, self._given = {}, Counter()  # The assignments have all that is needed now.
+
+    async def set_rows(self, pages: Iterable[list[Assignment]], reloads: int) -> None:
+        """Make these today's rows, and mark for a reload the runs whose version is an old one."""
+        rows, is_reloading = Spool(self._scratch, Assignment), False
+        for page in pages:
+            seqs = self._journal.last_seqs([row.id for row in page])
+            for row in page:
+                record = replace(row.record, version=version_of(row.job, reloads))
+                if row.id not in seqs:  # It has yet to start, or it has been forgotten.
+                    record = replace(record, seen=0, reload_after=None)
+                elif record.version != row.record.version:
+                    record = replace(record, reload_after=seqs[row.id])
+                if record != row.record:
+                    self._unsaved[row.id] = record
+                is_reloading |= record.reload_after is not None
+                rows.add(Assignment(row.job, record))
+            await asyncio.sleep(0)
+        self.rows = rows
         if is_reloading:  # That takes their lines out of shared files, so one that returns is due.
             self._change_left(version="")
-        self._records, self._given = {}, Counter()  # The assignments have all that is needed now.
 
     @property
     def unsettled(self) -> list[str]:
@@ -134,38 +157,24 @@ class Roster:
             if (changed := replace(record, **fields)) != record:
                 self._left[run] = self._unsaved[run] = changed
 
-    def mark_for_reload(
-        self, rows: Spool[Assignment], reloads: int, into: Spool[Assignment]
-    ) -> None:
-        """Make every run due a reload, as the batch's count of `reloads` would at a new command."""
-        self._change_left(version="")
-        for page in rows.pages():
-            seqs = self._journal.last_seqs([row.id for row in page])
-            for row in page:
-                version, after = version_of(row.job, reloads), seqs.get(row.id)
-                self._unsaved[row.id] = replace(row.record, version=version, reload_after=after)
-                into.add(Assignment(row.job, self._unsaved[row.id]))
+    @cached_property
+    def _latest(self) -> list[RowRecord]:
+        """The records of the rows of the batch's last command, which all have one layout."""
+        return [record for record in self._records.values() if not record.has_left]
 
     @property
     def used_columns(self) -> set[str]:
-        """The keys of the columns that reach the agent."""
-        names = {record.layout for record in self._records.values() if not record.has_left}
-        used: set[str | None] = set()
-        for layout in map(self._layouts.__getitem__, names):
-            used |= {layout.message_column(dict.fromkeys(layout.columns)), *layout.args}
-            used &= layout.columns
-        return set(filter(None, used))
+        """The keys of the columns that reached the agent in the last command."""
+        layout = self._layouts[self._latest[0].layout]
+        used = {layout.message_column(dict.fromkeys(layout.columns)), *layout.args}
+        return {key for key in layout.columns if key in used}
 
     def runs_of(self, rows: Iterable[Row]) -> Iterator[tuple[Row, str | None]]:
         """Find each row's run, if it has one, and change nothing."""
-        records = [record for record in self._records.values() if not record.has_left]
-        layouts, alike = {record.layout for record in records}, dict[str, list[str]]()
-        for record in reversed(records):
-            alike.setdefault(record.used_cells, []).append(record.run)
+        alike, layout = _grouped(self._latest, "used_cells"), self._latest[0].layout
         for row in rows:
-            keys = (self._likeness(RowJob(row, {}, ""), name, "used_cells") for name in layouts)
-            runs = next(filter(None, map(alike.get, keys)), None)
-            yield row, runs.pop() if runs else None
+            same = alike.get(self._likeness(RowJob(row, {}, ""), layout, "used_cells"))
+            yield row, same.pop().run if same else None
 
     def note_stop(self, row: Assignment, *, is_reloaded: bool) -> None:
         """Note where a row's run has stopped. After a crash, its own log tells the same."""
@@ -197,18 +206,15 @@ class Roster:
         jobs: Spool[RowJob],
         layout: str,
         likeness: _Likeness,
-        unclaimed: dict[str, RowRecord],
         found: dict[int, RowRecord],
         takes_input: bool,
     ) -> None:
         """Move to `found` each record that a job matches. The latest table's rows come first."""
-        if not unclaimed or len(found) == jobs.count:
+        if not self._left or len(found) == jobs.count:
             return
-        records = sorted(unclaimed.values(), key=lambda record: record.has_left)
+        records = sorted(self._left.values(), key=lambda record: record.has_left)
         layouts = dict.fromkeys(record.layout for record in records)
-        alike: dict[str, list[RowRecord]] = {}  # The one to take first is last in its list.
-        for record in reversed(records):
-            alike.setdefault(getattr(record, likeness), []).append(record)
+        alike = _grouped(records, likeness)
 
         def candidates(job: RowJob) -> Iterator[RowRecord]:
             for former in layouts:
@@ -223,7 +229,7 @@ class Roster:
                     record = self._with_own_edit(record, job.path)
                 if record.content == job.content:
                     found[at] = record
-                    del unclaimed[record.run]
+                    del self._left[record.run]
                     break
 
     def _likeness(self, job: RowJob, name: str, likeness: str) -> str:
@@ -254,6 +260,14 @@ class Roster:
         if not was_changed_by(self._journal, record.run, path, after=record.seen):
             return record
         return replace(record, content=file_digest(path), seen=self._journal.last_seq(record.run))
+
+
+def _grouped(records: list[RowRecord], likeness: _Likeness) -> dict[str, list[RowRecord]]:
+    """Group the records that are alike. The one to take first is last in its list."""
+    alike: dict[str, list[RowRecord]] = {}
+    for record in reversed(records):
+        alike.setdefault(getattr(record, likeness), []).append(record)
+    return alike
 
 
 def next_id(batch: str, job: RowJob, given: Counter[str], taken: Container[str] = ()) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -18,7 +18,6 @@ from workshop.batches.output import place_today
 from workshop.batches.roster import Assignment, Roster, awaits_reload
 from workshop.engine import new_run, resume
 from workshop.engine.follower import Follower
-from workshop.engine.run import Run
 from workshop.journal import Journal, JournalError
 from workshop.runtime.file_history import WORKSPACE, CantTakeBack, FileChange, live_changes
 from workshop.runtime.local_run import LocalRun
@@ -35,14 +34,14 @@ _UNTAKEN_SECONDS = 3
 _RUNS_AT_ONCE = 400
 _PENDING = ("queued", "running", "interrupted")
 
-Hold = Callable[[LocalRun | Follower], Run]
+Follow = Callable[[LocalRun | Follower], Awaitable[RunRecord]]  # gives the run once it has stopped
 
 _CLOCK = attrgetter("clock")
 
 
 class RowPoller:
-    def __init__(self, journal: Journal, on_no_worker: Callable[[], None]) -> None:
-        self.journal, self._on_no_worker = journal, on_no_worker
+    def __init__(self, project: Project, warn: Callable[[str], None]) -> None:
+        self.journal, self._project, self._warn = project.journal, project.config.name, warn
         self._expects_a_worker = True  # until one takes a row, or its absence has been told
         self._awaited: dict[str, asyncio.Future[None]] = {}
         self._polling: asyncio.Future[None] | None = None
@@ -72,7 +71,10 @@ class RowPoller:
                 pending = set()  # Each row then meets the fault for itself.
             if self._expects_a_worker and last_answered - began > _UNTAKEN_SECONDS:
                 self._expects_a_worker = False
-                self._on_no_worker()
+                self._warn(
+                    "no worker has taken a row yet; unless they are busy, start `workshop worker` "
+                    f"in a folder of the project '{self._project}'"
+                )
             for run, end in awaited.items():
                 if run not in pending and not end.done():
                     end.set_result(None)
@@ -98,41 +100,26 @@ class RowError(WorkshopError):
     """This row can't be run, though the others may be."""
 
 
-class RowRuns(Struct, frozen=True):
+class RowRuns(Struct):
     project: Project  # Its catalog is pinned.
     batch: RunRecord
     roster: Roster
     loaded: new_run.LoadedAgent
     options: Options
-    hold: Hold
-    poller: RowPoller
 
-    async def finish(
-        self, row: Assignment, *, is_ended: bool, watch: Callable[[Run], None]
-    ) -> RunRecord:
-        """Start or resume the row's run, and return it when it ends or waits.
-
-        One that `is_ended` is resumed only for a reload. `watch` is given the run before it
-        begins.
-        """
+    async def finish(self, row: Assignment, follow: Follow, *, is_ended: bool) -> RunRecord:
+        """Start or resume the row's run. One that `is_ended` is resumed only for a reload."""
         journal = self.project.journal
         run = await journal.off_loop(lambda: journal.with_id(row.id))
         if not run:
-            run = await self.follow(await self._start(row), watch)
+            run = await follow(await self._start(row))
         elif run.status == "running":  # A worker has it, or someone has answered it elsewhere.
-            run = await self._wait_for_owner(row, run, watch)
+            run = await self._wait_for_owner(row, run, follow)
         else:
-            run = await self._resume(row, run, is_ended, watch)
+            run = await self._resume(row, run, is_ended, follow)
         is_reloaded = row.record.reload_after is not None and not self._is_due_a_reload(row, run)
         self.roster.note_stop(row, is_reloaded=is_reloaded)
         return run
-
-    async def follow(self, source: LocalRun | Follower, watch: Callable[[Run], None]) -> RunRecord:
-        if isinstance(source, Follower) and source.record.settings.queued:
-            source = QueuedRow(self.poller, source.record)
-        watch(run := self.hold(source))
-        await run.finish()
-        return run.record
 
     async def prepare(self, row: Assignment) -> tuple[new_run.NewRun, InitialInput]:
         """Make a row's run without recording it, or raise why the row can't have one."""
@@ -170,7 +157,7 @@ class RowRuns(Struct, frozen=True):
         return Follower(project.journal, project.journal.find(row.id), 0)
 
     async def _resume(
-        self, row: Assignment, run: RunRecord, is_ended: bool, watch: Callable[[Run], None]
+        self, row: Assignment, run: RunRecord, is_ended: bool, follow: Follow
     ) -> RunRecord:
         project, here = self.project, self.project.config.workspace
         former = set(self.batch.settings.former_workspaces) - {str(here)}
@@ -187,16 +174,14 @@ class RowRuns(Struct, frozen=True):
         except WorkshopError as error:
             if not (error.code is Code.RUN_IS_LIVE and run.settings.queued):
                 raise RowError(error.message, code=error.code) from None
-            return await self._wait_for_owner(row, run, watch)  # A worker was first.
-        return await self.follow(source, watch)
+            return await self._wait_for_owner(row, run, follow)  # A worker was first.
+        return await follow(source)
 
-    async def _wait_for_owner(
-        self, row: Assignment, run: RunRecord, watch: Callable[[Run], None]
-    ) -> RunRecord:
+    async def _wait_for_owner(self, row: Assignment, run: RunRecord, follow: Follow) -> RunRecord:
         """Follow a run that another process has. That one knows nothing of a reload that is due."""
         journal = self.project.journal
-        run = await self.follow(Follower(journal, run, journal.last_seq(run.id)), watch)
-        return run if run.status == "running" else await self._resume(row, run, True, watch)
+        run = await follow(Follower(journal, run, journal.last_seq(run.id)))
+        return run if run.status == "running" else await self._resume(row, run, True, follow)
 
     def _is_due_a_reload(self, row: Assignment, run: RunRecord) -> bool:
         job, after = row.job, row.record.reload_after
@@ -317,7 +302,7 @@ class SharedFiles:
         the rows are still due, and the next command finds that the changes are gone already.
         """
         journal = self._journal
-        after = {row.id: row.record.reload_after for page in rows.pages() for row in page}
+        after = {row.id: row.record.reload_after for row in rows}
         if not any(after.values()):
             return
         await journal.settled(self._batch.id)  # It must be on record that these rows are due.

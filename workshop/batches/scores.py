@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
@@ -51,6 +52,7 @@ class Case(NamedTuple):
     cells: Mapping[str, object]
     input: Callable[[], object]  # Only a judge needs it.
     result: Any
+    error: str | None
 
 
 def matches(result: Any, expected: Any, decimal_mark: str = ".") -> bool:
@@ -86,36 +88,26 @@ def input_of(journal: Journal, run: str) -> object:
 
 
 class Scorer:
-    @classmethod
-    def of(
-        cls,
-        project: Project,
-        batch: str,
-        state: BatchState,
-        options: Options,
-        *,
-        is_private: bool = False,
-    ) -> "Scorer | None":
-        is_scored = state.expected or state.judge
-        return cls(project, batch, state, options, is_private) if is_scored else None
+    """With neither an expected column nor a judge, it leaves every row unscored."""
 
     def __init__(
         self, project: Project, batch: str, state: BatchState, options: Options, is_private: bool
     ) -> None:
         """The judge has the default model, and that of `options` only if there is none."""
         self._batch, self._state, self._is_private = batch, state, is_private
+        self.is_on = bool(state.expected or state.judge)
         self._column, self._field = expected_column(state.expected)
         self._project, self._judge = project, None
         self._options = Options(allow=options.allow, tools=options.tools, require_model=True)
         self._is_proven, self._trial = not state.judge, asyncio.Lock()
-        self._under_way: dict[str, asyncio.Event] = {}
+        self._locks = WeakValueDictionary[str, asyncio.Lock]()
         self._has_seen_field, self._other_fields = False, list[str]()
         if state.judge:
             catalog = PinnedCatalog(project, project.catalog.find(state.judge, paths=True))
             self._project = project.with_catalog(catalog)
             self._judge = judge = new_run.LoadedAgent.of(self._project, catalog.agent)
             project.follow_move(judge.entry, judge.agent)
-            model = new_run.launch_model(project, judge.agent, judge.needs, self._options, [])
+            model = new_run.launch_model(project, judge, Options(), [])
             self._options = replace(self._options, model=model or options.model)
             self._check_judge(judge)
 
@@ -144,11 +136,10 @@ class Scorer:
         value = next((value for name, value in cells.items() if column_key(name) == key), None)
         return value if cell_text(value).strip() else None
 
-    def without_result(self, cells: Mapping[str, object]) -> Grade:
-        return Grade(False if self._judge or self.expected(cells) is not None else None)
-
     def known(self, case: Case) -> Grade | None:
         """Grade a result, unless the judge has yet to see it."""
+        if case.error:
+            return Grade(False if self._judge or self.expected(case.cells) is not None else None)
         if self._judge:
             run = self._project.journal.with_id(self._id_of(self._question(case)))
             return self._verdict(run) if run and self._is_current(run) else None
@@ -191,18 +182,13 @@ class Scorer:
 
     async def grade(self, case: Case, finish: Finish) -> Grade | None:
         """Grade a result. Return None if the judge's run was cut short."""
-        if not self._judge:
+        if case.error or not self._judge:
             return self.known(case)
         run_id = self._id_of(question := self._question(case))
-        while other := self._under_way.get(run_id):  # Two rows may be the same.
-            await other.wait()
-        if grade := self.known(case):
-            return grade
-        self._under_way[run_id] = asyncio.Event()
-        try:
+        async with self._locks.setdefault(run_id, asyncio.Lock()):  # Two rows may be the same.
+            if grade := self.known(case):
+                return grade
             run = await finish(await self._start(self._judge, run_id, question))
-        finally:
-            self._under_way.pop(run_id).set()
         if run.status == "completed":
             return self._verdict(run)
         if run.status in ("interrupted", "cancelled") or run.outcome.code is Code.BUDGET_SPENT:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from workshop import lua
 from workshop.agentfile import Agent, AgentEntry, build_args, defaulted, programs
@@ -52,6 +53,16 @@ class LoadedAgent(NamedTuple):
         agent = programs.load(entry, cache_in=project.config.data)
         store = programs.store_key(agent, project.with_store(entry), user)
         return cls(entry, agent, Needs.of(agent, project.catalog), store)
+
+    def settings(self, options: Options) -> RunSettings:
+        """Return the settings that a run and a batch of this agent both begin with."""
+        return RunSettings(
+            store=str(options.store.resolve()) if options.store else self.store,
+            budget=options.budget,
+            output_name=self.agent.output.path if self.agent.output else None,
+            path=well_formed(str(self.entry.path)),
+            trusted=self.entry.trusted,
+        )
 
 
 def run_id(key: str | None) -> str:
@@ -125,9 +136,11 @@ async def started(
     given_id: str | None = None,
 ) -> NewRun:
     check_name(start.name)
-    entry, agent, needs, store = loaded or LoadedAgent.of(
+    is_in_a_batch = loaded is not None
+    loaded = loaded or LoadedAgent.of(
         project, project.catalog.find(start.agent, paths=start.is_path_allowed), start.user
     )
+    entry, agent, needs, _ = loaded
     tools = own_tools(options)
     check_args(start.args, project.config.limits.text_bytes)
     args = build_args(agent, start.args, initial.first)
@@ -137,7 +150,7 @@ async def started(
         raise WorkshopError(f"{agent.file} declares no output file; redirect stdout instead")
 
     warnings = programs.announcements(agent, entry) + misspelt(options.allow, agent.source)
-    if not (options.store or loaded):  # A batch does this once for all of its rows.
+    if not (options.store or is_in_a_batch):  # A batch does this once for all of its rows.
         warnings += project.follow_move(entry, agent)
     if not needs.may_take_input and _would_ignore_input(agent, args, initial, options):
         warnings.append(f"{agent.stem} never asks for input, so it will not see all that you gave")
@@ -145,18 +158,12 @@ async def started(
         if label not in agent.source:
             hint = did_you_mean(label, agent.roles)
             warnings.append(f"{agent.stem} does not mention the role '{label}'{hint}")
-    model = launch_model(project, agent, needs, options, warnings)
-    if model is None and options.require_model and needs.needs_selection:
-        raise WorkshopError(NO_MODEL, code=Code.NO_MODEL, remedy=Remedy(hint=HOW_TO_GET_A_MODEL))
-    settings = RunSettings(
-        store=str(options.store.resolve()) if options.store else store,
+    model = launch_model(project, loaded, options, warnings)
+    settings = replace(
+        loaded.settings(options),
         model=model,
         roles=project.config.roles | resolved(project.providers, options.roles, model),
-        budget=options.budget,
-        output_name=agent.output.path if agent.output else None,
         output=str(options.output.resolve()) if options.output else None,
-        path=well_formed(str(entry.path)),
-        trusted=entry.trusted,
         sandbox=options.sandbox,
         accepts_edits=options.accepts_edits,
         reads_selection=needs.reads_selection,
@@ -238,12 +245,12 @@ def _input_file(agent: Agent, start: Start, limit: int, decoder: Decoder) -> Jso
 
 
 def launch_model(
-    project: Project, agent: Agent, needs: Needs, options: Options, warnings: list[str]
+    project: Project, loaded: LoadedAgent, options: Options, warnings: list[str]
 ) -> str | None:
-    is_needed = needs.may_use_a_model
+    is_needed = loaded.needs.may_use_a_model
     name = options.model or project.config.model or project.providers.default_model()
     if not options.model:
-        name = own_model(agent, project.providers, name, warnings) or name
+        name = own_model(loaded.agent, project.providers, name, warnings) or name
     try:
         model = project.providers.resolve(name) if name else None
     except WorkshopError as error:
@@ -251,7 +258,9 @@ def launch_model(
             raise
         if is_needed:
             warnings.append(str(error))
-        return None
+        model = None
+    if not model and options.require_model and loaded.needs.needs_selection:
+        raise WorkshopError(NO_MODEL, code=Code.NO_MODEL, remedy=Remedy(hint=HOW_TO_GET_A_MODEL))
     if model and is_needed and options.attended:
         project.providers.preload(model)
     return str(model) if model else None

@@ -179,7 +179,7 @@ def _rows(name: str, records: Iterator[Record], delimiter: str) -> Iterator[Row]
 
 @contextlib.contextmanager
 def open_table(
-    path: Path,
+    path: Path | Iterable[object],
     wanted: Collection[str],
     *,
     has_columns: bool,
@@ -190,8 +190,12 @@ def open_table(
     """Open a table in the format that its ending names, or else as CSV if it `has_columns`.
 
     `wanted` are the names of columns that tell which delimiter or sheet is meant. If the caller
-    `may_ask` which sheet to read, it gets the first of those that fit equally well.
+    `may_ask` which sheet to read, it gets the first of those that fit equally well. In place of a
+    path, a program may give its own rows, each a mapping or a text.
     """
+    if not isinstance(path, Path):
+        yield Table("the table", _given_rows(path))
+        return
     name, ending = well_formed(str(path)), path.suffix.lower()
     if ending in _UNREADABLE:
         raise WorkshopError(f"{name} can't be read; save it as .xlsx or CSV, and give that file")
@@ -276,18 +280,13 @@ def _text_table(
     return Table(name, _plain_rows(name, lines), style, guesses=guesses)
 
 
-def table_of(values: Iterable[object]) -> Table:
-    """Make a table of a program's own rows, each a mapping or a text."""
-
-    def rows() -> Iterator[Row]:
-        for number, value in enumerate(values, 1):
-            try:
-                data = _as_json_data(dict(value) if isinstance(value, Mapping) else value)
-            except (TypeError, ValueError, RecursionError) as error:
-                raise WorkshopError(f"row {number} must be JSON data: {error}") from None
-            yield _row(f"row {number}", data)
-
-    return Table("the table", rows())
+def _given_rows(values: Iterable[object]) -> Iterator[Row]:
+    for number, value in enumerate(values, 1):
+        try:
+            data = _as_json_data(dict(value) if isinstance(value, Mapping) else value)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise WorkshopError(f"row {number} must be JSON data: {error}") from None
+        yield _row(f"row {number}", data)
 
 
 def _lines(
