@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from workshop.agentfile import AgentFileError, parse
-from workshop.agentfile.catalog import BUILTIN, parse_once
+from workshop.agentfile.catalog import BUILTIN
+from workshop.agentfile.parser import parse_once
 
 KEY_BYTES = 32
 

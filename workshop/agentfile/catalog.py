@@ -1,20 +1,15 @@
 """Finds agents (the project's, then the user's, then the built-ins), and creates new ones."""
 
-import contextlib
-import functools
-import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
 from workshop.agentfile.agent import Agent, AgentFileError, Fault, FaultList
-from workshop.agentfile.parser import parse, source_of, stem_of
+from workshop.agentfile.parser import parse, parse_once, source_of, stem_of
 from workshop.config import quarantine
 from workshop.config.values import Config
 from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
@@ -24,12 +19,10 @@ from workshop.util.files import (
     read_regular,
     real_path,
     shortened,
-    write_atomically,
     writing,
 )
 from workshop.util.text import one_line, well_formed
 
-T = TypeVar("T")
 Origin = Literal["project", "user", "builtin", "path"]
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -257,29 +250,3 @@ def create(config: Config, name: str, text: str | None = None) -> None:
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
-
-
-def parse_once(data: bytes, file: str, data_folder: Path) -> Agent:
-    """Parse an agent, or load the cached result if both its text and the parser are unchanged."""
-    if not data_folder.is_dir():  # Only the journal creates it, since it must be private.
-        return parse(data, file)
-    slot = data_folder / "parsed" / stem_of(file)
-    return cached(slot, ascii(file).encode() + data, Agent, lambda: parse(data, file))
-
-
-def cached(slot: Path, given: bytes, kind: type[T], parse: Callable[[], T]) -> T:
-    """Keep in `slot` what `parse` makes of `given`, since loading a parser would delay a launch."""
-    key = hashlib.sha256(_parser_version() + given).digest()
-    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):  # It may be damaged.
-        if (kept := slot.read_bytes()).startswith(key):
-            return msgspec.json.decode(kept.removeprefix(key), type=kind)
-    parsed = parse()
-    with contextlib.suppress(OSError, UnicodeError):
-        write_atomically(slot, key + msgspec.json.encode(parsed), mode=0o600, synced=False)
-    return parsed
-
-
-@functools.cache
-def _parser_version() -> bytes:
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    return ascii([(file.name, file.stat().st_mtime_ns) for file in files]).encode()

@@ -1,10 +1,20 @@
-"""Turns the bytes of an agent file into an `Agent`."""
+"""Turns the bytes of an agent file into an `Agent`, and keeps that for the next launch."""
 
+import contextlib
+import functools
+import hashlib
 import unicodedata
-from pathlib import PurePath
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import TypeVar
+
+import msgspec
 
 from workshop.agentfile.agent import Agent, AgentFileError, Fault, FaultList, Section
+from workshop.util.files import write_atomically
 from workshop.util.text import decode, well_formed, without_cr
+
+T = TypeVar("T")
 
 _STRAY_LUA = (
     "this Lua does not run, so the file is a chat; a block's fence is at the margin, "
@@ -51,6 +61,32 @@ def parse(data: bytes | str, file: str) -> Agent:
     if report.faults:
         raise AgentFileError(report.faults, agent)
     return agent
+
+
+def parse_once(data: bytes, file: str, data_folder: Path) -> Agent:
+    """Parse an agent, or load the cached result if both its text and the parser are unchanged."""
+    if not data_folder.is_dir():  # Only the journal creates it, since it must be private.
+        return parse(data, file)
+    slot = data_folder / "parsed" / stem_of(file)
+    return cached(slot, ascii(file).encode() + data, Agent, lambda: parse(data, file))
+
+
+def cached(slot: Path, given: bytes, kind: type[T], parse: Callable[[], T]) -> T:
+    """Keep in `slot` what `parse` makes of `given`, since loading a parser would delay a launch."""
+    key = hashlib.sha256(_parser_version() + given).digest()
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):  # It may be damaged.
+        if (kept := slot.read_bytes()).startswith(key):
+            return msgspec.json.decode(kept.removeprefix(key), type=kind)
+    parsed = parse()
+    with contextlib.suppress(OSError, UnicodeError):
+        write_atomically(slot, key + msgspec.json.encode(parsed), mode=0o600, synced=False)
+    return parsed
+
+
+@functools.cache
+def _parser_version() -> bytes:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return ascii([(file.name, file.stat().st_mtime_ns) for file in files]).encode()
 
 
 def source_of(data: bytes | str, report: FaultList) -> str:

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from workshop.agentfile.agent import AgentFileError, FaultList
 from workshop.agentfile.arguments import from_text
-from workshop.agentfile.catalog import BUILTIN, cached
+from workshop.agentfile.catalog import BUILTIN
+from workshop.agentfile.parser import cached
 from workshop.config.values import Config
 from workshop.types.errors import WorkshopError
 from workshop.util.files import is_ordinary_file_in, read_limited, real_path
