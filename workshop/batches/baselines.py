@@ -106,7 +106,7 @@ async def _with_models(
     providers, old = project.providers, baseline.settings.model
     model = str(providers.resolve(options.model, old)) if options.model else None
     if loaded.agent.model and not model:
-        source = project.journal.entries(baseline.id, kind="source")[0].data()["source"]
+        source = project.journal.first(baseline.id, "source")["source"]
         if replace(loaded.entry, copy=source.encode()).load().model != loaded.agent.model:
             model = own_model(loaded.agent, providers, old, [])
     if not (model or old):

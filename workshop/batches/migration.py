@@ -43,7 +43,7 @@ async def fill_roster(
     journal: Journal, batch: RunRecord, roster: Roster, jobs: Spool[RowJob], today: JobMaker
 ) -> None:
     """Read today's rows with the agent and the args of the batch's last command."""
-    state, pin = batch.batch_state, journal.entries(batch.id, kind="source")[0].data()
+    state, pin = batch.batch_state, journal.first(batch.id, "source")
     folder = Path(state.rows) if today.folder and state.rows else None
     former = JobMaker(state, parse(pin["source"].encode(), pin["file"]), folder)
     layout = roster.add_layout(former.layout(today.columns))
@@ -72,7 +72,7 @@ async def fill_roster(
 
 def _files_of(journal: Journal, run: str) -> Iterable[str]:
     """Return the path that the run's arg `file` has, or else the name of its attachment."""
-    args, _ = programs.given_args(journal.entries(run, kind="start")[0].data()["program"])
+    args, _ = programs.given_args(journal.first(run, "start")["program"])
     paths = [value for name, value in args.items() if column_key(name) == "file"]
-    message = "".join(journal.entries(run, kind="opening")[0].data()["messages"])
+    message = "".join(journal.first(run, "opening")["messages"])
     return paths or [attached["name"] for attached in parse_attachments(message)[1]]

@@ -190,9 +190,9 @@ class RowRuns(Struct):
         may_have_old_path = job.path and not job.is_attached and run.status != "completed"
         if after is None and not may_have_old_path:
             return False
-        start = self.project.journal.entries(run.id, kind="start")[0]
+        recorded: str = self.project.journal.first(run.id, "start")["program"]["args"]
         args = build_args(self.loaded.agent, job.args, self._message(row))
-        return bool(start.data()["program"]["args"] != self.project.secrets.hide(args))
+        return recorded != self.project.secrets.hide(args)
 
     def _reload_args(self, row: Assignment) -> dict[str, object]:
         """Return what to give a reload, so that the script gets the `args` of a fresh run."""
@@ -200,8 +200,7 @@ class RowRuns(Struct):
         fresh = build_args(agent, job.args, message)
         # A reload has the message only if that filled no arg, and then it has it even if it has
         # become one since.
-        start = self.project.journal.entries(row.id, kind="start")[0]
-        _, text = programs.given_args(start.data()["program"])
+        _, text = programs.given_args(self.project.journal.first(row.id, "start")["program"])
         for args in (job.args, json_object(fresh) or {}):
             with contextlib.suppress(WorkshopError):
                 if build_args(agent, args, text) == fresh:
@@ -215,7 +214,7 @@ class RowRuns(Struct):
         """Return the message as the run began with it, since its file may have changed since."""
         if not (row.job.text or row.job.is_attached):
             return ""
-        return "".join(self.project.journal.entries(row.id, kind="opening")[0].data()["messages"])
+        return "".join(self.project.journal.first(row.id, "opening")["messages"])
 
     def _would_still_wait(self, run: RunRecord) -> bool:
         is_due = run.wakes_at is not None and run.wakes_at <= time.time()

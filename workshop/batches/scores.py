@@ -80,11 +80,11 @@ def _plain(value: Any) -> Any:
 
 def input_of(journal: Journal, run: str) -> object:
     """Return what a run was given: its input file's text, its args or its message."""
-    program = journal.entries(run, kind="start")[0].data()["program"]
+    program = journal.first(run, "start")["program"]
     args, text = programs.given_args(program)
     if "input" in program:
         return program["input"]["text"]
-    return args or text or "\n".join(journal.entries(run, kind="opening")[0].data()["messages"])
+    return args or text or "\n".join(journal.first(run, "opening")["messages"])
 
 
 class Scorer:

@@ -28,7 +28,6 @@ from workshop.util.processes import Child
 from workshop.util.threads import on_thread
 
 if TYPE_CHECKING:
-    from workshop.engine.maintenance import Copied
     from workshop.engine.undo import Undo
 
 
@@ -242,27 +241,6 @@ class Archive:
         catalog = self.catalog if agent else None
         heap_bytes = self.config.limits.lua_heap_bytes
         return await replay(recording, today, heap_bytes, catalog, loose=loose)
-
-    def copy_journal(self) -> "Copied":
-        """Copy this machine's runs and stores to the shared journal."""
-        if self._journal.is_local:
-            raise WorkshopError("there is nowhere to copy to; set [journal] url in workshop.toml")
-        from workshop.engine.maintenance import copy_journal
-
-        return copy_journal(self.config.data, self._journal)
-
-    async def forget(self, reference: str) -> RunRecord:
-        from workshop.engine import maintenance
-
-        record = self.find(reference)
-        await maintenance.forget(self.home, [record])
-        return record
-
-    async def forget_older(self, before: float) -> tuple[list[RunRecord], list[str]]:
-        """Erase the runs that ended before that time. Return them, and why any others were kept."""
-        from workshop.engine import maintenance
-
-        return await maintenance.forget_older(self.home, before)
 
     # The files that a run's turns changed
 

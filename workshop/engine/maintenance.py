@@ -21,6 +21,9 @@ from workshop.types.records import RunRecord
 from workshop.util.files import is_within, real_path, write_atomically
 from workshop.util.threads import on_thread
 
+if TYPE_CHECKING:  # It needs the `postgres` extra.
+    from workshop.journal.postgres.journal import PostgresJournal
+
 _AT_ONCE = 200  # Each run's lease is held meanwhile, and may take a file descriptor.
 
 
@@ -30,9 +33,11 @@ class Copied(Struct):
     left_out: list[str] = []  # each with its reason
 
 
-def copy_journal(data: Path, journal: Journal) -> Copied:
+def copy_journal(project: Project) -> Copied:
     """Copy what the shared journal lacks. The rest is left alone, so this is safe to repeat."""
-    shared, copied = cast("PostgresJournal", journal), Copied()
+    if project.journal.is_local:
+        raise WorkshopError("there is nowhere to copy to; set [journal] url in workshop.toml")
+    data, shared, copied = project.config.data, cast("PostgresJournal", project.journal), Copied()
     for folder in (*sorted(data.glob("stores/*")), *sorted(data.glob("runs/*/stores/*"))):
         _copy_store(folder, str(folder.relative_to(data)), shared, copied)
     with contextlib.closing(SqliteJournal(data)) as local:
@@ -74,10 +79,6 @@ def _files_in(folder: Path) -> Iterator[Path]:
                 yield path
 
 
-if TYPE_CHECKING:  # It needs the `postgres` extra.
-    from workshop.journal.postgres.journal import PostgresJournal
-
-
 async def forget(project: Project, records: Sequence[RunRecord]) -> None:
     """Erase runs, and a batch's rows, leaving none of their text behind."""
     repositories: dict[Path, Repository] = {}
@@ -117,7 +118,7 @@ async def delete(project: Project, records: Sequence[RunRecord]) -> dict[Path, R
 
 
 async def forget_older(project: Project, before: float) -> tuple[list[RunRecord], list[str]]:
-    """Return what was erased, and why the rest was kept."""
+    """Erase the runs that ended before that time. Return them, and why any others were kept."""
     old, kept = list[RunRecord](), list[str]()
     for run in project.journal.runs(before=before, with_batches=True):
         try:

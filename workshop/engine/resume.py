@@ -110,7 +110,7 @@ def _agent_here(project: Project, record: RunRecord, *, must_exist: bool) -> Age
     if must_exist:
         here = replace(record, settings=replace(record.settings, path=path))
         return reload.todays_entry(project, here)
-    own = project.journal.entries(record.id, kind="source")[0].data()
+    own = project.journal.first(record.id, "source")
     return replace(project.catalog.recorded(Path(path), own["file"]), copy=own["source"].encode())
 
 

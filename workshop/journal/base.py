@@ -14,6 +14,7 @@ import msgspec
 from workshop import migrations
 from workshop.journal.entries import FORMAT, PROGRESS, Entry, Mark, Recording
 from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
+from workshop.types.messages import Json
 from workshop.types.records import Bookmark, Outcome, RunRecord, RunSummary
 from workshop.types.spending import Spending
 from workshop.util import fast_json, locks
@@ -321,6 +322,10 @@ class Journal(abc.ABC):
         if kind:
             return self._entries(run, after, SEQS, f"{tests} AND kind = ? ORDER BY key", kind)
         return self._entries(run, after, SEQS, f"{tests} ORDER BY key")
+
+    def first(self, run: str, kind: str) -> Json:
+        """Return the data of the first live entry of a kind that every run has, such as `start`."""
+        return self.entries(run, kind=kind)[0].data()
 
     def recording(self, run: RunRecord) -> Recording:
         return Recording(run, self.library(run.library), self.entries(run.id))

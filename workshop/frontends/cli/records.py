@@ -97,15 +97,17 @@ def runs_command(
 )
 def forget_command(run: str | None, older_than: int | None) -> None:
     """Erase a run, or a batch with its rows, for good."""
+    from workshop.engine import maintenance
+
     if (run is None) == (older_than is None):
         raise click.UsageError("give either RUN or --older-than AGE")
 
     async def work(engine: Engine) -> None:
         if run is not None:
-            record = await engine.forget(run)
+            await maintenance.forget(engine.home, [record := engine.find(run)])
             what = "batch {} and its rows" if record.is_batch else "run {}"
             return tell(f"forgot {what.format(record.label)}")
-        erased, kept = await engine.forget_older(time.time() - (older_than or 0))
+        erased, kept = await maintenance.forget_older(engine.home, time.time() - (older_than or 0))
         for reason in kept:
             tell(f"kept {reason}")
         batches = sum(record.is_batch for record in erased)

@@ -123,9 +123,10 @@ def worker_command(jobs: int, allow: tuple[str, ...], sandbox: bool, park: bool)
 @click.command("copy-journal")
 def copy_journal_command() -> int:
     """Copy this machine's runs and stores to the database of [journal] url."""
+    from workshop.engine.maintenance import copy_journal
 
     async def work(engine: Engine) -> int:
-        copied = engine.copy_journal()
+        copied = copy_journal(engine.home)
         for reason in copied.left_out:
             tell(f"not copied: {reason}")
         tell(f"copied {counted(copied.runs, 'run')} and {counted(copied.files, 'store file')}")
