@@ -16,11 +16,16 @@ def surroundings():
         "wake-up": signal.set_wakeup_fd(-1),
         "folder": os.getcwd(),
         "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
-        "loop": (asyncio.get_event_loop_policy(), asyncio.get_event_loop()),
+        "loop": (kind_of_new_loops(), asyncio.get_event_loop()),
         "environment": dict(os.environ),
         "hooks": (sys.excepthook, threading.excepthook, sys.getrecursionlimit()),
         "logging": (logging.root.level, list(logging.root.handlers)),
     }
+
+def kind_of_new_loops():
+    loop = asyncio.new_event_loop()
+    loop.close()
+    return type(loop)
 
 def held():
     return threading.active_count(), len(os.listdir("/dev/fd"))
