@@ -26,12 +26,17 @@ from support.workshop import COMMAND, wait_for
 VARYING = {"time", "id", "run", "execution", "started", "updated", "parent", "metrics", "resume"}
 VARYING |= {"seq", "store", "ts", "dur", "html", "path"}
 # These are worded for a person or a model, and may be reworded.
-WORDING = {"description", "error", "message", "parameters", "schema", "cost"}
-# Each of these cases expects a refusal of something that has since been allowed.
+WORDING = {"description", "error", "message", "parameters", "schema", "cost", "remedy"}
+# These cases of the release are edited first, as an upgrade step in the changelog says, or because
+# they expect a refusal of something that has since been allowed.
 OUTGROWN = {
-    "members": ("pcall(fanout, '### Work', {})", "false"),
-    "ownership-and-order": ("{ tasks.when_all, {} }", "{ tasks.when_all, held }"),
-    "results-are-plain-text": ("select(2, pcall(call, '## Give', '7')).message:find", ""),
+    "members": {"pcall(fanout, '### Work', {})": "false"},
+    "ownership-and-order": {"{ tasks.when_all, {} }": "{ tasks.when_all, held }"},
+    "results-are-plain-text": {
+        "select(2, pcall(call, '## Give', '7')).message:find": "",
+        "'3', '1000000000000000000000', '0.00000015'": "'3.0', '1e+21', '1.5e-07'",
+    },
+    "shapes": {"== 'false'": "== false"},
 }
 EXAMPLES = {
     "agents/commit": ["a diff"],
@@ -221,7 +226,8 @@ def use_every_route(call):
         listed = lambda: call(f"/api/runs?words={run}")["body"]["runs"]  # noqa: E731
         wait_for(lambda: any(it["id"] == run and it["waits_for"] for it in listed()))
 
-    note("/"), note("/static/markup.css"), note("/api/models"), note("/api/runs/nothing")
+    note("/"), note("/static/markup.css"), note("/api/runs/nothing")
+    note("/api/models?provider=lab")  # Other providers depend on the extras of each install.
     note("/api/agents", name="poet", original="talker")
     opened = note("/api/agents/poet")
     note("/api/agents/poet/check", source="## A\n```lua\nif\n```\n")
@@ -231,14 +237,18 @@ def use_every_route(call):
     run = note("/api/runs", key="first key", agent="poet", text="hi", **given)["id"]
     seen["the key's run"], at = run, f"/api/runs/{run}"
     wait_for_input(run)
-    note("/api/runs?words=poet"), note(at)
+    note("/api/runs?words=poet")
+    described = note(at)
+    for undocumented in ("editable", "editors"):
+        described.pop(undocumented, None)
     events = call(f"{at}/events")["body"]
     seen["events"] = events | {"events": grouped(events["events"], "kind")}
     reply = seen["events"]["events"]["assistant_reply"][0]
     note(f"{at}/rounds/{reply['round']}"), note(f"{at}/output")
     note(f"{at}/post", kind="model", text="lab/other", name="", uploads=[])
     seen["cancel"] = call(f"{at}/cancel", key="")
-    note(f"{at}/live?after=0"), note(f"{at}/resume")
+    note(f"{at}/live?after=0")
+    note(f"{at}/resume").pop("queued", None)  # It has moved, with an upgrade step.
     for form in ("md", "html", "jsonl", "trace"):
         note(f"{at}/export/{form}")
     note(f"{at}/resume", text="more", uploads=[{"name": "a.txt", "data": "YQ=="}], roles={})
@@ -265,13 +275,15 @@ def conformance(_, release, checkout):
     cases = sorted(checkout.glob("tests/conformance/*/*.md"))
     for path in cases:
         with scratch() as workshop, contextlib.redirect_stderr(io.StringIO()):
-            case = workshop.home / "case.md"
-            case.write_text(path.read_text().replace(*OUTGROWN.get(path.stem, ("", ""))))
+            case, text = workshop.home / "case.md", path.read_text()
+            for old, new in OUTGROWN.get(path.stem, {}).items():
+                text = text.replace(old, new)
+            case.write_text(text)
             try:
                 test_case(case, workshop, workshop.server, workshop.home.parent)
             except Exception as error:
                 yield f"{path.parent.name}/{path.stem}: {error!r}"
-    print(f"  {len(cases)} cases, of which {len(OUTGROWN)} allow for a refusal that was lifted")
+    print(f"  {len(cases)} cases, of which {len(OUTGROWN)} were edited first")
 
 
 if __name__ == "__main__":

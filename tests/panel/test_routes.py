@@ -85,7 +85,7 @@ def test_a_stuck_script_holds_up_neither_the_panel_nor_its_end(panel, workshop):
         panel.stop()
         assert json.loads(list(lines)[-1])[-1]["status"] == "running"
     panel.start()
-    assert panel.post(f"runs/{run}/cancel")["status"] == "cancelled"
+    assert panel.post(f"runs/{run}/cancel", any="body")["status"] == "cancelled"
 
 
 def test_saving_copies_a_builtin_and_never_overwrites_a_change(panel, workshop, server):

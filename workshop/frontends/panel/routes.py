@@ -93,7 +93,9 @@ def _as_field(parameter: inspect.Parameter) -> tuple[str, Any, Any]:
 async def _fields_of(request: Request, shape: type[msgspec.Struct], limit: int) -> Json:
     has_body, given = request.method == "POST", dict[str, Any](request.query_params)
     try:
-        if has_body:
+        if request.path_params.keys() == set(shape.__struct_fields__):
+            given = {}  # It takes nothing, and some senders can't post without a body.
+        elif has_body:
             data = await read_body(request, limit, too_long("the request", limit))
             given = decode_json(data or b"{}", dict[str, Any])
         fields = msgspec.convert(given | dict(request.path_params), shape, strict=has_body)
