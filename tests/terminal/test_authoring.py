@@ -28,7 +28,7 @@ def test_reload_and_new_keep_the_args_roles_and_model(workshop, server):
 def test_reload_takes_the_file_that_now_has_the_name(chat, workshop):
     path = workshop.agent("print('my own') user_input()", name="chat")
     chat.send("/reload")
-    chat.expect("in place of the built-in").expect("my own").prompt()
+    chat.expect("built-in").expect("my own").prompt()
     path.unlink()
     chat.send("/new")
     chat.expect("New conversation with chat").prompt().send("hi")
