@@ -78,6 +78,10 @@ def test_a_cell_that_names_a_column_is_no_header(title, gap):
         ("cp932", "配送が遅かったです"),
         ("cp1251", "Доставка была медленной"),
         ("cp1252", "It’s naïve, for 5 €"),
+        ("cp1252", "Hélène"),
+        ("cp1252", "Nuñez"),
+        ("cp1252", "Genève"),
+        ("cp1250", "Dvořák"),
     ],
 )
 @pytest.mark.parametrize("before", [0, 3000])

@@ -16,6 +16,8 @@ _ENCODINGS = (
     "utf-8 utf-16 utf-32 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 koi8-r "
     "cp932 euc-jp gb18030 big5 cp949"
 )
+# A few letters decide little, and then the commonest is likeliest: Hélène, and not Hélčne.
+_HEAD_START = {"cp1252": 1.5}
 # The middle of a run of ASCII would drown the few bytes that tell. Pairs keep UTF-16 in step.
 _LONG_ASCII = re.compile(rb"(?<=[\s!-~]{8})(?:[\s!-~]{2})+(?=[\s!-~]{8})")
 _SEQUENCES = re.compile(
@@ -42,10 +44,15 @@ def encoding_of(blocks: Iterable[bytes]) -> str:
         import chardet
 
         sample = _LONG_ASCII.sub(b"", error.object[max(error.start - 8, 0) :][: 2**20])
-        found = chardet.detect(
-            sample, max_bytes=2**16, compat_names=False, include_encodings=_ENCODINGS.split()
+        candidates = chardet.detect_all(
+            sample,
+            ignore_threshold=True,
+            max_bytes=2**16,
+            compat_names=False,
+            include_encodings=_ENCODINGS.split(),
         )
-        return found["encoding"] or "cp1252"
+        scores = {found["encoding"] or "cp1252": found["confidence"] for found in candidates}
+        return max(scores, key=lambda name: scores[name] * _HEAD_START.get(name, 1))
     return "utf-8-sig"
 
 
