@@ -86,6 +86,17 @@ def test_a_file_that_is_not_utf8_takes_only_what_it_can_hold(bench):
     assert path.read_bytes() == data.replace(b"end", "追加".encode("cp932"))
 
 
+@pytest.mark.parametrize("is_for_model", [False, True])
+def test_a_guessed_encoding_is_told_to_the_model_or_else_the_operator(bench, is_for_model):
+    bench.put("a", "配送が遅かったです\n".encode("cp932"))
+    bench.put("b", "配送が遅かったです\n")
+    bench.is_for_model = is_for_model
+    assert "guessed" not in bench("read", path="b")
+    assert ("cp932 was guessed" in bench("read", path="a", raw=True)) is is_for_model
+    warning = "a is not UTF-8, so cp932 was guessed; if that is wrong, save it as UTF-8"
+    assert bench.shown == ([] if is_for_model else [warning])
+
+
 def test_text_that_looks_alike_is_shown(bench):
     bench.put("a", "first\nsay “it’s”\n")
     error = bench.error("edit", path="a", old_text='say "it\'s"', new_text="x")

@@ -49,8 +49,13 @@ async def read(arguments: Json, context: Context) -> Result:
         file.seek(0)
         if not (stream := as_text(io.BufferedReader(io.BytesIO(start)) if is_small else file)):
             raise ToolError(f"{place.name} is binary ({size(length)}); inspect it with bash")
-        is_sure = is_raw or is_unicode(stream.encoding)
-        notes = () if is_sure else (_GUESSED.format(stream.encoding),)
+        is_guess = not is_unicode(stream.encoding)
+        notes = (_GUESSED.format(stream.encoding),) if is_guess and context.is_for_model else ()
+        if is_guess and not context.is_for_model:
+            context.warn(
+                f"{place.name} is not UTF-8, so {stream.encoding} was guessed; "
+                "if that is wrong, save it as UTF-8"
+            )
         source: io.TextIOBase = stream
         if not is_raw and (cells := documents.cells(place.real.name, file)) is not None:
             source, notes = io.StringIO(cells), (_CELLS,)
