@@ -320,8 +320,9 @@ local function run(loop)
       rounds, loop.corrections = 0, {}
     end
   end
-  errors.raise('tool_loop_exhausted', ('the model was still calling tools after %d rounds; '
-    .. 'max_tool_iterations in the frontmatter allows more'):format(loop.max_rounds))
+  errors.raise('tool_loop_exhausted', ('the model was still calling tools after %d round%s; '
+    .. 'max_tool_iterations in the frontmatter allows more')
+    :format(loop.max_rounds, loop.max_rounds == 1 and '' or 's'))
 end
 
 local function new_loop(handle, list, options)

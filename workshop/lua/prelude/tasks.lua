@@ -305,7 +305,13 @@ local function result_of(arm, member, is_section)
   local fields = { ok = arm.ok, item = member, exhausted = not arm.ok }
   if not arm.ok then
     if errors.kind(arm.result) ~= 'tool_loop_exhausted' then fail_with(arm, member) end
-    chains.collect(arm)
+    local fault = chains.collect(arm)
+    fault.item, fault.index = member, arm.position
+    -- A nil would pass for the arm's answer, and leave a gap in the run's result.
+    local function lacks_value(_, key)
+      if key == 'value' then error(fault, 0) end
+    end
+    setmetatable(fields, { __index = lacks_value })
     fields.text = '## ' .. text_of(member)
       .. '\n\nUNKNOWN\n\n(section incomplete: tool loop exhausted)'
     return arm_result(fields)
