@@ -33,6 +33,23 @@ def test_a_server_that_fails_is_explained_and_the_menu_comes_back(settings, serv
         terminal.expect("chat · lab/typed")
 
 
+@pytest.mark.parametrize("key", ["", "sk-typed-0123456789"])
+def test_a_server_of_ones_own_is_added(settings, server, key):
+    settings.unlink()
+    with Terminal() as terminal:
+        terminal.expect("→ Anthropic").type("another")
+        terminal.expect("→ Another server").type(ENTER)
+        terminal.expect("Address:").send(f"{server.url}/v1")
+        terminal.expect("A name for it (home):").send("Box")
+        terminal.expect("Key for box (hidden):").send(key)
+        terminal.expect("→ box/m").type(ENTER)
+        terminal.expect("chat · box/m").send("hi")
+        terminal.expect("echo: hi")
+    saved = {"model": "box/m", "providers": {"box": {"base_url": f"{server.url}/v1"}}}
+    assert tomllib.loads(settings.read_text()) == saved
+    assert server.requests[-1].headers.get("Authorization") == (f"Bearer {key}" if key else None)
+
+
 def test_declining_saves_nothing(settings):
     before = settings.read_text()
     with Terminal() as terminal:

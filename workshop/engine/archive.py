@@ -117,6 +117,15 @@ class Archive:
         """Read the settings again, as each launch does."""
         self.project(None)
 
+    def save_server(self, name: str, address: str) -> str:
+        """Save the address of a server that the user runs, and return its name as a provider."""
+        name = name.strip().lower()
+        if self.providers.is_vendor(name):
+            raise WorkshopError(f"{name} is a built-in provider; give your server another name")
+        config.save_address(self.config, name, address)
+        self.refresh()
+        return name
+
     def project(self, workspace: str | None) -> Project:
         project = self.home.afresh(Path(workspace) if workspace else None)
         if project.config.workspace == self.config.workspace:

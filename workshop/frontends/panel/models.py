@@ -1,6 +1,6 @@
 """These routes list models, save the default one and store keys. No reply ever holds a key."""
 
-from workshop.config import save_address, save_model
+from workshop.config import save_model
 from workshop.engine import NO_MODEL
 from workshop.frontends.panel.routes import Panel, Routes
 from workshop.types.errors import WorkshopError
@@ -60,11 +60,8 @@ async def first_run_choices(panel: Panel) -> Json:
 
 @routes.post("/providers")
 async def store_address(panel: Panel, provider: str, url: str) -> Json:
-    engine, name = panel.engine, provider.strip().lower()
-    if engine.providers.is_vendor(name):
-        raise WorkshopError(f"{name} is a built-in provider; give your server another name")
-    save_address(engine.config, name, url)
-    engine.refresh()
+    engine = panel.engine
+    name = engine.save_server(provider, url)
     return {"news": f"Saved the address of {name} in {engine.config.user_file}"}
 
 

@@ -20,8 +20,10 @@ from workshop.views import listing
 from workshop.views.phrases import age
 
 _WELCOME = "Choose a model to start with; /model changes it later."
+_KEY_WANTED = "Paste your API key, or press Enter to go back."
 _SANDBOX = "In the sandbox, commands write only to this folder, and ask for the network and git."
 
+_ANOTHER_SERVER = Item("another server", "any that speaks Chat Completions", "Another server")
 _MOST_RUNS = 500
 
 
@@ -33,6 +35,8 @@ async def choose_model(engine: Engine) -> str | None:
     choose = menu.standalone_chooser()
     while picked := await choose("Model", _provider_items(engine), ""):
         try:
+            if picked == _ANOTHER_SERVER.value and not (picked := await _add_server(engine)):
+                continue
             provider = picked.partition("/")[0].lower()
             if engine.providers.logins.is_missing(provider) and not await _log_in(engine, provider):
                 continue
@@ -59,16 +63,26 @@ async def choose_sandbox() -> bool | None:
 
 
 def _provider_items(engine: Engine) -> list[Item]:
-    return [
-        Item(choice.model_or_provider, choice.hint, choice.label)
-        for choice in engine.providers.choices()
-    ]
+    choices = engine.providers.choices()
+    known = [Item(choice.model_or_provider, choice.hint, choice.label) for choice in choices]
+    return [*known, _ANOTHER_SERVER]
 
 
-async def _log_in(engine: Engine, provider: str) -> bool:
-    """Ask for a key and store it. The result is False if the user goes back."""
+async def _add_server(engine: Engine) -> str | None:
+    """Ask for a server and save it. The result is its name, or None if the user goes back."""
+    _say(cards.note, "Give its address, such as http://127.0.0.1:8080/v1, or Enter to go back.")
+    if not (address := (await menu.read_line("Address: ") or "").strip()):
+        return None
+    name = (await menu.read_line("A name for it (home): ") or "").strip()
+    name = engine.save_server(name or "home", address)
+    await _log_in(engine, name, "Paste its API key, or press Enter if it needs none.")
+    return name
+
+
+async def _log_in(engine: Engine, provider: str, request: str = _KEY_WANTED) -> bool:
+    """Ask for a key and store it. The result is False if the user gives none."""
     logins = engine.providers.logins
-    _say(cards.note, "Paste your API key, or press Enter to go back.")
+    _say(cards.note, request)
     if key := (await menu.read_key(logins.find(provider).label)).strip():
         _say(cards.note, logins.add(provider, key))
         engine.providers.secrets.refresh()
