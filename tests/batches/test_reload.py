@@ -481,3 +481,13 @@ def test_a_kill_at_any_commit_of_a_reload_loses_and_doubles_nothing(workshop, ta
         if not was_killed:
             break
     assert last > 20
+
+
+def test_a_row_that_waits_is_named_once_though_a_redo_meets_it_again(workshop, table):
+    table("a", "b", "asks")
+    workshop.agent("if args == 'asks' then ui.ask('Well?') end store.append('report', args)")
+    run(name="job")
+    table("a", "asks")
+    run()
+    assert workshop("answer", "job", "redo").err.count("waiting for an answer to: Well?") == 1
+    assert stored(workshop, "report") == "a"

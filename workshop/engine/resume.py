@@ -207,7 +207,7 @@ def _answer_of(launch: Resume, record: RunRecord, options: Options) -> tuple[Wai
         return None
     if record.status != "waiting":
         raise WorkshopError(
-            f"run {record.label} is {record.status}, and not waiting for an answer",
+            f"run {record.label} is not waiting for an answer: its status is {record.status}",
             code=Code.NOT_WAITING,
         )
     if options.reload:

@@ -50,7 +50,8 @@ def in_full(wait: Wait) -> str:
     lines = [heading(wait), *(f"    {line}" for line in wait.preview.splitlines())]
     if wait.choices:
         lines += meanings(wait) or [f"choices: {', '.join(wait.choices)}"]
-    lines += [f"  or {offer.answer} ({offer.meaning})" for offer in explained(wait.offers)]
+    for offer in explained(wait.offers):
+        lines.append(f"  or {offer.answer} ({offer.meaning.removeprefix(f'{offer.answer}: ')})")
     return visible("\n".join(lines))
 
 

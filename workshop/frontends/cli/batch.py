@@ -180,7 +180,7 @@ class _ProgressLine:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._is_drawn = not quiet and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self._logged, self._notices = time.monotonic(), 0
+        self._logged, self._told = time.monotonic(), set[RowNotice]()
         self.has_asked = False
 
     def __call__(self, progress: Progress) -> None:
@@ -214,13 +214,16 @@ class _ProgressLine:
             self._is_drawn = False
 
     def _report(self, notice: RowNotice) -> None:
-        self._notices += 1
-        if self._notices <= _MOST_NOTICES:
+        # A row that waits is met again when a `redo` reloads the batch.
+        if notice in self._told or len(self._told) > _MOST_NOTICES:
+            return
+        self._told.add(notice)
+        if len(self._told) <= _MOST_NOTICES:
             run = f" (run {notice.run})" if notice.run else ""
             if notice.run and notice.is_waiting:
                 run = f" ({Remedy('answer', notice.run).command})" if notice.asks else ""
             self.tell(f"{notice.place}: {one_line(notice.message, 300)}{run}")
-        elif self._notices == _MOST_NOTICES + 1:
+        else:
             self.tell("the rest are only in the output, under `error`")
 
 
