@@ -81,7 +81,7 @@ def test_a_cell_that_names_a_column_is_no_header(title, gap):
         ("cp1252", "Hélène"),
         ("cp1252", "Nuñez"),
         ("cp1252", "Genève"),
-        ("cp1250", "Dvořák"),
+        ("cp1250", "Jiří Dvořák"),
     ],
 )
 @pytest.mark.parametrize("before", [0, 3000])
