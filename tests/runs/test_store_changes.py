@@ -10,8 +10,8 @@ import pytest
 
 from workshop.runtime.folder_store import FolderStore as Store
 from workshop.runtime.folder_store import __file__
-from workshop.runtime.store import text_digest as digest
 from workshop.types.errors import Failure
+from workshop.util.files import sha256 as digest
 
 
 def ask(action, **args):

@@ -1,6 +1,5 @@
 """Turns a parsed agent into its program: the JSON that Lua runs, and that a run pins."""
 
-import hashlib
 import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
@@ -21,6 +20,7 @@ from workshop.config.values import WebConfig
 from workshop.tools.base import Tool
 from workshop.types.errors import did_you_mean
 from workshop.types.messages import Json, without_none
+from workshop.util.files import sha256
 
 USER_INPUT, WEB = "promptforge/user-input", "promptforge/web"
 
@@ -151,12 +151,12 @@ def lasting_store_key(entry: AgentEntry) -> str:
 
 def store_key_for(user: str | None, key: str) -> str:
     """Key a served user's own store. It lies beside the agent's, so that neither has the other."""
-    return f"{key}@{hashlib.sha256(user.encode()).hexdigest()[:32]}" if user else key
+    return f"{key}@{sha256(user)[:32]}" if user else key
 
 
 def store_key_at(file: Path) -> str:
     """Key a store by its agent's folder, so a stranger's agent can't reach it by name."""
-    place = hashlib.sha256(bytes(file.parent.resolve())).hexdigest()[:8]
+    place = sha256(bytes(file.parent.resolve()))[:8]
     return f"stores/{stem_of(file.name)}-{place}"
 
 

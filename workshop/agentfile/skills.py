@@ -1,7 +1,6 @@
 """Reads what a repository or the user has set up for agents: instructions, skills and prompts."""
 
 import contextlib
-import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +16,7 @@ from workshop.agentfile.catalog import BUILTIN
 from workshop.agentfile.parser import cached
 from workshop.config.values import Config
 from workshop.types.errors import WorkshopError
-from workshop.util.files import is_ordinary_file_in, read_limited, real_path
+from workshop.util.files import is_ordinary_file_in, read_limited, real_path, sha256
 from workshop.util.text import decode, one_line, well_formed, with_lf
 
 MOST_BYTES = 2**20
@@ -261,7 +260,7 @@ class SkillLibrary:
         )
 
     def _fields(self, header: str) -> dict[str, str]:
-        name = hashlib.sha256(header.encode()).hexdigest()
+        name = sha256(header)
         slot = self._config.data / "parsed" / ".skill-fields" / name
         return cached(slot, b"", dict[str, str], lambda: _parse(header))
 

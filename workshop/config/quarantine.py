@@ -5,7 +5,6 @@ A `Watch` is on disk for as long as its command runs, so any process can finish 
 
 import fcntl
 import glob
-import hashlib
 import itertools
 import os
 import stat
@@ -17,7 +16,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from workshop.util.files import file_digest, real_path, write_atomically
+from workshop.util.files import file_digest, real_path, sha256, write_atomically
 from workshop.util.git import GitError, GitFailed, git, split
 
 LOADED = (".md", ".lua")
@@ -73,7 +72,7 @@ class Watch(Struct):
         folders = tuple(folder + b"/" for folder in self.folders if folder not in self.digests)
         if not any(path.startswith(folders) for path in paths):
             return False
-        digest = hashlib.sha256(content).hexdigest()
+        digest = sha256(content)
         return not any(self.digests.get(path, "").endswith(digest) for path in paths)
 
     def finish(self, data: Path) -> list[str]:
@@ -177,7 +176,7 @@ def accept(data: Path, file: Path) -> None:
 
 def _marker(data: Path, path: bytes) -> Path:
     """Name the record of a held file. It has the last accepted digest, so an undo frees it."""
-    return data / "held" / f"{hashlib.sha256(path).hexdigest()}.held"
+    return data / "held" / f"{sha256(path)}.held"
 
 
 def _is_changed(data: Path, path: bytes) -> bool:

@@ -1,6 +1,5 @@
 """Permission rules from outside workshop.toml: those saved from approvals, and Claude Code's."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from workshop.config.permission_rules import BadRule, PermissionRule, escaped, p
 from workshop.config.reading import json_of, read_text, tidied
 from workshop.config.values import Config
 from workshop.types.errors import WorkshopError
-from workshop.util.files import write_atomically, writing
+from workshop.util.files import sha256, write_atomically, writing
 from workshop.util.git import repository_root
 from workshop.util.text import one_line
 
@@ -43,7 +42,7 @@ class SavedRules:
 
     @cached_property
     def _file(self) -> Path:
-        digest = hashlib.sha256(os.fsencode(self._project)).hexdigest()
+        digest = sha256(os.fsencode(self._project))
         return self._config.data / "permissions" / digest
 
     def read(self) -> list[PermissionRule]:

@@ -1,7 +1,6 @@
 """Records which parts of a project the user has agreed to. Trust lapses for a part that changes."""
 
 import contextlib
-import hashlib
 import json
 import os
 import shlex
@@ -16,7 +15,7 @@ from workshop.config import mcp_servers, quarantine
 from workshop.config.reading import MAX_BYTES, Table, read
 from workshop.config.values import Config, PartName, Settings
 from workshop.types.errors import WorkshopError
-from workshop.util.files import file_digest, write_atomically, writing
+from workshop.util.files import file_digest, sha256, write_atomically, writing
 from workshop.util.secrets import is_secret_variable, variables_in
 from workshop.util.text import printable, well_formed
 
@@ -103,7 +102,7 @@ class ProjectParts(Struct, frozen=True):
     def record(self) -> Path:
         """The project's trust file. Each has its own, so two commands can't collide."""
         folder = os.fsencode(os.path.realpath(self.project))
-        return self.data / "trusted" / hashlib.sha256(folder).hexdigest()
+        return self.data / "trusted" / sha256(folder)
 
     def agreed(self) -> dict[PartName, Part] | None:
         """Return the parts as they were trusted, or None if the project is not trusted."""
@@ -235,4 +234,4 @@ def _server_effect(server: Table) -> str:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    return sha256(json.dumps(value, sort_keys=True))

@@ -19,7 +19,7 @@ from workshop.events import Wait
 from workshop.runtime.local_run import LocalRun
 from workshop.runtime.messages import InitialInput
 from workshop.runtime.project import Project
-from workshop.types.errors import CANCELLED, Code, Remedy, WorkshopError
+from workshop.types.errors import CANCELLED, Code, Remedy, WorkshopError, ignoring
 from workshop.types.options import (
     BatchStart,
     CompareStart,
@@ -178,13 +178,10 @@ class Engine(Archive):
 
     async def post(self, reference: str, post: Post) -> None:
         """Post to a run, and raise if it refuses or has ended. One that waits gets a process."""
-        try:
-            await self._deliver(self.find(reference), post)
-        except WorkshopError as error:
-            if error.code is not Code.RUN_HAS_ENDED:
-                raise
-            await asyncio.sleep(_LEAVING_SECONDS)  # It may have been giving up its process.
-            await self._deliver(self.find(reference), post)
+        with ignoring(Code.RUN_HAS_ENDED):
+            return await self._deliver(self.find(reference), post)
+        await asyncio.sleep(_LEAVING_SECONDS)  # It may have been giving up its process.
+        await self._deliver(self.find(reference), post)
 
     async def _deliver(self, record: RunRecord, post: Post) -> None:
         if record.status == "waiting":
@@ -202,11 +199,8 @@ class Engine(Archive):
         """Give a waiting run a process of its own, unless it is for the workers to wake."""
         if record.settings.queued:
             return
-        try:
+        with ignoring(Code.RUN_IS_LIVE):  # Someone else may be first.
             await self.detach(Resume(record.id), Options(attended=attended))
-        except WorkshopError as error:
-            if error.code is not Code.RUN_IS_LIVE:  # Otherwise someone else was first.
-                raise
 
     async def cancel(self, reference: str) -> RunRecord:
         """Cancel a run. A batch's waiting rows are cancelled too, so that none of them wakes."""

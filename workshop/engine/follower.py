@@ -20,7 +20,7 @@ from workshop.journal import Entry, Journal
 from workshop.journal.base import Streams
 from workshop.runtime.outcome import Ending, cancelled
 from workshop.runtime.recorder import Recorder, now
-from workshop.types.errors import FAILED, Code, Remedy, WorkshopError
+from workshop.types.errors import FAILED, Code, Remedy, WorkshopError, ignoring
 from workshop.types.messages import Json
 from workshop.types.options import BatchStart, CompareStart, Launch, Opening, Options, Post
 from workshop.types.records import Outcome, RunRecord
@@ -200,15 +200,12 @@ async def cancel(journal: Journal, run: RunRecord) -> RunRecord:
     await follower.finish()
     if follower.record.status not in _UNFINISHED:
         return follower.record
-    try:
+    with ignoring(Code.RUN_IS_LIVE):
         return await record_end(
             journal, run, cancelled(), lambda record: record.status in _UNFINISHED
         )
-    except WorkshopError as error:
-        if error.code is not Code.RUN_IS_LIVE:
-            raise
-        await asyncio.sleep(_RETRY_SECONDS)  # A worker has just taken it.
-        return await cancel(journal, run)
+    await asyncio.sleep(_RETRY_SECONDS)  # A worker has just taken it.
+    return await cancel(journal, run)
 
 
 async def record_end(

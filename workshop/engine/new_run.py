@@ -1,6 +1,5 @@
 """Prepares a new run, by loading its agent and settling all that it pins, and then records it."""
 
-import hashlib
 import os
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -30,6 +29,7 @@ from workshop.types.errors import Code, Remedy, WorkshopError, did_you_mean
 from workshop.types.messages import Json, without_none
 from workshop.types.options import Options, Start
 from workshop.types.records import RunRecord, RunSettings
+from workshop.util.files import sha256
 from workshop.util.text import ENCODING_FLAG, Decoder, one_line, to_json, well_formed
 
 NO_INPUT = InitialInput("", [], {}, ())
@@ -67,7 +67,7 @@ class LoadedAgent(NamedTuple):
 
 def run_id(key: str | None) -> str:
     """Make a run's id, which is random unless a key fixes it for every process."""
-    return hashlib.sha256(key.encode()).hexdigest()[:12] if key else os.urandom(6).hex()
+    return sha256(key)[:12] if key else os.urandom(6).hex()
 
 
 async def create(
@@ -115,7 +115,7 @@ def _set_up(project: Project, new: NewRun) -> bool:
 
 
 def fingerprint(*identity: object) -> str:
-    return hashlib.sha256(to_json(identity).encode()).hexdigest()
+    return sha256(to_json(identity))
 
 
 def check_name(name: str | None) -> None:

@@ -4,7 +4,6 @@ Whoever queues a run, or takes it from the queue, must hold its lease.
 """
 
 import contextlib
-import hashlib
 import json
 import socket
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +26,7 @@ from workshop.types.errors import Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.options import Options
 from workshop.types.records import QueuedResume, RunRecord
+from workshop.util.files import sha256
 from workshop.util.text import counted, one_line, to_json, well_formed
 
 _OF_THE_WORKER = "a worker uses its own permissions, so give `{}` to the worker"
@@ -188,7 +188,7 @@ def _remember(project: Project, entry: AgentEntry) -> None:
 
 def _receipt(project: Project, entry: AgentEntry, source: str) -> Path:
     code = to_json([well_formed(str(entry.path)), _meaning(entry, source)])
-    return project.config.data / "trusted-code" / hashlib.sha256(code.encode()).hexdigest()
+    return project.config.data / "trusted-code" / sha256(code)
 
 
 def _meaning(entry: AgentEntry, source: str) -> object:
@@ -304,7 +304,7 @@ def agent_path(project: Project, record: RunRecord) -> str:
 
 
 def place_of(folder: Path) -> str:
-    return hashlib.sha256(socket.gethostname().encode() + b":" + bytes(folder)).hexdigest()[:32]
+    return sha256(socket.gethostname().encode() + b":" + bytes(folder))[:32]
 
 
 def check_project(project: Project, record: RunRecord) -> None:

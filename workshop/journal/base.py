@@ -2,7 +2,6 @@
 
 import abc
 import asyncio
-import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -18,6 +17,7 @@ from workshop.types.messages import Json
 from workshop.types.records import Bookmark, Outcome, RunRecord, RunSummary
 from workshop.types.spending import Spending
 from workshop.util import fast_json, locks
+from workshop.util.files import sha256
 from workshop.util.throttle import Throttle
 
 T = TypeVar("T")
@@ -384,7 +384,7 @@ class Journal(abc.ABC):
         for digest, known in self._libraries.items():
             if known == modules:
                 return digest
-        digest = _digest(text := fast_json.dump(modules).decode())
+        digest = sha256(text := fast_json.dump(modules).decode())
         if not self._query("SELECT 1 FROM libraries WHERE hash = ?", digest):
             self._change("INSERT INTO libraries VALUES (?, ?) ON CONFLICT DO NOTHING", digest, text)
         self._libraries[digest] = dict(modules)
@@ -393,7 +393,7 @@ class Journal(abc.ABC):
     def library(self, digest: str) -> dict[str, str]:
         if digest not in self._libraries:
             rows = self._query("SELECT modules FROM libraries WHERE hash = ?", digest)
-            if not rows or _digest(rows[0][0]) != digest:
+            if not rows or sha256(rows[0][0]) != digest:
                 raise self._damaged("a run's Lua library is missing or changed")
             self._libraries[digest] = json.loads(rows[0][0])
         return self._libraries[digest]
@@ -438,7 +438,3 @@ def columns(run: RunRecord, names: Sequence[str]) -> list[Any]:
     return [
         fast_json.dump(values[name]).decode() if name in _NESTED else values[name] for name in names
     ]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

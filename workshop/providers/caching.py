@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import re
 import time
 from collections.abc import AsyncIterator, Callable
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from workshop.providers.base import ModelRequest, ProviderError
 from workshop.types.messages import Image, Json, Message
+from workshop.util.files import sha256
 
 Parts = tuple[str | Image, ...]
 # Each value is the field that marks a block: Anthropic's, or OpenAI's from GPT-5.6 on.
@@ -45,7 +45,7 @@ def cache_key(request: ModelRequest) -> str:
     if sum(map(len, pieces)) < _SHORTEST:
         opening = (message.text for message in request.messages if message.role != "system")
         pieces.append(next(opening, "")[:_SHORTEST])
-    return hashlib.sha256("\n".join(pieces).encode(errors="replace")).hexdigest()[:32]
+    return sha256("\n".join(pieces).encode(errors="replace"))[:32]
 
 
 class PromptCache:

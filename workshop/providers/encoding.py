@@ -3,7 +3,6 @@
 A schema may lose rules on the way, since the host checks each reply and call against all of it.
 """
 
-import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +16,7 @@ from workshop.providers.caching import Marks
 from workshop.providers.endpoints import Quirks
 from workshop.types.messages import Image, Json, Message, ToolCall, ToolSpec
 from workshop.util.fast_json import dump
+from workshop.util.files import sha256
 from workshop.util.text import plain_name, to_json
 
 _KEPT = ("type", "description", "enum", "const")
@@ -68,7 +68,7 @@ def short_call_id(given: str) -> str:
     """Fit a call's id to Mistral's nine letters and digits."""
     if len(given) == 9 and given.isascii() and given.isalnum():
         return given
-    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+    return sha256(given.encode(errors="replace"))[:9]
 
 
 def _readable(name: str) -> str:

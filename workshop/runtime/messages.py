@@ -5,7 +5,6 @@ marker that becomes the picture when a round is sent. So passing text on passes 
 """
 
 import base64
-import hashlib
 import io
 import json
 import re
@@ -30,7 +29,7 @@ from workshop.types.messages import (
     file_block,
 )
 from workshop.types.options import Opening
-from workshop.util.files import image_type, read_limited, too_long
+from workshop.util.files import image_type, read_limited, sha256, too_long
 from workshop.util.text import Decoder, one_line, to_json, well_formed
 
 _MARKER = re.compile(r"\[image [^\]\n]{0,80} #([0-9a-f]{16})\]")
@@ -53,7 +52,7 @@ class Images:
 
     def marker(self, name: str, media_type: str, data: bytes) -> str:
         media_type, data = documents.fitted_picture(name, media_type, data)
-        digest = hashlib.sha256(data).hexdigest()[:16]
+        digest = sha256(data)[:16]
         self.add(digest, f"data:{media_type};base64,{base64.b64encode(data).decode()}")
         return f"[image {one_line(name).replace(']', ')')} #{digest}]"
 

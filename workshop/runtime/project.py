@@ -23,12 +23,11 @@ from workshop.providers import Providers
 from workshop.runtime import file_history
 from workshop.runtime.file_history import FileChange
 from workshop.runtime.folder_store import FolderStore
-from workshop.runtime.store import text_digest
 from workshop.tools.base import ToolError
 from workshop.types.errors import Failure, NeedsTrust, Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
-from workshop.util.files import real_path, write_atomically
+from workshop.util.files import real_path, sha256, write_atomically
 from workshop.util.text import well_formed
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ class _Place(NamedTuple):
 
     @classmethod
     def of(cls, file: Path, source: str) -> "_Place":
-        folder, version = file.parent.stat(), text_digest(f"{file.stat().st_mtime_ns} {source}")
+        folder, version = file.parent.stat(), sha256(f"{file.stat().st_mtime_ns} {source}")
         return cls(
             str(real_path(file.parent) / file.name), version, f"{folder.st_dev}:{folder.st_ino}"
         )

@@ -6,7 +6,6 @@ The ref `refs/runs/RUN/SNAPSHOT` keeps it for as long as that run is not forgott
 
 import contextlib
 import fcntl
-import hashlib
 import io
 import json
 import os
@@ -25,7 +24,7 @@ from workshop.types.changes import Change, Version
 from workshop.types.errors import WorkshopError
 from workshop.types.records import RunRecord
 from workshop.util import locks
-from workshop.util.files import real_path
+from workshop.util.files import real_path, sha256
 from workshop.util.git import GitError, GitFailed, git, split
 from workshop.util.text import size
 
@@ -214,7 +213,7 @@ def stamp_of(path: str | Path) -> Stamp:
 
 
 def _digest(lines: list[str]) -> str:
-    return hashlib.sha256(os.fsencode("\0".join(lines))).hexdigest()[:16]
+    return sha256(os.fsencode("\0".join(lines)))[:16]
 
 
 def _too_large(why: str) -> WorkshopError:

@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import contextlib
-import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -17,7 +16,7 @@ from workshop.runtime.file_history import Content, File, FileChange
 from workshop.types.errors import Failure, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
-from workshop.util.files import DRAFT
+from workshop.util.files import DRAFT, sha256
 from workshop.util.secrets import Secrets, restored
 from workshop.util.text import KEY_MARK, decode, is_unicode, one_line, size
 
@@ -272,11 +271,7 @@ def _versioned(files: Store, path: str) -> Json:
     """
     if files.length(path) is None and not files.is_folder(path):
         return {"version": "absent"}
-    return {"text": (text := _text(files, path)), "version": text_digest(text)}
-
-
-def text_digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return {"text": (text := _text(files, path)), "version": sha256(text)}
 
 
 def _replace_once(text: str, old: str, new: str) -> str:

@@ -1,7 +1,6 @@
 """Gets, updates and removes the agents in the user's own folder, with their modules."""
 
 import contextlib
-import hashlib
 import json
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +14,7 @@ from workshop.agentfile.catalog import BUILTIN, agents_in, module_path
 from workshop.config import Config
 from workshop.sharing.source import Bundle, Source, SourceFiles, opened
 from workshop.types.errors import WorkshopError, did_you_mean
-from workshop.util.files import file_digest, write_atomically
+from workshop.util.files import file_digest, sha256, write_atomically
 
 VERSION = 1
 
@@ -136,11 +135,11 @@ class Installer:
             self._confirm_module(module, name, offer.source)
         # A file that the user already had stays their own.
         hashes = {
-            module: _digest(data)
+            module: sha256(data)
             for module, data in bundle.modules.items()
             if module in due or self._installed_hashes(module)
         }
-        if last and not due and (last.sha256, last.modules) == (_digest(bundle.data), hashes):
+        if last and not due and (last.sha256, last.modules) == (sha256(bundle.data), hashes):
             return False
         for module in due:
             _write_over(self._module_file(module), bundle.modules[module])
@@ -150,7 +149,7 @@ class Installer:
         if _is_due(file := self._agent_file(name), bundle.data, last.sha256 if last else None):
             _write_over(file, bundle.data)
         source = replace(offer.source, path=path)
-        receipt = Receipt(source, offer.commit, offer.is_pinned, _digest(bundle.data), hashes)
+        receipt = Receipt(source, offer.commit, offer.is_pinned, sha256(bundle.data), hashes)
         self._replace_receipt(name, receipt)
         for module in sorted(bundle.absent):
             if not any(
@@ -231,12 +230,11 @@ class Installer:
         former = receipts.pop(name, None)
         agents = sorted((receipts | ({name: receipt} if receipt else {})).items())
         text = json.dumps({"version": VERSION, "agents": to_builtins(dict(agents))}, indent=2)
-        write_atomically(
-            self._receipts_file, f"{text}\n".encode(), 0o600
-        )  # A URL may hold a token.
-        for module, sha256 in former.modules.items() if former else ():
+        # A URL may hold a token.
+        write_atomically(self._receipts_file, f"{text}\n".encode(), 0o600)
+        for module, digest in former.modules.items() if former else ():
             if not (receipt and module in receipt.modules):
-                self._release(module, sha256)
+                self._release(module, digest)
 
     @contextlib.contextmanager
     def _noting_problems(self, outcome: str = "") -> Iterator[None]:
@@ -249,13 +247,9 @@ class Installer:
             self.problems.append(f"can't change {place}: {error.strerror}{outcome}")
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
 def _is_due(file: Path, data: bytes, last_hash: str | None = None) -> bool:
     """Say whether to write `data`: the file is missing, or it differs and the data is new."""
-    return not os.path.lexists(file) or _digest(data) not in (file_digest(file), last_hash)
+    return not os.path.lexists(file) or sha256(data) not in (file_digest(file), last_hash)
 
 
 def _loss(file: Path, installed_hashes: Collection[str]) -> str | None:

@@ -3,14 +3,13 @@
 A tool returns its data whole, with a `View` if a model should see it in a particular way.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from workshop.tools.base import Context, Result, TextContext, ToolError, View
-from workshop.util.files import too_long, write_atomically
+from workshop.util.files import sha256, too_long, write_atomically
 from workshop.util.text import size, well_formed
 
 MAX_LINES, MAX_BYTES = 2000, 50 * 1024
@@ -86,7 +85,7 @@ def by_offset(first: int, total: int | str) -> Callable[[str], str]:
 def _saved(text: str, kept: str, context: TextContext) -> str:
     data = text.encode()
     # The name comes from the content, so that a reload shows a model the very same note.
-    path = context.scratch / f"result-{hashlib.sha256(data).hexdigest()[:12]}.txt"
+    path = context.scratch / f"result-{sha256(data)[:12]}.txt"
     try:
         context.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(path, data, 0o600)

@@ -6,7 +6,6 @@ read. The module is imported only when there is a function to describe.
 
 import ast
 import asyncio
-import hashlib
 import inspect
 import json
 import os
@@ -29,6 +28,7 @@ from workshop.tools.base import Approval, Context, Effect, Result, Tool, ToolErr
 from workshop.tools.quiet import diverted
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
+from workshop.util.files import sha256
 from workshop.util.text import well_formed
 from workshop.util.threads import on_thread
 
@@ -277,7 +277,7 @@ def source_digest(function: Callable[..., Any]) -> str:
         parts = [code.co_code.hex(), *map(repr, filter(_is_plain, code.co_consts))]
     partials = (layer for layer in _layers(function) if isinstance(layer, partial))
     fixed = [value for layer in partials for value in (*layer.args, *layer.keywords.values())]
-    return hashlib.sha256(ascii([parts, *filter(_is_plain, fixed)]).encode()).hexdigest()[:16]
+    return sha256(ascii([parts, *filter(_is_plain, fixed)]))[:16]
 
 
 def _is_plain(value: object) -> bool:

@@ -1,7 +1,6 @@
 """Finds the user's Python tools, in their folders and through entry points."""
 
 import ast
-import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -12,6 +11,7 @@ from typing import Any
 
 from workshop.tools.base import Tool
 from workshop.tools.quiet import diverted
+from workshop.util.files import sha256
 from workshop.util.threads import importing
 
 
@@ -59,7 +59,7 @@ def _sources(
 
 def _run_file(path: Path) -> ModuleType:
     """Run the source without importing it: trust covers neither bytecode nor other files."""
-    module = ModuleType(f"workshop_tool_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
+    module = ModuleType(f"workshop_tool_{sha256(bytes(path))[:12]}")
     tree = ast.parse(path.read_bytes(), path)
     if not any(map(_may_be_a_tool, ast.walk(tree))):
         return module  # many projects keep scripts in tools/, which must not run

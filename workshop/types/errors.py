@@ -1,5 +1,6 @@
 """Faults that a person can act on. Each is shown as its message, never as a traceback."""
 
+import contextlib
 import enum
 import shlex
 from collections.abc import Iterable, Iterator
@@ -130,6 +131,15 @@ class Failure(WorkshopError):
 
     def as_json(self) -> dict[str, Any]:
         return {"kind": self.kind, "message": str(self), **self.fields}
+
+
+@contextlib.contextmanager
+def ignoring(code: Code) -> Iterator[None]:
+    try:
+        yield
+    except WorkshopError as error:
+        if error.code is not code:
+            raise
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

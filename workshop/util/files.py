@@ -122,6 +122,11 @@ def read_regular(path: Path, limit: int, if_large: str) -> bytes:
     return data
 
 
+def sha256(data: bytes | str) -> str:
+    """Return the digest in hex. Many are stored, and name files, so this must never change."""
+    return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()
+
+
 def file_digest(path: str | Path) -> str | None:
     """Return the file's SHA-256, or None if it can't be read."""
     try:

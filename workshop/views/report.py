@@ -23,12 +23,12 @@ from workshop.views.phrases import iso, run_cost, token_counts
 from workshop.views.transcript import (
     CallEnd,
     CallStart,
-    Message,
     Notice,
     RoundEntry,
     Text,
     Transcript,
     Update,
+    UserMessage,
 )
 
 Kind = Literal[
@@ -185,9 +185,9 @@ class _ItemBuilder:
 
 def _items(update: Update, number: int | None) -> Iterator[ReportItem]:
     match update:
-        case Message("turn", text):
+        case UserMessage("turn", text):
             yield ReportItem("user", "you", text, number=number)
-        case Message(role, text, question):
+        case UserMessage(role, text, question):
             if question:
                 yield ReportItem("reply", "question", question)
             yield ReportItem("user", "you", text, (role,))

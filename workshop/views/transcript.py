@@ -47,7 +47,7 @@ class RoundEntry(Struct, frozen=True):
         return isinstance(self.event, events.Thinking)
 
 
-class Message(Struct, frozen=True):
+class UserMessage(Struct, frozen=True):
     """What the operator has said: to begin a turn, during one, or to a question."""
 
     role: Literal["turn", "steering", "answer"]
@@ -103,7 +103,7 @@ class CallEnd(Struct, frozen=True):
     script: events.ToolCallStarted | None = None  # as in `CallStart`
 
 
-Update = Message | Text | Delta | TextEnd | Notice | CallStart | CallEnd | RoundEntry
+Update = UserMessage | Text | Delta | TextEnd | Notice | CallStart | CallEnd | RoundEntry
 
 
 def script_code(call: events.ToolCallStarted) -> str | None:
@@ -277,9 +277,9 @@ class Transcript:
             case events.RoundEnded():
                 yield from self._end_round(event)
             case events.UserInput():
-                yield Message("steering" if event.steering else "turn", event.text)
+                yield UserMessage("steering" if event.steering else "turn", event.text)
             case events.QuestionAnswered():
-                yield Message("answer", event.answer, event.text)
+                yield UserMessage("answer", event.answer, event.text)
             case events.Printed():
                 yield Text("print", event.text)
             case events.Said(speaker=speaker, text=text):

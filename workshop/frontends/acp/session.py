@@ -27,7 +27,7 @@ from workshop.frontends.acp.prompts import Turns
 from workshop.frontends.acp.updates import Approvals, Outbox, SessionWriter
 from workshop.frontends.commands.front_end import Between, FrontEnd, Item, Items
 from workshop.types.changes import Change
-from workshop.types.errors import Code, WorkshopError
+from workshop.types.errors import Code, WorkshopError, ignoring
 from workshop.types.options import Fork, Launch, Opening, Options, Post, Resume, Start
 from workshop.types.records import RunRecord
 from workshop.types.state import RunState
@@ -241,11 +241,8 @@ class Session(FrontEnd):
         """Start a conversational agent now, to list its commands. Any other waits for a prompt."""
         catalog = self.engine.catalog
         if Needs.of(programs.load(catalog.find(self._agent, paths=True)), catalog).may_take_input:
-            try:
+            with ignoring(Code.BAD_ARGUMENTS):
                 await self._open(self._next_start(), Opening())
-            except WorkshopError as error:
-                if error.code is not Code.BAD_ARGUMENTS:
-                    raise
 
     def _next_launch(self) -> Launch:
         latest = self._recorded(self._records[-1].id) if self._records else None

@@ -1,7 +1,6 @@
 """Reads a request in either protocol, and refuses by name whatever an agent can't honour."""
 
 import base64
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,6 +14,7 @@ from workshop.frontends.http import decode_json
 from workshop.frontends.intake import Upload
 from workshop.types.errors import Code, WorkshopError
 from workshop.types.messages import Json
+from workshop.util.files import sha256
 from workshop.util.text import one_line, well_formed
 
 _STATUSES = {
@@ -209,7 +209,7 @@ def _from_fields(fields: dict[str, Any], headers: Mapping[str, str]) -> ChatRequ
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()
+    return sha256(msgspec.msgpack.encode(parts))
 
 
 def _check_whole(messages: list[ClientMessage]) -> None:

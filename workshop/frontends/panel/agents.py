@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import re
 from typing import Literal
 
@@ -15,7 +14,7 @@ from workshop.agentfile.parser import parse
 from workshop.frontends.panel.routes import Panel, Reply, Routes, as_json
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
-from workshop.util.files import read_limited, write_atomically
+from workshop.util.files import read_limited, sha256, write_atomically, writing
 from workshop.util.text import decode, size
 
 Kind = Literal["agents", "modules"]
@@ -57,7 +56,7 @@ async def read(panel: Panel, kind: Kind, name: str) -> Json:
         "shadows_builtin": entry.shadows_builtin,
         "file": entry.file,
         "source": decode(data)[0].replace("\r\n", "\n"),
-        "version": _version(data),
+        "version": sha256(data),
     }
 
 
@@ -85,14 +84,12 @@ async def save(panel: Panel, kind: Kind, name: str, source: str, version: str) -
     entry = _entry(panel, kind, name)
     old, path = read_limited(entry.path, entry.max_bytes), entry.path
     data = _encoded(source.replace("\n", "\r\n") if b"\r\n" in old else source, entry)
-    if _version(old) != version and old != data:
+    if sha256(old) != version and old != data:
         return _conflict(entry)
     if entry.origin == "builtin":
         path = panel.engine.config.project_agents / path.relative_to(catalog.BUILTIN)
-    try:
+    with writing(path):
         write_atomically(path, data)
-    except OSError as error:
-        raise WorkshopError(f"can't write {path}: {error.strerror}") from None
     return await read(panel, kind, name)
 
 
@@ -101,7 +98,7 @@ async def delete(panel: Panel, kind: Kind, name: str, version: str) -> Reply:
     entry = _entry(panel, kind, name)
     if entry.origin != "project":
         raise WorkshopError(f"{entry.file} is not this project's, so it can't be deleted here")
-    if _version(read_limited(entry.path, entry.max_bytes)) != version:
+    if sha256(read_limited(entry.path, entry.max_bytes)) != version:
         return _conflict(entry)
     try:
         entry.path.unlink()
@@ -146,7 +143,3 @@ def _encoded(source: str, entry: AgentEntry) -> bytes:
     if len(data := source.encode()) > entry.max_bytes:
         raise WorkshopError(f"an agent's file may have up to {size(entry.max_bytes)}; shorten it")
     return data
-
-
-def _version(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

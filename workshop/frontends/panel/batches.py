@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import math
 import os
 import shutil
@@ -25,12 +24,12 @@ from workshop.frontends.panel import remedies
 from workshop.frontends.panel.feed import asking
 from workshop.frontends.panel.routes import Key, Panel, Routes, as_download
 from workshop.frontends.panel.sources import Sources
-from workshop.types.errors import Code, WorkshopError
+from workshop.types.errors import Code, WorkshopError, ignoring
 from workshop.types.messages import Json
 from workshop.types.options import BatchStart, CompareStart, Options, Resume
 from workshop.types.records import BatchState, Progress, RunRecord
 from workshop.types.spending import Budget, typed_budget
-from workshop.util.files import known_encoding, write_atomically
+from workshop.util.files import known_encoding, sha256, write_atomically
 from workshop.util.text import counted, one_line
 from workshop.views import batches, comparison, listing, waiting
 
@@ -106,7 +105,7 @@ async def start(
     agent, judge = panel.offered.find(agent).name, judge and panel.offered.find(judge).name
     encoding = known_encoding(encoding)
     options = Options(model, roles, budget=_budget(budget), encoding=encoding, park=True)
-    folder = panel.engine.config.data / "batches" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    folder = panel.engine.config.data / "batches" / sha256(key)[:16]
     rows, is_new = folder / table.name, not folder.exists()
     output = folder / f"{rows.stem[:60]}-results{_OUTPUTS.get(rows.suffix.lower(), '.csv')}"
     launch = BatchStart(
@@ -239,11 +238,8 @@ async def resume(
     budget = batch.remedy.budget if renews_budget and batch.remedy else None
     # A row's approval waits in the inbox, since a page can't allow anything ahead.
     options = Options(model, budget=budget, reload=reload, park=True)
-    try:
+    with ignoring(Code.RUN_IS_LIVE):
         await panel.engine.detach_batch(Resume(_require_batch(batch).id), options)
-    except WorkshopError as error:
-        if error.code is not Code.RUN_IS_LIVE:
-            raise
     return {"id": batch.id}
 
 

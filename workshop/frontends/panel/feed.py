@@ -25,12 +25,12 @@ from workshop.views.phrases import SUBJECT_ARGUMENTS
 from workshop.views.transcript import (
     CallEnd,
     CallStart,
-    Message,
     Notice,
     RoundEntry,
     Text,
     Transcript,
     Update,
+    UserMessage,
     script_code,
 )
 from workshop.views.waiting import beside_preview, meanings
@@ -173,7 +173,7 @@ def drawn(event: Event, transcript: Transcript | None = None) -> Json:
 
 def _card(update: Update) -> Json:
     match update:
-        case Message(role, text, question):
+        case UserMessage(role, text, question):
             typed, attached = (text, []) if question else parse_attachments(text)
             parts = {"asked": question, "typed": typed, "attached": attached}
             return {"card": "message", "role": role, **parts}

@@ -14,7 +14,7 @@ from workshop.types.records import RunRecord
 from workshop.util.text import counted, one_line, printable
 from workshop.views import batches, listing
 from workshop.views.markup import to_html
-from workshop.views.transcript import Message, Notice, Text, Transcript
+from workshop.views.transcript import Notice, Text, Transcript, UserMessage
 
 Waiting = list[tuple[RunRecord, list[Wait]]]
 
@@ -152,7 +152,7 @@ def _turns(recorded: list[events.Event]) -> list[dict[str, str]]:
     turns, transcript = list[dict[str, str]](), Transcript()
     for update in (update for event in recorded for update in transcript.add(event)):
         match update:
-            case Message("turn", text):
+            case UserMessage("turn", text):
                 turns.append({"said": text})
             case Text("reply" | "stopped" | "say", text) if turns:
                 turns[-1] |= {"reply": text, "error": ""}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -16,6 +15,7 @@ from procrastinate.exceptions import ConnectorException
 from workshop.journal.base import JournalError
 from workshop.journal.postgres.database import SET_UP_SESSION, Database
 from workshop.journal.postgres.presence import HEARTBEAT_SECONDS, LEASE_SECONDS
+from workshop.util.files import sha256
 from workshop.util.threads import on_thread
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ async def take_jobs(
     tell: Callable[[str], None],
 ) -> None:
     """Call `run_job` with the run of each job. When cancelled, it waits for the calls under way."""
-    queue = hashlib.sha256(project.encode()).hexdigest()[:32]  # A channel's name must be short.
+    queue = sha256(project)[:32]  # A channel's name must be short.
     for name in ("procrastinate", "psycopg"):  # They would print tracebacks, and our address.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     asyncio.get_running_loop().set_exception_handler(_unless_job_is_gone)

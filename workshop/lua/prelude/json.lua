@@ -102,8 +102,6 @@ function json.copy(value, wrap, depth)
   return wrap and wrap(copy) or copy
 end
 
-function json.is_array(value) return keys_of(contents(value)) == nil end
-
 local ESCAPES = { ['"'] = '\\"', ['\\'] = '\\\\', ['\n'] = '\\n', ['\r'] = '\\r', ['\t'] = '\\t' }
 for code = 0, 31 do
   ESCAPES[string.char(code)] = ESCAPES[string.char(code)] or ('\\u%04x'):format(code)

@@ -20,7 +20,7 @@ from workshop.runtime.handlers.tool_calls import ToolContext
 from workshop.runtime.requests import Answer, Request
 from workshop.tools.base import Result, ToolError, View
 from workshop.tools.cutting import by_offset, count_lines, for_model
-from workshop.types.errors import Code, Failure, NeedsTrust, WorkshopError, did_you_mean
+from workshop.types.errors import Code, Failure, NeedsTrust, WorkshopError, did_you_mean, ignoring
 from workshop.types.messages import Json, without_none
 from workshop.util.files import real_path
 from workshop.util.git import GitError, git, repository_root, split
@@ -201,13 +201,10 @@ def load_module(run: RunContext, request: Request) -> Answer:
 
 def refresh_module(catalog: Catalog, args: Json, recorded: Json | None) -> Json | None:
     """Return today's module of that name, or the recorded one if its file is gone."""
-    try:
+    with ignoring(Code.NO_SUCH_AGENT):
         module = modules.load(catalog, args["name"])
-    except WorkshopError as error:
-        if error.code is not Code.NO_SUCH_AGENT:
-            raise
-        return recorded
-    return {"file": module.entry.file, "source": module.source}
+        return {"file": module.entry.file, "source": module.source}
+    return recorded
 
 
 def _module_for_lua(pinned: Json) -> Json:

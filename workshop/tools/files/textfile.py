@@ -2,7 +2,6 @@
 
 import codecs
 import errno
-import hashlib
 import io
 import os
 import stat
@@ -10,6 +9,7 @@ from bisect import bisect_right
 from functools import cached_property
 from itertools import accumulate, islice
 
+from workshop.util.files import sha256
 from workshop.util.text import blocks_of, encoding_of, is_unicode, with_lf
 
 _MARKS = {  # Python's codecs for marked text would not keep a file's byte order.
@@ -36,7 +36,7 @@ def is_binary(data: bytes) -> bool:
 
 
 def version_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    return sha256(data)[:16]
 
 
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper | None:

@@ -1,7 +1,6 @@
 """Holds the connection to one MCP server, from its start to its end."""
 
 import asyncio
-import hashlib
 import json
 import math
 import os
@@ -30,6 +29,7 @@ from workshop.tools.mcp.replies import list_tools, repair_listing, repair_result
 from workshop.tools.quiet import quiet_logs
 from workshop.types.messages import Json
 from workshop.util import network, open_files
+from workshop.util.files import sha256
 from workshop.util.network import version
 from workshop.util.processes import Child
 from workshop.util.text import counted, one_line, printable, size, well_formed_data
@@ -258,7 +258,7 @@ class ServerConnection:
         instructions = (client.instructions or "").strip()
         if len(instructions) > MAX_INSTRUCTIONS:
             instructions = f"{instructions[:MAX_INSTRUCTIONS]}\n[the rest is left out]"
-        edition = hashlib.sha256(listed.encode()).hexdigest()[:12]
+        edition = sha256(listed)[:12]
         self.info = ServerInfo(self.info.name, edition, instructions or None)
 
     async def _hear(self, message: object) -> None:
