@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -298,6 +300,103 @@ def test_a_python_tools_own_code_counts(job, workshop):
     tool.write_text(source.replace("0.16", "0.19"))
     assert "its code has changed" in question(job.resume(reload=True))
     assert job.answer("redo").text == "19"
+
+
+def save(name, text):
+    """Edit a file as a person would, some time after the run."""
+    time.sleep(0.02)
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        ("cat in.txt", "in.txt"),
+        ("tr a b < in.txt", "in.txt"),
+        ('cat "my notes.txt"', "my notes.txt"),
+        ("cd data && cat in.txt", "data/in.txt"),
+        ("for f in data/*.txt; do cat $f; done", "data/in.txt"),
+        ("grep -rh print data", "data/in.txt"),
+        ("sh run.sh", "src/main.py"),
+        (f"{sys.executable} -Bc 'import main'", "main.py"),
+    ],
+)
+def test_a_command_is_stale_once_someone_edits_what_it_reads(job, command, file):
+    save("run.sh", "cat src/main.py")
+    save(file, "print(16)")
+    assert "16" in job.start(f"return sh([[{command}]])").text
+    assert "16" in job.resume(reload=True).text
+    save(file, "print(19)")
+    assert f"{file} has been edited since" in question(job.resume(reload=True))
+    assert "19" in job.answer("redo").text
+    assert "19" in job.resume(reload=True).text
+
+
+def test_a_kept_command_is_asked_about_at_the_next_edit_of_its_input(job):
+    save("in.txt", "1")
+    job.start("return sh('cat in.txt')")
+    for text in "23":
+        save("in.txt", text)
+        assert question(job.resume(reload=True))
+        assert job.answer("keep").text == job.resume(reload=True).text == "1"
+
+
+def test_a_python_tool_is_stale_once_the_file_that_it_was_given_is_edited(job, workshop):
+    source = 'def tax(path: str) -> str:\n    """Tax."""\n    return open(path).read()\n'
+    (workshop.home / "tools/tax.py").write_text(source)
+    save("rates.csv", "16")
+    job.start("return tools.call('tax', { path = 'rates.csv' })")
+    save("rates.csv", "19")
+    assert "rates.csv has been edited" in question(job.resume(reload=True))
+    assert job.answer("redo").text == "19"
+
+
+@pytest.mark.parametrize(
+    ("command", "file", "text"),
+    [
+        ("cat in.txt", "in.txt", "1"),  # It is saved again as it was.
+        ("cat in.txt", "main.py", "2"),
+        ("echo in.txt | tee -a log", "in.txt", "2"),
+        ("echo sent | tee -a log", "log", ""),
+        ("test -e go || true", "go", "2"),
+        ("sh run.sh", "notes.md", "2"),
+        ("sh run.sh", "agents/lib/rates.lua", "return 2"),
+        ("sh run.sh", "build/main.py", "2"),
+    ],
+)
+def test_an_edit_that_a_command_does_not_read_asks_nothing(job, command, file, text):
+    for name, content in {"in.txt": "1", "log": "", "run.sh": "", ".gitignore": "build"}.items():
+        save(name, content)
+    first = job.start(f"return sh([[{command}]])")
+    save(file, text)
+    assert job.resume(reload=True).text == first.text
+
+
+def test_what_the_runs_own_later_steps_did_to_a_commands_input_asks_nothing(job):
+    save("in.txt", "1")
+    save("run.sh", "cat in.txt")
+    job.start("""
+        local text = sh('sh run.sh; cat in.txt')
+        sh('echo 2 > in.txt; echo 2 > made.py')
+        write('written.py', 'old')
+        return text""")
+    assert job.edit("'old'", "'new'").text == job.edit("'new'", "'newer'").text == "11"
+
+
+def test_a_batch_asks_about_an_edited_script_and_not_about_its_own_rows_files(workshop):
+    save("rate.py", "16")
+    save("run.sh", "cat rate.py")
+    workshop.agent(HELPERS + "return sh('sh run.sh; echo > ' .. args .. '.py')")
+
+    def results(**flags):
+        done = batch("test", ["a", "b", "c"], output="out.jsonl", jobs=1, allow="bash", **flags)
+        return done.waits or [json.loads(line)["result"] for line in lines("out.jsonl")]
+
+    assert results() == results(reload=True) == ["16"] * 3
+    save("rate.py", "19")
+    assert "rate.py has been edited" in results(reload=True)[0].text
+    assert results(stale="redo") == results(reload=True) == ["19"] * 3
 
 
 def test_another_model_counts_at_a_reload(job, server):

@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -106,6 +106,8 @@ class Project:
             self.secrets.add(secret)
         self.journal = journal
         self.written: dict[Path, tuple[int, ...] | None] = {}
+        # What the rows of a batch have found of changed files. Only a pinned copy keeps that.
+        self.surveys: dict[str, Any] | None = None
         self.update_locks = WeakValueDictionary[tuple[Path, str], asyncio.Lock]()
 
     def afresh(self, folder: Path | None = None) -> "Project":
@@ -122,7 +124,7 @@ class Project:
     def with_catalog(self, catalog: Catalog) -> "Project":
         _ = self.toolbox  # It is made now, so that the copy shares it and it gets closed.
         pinned = copy.copy(self)
-        pinned.catalog = catalog
+        pinned.catalog, pinned.surveys = catalog, {}
         return pinned
 
     def with_store(self, agent: AgentEntry) -> AgentEntry:

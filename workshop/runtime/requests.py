@@ -114,6 +114,7 @@ class Request(Struct):
     # These are recorded with the answer, for a later attempt.
     changes: list[int] = []  # the seqs of its changes to files
     files: dict[str, str | None] = {}  # the digests of the workspace files that it used
+    inputs: dict[str, str | None] = {}  # the same for those that a command named and left alone
     source: str | None = None  # the digest of its tool's code
     spent: Spending = Spending()  # by a round, with estimates and the replies that failed
     stand_ins: list[Json] = []  # what a round's prompt had in place of refused messages
@@ -145,6 +146,14 @@ class Request(Struct):
         return summary if sent is None else f"{summary} with {one_line(to_json(sent))}"
 
     @property
+    def texts(self) -> list[str]:
+        """A call's text arguments, with the texts in its lists."""
+        arguments = self.args.get("arguments")
+        values = arguments.values() if isinstance(arguments, dict) else ()
+        members = (one for value in values for one in (value if type(value) is list else [value]))
+        return [member for member in members if isinstance(member, str) and member]
+
+    @property
     def reach(self) -> Reach:
         reach = self.kind.reach
         return reach if isinstance(reach, Reach) else reach(self.args)
@@ -170,6 +179,7 @@ class Request(Struct):
         fields = {
             "changes": self.changes,
             "files": self.files,
+            "inputs": self.inputs,
             "wrote": self.changes and self.reach is Reach.FILE and True,
             "source": self.source,
             "stand_ins": self.stand_ins,

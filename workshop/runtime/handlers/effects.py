@@ -52,7 +52,7 @@ async def perform(run: RunContext, request: Request, effect: Effect[Answer]) -> 
     _stop_if_compared(run, request)
     if run.is_checking_reload and not request.args.get("repeatable"):
         raise Failure("tool", "a finished turn can have no new side effect", denied=True)
-    await ToolContext(run, request).require(effect.approval)
+    await (context := ToolContext(run, request)).require(effect.approval)
     intent = {"tool": effect.approval.tool}
     if write := effect.writes:
         # The file may have been saved while the write waited for approval.
@@ -66,7 +66,7 @@ async def perform(run: RunContext, request: Request, effect: Effect[Answer]) -> 
         return await effect.act()
     async with run.snapshots.around(request, effect.approval.preview):
         await begin(run, request, intent)
-        with run.files.watching(request):
+        with run.files.watching(request), run.files.noting_inputs(request, context.folder):
             return await effect.act()
 
 

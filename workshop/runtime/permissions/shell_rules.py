@@ -58,6 +58,7 @@ _WITH_SUBCOMMANDS = {
     *("bun", "cargo", "dotnet", "git", "go", "gradle", "just", "make", "mvn", "npm", "pnpm"),
     *("pip", "pip3", "poetry", "uv", "yarn"),
 }
+_INTERPRETERS = r"python[\d.]*|node|deno|npx|ruby|perl|php|Rscript|lua|rg|tox|cc|gcc|javac|uvx"
 _OPEN_ENDED = {"run", "exec", "dlx", "x", "tool", "config"}  # What follows decides what they do.
 _READERS = {
     *("basename", "cat", "cd", "cmp", "cut", "date", "df", "diff", "dirname", "du", "echo"),
@@ -237,6 +238,14 @@ def only_reads(line: str) -> bool:
         )
 
     return read(line).is_plain and all(is_reader(command.words) for command in read(line).commands)
+
+
+def reads_code(words: Sequence[str]) -> bool:
+    """Whether a command may read source files that it does not name, by importing or building."""
+    name = os.path.basename(words[0])
+    is_script = words[0].startswith("./") or any(word.endswith(".sh") for word in words[:2])
+    is_listed = name in (_CHECKERS | _WITH_SUBCOMMANDS) - _READERS
+    return is_script or is_listed or bool(re.fullmatch(_INTERPRETERS, name))
 
 
 def covers(patterns: Sequence[str], line: str, folder: Path | None = None) -> bool:

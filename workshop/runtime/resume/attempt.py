@@ -224,7 +224,8 @@ class Attempt:
         if request.id in self._kept and old.answer:
             if old.intents:
                 self._recorder.add("intent", old.intents[-1].body, request.id, request.task)
-            kept = {name: old.data[name] for name in ("changes", "files") if name in old.data}
+            of_files = ("changes", "files", "inputs")
+            kept = {name: old.data[name] for name in of_files if name in old.data}
             return kept | {"kept": True} | self._take_over(request, old)
         self._use_up(old)
         if self._rules.differs_only_by_commands(new, old, answer):

@@ -15,6 +15,7 @@ from workshop.runtime.handlers import stores, tool_calls
 from workshop.runtime.requests import Answer, Category, Reach, Request
 from workshop.runtime.resume.dependencies import Dependencies, server_of
 from workshop.runtime.resume.exchanges import Exchange, ExchangeRole, asked, first_difference
+from workshop.runtime.resume.outside_edits import OutsideEdits
 from workshop.runtime.resume.plan import Plan
 from workshop.runtime.resume.rewind import Rewind
 from workshop.types.errors import Diverged, WorkshopError
@@ -37,6 +38,8 @@ class Rules:
         self._plan, self._run, self._dependencies = plan, run, Dependencies()
         self.to_retry = {old for old, mark in plan.set_aside if mark is Mark.TO_RETRY}
         self._changes = {entry.seq: FileChange.of(entry) for entry in plan.changes}
+        own_files = {change.file for change in self._changes.values()}
+        self._outside_edits = OutsideEdits(run, plan.log.exchanges.done, own_files)
         # These files' old changes stand like outside effects.
         self._pinned: set[File] = set()
         self._undated: set[File] = set()  # An older format kept no history of them.
@@ -196,6 +199,10 @@ class Rules:
                 new.request.source = tools[0].source
                 if new.request.source != source:
                     return "its code has changed since"
+        if self._is_edit(old) and not self._run.private:
+            made = self._plan.log.exchanges.by_seq.get(old.origin, old)
+            if name := await self._outside_edits.since(old if old.data.get("kept") else made):
+                return f"{name} has been edited since"
         return self._dependencies.changed_file_or_command(new, old, is_edit=self._is_edit(old))
 
     def _is_outdated(self, new: Exchange, old: Exchange) -> bool:
