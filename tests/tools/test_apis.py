@@ -82,6 +82,18 @@ def test_the_manuals_example_and_only_its_post_records_an_intent(api, lua, works
     assert kinds.count("intent") == 1
 
 
+def test_a_long_id_keeps_its_digits(api, lua):
+    numbers = [2**63 - 1, 2**63 + 1, -(2**64) - 1, 5972 * 10**21, 1.2345678901234567e19]
+    api.pages["/api/ids"] = 200, {}, json.dumps(numbers)
+    played = lua("""
+        local reply = tools.call('tracker.request', { path = 'ids' })
+        assert(json.encode(reply.json) == json.encode(json.decode(reply.body)))
+        return json.encode(reply.json)
+        """)
+    expected = [2**63 - 1, str(2**63 + 1), str(-(2**64) - 1), 5.972e24, 1.2345678901234567e19]
+    assert json.loads(played.result) == expected
+
+
 def test_an_echoed_key_reaches_neither_lua_nor_the_model_nor_the_journal(
     api, lua, server, workshop
 ):

@@ -202,7 +202,14 @@ local function read_number(text, at)
   local after = match(text, '^-?0()', at) or match(text, '^-?%d+()', at) or refuse('a value', at)
   after = match(text, '^%.%d+()', after) or after
   after = match(text, '^[eE][-+]?%d+()', after) or after
-  local number = tonumber(sub(text, at, after - 1))
+  local written = sub(text, at, after - 1)
+  local number = tonumber(written)
+  -- Past 64 bits a whole number becomes a float, whose 15 sure digits would change a long id.
+  if #written > 18 and math_type(number) == 'float' then
+    if match(written, '^-?%d+$') and find(written, '[1-9]', number < 0 and 17 or 16) then
+      return written, after
+    end
+  end
   if number - number ~= 0 then refuse('a smaller number', at) end
   return number, after
 end
