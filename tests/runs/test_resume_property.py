@@ -423,7 +423,7 @@ def test_a_resume_gives_what_a_fresh_run_gives_or_asks(tmp_path, caplog, first):
         assert counts["left open"] <= counts["reloads"] / 3, counts
 
 
-@pytest.mark.parametrize("seed", [1138, 1251, 1468])
+@pytest.mark.parametrize("seed", [643, 1138, 1251, 1468])
 def test_a_rare_case_that_the_usual_seeds_never_reach(tmp_path, caplog, seed):
     caplog.set_level("CRITICAL", "asyncio")
     with contextlib.ExitStack() as stack:

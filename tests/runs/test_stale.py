@@ -593,6 +593,20 @@ def test_added_items_ask_nothing_when_the_script_looks_into_its_replies(job, ser
     assert lines("../mails") == list("abxy")
 
 
+def test_an_added_item_asks_nothing_when_a_model_makes_the_calls(job, server):
+    def respond(asked):
+        is_over = asked.messages[-1]["role"] == "tool"
+        return "done" if is_over else Say(calls=[("mail", {"text": asked.last})])
+
+    server.respond = respond
+    job.start("""
+        tools.add('mail')
+        for _, name in ipairs{ 'ann' } do models.loop(messages.new():user('greet ' .. name)) end""")
+    job.file.write_text(job.file.read_text().replace("greet", "thank"))
+    assert "thank ann" in question(job.edit("{ 'ann'", "{ 'bob', 'ann'"))
+    assert lines("../mails") == ["greet ann", "thank bob"]
+
+
 def test_a_file_that_was_put_back_is_not_taken_for_someone_elses(job):
     job.start("mail('old') write('file', 'a') sh('echo b >> file') return read('file')")
     Path("../down").touch()

@@ -70,7 +70,10 @@ class RequestKeys:
         if request.category is not Category.MODEL_CALL:
             return request.op, self._normalise(key_of_args(args))
         options = _sorted_json([args.get(name) for name in _ROUND_OPTIONS])
-        return options, self._hash(args.get("tools", ())), self._hash(args.get("messages", ()))
+        return options, self.of_tools(request), self._hash(args.get("messages", ()))
+
+    def of_tools(self, round_: Request) -> int:
+        return self._hash(round_.args.get("tools", ()))
 
     def content(self, request: Request) -> Json:
         args = request.args

@@ -19,6 +19,7 @@ from workshop.runtime.resume.exchanges import Exchange, Exchanges
 from workshop.runtime.resume.plan import AnswerQueue
 from workshop.runtime.resume.rules import Rules
 from workshop.types.errors import Failure
+from workshop.types.messages import Json
 from workshop.util.text import to_json
 
 _MOST_SECONDS = 20
@@ -81,6 +82,7 @@ class DryRun:
         good = [exchange for exchange in log.done if exchange.answer and not exchange.has_failed]
         self._latest = {exchange.key: exchange for exchange in good}
         self._samples = {_kind_of(one.request): one for one in good if not _calls_tools(one)}
+        self._calling = {one.keys.of_tools(one.request): one for one in good if _calls_tools(one)}
         self._new_steps, self._seqs = 0, itertools.count(1)
 
     async def run(self, vm: Vm, given: list[Step]) -> Preview:
@@ -131,7 +133,23 @@ class DryRun:
         if known and known.answer and self._rules.has_same_model(request, known):
             self._queue.add(request, old.order if old else None, known.answer.body)
         elif not request.awaits_message:
-            self._queue.add(request, None, to_json({"value": self._stand_in(request)}))
+            value = self._made_up_calls(exchange) or self._stand_in(request)
+            self._queue.add(request, None, to_json({"value": value}))
+
+    def _made_up_calls(self, round_: Exchange) -> Json | None:
+        """Expect a model to call tools as it did before, and to answer when it has the results."""
+        request, keys = round_.request, round_.keys
+        if request.category is not Category.MODEL_CALL:
+            return None
+        sample = self._calling.get(keys.of_tools(request))
+        last = keys.content(request)["messages"][-1:] if sample else []
+        if not (sample and last) or last[0].get("role") == "tool":
+            return None
+        calls = [
+            call | {"id": f"{request.id}.{at}", "arguments": _unlike(call.get("arguments"))}
+            for at, call in enumerate(sample.data["value"]["calls"])
+        ]
+        return {"text": "", "calls": calls, "finish_reason": "tool_calls", "metrics": {}}
 
     def _stand_in(self, request: Request) -> Any:
         sample = self._samples.get(_kind_of(request))
