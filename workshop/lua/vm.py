@@ -15,7 +15,6 @@ import time
 import unicodedata
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -99,10 +98,48 @@ def syntax_error(code: str, first_line: int) -> tuple[int, str] | None:
 os.register_at_fork(after_in_child=_idle.clear)  # Their threads stay behind.
 
 
+class Job:
+    """Work for Lua's thread. A `Future` would add a twentieth to the cost of a round."""
+
+    def __init__(self, work: Callable[[], str]) -> None:
+        self._work = work
+        self._outcome: str | Exception | None = None
+        self._wake: Callable[[], object] | None = None
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def do(self) -> None:
+        try:
+            self._outcome = self._work()
+        except Exception as error:  # Otherwise whoever waits for the job would wait for ever.
+            self._outcome = error
+        if self._wake:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._wake()
+        self._unfinished.release()
+
+    def block(self, seconds: float) -> None:
+        self._unfinished.acquire(timeout=seconds)
+
+    async def ends_within(self, seconds: float | None) -> bool:
+        if self._outcome is None:
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+            self._wake = functools.partial(loop.call_soon_threadsafe, ended.set)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    if self._outcome is None:  # It may have ended just before `_wake` was set.
+                        await ended.wait()
+        return self._outcome is not None
+
+    def raise_any_fault(self) -> None:
+        if fault := self._outcome:
+            raise Failure("lua", fault) if isinstance(fault, str) else fault
+
+
 class Interpreter:
     def __init__(self, modules: Mapping[str, str]) -> None:
         self._modules = modules
-        self._jobs = queue.SimpleQueue[tuple[Callable[[], str], Future[str]] | None]()
+        self._jobs = queue.SimpleQueue[Job | None]()
         self._state: Any = None
         self._new_world: Any = None
         self._step: Any = None  # of the present run's world
@@ -120,11 +157,9 @@ class Interpreter:
                 return interpreter
         return cls(modules)
 
-    def submit(self, work: Callable[[], str]) -> Future[str]:
-        outcome: Future[str] = Future()
-        outcome.set_running_or_notify_cancel()
-        self._jobs.put((work, outcome))
-        return outcome
+    def submit(self, work: Callable[[], str]) -> Job:
+        self._jobs.put(job := Job(work))
+        return job
 
     def give_back(self) -> None:
         """Free the interpreter once its work has ended, so a stuck script holds up no other."""
@@ -175,11 +210,7 @@ class Interpreter:
                 continue
             if job is None:
                 return True
-            work, outcome = job
-            try:
-                outcome.set_result(work())
-            except Exception as error:  # Otherwise whoever waits for the job would wait for ever.
-                outcome.set_exception(error)
+            job.do()
 
     def _is_worth_keeping(self) -> bool:
         is_small = self._new_world and self._state.get_memory_used() < _MOST_KEPT_BYTES
@@ -218,14 +249,11 @@ class Vm:
         job = self._submit(steps)
         # Most steps are over at once. Blocking for them keeps the two threads from contending for
         # the GIL, which Lua needs for each of its callbacks.
-        with contextlib.suppress(TimeoutError):
-            job.result(QUICK_STEP)
-        later = None if job.done() else asyncio.wrap_future(job)
-        while later and not (await asyncio.wait([later], timeout=READ_EVERY))[0]:
+        job.block(QUICK_STEP)
+        while not await job.ends_within(READ_EVERY):
             read(self._take_outputs())
         read(self._take_outputs())
-        if fault := job.result():
-            raise Failure("lua", fault)
+        job.raise_any_fault()
 
     async def drive(self, steps: Iterable[Step], read: Callable[[list[Output]], None]) -> None:
         """Run `steps` and `read` on the VM's thread, so each step can depend on the last."""
@@ -237,8 +265,9 @@ class Vm:
 
         self._read_at_once = read
         try:
-            if fault := await asyncio.wrap_future(self._submit(each_then_read())):
-                raise Failure("lua", fault)
+            job = self._submit(each_then_read())
+            await job.ends_within(None)
+            job.raise_any_fault()
         finally:
             self._read_at_once = None
 
@@ -258,7 +287,7 @@ class Vm:
             time.sleep(0.005)
         self._outputs.append((kind.decode("utf-8", "replace"), text.decode("utf-8", "replace")))
 
-    def _submit(self, steps: Iterable[Step]) -> Future[str]:
+    def _submit(self, steps: Iterable[Step]) -> Job:
         if self._closed:  # Its interpreter may be another run's by now.
             raise Failure("lua", "cancelled")
         return self._interpreter.submit(functools.partial(self._take_steps, steps))
