@@ -130,8 +130,11 @@ def sha256(data: bytes | str) -> str:
 def file_digest(path: str | Path) -> str | None:
     """Return the file's SHA-256, or None if it can't be read."""
     try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        with open(path, "rb", buffering=0) as file:
+            digest = hashlib.sha256()  # `hashlib.file_digest` fills 256 KiB for the smallest file.
+            while block := file.read(2**16):
+                digest.update(block)
+            return digest.hexdigest()
     except OSError:
         return None
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import httpx2
@@ -209,8 +211,12 @@ class Adapter(HttpAdapter):
             return True
         return super().adapt(complaint, fields, encoder)
 
-    def history(self, encoder: Encoder) -> Iterator[bytes]:
-        return _history(encoder)
+    def history(self, encoder: Encoder) -> Iterable[bytes]:
+        messages = encoder.request.messages
+        parts = chain.from_iterable(map(attrgetter("parts"), messages))
+        if encoder.quirks.assistant_follows_results or Image in map(type, parts):
+            return _rearranged(encoder)
+        return encoder.each(messages, _records)
 
     async def read(self, response: httpx2.Response, builder: ReplyBuilder) -> None:
         await super().read(response, builder)
@@ -263,7 +269,7 @@ def _thinking_fields(request: ModelRequest, switch: ThinkingSwitch) -> Json:
             return fields or {"chat_template_kwargs": {"enable_thinking": on}}
 
 
-def _history(encoder: Encoder) -> Iterator[bytes]:
+def _rearranged(encoder: Encoder) -> Iterator[bytes]:
     """Yield the messages. Only a user can send images, so a tool's go into a user message."""
     images: list[bytes] = []
     bridge = _AFTER_RESULTS if encoder.quirks.assistant_follows_results else b""
