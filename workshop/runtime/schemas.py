@@ -49,8 +49,10 @@ def limited(dialect: Any) -> Any:
     helpers = _copies(vars(_utils), ours)
     helpers["equal"] = _timed(helpers["equal"])  # uniqueItems compares every pair
     ours |= {name: helper for name, helper in helpers.items() if isinstance(helper, FunctionType)}
+    modules = {check.__module__: check.__globals__ for check in dialect.VALIDATORS.values()}
+    copies = {name: _copies(module, ours) for name, module in modules.items()}
     keywords = {
-        keyword: _timed(_copies(check.__globals__, ours).get(check.__name__, check))
+        keyword: _timed(copies[check.__module__].get(check.__name__, check))
         for keyword, check in dialect.VALIDATORS.items()
     }
     extend: Any = validators.extend
