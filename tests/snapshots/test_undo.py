@@ -147,6 +147,13 @@ def test_a_command_on_an_ignored_file_that_the_agent_wrote_goes_back_too(turns):
     assert Path(".env").read_text() == "old\n"
 
 
+def test_caches_are_not_named_among_what_cannot_be_taken_back(turns):
+    sh("printf '__pycache__/\\nbuild/\\n' > .gitignore; mkdir src; touch src/a.py")
+    run = turns("mkdir src/__pycache__ build; touch src/__pycache__/a.pyc build/a")
+    (named,) = plan(run).irreversible
+    assert "build/" in named
+
+
 def test_a_written_file_can_be_overwritten_after_a_fork_whose_parent_is_gone(turns, kept):
     sh("seq 9 > a; chmod 700 a")
     run = turns(["edit", "a", "2", "two"], ["edit", "a", "8", "eight"], ["edit", "a", "5", "five"])

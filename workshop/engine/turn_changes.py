@@ -27,6 +27,9 @@ from workshop.types.errors import WorkshopError
 from workshop.types.records import RunRecord
 from workshop.util.files import shortened
 
+# Nearly every run of the tests changes these, and nobody wants them back.
+_CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"}
+
 
 class Pair(NamedTuple):
     start: Snapshot
@@ -296,6 +299,8 @@ def _left_out_changes(turns: TurnChanges, left_whole: tuple[str, ...]) -> Iterat
     explained = {str(place) for path in written for place in (path, *path.parents)}
     holders = {str(folder) for name in names for folder in Path(name).parents}
     for name in sorted(names - holders):
+        if _CACHES.intersection(Path(name).parts):
+            continue
         path = str(repository.workspace / name)
         if name.startswith(left_whole) or (path in explained and not os.path.isdir(path)):
             continue
