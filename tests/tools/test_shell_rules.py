@@ -96,6 +96,7 @@ def test_what_is_known_only_once_it_runs_is_doubted(line, is_doubtful):
         (".venv/bin/pip install six", [".venv/bin/pip install *"]),
         ("python -m pip install six", ["python -m pip install *"]),
         ("git -c a=b log", ["git -c a=b log"]),
+        ("""python -c "print('a')\"""", ["""python -c "print('a')\""""]),
         ("rm *.pyc", []),
         ("ls > a", []),
     ],

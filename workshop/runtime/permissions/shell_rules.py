@@ -425,6 +425,13 @@ def _pattern_for(command: ShellCommand) -> str:
     kept = words[:fixed] if fixed else words
     if any("*" in word for word in kept):  # In a rule, that star would stand for anything.
         return ""
+    pattern = " ".join(map(_quoted, kept))
     if command.input is not None and not fixed:
-        return f"{shlex.join(kept)} {_HERE_DOCUMENT} *"
-    return shlex.join(kept) + " *" * bool(fixed)
+        return f"{pattern} {_HERE_DOCUMENT} *"
+    return pattern + " *" * bool(fixed)
+
+
+def _quoted(word: str) -> str:
+    """Quote a word as a person would. `shlex` spends five characters on each apostrophe."""
+    suits_double_quotes = "'" in word and not re.search(r'["\\$`]', word)
+    return f'"{word}"' if suits_double_quotes else shlex.quote(word)
