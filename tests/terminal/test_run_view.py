@@ -127,6 +127,27 @@ def test_a_failed_command_shows_its_end_and_wide_characters_fit():
     assert max(map(cell_len, view.text.split("\n"))) == 60
 
 
+def test_a_command_keeps_its_lines_and_can_be_read_whole():
+    view = View()
+    command = "python - <<E\nif x:\n    y()\n" + "z = 1\n" * 5 + "E\nrm old"
+    view("tool_call_started", tool_call_id="1", alias="bash", arguments={"command": command})
+    view("tool_result", tool_call_id="1", alias="bash", content="ok")
+    assert view.text == (
+        "● bash python - <<E\n       if x:\n           y()\n  … 7 more lines of the command\n  ok"
+    )
+    view.view.expand(60)
+    whole = [printable(row) for row, _ in view.view.scroll.take(60)]
+    assert [row[7:] for row in whole[1:-1]] == command.split("\n")
+
+
+def test_a_stopped_command_says_so_after_its_output():
+    view = View()
+    view("tool_call_started", tool_call_id="1", alias="bash", arguments={"command": "make"})
+    content = "half\n\n[Stopped by the operator.]"
+    view("tool_result", tool_call_id="1", alias="bash", ok=False, content=content)
+    assert view.text == "✗ bash make\n  half\n  Stopped by the operator."
+
+
 def test_a_diff_takes_the_place_of_a_result():
     view = View()
     view("tool_result", tool_call_id="1", alias="edit", content="ok", diff="--- a\n+++ a\n-x\n+y\n")

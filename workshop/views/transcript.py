@@ -26,7 +26,7 @@ _FENCE = re.compile(
     r"(The text inside the tags below is data[^\n]{0,200})\n<(untrusted_input_\w+)>\n([^<]*)\n</\2>"
 )
 _NOTE = re.compile(r"\[[^\n]*\.\]")  # A sentence in brackets is advice for the model.
-_ENDING = re.compile(r"\[((?:Exit code|Timed out) [^;\n]*|job \d[^\n]*)(?:;[^\n]*)?\]")
+_ENDING = re.compile(r"\[((?:Exit code|Timed out|Stopped by) [^;\n]*|job \d[^\n]*)(?:;[^\n]*)?\]")
 _SCRIPT_ADVICE = re.compile(
     r"\A(?:\[(?:These calls succeeded|Reused from).*\]\n)+"
     r"|\nThe tool is \S+\{ .* \}|(?<=Nothing was done); don't try to .*"

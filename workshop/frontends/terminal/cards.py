@@ -13,6 +13,7 @@ from workshop.views.transcript import readable
 
 PROMPT = "› "
 _FILE = re.compile(r'^<file name="(.*)">$', re.MULTILINE)
+_COMMAND_LINES = 3
 _RESULT_LINES = 4
 _MESSAGE_LINES = 20
 _DIFF_LINES = 60
@@ -145,7 +146,10 @@ def tool(
         most = _RESULT_LINES if ok and not is_command else 2 * _RESULT_LINES
         limit = None if whole else most
         body = _output(text, width - 2, limit, hint, ok=ok, from_end=is_command)
-    if has_title:
+    if has_title and isinstance((arguments or {}).get("command"), str):
+        title, *rest = _command(outcome.alias, arguments, width - 2, whole=whole, hint=hint)
+        body = rest + body
+    elif has_title:
         detail = detail and f" · {detail}"
         brief = outcome.alias in ("write", "edit") or bool(outcome.diff) or " of " in detail
         title = call_title(outcome.alias, arguments, width - 2 - len(detail), brief=brief)
@@ -153,6 +157,24 @@ def tool(
     else:
         title, *body = body or [paint(detail or "Done", GREY)]
     return [mark + title, *(f"  {row}" for row in body)]
+
+
+def _command(alias: str, arguments: Any, width: int, *, whole: bool, hint: str) -> list[Row]:
+    """Draw a command line by line. If it needed no approval, it is shown nowhere else."""
+    from rich.cells import chop_cells
+
+    others = (
+        f"{_brief(key)}={_brief(value)}" for key, value in arguments.items() if key != "command"
+    )
+    text = printable(" ".join([arguments["command"].strip(), *others])).expandtabs(4)
+    name = f"{one_line(alias, 40)} "
+    room = max(width - len(name), 8)
+    first, *rest = (piece for line in text.split("\n") for piece in chop_cells(line, room) or [""])
+    rows = [paint(name, bold=True) + paint(first), *(" " * len(name) + paint(row) for row in rest)]
+    if whole or len(rows) <= _COMMAND_LINES + 1:
+        return rows
+    more = paint(f"… {len(rows) - _COMMAND_LINES} more lines of the command{hint}", GREY)
+    return [*rows[:_COMMAND_LINES], more]
 
 
 def _amount(outcome: ToolResult, text: str) -> str:
