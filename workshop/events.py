@@ -38,6 +38,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     language: str = ""  # of the preview
     until: float | None = None  # when a sleep ends
     offers: tuple[Offer, ...] = ()  # all the answers that an approval can take
+    other: bool = False  # Any other text is an answer too, besides the choices.
 
     @property
     def takes_answer(self) -> bool:
@@ -64,7 +65,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
             for choice in self.choices:
                 if fold(choice) == fold(typed):
                     return choice
-        if self.choices:
+        if self.choices and not self.other:
             choices = ", ".join(self.choices)
             raise WorkshopError(f"'{one_line(typed)}' is not one of the choices: {choices}")
         return well_formed(typed)
@@ -496,10 +497,15 @@ class QuestionAsked(LiveEvent, tag="question_asked"):
     question: str  # the name that the answer must give
     text: str
     choices: tuple[str, ...]
+    other: bool = False
+
+    @classmethod
+    def of(cls, wait: Wait) -> "QuestionAsked":
+        return cls(wait.id, wait.text, wait.choices, wait.other)
 
     @property
     def wait(self) -> Wait:
-        return Wait("question", self.question, self.text, self.choices)
+        return Wait("question", self.question, self.text, self.choices, other=self.other)
 
 
 class QuestionClosed(LiveEvent, tag="question_closed"):

@@ -38,3 +38,12 @@ def test_commands_are_completed_asked_about_and_lead_to_other_runs(page, panel, 
     say(page, "two")
     expect(page.get_by_text("echo: two")).to_be_visible()
     assert len(server.requests) == 4
+
+
+def test_the_head_names_the_mode_and_a_search_its_questions(page, panel, server):
+    server.script(Say(calls=[("explore", {"questions": ["Where is main?"]})]), "Here.", "Found.")
+    page.goto(f"{panel.url}#/run/{panel.run('coder', text='one')}")
+    expect(page.get_by_text("Found.")).to_be_visible()
+    expect(page.locator("summary", has_text="explore").first).to_contain_text("Where is main?")
+    say(page, "/plan")
+    expect(page.get_by_text("plan · ask")).to_be_visible()

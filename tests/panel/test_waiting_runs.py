@@ -111,3 +111,14 @@ def test_a_spent_budget_is_raised_from_the_page(workshop, page, panel):
     page.goto(f"{panel.url}#/run/mine")
     press(page, "Raise the budget to 30 tokens and resume")
     expect(page.locator(".result")).to_contain_text("echo: Two")
+
+
+def test_a_question_with_choices_can_take_another_answer(workshop, page, panel):
+    workshop.agent("return 'took ' .. ui.ask('Which?', { choices = { 'red' }, other = true })")
+    assert "choices: red, or your own answer" in workshop("run", "test").err
+    page.goto(panel.url)
+    page.get_by_role("link", name="needs an answer").click()
+    expect(page.get_by_role("button", name="red", exact=True)).to_be_visible()
+    page.get_by_label("Your answer").fill("teal")
+    page.get_by_label("Your answer").press("Enter")
+    expect(page.locator(".result")).to_contain_text("took teal")

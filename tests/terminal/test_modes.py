@@ -104,3 +104,14 @@ def test_status_lists_how_the_run_stands(workshop, server):
         coder.expect("Mode     all allowed\nContext  16,384 of 32,768 tokens (50%)")
         coder.expect("16,010 in, 389 out\nJob      1: sleep 60").send("end it")
         coder.expect("Ended.").prompt().send("/status").expect("Jobs     none")
+
+
+@pytest.mark.parametrize("yes", ["1", "Yes"])
+def test_what_is_said_about_a_plan_goes_to_the_model_which_plans_on(workshop, server, yes):
+    server.script("Plan A.", write("early"), "Plan B.", write("a"), "Done.")
+    with Terminal("run", "coder", "--allow", "all") as coder:
+        coder.prompt().send("/plan it").expect("Plan A.").expect("or your own answer")
+        coder.send("yes, but smaller").expect("Plan B.").expect("or your own answer")
+        coder.send(yes).expect("Done.")
+    assert server.requests[1].last.startswith("yes, but smaller\n\n[Plan mode:")
+    assert [path.name for path in workshop.project.iterdir()] == ["a"]

@@ -1,6 +1,6 @@
 import pytest
 from support.play import play
-from support.terminal import CTRL_D, CTRL_U, Terminal
+from support.terminal import CTRL_C, CTRL_D, CTRL_U, ESC, Terminal
 from support.workshop import wait_for
 
 pytestmark = pytest.mark.slow
@@ -121,3 +121,13 @@ def test_new_leaves_no_run_waiting_for_the_old_question(workshop):
     with Terminal("run", "test", "-n", "x") as terminal:
         terminal.expect(PICK).send("/new").expect("New conversation with test")
     assert workshop.journal().find("x").status == "cancelled"
+
+
+@pytest.mark.parametrize("key", [ESC, CTRL_C])
+def test_a_line_is_a_message_once_a_stop_has_withdrawn_its_question(workshop, key):
+    workshop.agent("user_input() pcall(ui.ask, 'Why?') return 'got ' .. user_input()")
+    with Terminal("run", "test") as terminal:
+        terminal.prompt().send("go").expect("Type your answer.").type("never mind")
+        terminal.expect("› never mind").type(key)
+        terminal.until(lambda: "Type your answer." not in terminal.text)
+        terminal.until(lambda: "To answer" not in terminal.text).send("").expect("got never mind")

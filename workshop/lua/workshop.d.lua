@@ -74,7 +74,7 @@ ui = {}
 
 ---Asks the operator, and gives the answer. With nobody there, the run waits with no process.
 ---@param question string
----@param options? {choices: string[]?}
+---@param options? {choices: string[]?, other: boolean?}
 ---@return string
 function ui.ask(question, options) end
 

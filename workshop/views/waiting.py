@@ -49,10 +49,14 @@ def in_full(wait: Wait) -> str:
     """Describe a wait with nothing cut or hidden, since someone will decide by it."""
     lines = [heading(wait), *(f"    {line}" for line in wait.preview.splitlines())]
     if wait.choices:
-        lines += meanings(wait) or [f"choices: {', '.join(wait.choices)}"]
+        lines += meanings(wait) or [f"choices: {listed_choices(wait)}"]
     for offer in explained(wait.offers):
         lines.append(f"  or {offer.answer} ({offer.meaning.removeprefix(f'{offer.answer}: ')})")
     return visible("\n".join(lines))
+
+
+def listed_choices(wait: Wait) -> str:
+    return ", ".join(wait.choices) + (", or your own answer" if wait.other else "")
 
 
 def beside_preview(request: ApprovalRequested) -> str:

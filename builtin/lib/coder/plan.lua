@@ -7,6 +7,7 @@ local BEGUN = '[Plan mode: you can only look, so edits, MCP tools and commands w
 local HISTORY = 'git log, show, diff, blame and status'
 local ENDED = '[Plan mode is over, and you may change things again.]'
 local ACCEPT, KEEP_PLANNING = 'Yes, carry it out', 'No, keep planning'
+local SHORT_ANSWERS = { y = ACCEPT, yes = ACCEPT, n = KEEP_PLANNING, no = KEEP_PLANNING }
 local was_on = false -- in the turn before
 local has_guard = false -- Without it, the model is not offered the shell at all.
 
@@ -74,11 +75,16 @@ function plan.mark(text)
   return mark and text .. '\n\n' .. mark or text
 end
 
--- Follows a reply. If the user accepts a plan, it returns the message that starts the work.
+-- Follows a reply. It returns what the model is told next: to start the work, or what the user
+-- says about the plan.
 function plan.ask_to_accept()
   if not (plan.is_on and workspace.environment().attended) then return end
-  local ok, answer = pcall(ui.ask, 'Accept this plan?', { choices = { ACCEPT, KEEP_PLANNING } })
-  if not (ok and answer == ACCEPT) then return end
+  local options = { choices = { ACCEPT, KEEP_PLANNING }, other = true }
+  local ok, answer = pcall(ui.ask, 'Accept this plan?', options)
+  if not ok then return end
+  answer = SHORT_ANSWERS[answer:lower()] or answer
+  if answer == KEEP_PLANNING then return end
+  if answer ~= ACCEPT then return answer end
   switch(false)
   return 'I accept the plan. Carry it out.'
 end

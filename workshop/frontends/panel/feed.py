@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from html import escape
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.responses import Response, StreamingResponse
@@ -11,6 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from workshop import events
 from workshop.agentfile.arguments import json_object
 from workshop.events import Event
+from workshop.frontends.commands.built_in import mode_name
 from workshop.frontends.commands.front_end import agents_commands
 from workshop.frontends.panel.remedies import with_advice
 from workshop.frontends.panel.routes import Count, Panel, Routes
@@ -152,6 +154,7 @@ def _page_state(state: RunState) -> Json:
         "speakers": sorted(filter(None, speakers)),
         "status": progress[-1] if progress else state.status_text,
         "model": state.model,
+        "mode": mode_name(state),
         "permissions": state.permissions.as_body(),
         "total_tokens": state.total_tokens,
         "cost_text": state.spent.cost_text,
@@ -212,7 +215,11 @@ def subject(given: object) -> str:
     values = [given]
     if isinstance(given, dict):
         values = [*map(given.get, SUBJECT_ARGUMENTS), *given.values()]
-    return next((one_line(value, 200) for value in values if isinstance(value, str)), "")
+    for value in values:
+        parts: list[Any] = value if isinstance(value, list) else [value]
+        if parts and all(isinstance(part, str) for part in parts):
+            return one_line(" · ".join(parts), 200)
+    return ""
 
 
 def _additions(event: Event) -> Json:
@@ -236,7 +243,7 @@ def asking(waits: Sequence[events.Wait]) -> Json:
     first: Json = {}
     for wait in reversed(waits):
         if wait.kind == "question":
-            first["question"] = drawn(events.QuestionAsked(wait.id, wait.text, wait.choices))
+            first["question"] = drawn(events.QuestionAsked.of(wait))
         elif wait.kind == "approval":
             first["approval"] = drawn(events.ApprovalRequested.of(wait))
     return first

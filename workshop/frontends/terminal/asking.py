@@ -13,7 +13,7 @@ from workshop.events import (
 from workshop.frontends.terminal import cards
 from workshop.frontends.terminal.theme import ACCENT, AMBER, GREY, Row, hang, paint
 from workshop.util.text import one_line, visible, visible_line
-from workshop.views.waiting import beside_preview, explained, meanings
+from workshop.views.waiting import beside_preview, explained, listed_choices, meanings
 
 Asked = ApprovalRequested | QuestionAsked
 
@@ -107,7 +107,8 @@ def answered_question_card(answered: QuestionAnswered, width: int) -> list[Row]:
 def question_hint(asked: QuestionAsked) -> str:
     if not asked.choices:
         return "Type your answer."
-    return "Type a choice or its number." if _are_numbered(asked.choices) else "Type a choice."
+    number = " or its number" if _are_numbered(asked.choices) else ""
+    return f"Type a choice{number}{', or your own answer' if asked.other else ''}."
 
 
 def question_reminder(asked: QuestionAsked, width: int) -> list[Row]:
@@ -115,7 +116,7 @@ def question_reminder(asked: QuestionAsked, width: int) -> list[Row]:
     choices = map(" ".join, zip(_marks(asked.choices), asked.choices, strict=True))
     rows = [paint(f"? {one_line(asked.text, max(width - 2, 8))}", AMBER, bold=True)]
     if asked.choices:
-        rows.append(paint(f"  {one_line('  '.join(choices), max(width - 2, 8))}"))
+        rows.append(paint(f"  {one_line(' · '.join(choices), max(width - 2, 8))}"))
     return rows
 
 
@@ -124,14 +125,14 @@ def read_answer(asked: QuestionAsked, line: str) -> str:
     if _are_numbered(asked.choices):
         numbered = {str(number): choice for number, choice in enumerate(asked.choices, 1)}
         line = numbered.get(line.strip().removesuffix("."), line)
-    return Wait("question", asked.question, asked.text, asked.choices).accept(line)
+    return asked.wait.accept(line)
 
 
 def wait_card(wait: Wait, width: int) -> list[Row]:
     """Draw something that a run still waits for, now that its process ends."""
     match wait.kind:
         case "question":  # A shell's `workshop answer` takes the choice itself, and no number.
-            choices = "\n".join(meanings(wait)) or f"Choices: {', '.join(wait.choices)}"
+            choices = "\n".join(meanings(wait)) or f"Choices: {listed_choices(wait)}"
             listed = hang("  ", choices, width, GREY)
             return _text(wait.text, width) + (listed if wait.choices else [])
         case "approval":

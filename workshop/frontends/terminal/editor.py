@@ -244,13 +244,15 @@ class Editor:
         def stop(_: KeyPressEvent) -> None:
             if has_completions():
                 buffer.cancel_completion()
-            else:
-                tabs.current.stop()
+            elif tabs.current.stop():
+                self.asked = None  # A stop withdraws the question, so what is typed is a message.
 
         @keys.add("c-c")
         @keys.add("<sigint>")
         def interrupt(_: KeyPressEvent) -> None:
-            if not tabs.press_ctrl_c():
+            if tabs.press_ctrl_c():
+                self.asked = None
+            else:
                 self._clear()
 
         @keys.add("c-d", filter=has_focus(buffer) & Condition(lambda: not buffer.text))

@@ -10,7 +10,7 @@ from prompt_toolkit.application import Application
 from prompt_toolkit.layout import ConditionalContainer, HSplit, VerticalAlign
 
 from workshop.engine import Engine, Run
-from workshop.events import ApprovalRequested, RunFinished
+from workshop.events import ApprovalRequested, QuestionAsked, RunFinished
 from workshop.frontends.commands.built_in import mode_name
 from workshop.frontends.commands.front_end import Item
 from workshop.frontends.terminal import asking
@@ -136,11 +136,12 @@ class Screen:
             paint("─" * width, GREY),
             *(self._completions(width) or [self._status(width), *others]),
         ]
+        is_answer = isinstance(self._editor.asked, QuestionAsked)  # An answer is only its text.
         above = [
             *conversation.view.live_rows(width, "Esc stops"),
             *conversation.shell_commands.live_rows(width),
             "",
-            *_pinned(conversation, self._editor.mentioned_files(), width),
+            *_pinned(conversation, [] if is_answer else self._editor.mentioned_files(), width),
             *(
                 paint(f"? {other.agent} {_request_text(other)} · /switch {number}", AMBER)
                 for number, other in enumerate(everyone, 1)

@@ -97,8 +97,12 @@ setmetatable(operator.ui, {
 })
 
 function operator.ui.ask(question, options)
-  local choices = errors.check_options(errors.unless_spilled(options), 'choices', 'ui.ask').choices
+  options = errors.check_options(errors.unless_spilled(options), 'choices other', 'ui.ask')
+  local choices = options.choices
   local args = { text = errors.check(question, 'string', 'the question of ui.ask') }
+  if options.other ~= nil then
+    args.other = errors.check(options.other, 'boolean', "the option 'other' of ui.ask") or nil
+  end
   if choices ~= nil then
     args.choices = {}
     for at, choice in ipairs(errors.check(choices, 'table', 'the choices of ui.ask')) do

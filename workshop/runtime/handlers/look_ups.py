@@ -128,13 +128,14 @@ async def ask_operator(
     """Put a question to the operator. Text that was typed ahead never counts as the answer."""
     if run.private:
         raise Diverged(text if topic else f"{request.place}: it wants an answer to: {text}")
-    wait = events.Wait("question", f"{request.id}{topic}", text, tuple(choices))
+    other = not topic and request.args.get("other", False)
+    wait = events.Wait("question", f"{request.id}{topic}", text, tuple(choices), other=other)
     if (early_answer := run.waits.take_early_answer(wait)) is not None:
         return early_answer
 
     def announce() -> None:
         if run.waits.can_ask:
-            run.recorder.emit(events.QuestionAsked(wait.id, text, wait.choices), request)
+            run.recorder.emit(events.QuestionAsked.of(wait), request)
 
     try:
         return await run.waits.answer_to(request, wait, announce)

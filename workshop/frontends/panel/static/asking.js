@@ -64,7 +64,7 @@ export function approvalCard({ approval, summary, html, offers = BASIC_OFFERS },
   );
 }
 
-export function questionCard({ question, text, choices, meanings = [] }, deliver, run) {
+export function questionCard({ question, text, choices, other, meanings = [] }, deliver, run) {
   const send = (answer) => deliver({ kind: "answer", name: question, text: answer });
   const buttons = choices.map((choice) => answerButton("button", choice, () => send(choice)));
   return h(
@@ -72,7 +72,8 @@ export function questionCard({ question, text, choices, meanings = [] }, deliver
     { "aria-label": "Question" },
     h("p", { dir: "auto" }, text),
     meanings.length && h("ul.meanings", meanings.map((meaning) => h("li", meaning))),
-    choices.length ? h("div.controls", buttons) : answerForm(send, `answer/${run}/${question}`),
+    choices.length && h("div.controls", buttons),
+    (other || !choices.length) && answerForm(send, `answer/${run}/${question}`),
   );
 }
 

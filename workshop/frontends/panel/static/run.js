@@ -329,6 +329,7 @@ function barOf(view, state) {
     statusMark(state.is_lost ? "not connected" : status),
     status === "queued" && "waiting for a worker",
     run.agent,
+    status === "running" && state.mode && state.mode !== "ask" && state.mode,
     run.is_elsewhere && h("span", { title: run.workspace }, `in ${run.workspace}`),
     tokens && `${tokens.toLocaleString("en")} tokens`,
     run.cost_text,
