@@ -5,7 +5,7 @@ import json
 import subprocess
 
 from support.play import drive
-from workshop.engine import Engine
+from workshop.engine import Engine, maintenance
 from workshop.types.options import Opening, Options
 
 # A message is a command, or a list of a tool and its arguments, or a list of such steps.
@@ -44,8 +44,9 @@ def ask(method, run, *arguments):
     async def asked():
         engine = Engine()
         try:
-            record = run if method == "forget" else engine.find(run)
-            return await getattr(engine, method)(record, *arguments)
+            if method == "forget":
+                return await maintenance.forget(engine.home, [engine.find(run)])
+            return await getattr(engine, method)(engine.find(run), *arguments)
         finally:
             await engine.close()
 
