@@ -121,6 +121,7 @@ class Follower:
         greeting = await _greeting(self._journal, reader, self.record)
         self.options = Options(attended=greeting["attended"])
         self._catch_up(greeting["seq"])
+        self.state.agent_mode = greeting.get("mode", "")
         for data in greeting["now"]:
             self._tell(events.from_json(data))
         self._flush()

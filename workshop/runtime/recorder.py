@@ -179,9 +179,9 @@ class Recorder:
 class Broadcast:
     """A running run's channel, on which other processes hear its events and post to it.
 
-    Both ways it carries JSON lines. The run sends {"seq", "attended", "now"} first: the journal has
-    the events up to `seq`, and `now` are the live ones that still hold. Events follow, and a
-    {"refused": why or null} for each post.
+    Both ways it carries JSON lines. The run sends {"seq", "attended", "now", "mode"} first: the
+    journal has the events up to `seq`, and `now` are the live ones that still hold. Events follow,
+    and a {"refused": why or null} for each post.
     """
 
     def __init__(self, post: Callable[[Post], None], attended: bool, state: RunState) -> None:
@@ -227,7 +227,9 @@ class Broadcast:
         if self._has_ended:  # It was accepted just before the end, and nothing else would close it.
             return writer.close()
         now = [event.as_json() for event in self._state.live_events()]
-        writer.write(_line({"seq": self._state.seq, "attended": self._attended, "now": now}))
+        greeting = {"seq": self._state.seq, "attended": self._attended, "now": now}
+        # The event that set the mode may lie before the place where the follower begins.
+        writer.write(_line(greeting | {"mode": self._state.agent_mode}))
         self._followers[writer] = asyncio.current_task()
         try:
             with contextlib.suppress(ConnectionError, ValueError, TypeError):
