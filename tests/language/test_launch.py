@@ -45,3 +45,24 @@ def test_a_missing_input_is_refused_before_anything_runs(workshop, server):
     workshop.write("agents/review.md", PIPELINE)
     done = workshop("run", "review")
     assert done.code == 2 and "--input" in done.err and server.requests == []
+
+
+def test_a_reload_reads_the_input_again_and_a_comparison_does_not(workshop, server):
+    workshop.write("agents/review.md", PIPELINE)
+    draft, out = workshop.write("draft.txt", "Owls."), workshop.project / "out.md"
+    workshop("run", "review", "--input", draft, "--output", out, "-n", "job", "--encoding", "gbk")
+    draft.write_bytes("猫".encode("gbk"))
+    assert workshop("compare", "job").code == 0 and len(server.requests) == 1
+    assert workshop("resume", "job", "--reload").code == 0
+    assert out.read_text() == "echo: Be kind: 猫"
+    draft.unlink()
+    assert "keeps its own copy of the input" in workshop("resume", "job", "--reload").err
+    assert out.read_text() == "echo: Be kind: 猫" and len(server.requests) == 2
+
+
+def test_a_reload_does_not_take_the_output_for_the_input(workshop):
+    workshop.write("agents/review.md", PIPELINE)
+    draft = workshop.write("draft.txt", "Owls.")
+    workshop("run", "review", "--input", draft, "--output", draft, "-n", "job")
+    assert workshop("resume", "job", "--reload").code == 0
+    assert draft.read_text() == "echo: Be kind: Owls."

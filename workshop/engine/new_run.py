@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -171,6 +172,9 @@ async def started(
         user=start.user,
         heap_bytes=project.config.limits.lua_heap_bytes,
     )
+    if isinstance(start.input, Path) and start.input.is_file():  # A pipe can't be read again.
+        settings.input = well_formed(str(start.input.resolve()))
+        settings.encoding = options.encoding
     if isinstance(options.budget, str):  # Any other model is checked before its first round.
         named = [settings.roles[label] for label in options.roles]
         for name in filter(None, [model if needs.needs_selection else None, *named]):

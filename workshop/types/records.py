@@ -96,6 +96,8 @@ class RunSettings(Struct):
     roles: dict[str, str] = {}
     replaced: list[str] = []  # models that -m has replaced, which the script may still name
     budget: Budget | None = None
+    input: str | None = None  # the file that --input named, which a reload reads again
+    encoding: str | None = None  # of that file, if it was given
     output_name: str | None = None  # the store file that the agent declares as its output
     output: str | None = None  # where --output wants that file
     path: str = ""  # of the agent's file

@@ -13,6 +13,7 @@ from workshop.agentfile.programs import Needs
 from workshop.events import CommandsChanged
 from workshop.journal import Entry, Journal, Mark
 from workshop.runtime.context import RunContext
+from workshop.runtime.messages import input_text
 from workshop.runtime.outcome import OutcomeJudge
 from workshop.runtime.project import Project, prepare_program
 from workshop.runtime.recorder import Recorder
@@ -25,7 +26,7 @@ from workshop.types.errors import Failure, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.options import Options
 from workshop.types.records import Outcome, RunRecord
-from workshop.util.text import counted, to_json, well_formed
+from workshop.util.text import Decoder, counted, to_json, well_formed
 
 MOST_REPLAY_SECONDS = 60
 _RELOADED_SETTINGS = (
@@ -151,7 +152,10 @@ async def _todays_start(
             raise IncompatibleReload(
                 f"{agent.file} now needs an input file, which this run was not given"
             )
-        program["input"] = recorded["input"] | {"path": agent.input.path}
+        program["input"] = {
+            "path": agent.input.path,
+            "text": _todays_input(run, recorded["input"]["text"], warnings),
+        }
     is_same_file = well_formed(str(entry.path)) == settings.path
     warnings += agent.warnings if is_same_file else programs.announcements(agent, entry)
     _adopt(record, agent, entry, Needs.of(agent, project.catalog))
@@ -159,6 +163,20 @@ async def _todays_start(
     record.library = project.journal.pin(lua.library())
     run.recorder.add("source", to_json({"file": agent.file, "source": agent.source}))
     return {"program": program, "fanout_arms": project.config.limits.fanout_arms}
+
+
+def _todays_input(run: RunContext, recorded: str, warnings: list[str]) -> str:
+    """Read the input file again, unless it was replaced by the output or may be another's."""
+    settings = run.record.settings
+    if settings.input in (None, settings.output) or settings.baseline or settings.queued:
+        return recorded
+    if not (path := Path(str(settings.input))).is_file():
+        warnings.append(f"{path} is gone, so the run keeps its own copy of the input")
+        return recorded
+    decoder = Decoder(settings.encoding)
+    text = input_text(path, run.project.config.limits.text_bytes, decoder)
+    warnings += decoder.guesses
+    return text
 
 
 def _adopt(record: RunRecord, agent: Agent, entry: AgentEntry, needs: Needs) -> None:
