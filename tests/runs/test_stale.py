@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import sys
 import threading
 import time
@@ -205,6 +206,63 @@ def test_what_a_command_moved_stays_moved(job, server):
         return read('sent') .. ' old'""")
     assert job.edit("' old'", "' new'").text == "echo: letter new"
     assert not any(map(Path.exists, (Path("inbox/a"), Path("reply")))) and len(server.requests) == 1
+
+
+SEARCHES = {
+    "find": "{ pattern = 'in/*' }",
+    "grep": "{ pattern = 'text', path = 'in' }",
+    "ls": "{ path = 'in' }",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", SEARCHES)
+@pytest.mark.parametrize("command", ["cat in/e in/*", "echo text > in/made", "mv in/b in/d ."])
+@pytest.mark.parametrize(
+    ("added", "removed", "raw"), [("", "", "false"), ("ac", "", "true"), ("c", "e", "false")]
+)
+def test_a_search_sees_others_edits_and_not_the_runs_later_commands(
+    job, tool, command, added, removed, raw
+):
+    def lay_out(added, removed):
+        for name in added:
+            save(f"in/{name}", "text")
+        for name in removed:
+            time.sleep(0.02)
+            Path("in", name).unlink()
+
+    lay_out("bde", "")
+    job.start(f"""
+        local found = tools.call('{tool}', {SEARCHES[tool]}, {{ raw = {raw} }})
+        sh('{command}; true')
+        return found""")
+    lay_out(added, removed)
+    reloaded = [job.resume(reload=True, stale="keep").text for _ in range(2)]
+    shutil.rmtree("in")
+    lay_out("bde" + added, removed)
+    assert reloaded == [job.go("start", "test").text] * 2
+
+
+def test_a_search_that_an_edit_moves_past_a_command_sees_its_work(job):
+    search, command = "local found = tools.call('ls', { path = 'in' })\n", "sh('echo > in/b')\n"
+    save("in/a", "")
+    job.start(f"{search}{command}return found")
+    assert job.edit(search + command, command + search).text == "a\nb"
+
+
+def test_a_file_that_a_later_command_made_is_still_missing_before_it(job):
+    job.start("""
+        local is_there = pcall(read, 'made')
+        if not is_there then sh('echo > made') end
+        return tostring(is_there) .. ' old'""")
+    assert job.edit("old", "new").text == "false new"
+    assert job.edit("new", "newer").text == "false newer"
+
+
+def test_a_new_read_of_what_a_later_command_overwrote_is_asked_about(job):
+    save("count", "1")
+    job.start("local count = ''\nsh('echo 9 > count')\nreturn count")
+    assert "has got count as this call left it" in question(job.edit("''", "read('count')"))
 
 
 def test_a_fixed_input_is_read_again(job, server):

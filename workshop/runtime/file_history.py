@@ -5,7 +5,6 @@ the history grows with the changes and not with the files.
 """
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -25,8 +24,8 @@ from workshop.runtime.recorder import Recorder
 from workshop.runtime.requests import Reach, Request
 from workshop.types.errors import WorkshopError
 from workshop.types.records import RunRecord
-from workshop.util.files import file_digest, shortened, write_atomically
-from workshop.util.text import to_json, well_formed
+from workshop.util.files import file_digest, sha256, shortened, write_atomically
+from workshop.util.text import shared_ends, to_json, well_formed
 
 WORKSPACE, MAIN_STORE = "", "."
 MOST_KEPT_BYTES = 8 * 2**20  # Of a larger file that a command changes, only the digest is kept.
@@ -43,7 +42,7 @@ Content = bytes | None  # None stands for no file.
 
 
 def workspace_key(workspace: str) -> str:
-    return hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
+    return sha256(os.fsencode(workspace))[:16]
 
 
 def snapshots_folder(data: Path, run: RunRecord) -> Path:
@@ -130,8 +129,7 @@ class FileChange(Struct, omit_defaults=True):
     ) -> "FileChange":
         """Describe a change. If it touched a key, which no log may hold, it has no way back."""
         before, after = old or b"", new or b""
-        start = _shared_length(before, after)
-        tail = _shared_length(before[start:][::-1], after[start:][::-1])
+        start, tail = shared_ends(before, after)
         removed = _packed(before, start, len(before) - tail, hide)
         added = _packed(after, start, len(after) - tail, hide) if both_ways else None
         length = len(after) - tail - start
@@ -243,7 +241,7 @@ def by_file(changes: Iterable[FileChange]) -> dict[File, list[FileChange]]:
 
 
 def digest(content: bytearray | Content) -> str | None:
-    return None if content is None else hashlib.sha256(content).hexdigest()[:16]
+    return None if content is None else sha256(content)[:16]
 
 
 def content_of(path: Path) -> Content:
@@ -453,15 +451,6 @@ class FileRecorder:
             if self._is_written[name] and (not stamp or stamp[1] <= MOST_KEPT_BYTES):
                 return _Known(stamp, digest(content := content_of(path)), content, True)
         return _Known(stamp, version_of(path), None, False)
-
-
-def _shared_length(one: bytes, other: bytes) -> int:
-    """Count the bytes with which both begin. Halving lets C do the comparing."""
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low
 
 
 def _packed(content: bytes, start: int, end: int, hide: Callable[[str], str]) -> bytes | None:

@@ -122,7 +122,7 @@ def read_regular(path: Path, limit: int, if_large: str) -> bytes:
     return data
 
 
-def sha256(data: bytes | str) -> str:
+def sha256(data: bytes | bytearray | str) -> str:
     """Return the digest in hex. Many are stored, and name files, so this must never change."""
     return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()
 

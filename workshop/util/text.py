@@ -7,7 +7,7 @@ import unicodedata
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, AnyStr, BinaryIO
 
 KEY_MARK = "[key]"  # what stands where a key was taken out
 
@@ -111,6 +111,21 @@ def with_lf(text: str) -> str:
 def without_cr(text: str) -> str:
     """Turn each CRLF into LF, and each lone CR too."""
     return with_lf(text).replace("\r", "\n")
+
+
+def shared_ends(old: AnyStr, new: AnyStr) -> tuple[int, int]:
+    """Count what the two share at the start, and after that at the end."""
+    start = _shared_start(old, new)
+    return start, _shared_start(old[start:][::-1], new[start:][::-1])
+
+
+def _shared_start(old: AnyStr, new: AnyStr) -> int:
+    """Halving lets C do the comparing."""
+    low, high = 0, min(len(old), len(new))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if old[low:middle] == new[low:middle] else (low, middle - 1)
+    return low
 
 
 def to_json(value: Any) -> str:

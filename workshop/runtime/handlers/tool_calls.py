@@ -165,19 +165,6 @@ def path_of(run: RunContext, request: Request) -> Path | None:
     return None
 
 
-def paths_found(run: RunContext, request: Request, answer: Answer) -> list[Path]:
-    """List the files that a read or a search has come upon."""
-    if not (root := path_of(run, request)) or answer.error:
-        return []
-    lines = answer.value["text"].split("\n") if request.reach is Reach.SEARCH else []
-    names = {line.partition(":")[0] for line in lines}
-    for found in answer.value.get("structured", ()):
-        names.add(found if isinstance(found, str) else found["path"])
-    folders = root, ToolContext(run, request).folder
-    named = [root, *(folder / name for name in names for folder in folders)]
-    return [path for path in named if os.path.isfile(path)]
-
-
 async def find(run: RunContext, request: Request) -> Answer:
     from workshop.tools.toolbox import NoSuchTool
 

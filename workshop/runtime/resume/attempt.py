@@ -144,6 +144,7 @@ class Attempt:
     def _use_up(self, old: Exchange) -> None:
         mark = Mark.REPLACED if old in self._cache.replaced else Mark.DISCARDED
         self._recorder.mark({old.marker.seq: mark})
+        self._rules.later_commands.passed.add(old.origin)
 
     # Stale calls
 
@@ -212,6 +213,7 @@ class Attempt:
             self._begin_turn(request.task)
         if request.changes and not answer.error:
             self._rules.note_change(request, self._recorder.seq)
+        self._rules.later_commands.hide_their_work(request, old, answer)
         fields = self._rules.model_of_failure(request, answer)
         if not old:
             return fields
@@ -228,9 +230,6 @@ class Attempt:
             kept = {name: old.data[name] for name in of_files if name in old.data}
             return kept | {"kept": True} | self._take_over(request, old)
         self._use_up(old)
-        if self._rules.differs_only_by_commands(new, old, answer):
-            answer.value, answer.error = old.data["value"], None
-            request.files.clear()
         if request.is_approved and old.changes:
             self._reused[Category.CHANGE] += 1  # It was rebuilt, and so is there once as before.
         fields |= _step_of(old)

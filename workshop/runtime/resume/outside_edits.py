@@ -10,7 +10,7 @@ import contextlib
 import math
 import os
 import sys
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -40,15 +40,25 @@ _CODE = {
 Change = tuple[Path, float]  # a file, with the time of its last change
 
 
-class _Spans:
-    def __init__(self, spans: Iterable[tuple[float, float]]) -> None:
-        ordered = sorted(spans)
-        self._starts = [start for start, _ in ordered]
-        self._ends = list(accumulate((end + _ROUNDING for _, end in ordered), max))
+class Spans:
+    """Stretches of time, each with the origin of the effect that took it, or else 0."""
 
-    def __contains__(self, time: float) -> bool:
-        at = bisect_right(self._starts, time)
-        return at > 0 and time <= self._ends[at - 1]
+    def __init__(self, spans: Iterable[tuple[float, float, int]]) -> None:
+        self._spans = sorted((start, end + _ROUNDING, origin) for start, end, origin in spans)
+        self._latest_ends = list(accumulate((end for _, end, _ in self._spans), max))
+
+    @classmethod
+    def of(cls, effects: Iterable[Exchange]) -> "Spans":
+        return cls(
+            (_start_of(one) - _FILE_CLOCK_LAG, one.answer.time, one.origin)
+            for one in effects
+            if one.answer
+        )
+
+    def at(self, time: float) -> list[int]:
+        first = bisect_left(self._latest_ends, time)
+        begun = self._spans[first : bisect_left(self._spans, (time,))]
+        return [origin for _, end, origin in begun if time <= end]
 
 
 class Survey:
@@ -58,15 +68,16 @@ class Survey:
         self._project, self._record = project, record
 
     @cached_property
-    def batch_time(self) -> _Spans:
+    def batch_time(self) -> Spans:
         """The rows count as one writer, so all that changed while their batch ran is their own."""
-        batch, spans, kind = self._record.batch, list[tuple[float, float]](), "run_finished"
+        batch, ends, start = self._record.batch, dict[float, float](), 0.0
         for note in self._project.journal.entries(batch, kind="note") if batch else ():
             kind = note.data()["kind"]
-            spans.append(
-                (spans.pop()[0] if spans and kind != "run_started" else note.time, note.time)
-            )
-        return _Spans(spans if kind == "run_finished" else [*spans, (spans[-1][0], math.inf)])
+            start = note.time if kind == "run_started" or not start else start
+            ends[start] = note.time
+        if ends and kind != "run_finished":
+            ends[start] = math.inf
+        return Spans((start, end, 0) for start, end in ends.items())
 
     @cached_property
     def changes(self) -> asyncio.Future[list[Change]]:
@@ -138,18 +149,13 @@ class OutsideEdits:
         return [
             (path, time)
             for path, time in changed
-            if time not in self._effects
-            and time not in self._survey.batch_time
+            if not (self._effects.at(time) or self._survey.batch_time.at(time))
             and File.in_workspace(path, self._run.record) not in self._own_files
         ]
 
     @cached_property
-    def _effects(self) -> _Spans:
-        return _Spans(
-            (_start_of(one) - _FILE_CLOCK_LAG, one.answer.time)
-            for one in self._log
-            if one.answer and one.request.category is Category.CHANGE
-        )
+    def _effects(self) -> Spans:
+        return Spans.of(one for one in self._log if one.request.category is Category.CHANGE)
 
     async def _all_edits(self) -> list[Change]:
         if self._edited is None:

@@ -15,6 +15,7 @@ from workshop.runtime.handlers import stores, tool_calls
 from workshop.runtime.requests import Answer, Category, Reach, Request
 from workshop.runtime.resume.dependencies import Dependencies, server_of
 from workshop.runtime.resume.exchanges import Exchange, ExchangeRole, asked, first_difference
+from workshop.runtime.resume.later_commands import LaterCommands
 from workshop.runtime.resume.outside_edits import OutsideEdits
 from workshop.runtime.resume.plan import Plan
 from workshop.runtime.resume.rewind import Rewind
@@ -40,6 +41,7 @@ class Rules:
         self._changes = {entry.seq: FileChange.of(entry) for entry in plan.changes}
         own_files = {change.file for change in self._changes.values()}
         self._outside_edits = OutsideEdits(run, plan.log.exchanges.done, own_files)
+        self.later_commands = LaterCommands(plan, run)
         # These files' old changes stand like outside effects.
         self._pinned: set[File] = set()
         self._undated: set[File] = set()  # An older format kept no history of them.
@@ -200,6 +202,8 @@ class Rules:
                 if new.request.source != source:
                     return "its code has changed since"
         if self._is_edit(old) and not self._run.private:
+            if name := self.later_commands.file_read_too_early(old):
+                return f"a new read before it has got {name} as this call left it"
             made = self._plan.log.exchanges.by_seq.get(old.origin, old)
             if name := await self._outside_edits.since(old if old.data.get("kept") else made):
                 return f"{name} has been edited since"
@@ -261,24 +265,3 @@ class Rules:
             if (request.reads_for_update and was_applied) or is_undated:
                 return "reuse"
         return "perform"
-
-    def differs_only_by_commands(self, new: Exchange, old: Exchange, answer: Answer) -> bool:
-        """Say whether a search finds something else only because of the run's later commands.
-
-        Those are not taken back. A read of an older format has no digest, so it is judged alike.
-        """
-        reach, log = new.request.reach, self._plan.log.exchanges
-        is_undated = reach is Reach.FILE and "files" not in old.data
-        if not (reach is Reach.SEARCH or is_undated) or old.role is not ExchangeRole.READ:
-            return False
-        later = (one for one, _ in self._plan.set_aside if one.origin > old.origin)
-        commands = (one for one in later if one.request.reach in (Reach.COMMAND, Reach.CODE))
-        last = max((log.by_seq.get(one.origin, one).marker.time for one in commands), default=0)
-        if not last or self._dependencies.changed_file_or_command(new, old, is_edit=True):
-            return False
-        record = self._run.record
-        own = {Path(record.workspace, change.file.path) for change in self._changes.values()}
-        found = set(tool_calls.paths_found(self._run, new.request, answer)) - own
-        return all(
-            path.stat().st_ctime <= last + 0.001 for path in found - {Path(record.settings.path)}
-        )

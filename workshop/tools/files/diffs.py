@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from workshop.tools.cutting import head
-from workshop.tools.files.textfile import TextFile, open_regular, shared_ends, version_of
-from workshop.util.text import size, well_formed
+from workshop.tools.files.textfile import TextFile, open_regular, version_of
+from workshop.util.text import shared_ends, size, well_formed
 
 _CONTEXT_LINES, _CONTEXT_CHARACTERS = 3, 1000
 _LARGEST_READ = 2**20

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import accumulate, islice
 
 from workshop.util.files import sha256
-from workshop.util.text import blocks_of, encoding_of, is_unicode, with_lf
+from workshop.util.text import blocks_of, encoding_of, is_unicode, shared_ends, with_lf
 
 _MARKS = {  # Python's codecs for marked text would not keep a file's byte order.
     codecs.BOM_UTF8: "utf-8",
@@ -46,20 +46,6 @@ def as_text(file: io.BufferedReader) -> io.TextIOWrapper | None:
     encoding = encoding_of(islice(blocks_of(file), _SAMPLED_BLOCKS))
     file.seek(0)
     return io.TextIOWrapper(file, encoding, "replace", newline="\n")
-
-
-def shared_ends(old: str, new: str) -> tuple[int, int]:
-    """Count the characters that the two share at the start, and after that at the end."""
-    start = _shared_start(old, new)
-    return start, _shared_start(old[start:][::-1], new[start:][::-1])
-
-
-def _shared_start(old: str, new: str) -> int:
-    low, high = 0, min(len(old), len(new))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if old[low:middle] == new[low:middle] else (low, middle - 1)
-    return low
 
 
 class TextFile:
