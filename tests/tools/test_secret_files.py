@@ -62,6 +62,15 @@ def test_no_file_tool_gives_a_secret_away(workshop, attempt, dotenv):
     assert dotenv.read_text() == "PASSWORD=plum\nPORT=1\n"
 
 
+def test_a_scripts_search_names_the_secret_files_that_it_left_out(workshop, attempt, dotenv):
+    workshop.write("notes.txt", "PORT=2\n")
+    played = attempt("try('grep', { pattern = 'PORT' })")
+    assert played.said == ["notes.txt:1:PORT=2"]
+    [warning] = played.of_kind("warning")
+    assert "left out secret files: .env;" in warning["message"]
+    assert not attempt("try('grep', { pattern = 'PORT', glob = '*.txt' })").of_kind("warning")
+
+
 @pytest.mark.parametrize("rule", ["read(.env)", "read(./.env)", "all"])
 def test_a_rule_opens_a_secret_file(attempt, dotenv, rule):
     said = attempt(

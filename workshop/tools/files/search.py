@@ -106,6 +106,11 @@ async def _scan(tool: str, arguments: Json, context: Context) -> Result:
             f"can't {tool} all of {place.name}, since {summary.unread[0]}; "
             "leave that out, with a narrower path or glob"
         )
+    if summary.secret and not context.is_for_model:
+        context.warn(
+            f"grep left out secret files: {', '.join(summary.secret)[:120]}; "
+            "to search one, give it as the path"
+        )
     text = "\n".join(one.as_line(one.text) for one in found)
     return Result(text, [one.as_data() for one in found] if context.is_raw else None, view=view)
 
