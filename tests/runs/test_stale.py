@@ -813,6 +813,24 @@ def test_commands_under_way_finish_when_another_arm_fails(job, server, failure):
     assert sorted(map(int, lines("began"))) == [n for n in range(40) if n != 9]
 
 
+def test_a_command_finishes_when_an_inner_arm_fails_and_then_an_outer_one(job):
+    failed = job.start("""
+        local function wait_for(name) repeat time.sleep(0.01) until pcall(read, name) end
+        local function inner(arm)
+          if arm == 'slow' then return sh('touch began; sleep .5; echo a >> log') end
+          wait_for('began')
+          write('inner', '')
+          error('inner')
+        end
+        fanout(function(arm)
+          if arm == 'nested' then return fanout(inner, { 'slow', 'failing' }) end
+          wait_for('inner')
+          time.sleep(0.05)
+          error('outer')
+        end, { 'nested', 'failing' })""")
+    assert failed.status == "failed" and lines("log") == ["a"]
+
+
 def test_a_spawned_tasks_command_finishes_when_its_owner_fails(job, server):
     server.script(Fail(400))
     job.start("""

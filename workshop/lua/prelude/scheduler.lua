@@ -90,7 +90,7 @@ function scheduler.post(op, args, hold)
     place = errors.places(1)[1] or program.file .. ':' .. program.root.line, after = task.after,
   })
   if task.after then task.last, task.after, task.is_after = request.id, nil, nil end
-  request.may_act = not (hold or SAFE_TO_CUT_SHORT[op])
+  request.asker, request.may_act = task.id, not (hold or SAFE_TO_CUT_SHORT[op])
   request_count, open_requests[request.id] = request.id, request
   task.requests = task.requests or {}
   task.requests[request.id] = request
@@ -113,19 +113,22 @@ end
 -- Gives the current task the requests in which `tasks` have begun a side effect, so that cancelling
 -- those tasks does not cut one short. Returns a function that waits until they are answered.
 function scheduler.adopt_effects(tasks)
-  local ids, by_id, adopted, heir = {}, {}, {}, scheduler.task
+  local askers, by_asker, adopted, heir = {}, {}, {}, scheduler.task
   for _, task in ipairs(tasks) do
-    for _, request in next, task.requests or {} do
-      if request.may_act and not by_id[task.id] then
-        ids[#ids + 1], by_id[task.id] = task.id, task
+    -- The host knows a request by the task that made it, even if another has adopted it since.
+    for _, request in tables.pairs(task.requests or {}) do
+      if request.may_act then
+        local own = by_asker[request.asker] or {}
+        if not own[1] then askers[#askers + 1] = request.asker end
+        own[#own + 1], by_asker[request.asker] = request, own
       end
     end
   end
-  for _, id in ipairs(ids[1] and scheduler.look_up('under_way', { tasks = ids }) or {}) do
-    for number, request in tables.pairs(by_id[id].requests) do
-      adopted[#adopted + 1], heir.requests[number], request.task = request, request, heir
+  for _, id in ipairs(askers[1] and scheduler.look_up('under_way', { tasks = askers }) or {}) do
+    for _, request in ipairs(by_asker[id]) do
+      request.task.requests[request.id] = nil
+      adopted[#adopted + 1], heir.requests[request.id], request.task = request, request, heir
     end
-    by_id[id].requests = {}
   end
   return function()
     for _, request in ipairs(adopted) do
