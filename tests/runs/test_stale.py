@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -243,6 +244,19 @@ def test_a_search_sees_others_edits_and_not_the_runs_later_commands(
     assert reloaded == [job.go("start", "test").text] * 2
 
 
+def test_a_rows_search_does_not_see_what_later_rows_made(workshop):
+    workshop.agent(
+        HELPERS
+        + """
+        local found = tools.call('find', { pattern = '*.o' })
+        sh('touch ' .. args .. '.o')
+        return found"""
+    )
+    for reload in (False, True):
+        batch("test", ["a", "b"], output="out.jsonl", jobs=1, allow="bash", reload=reload)
+        assert [json.loads(line)["result"] for line in lines("out.jsonl")] == ["", "a.o"]
+
+
 def test_a_search_that_an_edit_moves_past_a_command_sees_its_work(job):
     search, command = "local found = tools.call('ls', { path = 'in' })\n", "sh('echo > in/b')\n"
     save("in/a", "")
@@ -376,6 +390,8 @@ def save(name, text):
         ("cd data && cat in.txt", "data/in.txt"),
         ("for f in data/*.txt; do cat $f; done", "data/in.txt"),
         ("grep -rh print data", "data/in.txt"),
+        ("grep -rh 'print(1[69]'", "data/in.txt"),
+        ("cat data/i?.txt", "data/in.txt"),
         ("sh run.sh", "src/main.py"),
         (f"{sys.executable} -Bc 'import main'", "main.py"),
     ],
@@ -391,6 +407,26 @@ def test_a_command_is_stale_once_someone_edits_what_it_reads(job, command, file)
     assert "19" in job.resume(reload=True).text
 
 
+@pytest.mark.parametrize("command", ["cat data/b data/c", "cat data/*", "ls data"])
+@pytest.mark.parametrize("change", ["rm data/b", "mv older data/c", "cp -p older data/c"])
+def test_a_command_is_stale_once_a_file_that_it_reads_comes_or_goes(job, command, change):
+    for name in ("older", "data/a", "data/b"):
+        save(name, name)
+    save(".gitignore", "data")
+    job.start(f"return sh('{command}; true')")
+    time.sleep(0.02)
+    subprocess.run(change.split(), check=True)
+    assert "has been edited since" in question(job.resume(reload=True))
+
+
+def test_a_comparison_diverges_at_a_command_whose_script_was_edited(job, workshop):
+    save("rate.sh", "echo 16")
+    job.start("return sh('sh rate.sh')")
+    assert "diverged" not in workshop("compare", "job").out
+    save("rate.sh", "echo 19")
+    assert "rate.sh has been edited" in workshop("compare", "job").out
+
+
 def test_a_kept_command_is_asked_about_at_the_next_edit_of_its_input(job):
     save("in.txt", "1")
     job.start("return sh('cat in.txt')")
@@ -400,11 +436,12 @@ def test_a_kept_command_is_asked_about_at_the_next_edit_of_its_input(job):
         assert job.answer("keep").text == job.resume(reload=True).text == "1"
 
 
-def test_a_python_tool_is_stale_once_the_file_that_it_was_given_is_edited(job, workshop):
-    source = 'def tax(path: str) -> str:\n    """Tax."""\n    return open(path).read()\n'
+@pytest.mark.parametrize(("opened", "given"), [("path", "rates.csv"), ("'rates.csv'", "")])
+def test_a_python_tool_is_stale_once_a_file_that_it_names_is_edited(job, workshop, opened, given):
+    source = f'def tax(path: str) -> str:\n    """Tax."""\n    return open({opened}).read()\n'
     (workshop.home / "tools/tax.py").write_text(source)
     save("rates.csv", "16")
-    job.start("return tools.call('tax', { path = 'rates.csv' })")
+    job.start(f"return tools.call('tax', {{ path = '{given}' }})")
     save("rates.csv", "19")
     assert "rates.csv has been edited" in question(job.resume(reload=True))
     assert job.answer("redo").text == "19"
@@ -418,6 +455,8 @@ def test_a_python_tool_is_stale_once_the_file_that_it_was_given_is_edited(job, w
         ("echo in.txt | tee -a log", "in.txt", "2"),
         ("echo sent | tee -a log", "log", ""),
         ("test -e go || true", "go", "2"),
+        ('[ -s "in.txt" ]; true', "in.txt", "2"),
+        ("mkdir -p out; cp in.txt out/", "out/mine.txt", "2"),
         ("sh run.sh", "notes.md", "2"),
         ("sh run.sh", "agents/lib/rates.lua", "return 2"),
         ("sh run.sh", "build/main.py", "2"),

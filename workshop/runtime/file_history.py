@@ -6,13 +6,11 @@ the history grows with the changes and not with the files.
 
 import contextlib
 import os
-import re
 import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +19,7 @@ from msgspec import Struct
 
 from workshop.journal import Entry, Journal
 from workshop.runtime.recorder import Recorder
-from workshop.runtime.requests import Reach, Request
+from workshop.runtime.requests import Request
 from workshop.types.errors import WorkshopError
 from workshop.types.records import RunRecord
 from workshop.util.files import file_digest, sha256, shortened, write_atomically
@@ -31,12 +29,6 @@ WORKSPACE, MAIN_STORE = "", "."
 MOST_KEPT_BYTES = 8 * 2**20  # Of a larger file that a command changes, only the digest is kept.
 _MOST_WRITES_KEPT = 1000
 _MOST_HASHED_BYTES = 64 * 2**20
-_MOST_INPUT_BYTES = 2**20  # A larger file that a command names is known only by its time.
-_MOST_WORDS, _MOST_MOVES = 200, 3  # of a command, by which to look for files
-_CD = r"""\bcd +['"]?([^\s'";&|]+)"""
-_LONGEST_PATH = 1024
-_QUOTED = r"""(?<=['"])[^'"\n]+(?=['"])"""
-_BARE = r"""[^\s'"`<>|&;()=]+"""
 
 Content = bytes | None  # None stands for no file.
 
@@ -267,23 +259,6 @@ def put(path: Path, content: Content, folders: int = 0) -> None:
             folder.rmdir()
 
 
-def words_of(call: Request) -> list[str]:
-    """List what may be a path: a command's words, or a Python tool's whole arguments."""
-    words: Iterable[str] = call.texts
-    if call.reach is Reach.COMMAND:
-        text = "\n".join(words)
-        found = (islice(re.finditer(form, text), _MOST_WORDS) for form in (_QUOTED, _BARE))
-        words = (word[0] for word in chain.from_iterable(found))
-    return [word for word in words if len(word) <= _LONGEST_PATH]
-
-
-def paths_named(words: Iterable[str], call: Request, folder: Path) -> set[Path]:
-    """Take words of a call as paths, from its folder and from any to which it changes."""
-    moves = (found[1] for text in call.texts for found in re.finditer(_CD, text))
-    folders = [folder, *(folder / move for move in islice(moves, _MOST_MOVES))]
-    return {Path(os.path.normpath(start / word)) for word in words for start in folders}
-
-
 def missing_folders(path: Path) -> int:
     return next(count for count, folder in enumerate(path.parents) if os.path.lexists(folder))
 
@@ -386,25 +361,6 @@ class FileRecorder:
             for name, known in list(self._known.items()):
                 if known.stamp != self._stamp(name) and not self._is_anothers(name, request):
                     self._record_difference(request, name, known)
-
-    @contextlib.contextmanager
-    def noting_inputs(self, request: Request, folder: Path) -> Iterator[None]:
-        """Record the files that a command names and leaves as they are, since it may read them."""
-        words = [] if self.current_turn() else words_of(request)  # A conversation's calls stand.
-        paths = paths_named(words, request, folder)
-        found = (
-            File.in_workspace(path, self._recorder.run) for path in filter(os.path.isfile, paths)
-        )
-        stamps = {name: self._stamp(name) for _, name in found if not os.path.isabs(name)}
-        try:
-            yield
-        finally:
-            for name, stamp in sorted(stamps.items()):
-                if stamp and stamp == self._stamp(name):
-                    path = Path(self._recorder.run.workspace, name)
-                    request.inputs[name] = (
-                        version_of(path) if stamp[1] <= _MOST_INPUT_BYTES else None
-                    )
 
     def _is_anothers(self, name: str, request: Request) -> bool:
         """Of commands that run at once, the one that names a file is taken to have changed it."""

@@ -111,10 +111,11 @@ class Request(Struct):
     has_acted: bool = False  # It has begun a side effect in this process.
     is_dropped: bool = False  # Its task has failed, so it may not begin one.
     is_approved: bool = False  # An earlier attempt was allowed the same.
+    literals: tuple[str, ...] = ()  # the texts in its Python tool's code
     # These are recorded with the answer, for a later attempt.
     changes: list[int] = []  # the seqs of its changes to files
     files: dict[str, str | None] = {}  # the digests of the workspace files that it used
-    inputs: dict[str, str | None] = {}  # the same for those that a command named and left alone
+    inputs: dict[str, str | None] = {}  # the same for those that it named, in `named_files`
     source: str | None = None  # the digest of its tool's code
     spent: Spending = Spending()  # by a round, with estimates and the replies that failed
     stand_ins: list[Json] = []  # what a round's prompt had in place of refused messages
@@ -144,14 +145,6 @@ class Request(Struct):
         # A loop's requests to an API often share their path, and differ only in what they send.
         sent = arguments.get("json", arguments.get("body")) if "path" in arguments else None
         return summary if sent is None else f"{summary} with {one_line(to_json(sent))}"
-
-    @property
-    def texts(self) -> list[str]:
-        """A call's text arguments, with the texts in its lists."""
-        arguments = self.args.get("arguments")
-        values = arguments.values() if isinstance(arguments, dict) else ()
-        members = (one for value in values for one in (value if type(value) is list else [value]))
-        return [member for member in members if isinstance(member, str) and member]
 
     @property
     def reach(self) -> Reach:

@@ -220,6 +220,7 @@ class Tool(Struct, frozen=True):
     only_reads: bool = False  # so a round's calls of such tools may run side by side
     claims_no_effects: bool = False  # by its MCP server's word
     source: str | None = None  # a digest of a Python tool's code
+    literals: tuple[str, ...] = ()  # the texts in that code, which may name files
 
 
 def parsed_for_lua(text: str) -> Any:

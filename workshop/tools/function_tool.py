@@ -65,7 +65,8 @@ def as_tool(name: str, function: Callable[..., Any], origin: str) -> Tool:
         return await _perform(function, _bind(signature, model, arguments), context, file)
 
     description = (docstring.description or name).strip()
-    return Tool(name, description, schema, run, origin=origin, source=source_digest(function))
+    source, literals = source_of(function)
+    return Tool(name, description, schema, run, origin=origin, source=source, literals=literals)
 
 
 def passed_tool(function: Callable[..., Any]) -> Tool:
@@ -263,10 +264,11 @@ def _hint(parameter: inspect.Parameter, names: dict[str, Any]) -> Any:
         ) from None
 
 
-def source_digest(function: Callable[..., Any]) -> str:
+def source_of(function: Callable[..., Any]) -> tuple[str, tuple[str, ...]]:
     """Return a digest of a function's code, and of all in its file that it leads to by name.
 
     So a changed constant or helper counts, while a comment, a docstring or another tool does not.
+    Also return the texts in that code.
     """
     definition = definition_of(function)
     code = definition.__code__
@@ -277,7 +279,8 @@ def source_digest(function: Callable[..., Any]) -> str:
         parts = [code.co_code.hex(), *map(repr, filter(_is_plain, code.co_consts))]
     partials = (layer for layer in _layers(function) if isinstance(layer, partial))
     fixed = [value for layer in partials for value in (*layer.args, *layer.keywords.values())]
-    return sha256(ascii([parts, *filter(_is_plain, fixed)]))[:16]
+    literals = re.findall(r"Constant\(value='([^'\\\s]+)'\)", "".join(parts))
+    return sha256(ascii([parts, *filter(_is_plain, fixed)]))[:16], tuple(dict.fromkeys(literals))
 
 
 def _is_plain(value: object) -> bool:

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 
 from workshop.events import Noted, QuestionAnswered
-from workshop.runtime import file_history
+from workshop.runtime import file_history, named_files
 from workshop.runtime.context import RunContext
 from workshop.runtime.file_history import File
 from workshop.runtime.handlers import look_ups
@@ -66,7 +66,9 @@ async def perform(run: RunContext, request: Request, effect: Effect[Answer]) -> 
         return await effect.act()
     async with run.snapshots.around(request, effect.approval.preview):
         await begin(run, request, intent)
-        with run.files.watching(request), run.files.noting_inputs(request, context.folder):
+        with run.files.watching(request), contextlib.ExitStack() as stack:
+            if not run.files.current_turn():  # A conversation's calls stand at any reload.
+                stack.enter_context(named_files.recording(request, context.folder, run.record))
             return await effect.act()
 
 

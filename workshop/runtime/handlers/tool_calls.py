@@ -196,7 +196,11 @@ async def call(run: RunContext, request: Request) -> Answer | Effect[Answer]:
         raise ToolError(problem)
     await run.permissions.prepare()  # A reload may have turned the sandbox on.
     await run.project.providers.learn_keys()
-    context, request.source = ToolContext(run, request), tool.source
+    context, request.source, request.literals = (
+        ToolContext(run, request),
+        tool.source,
+        tool.literals,
+    )
 
     def answer(result: Result) -> Answer:
         fields = asdict(cutting.delivered(result, context, has_acted=request.has_acted))

@@ -226,8 +226,8 @@ class Attempt:
         if request.id in self._kept and old.answer:
             if old.intents:
                 self._recorder.add("intent", old.intents[-1].body, request.id, request.task)
-            of_files = ("changes", "files", "inputs")
-            kept = {name: old.data[name] for name in of_files if name in old.data}
+            kept: Json = {name: old.data[name] for name in ("changes", "files") if name in old.data}
+            kept["inputs"] = self._rules.outside_edits.todays_inputs(old)
             return kept | {"kept": True} | self._take_over(request, old)
         self._use_up(old)
         if request.is_approved and old.changes:

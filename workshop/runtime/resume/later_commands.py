@@ -3,36 +3,33 @@
 A command's work is never taken back, so a read or a search that is made again would see it.
 """
 
-import contextlib
 import os
 import re
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Collection
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from workshop.runtime.context import RunContext
-from workshop.runtime.file_history import File, paths_named, words_of
+from workshop.runtime.file_history import File
 from workshop.runtime.handlers.tool_calls import ToolContext, path_of
 from workshop.runtime.requests import Answer, Reach, Request
 from workshop.runtime.resume.exchanges import Exchange, ExchangeRole, owners
-from workshop.runtime.resume.outside_edits import Spans
+from workshop.runtime.resume.outside_edits import Survey, Traces
 from workshop.runtime.resume.plan import Plan
-from workshop.types.errors import Failure, WorkshopError
+from workshop.types.errors import Failure
 from workshop.types.messages import Json
 
 _AFTER_A_PATH = r"([:-])(page )?\d+\1.*| -> .*"  # in a line of a search's result
 _NOTE = r"|\(no matches\)|\(empty folder\)|\[.*\.\]"  # Only a model gets such lines.
-_REMOVERS = {"mv", "rm", "trash", "unlink"}
 
 Row = tuple[str, Any]  # a line of a search's result, and the same as data
 
 
 class LaterCommands:
-    def __init__(self, plan: Plan, run: RunContext) -> None:
-        self._plan, self._run = plan, run
+    def __init__(self, plan: Plan, run: RunContext, own_files: Collection[File]) -> None:
+        self._plan, self._run, self._own_files = plan, run, own_files
         self.passed: set[int] = set()  # the origins of those that this attempt has come past
         self._seen_early: dict[int, str] = {}  # by a command's origin, a file that was read anew
 
@@ -67,12 +64,12 @@ class LaterCommands:
         return {old.origin: made.get(old.origin, old) for old in reaching}
 
     @cached_property
-    def _times(self) -> Spans:
-        return Spans.of(self._commands.values())
+    def _traces(self) -> Traces:
+        return Traces(self._commands.values(), self._run.record.workspace)
 
     def _note_new_read(self, request: Request, path: Path) -> None:
         if request.reach is Reach.FILE and os.path.isfile(path):
-            for origin in set(self._times.at(_changed_at(path))[-1:]) - self.passed:
+            for origin in set(self._traces.of(path)[-1:]) - self.passed:
                 if request.task in owners(self._commands[origin].request.task):
                     self._seen_early[origin] = self._name(path)
 
@@ -92,28 +89,10 @@ class LaterCommands:
         return {"text": "\n".join(line for line, _ in rows)} | data
 
     def _is_theirs(self, path: Path) -> bool:
-        """A file that is gone has only its folder's time, which any neighbour may have changed."""
-        origins = self._times.at(_changed_at(path))
-        if not os.path.lexists(path):
-            names, patterns = self._removed
-            origins += (names[one] for one in (path, *path.parents) if one in names)
-            origins += (one for glob, one in patterns.items() if fnmatchcase(str(path), glob))
-        return not self.passed.issuperset(origins)
-
-    @cached_property
-    def _removed(self) -> tuple[Mapping[Path, int], Mapping[str, int]]:
-        """The paths and the patterns that commands may have removed, each with its last origin."""
-        names: dict[Path, int] = {}
-        for origin, command in sorted(self._commands.items()):
-            with contextlib.suppress(WorkshopError):
-                call, left_alone = command.request, command.data.get("inputs", {})
-                folder, words = ToolContext(self._run, call).folder, words_of(call)
-                if call.reach is Reach.CODE or _REMOVERS.intersection(words):
-                    named = paths_named(words, call, folder) - {folder, *folder.parents}
-                    names |= {path: origin for path in named if self._name(path) not in left_alone}
-        patterns = {str(path): origin for path, origin in names.items() if "*" in path.name}
-        # The folder into which something was moved is still there, and so is no clue.
-        return {path: one for path, one in names.items() if not os.path.lexists(path)}, patterns
+        if origins := self._traces.of(path):
+            return not self.passed.issuperset(origins)
+        is_rebuilt = File.in_workspace(path, self._run.record) in self._own_files
+        return not is_rebuilt and Survey.of(self._run).is_by_rows(path)
 
     def _name(self, path: Path) -> str:
         return File.in_workspace(path, self._run.record).path
@@ -126,8 +105,3 @@ def _by_file(found: Json, folder: Path) -> dict[Path, list[Row]]:
             name = line if os.path.lexists(folder / line) else re.sub(_AFTER_A_PATH, "", line)
             files.setdefault(folder / name, []).append((line, data))
     return files
-
-
-def _changed_at(path: Path) -> float:
-    """Return when a file was last changed or moved. For one that is gone, ask its folder."""
-    return os.lstat(next(filter(os.path.lexists, (path, *path.parents)))).st_ctime

@@ -40,8 +40,8 @@ class Rules:
         self.to_retry = {old for old, mark in plan.set_aside if mark is Mark.TO_RETRY}
         self._changes = {entry.seq: FileChange.of(entry) for entry in plan.changes}
         own_files = {change.file for change in self._changes.values()}
-        self._outside_edits = OutsideEdits(run, plan.log.exchanges.done, own_files)
-        self.later_commands = LaterCommands(plan, run)
+        self.outside_edits = OutsideEdits(run, plan.log.exchanges.done, own_files)
+        self.later_commands = LaterCommands(plan, run, own_files)
         # These files' old changes stand like outside effects.
         self._pinned: set[File] = set()
         self._undated: set[File] = set()  # An older format kept no history of them.
@@ -201,11 +201,11 @@ class Rules:
                 new.request.source = tools[0].source
                 if new.request.source != source:
                     return "its code has changed since"
-        if self._is_edit(old) and not self._run.private:
+        if self._is_edit(old):
             if name := self.later_commands.file_read_too_early(old):
                 return f"a new read before it has got {name} as this call left it"
             made = self._plan.log.exchanges.by_seq.get(old.origin, old)
-            if name := await self._outside_edits.since(old if old.data.get("kept") else made):
+            if name := await self.outside_edits.since(old if old.data.get("kept") else made):
                 return f"{name} has been edited since"
         return self._dependencies.changed_file_or_command(new, old, is_edit=self._is_edit(old))
 
