@@ -154,7 +154,10 @@ def _scaled(media_type: str, data: bytes) -> tuple[str, bytes]:
         picture = picture.point(lambda level: level / 256)
     picture = ImageOps.exif_transpose(picture)  # The copy has no tag to say which way is up.
     picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    picture.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE))
+    # `thumbnail` would round a thin picture's shorter side to nothing.
+    scale = min(1, MAX_PICTURE_SIDE / max(picture.size))
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    picture = picture.resize((width, height), reducing_gap=2)
     if media_type != "image/jpeg":  # PNG keeps the text of a screenshot sharp.
         picture.save(png := io.BytesIO(), "PNG")
         if png.tell() <= MAX_PICTURE_BYTES:
