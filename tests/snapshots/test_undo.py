@@ -35,6 +35,28 @@ def test_what_the_user_saves_during_a_turn_stays(server, turns, step):
     assert Path("saved").read_text() == Path("made").read_text() == "mine\n"
 
 
+@pytest.mark.parametrize("step", [["edit", "a", "one", "1"], "sed -i s/one/1/ a"], ids=str)
+def test_later_edits_to_other_lines_stay(server, turns, step):
+    Path("a").write_bytes(b"one\r\n-\r\ntwo\r\n-\r\nthree\r\n-\r\n")
+    meanwhile(server, "sed -i s/two/mine/ a")
+    run = turns(step, ["think"], ["edit", "a", "three", "3"])
+    sh("printf '# note' >> a; chmod 700 a")
+    edited = Path("a").read_bytes()
+    assert listed(run) == {"a": False} and undo(run).paths == ["a"]
+    assert Path("a").read_bytes() == b"one\r\n-\r\nmine\r\n-\r\nthree\r\n-\r\n# note"
+    assert Path("a").stat().st_mode & 0o777 == 0o700
+    ask("restore", run, ask("plan_unrestore", run).files)
+    assert Path("a").read_bytes() == edited
+
+
+@pytest.mark.parametrize("edit", ["sed -i s/1/11/ a", "printf '\\0' >> a", "rm a; ln -s b a"])
+def test_an_edit_that_cannot_be_merged_is_marked(turns, edit):
+    Path("a").write_text("one\n-\n-\n")
+    run = turns(["edit", "a", "one", "1"])
+    sh(edit)
+    assert listed(run) == {"a": True}
+
+
 def test_an_edit_between_two_writes_of_one_turn_is_marked(server, turns):
     meanwhile(server, "echo mine >> a")
     run = turns(["all", ["write", "a", "1\n"], ["think"], ["edit", "a", "1", "2"]])

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import stat
+import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -30,6 +31,7 @@ from workshop.types.changes import (
 from workshop.types.errors import WorkshopError
 from workshop.types.records import RunRecord
 from workshop.util.files import new_draft, open_privately, read_limited, write_atomically, writing
+from workshop.util.git import git
 
 MOST_DIFFS = 200
 _CHANGED_MEANWHILE = "it has changed since it was listed"
@@ -87,7 +89,32 @@ class Undo:
             )
             for file in plan.files
         ]
+        own = {one[0].name: one for one in _by_file(changes)}
+        files = [self._merged(file, own[file.name], turns) or file for file in files]
         return RestorePlan(files, [*turn_changes.describe(turns, whole), *plan.irreversible])
+
+    def _merged(
+        self, file: FileRestore, changes: list[Change], turns: TurnChanges
+    ) -> FileRestore | None:
+        """Take only the turns' own lines out of an edited file, if no other edit touches them."""
+        now = file.now
+        if not (file.is_edited and now and all(change.is_certain for change in changes)):
+            return None
+        try:
+            seen, content = self._look(file)
+            mode = now.mode
+            for change in reversed(_joined(changes)):
+                before, after = change.before, change.after
+                if not (before and after) or any(one.is_link for one in (now, before, after)):
+                    return None
+                old, new = (self._content(one, turns.content(one)) for one in (before, after))
+                content = _merge(content or b"", base=new, other=old)
+                mode = (before.mode or mode) if mode == after.mode else mode
+        except (OSError, WorkshopError):  # The edits overlap, it is binary, or there is no git.
+            return None
+        if seen != now or (wanted := Version.of(content, mode)) == now:
+            return None
+        return replace(file, wanted=wanted, content=content, is_edited=False, is_merged=True)
 
     def plan_unrestore(self) -> RestorePlan:
         try:
@@ -210,6 +237,15 @@ def _joined(changes: list[Change]) -> list[Change]:
             known = [change.before]
         known.append(change.after)
     return joined
+
+
+def _merge(current: bytes, *, base: bytes, other: bytes) -> bytes:
+    """Make in `current` the change from `base` to `other`. A conflict raises `GitError`."""
+    versions = {"current": current, "base": base, "other": other}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in versions.items():
+            Path(folder, name).write_bytes(content)
+        return git(Path(folder), "merge-file", "--stdout", *versions)
 
 
 def _is_direct(path: Path) -> bool:

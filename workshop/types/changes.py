@@ -61,6 +61,7 @@ class FileRestore(AboutFile, frozen=True):
     folders: int | None = None
     content: bytes | None = None  # of `wanted`, unless a snapshot or a copy has it
     by_command: bool = False  # Someone who saved it during a command would look the same.
+    is_merged: bool = False  # `wanted` keeps the edits that someone else has made since.
 
     @property
     def action(self) -> Literal["delete", "bring back", "restore"]:

@@ -160,6 +160,7 @@ class FrontEnd(ABC):
         rows = []
         for file in untouched:
             mark = " (changed while a command ran)" if file.by_command else ""
+            mark += " (later edits stay)" if file.is_merged else ""
             rows.append(Item(f"  {file.action}", visible_line(file.name) + mark))
         rows = _first_few(rows)
         for file in edited:  # Each is named, however many there are.
