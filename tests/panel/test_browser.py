@@ -108,6 +108,7 @@ def test_the_keyboard_meets_no_surprises(page, panel, server):
     server.script(Say(calls=[("bash", {"command": "true\n" * 60 + "echo last"})]))
     page.goto(f"{panel.url}#/run/{panel.run('coder', text='Go')}")
     expect(page.locator("nav .status")).to_have_text("needs approval")
+    expect(page.locator(".bar .status")).to_have_text("needs approval")
     expect(page.locator(".approval .more")).to_be_visible()
     page.locator(".approval pre").evaluate("it => it.scrollTop = it.scrollHeight")
     expect(page.locator(".approval .more")).to_be_hidden()
@@ -120,6 +121,7 @@ def test_the_keyboard_meets_no_surprises(page, panel, server):
     assert panel.get("runs")["runs"][0]["waits_for"] == "approval"
     page.get_by_role("button", name="Prompt").press("Escape")
     expect(page.locator("nav .status")).to_have_text("your turn")
+    expect(page.locator(".bar .status")).to_have_text("your turn")
 
     say(page, "/compct")
     expect(page.locator(".alert")).to_contain_text("There is no command /compct")

@@ -146,6 +146,7 @@ def _page_state(state: RunState) -> Json:
     return {
         "is_busy": state.is_busy,
         "is_waiting": state.input_request is not None,
+        "waits_for": state.waits[0].kind if state.waits else None,
         "approval": state.approval and state.approval.approval,
         "question": state.question and drawn(state.question),
         "steering": list(map(outline, state.steering)),

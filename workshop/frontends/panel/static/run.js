@@ -6,7 +6,7 @@ import { ask, show } from "./commands.js";
 import { Composer, takenApart } from "./composer.js";
 import { button, complain, facts, h, inform, linkTo, once, redraw, statusMark } from "./dom.js";
 import { Pane } from "./pane.js";
-import { refreshRuns, titleOf } from "./sidebar.js";
+import { WAITS, refreshRuns, titleOf } from "./sidebar.js";
 import { forgetAll, keepAttached, keepText, recallMessage } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
@@ -325,8 +325,9 @@ function barOf(view, state) {
   const { run, path } = view;
   const { status, tokens, parent, batch, ending } = run;
   const percent = state.window && Math.round((100 * state.context_tokens) / state.window);
+  const waitsFor = status === "running" ? WAITS[state.waits_for] : undefined;
   const figures = facts(
-    statusMark(state.is_lost ? "not connected" : status),
+    statusMark(state.is_lost ? "not connected" : (waitsFor ?? status)),
     status === "queued" && "waiting for a worker",
     run.agent,
     status === "running" && state.mode && state.mode !== "ask" && state.mode,

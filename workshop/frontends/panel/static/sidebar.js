@@ -5,7 +5,11 @@ import { clearLost, complain, debounced, facts, h, linkTo, redraw, statusMark } 
 
 const REFRESH_MS = 3000;
 const PATIENCE_MS = 20_000; // A tunnel that has dropped may leave a request open for ever.
-const WAITS = { approval: "needs approval", question: "needs an answer", input: "your turn" };
+export const WAITS = {
+  approval: "needs approval",
+  question: "needs an answer",
+  input: "your turn",
+};
 const [search, list, note, drawer] = ["#search", "#runs", "#runs-note", "#drawer"].map((id) =>
   document.querySelector(id),
 );
