@@ -159,7 +159,7 @@ def test_a_summary_that_reasoning_crowds_out_is_asked_for_again(server, stump):
     server.script(*["ok"] * 8, overflow, cut, "The gist.", "Fits.")
     assert play("coder", *"abcdefghi").last_reply == "Fits."
     assert server.requests[-2].body["chat_template_kwargs"] == {"enable_thinking": False}
-    assert server.requests[-1].messages[1]["content"].endswith("so far:\n\nThe gist.")
+    assert "so far:\n\nThe gist.\n\n[End" in server.requests[-1].messages[1]["content"]
 
 
 def test_a_summary_is_no_success(workshop, server):
@@ -225,7 +225,10 @@ def test_the_compact_command(server):
 
     played = play("coder", *"abcdefgh", on_event=operator, attended=True)
     assert "Summarised" in played.of_kind("note")[-1]["text"] and is_summary(server.requests[-2])
-    assert "Summary of the conversation" in server.requests[-1].messages[1]["content"]
+    assert "Later messages follow" in server.requests[-2].messages[0]["content"]
+    summary = server.requests[-1].messages[1]["content"]
+    assert summary.startswith("Summary of the conversation")
+    assert summary.endswith("What follows came later, and may have outdated it.]\n\nh")
 
 
 def test_a_command_cut_off_by_a_kill_does_not_run_again(workshop, server):

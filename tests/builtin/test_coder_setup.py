@@ -250,7 +250,10 @@ def test_a_new_date_or_branch_leaves_the_prefix_as_it_was(workshop, server, monk
     _, second, third = server.requests
     assert all(fact in system(server) for fact in (str(before), "on trunk", "?? new.txt"))
     assert second.last == "two" and third.messages[:4] == second.messages
-    assert third.last == f"three\n\n[Today's date is {after}. Git is on topic.]"
+    assert third.last == (
+        "three\n\n[This has changed, and replaces what you were told before: "
+        f"Today's date is {after}. Git is on topic.]"
+    )
 
 
 @pytest.mark.needs("git")

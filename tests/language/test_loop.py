@@ -1,8 +1,10 @@
+import asyncio
 import json
 
 import pytest
 from support.play import play
 from support.server import Fail, Say
+from support.workshop import wait_for
 
 SHOUT = """
 tools.add{ name = 'shout', description = 'Upper-case.', params = { text = 'string' },
@@ -138,6 +140,37 @@ def test_after_a_stop_the_model_sees_what_it_had_said(workshop, server):
     assert play("chat", on_event=operator, attended=True).status == "completed"
     sent = [message["content"] for message in server.requests[1].messages]
     assert sent == ["a story", "Once upon\n\n[The user stopped this reply here.]", "go on"]
+
+
+@pytest.mark.parametrize("commands", [(), ("/compact",)])
+def test_a_stop_between_a_result_and_the_reply_is_marked(workshop, server, commands):
+    server.script(Say(calls=[("ls", {})]), Say("", hang=True))
+    talking = chat("look", *commands, "skip that")
+
+    def operator(event, post):
+        if event["kind"] == "round_started" and len(server.requests) == 1:
+            waiting = asyncio.to_thread(wait_for, lambda: len(server.requests) == 2)
+            asyncio.ensure_future(waiting).add_done_callback(lambda _: post("stop"))
+        talking(event, post)
+
+    assert play("coder", on_event=operator, attended=True).status == "completed"
+    _, stopped, after = server.requests[:3]
+    mark = "[The user stopped this reply here.]"
+    if commands:
+        assert after.last.endswith(mark)
+    else:
+        assert after.messages[:-2] == stopped.messages
+        assert [message["content"] for message in after.messages[-2:]] == [mark, "skip that"]
+
+
+def test_a_failed_commands_output_is_not_called_an_error(lua, server):
+    commands = ["echo 3 passed; exit 1", "echo Error: no; exit 2"]
+    server.script(Say(calls=[("bash", {"command": command}) for command in commands]))
+    lua("models.loop(messages.new():user('go'), { tools = { 'bash' } })", allow=("bash",))
+    assert results(server.requests[1]) == [
+        "The command failed. Its output:\n3 passed\n\n[Exit code 1]",
+        "The command failed. Its output:\nError: no\n\n[Exit code 2]",
+    ]
 
 
 def test_after_a_stop_in_a_tool_every_call_has_a_result(lua, server):

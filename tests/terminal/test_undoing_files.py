@@ -80,3 +80,35 @@ def test_a_binary_file_is_given_by_its_size(coder, server):
     server.script(Say(calls=[("bash", {"command": "head -c 90 /dev/zero > blob"})]), "Built.")
     coder.send("build").expect("Built.").prompt()
     coder.send("/diff").expect("+(binary, 90 bytes, ")
+
+
+def test_the_model_is_told_only_of_what_is_left_of_a_turn(coder, workshop, server):
+    def say(text, reply):
+        server.script(reply)
+        coder.send(text).expect(reply).prompt()
+        return server.requests[-1].last
+
+    (workshop.project / "a.py").write_text("mine")
+    coder.send("/undo").expect("→ Yes, restore 2").type(ENTER).expect("Restored 2").prompt("go")
+    told = say(f"{CTRL_U}next", "One.")
+    assert told.startswith("[The user took back") and told.endswith(":\n- a.py]\n\nnext")
+    assert say("/retry", "Two.") == told
+    coder.send("/reload").expect("eloaded").prompt()
+    assert say("more", "Three.") == "more"
+    assert server.requests[-1].messages[:2] == server.requests[-2].messages
+
+
+def test_the_model_is_told_of_files_that_are_unrestored(coder, server):
+    coder.send("/undo").expect("→ Yes").type(ENTER).expect("Restored 3 files").prompt("go")
+    coder.send(f"{CTRL_U}/unrestore").expect("→ Yes").send("y")
+    coder.until(lambda: coder.text.count("Restored 3 files") == 2)
+    server.script("Seen.")
+    coder.prompt().send("commit").expect("Seen.")
+    assert server.requests[-1].last.endswith(":\n- a.py\n- b.py\n- c.py]\n\ncommit")
+
+
+def test_the_model_of_a_fork_is_told_what_stayed(workshop, server):
+    server.script(Say(calls=[("write", {"path": "c.py", "content": "z"})]), "Done.")
+    assert workshop("run", "coder", "go", "--allow", "write", "-n", "first").code == 0
+    assert workshop("fork", "first", "--at", "1", "again").code == 0
+    assert server.requests[-1].last.endswith(":\n- c.py]\n\nagain")

@@ -126,6 +126,8 @@ def test_the_model_gets_the_reason_for_a_no(workshop, server, attempt):
     server.script(Say(calls=[("bash", {"command": "ls"})]), "Very well.")
     attempt("models.loop(messages.new():user('go'), { tools = { 'bash' } })", ["No, use find"])
     assert 'the operator said no, and added: "use find"' in server.requests[1].last
+    assert "follow what they added" in server.requests[1].last
+    assert "another way" not in server.requests[1].last
 
 
 def test_workshop_answer_takes_the_same_offers(workshop, attempt):

@@ -110,3 +110,27 @@ def test_the_coder_is_told_of_its_walls(workshop, server):
     assert workshop("run", "coder", "hi", "--sandbox").code == 0
     prompt = server.requests[0].messages[0]["content"]
     assert "workspace and /tmp" in prompt and prompt.count("network=true") == 1
+
+
+def test_news_of_the_walls_waits_until_plan_mode_is_over(workshop, server):
+    with Terminal("coder") as coder:
+        coder.prompt().send("hello").until(lambda: len(server.requests) == 1)
+        coder.prompt().send("/permissions sandbox").expect("The sandbox is on")
+        coder.prompt().send("/plan a cache").expect("or your own answer").send("y")
+        coder.until(lambda: len(server.requests) == 3)
+    first, planning, working = server.requests
+    assert "Plan mode" in planning.last and "sandbox" not in planning.last
+    assert "replaces what you were told before: Commands run in a sandbox" in working.last
+    assert working.messages[0] == first.messages[0]
+
+
+@pytest.mark.needs("git")
+def test_a_commit_has_the_identity_in_the_home_folder(lua, monkeypatch):
+    subprocess.run(["git", "init", "-q"], check=True)
+    command = "git commit -q --allow-empty -m first && git log --format=%ae"
+    code = f"print(tools.call('bash', {{ command = '{command}', git = true }}))"
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:  # The sandbox has its own /tmp.
+        Path(home, ".gitconfig").write_text("[user]\nname = t\nemail = t@home")
+        monkeypatch.setenv("HOME", home)
+        monkeypatch.delenv("GIT_CONFIG_GLOBAL", raising=False)
+        assert lua(code, sandbox=True, allow=("all", "git")).printed == ["t@home\n"]

@@ -59,7 +59,7 @@ def test_a_failure_has_the_output_and_the_code(bench, ending, code):
         bench("bash", command=f"echo why; {ending}")
     assert (str(caught.value), caught.value.fields) == (
         f"why\n\n[Exit code {code}]",
-        {"exit_code": code},
+        {"exit_code": code, "is_output": True},
     )
 
 

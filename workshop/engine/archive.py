@@ -1,6 +1,7 @@
 """The part of the engine that starts no run: it reads the settings, the journal and the files."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from workshop.events import Event, Reused
 from workshop.journal import open_journal
 from workshop.journal.entries import Recording
 from workshop.providers import Providers
+from workshop.runtime import kept_changes
 from workshop.runtime.project import Project
 from workshop.runtime.resume.log import RunLog
 from workshop.tools.base import Tool
@@ -25,6 +27,7 @@ from workshop.types.errors import Code, Remedy, WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import Bookmark, RunRecord
 from workshop.util.processes import Child
+from workshop.util.text import visible_line
 from workshop.util.threads import on_thread
 
 if TYPE_CHECKING:
@@ -279,6 +282,25 @@ class Archive:
     async def restore(self, record: RunRecord, files: Sequence[FileRestore]) -> Restored:
         """Carry out a plan, or a part of one. What undoes it is kept with the run `record`."""
         return await on_thread(self._undo(record).restore, files)
+
+    async def note_kept_changes(self, parent: RunRecord, fork: RunRecord, at: int) -> None:
+        """Have a fork's model told what is left of its parent's turns from message `at` on."""
+        kept_changes.save(self.home.run_folder(fork), await self._kept_changes(parent, at))
+
+    def note_unrestored(self, record: RunRecord, at: int, names: Sequence[str]) -> None:
+        """Have the model told of these files with message `at`."""
+        kept = kept_changes.load(folder := self.home.run_folder(record))
+        kept.setdefault(at, []).extend(map(visible_line, names))
+        kept_changes.save(folder, kept)
+
+    async def _kept_changes(self, parent: RunRecord, at: int) -> kept_changes.KeptChanges:
+        plan = RestorePlan()
+        with contextlib.suppress(WorkshopError):  # The conversation can still go back.
+            if any(turn >= at for turn in self.changing_turns(parent)):
+                plan = await self.plan_restore(parent, at)
+        names = [*plan.irreversible, *(file.name for file in plan.files)]
+        inherited = kept_changes.load(self.home.run_folder(parent))
+        return kept_changes.for_fork(inherited, at, list(map(visible_line, names)))
 
     def _undo(self, record: RunRecord) -> "Undo":
         from workshop.engine.undo import Undo

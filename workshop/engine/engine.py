@@ -94,7 +94,10 @@ class Engine(Archive):
 
             if isinstance(launch, Resume):
                 return self.hold(await resume.resume(project, launch, options, initial))
-            new = resume.forked(project, self.find(launch.run), launch, options, initial)
+            parent = self.find(launch.run)
+            # A bookmark's fork answers a client, which has the conversation in its own hands.
+            kept = {} if launch.bookmark else await self._kept_changes(parent, launch.at)
+            new = resume.forked(project, parent, launch, options, initial, kept)
         return await self._create_once(project, new, options, initial)
 
     async def _create_once(

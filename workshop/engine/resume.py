@@ -12,7 +12,7 @@ from workshop.engine import new_run, queueing
 from workshop.engine.follower import Follower
 from workshop.events import Wait
 from workshop.journal import Entry, Lease
-from workshop.runtime import waits
+from workshop.runtime import kept_changes, waits
 from workshop.runtime.file_history import Copies, FileChange
 from workshop.runtime.local_run import LocalRun
 from workshop.runtime.messages import InitialInput
@@ -264,7 +264,12 @@ def _changed(project: Project, record: RunRecord) -> str | None:
 
 
 def forked(
-    project: Project, parent: RunRecord, fork: Fork, options: Options, initial: InitialInput
+    project: Project,
+    parent: RunRecord,
+    fork: Fork,
+    options: Options,
+    initial: InitialInput,
+    changes: kept_changes.KeptChanges,
 ) -> new_run.NewRun:
     """Prepare a new run that shares the log of `parent` up to just before one of its messages."""
     new_run.check_name(fork.name)
@@ -297,6 +302,7 @@ def forked(
     def set_up() -> None:
         _rebuild_stores(project, record, kept)
         _keep_snapshots(project, parent, record, kept)
+        kept_changes.save(project.run_folder(record), changes)
 
     return new_run.NewRun(record, kept, {}, set_up=set_up)
 

@@ -10,7 +10,7 @@ from workshop import events
 from workshop.agentfile.hints import for_error
 from workshop.providers import HOW_TO_GET_A_MODEL, NO_MODEL
 from workshop.runtime.project import Project
-from workshop.runtime.requests import MODEL_FAILURES, NO_WAY_AROUND
+from workshop.runtime.requests import DO_AS_TOLD, MODEL_FAILURES, NO_WAY_AROUND
 from workshop.types.errors import (
     CANCELLED,
     COMPLETED,
@@ -56,7 +56,8 @@ def waiting(waits: list[events.Wait]) -> Ending:
 
 def describe(error: Json) -> str:
     """Describe an uncaught Lua error, with the author's lines that led to it."""
-    message: str = error["message"].replace(NO_WAY_AROUND, "") + for_error(error["message"])
+    message: str = error["message"].replace(NO_WAY_AROUND, "").replace(DO_AS_TOLD, "")
+    message += for_error(error["message"])
     places: list[str] = list(dict.fromkeys(error["places"]))
     for place in places:  # Lua cuts the front off a long path.
         if (cut := re.match(r"\.\.\.(.*?:\d+):", message)) and place.endswith(cut[1]):

@@ -19,6 +19,7 @@ from workshop.util.text import one_line, to_json
 # These kinds of error lie with the model rather than the script.
 MODEL_FAILURES = ("internal", "empty_model_reply", "context_exhausted", "invalid_reply")
 NO_WAY_AROUND = "; don't try to reach the same end another way"  # A refusal tells a model so.
+DO_AS_TOLD = "; follow what they added, and otherwise don't work around the refusal"
 UNKNOWN_OUTCOME = (
     "Workshop was interrupted during this call, so its outcome is unknown: it may have done all, "
     "part or none of its work. It was not run again. Check before you repeat it"

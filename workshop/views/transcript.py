@@ -31,6 +31,7 @@ _SCRIPT_ADVICE = re.compile(
     r"\A(?:\[(?:These calls succeeded|Reused from).*\]\n)+"
     r"|\nThe tool is \S+\{ .* \}|(?<=Nothing was done); don't try to .*"
 )
+_PREFACE = re.compile(r"\A(Error: |The command failed\. Its output:\n)")
 _REFUSAL = re.compile(r".* was refused: (.*)\. Nothing was done;.*", re.DOTALL)
 _FILE_READS = ("read", "ls", "find", "grep")  # One is reused only if it would give the same.
 
@@ -116,7 +117,7 @@ def readable(result: events.ToolResult, *, with_notes: bool = False) -> str:
     """Return a result without what was added for the model: fences, line numbers and advice."""
     text = _FENCE.sub(events.inside_fence, result.content)
     if not result.ok:
-        text = text.removeprefix("Error: ")
+        text = _PREFACE.sub("", text)
     if result.denied and (refusal := _REFUSAL.fullmatch(text)):
         return f"Not allowed: {refusal[1]}"
     if result.alias == "read" and result.tool_call_id:

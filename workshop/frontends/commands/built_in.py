@@ -197,6 +197,8 @@ async def _go_back(front: FrontEnd, at: int, title: str, *, send: bool = False) 
             await _restore(front, branch, await choose_files() if is_under_way else chosen)
         except WorkshopError as error:
             front.warn(f"The files were not all restored: {error}")
+        with contextlib.suppress(WorkshopError):  # The note from before the restore then stands.
+            await front.engine.note_kept_changes(parent, branch, at)
 
     launch = Fork(parent.id, at, carries_spending=True)
     options = replace(front.options, model=None)  # The record has the one now selected.
@@ -236,7 +238,10 @@ async def unrestore(front: FrontEnd, _: str) -> None:
         raise WorkshopError("A turn is under way; stop it first")
     if not (plan := await front.engine.plan_unrestore(front.record)).files:
         raise WorkshopError("There is no restore to take back")
-    await _restore(front, front.record, await front.choose_files(plan))
+    files = await front.choose_files(plan) or []
+    await _restore(front, front.record, files)
+    names = [file.name for file in files]
+    front.engine.note_unrestored(front.record, len(front.state.messages) + 1, names)
 
 
 async def _restore(front: FrontEnd, record: RunRecord, files: Sequence[FileRestore] | None) -> None:

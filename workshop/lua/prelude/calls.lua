@@ -190,6 +190,9 @@ local function recall(call, emit)
   return result.content, result.ok
 end
 
+-- Directly after "Error:", a command's ordinary output would read as the error.
+local COMMAND_FAILED = 'The command failed. Its output:\n'
+
 -- Runs one call, with its events. Returns the text for a model, then whether the call succeeded,
 -- then its result or its error.
 -- `tool` is nil for a name that the model made up.
@@ -204,8 +207,9 @@ function calls.run(tool, call, context)
   task.loop = outer
   if not ok then result = errors.caught(result) end
   local was_stopped = not ok and errors.kind(result) == 'stopped'
-  local text = ok and (result.shown or result.text)
-    or (was_stopped and '' or 'Error: ') .. message_of(result)
+  local is_output = not ok and errors.kind(result) and result.is_output
+  local preface = was_stopped and '' or is_output and COMMAND_FAILED or 'Error: '
+  local text = ok and (result.shown or result.text) or preface .. message_of(result)
   local is_uncut = ok and not view_of(result) or not ok and not errors.cause(result)
   if is_uncut and call.id ~= '' then text = cut(text) end
   if was_stopped and result.output then text = ('%s\n\n[%s]'):format(result.output, text) end

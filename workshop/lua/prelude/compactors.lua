@@ -13,6 +13,8 @@ local PROMPT = 'Summarise this earlier part of a conversation, for the assistant
   .. 'without it. Keep what the user asked for, said of themselves and ruled out, what was found '
   .. 'and decided, and what is still open. Keep names and numbers exact.'
 local HEADING = 'Summary of the conversation so far:\n\n'
+local ENDING = '\n\n[End of the summary. What follows came later, and may have outdated it.]'
+local GOES_ON = 'Later messages follow this part, so say what is open only as of its end.'
 local KEEP = 12 -- records
 local MOST_SUMMARY_TOKENS, LEAST_CAPACITY, LIKELY_WINDOW = 2000, 500, 4096
 local TOOL_BYTES = 2000 -- of a call or its result, as the summariser gets it
@@ -103,6 +105,7 @@ local function transcript(list, from, to, unanswered_bytes)
         .. shorten(json.encode(call.arguments or {}), TOOL_BYTES)
     end
     lines[#lines + 1] = record.role .. ': ' .. text
+    if record == history.conversation(list).stopped_at then lines[#lines + 1] = history.STOPPED end
   end
   return table.concat(lines, '\n\n')
 end
@@ -155,7 +158,7 @@ local function summary_of(list, cut, capacity, prompt)
   while true do
     choice.max_tokens = math.min(capacity // 6, MOST_SUMMARY_TOKENS)
     local system = ('%s\n\nUse at most %d words.'):format(prompt, choice.max_tokens // 2)
-    local earlier = summary and HEADING .. summary .. '\n\n' or ''
+    local earlier = summary and HEADING .. summary .. ENDING .. '\n\n' or ''
     local room = math.max(capacity * 3 - #system - #earlier, capacity)
     local piece, after, still_open = piece_of(whole, from, room, open)
     local ok, reply = ask(choice, history.new():system(system):user(earlier .. piece),
@@ -235,7 +238,8 @@ end
 local function replace(list, start, cut, capacity, options, focus)
   local first, summary = after_system(list), nil
   if not options.drops then
-    local prompt = (options.prompt or PROMPT) .. (focus and '\n\nAbove all: ' .. focus or '')
+    local prompt = (options.prompt or PROMPT) .. (list[cut] and '\n\n' .. GOES_ON or '')
+      .. (focus and '\n\nAbove all: ' .. focus or '')
     scheduler.emit('status', { text = 'Summarising' })
     capacity = math.max(capacity, LEAST_CAPACITY)
     local ok, result, ending = pcall(summary_of, list, cut, capacity, prompt)
@@ -250,7 +254,7 @@ local function replace(list, start, cut, capacity, options, focus)
   end
   local kept, in_hand = table.move(list, 1, first - 1, 1, {}), request_in_hand(list, start, cut)
   if summary then
-    kept[first] = { role = 'user', content = HEADING .. summary }
+    kept[first] = { role = 'user', content = HEADING .. summary .. ENDING }
     summaries[kept[first]] = true
   elseif not in_hand[1] and list[cut].role ~= 'user' then
     kept[first] = { role = 'user', content = '[Earlier messages are left out.]' }

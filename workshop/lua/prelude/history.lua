@@ -10,7 +10,9 @@ local tables = require 'tables'
 local history = {
   last_shown = nil, -- the list whose size front ends show
   has_messages = false, -- whether the run has had a message from the operator
+  notes = {}, -- what the host sent with those messages, and no model has been told yet
   status = '', -- the script's own status line, which a compaction puts back
+  STOPPED = '[The user stopped this reply here.]',
 }
 
 local methods = {}

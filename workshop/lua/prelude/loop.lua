@@ -16,6 +16,7 @@ local api = { get = models.get, use = models.use, default = models.default, usag
 local OPTIONS = models.OPTIONS .. ' repairs tools report speaker quiet workspace '
   .. 'before_round before_call after_call max_rounds compactor'
 local READS_AT_ONCE = 8
+local IS_ANSWERED = { user = true, tool = true } -- the roles to which a model replies
 
 local function reject(reply, problems)
   local message = "the model's reply is not what was asked for: " .. table.concat(problems, '; ')
@@ -61,26 +62,34 @@ local function take_steering(loop)
   return lines[1] ~= nil
 end
 
--- list -> the record at which the operator stopped: their own message, or a part of the reply.
-local stopped_at = setmetatable({}, { __mode = 'k' })
 local WITHDRAWN = '[The user withdrew the message above before you answered. Act only on what '
   .. 'follows, unless it refers to that message.]'
 
-local STOPPED = '\n\n[The user stopped this reply here.]'
-
--- Without this, the model would act on both messages, or take half a reply for a whole one.
+-- Without this, the model would act on both messages, or take half a reply for a whole one. The
+-- operator stopped at their own message, at a tool's result, or at a part of the reply.
 local function note_stop(list)
-  local record = stopped_at[list]
-  stopped_at[list] = nil
+  local conversation = history.conversation(list)
+  local record = conversation.stopped_at
+  conversation.stopped_at = nil
   if record and record.role == 'assistant' then
-    if list[#list] ~= record then record.content = record.content .. STOPPED end
+    if list[#list] ~= record then record.content = record.content .. '\n\n' .. history.STOPPED end
     return
   end
   for at = record and #list - 1 or 0, 1, -1 do
     if list[at] == record and list[at + 1].role == 'user' then
-      return table.insert(list, at + 1, { role = 'user', content = WITHDRAWN })
+      local mark = record.role == 'tool' and { role = 'assistant', content = history.STOPPED }
+      return table.insert(list, at + 1, mark or { role = 'user', content = WITHDRAWN })
     end
   end
+end
+
+-- The host's notes go before the operator's message, so that the script gets only what was typed.
+local function add_notes(list)
+  if not (history.notes[1] and type(list[#list]) == 'table' and list[#list].role == 'user') then
+    return
+  end
+  table.insert(list, #list, { role = 'user', content = table.concat(history.notes, '\n\n') })
+  history.notes = {}
 end
 
 -- A chat catches whatever ends a loop, so what the operator has not seen is shown here.
@@ -176,9 +185,9 @@ local function round(loop, offered)
   if ok then return reply end
   if errors.kind(reply) == 'stopped' and reply.text and not loop.schema then
     list[#list + 1] = { role = 'assistant', content = reply.text }
-    stopped_at[list] = list[#list]
-  elseif errors.kind(reply) == 'stopped' and not loop.quiet and list[#list].role == 'user' then
-    stopped_at[list] = list[#list]
+    history.conversation(list).stopped_at = list[#list]
+  elseif errors.kind(reply) == 'stopped' and not loop.quiet and IS_ANSWERED[list[#list].role] then
+    history.conversation(list).stopped_at = list[#list]
   end
   error(reply, 0)
 end
@@ -291,6 +300,7 @@ end
 local function run(loop)
   local rounds = 0
   note_stop(loop.list)
+  if not loop.quiet then add_notes(loop.list) end
   local has_past = compactors.begin_turn(loop.list, loop.choice, loop.compactor)
   if has_past and history.has_messages and not loop.quiet then
     loop.compactor = loop.compactor or compactors.api.summarise

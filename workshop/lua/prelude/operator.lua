@@ -76,6 +76,7 @@ function operator.user_input(...)
   while true do
     local input = scheduler.ask('input', { within_turn = within_turn }, 'user_input')
     history.has_messages = history.has_messages or input.text ~= nil
+    history.notes[#history.notes + 1] = input.note
     if not input.command then return input.text or UNAVAILABLE, input.text ~= nil end
     run_command(input.command, input.argument)
   end

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from workshop import events
 from workshop.events import Event, Wait, Warned
 from workshop.providers import HOW_TO_GET_A_MODEL, NO_MODEL
-from workshop.runtime import recorder, schemas
+from workshop.runtime import kept_changes, recorder, schemas
 from workshop.runtime.context import RunContext
 from workshop.runtime.requests import Answer, Request
 from workshop.runtime.waits import SHORT_SLEEP_SECONDS
@@ -102,7 +102,11 @@ async def take_message(run: RunContext, request: Request) -> Answer:
     run.record.settings.takes_input = True  # The launch may have judged otherwise from its code.
     if request.is_between_turns:
         await run.snapshots.end_turn()
-    return Answer({}) if run.judge.is_stalled else await run.inbox.take(request)
+    answer = Answer({}) if run.judge.is_stalled else await run.inbox.take(request)
+    if run.record.parent and "text" in answer.value:
+        folder, number = run.project.run_folder(run.record), run.snapshots.current_turn() + 1
+        answer.value |= without_none(note=kept_changes.note(folder, number))
+    return answer
 
 
 def send(run: RunContext, request: Request) -> Answer:

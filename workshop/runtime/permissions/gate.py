@@ -15,7 +15,7 @@ from workshop.runtime.permissions.policy import OUTSIDE, READERS, WRITERS, Allow
 from workshop.runtime.permissions.sandboxing import Sandboxing
 from workshop.runtime.project import Project
 from workshop.runtime.recorder import Recorder
-from workshop.runtime.requests import NO_WAY_AROUND, Request
+from workshop.runtime.requests import DO_AS_TOLD, NO_WAY_AROUND, Request
 from workshop.runtime.waits import Waits
 from workshop.tools.base import OPENINGS, Approval, ToolError
 from workshop.tools.files.paths import within
@@ -267,8 +267,9 @@ class Permissions:
             offers = answers_offered(missing, rules, has_sandbox=has_sandbox, why=why)
         answer, reason = await ask(self._recorder, waits, request, approval, offers)
         if answer == "no":
-            said = "the operator said no" + (reason and f', and added: "{reason}"')
-            return said if reason or waits.can_approve or waits.parks else _NOBODY
+            if reason:
+                raise _refused(approval, f'the operator said no, and added: "{reason}"', DO_AS_TOLD)
+            return "the operator said no" if waits.can_approve or waits.parks else _NOBODY
         self.granted.update(missing if answer == "run" else ())
         self._settings.sandbox |= answer == SANDBOX
         if answer == "rule":
@@ -364,8 +365,8 @@ class Permissions:
             self._recorder.emit(events.Warned(message, shell), request)
 
 
-def _refused(approval: Approval, why: str) -> ToolError:
+def _refused(approval: Approval, why: str, advice: str = NO_WAY_AROUND) -> ToolError:
     return ToolError(
-        f"permission to {approval.summary} was refused: {why}. Nothing was done{NO_WAY_AROUND}",
+        f"permission to {approval.summary} was refused: {why}. Nothing was done{advice}",
         denied=True,
     )

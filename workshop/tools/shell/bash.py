@@ -229,7 +229,7 @@ async def _finished(job: Job, seconds: float, context: Context) -> Result:
     if context.wants_whole and output.whole is not None:
         fields["output"] = output.whole
     view = output.shown("(no output)", ending, *notes)
-    raise ToolError(ending, view=view, **fields)
+    raise ToolError(ending, view=view, is_output=True, **fields)
 
 
 def _started(job: Job, number: int) -> Result:
