@@ -140,6 +140,36 @@ def test_rows_that_differ_only_in_an_ignored_column_keep_their_own(workshop, ser
     assert output("result") == ["3: hi", "2: hi", "1: hi"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "before", "after", "result"),
+    [
+        ("number", "1.50", "1.5", "1.5"),
+        ("number", "1.5", '"1,5"', "1.5"),
+        ("boolean", "true", "TRUE", "true"),
+        ("string", "007", "7", "7"),
+        ("string", "2024-03-01", "3/1/2024", "3/1/2024"),
+        ("string", "2024-03-01 09:30:00", "01.03.24 9:30", "01.03.24 9:30"),
+    ],
+)
+def test_a_cell_that_a_spreadsheet_has_reformatted_repeats_no_command(
+    workshop, output, kind, before, after, result
+):
+    front = TOPIC + f"  cell: {{type: {kind}}}\n"
+    workshop.agent(LOG % "argv.topic" + "return tostring(argv.cell)", front=front)
+    for cell in (before, after):
+        workshop.write("rows.csv", f"topic,cell\ncats,{cell}\n")
+        assert run().status == "completed"
+    assert output("result") == [result] and logged() == ["cats"]
+
+
+def test_a_reformatted_cell_makes_its_command_stale_and_another_value_runs_afresh(workshop):
+    workshop.agent(LOG % "argv.topic", front=TOPIC)
+    workshop.write("rows.csv", "topic\n007\n10\n")
+    run()
+    workshop.write("rows.csv", "topic\n7\n100\n")
+    assert run().status == "waiting" and logged() == ["007", "10", "100"]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_course_of_edits_gives_what_a_fresh_batch_gives(workshop, output, seed):
     draw, rows, names = random.Random(seed), [], iter(range(1000))

@@ -1,8 +1,9 @@
 """Knows which run is which row's, from one command to the next.
 
 The batch's log has a record of each row. A row of today's table takes the record that has the same
-cells, or else one that has the same in the columns that reached the agent. It is read in the layout
-of the record's own time, so a new arg or a new column leaves it the same row.
+cells, or else one that has the same in the columns that reached the agent, or else the same values
+there in another format. It is read in the layout of the record's own time, so a new arg or a new
+column leaves it the same row.
 """
 
 import asyncio
@@ -12,14 +13,14 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from workshop.batches.jobs import JobMaker, Layout, RowJob, Spool
-from workshop.batches.tables import Row, cell_text
+from workshop.batches.tables import Row, cell_text, unformatted
 from workshop.engine.new_run import run_id
 from workshop.journal import Entry, Journal
 from workshop.runtime import file_history
@@ -33,7 +34,7 @@ from workshop.util.files import file_digest, real_path
 from workshop.util.text import to_json
 
 _RECORDS_IN_AN_ENTRY = 2000
-_Likeness = Literal["cells", "used_cells"]
+_Likeness = Literal["cells", "used_cells", "values"]
 
 
 class RowRecord(Struct, frozen=True, array_like=True, gc=False):
@@ -49,6 +50,7 @@ class RowRecord(Struct, frozen=True, array_like=True, gc=False):
     reload_after: int | None = None  # Its run is to be reloaded after this seq.
     has_left: bool = False  # The latest table did not have it.
     is_settled: bool = False  # It has left, and there is nothing to ask about its shared files.
+    values: str = ""  # of the used cells, however a spreadsheet has formatted them
 
 
 class Assignment(Struct, frozen=True, array_like=True):
@@ -114,6 +116,7 @@ class Roster:
         await self._match(jobs, layout, "cells", found, takes_input)
         if not maker.folder:
             await self._match(jobs, layout, "used_cells", found, takes_input)
+            await self._match(jobs, layout, "values", found, takes_input)
         self._change_left(has_left=True)
         matches = (found.pop(at, None) for at in range(jobs.count))
 
@@ -193,10 +196,8 @@ class Roster:
 
     def put(self, record: RowRecord, job: RowJob, layout: str) -> RowRecord:
         """Make the record that of this job, as `layout` reads it."""
-        cells, used = (self._likeness(job, layout, of) for of in ("cells", "used_cells"))
-        record = replace(
-            record, layout=layout, cells=cells, used_cells=used, has_left=False, is_settled=False
-        )
+        digests = {of: self._likeness(job, layout, of) for of in get_args(_Likeness)}
+        record = replace(record, layout=layout, has_left=False, is_settled=False, **digests)
         if self._records.get(record.run) != record:
             self._records[record.run] = self._unsaved[record.run] = record
         return record
@@ -237,6 +238,8 @@ class Roster:
         cells = layout.cells(job.row)
         used = cells if likeness == "cells" else (key for key in layout.args if key in cells)
         filled = {key: text for key in sorted(used) if (text := cell_text(cells[key]))}
+        if likeness == "values":  # The match is loose, but a reload gives the run today's args.
+            filled = {key: unformatted(text) for key, text in filled.items()}
         return _digest([name, layout.message(cells), filled])
 
     def _can_reuse_run(self, job: RowJob, former: str, today: str, takes_input: bool) -> bool:

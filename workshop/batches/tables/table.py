@@ -19,6 +19,7 @@ SAMPLE_LINES = 50  # The header is looked for in these.
 Record = tuple[int, list[Any]]  # its line, and its cells up to the last that is filled
 
 _LONGEST = 100
+_DATE = re.compile(r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T](\d\d?):(\d\d)(?::\d\d)?)?")
 _USUAL_MARKS = {",": ".", ";": ","}  # Excel separates with semicolons where 3,25 is a number.
 
 
@@ -143,6 +144,16 @@ def readings(cell: str) -> dict[str, str]:
     if is_percent and "." in text and "." in found:  # A workbook's percentages come this way.
         return {".": found["."]}
     return found
+
+
+def unformatted(cell: str) -> str:
+    """Leave out what a spreadsheet changes in a number, a date or a boolean when it saves one."""
+    if date := _DATE.fullmatch(cell):
+        *day, hour, minute = (int(part) for part in date.groups("0"))
+        return to_json([sorted(part % 100 for part in day), hour, minute])
+    if found := readings(cell):
+        return str(Decimal(next(iter(found.values()))).normalize())
+    return cell.lower() if cell.lower() in ("true", "false") else cell
 
 
 def _without_sign(text: str) -> tuple[bool, str]:
