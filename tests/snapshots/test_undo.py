@@ -169,6 +169,32 @@ def test_a_command_on_an_ignored_file_that_the_agent_wrote_goes_back_too(turns):
     assert Path(".env").read_text() == "old\n"
 
 
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        ("mv src lib", {"lib/a": False, "lib/local": True, "src/a": False}),
+        ("mv ../report .", {"report": True}),
+        ("mv ../report src/a", {"src/a": True}),
+        ("sh tidy", {"local": True}),
+        ("cp -p ../report .", {"report": False}),
+        ("echo new > draft; mv draft final", {"final": False}),
+    ],
+)
+def test_a_moved_file_that_would_not_come_back_is_marked(turns, step, expected):
+    sh("""
+        echo src/local > .gitignore; mkdir src; echo a > src/a; echo mine > src/local
+        echo 'mv src/local .' > tidy; echo report > ../report; touch -t 202001010000 src/* ../report
+    """)
+    assert listed(turns(step)) == expected
+
+
+def test_a_file_that_was_edited_and_then_moved_is_marked(server, turns):
+    Path("a").write_text("one\n")
+    meanwhile(server, "echo mine >> a")
+    run = turns(["edit", "a", "one", "1"], ["think"], "mv a b")
+    assert listed(run) == {"a": True, "b": True}
+
+
 def test_caches_are_not_named_among_what_cannot_be_taken_back(turns):
     sh("printf '__pycache__/\\nbuild/\\n' > .gitignore; mkdir src; touch src/a.py")
     run = turns("mkdir src/__pycache__ build; touch src/__pycache__/a.pyc build/a")

@@ -29,6 +29,7 @@ from workshop.util.files import shortened
 
 # Nearly every run of the tests changes these, and nobody wants them back.
 _CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"}
+_MOVE = re.compile(r"\b(mv|move|rename)\b")
 
 
 class Pair(NamedTuple):
@@ -252,6 +253,26 @@ def new_repositories(turns: TurnChanges) -> list[str]:
     """List the prefixes of the repositories that the turns' commands made, if they still exist."""
     made = (prefix for prefix, before, _ in _git_states(turns) if not before)
     return [prefix for prefix in made if (turns.repository.workspace / prefix / ".git").exists()]
+
+
+def predates_a_move(turns: TurnChanges, path: str) -> bool:
+    """Say whether a file was last written before the turns' commands, one of which moved files.
+
+    Its age alone would not do, since `tar` and `cp -p` also give old times to new files.
+    """
+    notes = turns.repository.notes
+    try:
+        written = (turns.repository.workspace / path).lstat().st_mtime
+    except OSError:
+        return False
+    return any(
+        written < turns.spans[0][0].start.time - TICK_SECONDS
+        and (
+            (pair.end and _MOVE.search(pair.end.calls))
+            or notes(pair.start.id).left_out - notes(until).left_out
+        )
+        for pair, until in turns.spans
+    )
 
 
 def describe(turns: TurnChanges, left_whole: tuple[str, ...]) -> list[str]:

@@ -91,6 +91,11 @@ class Undo:
         ]
         own = {one[0].name: one for one in _by_file(changes)}
         files = [self._merged(file, own[file.name], turns) or file for file in files]
+        moved = set(_moved_for_good(files, own, turns))
+        files = [
+            replace(file, is_edited=True, is_moved=True) if file.name in moved else file
+            for file in files
+        ]
         return RestorePlan(files, [*turn_changes.describe(turns, whole), *plan.irreversible])
 
     def _merged(
@@ -237,6 +242,22 @@ def _joined(changes: list[Change]) -> list[Change]:
             known = [change.before]
         known.append(change.after)
     return joined
+
+
+def _moved_for_good(
+    files: list[FileRestore], changes: dict[str, list[Change]], turns: TurnChanges
+) -> Iterator[str]:
+    """Name the files that a command moved from a place to which the restore won't return them."""
+    every = [change for own in changes.values() for change in own]
+    safe = {change.after.blob for change in every if change.after and not change.by_command}
+    safe |= {file.wanted.blob for file in files if file.wanted and not file.is_edited}
+    edited = (change for file in files if file.is_edited for change in changes[file.name])
+    removed = {change.before.blob for change in edited if change.before and not change.after}
+    for file in files:
+        if file.by_command and not file.is_edited and file.now and file.now.blob not in safe:
+            arrived = {change.after.blob for change in changes[file.name] if change.after}
+            if arrived & removed or turn_changes.predates_a_move(turns, file.path):
+                yield file.name
 
 
 def _merge(current: bytes, *, base: bytes, other: bytes) -> bytes:

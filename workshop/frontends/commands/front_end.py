@@ -164,7 +164,8 @@ class FrontEnd(ABC):
             rows.append(Item(f"  {file.action}", visible_line(file.name) + mark))
         rows = _first_few(rows)
         for file in edited:  # Each is named, however many there are.
-            name = f"{visible_line(file.name)} (edited since)"
+            why = "moved here, and may be the only copy" if file.is_moved else "edited since"
+            name = f"{visible_line(file.name)} ({why})"
             rows.append(Item(f"! {file.action}", name, is_warning=True))
         self.show_list("Going back would change these files:", rows)
 
