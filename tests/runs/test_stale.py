@@ -823,6 +823,28 @@ def test_a_resume_makes_the_failed_call_again_and_nothing_else(job, api, server,
     assert lines("log") == ["a"] and len(server.requests) == 1
 
 
+TIMED = """
+local task = tasks.spawn(models.infer, 'slow')
+local ended, _, reply = tasks.when_any({ task }, { timeout = 0.5 })
+tasks.cancel(task)
+return ended and reply or OTHERWISE
+"""
+
+
+def test_a_wait_that_timed_out_is_made_again_only_for_new_work(job, server):
+    server.script(Say(hang=True))
+    assert job.start(TIMED.replace("OTHERWISE", "'late'")).text == "late"
+    assert job.edit("'late'", "'too late'").text == "too late"
+    assert job.edit("'slow'", "'quick'").text == "echo: quick"
+
+
+@pytest.mark.parametrize("flags", [{}, {"redo": True}, {"reload": True}])
+def test_a_resume_waits_again_if_a_timeout_ended_the_run(job, server, flags):
+    server.script(Say(hang=True))
+    assert job.start(TIMED.replace("OTHERWISE", "error('late')")).status == "failed"
+    assert job.resume(**flags).text == "echo: slow"
+
+
 def test_a_timeout_has_an_unknown_outcome(job):
     slow = "{ command = 'echo a >> log; sleep 9', timeout = 0.3 }"
     assert job.start(f"return tostring(tools.call('bash', {slow}))").code is Code.UNKNOWN_OUTCOME

@@ -161,6 +161,10 @@ class Request(Struct):
         return self.kind.is_repeatable or bool(self.args.get("repeatable"))
 
     @property
+    def is_timeout(self) -> bool:
+        return self.category is Category.SLEEP and not self.is_stoppable
+
+    @property
     def overwrites(self) -> bool:
         return self.kind.overwrites(self.args)
 

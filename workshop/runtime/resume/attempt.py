@@ -44,7 +44,7 @@ class Attempt:
         self._matches: dict[int, Exchange | None] = {}
         self._queue = AnswerQueue[None]()
         self._asked_before = {exchange.key for exchange in self._log.every}
-        self._has_new_work = False
+        self._has_new_work = bool(run.options.model or run.options.roles)
 
         self._stale: dict[int, Stale] = {}
         self._kept: set[int] = set()
@@ -82,7 +82,8 @@ class Attempt:
         """Judge the next request. They come in their old order, so tasks meet as they did."""
         while self._unmatched:
             request = next(iter(self._unmatched.values()))
-            old = self._matches[request.id] = await self._match(self._log.by_id[request.id])
+            old = self._matches[request.id] = await self._match(new := self._log.by_id[request.id])
+            self._has_new_work |= not old and new.key not in self._asked_before
             del self._unmatched[request.id]
             self._queue.add(request, old.order if old else None, None)
         if not (first := self._queue.pop(held)):

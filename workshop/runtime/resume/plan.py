@@ -176,6 +176,8 @@ def failures_to_retry(record: RunRecord, log: RunLog, *, is_reload: bool = False
     finished = log.succeeded_tasks
     if raised := raised or _last_failed_call(turn, finished, must_be_last=is_reload):
         retried.update(_with_failures_beside(raised, course, finished))
+    elif not retried:
+        retried.update(_fatal_timeout(turn, log))
     return [old for old in course if old in retried]
 
 
@@ -189,6 +191,16 @@ def _last_failed_call(
     own = [old for old in turn if last and old.request.task in owners(last.request.task)]
     later = own[own.index(last) + 1 :] if last and must_be_last else []
     return None if any(old.is_work for old in later) else last
+
+
+def _fatal_timeout(turn: Sequence[Exchange], log: RunLog) -> list[Exchange]:
+    """Find a timeout that cut work short, and after which the script did nothing but fail."""
+    last = next((old for old in reversed(turn) if old.is_work or old.request.is_timeout), None)
+    if not (last and last.request.is_timeout):
+        return []
+    unanswered = (old for old in log.exchanges.by_id.values() if not old.answer)
+    was_under_way = (old for old in unanswered if old.asked_at < last.marker.seq)
+    return [last] if any(not old.request.is_timeout for old in was_under_way) else []
 
 
 def _with_failures_beside(
@@ -319,6 +331,9 @@ class CatchUp:
         self.closed = {end.request: end for end in log.entries if end.kind in ("answer", "cancel")}
         self._expected = deque(entry for entry in log.entries if entry.kind in FROM_LUA)
         self._intents = {entry.request: entry for entry in log.of("intent")}
+        self._retried = next(
+            (one.request for one in plan.log.of("answer") if one.seq == plan.cut), 0
+        )
         self._idle_seconds = max(0, time.time() - (plan.cut_time or time.time()))
 
     @property
@@ -356,7 +371,8 @@ class CatchUp:
 
     def _request(self, entry: Entry) -> Request:
         request = self._log.requests[entry.request]
-        request.time = entry.time + self._idle_seconds
+        is_waited_anew = request.is_timeout and request.id == self._retried
+        request.time = time.time() if is_waited_anew else entry.time + self._idle_seconds
         if request.id in self._intents and request.id not in self.closed:
             request.take_intent(self._intents[request.id].data())
         return request

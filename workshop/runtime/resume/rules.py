@@ -151,7 +151,7 @@ class Rules:
             return "perform" if is_free else verdict or "reuse"
         if old.role is ExchangeRole.BEGUN:  # It is a coding CLI's round.
             return "unknown"
-        if request.category is Category.SLEEP and not request.is_stoppable and has_new_work:
+        if request.is_timeout and has_new_work:
             return "perform"  # The old timeout says nothing of how long new work takes.
         return "perform" if old in self.to_retry or self._is_outdated(new, old) else "reuse"
 
