@@ -356,3 +356,98 @@ def test_two_tabs_keep_their_own_attachments(page, panel, server, workshop):
     expect(page.locator(".turn").last).to_contain_text("echo: sent")
     assert "one.txt" in (sent := str(server.requests[-1].messages)) and "two.txt" not in sent
     check(second, "mine", "two.txt", "shot.png")
+
+
+def test_a_prompt_has_only_what_reached_the_model(page, panel, server, workshop):
+    workshop.agent("""
+        tools.add('read')
+        tools.add('ls')
+        for _ = 1, 2 do models.loop(messages.new():user('Hi'), { temperature = 0.5, seed = 4 }) end
+        models.loop(messages.new():user(string.rep('word ', 90000)))
+    """)
+    server.script(
+        Fail(400, "Unsupported parameter: 'temperature' is not supported with this model."),
+        Fail(400, "Invalid schema for function 'read': it is too deep."),
+    )
+    page.goto(f"{panel.url}#/run/{panel.run('test')}")
+    expect(page.locator(".ending")).to_contain_text("does not fit")
+    assert len(server.requests) == 4
+    for at, request in enumerate(server.requests[2:]):
+        page.get_by_role("button", name="Prompt").nth(at).click()
+        expect(page.locator(".sent .warning")).to_contain_text("temperature, tools.read")
+        tools, options, _ = map(json.loads, page.locator(".sent .fold pre").all_text_contents())
+        assert tools == [tool["function"] for tool in request.body["tools"]]
+        assert options == {"seed": request.body["seed"]} and "temperature" not in request.body
+        press(page, "Close")
+    page.get_by_role("button", name="Prompt").last.click()
+    expect(page.locator(".sent")).to_contain_text("never sent")
+
+
+def test_a_script_shows_the_message_that_it_began_with(page, panel, workshop):
+    workshop.agent("return #args")
+    Image.new("RGB", (30, 20), "teal").save(workshop.project / "shot.png")
+    workshop.write("log.txt", "a line")
+    typed = f"Count these.\n{'More words. ' * 20}Zebra."
+    workshop("run", "test", typed, "-a", "log.txt", "-a", "shot.png", "-n", "count")
+    page.goto(f"{panel.url}#/run/count")
+    assert page.locator(".message > p").text_content() == typed
+    expect(page.locator(".message pre")).to_have_text("a line")
+    expect(page.locator(".message img")).to_have_js_property("naturalWidth", 30)
+    exported = panel.http.get("runs/count/export/html").text
+    assert "Zebra." in exported and "data:image/png" in exported
+    assert [run["name"] for run in panel.get("runs?words=zebra")["runs"]] == ["count"]
+
+    workshop.agent("return 1", front="input: {path: in.txt, description: The text}")
+    page.goto(f"{panel.url}#/run/{panel.run('test', input='word ' * 5000)}")
+    expect(page.get_by_label("Given")).to_contain_text("The start of 25,000 characters")
+
+
+def test_a_command_and_a_file_of_tags_come_back_from_a_cancel(page, panel, server, workshop):
+    workshop.write(".claude/commands/review.md", "Review $ARGUMENTS now.")
+    server.models["other"] = 32768
+    server.script(Say("Let me see", hang=True))
+    page.goto(f"{panel.url}#/run/{panel.run('coder', text='first')}")
+    expect(page.locator(".turn")).to_contain_text("Let me see")
+    attach(page, pack=(pack := '<file name="a">\n1\n</file>\n\n<file2>\n2\n</file2>\n\nThe end'))
+    say(page, "/review this")
+    expect(page.locator(".waiting li")).to_have_text(["queued/review thispack.txtshot.png"])
+    press(page, "Cancel run")
+    expect(page.locator(".doing")).to_have_text("The agent never got this")
+    expect(page.get_by_label("Message")).to_have_value("/review this")
+    page.get_by_label("Model", exact=True).select_option("lab/other")
+    press(page, "Send")
+    expect(page.locator(".turn").last).to_contain_text("echo: Review this now.")
+    expect(page.locator(".message > p")).to_have_text(["first", "Review this now."])
+    assert page.locator(".message pre").all_text_contents() == [pack]
+    sent = server.requests[-1]
+    assert pack in sent.last and sent.messages[-1]["images"] and sent.model == "other"
+    expect(page.locator(".warning")).to_have_count(0)
+
+
+def test_an_unedited_file_is_not_changed_whatever_ends_its_lines(page, panel, workshop):
+    workshop.write("agents/lib/old.lua", "-- An old Mac's.\rreturn {}\r")
+    file = workshop.agent("require('old') return 1")
+    file.write_bytes(file.read_bytes().rstrip().replace(b"\n", b"\r\n"))
+    page.goto(f"{panel.url}#/run/{panel.run('test')}")
+    expect(page.locator(".result")).to_be_visible()
+    press(page, "Code")
+    expect(page.get_by_label("Source")).to_have_value(re.compile("require"))
+    page.get_by_role("link", name="old", exact=True).click()
+    expect(page.get_by_label("Source")).to_have_value(re.compile("Mac"))
+    expect(page.locator(".changed")).to_be_empty()
+
+
+def test_a_table_that_is_wider_than_a_phone_says_so_at_its_edge(page, panel, server):
+    server.script(f"|{'heading|' * 9}\n|{'-|' * 9}\n|{'cell|' * 9}")
+    page.set_viewport_size(PHONE)
+    page.goto(f"{panel.url}#/run/{panel.run('chat', text='A table')}")
+    expect(page.locator(".bar .status")).to_have_text("your turn")
+    table = page.locator(".turn table")
+
+    def edge_brightness():
+        picture = Image.open(io.BytesIO(table.screenshot())).convert("L")
+        return picture.getpixel((picture.width - 2, 3))
+
+    shaded = edge_brightness()
+    table.evaluate("it => (it.scrollLeft = it.scrollWidth)")
+    assert shaded < edge_brightness() - 10

@@ -53,6 +53,9 @@ class Heard:
     def progress(self, label, done, total):
         self.steps.append((done, total))
 
+    def leaving_out(self, part):
+        pass
+
     def warning(self, message):
         self.warnings.append(message)
 

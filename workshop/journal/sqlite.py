@@ -49,6 +49,12 @@ _CREATE = (
     " ON CONFLICT DO NOTHING"
 )
 _SAVE = f"UPDATE runs SET {', '.join(f'{name} = ?' for name in CHANGING)} WHERE id = ?"
+# The schema's trigger keeps only declared args for a search, and a script's text is in no event.
+_KEEP_TEXT = f"""
+    REPLACE INTO given SELECT key, lower(json_extract(body, '$.program.args')) || ' ' || text
+    FROM entries JOIN starts USING (key) WHERE key >= ?1 AND key < ?1 + {SEQS}
+        AND iif(json_valid(body), NOT json_extract(body, '$.program.declares_args'), 0)
+"""
 
 _MOST_ROWS_AT_ONCE = 100
 _TERMS = "CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab(main, words, row)"
@@ -134,6 +140,8 @@ class SqliteJournal(Journal):
             made = db.execute(_CREATE, columns(run, FIELDS))
             if made.rowcount and made.lastrowid:
                 _insert(db, made.lastrowid * SEQS, entries)
+                if not run.settings.takes_input:
+                    db.execute(_KEEP_TEXT, [made.lastrowid * SEQS])
         return bool(made.rowcount)
 
     def append(

@@ -143,6 +143,9 @@ class Listener(Protocol):
 
     def warning(self, message: str) -> None: ...
 
+    def leaving_out(self, part: str) -> None:
+        """Say that the request goes without this option, or without the tool `tools.NAME`."""
+
     def tool_started(self, call: ToolCall, so_far: Reply) -> None:
         """Report a call of the model's own tool. `so_far` is what it wrote before the call."""
 
@@ -267,5 +270,6 @@ class Warnings:
         """Return the request's sampling options that a protocol has, and warn of the others."""
         for name in request.sampling:
             if name not in supported:
+                listener.leaving_out(name)
                 self.give(listener, f"{request.model.id} takes no {name}; continuing without it")
         return {name: value for name, value in request.sampling.items() if name in supported}

@@ -147,7 +147,7 @@ class InitialInput(Struct, frozen=True):
 
 def title_of(message: str) -> str:
     """Make a run's title from what was typed, or else from what was attached."""
-    typed = re.split(r'\n\n(?:<file name="|\[image )', message[:1000], maxsplit=1)[0]
+    typed = re.split(r'\n\n(?:<file\d* name="|\[image )', message[:1000], maxsplit=1)[0]
     return one_line(typed)
 
 

@@ -120,6 +120,7 @@ class Request(Struct):
     source: str | None = None  # the digest of its tool's code
     spent: Spending = Spending()  # by a round, with estimates and the replies that failed
     stand_ins: list[Json] = []  # what a round's prompt had in place of refused messages
+    left_out: list[str] = []  # the options and tools that a round's model would not take
     # A handler sets these to keep partial output after a stop, or to tidy up after a withdrawal.
     when_stopped: Callable[[], Answer] = lambda: Answer(error=stopped())
     when_unanswered: Callable[[str], None] = lambda reason: None
@@ -181,6 +182,7 @@ class Request(Struct):
             "wrote": self.changes and self.reach is Reach.FILE and True,
             "source": self.source,
             "stand_ins": self.stand_ins,
+            "left_out": self.left_out,
             "spent": self.spent.total_tokens and self.spent.as_json(),
             "acted": self.has_acted and self.is_repeatable,  # Such a call records no intent.
         }

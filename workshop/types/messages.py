@@ -14,7 +14,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 UPLOADS = "workshop-upload-"  # The temporary folders of uploaded files begin so.
 _ATTACHED = re.compile(
-    r'(?:\A|\n\n)(?:<file name="([^\n]{1,255})">\n(.*?)(?:\n</file>(?=\n\n|\Z)|\Z)'
+    r'(?:\A|\n\n)(?:<(file\d*) name="([^\n]{1,255})">\n(.*?)(?:\n</\1>(?=\n\n|\Z)|\Z)'
     r"|\[image ([^\]\n]{0,80}) #([0-9a-f]{16})\])",
     re.S,
 )
@@ -35,8 +35,11 @@ def attached_name(path: Path, folder: Path | None) -> str:
 
 
 def file_block(name: str, text: str) -> str:
-    """Wrap a text that is attached to a message."""
-    return f'<file name="{name}">\n{text}\n</file>'
+    """Wrap a text that is attached to a message, in a tag that the text itself does not close."""
+    taken = set(re.findall(r"\n</(file\d*)>", text))
+    tags = ("file", *(f"file{number}" for number in range(2, len(taken) + 2)))
+    tag = next(tag for tag in tags if tag not in taken)
+    return f'<{tag} name="{name}">\n{text}\n</{tag}>'
 
 
 def parse_attachments(message: str) -> tuple[str, list[dict[str, str]]]:
@@ -46,7 +49,7 @@ def parse_attachments(message: str) -> tuple[str, list[dict[str, str]]]:
     """
     attached = [
         {"name": file, "text": text} if file else {"name": picture, "hash": digest}
-        for file, text, picture, digest in _ATTACHED.findall(message)
+        for _, file, text, picture, digest in _ATTACHED.findall(message)
     ]
     return _ATTACHED.sub("", message), attached
 

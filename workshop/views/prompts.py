@@ -23,6 +23,7 @@ _OPTIONS = ("temperature", "top_p", "seed", "max_tokens", "thinking")
 _NOTHING: Json = {"schema": None, "tools": [], "messages": []}
 _REUSED = "This was sent before a resume or a reload, which reused its reply."
 _ERASED = "This reply was reused from a run that has been erased, along with what it sent."
+_UNSENT = "This was never sent, since it is too long for the model."
 
 
 class _Asked(NamedTuple):
@@ -71,15 +72,19 @@ def prompts(
         own = asked[asked_at[request.id]]._replace(answer=answer)
         sent = asked.get(origins[request.id]) if request.id in origins else own
         args = sent.request.args if sent else {}
+        recorded = sent.answer.data() if sent and sent.answer else {}
+        left_out = recorded.get("left_out", [])
+        note = None if sent is own else _REUSED if sent else _ERASED
         return {
             "round": request.id,
             "task": request.task,
             "place": request.place,
             "started": sent and iso(sent.time),
-            "note": None if sent is own else _REUSED if sent else _ERASED,
+            "note": _UNSENT if _was_held_back(recorded) else note,
             **_outcome(args, answer, endings.get(request.id)),
-            "options": {name: args[name] for name in _OPTIONS if name in args},
-            **(_content(sent.message_log, args, sent.answer) if sent else _NOTHING),
+            "options": {name: args[name] for name in _OPTIONS if name in args.keys() - left_out},
+            "left_out": left_out,
+            **(_content(sent.message_log, args, recorded) if sent else _NOTHING),
         }
 
     return map(prompt, rounds)
@@ -110,6 +115,11 @@ def _rounds_by_seq(entries: Sequence[Entry]) -> dict[int, _Asked]:
     return found
 
 
+def _was_held_back(answer: Json) -> bool:
+    """Ollama tells its window only after a reply, so there the same check follows a paid try."""
+    return answer.get("error", {}).get("reason") == "precheck" and "spent" not in answer
+
+
 def _outcome(args: Json, answer: Entry | None, ending: events.RoundEnded | None) -> Json:
     value = answer.data().get("value", {}) if answer else {}
     status, error = _status_and_error(ending)
@@ -134,7 +144,7 @@ def _status_and_error(ending: events.RoundEnded | None) -> tuple[str, str | None
     return "failed", None
 
 
-def _content(message_log: MessageLog, args: Json, answer: Entry | None) -> Json:
+def _content(message_log: MessageLog, args: Json, answer: Json) -> Json:
     try:
         prompt = message_log.prompt(args)
         schema = schemas.normalised(args["schema"]) if "schema" in args else None
@@ -142,13 +152,14 @@ def _content(message_log: MessageLog, args: Json, answer: Entry | None) -> Json:
         records = message_log.records(args["messages"])
         return _NOTHING | {"status": "invalid", "error": str(failure), "records": records}
     messages = list(prompt.messages)
-    for stand_in in answer.data().get("stand_ins", ()) if answer else ():
+    for stand_in in answer.get("stand_ins", ()):
         old = messages[stand_in["at"]]
         parts = (old.parts[part] if isinstance(part, int) else part for part in stand_in["parts"])
         messages[stand_in["at"]] = replace(old, parts=tuple(parts))
+    left_out = answer.get("left_out", ())
     return {
         "schema": schema,
-        "tools": [_tool(tool) for tool in prompt.tools],
+        "tools": [_tool(tool) for tool in prompt.tools if f"tools.{tool.name}" not in left_out],
         "messages": [_message(message) for message in messages],
     }
 
@@ -192,7 +203,7 @@ def _lines(prompt: Json) -> Iterator[str]:
     for name in ("place", "task", "started", "note", "error"):
         if prompt[name]:
             yield f"{name}: {one_line(prompt[name], 2000)}"
-    for name in ("options", "schema"):
+    for name in ("options", "left_out", "schema"):
         if prompt[name]:
             yield f"{name}: {_json(prompt[name])}"
     yield from (f"tool: {_json(tool)}" for tool in prompt["tools"])

@@ -62,6 +62,12 @@ def given_inputs(program: Json) -> list[tuple[str, str]]:
     return [*named, (file["path"], file["text"])] if file else named
 
 
+def given_message(run: RunRecord, program: Json) -> str:
+    """Return the text that a script began with. A conversation has it as its first message."""
+    is_declared = program.get("declares_args") and json_object(program["args"]) is not None
+    return "" if is_declared or run.settings.takes_input else program["args"]
+
+
 class ReportItem(Struct, frozen=True):
     kind: Kind
     label: str
@@ -138,12 +144,14 @@ class _ItemBuilder:
     def build(self, log: RunLog) -> list[ReportItem]:
         numbers = {seq: number for number, seq in enumerate(log.message_seqs, 1)}
         commands, number = log.commands, None
+        self._images.urls = log.images
         for entry in log.entries:
             if entry.kind == "start":
-                for name, text in given_inputs(entry.data()["program"]):
+                program = entry.data()["program"]
+                if message := given_message(self._run, program):
+                    self._add(ReportItem("user", "you", message))
+                for name, text in given_inputs(program):
                     self._add(ReportItem("print", f"given {name}", text))
-            elif entry.kind == "image":
-                self._images.urls |= entry.data()
             elif entry.kind == "answer":
                 number = numbers.get(entry.seq)
                 if typed := commands.get(entry.seq):

@@ -10,7 +10,15 @@ from msgspec.structs import asdict, replace
 
 from workshop.engine import Engine
 from workshop.frontends import commands
-from workshop.frontends.commands.front_end import Between, FrontEnd, Item, Items, until_started
+from workshop.frontends.commands.front_end import (
+    COMMANDS,
+    TERMINAL_ONLY,
+    Between,
+    FrontEnd,
+    Item,
+    Items,
+    until_started,
+)
 from workshop.frontends.panel.remedies import require_folder
 from workshop.frontends.panel.routes import Count, Key, Panel, Routes
 from workshop.types.changes import Change, FileRestore, RestorePlan
@@ -118,6 +126,7 @@ async def command(
     line: str = "",
     answer: str | None = None,  # in place of a line, to what the command with this key has asked
     is_button: bool = False,  # Then it is a built-in command, even if the agent has replaced that.
+    has_resumed: bool = False,
 ) -> Json:
     """Run a command until it ends or asks something. The page sends any other line itself."""
     if line:
@@ -126,6 +135,8 @@ async def command(
         page = await _page(panel.engine, run, key, is_button=is_button)
         if not (parsed := commands.parse(line, page)):
             return {"send": {}}
+        if not has_resumed and _needs_resume(panel.engine, run, parsed[0]):
+            return {"needs_resume": True}
         running = asyncio.create_task(commands.run(*parsed, page))
         _running[key] = page, running
         running.add_done_callback(lambda _: _running.pop(key, None))
@@ -143,6 +154,14 @@ async def command(
     if post := running.result():
         return {"send": {"kind": post.kind, "name": post.name, "text": post.text}}
     return {"id": page.record.id, "shown": page.shown, "text": page.handed_back}
+
+
+def _needs_resume(engine: Engine, run: RunRecord, typed: str) -> bool:
+    """Whether the run has stopped, and the command can only be one of its agent's."""
+    built_in = (*COMMANDS, *TERMINAL_ONLY)
+    if run.status in ("queued", "running", "waiting") or not run.settings.takes_input:
+        return False
+    return not any(name.startswith(typed.lower()) for name in built_in) and engine.can_resume(run)
 
 
 async def _page(engine: Engine, run: RunRecord, key: str, *, is_button: bool) -> Page:

@@ -27,7 +27,7 @@ from workshop.util.text import well_formed
 from workshop.views import exports, listing
 from workshop.views.phrases import round_figures
 from workshop.views.prompts import prompt_of
-from workshop.views.report import given_inputs
+from workshop.views.report import given_inputs, given_message
 
 Uploads = Annotated[Sequence[Upload], Meta(max_length=50)]
 PostKind = Literal[
@@ -52,6 +52,7 @@ async def describe(panel: Panel, run: RunRecord) -> Json:
         await recounted(engine, run.batch)
     program, sources = engine.program(run), Sources(engine, run)
     has_roles = any(role.get("declared") for role in program["roles"].values())
+    typed, attached = parse_attachments(given_message(run, program))
     return listing.summary(run) | {
         "roles": run.settings.roles,
         "takes_input": run.settings.takes_input,
@@ -59,7 +60,8 @@ async def describe(panel: Panel, run: RunRecord) -> Json:
         # A role keeps the model that it had at the launch.
         "can_switch_model": run.settings.reads_selection or not has_roles,
         "asking": asking(run.outcome.waits),
-        "given": [(name, text[:_MOST_GIVEN]) for name, text in given_inputs(program)],
+        "given": [(name, _start_of(text)) for name, text in given_inputs(program)],
+        "message": {"typed": typed, "attached": attached} if typed or attached else None,
         "cost_text": run.spent.cost_text,
         "upload_bytes": panel.upload_bytes,
         "editable": sources.cited_in(run.outcome.error or ""),
@@ -69,6 +71,13 @@ async def describe(panel: Panel, run: RunRecord) -> Json:
         "ways": remedies.of_run(engine, run) if ending else [],
         "lost_folder": run.workspace if remedies.has_lost_folder(run) else None,
     }
+
+
+def _start_of(text: str) -> str:
+    if len(text) <= _MOST_GIVEN:
+        return text
+    note = f"[The start of {len(text):,} characters. An export has them all.]"
+    return f"{note}\n{text[:_MOST_GIVEN]}…"
 
 
 @routes.get("/runs/{run}/resume")

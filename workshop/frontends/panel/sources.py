@@ -11,7 +11,7 @@ from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
 from workshop.types.records import RunRecord
 from workshop.util.files import read_limited
-from workshop.util.text import decode
+from workshop.util.text import decode, without_cr
 from workshop.views.markup import code_block
 
 _LINES_AROUND = 2
@@ -59,7 +59,7 @@ class Sources:
             raise WorkshopError(f"this run has no copy of {file}")
         own, today = self._own(file), self._today(file)
         hunks = list(difflib.unified_diff(own, today or own, lineterm=""))[2:]
-        edited = today if draft is None else draft.split("\n")
+        edited = today if draft is None else _lines(draft)
         return self._described(file) | {
             "source": "\n".join(own),
             "difference": code_block("\n".join(hunks), "diff") if hunks else "",
@@ -105,7 +105,8 @@ class Sources:
 
 
 def _lines(text: str) -> list[str]:
-    return text.replace("\r\n", "\n").split("\n")
+    """A run's copy has plain line breaks and ends with one, whatever the file had."""
+    return without_cr(text).removesuffix("\n").split("\n")
 
 
 def _moved_line(old: list[str], new: list[str], line: int) -> int:

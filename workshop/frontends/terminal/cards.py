@@ -12,7 +12,7 @@ from workshop.views.phrases import SUBJECT_ARGUMENTS, diff_lines, fenced
 from workshop.views.transcript import readable
 
 PROMPT = "› "
-_FILE = re.compile(r'^<file name="(.*)">$', re.MULTILINE)
+_FILE = re.compile(r'^<file\d* name="(.*)">$', re.MULTILINE)
 _COMMAND_LINES = 3
 _RESULT_LINES = 4
 _MESSAGE_LINES = 20
@@ -42,7 +42,7 @@ def divider(title: str, width: int) -> list[Row]:
 
 def message(text: str, width: int) -> list[Row]:
     """Draw the start of a message, and the names of the files that were put at its end."""
-    typed, *files = _FILE.split(text) if "\n</file>" in text else [text]
+    typed, *files = _FILE.split(text) if "\n</file" in text else [text]
     lines = typed.strip("\n").split("\n")
     start = "\n".join(clip(line, _MESSAGE_LINES * width) for line in lines[:_MESSAGE_LINES])
     rows = hang(paint(PROMPT, ACCENT, bold=True), start, width, bold=True)

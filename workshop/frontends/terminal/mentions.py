@@ -42,7 +42,7 @@ def mentioned_files(line: str, folder: Path) -> list[str]:
             path = os.path.join(folder, os.path.expanduser(name))
             # A message that /undo has handed back holds its files already.
             is_included = (
-                f'<file name="{attached_name(Path(path), folder)}">' in line
+                f' name="{attached_name(Path(path), folder)}">' in line
                 or f"[image {Path(name).name} #" in line
             )
             if _is_worth_sending(path) and not (is_included or _is_link_out(path, folder)):

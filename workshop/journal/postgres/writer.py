@@ -190,9 +190,10 @@ def _said(entry: Entry) -> str | None:
 
 
 def _given(program: Json) -> str:
-    """Return a run's declared args and its input file as one text."""
-    args = program.get("args", "") if program.get("declares_args") else ""
-    args = re.sub(r"\\[\\nt]", " ", args)  # An escape in JSON would join the word that follows it.
+    """Return a run's args and its input file as one text."""
+    args = program.get("args", "")
+    if program.get("declares_args"):  # An escape in JSON would join the word that follows it.
+        args = re.sub(r"\\[\\nt]", " ", args)
     return f"{args} {program.get('input', {}).get('text', '')}".strip()
 
 

@@ -57,17 +57,18 @@ class OptionalParts:
         self._all = dict.fromkeys([*optional_fields, *_SUSPECTS[Refusal.THINKING]])
         self._refused: set[bytes] = set()
 
-    def remove_refused(self, fields: Json) -> list[str]:
-        """Take out of `fields` what their model has refused, and return their names."""
-        removed = []
+    def remove_refused(self, fields: Json) -> dict[str, str]:
+        """Take out of `fields` what their model has refused, and describe each by its path."""
+        removed = {}
         for path, key in self._in_use(fields) if self._refused else ():
             if key in self._refused:
                 _remove(fields, path)
-                removed.append(f"`{path}`")
+                removed[path] = f"`{path}`"
         for tool in list(fields.get("tools", ())) if self._refused else ():
             if _tool_key(fields, tool) in self._refused:
                 fields["tools"].remove(tool)
-                removed.append(f"the tool `{_tool_name(tool)}` for its schema")
+                name = _tool_name(tool)
+                removed[f"tools.{name}"] = f"the tool `{name}` for its schema"
         if fields.get("tools") == []:
             del fields["tools"]
         return removed
@@ -187,7 +188,8 @@ class HttpAdapter(ABC):
         fields = await self.fields(encoder, listener) | encoder.marks.fields
         marked: list[bytes] = []
         while True:
-            for part in self._optional.remove_refused(fields):
+            for path, part in self._optional.remove_refused(fields).items():
+                listener.leaving_out(path)
                 warning = f"{request.model.id} refused {part}; continuing without it"
                 self.warnings.give(listener, warning)
             try:

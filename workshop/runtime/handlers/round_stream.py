@@ -44,6 +44,7 @@ class RoundStream:
         self._chunks = 0
         self._own_calls: dict[str, Json] = {}  # under way, each with the fields of its events
         self._is_open = False  # A round_started has yet to be ended.
+        self._left_out: dict[ModelName, list[str]] = {}
         self.model: ModelName | None = None
         args = request.args
         self._turn: Json = {
@@ -60,6 +61,7 @@ class RoundStream:
     def use(self, model: ModelName) -> None:
         """From now on, events name this model and replies are charged at its price."""
         self.model, self.about["model"] = model, str(model)
+        self._request.left_out = self._left_out.setdefault(model, [])
 
     def open(self) -> None:
         if not self._is_open:
@@ -121,6 +123,10 @@ class RoundStream:
 
     def warning(self, message: str) -> None:
         self._emit(events.Warned(message))
+
+    def leaving_out(self, part: str) -> None:
+        if part not in self._request.left_out:
+            self._request.left_out.append(part)
 
     def tool_started(self, call: ToolCall, so_far: Reply) -> None:
         """Show a coding CLI's own tool call as a loop's would be: as the end of a round."""

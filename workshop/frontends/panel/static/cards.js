@@ -181,7 +181,7 @@ const json = (value) => h("pre", JSON.stringify(value, null, 2));
 
 /** Opens a dialog with exactly what one round sent. */
 export function showPrompt(prompt) {
-  const { model, status, cost, started, tools, options } = prompt;
+  const { model, status, cost, started, tools, options, left_out } = prompt;
   const facts = [model, status, ...cost, started && new Date(started).toLocaleString()];
   const title = h("div", h("h2", "What was sent"), h("small", facts.filter(Boolean).join(" · ")));
   const sent = h(
@@ -189,6 +189,7 @@ export function showPrompt(prompt) {
     { tabIndex: 0 },
     prompt.note && h("p.faint", prompt.note),
     prompt.error && h("p.fault", prompt.error),
+    left_out.length && notice(`Left out for this model: ${left_out.join(", ")}`, "warning"),
     prompt.messages.map(sentMessage),
     prompt.records && folded("Not sent", json(prompt.records)),
     tools.length && folded(`Tools: ${tools.map((tool) => tool.name).join(", ")}`, json(tools)),

@@ -189,7 +189,7 @@ export class Composer {
       await sendOnce(this.run.id, { text, files }, async (key) => {
         const message = { key, text: withBlocks(text, files), uploads: await uploadsOf(files) };
         const body = { kind, ...message, ...fields, text: withBlocks(fields.text ?? text, files) };
-        const takesPosts = this.#isLive || this.#isParked;
+        const takesPosts = this.#isLive || this.#isParked || fields.kind;
         await (takesPosts ? this.actions.post(body) : this.actions.resume(message));
       });
       // The same words may come back once more.
@@ -279,7 +279,7 @@ const withBlocks = (text, files) =>
 /** Splits a message that comes back from a run into what was typed and its files. */
 export async function takenApart(run, message) {
   const whole = { text: message, files: [] }; // If the server is gone, nothing is lost either.
-  if (!/^(<file name="|\[image )/m.test(message)) return whole;
+  if (!/^(<file\d* name="|\[image )/m.test(message)) return whole;
 
   async function fileOf({ name, hash, block }) {
     if (block) return { name, block, size: block.length };

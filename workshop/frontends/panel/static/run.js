@@ -1,7 +1,7 @@
 // One run: what can be done to it, and the connection that feeds its transcript and composer.
 
 import { get, newKey, post, stream } from "./api.js";
-import { ending, givenCard, showPrompt } from "./cards.js";
+import { ending, showPrompt } from "./cards.js";
 import { ask, show } from "./commands.js";
 import { Composer, takenApart } from "./composer.js";
 import { button, complain, facts, h, inform, linkTo, once, redraw, statusMark } from "./dom.js";
@@ -69,7 +69,7 @@ class RunView {
       pictureAddress: (hash) => `api/${this.path}/pictures/${hash}`,
       goBack: run.takes_input && ((line) => this.press(line)),
     };
-    this.transcript = new Transcript(actions, givenCard(run.given));
+    this.transcript = new Transcript(actions, run);
     this.composer = new Composer(run, {
       post: (body) => this.post(body),
       resume: (body) => this.resume(body),
@@ -135,7 +135,7 @@ class RunView {
   }
 
   async post(body) {
-    if (this.run.status === "waiting") return this.#wake("post", body);
+    if (this.run.ending) return this.#wake("post", body);
     await post(`${this.path}/post`, body);
     this.transcript.toEnd();
   }
@@ -169,6 +169,7 @@ class RunView {
   async command(line, { key = newKey(), is_button = false } = {}) {
     const path = `${this.path}/command`;
     let reply = await post(path, { key, line, is_button });
+    if (reply.needs_resume) reply = await this.#resumeFor({ key, line });
     while (reply.question) reply = await post(path, { key, answer: await ask(reply.question) });
     if (reply.send) return reply.send;
     const isReplaced = reply.id !== this.run.id;
@@ -177,6 +178,17 @@ class RunView {
     if (reply.text) await this.composer.putBack(reply.text);
     if (this.run.status === "running") refreshRuns();
     else await this.reopen();
+  }
+
+  /** Only a live run knows its agent's commands. The view stays, since the line may come back. */
+  async #resumeFor(command) {
+    this.#isResuming = true;
+    try {
+      await post(`${this.path}/resume`, this.composer.changes);
+      return await post(`${this.path}/command`, { ...command, has_resumed: true });
+    } finally {
+      this.#isResuming = false;
+    }
   }
 
   /** Run a button's command. After a lost reply, a second press finds the same branch. */

@@ -1,6 +1,6 @@
 // A run's cards in order: those that are recorded, and the replies that are still arriving.
 
-import { Cards, folded, notice } from "./cards.js";
+import { Cards, folded, givenCard, notice } from "./cards.js";
 import { button, fill, fragment, h } from "./dom.js";
 
 const NEAR_END_PX = 60;
@@ -17,11 +17,12 @@ export class Transcript {
   #follows = true;
   #before = null; // the seq above which history has yet to be loaded
 
-  /** `actions` has pageBefore(seq), and what the cards need. `heading` goes above the rest. */
-  constructor(actions, heading) {
+  /** `actions` has pageBefore(seq), and what the cards need. The run began with the rest. */
+  constructor(actions, { given, message }) {
     this.actions = actions;
     this.cards = new Cards(actions);
     this.element = h("div.transcript", this.#scroller, this.#latest);
+    const heading = [givenCard(given), message && this.cards.message({ ...message, role: "" })];
     const column = h("div.column", heading, this.#earlier, this.#list);
     const scroller = this.#scroller;
     scroller.append(column);
