@@ -415,13 +415,15 @@ def test_a_report_that_someone_has_edited_is_kept(workshop, table):
     assert run(store="kept", reload=True).counts.waiting == 2 and path.read_text() == mine
 
 
-def test_a_report_stays_while_a_row_that_added_to_it_is_not_reloaded(workshop):
+def test_a_report_is_rebuilt_when_only_some_rows_get_new_args(workshop):
     front = "args: {id: {type: string}, tone: {type: string}}"
-    workshop.agent("store.append('report', argv.id .. ';')", front=front)
+    mail = "tools.call('bash', { command = 'echo ' .. argv.id .. ' >> log' })"
+    workshop.agent(f"store.append('report', argv.id .. argv.tone .. ';') {mail}", front=front)
     workshop.write("rows.csv", "id,tone\na,\nb,own\nc,\n")
     for tone in ("dry", "warm"):
         assert run(args={"tone": tone}, jobs=1).status == "completed"
-        assert report(workshop) == ["a", "b", "c"]
+        assert report(workshop) == [f"a{tone}", "bown", f"c{tone}"]
+    assert logged() == ["a", "b", "c"]
 
 
 def test_a_former_row_keeps_its_own_file_and_loses_its_line(workshop, table):

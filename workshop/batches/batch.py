@@ -201,8 +201,10 @@ class Batch:
 
     async def _take_back_shared_files(self, *, is_rebuilt: bool) -> None:
         files = SharedFiles(self._runs.project, self.record, self._runs.options.store)
-        await files.take_back(self._roster.rows)
-        await self._find_outdated_files(is_rebuilt=is_rebuilt)
+        if await files.take_back(self._roster.rows):
+            await self._find_outdated_files(is_rebuilt=is_rebuilt)
+        else:
+            await self._reload_rows()
 
     async def _find_outdated_files(self, *, is_rebuilt: bool) -> None:
         """An edited row runs as a new one, so a total would otherwise count it twice."""

@@ -266,7 +266,8 @@ class _History(Struct):
     run: RunRecord  # one of the rows, by which the file is found
     changes: list[tuple[str, FileChange]] = []
     is_remade: bool = False  # A row that is due a reload has changed it.
-    must_stay: bool = False  # A row whose changes stand has.
+    has_other_rows: bool = False  # A row of the table that is not due one has.
+    must_stay: bool = False  # A row that is out of this process's reach has.
 
     @property
     def is_shared(self) -> bool:
@@ -294,8 +295,10 @@ class SharedFiles:
         self._histories: dict[tuple[Path, str], _History] = {}
         self._real_path = cache(real_path)
 
-    async def take_back(self, rows: Spool[Assignment]) -> None:
+    async def take_back(self, rows: Spool[Assignment]) -> bool:
         """Restore each file whose rows are all due a reload or have left the table.
+
+        Return False, and restore nothing, if it takes a reload of the other rows to rebuild one.
 
         The files come first, and then one commit discards their changes. If a kill falls between,
         the rows are still due, and the next command finds that the changes are gone already.
@@ -303,21 +306,33 @@ class SharedFiles:
         journal = self._journal
         after = {row.id: row.record.reload_after for row in rows}
         if not any(after.values()):
-            return
+            return True
         await journal.settled(self._batch.id)  # It must be on record that these rows are due.
         for row in journal.rows_of(self._batch.id):
             await journal.off_loop(partial(self._read, row.id, after))
             await asyncio.sleep(0)
+        shared = [one for one in self._histories.values() if one.is_shared and not one.must_stay]
+        for history in shared:
+            is_mixed = history.is_remade and history.has_other_rows
+            if is_mixed and await self._restore(history, only_check=True):
+                return False
         gone: dict[str, list[int]] = {}
-        for history in self._histories.values():
-            if history.is_shared and not history.must_stay:
-                changes = sorted((change for _, change in history.changes), key=_CLOCK)
-                with contextlib.suppress(CantTakeBack):  # Each row asks before it adds to that.
-                    await journal.off_loop(partial(self._project.take_back, history.run, changes))
-                    for run, change in history.changes:
-                        gone.setdefault(run, []).append(change.seq)
-                await asyncio.sleep(0)
+        for history in shared:
+            if not history.has_other_rows and await self._restore(history):
+                for run, change in history.changes:
+                    gone.setdefault(run, []).append(change.seq)
         await journal.off_loop(partial(journal.discard, gone))
+        return True
+
+    async def _restore(self, history: _History, *, only_check: bool = False) -> bool:
+        changes = sorted((change for _, change in history.changes), key=_CLOCK)
+        restore = partial(self._project.take_back, history.run, changes, only_check=only_check)
+        await asyncio.sleep(0)
+        try:
+            await self._journal.off_loop(restore)
+        except CantTakeBack:  # Each row asks before it adds to that.
+            return False
+        return True
 
     def _read(self, row: str, reload_after: dict[str, int | None]) -> None:
         # What a command did stands as someone else's edit does, since it is not made again.
@@ -339,8 +354,8 @@ class SharedFiles:
             history = self._histories.setdefault((folder, file.path), _History(run))
             history.changes.append((row, change))
             history.is_remade |= is_due
-            is_out_of_reach = is_busy or (is_queued and file.store == WORKSPACE)
-            history.must_stay |= is_out_of_reach or (row in reload_after and not is_due)
+            history.has_other_rows |= row in reload_after and not is_due
+            history.must_stay |= is_busy or (is_queued and file.store == WORKSPACE)
 
     def _as_it_will_be(self, run: RunRecord) -> RunRecord:
         """A row's record is updated for a moved folder or store only when it is resumed."""
