@@ -67,6 +67,31 @@ def test_a_second_signal_ends_it_at_once(workshop, command, held):
     assert logged() == lines(held, "began")
 
 
+CONVERT = '''
+import subprocess
+
+def convert(check: bool) -> int:
+    """Convert it."""
+    command = "echo began >> log; until test -e go; do sleep 0.02; done"
+    return subprocess.run(command, shell=True, check=check).returncode
+'''
+
+
+@pytest.mark.parametrize("check", ["true", "false"])
+def test_a_python_tool_whose_process_is_hit_by_ctrl_c_has_an_unknown_outcome(workshop, check):
+    (workshop.home / "tools").mkdir()
+    (workshop.home / "tools/convert.py").write_text(CONVERT)
+    workshop.agent(f"return tools.call('convert', {{ check = {check} }})")
+    process = workshop.start(*RUN, "--allow", "convert")
+    wait_for(logged)
+    os.killpg(process.pid, signal.SIGINT)
+    assert workshop.finish(process).code != 0
+    Path("go").touch()
+    resume = ("resume", "job", "--allow", "convert")
+    assert workshop(*resume).code == 1 and logged() == ["began"]
+    assert workshop(*resume, "--unknown", "redo").out == "0\n"
+
+
 def test_the_wait_for_a_command_has_an_end(workshop):
     async def leave():
         async with Workshop() as shop:

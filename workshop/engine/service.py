@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from workshop.engine.engine import Engine
 from workshop.engine.run import GRACE_SECONDS
+from workshop.tools import hit_by_signal
 from workshop.types.errors import WorkshopError
 from workshop.types.records import RunRecord
 from workshop.util.text import counted, one_line
@@ -39,6 +40,8 @@ class StopSignals:
                 self._loop.add_signal_handler(number, self._take, number)
 
     def _take(self, number: signal.Signals) -> None:
+        if number != signal.SIGTERM:  # A terminal sends the others to the whole process group.
+            hit_by_signal.note_signal()
         if not self.has_come:
             self.has_come = True
             self._loop.call_later(_ECHO_SECONDS, self._announce, number)

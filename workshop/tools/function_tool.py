@@ -25,6 +25,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from workshop.tools.base import Approval, Context, Effect, Result, Tool, ToolError
+from workshop.tools.hit_by_signal import unknown_if_hit
 from workshop.tools.quiet import diverted
 from workshop.types.errors import WorkshopError
 from workshop.types.messages import Json
@@ -62,7 +63,8 @@ def as_tool(name: str, function: Callable[..., Any], origin: str) -> Tool:
         return Effect(approval, lambda: call(arguments, context))
 
     async def call(arguments: Json, context: Context) -> Result:
-        return await _perform(function, _bind(signature, model, arguments), context, file)
+        async with unknown_if_hit():
+            return await _perform(function, _bind(signature, model, arguments), context, file)
 
     description = (docstring.description or name).strip()
     source, literals = source_of(function)
