@@ -158,6 +158,24 @@ def test_new_set_up_code_may_read_and_prepare(workshop, server, talked):
     assert [path.read_text() for path in workshop.home.rglob("notes")] == ["none yet"]
 
 
+def test_a_file_that_is_read_before_the_first_message_is_todays(workshop, server):
+    workshop.write("rules.md", "Old.")
+    workshop.agent(edited("'Be brief.'", "tools.call('read', { path = 'rules.md' })"))
+    run = api.run("test", "one").id
+    workshop.write("rules.md", "New.")
+    api.resume(run, "two", reload=True)
+    assert contents(server.requests[-1])[0] == "New."
+
+
+@pytest.mark.parametrize("front", ["", "store: run"])
+def test_a_new_write_before_the_history_does_not_erase_it(workshop, front):
+    chat = edited("-- end of turn", "store.append('log', text .. ';') print(store.read('log'))")
+    workshop.agent(chat, front=front)
+    run = api.run("test", "one").id
+    workshop.agent("store.write('log', 'head;')" + chat, front=front)
+    assert workshop("resume", run, "two", "--reload").out.endswith("head;one;two;\n")
+
+
 def test_sub_agents_and_instructions_are_todays(workshop, server):
     workshop.agent("""
         local rules = workspace.instructions()

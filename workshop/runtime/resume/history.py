@@ -3,9 +3,12 @@
 The result is the start of a new log, and a VM whose Lua state has been rebuilt.
 """
 
+import contextlib
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
+from os.path import isabs
+from pathlib import Path
 
 import msgspec
 
@@ -22,6 +25,7 @@ from workshop.runtime.resume.plan import AnswerQueue, copy_exchange, reused_fiel
 from workshop.runtime.store import PrivateStore
 from workshop.types.errors import Code, Failure, WorkshopError
 from workshop.types.messages import Json
+from workshop.util.secrets import is_secret_file
 from workshop.util.text import counted, to_json
 
 
@@ -39,6 +43,9 @@ class ConversationHistory:
         self._is_unfinished = is_unfinished
         self.turn = 0  # how many of the messages have been given
         self.untaken = dict.fromkeys(exchanges)
+        self.changed = {
+            path for old in exchanges if old.changes for path in old.data.get("files", ())
+        }
         self._messages = deque(exchange for exchange in exchanges if exchange.is_message)
         self._turns: dict[int, list[Exchange]] = defaultdict(list)
         begins = [exchange.marker.seq for exchange in self._messages]
@@ -124,6 +131,7 @@ class HistoryReplay:
         self._is_over = False
         self._loop_fault = ""  # what ended a loop in this turn, though the script caught it
         self._copies: dict[str | None, PrivateStore] = {}
+        self._rewritten: dict[Hashable, int] = {}  # by store and path, the turn of a new write
 
     async def run(self, start: str) -> None:
         step: Step | None = 0, start
@@ -143,6 +151,7 @@ class HistoryReplay:
                 self._check_turn()
                 self._history.begin_turn()
                 self._loop_fault = ""
+            self._repeat_over_a_new_write(exchange)
             self._held, fields = None, reused_fields(exchange)
             yield copy_exchange(exchange, request, self._run.recorder, fields, is_live=False)
 
@@ -179,10 +188,31 @@ class HistoryReplay:
             self._is_over = True
             return
         is_todays = self._is_edited and request.reach is Reach.HOST and not request.kind.is_history
-        if not is_todays and (exchange := self._history.claim(request)) and exchange.answer:
+        exchange = None if is_todays else self._history.claim(request)
+        if exchange and exchange.answer and not self._reads_todays_file(exchange):
             self._claimed.add(request, (0, exchange.marker.seq), exchange)
         else:
             self._new[request.id] = request
+
+    def _reads_todays_file(self, old: Exchange) -> bool:
+        """A file read before the first message is part of the prompt, unless the run changed it."""
+        is_read = old.request.reach is Reach.FILE and old.role is ExchangeRole.READ
+        if not (is_read and self._is_edited) or self._history.turn:
+            return False
+        # Nobody can approve the read of an outside or secret file here, so the old text stands.
+        names = old.data.get("files", {}).keys() - self._history.changed
+        paths = (Path(self._run.record.workspace, name) for name in names if not isabs(name))
+        return any(path.is_file() and not is_secret_file(path) for path in paths)
+
+    def _repeat_over_a_new_write(self, old: Exchange) -> None:
+        """Make an old change again, if a new write before it would otherwise erase it."""
+        args = old.request.args
+        turn = self._rewritten.get((args.get("store"), args.get("path")))
+        if turn is not None and old.request.reach is Reach.STORE and old.changes and not old.error:
+            args = args | {"action": "write"} if args["action"] == "update" else args
+            with contextlib.suppress(Failure):
+                self._copies[args.get("store")].perform(args)
+                self.store_changes.append((turn, args))
 
     async def _new_step(self) -> Step | None:
         """Answer a request that is new in the edited file, if that takes no work."""
@@ -227,6 +257,8 @@ class HistoryReplay:
         value = self._copies.setdefault(key, PrivateStore(store.limit, store)).perform(request.args)
         if request.category is Category.CHANGE:
             self.store_changes.append((self._history.turn, request.args))
+            if request.args["action"] in ("write", "delete"):
+                self._rewritten.setdefault((key, request.args["path"]), self._history.turn)
         return value
 
     def _check_turn(self) -> None:
