@@ -852,6 +852,17 @@ def test_a_timeout_has_an_unknown_outcome(job):
     assert job.resume(unknown="skip").text == "nil" and lines("log") == ["a"]
 
 
+def test_a_command_that_ended_after_a_fatal_timeout_lets_a_resume_complete(job):
+    lua = """
+        local slow = { command = 'sleep 1; echo a | tee -a log' }
+        local task = tasks.spawn(function() return tools.call('bash', slow) end)
+        local done, _, output = tasks.when_any({ task }, { timeout = 0.5 })
+        return done and output or error('late')
+    """
+    assert job.start(lua).status == "failed"
+    assert job.resume().text.strip() == "a" and lines("log") == ["a"]
+
+
 @pytest.mark.parametrize("failure", ["round", "command"])
 def test_commands_under_way_finish_when_another_arm_fails(job, server, failure):
     def respond(asked):

@@ -195,11 +195,14 @@ def _last_failed_call(
 
 def _fatal_timeout(turn: Sequence[Exchange], log: RunLog) -> list[Exchange]:
     """Find a timeout that cut work short, and after which the script did nothing but fail."""
-    last = next((old for old in reversed(turn) if old.is_work or old.request.is_timeout), None)
-    if not (last and last.request.is_timeout):
+    last = next((old for old in reversed(turn) if old.request.is_timeout), None)
+    if not last or any(old.is_work and old.asked_at > last.marker.seq for old in turn):
         return []
-    unanswered = (old for old in log.exchanges.by_id.values() if not old.answer)
-    was_under_way = (old for old in unanswered if old.asked_at < last.marker.seq)
+    # An effect that was under way may have finished before the error was raised.
+    seq, every = last.marker.seq, log.exchanges.by_id.values()
+    was_under_way = (
+        old for old in every if old.asked_at < seq and not (old.answer and old.answer.seq <= seq)
+    )
     return [last] if any(not old.request.is_timeout for old in was_under_way) else []
 
 
