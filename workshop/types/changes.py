@@ -62,9 +62,7 @@ class FileRestore(AboutFile, frozen=True):
     content: bytes | None = None  # of `wanted`, unless a snapshot or a copy has it
     by_command: bool = False  # Someone who saved it during a command would look the same.
     is_merged: bool = False  # `wanted` keeps the edits that someone else has made since.
-    is_moved: bool = (
-        False  # It counts as edited, since a command may have moved its only copy here.
-    )
+    is_moved: bool = False  # It counts as edited, since this may be its only copy.
 
     @property
     def action(self) -> Literal["delete", "bring back", "restore"]:
