@@ -3,7 +3,7 @@
 import statistics
 import sys
 
-from common import WORKSHOP, cost, scratch
+from common import REPEATS, WORKSHOP, cost, scratch
 from support.play import drive
 from support.server import Say
 
@@ -39,16 +39,18 @@ def chat():
             )
             workshop.server.respond = lambda request: "ok"
             resumes, reloads = [], []
-            for number in range(5 if turns < 10_000 else 1):
+            for number in range(REPEATS if turns < 10_000 else 1):
                 resumes.append(cost(WORKSHOP, "resume", "long", "more"))
                 workshop.write("agents/chat.md", EDITED.replace("NUMBER", str(number)))
                 reloads.append(cost(WORKSHOP, "resume", "long", "more", "--reload"))
             assert len(workshop.server.requests[0].messages) == 2 * turns + 1
+            resume, reload = (
+                statistics.median(it.seconds for it in one) for one in (resumes, reloads)
+            )
             print(
                 f"{turns:>5}  {size / 2**20:4.1f} MiB  {size // turns:>6} B  "
                 f"{size / turns / len(QUESTION + ANSWER):>14.1f}  "
-                f"{statistics.median(it.seconds for it in resumes):.2f} s, "
-                f"{statistics.median(it.seconds for it in reloads):.2f} s"
+                f"{resume:.2f} s, {reload:.2f} s ({reload / resume:.2f}x)"
             )
 
 

@@ -35,7 +35,7 @@ def asked(args: Json) -> Json:
 
 
 def key_of_args(args: Json) -> str:
-    return _sorted_json(asked(args))
+    return _sorted_json(asked(args)) if args else "{}"  # Most of a chat's requests have none.
 
 
 class RequestKeys:
