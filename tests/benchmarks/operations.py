@@ -98,9 +98,9 @@ def files(workshop, count, measure):
     for number in range(count):
         workshop.write(f"src/{number}.txt", f"value {number}\n" * 50)
     run = play(workshop.agent(SHELL), "sed -i s/value/price/ src/*", allow=("all",)).run
-    plan = measure("Listing an undo", route=f"runs/{run}/undo").json()
-    body = {"key": "0" * 16, "files": "restore", "version": plan["version"]}
-    measure("Restoring its files", route=f"runs/{run}/undo", body=body)
+    route, key = f"runs/{run}/command", {"key": "0" * 16}
+    measure("Listing an undo", route=route, body=key | {"line": "/undo"})
+    measure("Restoring its files", route=route, body=key | {"answer": "yes"})
     assert all(path.read_text().startswith("value") for path in Path("src").iterdir())
 
 
