@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import importlib, pathlib, sys, workshop
 
@@ -24,5 +26,6 @@ BEHIND_AN_EXTRA = (
 )
 
 
+@pytest.mark.slow
 def test_every_other_module_imports_without_them():
     subprocess.run([sys.executable, "-c", PROGRAM, *BEHIND_AN_EXTRA], check=True)

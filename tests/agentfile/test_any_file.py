@@ -47,6 +47,7 @@ def check(data):
     return True
 
 
+@pytest.mark.slow
 @given(st.binary() | st.text())
 def test_anything_gives_an_agent_or_faults(data):
     check(data)

@@ -33,6 +33,7 @@ def test_a_damaged_cache_is_passed_over(tmp_path, body):
     assert parse_once(b"One.", "a.md", tmp_path).system == "One."
 
 
+@pytest.mark.slow
 def test_a_known_agent_starts_without_the_parsers(workshop):
     def imports():
         command = [sys.executable, "-X", "importtime", "-m", "workshop", "run", "chat", "hi"]

@@ -158,6 +158,7 @@ def test_a_closed_workshop_says_so_and_keeps_its_results(project):
     asyncio.run(late())
 
 
+@pytest.mark.slow
 @in_a_shop
 async def test_a_hundred_runs_at_once_each_have_their_own_tool(shop, project, server):
     together = threading.Barrier(100, timeout=60)

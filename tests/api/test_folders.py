@@ -34,10 +34,12 @@ def test_from_python(south):
     assert workshop.resume("far", "two").text == "echo: two from the north"
 
 
+@pytest.mark.slow
 def test_from_the_command(south, project):
     assert project("resume", "far", "two").out == "echo: two from the north\n"
 
 
+@pytest.mark.slow
 def test_from_the_terminal(south):
     with Terminal() as terminal:
         terminal.prompt().send("/resume far")

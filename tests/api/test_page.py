@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import workshop
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +22,7 @@ def run(*command):
     return subprocess.run(command, input="", capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_examples_run_and_their_replay_notices_an_edit(project, server):
     order = '{"item": "tea", "count": 2}'
     server.respond = lambda request: order if "Two teas" in request.last else "Fine."

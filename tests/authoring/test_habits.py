@@ -245,6 +245,7 @@ def right_programs():
             )
 
 
+@pytest.mark.slow
 def test_no_habit_is_seen_in_our_own_lua():
     alarms, count = [], 0
     for path, sources in right_programs():

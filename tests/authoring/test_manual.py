@@ -77,6 +77,7 @@ def test_the_wheel_carries_the_manual_and_the_skill(tmp_path):
     assert (site / "workshop/builtin/skills/write-agent/SKILL.md").is_file()
 
 
+@pytest.mark.slow
 def test_the_coder_writes_checks_fixes_and_tries_an_agent(workshop, server):
     """The scripted model runs the commands as the skill spells them."""
     skill = (ROOT / "builtin/skills/write-agent/SKILL.md").read_text()

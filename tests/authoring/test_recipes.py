@@ -46,6 +46,7 @@ def test_a_recipe_has_no_fault(path):
     assert check.faults(path.read_bytes(), path.name) == []
 
 
+@pytest.mark.slow
 def test_memory_lasts_and_can_be_corrected_and_erased(workshop, server):
     server.script(call("remember", topic="home", fact="Lisbon"))
     shell(COPY + REMEMBER)
@@ -60,6 +61,7 @@ def test_memory_lasts_and_can_be_corrected_and_erased(workshop, server):
     assert "no such topic" in server.requests[-3].last and system(server).endswith("Nothing yet.")
 
 
+@pytest.mark.slow
 def test_citations_name_the_line_or_the_page(workshop, server):
     workshop.write("papers/faq.md", "# Questions\n\nKeep the receipt for any claim.\n")
     (workshop.project / "papers/terms.pdf").write_bytes(document("Terms", "It lasts two years."))
@@ -133,6 +135,7 @@ def tracker(workshop, server, monkeypatch):
         http.shutdown()
 
 
+@pytest.mark.slow
 def test_triage_waits_with_no_process_and_spares_what_changed_meanwhile(server, tracker):
     proposed = shell(COPY + PROPOSE)
     assert proposed.stdout.endswith("Exit status 3\n") and tracker.posts == []

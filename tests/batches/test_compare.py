@@ -179,6 +179,7 @@ def test_an_edit_to_the_last_of_three_prompts_costs_a_third(labelled, workshop, 
     assert compare("job", model="lab/n").new_rounds == 9
 
 
+@pytest.mark.slow
 def test_the_command_reports_and_gates(labelled, workshop):
     labelled(expected="label")
     edit("(args)", "(args == 'c' and 'x' or '<b>=' .. args)")

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 GUIDE = (Path(__file__).parents[2] / "docs/guides/improving.md").read_text()
 BLOCK = re.compile(r"(?:Save this as `(\S+)`:\n\n)?^(`{3,4})(\w+)\n(.*?)^\2$", re.S | re.M)
 COMMIT = "git add agents tickets.csv; git -c user.name=t -c user.email=t@t commit -qm change"
@@ -22,6 +24,7 @@ def shell(script, folder="."):
     )
 
 
+@pytest.mark.slow
 def test_the_guide_and_its_gate(workshop, server, tmp_path, monkeypatch):
     def respond(request):
         """Only the larger model knows the teams, and only if the prompt describes them."""

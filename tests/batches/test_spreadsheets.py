@@ -1,6 +1,7 @@
 """A batch whose table comes from a spreadsheet, or whose output goes to one."""
 
 import openpyxl
+import pytest
 from support.server import Fail, Say
 from support.workshop import wait_for
 
@@ -13,6 +14,7 @@ def batch(workshop, rows="rows.csv", output="out.csv", **flags):
     return package.batch("test", rows, output=output, folder=workshop.project, **flags)
 
 
+@pytest.mark.slow
 def test_a_killed_batch_with_a_workbook_resumes(workshop, server):
     workshop.agent("return models.infer(args)")
     book, path = openpyxl.Workbook(), workshop.project / "out.xlsx"

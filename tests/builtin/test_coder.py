@@ -32,6 +32,7 @@ def test_the_file_is_short():
     assert len((Path(__file__).parents[2] / "builtin/coder.md").read_text().splitlines()) <= 150
 
 
+@pytest.mark.slow
 @pytest.mark.needs("git")
 def test_it_fixes_a_failing_test(workshop, server):
     subprocess.run(["git", "init", "-q"], check=True)
@@ -172,6 +173,7 @@ def test_a_summary_is_no_success(workshop, server):
     assert played.exit_code == 1 and "no credit" in played.error
 
 
+@pytest.mark.slow
 def test_a_picture_that_is_refused_blocks_nothing(workshop, server):
     (workshop.project / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     refusal = Fail(400, "this model does not support image input")
@@ -231,6 +233,7 @@ def test_the_compact_command(server):
     assert summary.endswith("What follows came later, and may have outdated it.]\n\nh")
 
 
+@pytest.mark.slow
 def test_a_command_cut_off_by_a_kill_does_not_run_again(workshop, server):
     server.script(call("bash", command="echo ran >> log; sleep 60"), "I will check.")
     process = workshop.start("run", "coder", "Go", "--allow", "bash", "-n", "x")

@@ -118,6 +118,7 @@ def test_a_broken_skill_is_named_and_harms_nothing(workshop, server):
     assert "- saved: On Windows" in system(server)
 
 
+@pytest.mark.slow
 def test_a_second_launch_loads_no_parser(workshop):
     play("coder", "hi")  # The data folder is made, so that the agent's own parse is kept.
     skill(workshop, ".agents/skills/tea")

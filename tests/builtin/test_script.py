@@ -146,6 +146,7 @@ PLAIN = ["%s", "fanout(function() %s end, { 1, 2 })", "string.gsub('a', 'a', fun
 CATCHING = ["pcall(function() %s end)", "xpcall(function() %s end, function() return 1 end)"]
 
 
+@pytest.mark.slow
 def test_generated_scripts_reach_nothing_and_the_chat_lives(workshop, chat):
     draw, cases = random.Random(1), []
     for number, code in enumerate([*ESCAPES, *REFUSALS, *OVERRUNS, *OVERRUNS]):
@@ -163,6 +164,7 @@ def test_generated_scripts_reach_nothing_and_the_chat_lives(workshop, chat):
     assert replayed.code == 0, replayed.err
 
 
+@pytest.mark.slow
 def test_work_that_takes_few_instructions_is_ended_too(chat):
     code = "local s = ('x'):rep(1000000) while true do local _ = s:upper() end"
     assert "computed for too long" in chat(code)[0]
@@ -251,6 +253,7 @@ def test_a_worktrees_commit_is_an_effect_between_two_scripts(lua, between, reuse
     assert ("Reused" in result, "2" in result.split()) == (reused, not reused)
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_script_repeats_no_call(workshop, server):
     workshop.configure(catalogue.SETTINGS)
     code = SEND % "" + "models.infer('wait') tools.call('crm.t3', { id = 4 }) return 'end'"
@@ -264,6 +267,7 @@ def test_a_kill_in_mid_script_repeats_no_call(workshop, server):
     assert "\nend\n" in server.requests[-1].last
 
 
+@pytest.mark.slow
 def test_questions_in_parallel_calls_park_and_resume(workshop, server):
     code = "return fanout(function(q) return tools.call('ask', { text = q }) end, { 'A?', 'B?' })"
     server.script(script(code), "Done.")
@@ -275,6 +279,7 @@ def test_questions_in_parallel_calls_park_and_resume(workshop, server):
     assert [arm["value"] for arm in json.loads(server.requests[-1].last)] == ["one", "two"]
 
 
+@pytest.mark.slow
 def test_approvals_in_parallel_calls_park_and_resume(workshop, server):
     write = "function(path) return (pcall(tools.call, 'write', { path = path, content = 'x' })) end"
     server.script(script(f"return fanout({write}, {{ 'a', 'b' }})"), "Done.")

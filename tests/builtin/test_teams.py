@@ -71,6 +71,7 @@ def test_a_real_model_in_the_chair_is_held_to_the_schema(server):
     assert played.of_kind("assistant_reply")[-1]["model"] == SMALL_MODEL
 
 
+@pytest.mark.slow
 def test_debate_survives_a_kill_in_round_two(workshop, server):
     server.script("a1", "b1", direction("continue"), "a2", Say("b", hang=True))
     process = workshop.start("run", "debate", "Tabs", "-n", "x", "--role", "chair=lab/c")
@@ -146,6 +147,7 @@ def test_a_side_that_fails_releases_the_other(server):
     assert played.exit_code == 1 and "gone" in played.error
 
 
+@pytest.mark.slow
 def test_duet_survives_a_kill(workshop, server):
     server.respond = lambda request: (
         Say("...", hang=True) if len(server.requests) == 9 else polite(request)
@@ -213,6 +215,7 @@ def test_ralph_does_not_forgive_a_stop(server, reply, moment):
     assert (played.status, len(server.requests)) == ("cancelled", 1)
 
 
+@pytest.mark.slow
 def test_ralph_that_runs_out_of_credit_fails_and_can_resume(workshop, server):
     server.script("One", *[Fail(402, "no credit")] * 3)
     played = ralph(rounds=6)
@@ -225,6 +228,7 @@ def test_ralph_stops_if_it_may_not_run_the_check(server):
     assert played.exit_code == 1 and "--allow bash" in played.of_kind("warning")[0]["shell"]
 
 
+@pytest.mark.slow
 def test_ralph_survives_a_kill(workshop, server):
     server.script("one", Say("...", hang=True))
     process = workshop.start(
@@ -242,6 +246,7 @@ def git(*arguments):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.needs("git")
 def test_contest_leaves_two_branches_and_the_checkout_as_it_was(workshop, server):
     workshop.write("a.txt", "old")
@@ -280,6 +285,7 @@ def test_contest_leaves_two_branches_and_the_checkout_as_it_was(workshop, server
     assert git("show", f"{played.result}:a.txt") == "by r"
 
 
+@pytest.mark.slow
 @pytest.mark.needs("git")
 def test_a_contest_that_a_provider_failed_is_resumed(workshop, server):
     for command in ("init", "commit --allow-empty -m start"):

@@ -55,6 +55,7 @@ def test_models_lists_the_windows(workshop, server):
     assert models["lab/other"]["context"] == 4096
 
 
+@pytest.mark.slow
 def test_a_projects_provider_waits_for_trust(workshop, server):
     (workshop.home / "workshop.toml").rename(workshop.project / "workshop.toml")
     done = workshop("run", "chat", "hi")
@@ -64,6 +65,7 @@ def test_a_projects_provider_waits_for_trust(workshop, server):
     assert workshop("run", "chat", "hi").out == "echo: hi\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [("res", "resume"), ("run deb", "debate"), ("check ra", "ralph"), ("replay tr", "trip")],
@@ -81,6 +83,7 @@ def test_a_shell_completes_commands_agents_and_runs(workshop, typed, offered):
     ).stdout.split() == [offered]
 
 
+@pytest.mark.slow
 def test_near_misses_get_the_right_advice(workshop):
     workshop.write("agents/fenced.md", "# Fenced\n```\nreturn 1\n```\n")
     assert "ok, as a chat" in workshop("check", "fenced").out

@@ -20,6 +20,7 @@ def edited(workshop):
     workshop.agent(CODE.replace("old", "new"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", [-2, -1], ids=["answer", "resume"])
 def test_a_pipe_is_told_what_is_stale_why_and_what_to_type(workshop, edited, line):
     done = workshop("resume", "job", "--reload", "--allow", "all")
@@ -38,6 +39,7 @@ def test_python_gets_the_question_as_a_wait(edited, choice, text):
     assert library.answer("job", choice, to=wait.id).text == text
 
 
+@pytest.mark.slow
 def test_a_run_that_has_kept_a_stale_call_is_shown_exported_and_replayed(workshop, edited):
     library.resume("job", reload=True, allow="all")
     assert "--stale redo" in workshop("show", "job").out

@@ -36,6 +36,7 @@ def test_sub_agents_keep_users_apart_unless_they_say_store_agent(served):
     assert replies == ["a a", "b ab", "aa aba", "nobody abanobody"]
 
 
+@pytest.mark.slow
 def test_continue_opens_ones_own_latest_run_and_no_callers(served, model):
     assert served.workshop("run", "counter", "Mine").out.endswith("turn 1\n")
     served.chat("counter").say("A stranger's")

@@ -112,6 +112,7 @@ def test_a_retry_with_no_mark_takes_up_the_turn_that_its_client_left(
     assert reply["choices"][0]["message"]["content"] == "Done refund;"
 
 
+@pytest.mark.slow
 def test_retries_after_a_crash_or_a_full_server(workshop, server):
     workshop.configure("[limits]\nserved_runs = 1")
     workshop.agent(REFUND, "refund")

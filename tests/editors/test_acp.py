@@ -54,6 +54,7 @@ async def refusal(request):
     return caught.value
 
 
+@pytest.mark.slow
 @in_a_loop
 async def test_the_command_takes_the_coder_through_an_approved_edit(workshop, server):
     workshop.configure("context = 32768")
@@ -103,6 +104,7 @@ async def test_the_command_takes_the_coder_through_an_approved_edit(workshop, se
     assert not any("error" in it for it in raw)  # The client answers a stray line with one.
 
 
+@pytest.mark.slow
 @in_a_loop
 async def test_answers_to_permission_requests(workshop, server):
     def touch(name):

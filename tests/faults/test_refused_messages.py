@@ -51,6 +51,7 @@ def test_the_chat_continues_without_a_refused_message(workshop, server, message,
     assert server.refused == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", ["taboo", f"taboo {LOG}"], ids=["filtered", "log"])
 def test_it_continues_after_each_resume(workshop, server, message):
     refusing(server)

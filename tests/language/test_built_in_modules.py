@@ -106,6 +106,7 @@ def test_a_heading_in_a_comment_starts_no_section(each):
     assert [section["title"] for section in sections] == ["One", "Two", "Three"]
 
 
+@pytest.mark.slow
 def test_long_runs_of_one_character_are_no_trouble(lua):
     """A pattern that backtracks over these would not finish."""
     code = """

@@ -77,6 +77,7 @@ def resume(run, *messages, **options):
     return drive(lambda engine: engine.open(Resume(run), Options(**options), opening))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [None, TUTORIAL_CHAT], ids=["built-in", "tutorial"])
 def test_two_hundred_turns_on_a_small_window(workshop, server, source):
     if source:
@@ -148,6 +149,7 @@ def test_a_message_that_can_never_fit_costs_no_history(server, listed):
     assert model.knew_all(50) and model.summaries < 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listed", [WINDOW, None])
 def test_a_switch_to_a_smaller_model(server, listed):
     model = Model(server, listed=100_000)
@@ -158,6 +160,7 @@ def test_a_switch_to_a_smaller_model(server, listed):
     assert model.knew_all(101) and model.summaries >= 4 and played.of_kind("round_failed") == []
 
 
+@pytest.mark.slow
 def test_a_compaction_outlasts_resume_reload_and_fork(workshop, server):
     workshop.write("agents/chat.md", TUTORIAL_CHAT)
     model = Model(server)
@@ -173,6 +176,7 @@ def test_a_compaction_outlasts_resume_reload_and_fork(workshop, server):
     assert workshop("replay", run).code == 0
 
 
+@pytest.mark.slow
 def test_a_chat_that_an_older_release_left_stuck(workshop, server, monkeypatch):
     with (Path(__file__).parents[1] / "runs/formats/3.jsonl").open() as recording:
         older = json.loads(recording.readline())["library"]

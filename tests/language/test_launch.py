@@ -2,6 +2,8 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 PIPELINE = """
 ---
 input: {path: in/draft.md, description: A draft}
@@ -19,6 +21,7 @@ store.write('review.md', critic:infer(prose))
 """
 
 
+@pytest.mark.slow
 def test_input_output_roles_and_args_at_the_command_line(workshop, server):
     workshop.write("agents/review.md", PIPELINE)
     workshop.write("draft.txt", "Owls.")
@@ -32,6 +35,7 @@ def test_input_output_roles_and_args_at_the_command_line(workshop, server):
         assert (workshop.project / "out.md").read_text() == review
 
 
+@pytest.mark.slow
 def test_an_output_that_nothing_collects_is_pointed_to(workshop):
     workshop.write("agents/review.md", PIPELINE)
     done = workshop("run", "review", "--input", workshop.write("draft.txt", "Owls."))
@@ -47,6 +51,7 @@ def test_a_missing_input_is_refused_before_anything_runs(workshop, server):
     assert done.code == 2 and "--input" in done.err and server.requests == []
 
 
+@pytest.mark.slow
 def test_a_reload_reads_the_input_again_and_a_comparison_does_not(workshop, server):
     workshop.write("agents/review.md", PIPELINE)
     draft, out = workshop.write("draft.txt", "Owls."), workshop.project / "out.md"

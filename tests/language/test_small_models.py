@@ -127,6 +127,7 @@ def test_a_call_that_the_model_was_shown_is_not_taken(lua, server, shown, place)
     assert "tool-calling interface" in server.requests[-1].last
 
 
+@pytest.mark.slow
 def test_a_model_that_has_made_a_real_call_is_not_taken_at_its_text(workshop, server):
     workshop.agent(
         "tools.add{ name = 'look_up', params = { offset = 'integer' }, run = json.encode }\n"

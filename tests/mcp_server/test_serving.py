@@ -30,6 +30,7 @@ def statuses(workshop):
     return sorted(run["status"] for run in json.loads(workshop("runs", "--json").out))
 
 
+@pytest.mark.slow
 def test_agents_are_listed_and_called(workshop, server):
     front = """
         args:
@@ -68,6 +69,7 @@ def test_agents_are_listed_and_called(workshop, server):
     assert not (workshop.project / "made").exists()
 
 
+@pytest.mark.slow
 def test_only_named_agents_are_offered_and_a_table_is_structured(workshop):
     workshop.agent("return json.decode(args)", "data")
     workshop.agent("return args", "my café")
@@ -88,6 +90,7 @@ def test_only_named_agents_are_offered_and_a_table_is_structured(workshop):
     with_client(work, "--agent", "data", "--agent", "my café")
 
 
+@pytest.mark.slow
 def test_calls_overlap_report_progress_and_can_be_cancelled(workshop):
     workshop.agent("time.sleep(100)", "slow")
     workshop.agent("return 'done'", "quick")
@@ -107,6 +110,7 @@ def test_calls_overlap_report_progress_and_can_be_cancelled(workshop):
     with_client(work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_signal", [False, True])
 def test_runs_are_left_interrupted_when_the_client_goes(workshop, by_signal):
     workshop.agent("print('noise') time.sleep(100)", "slow")
@@ -131,6 +135,7 @@ def test_runs_are_left_interrupted_when_the_client_goes(workshop, by_signal):
     assert statuses(workshop) == ["interrupted"]
 
 
+@pytest.mark.slow
 def test_a_call_whose_run_waits_says_how_to_answer(workshop):
     workshop.agent("return ui.ask('Ship it?')")
 

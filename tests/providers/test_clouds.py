@@ -82,6 +82,7 @@ def aws_frames(text):
     return Raw(frames, "application/vnd.amazon.eventstream")
 
 
+@pytest.mark.slow
 def test_bedrock_is_signed_for_with_a_profile_whose_token_no_error_shows(server, tmp_path):
     (tmp_path / "home/.aws").mkdir()
     (tmp_path / "home/.aws/credentials").write_text(

@@ -83,6 +83,7 @@ UNUSED_BY_A_ONE_SHOT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", [*APIS, "openai-chat"])
 def test_a_one_shot_imports_only_what_it_uses(workshop, api):
     workshop.configure(api=api)

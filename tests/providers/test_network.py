@@ -205,6 +205,7 @@ def test_mcp_json_honours_a_timeout_and_names_what_it_does_not():
     assert '"cwd", "envFile"' in keys and "milliseconds" in timeout
 
 
+@pytest.mark.slow
 def test_a_hundred_rows_run_at_once_under_a_macs_limit(workshop, server):
     everyone = threading.Barrier(100, timeout=60)
     server.respond = lambda request: (everyone.wait(), "done")[1]

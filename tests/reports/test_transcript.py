@@ -51,6 +51,7 @@ async def in_editor():
         return editor.text()
 
 
+@pytest.mark.slow
 def test_front_ends_agree_on_one_run(workshop, server):
     workshop.agent(SCRIPT)
     server.script(*["hidden", Say("half", cut=True), "whole"] * 3)

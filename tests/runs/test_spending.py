@@ -28,6 +28,7 @@ def reporting(cost, **more):
     return Raw.events({"choices": [choice], "usage": usage})
 
 
+@pytest.mark.slow
 def test_the_figures_are_the_same_everywhere(workshop, server):
     workshop.configure(PRICE)
     server.script(DEAR)
@@ -96,6 +97,7 @@ def test_costs_agree_with_the_librarys_own(vendor, model):
             assert ours == pytest.approx(float(theirs.total_price))
 
 
+@pytest.mark.slow
 def test_the_remedy_for_spent_dollars_works_as_given(workshop, server):
     workshop.configure(PRICE)
     workshop.agent(THREE_ROUNDS)

@@ -658,6 +658,7 @@ def test_items_that_move_while_their_calls_change_keep_their_own(job, body, item
     assert len(lines("log")) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_long_list_of_numbered_items_keeps_its_calls_when_it_shifts(job, loop):
     names = "local names = {} for n = FIRST, 60 do names[#names + 1] = 'name' .. n end "
@@ -863,6 +864,7 @@ def test_a_command_that_ended_after_a_fatal_timeout_lets_a_resume_complete(job):
     assert job.resume().text.strip() == "a" and lines("log") == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", ["round", "command"])
 def test_commands_under_way_finish_when_another_arm_fails(job, server, failure):
     def respond(asked):

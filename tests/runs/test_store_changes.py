@@ -126,6 +126,7 @@ def test_a_change_that_fails_leaves_no_draft(tmp_path):
     assert intents[-1] == {"draft": None} and not list(tmp_path.rglob(".workshop-*"))
 
 
+@pytest.mark.slow
 def test_two_runs_count_together(workshop):
     workshop.agent("for _ = 1, 300 do store.update('n', function(n) return (n or 0) + 1 end) end")
     runs = [workshop.start("run", "test", "--store", "shared") for _ in range(2)]

@@ -82,6 +82,7 @@ def test_only_sound_agents_are_installed(workshop, repo, review):
     assert workshop("run", "review").out == "one\n"
 
 
+@pytest.mark.slow
 @pytest.mark.needs("git")
 def test_update_spares_edits_and_keeps_what_works(workshop, repo, review):
     workshop("get", "owner/repo/agents@main")
@@ -104,6 +105,7 @@ def test_a_pin_stays(workshop, repo, review, by_tag):
     assert "pinned" in workshop("update").out and "one" in review.read_text()
 
 
+@pytest.mark.slow
 def test_replacing_and_shadowing_need_a_yes(workshop, review):
     review.parent.mkdir()
     review.write_text("Mine.")
@@ -134,6 +136,7 @@ def test_a_login_is_not_a_ref_and_is_not_shown():
     assert str(parse("https://me:token@example.com/a.git")) == "https://example.com/a.git"
 
 
+@pytest.mark.slow
 @pytest.mark.needs("git")
 def test_each_skill_is_named_after_its_folder(workshop, repo):
     skill = "---\ndescription: A skill\n---\n{}\n"

@@ -193,6 +193,7 @@ def test_nothing_is_written_through_a_link(workshop, turns):
     assert not (workshop.home / "file").exists()
 
 
+@pytest.mark.slow
 def test_runs_in_one_folder_share_the_repository(workshop, turns):
     def run(name):
         return workshop("run", "test", "-n", name, "--allow", "bash", f"touch {name}").err
@@ -310,6 +311,7 @@ def test_a_new_repository_stays_whole(turns):
     assert everything(Path("app")) == app
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["bash", "edit"])
 def test_what_is_kept_grows_with_the_change(workshop, turns, tool):
     Path("large").write_text(first := f"{os.urandom(2**20).hex()}<0>")

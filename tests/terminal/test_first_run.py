@@ -13,6 +13,7 @@ def settings(workshop):
     return path
 
 
+@pytest.mark.slow
 def test_a_model_is_asked_for_once(settings, server):
     server.models["other"] = 4096
     with Terminal() as terminal:

@@ -238,6 +238,7 @@ server.run()
 """
 
 
+@pytest.mark.slow
 def test_raw_mcp_gives_structured_content_or_all_of_the_text(lua, workshop):
     workshop.configure(f'[mcp.own]\ncommand = ["python", "{workshop.write("s.py", MCP_SERVER)}"]')
     played = lua(

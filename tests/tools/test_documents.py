@@ -51,6 +51,7 @@ def test_a_picture_is_scaled_only_if_it_must_be(bench, mode, kind):
     assert attached(bench, tiny)[0] == tiny
 
 
+@pytest.mark.slow
 def test_a_heavy_picture_is_made_lighter(bench):
     noise = saved(Image.frombytes("RGB", (1300, 1300), random.Random(0).randbytes(3 * 1300**2)))
     sent, picture = attached(bench, noise)

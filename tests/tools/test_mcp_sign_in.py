@@ -101,6 +101,7 @@ def test_a_later_run_uses_the_tokens_and_records_none(workshop):
     assert b"yours are" in stored and not any(token.encode() in stored for token in tokens)
 
 
+@pytest.mark.slow
 def test_login_and_logout_on_the_command_line(workshop):
     with guarded_server() as authority:
         workshop.configure(f'[mcp.own]\nurl = "{authority.url}"')

@@ -141,6 +141,7 @@ def test_the_rest_of_an_odd_schema_is_still_checked(odd, dialect):
     assert "count: 'x' is not of type" in argument_problem({"count": "x"}, schema)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [BY_HAND, WITH_THE_SDK], ids=["2025", "2026"])
 @pytest.mark.parametrize("offer", ["tools.add('odd.*')", "options = { tools = { 'odd.*' } }"])
 def test_a_changed_list_reaches_the_next_round(workshop, server, source, offer):
@@ -187,6 +188,7 @@ def test_a_shells_script_keeps_its_own_variables():
     assert Variables().in_command(command, {"A": "; b"}) == [*command[:3], "; b"]
 
 
+@pytest.mark.slow
 @pytest.mark.needs("ps")
 def test_a_hung_server_ends_when_workshop_is_killed(workshop):
     serve(workshop, BY_HAND)

@@ -130,6 +130,7 @@ def test_the_model_gets_the_reason_for_a_no(workshop, server, attempt):
     assert "another way" not in server.requests[1].last
 
 
+@pytest.mark.slow
 def test_workshop_answer_takes_the_same_offers(workshop, attempt):
     run = attempt("sh 'ls -d .' sh 'ls -d ..' sh 'ls > a'", park=True).run
     waiting = workshop("answer", run, "rule")

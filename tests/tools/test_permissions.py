@@ -112,6 +112,7 @@ def test_nor_does_it_by_shadowing_a_built_in_that_another_runs(workshop):
     assert "false" in done.out and "in place of the built-in coder" in done.err
 
 
+@pytest.mark.slow
 def test_a_projects_permissions_wait_for_trust_and_again_after_a_change(workshop):
     workshop.agent(WRITE % "a")
     workshop.write("workshop.toml", STANDING)

@@ -171,6 +171,7 @@ def test_an_endless_pattern_can_be_stopped(bench):
     assert not [row for row in running if int(row.split()[0]) == os.getpid() and "reaper" in row]
 
 
+@pytest.mark.slow
 def test_an_endless_pattern_is_given_up_with_what_was_found(bench, monkeypatch):
     monkeypatch.setattr(search, "MAX_SECONDS", 1)
     bench.put("a", "aaa\n" + "a" * 60 + "!")

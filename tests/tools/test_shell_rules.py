@@ -147,6 +147,7 @@ def lines(seed, count):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_the_matcher_agrees_with_bash(tmp_path, seed, count=500):
     bash, folder, log = shutil.which("bash"), tmp_path / "empty", tmp_path / "ran"

@@ -78,6 +78,7 @@ def test_a_round_trip_keeps_the_bytes_that_it_did_not_change(bench):
     check()
 
 
+@pytest.mark.slow
 def test_read_gives_just_the_lines_or_pages_that_are_asked_for(bench):
     bench.put("a", b"\xef\xbb\xbfone\r\ntwo\r\nthree")
     assert bench("read", path="a", offset=2, limit=1) == "two\n"

@@ -4,6 +4,7 @@ import gc
 import random
 import weakref
 
+import pytest
 from support.play import drive, play
 from support.server import Say
 
@@ -42,6 +43,7 @@ def test_a_sub_agent_with_one_round_has_its_bar(workshop):
     assert shown[-1][1:] == ("round", 15) and spent.total_tokens == 30
 
 
+@pytest.mark.slow
 def test_the_bars_of_generated_runs_add_up_to_the_run(workshop, server):
     chance = random.Random(1)
 
