@@ -158,13 +158,17 @@ def test_new_set_up_code_may_read_and_prepare(workshop, server, talked):
     assert [path.read_text() for path in workshop.home.rglob("notes")] == ["none yet"]
 
 
-def test_a_file_that_is_read_before_the_first_message_is_todays(workshop, server):
-    workshop.write("rules.md", "Old.")
-    workshop.agent(edited("'Be brief.'", "tools.call('read', { path = 'rules.md' })"))
+@pytest.mark.parametrize("is_read_at_first", [True, False])
+def test_a_file_that_is_read_before_the_first_message_is_todays(workshop, server, is_read_at_first):
+    workshop.write("rules.md", "First.")
+    reading = edited("'Be brief.'", "tools.call('read', { path = 'rules.md' })")
+    workshop.agent(reading if is_read_at_first else edited("'Be brief.'", "'Be plain.'"))
     run = api.run("test", "one").id
-    workshop.write("rules.md", "New.")
-    api.resume(run, "two", reload=True)
-    assert contents(server.requests[-1])[0] == "New."
+    workshop.agent(reading)
+    for rules in ("Second.", "Third."):
+        workshop.write("rules.md", rules)
+        api.resume(run, "more", reload=True)
+        assert contents(server.requests[-1])[0] == rules
 
 
 @pytest.mark.parametrize("front", ["", "store: run"])

@@ -7,15 +7,15 @@ import contextlib
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
-from os.path import isabs
-from pathlib import Path
 
 import msgspec
 
 from workshop import events
 from workshop.lua.vm import Output, Step, Vm
 from workshop.runtime.context import RunContext
+from workshop.runtime.file_history import File
 from workshop.runtime.handlers import effects
+from workshop.runtime.handlers.tool_calls import ToolContext, path_of
 from workshop.runtime.outcome import describe
 from workshop.runtime.recorder import now
 from workshop.runtime.request_table import read_request
@@ -200,9 +200,15 @@ class HistoryReplay:
         if not (is_read and self._is_edited) or self._history.turn:
             return False
         # Nobody can approve the read of an outside or secret file here, so the old text stands.
-        names = old.data.get("files", {}).keys() - self._history.changed
-        paths = (Path(self._run.record.workspace, name) for name in names if not isabs(name))
-        return any(path.is_file() and not is_secret_file(path) for path in paths)
+        path = path_of(self._run, old.request)
+        if (
+            not path
+            or is_secret_file(path)
+            or not ToolContext(self._run, old.request).is_inside(path)
+        ):
+            return False
+        name = File.in_workspace(path, self._run.record).path
+        return path.is_file() and name not in self._history.changed
 
     def _repeat_over_a_new_write(self, old: Exchange) -> None:
         """Make an old change again, if a new write before it would otherwise erase it."""
