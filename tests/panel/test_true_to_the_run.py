@@ -244,6 +244,8 @@ def test_a_row_is_found_and_resumed_and_its_batch_follows(page, panel, server, w
     assert len(server.requests) == 53  # The other failed row was left alone.
 
     for name, then in (("Next", "Previous"), ("First", "Next")):
+        # A poll that overtakes the turn of the page must not cost the focus.
+        page.evaluate("addEventListener('click', () => dispatchEvent(new Event('runs')))")
         page.get_by_role("button", name=name).press("Enter")
         expect(page.get_by_role("button", name=then)).to_be_focused()
 

@@ -24,14 +24,15 @@ export async function batchView(id, signal) {
   const model = modelMenu({ "aria-label": "Model", onpick: (picked) => keep(modelKey, picked) });
   // The filter and the page are still there when the user comes back from a row.
   let shown = JSON.parse(sessionStorage.getItem(path)) ?? { status: "", page: 1 };
-  let batch, content, timer;
+  let batch, content, timer, newest;
   let asked = 0;
 
-  async function refresh() {
-    const turn = ++asked;
+  const refresh = () => (newest = fetchAndDraw(++asked));
+
+  async function fetchAndDraw(turn) {
     const latest = await get(path, signal); // This comes first, since it may count the rows anew.
     const fetched = await contentOf(latest);
-    if (turn !== asked) return;
+    if (turn !== asked) return newest; // The caller may need the page to have been drawn.
     if (fetched.rows?.length === 0 && shown.page > 1) return look({ ...shown, page: 1 });
     if (latest.model !== batch?.model) model.choose(recall(modelKey) ?? latest.model);
     [batch, content] = [latest, fetched];
