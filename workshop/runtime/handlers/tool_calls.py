@@ -196,11 +196,8 @@ async def call(run: RunContext, request: Request) -> Answer | Effect[Answer]:
         raise ToolError(problem)
     await run.permissions.prepare()  # A reload may have turned the sandbox on.
     await run.project.providers.learn_keys()
-    context, request.source, request.literals = (
-        ToolContext(run, request),
-        tool.source,
-        tool.literals,
-    )
+    context = ToolContext(run, request)
+    request.source, request.literals = tool.source, tool.literals
 
     def answer(result: Result) -> Answer:
         fields = asdict(cutting.delivered(result, context, has_acted=request.has_acted))

@@ -28,8 +28,11 @@ Row = tuple[str, Any]  # a line of a search's result, and the same as data
 
 
 class LaterCommands:
-    def __init__(self, plan: Plan, run: RunContext, own_files: Collection[File]) -> None:
+    def __init__(
+        self, plan: Plan, run: RunContext, own_files: Collection[File], survey: Survey
+    ) -> None:
         self._plan, self._run, self._own_files = plan, run, own_files
+        self._survey = survey
         self.passed: set[int] = set()  # the origins of those that this attempt has come past
         self._seen_early: dict[int, str] = {}  # by a command's origin, a file that was read anew
 
@@ -92,7 +95,7 @@ class LaterCommands:
         if origins := self._traces.of(path):
             return not self.passed.issuperset(origins)
         is_rebuilt = File.in_workspace(path, self._run.record) in self._own_files
-        return not is_rebuilt and Survey.of(self._run).is_by_rows(path)
+        return not is_rebuilt and self._survey.is_by_rows(path)
 
     def _name(self, path: Path) -> str:
         return File.in_workspace(path, self._run.record).path

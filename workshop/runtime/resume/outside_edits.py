@@ -138,10 +138,12 @@ class Survey:
 
 
 class OutsideEdits:
-    def __init__(self, run: RunContext, log: list[Exchange], own_files: Collection[File]) -> None:
+    def __init__(
+        self, run: RunContext, log: list[Exchange], own_files: Collection[File], survey: Survey
+    ) -> None:
         """`own_files` are in the run's file history, which has rules of its own for them."""
         self._run, self._log, self._own_files = run, log, own_files
-        self._survey = Survey.of(run)
+        self._survey = survey
         self._edits: dict[tuple[Path, bool], list[Change]] = {}
 
     async def since(self, made: Exchange) -> str | None:

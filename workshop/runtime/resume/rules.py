@@ -16,7 +16,7 @@ from workshop.runtime.requests import Answer, Category, Reach, Request
 from workshop.runtime.resume.dependencies import Dependencies, server_of
 from workshop.runtime.resume.exchanges import Exchange, ExchangeRole, asked, first_difference
 from workshop.runtime.resume.later_commands import LaterCommands
-from workshop.runtime.resume.outside_edits import OutsideEdits
+from workshop.runtime.resume.outside_edits import OutsideEdits, Survey
 from workshop.runtime.resume.plan import Plan
 from workshop.runtime.resume.rewind import Rewind
 from workshop.types.errors import Diverged, WorkshopError
@@ -40,8 +40,9 @@ class Rules:
         self.to_retry = {old for old, mark in plan.set_aside if mark is Mark.TO_RETRY}
         self._changes = {entry.seq: FileChange.of(entry) for entry in plan.changes}
         own_files = {change.file for change in self._changes.values()}
-        self.outside_edits = OutsideEdits(run, plan.log.exchanges.done, own_files)
-        self.later_commands = LaterCommands(plan, run, own_files)
+        survey = Survey.of(run)
+        self.outside_edits = OutsideEdits(run, plan.log.exchanges.done, own_files, survey)
+        self.later_commands = LaterCommands(plan, run, own_files, survey)
         # These files' old changes stand like outside effects.
         self._pinned: set[File] = set()
         self._undated: set[File] = set()  # An older format kept no history of them.
